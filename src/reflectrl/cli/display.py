@@ -1,0 +1,116 @@
+"""What a person sees: progress and notices on stderr, the summary on stdout."""
+
+import json
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any, Self
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+from reflectrl.jobs import Result
+from reflectrl.runs.run import Callback, Event
+
+LOG_LINE_SECONDS = 5
+MAX_LISTED_VALUES = 24
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Drop control characters, with which a reply or a file could steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", text)
+
+
+def say(text: str) -> None:
+    _console.print(printable(text))
+
+
+class NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"Note: {record.getMessage()}")
+
+
+class ProgressDisplay:
+    """A callback that draws a bar per stage on a terminal, and writes a line now and then to a log."""
+
+    def __init__(self) -> None:
+        self.folder: str | None = None
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=16),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[status]}", markup=False),
+            console=_console,
+            disable=not _console.is_terminal,
+            refresh_per_second=4,
+        )
+        self._stages: dict[str, TaskID] = {}
+        self._logged_at = 0.0
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if _console.is_terminal:
+            self._bars.stop()
+
+    def __call__(self, event: Event) -> None:
+        if event.kind == "opened":
+            self.folder = event.data["folder"]
+        elif event.kind == "plan":
+            say(event.data["text"])
+        elif event.kind == "progress":
+            self._show(**event.data)
+
+    def _show(self, stage: str, done: float, total: float | None, figures: dict[str, Any]) -> None:
+        count = f"{done:,.0f}" if total is None else f"{done:,.0f}/{total:,.0f}"
+        shown = [f"{key.replace('_', ' ')} {_text(value)}" for key, value in figures.items() if value is not None]
+        status = printable("  ".join([count, *shown]))
+        is_new = stage not in self._stages
+        if is_new:
+            self._stages[stage] = self._bars.add_task(printable(stage), status=status, total=total)
+        self._bars.update(self._stages[stage], completed=done, total=total, status=status)
+        if not _console.is_terminal and (is_new or time.monotonic() - self._logged_at > LOG_LINE_SECONDS):
+            self._logged_at = time.monotonic()
+            say(f"{stage}: {status}")
+
+
+def run_and_print(job: Callable[[Callback], Result], as_json: bool) -> None:
+    """Run a job under the progress display and print its summary."""
+    display = ProgressDisplay()
+    try:
+        # Whatever the user's environment prints must not land in the JSON.
+        with redirect_stdout(sys.stderr), display:
+            result = job(display)
+    except KeyboardInterrupt:
+        say(f"Interrupted. Go on with `reflectrl resume {display.folder}`." if display.folder else "Interrupted.")
+        raise typer.Exit(130) from None
+    print_summary(result.summary, as_json)
+    if not as_json:
+        print(f"\nSaved in {result.folder}. See what happened: reflectrl report {result.folder}")
+
+
+def print_summary(summary: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(summary))
+        return
+    shown = {key.replace("_", " "): _text(value) for key, value in summary.items() if value not in (None, {}, [])}
+    width = max(map(len, shown))
+    for label, value in shown.items():
+        print(printable(f"{label:<{width}}  {value}"))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.1f}" if abs(value) >= 1000 else f"{value:.4g}"
+    if isinstance(value, dict):
+        return ", ".join(f"{key.replace('_', ' ')} {_text(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        return f"[{', '.join(map(_text, value))}]" if len(value) <= MAX_LISTED_VALUES else f"{len(value)} values"
+    return str(value)

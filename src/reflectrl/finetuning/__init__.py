@@ -1,0 +1,1 @@
+"""Fine-tuning of language-model agents: R3L and its baselines."""

@@ -1,0 +1,121 @@
+"""Starting and resuming the four jobs. A job's package is imported only when it runs."""
+
+import importlib
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from reflectrl.errors import InputError, RunError
+from reflectrl.files import write_json
+from reflectrl.runs.folder import discard_unused, fresh_folder, locked, write_record
+from reflectrl.runs.run import Callback, Event, Run
+from reflectrl.runs.settings import PYTHON_OBJECT, Settings
+from reflectrl.runs.stored import SUMMARY, StoredRun
+
+if TYPE_CHECKING:
+    from reflectrl.policies.policy import Policy
+
+# Settings that say where work is done, not what is done, and so may change when a run is resumed.
+MOVABLE_SETTINGS = frozenset(
+    {"base_url", "api_key_env", "critic_base_url", "critic_api_key_env", "timeout", "workers", "ray", "device"}
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A package with `settings.py`, `job.py` (`execute(settings, run) -> summary`) and `sections.py`."""
+
+    package: str
+    settings_class: str
+    outputs: tuple[str, ...]  # what it writes into the run folder
+
+    def load(self, module: str, name: str) -> Any:
+        return getattr(importlib.import_module(f"reflectrl.{self.package}.{module}"), name)
+
+    def parse(self, values: dict[str, Any]) -> Settings:
+        settings: Settings = self.load("settings", self.settings_class).parse(**values)
+        return settings
+
+
+JOBS = {
+    "search": Job("policy_search", "SearchSettings", ("policy.json",)),
+    "reward": Job("reward_design", "RewardSettings", ("reward.py",)),
+    "explore": Job("prompt_exploration", "ExploreSettings", ("pool.json",)),
+    "train": Job("finetuning", "TrainSettings", ("checkpoint",)),
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. Each key of `summary` is an attribute too, as in `result.heldout_return`."""
+
+    folder: Path
+    summary: dict[str, Any]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["summary"][name]
+        except KeyError:
+            raise AttributeError(f"The summary has no '{name}'.") from None
+
+    @property
+    def policy(self) -> "Policy":
+        """The policy that a search found."""
+        from reflectrl.policies.storage import load_policy
+
+        return load_policy(self.folder)
+
+
+def start(job: str, values: dict[str, Any], out: str | Path | None, callback: Callback | None) -> Result:
+    settings = JOBS[job].parse(values)
+    folder = fresh_folder(job) if out is None else Path(out).expanduser()
+    with locked(folder):
+        write_record(folder, job, settings.model_dump(mode="json"), JOBS[job].outputs)
+        try:
+            return _execute(JOBS[job], settings, folder, callback)
+        except InputError:
+            if next(StoredRun(folder).entries(), None) is None:
+                discard_unused(folder)
+            raise
+
+
+def resume(folder: str | Path, *, callback: Callback | None = None, **changes: Any) -> Result:
+    """Finish an interrupted run, repeating no finished call. A finished run is returned as it is.
+
+    Pass again whatever was a Python object (`task=env`, `model=function`). Settings that only say where the
+    work is done, such as `base_url` and `workers`, may be changed.
+    """
+    stored = StoredRun(folder)
+    if stored.summary is not None:
+        return Result(stored.folder, stored.summary)
+    objects = {key for key, value in stored.settings.items() if str(value).startswith(PYTHON_OBJECT)}
+    if missing := sorted(objects - changes.keys()):
+        arguments = ", ".join(f"{key}=..." for key in missing)
+        raise InputError(
+            f"This run was given Python objects. Resume it in Python: reflectrl.resume('{folder}', {arguments})."
+        )
+    if fixed := sorted(changes.keys() - objects - (MOVABLE_SETTINGS & stored.settings.keys())):
+        raise InputError(f"'{fixed[0]}' cannot be set when this run is resumed. Leave it out, or start a new run.")
+    job = JOBS[stored.job]
+    settings = job.parse(stored.settings | changes)
+    with locked(stored.folder):
+        return _execute(job, settings, stored.folder, callback)
+
+
+def _execute(job: Job, settings: Settings, folder: Path, callback: Callback | None) -> Result:
+    remedy = f"Nothing is lost: go on with `reflectrl resume {folder}`."
+    if callback:
+        callback(Event("opened", {"folder": str(folder)}))
+    try:
+        run = Run(folder, callback)
+        with closing(run.journal):
+            summary = job.load("job", "execute")(settings, run)
+        write_json(folder / SUMMARY, summary)
+    except RunError as error:
+        raise RunError(f"{error} {remedy}") from error
+    except OSError as error:
+        raise RunError(f"The system refused the run: {error}. Check disk space and permissions. {remedy}") from error
+    if callback:
+        callback(Event("finished", summary))
+    return Result(folder, summary)

@@ -1,0 +1,1 @@
+"""Language models behind one protocol, with journalling, repair and budgets."""

@@ -1,0 +1,43 @@
+"""Prompts are Jinja templates in a `prompts` folder beside the method. A user's folder overrides them."""
+
+from pathlib import Path
+from typing import Any
+
+from jinja2 import ChoiceLoader, Environment, FileSystemLoader, PackageLoader, StrictUndefined, TemplateError
+
+from reflectrl.errors import InputError
+from reflectrl.runs.settings import nearest
+
+
+class Prompts:
+    def __init__(self, package: str, overrides: Path | None = None) -> None:
+        ours = PackageLoader(package, "prompts")
+        theirs = FileSystemLoader([overrides] if overrides else [], encoding="utf-8-sig")
+        self._templates = Environment(
+            loader=ChoiceLoader([theirs, ours]),
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            auto_reload=False,
+        )
+        if overrides:
+            self._check(overrides, ours.list_templates())
+
+    def render(self, name: str, /, **values: Any) -> str:
+        """Fill the template `name`.jinja."""
+        try:
+            return self._templates.get_template(f"{name}.jinja").render(values).strip()
+        except TemplateError as error:
+            raise InputError(f"The template {name}.jinja failed: {error}. It may use: {', '.join(values)}.") from None
+
+    def _check(self, overrides: Path, known: list[str]) -> None:
+        names = [path.name for path in overrides.glob("*.jinja")]
+        if not names:
+            raise InputError(f"{overrides} holds no template. Add one of: {', '.join(known)}.")
+        for name in names:
+            if name not in known:
+                raise InputError(f"{overrides / name} replaces no template. {nearest(name, known)}")
+            try:
+                self._templates.get_template(name)
+            except (TemplateError, UnicodeDecodeError) as error:
+                raise InputError(f"{overrides / name} is not a UTF-8 Jinja template: {error}. Fix it.") from None

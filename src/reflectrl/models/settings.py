@@ -1,0 +1,93 @@
+"""The flags of every job that calls a model."""
+
+import os
+from importlib.util import find_spec
+from logging import getLogger
+from pathlib import Path
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
+
+from reflectrl.runs.settings import AbsolutePath, Settings, name_of
+
+
+def default_model() -> str:
+    if spec := os.environ.get("REFLECTRL_MODEL"):
+        return spec
+    if all(find_spec(module) for module in ("torch", "transformers", "llguidance")):
+        return "local"
+    getLogger(__name__).warning(
+        "No model is set, so none is used. Give --model, set REFLECTRL_MODEL, or install the `local` extra."
+    )
+    return "none"
+
+
+def _resolve_folder(spec: Any) -> Any:
+    """Make the folder in `local:DIR` or `replay:DIR` absolute, so that the run resumes from anywhere."""
+    if not isinstance(spec, str):
+        return spec
+    provider, colon, name = spec.strip().partition(":")
+    provider = provider.lower()
+    if provider in ("local", "replay") and name and Path(name).expanduser().is_dir():
+        name = str(Path(name).expanduser().resolve())
+    return provider + colon + name
+
+
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("give a full address, such as http://127.0.0.1:8080/v1")
+    if parts.username or parts.password or parts.query:
+        raise ValueError("the address is recorded, so it may hold no key or query; use --api-key-env")
+    return url
+
+
+def _check_variable_name(name: str) -> str:
+    if not (name.isidentifier() and name.isupper()):
+        raise ValueError("give the name of an environment variable, such as MY_API_KEY, not the key itself")
+    return name
+
+
+ModelSpec = Annotated[Any, BeforeValidator(_resolve_folder), PlainSerializer(name_of)]
+BaseUrl = Annotated[str, AfterValidator(_check_url)]
+VariableName = Annotated[str, AfterValidator(_check_variable_name)]
+
+
+class ModelSettings(Settings):
+    model: ModelSpec = Field(
+        None,
+        description="none, local[:HUB_ID or folder], ollama:NAME, openai:NAME, anthropic:NAME, gemini:NAME or "
+        "replay:DIR. Default: REFLECTRL_MODEL, else local where installed, else none.",
+    )
+    base_url: BaseUrl | None = Field(None, description="Address of your own OpenAI-compatible or Ollama server.")
+    api_key_env: VariableName | None = Field(None, description="Environment variable that holds the key.")
+    context_tokens: int | None = Field(None, ge=512, description="The model's context size; prompts fit into it.")
+    reply_tokens: int | None = Field(None, ge=16, description="Cap on one reply, thinking included.")
+    temperature: float | None = Field(None, ge=0, le=2, description="Sampling temperature.")
+    reasoning_effort: str | None = Field(None, description="For reasoning models: low, medium or high.")
+    timeout: float = Field(300, gt=0, description="Seconds to wait for one reply.")
+    prompts: AbsolutePath | None = Field(None, description="Folder of Jinja templates that replace ours by name.")
+    max_calls: int | None = Field(None, ge=0, description="Budget of model calls.")
+    max_tokens: int | None = Field(None, ge=0, description="Budget of prompt and completion tokens.")
+    max_cost: float | None = Field(None, ge=0, description="Budget of money, at the prices that you give.")
+    prompt_price: float | None = Field(None, ge=0, description="Price of a million prompt tokens.")
+    completion_price: float | None = Field(None, ge=0, description="Price of a million completion tokens.")
+    max_seconds: float | None = Field(None, gt=0, description="Budget of time.")
+
+    @classmethod
+    def parse(cls, /, **values: Any) -> Self:
+        if values.get("model") is None:
+            values["model"] = default_model() if cls._calls_model(values) else "none"
+        return super().parse(**values)
+
+    @classmethod
+    def _calls_model(cls, values: dict[str, Any]) -> bool:
+        """Whether the chosen method has any use for a default model."""
+        return True
+
+    @model_validator(mode="after")
+    def _prices_come_with_a_cost_budget(self) -> Self:
+        if self.max_cost is not None and None in (self.prompt_price, self.completion_price):
+            raise ValueError("--max-cost needs --prompt-price and --completion-price, each for a million tokens")
+        return self

@@ -1,0 +1,1 @@
+"""Linear, table and MLP policies: act, describe, store and export."""

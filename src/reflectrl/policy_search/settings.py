@@ -1,0 +1,64 @@
+"""The flags of `reflectrl search`."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from reflectrl.models.settings import BaseUrl, ModelSettings, ModelSpec, VariableName
+from reflectrl.runs.settings import Reference
+
+Method = Literal[
+    "auto", "r2po", "props", "props+", "rep-traj", "three-traj", "always-critic", "critic-only", "pure-search",
+    "actor-second-pass", "random", "cma", "ars",
+]  # fmt: skip
+NUMERIC_METHODS = ("random", "cma", "ars")
+DEFAULT_EPISODES = 4000
+
+
+class SearchSettings(ModelSettings):
+    task: Reference = Field(description="A catalogue name, a Gymnasium id, file.py:factory or a TOML task file.")
+    method: Method = Field("auto", description="The search method.")
+    episodes: int | None = Field(
+        None,
+        ge=1,
+        le=10**8,
+        description=f"Budget of episodes. Default: {DEFAULT_EPISODES}, or what --iterations takes.",
+    )
+    iterations: int | None = Field(None, ge=1, description="Stop after this many iterations.")
+    seed: int = Field(0, ge=0, description="One seed gives one result.")
+    target: float | None = Field(None, description="`auto` stops once this mean return is confirmed.")
+    policy: Literal["linear", "table", "mlp"] | None = Field(None, description="Fix the class of policy.")
+    hidden: int = Field(8, ge=1, le=256, description="Hidden units of an MLP policy.")
+    projection: int | None = Field(None, ge=1, description="Search this many random directions, as ProPS does.")
+    description: str | None = Field(None, description="What the task is, in words, for the model.")
+    observation_names: tuple[str, ...] = Field((), description="A name for each observation entry.")
+    hint: str | None = Field(None, description="Advice for the model. Implies --hints.")
+    hints: bool = Field(False, description="Show the model the task's hint.")
+    env_kwargs: dict[str, Any] = Field(default_factory=dict, description="Keyword arguments of the environment.")
+    max_steps: int | None = Field(None, ge=1, description="Cap on an episode's steps.")
+    optimum: float | None = Field(None, description="The best return thought possible; told to the model.")
+    tau_c: float | None = Field(None, description="R2PO's critic is told to hold back at this mean return.")
+    rollouts: int = Field(20, ge=1, le=10_000, description="Episodes for each policy, in the papers' methods.")
+    warmup: int | None = Field(None, ge=0, description="Random policies that the papers' methods try first.")
+    history: int | None = Field(None, ge=1, description="Show the model only the latest this many policies.")
+    evidence: Literal["compact", "full"] = Field("compact", description="`full` shows every step, as the paper does.")
+    prompt_tokens: int | None = Field(None, ge=500, description="Size that prompts are fitted to.")
+    critic_model: ModelSpec = Field(None, description="The critic's model, if it is not --model.")
+    critic_base_url: BaseUrl | None = Field(None, description="Address of the critic's server.")
+    critic_api_key_env: VariableName | None = Field(None, description="Variable that holds the critic's key.")
+    heldout_episodes: int = Field(100, ge=0, le=10**6, description="Fresh episodes that score the final policy.")
+    workers: int | None = Field(None, ge=1, le=4096, description="Processes for rollouts. Default: as many as pay.")
+    ray: str | None = Field(None, description="Run rollouts on the Ray cluster at this address.")
+    episode_timeout: float = Field(600, gt=0, description="Seconds after which a hung episode fails its policy.")
+
+    @classmethod
+    def _calls_model(cls, values: dict[str, Any]) -> bool:
+        return values.get("method") not in NUMERIC_METHODS
+
+    @model_validator(mode="after")
+    def _method_and_model_agree(self) -> Self:
+        if self.method not in ("auto", *NUMERIC_METHODS) and self.model == "none":
+            raise ValueError(f"--method {self.method} needs a model. Give --model, or use --method auto")
+        if self.projection and self.method == "auto":
+            raise ValueError("`auto` chooses its own coordinates. Leave out --projection, or choose another --method")
+        return self

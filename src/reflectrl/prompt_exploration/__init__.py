@@ -1,0 +1,1 @@
+"""Prompt-driven exploration (PDE) for language-conditioned policies."""

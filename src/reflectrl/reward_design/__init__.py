@@ -1,0 +1,1 @@
+"""Reward code from logs without rewards: PROF, its baselines and offline learners."""

@@ -1,0 +1,81 @@
+"""What a job can show in a report. Every string is plain text: the renderer escapes all of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Headline numbers, as label and formatted value."""
+
+    values: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Code:
+    """Preformatted text: a prompt, a reply, a program or a unified diff."""
+
+    text: str
+    title: str = ""
+    diff: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | float | None]]
+    caption: str = ""
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    x: Sequence[float] | Sequence[str]  # names, for bars
+    y: Sequence[float]
+    style: Literal["line", "steps", "points", "bars"] = "line"
+    band: tuple[Sequence[float], Sequence[float]] | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+
+
+@dataclass(frozen=True)
+class Picture:
+    content: bytes
+    caption: str
+    media_type: Literal["image/png", "image/gif", "image/jpeg", "image/webp"] = "image/png"
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Blocks side by side; stacked on a phone."""
+
+    blocks: Sequence["Block"]
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Blocks hidden behind one line until it is clicked."""
+
+    summary: str
+    blocks: Sequence["Block"]
+
+
+Block = Paragraph | Figures | Code | Table | Chart | Picture | Columns | Fold
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]

@@ -1,0 +1,70 @@
+"""The base of every command's settings: one class gives its defaults, flags and recorded configuration."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError
+
+from reflectrl.errors import InputError
+
+PYTHON_OBJECT = "python:"
+
+
+def _resolve_file_reference(value: Any) -> Any:
+    """Make a file's path absolute, so that the run resumes from any directory."""
+    if isinstance(value, Path):
+        return str(value.expanduser().resolve())
+    if not isinstance(value, str):
+        return value
+    file, _, attribute = value.rpartition(":")
+    if file.endswith(".py"):
+        return f"{Path(file).expanduser().resolve()}:{attribute}"
+    if Path(value).suffix and Path(value).expanduser().is_file():
+        return str(Path(value).expanduser().resolve())
+    return value
+
+
+def name_of(value: Any) -> Any:
+    """How a setting is recorded. Of an object only the name is kept: its repr could hold a key."""
+    if value is None or isinstance(value, str):
+        return value
+    return PYTHON_OBJECT + getattr(value, "__name__", type(value).__name__)
+
+
+# Text on the command line; in Python also a live object, which `resume` must then be given again.
+Reference = Annotated[Any, BeforeValidator(_resolve_file_reference), PlainSerializer(name_of)]
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A remedy for a mistyped name: the nearest choice, or all of them."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    if close:
+        return f"Did you mean '{by_lower_case[close[0]]}'?"
+    return f"Choose from: {', '.join(by_lower_case.values())}."
+
+
+class Settings(BaseModel):
+    """Immutable settings. A field's description is its help text."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
+
+    @classmethod
+    def parse(cls, /, **values: Any) -> Self:
+        """Validate `values`, and report the first fault as one message."""
+        for key in values:
+            if key not in cls.model_fields:
+                raise InputError(f"Unknown setting '{key}'. {nearest(key, cls.model_fields)}")
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            name = ".".join(map(str, fault["loc"]))
+            message = fault["msg"].removeprefix("Value error, ").rstrip(".")
+            if fault["type"] == "missing":
+                raise InputError(f"The setting '{name}' is missing. Add it.") from None
+            # The value is not echoed: it could be a key.
+            raise InputError(f"Bad value for '{name}': {message}." if name else f"{message}.") from None

@@ -1,0 +1,57 @@
+"""Loading the user's own `file.py:factory`."""
+
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from reflectrl.errors import InputError
+from reflectrl.files import read_text
+from reflectrl.runs.run import fingerprint
+from reflectrl.runs.settings import nearest
+
+
+def is_factory_reference(text: str) -> bool:
+    return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
+
+
+def describe_exception(error: BaseException) -> str:
+    """One line: the exception and where it was raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else place}"
+
+
+def load_factory(reference: str) -> Callable[..., Any]:
+    """Import `file.py` as Python would run it, beside its neighbours, and return the named callable."""
+    if reference.endswith(".py"):
+        raise InputError(f"Name the function or class to call, as in {reference}:make.")
+    file, _, name = reference.rpartition(":")
+    path = Path(file).resolve()
+    if not path.is_file():
+        raise InputError(f"There is no file {file}. Check the path.")
+    source = read_text(path)
+    # Keyed by content, so that an edited file is loaded again in a notebook.
+    module_name = f"reflectrl_user_{fingerprint([str(path), source])}"
+    if module_name not in sys.modules:
+        _import(path, source, module_name)
+    members = {key: value for key, value in vars(sys.modules[module_name]).items() if callable(value)}
+    if name not in members:
+        raise InputError(f"{file} defines no function or class '{name}'. {nearest(name, members)}")
+    factory: Callable[..., Any] = members[name]
+    return factory
+
+
+def _import(path: Path, source: str, module_name: str) -> None:
+    spec = importlib.util.spec_from_file_location(module_name, path)
+    assert spec is not None
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except Exception as error:
+        del sys.modules[module_name]
+        raise InputError(f"Importing {path} failed with {describe_exception(error)}. Fix the file.") from error

@@ -1,0 +1,1 @@
+"""A task is an environment plus the words that describe it."""
