@@ -18,6 +18,19 @@ class VectorFormat:
     choices: Sequence[int] | None = None  # a table's allowed entries; overrides the range
     tried: Sequence[Sequence[float]] = ()  # a constrained model never repeats one of these
 
+    def schema(self) -> dict[str, Any]:
+        """The JSON schema for a server. It leaves the range to the prompt, where it is advice and not a rule."""
+        params: dict[str, Any] = {"type": "array", "items": {"type": "number"}}
+        if self.choices is not None:
+            params["items"] = {"type": "integer", "enum": [int(choice) for choice in self.choices]}
+        params |= {"minItems": self.size, "maxItems": self.size}
+        return {
+            "type": "object",
+            "properties": {"params": params, "reason": {"type": "string"}},
+            "required": ["params", "reason"],
+            "additionalProperties": False,
+        }
+
 
 @dataclass(frozen=True)
 class Request:
@@ -31,6 +44,10 @@ class Request:
     max_tokens: int | None = None  # the answer's length; a server's model gets room to think on top
     temperature: float | None = None
     seed: int = 0
+
+    @property
+    def json_schema(self) -> dict[str, Any] | None:
+        return self.vector.schema() if self.vector else self.schema
 
 
 @dataclass(frozen=True)
@@ -49,6 +66,7 @@ class ChatModel(Protocol):
     name: str
     context_tokens: int
     embedded: bool  # small, slow and constrained: wants short prompts
+    sees_images: bool
 
     def complete(self, request: Request) -> Reply:
         """Raise `RunError` once bounded retries have failed."""

@@ -1,0 +1,148 @@
+"""How a method talks to a model: every call is journalled, budgeted and, after a bad reply, asked again."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from logging import getLogger
+from typing import Any, TypeVar
+
+from reflectrl.models.budget import Budget
+from reflectrl.models.chat import BadReply, ChatModel, Reply, Request
+from reflectrl.models.providers import find_model
+from reflectrl.models.replay import Recording
+from reflectrl.models.replies import strip_thoughts
+from reflectrl.models.settings import ModelSettings
+from reflectrl.runs.run import Run, derive_seed
+
+T = TypeVar("T")
+MAX_REPLY_CHARACTERS = 1_000_000
+MAX_QUOTED_CHARACTERS = 4_000
+_FACTS = ("name", "context_tokens", "embedded", "sees_images")
+_log = getLogger(__name__)
+
+
+def open_adviser(
+    settings: ModelSettings, run: Run, vision: bool = False, budget: Budget | None = None
+) -> "Adviser | None":
+    """The adviser for `settings.model`, or None for `none`. With `vision`, a bare `local` is a model that sees.
+
+    This writes to the journal, so check all other input first; `find_model` checks a second model.
+    """
+    model = find_model(settings, vision)
+    return None if model is None else Adviser(model, settings, run, budget or Budget(settings, run))
+
+
+class Adviser:
+    def __init__(self, model: ChatModel | Recording, settings: ModelSettings, run: Run, budget: Budget) -> None:
+        self._model, self._settings, self._run = model, settings, run
+        self.budget = budget
+        self._warned = False
+        # Prompts depend on these facts. Journalled, they spare a resumed or replayed run from asking the model.
+        facts = run.recall("model", None, self._describe)
+        budget.advisers += 1
+        self.name: str = facts["name"]
+        self.context_tokens: int = facts["context_tokens"]
+        self.embedded: bool = facts["embedded"]
+        self.sees_images: bool = facts["sees_images"]
+
+    def ask(self, role: str, request: Request, parse: Callable[[str], T], attempts: int = 3) -> T | None:
+        """Return `parse(reply)`, or None when every attempt gave a bad reply or the budget ran out."""
+        attempt = request
+        for number in range(1, attempts + 1):
+            call = None if self.budget.exhausted() else self._call(role, attempt)
+            if call is None:
+                break
+            answer = strip_thoughts(call["text"])
+            try:
+                self._check_whole(answer, call["cut_off"], request)
+                return parse(answer)
+            except BadReply as fault:
+                attempt = self._corrected(request, answer, call["cut_off"], fault)
+                if number == attempts and not self._warned:
+                    self._warned = True
+                    remedy = " A higher --reply-tokens may help." if call["cut_off"] else ""
+                    _log.warning("%s gave no usable reply as '%s'; going on. %s%s", self.name, role, fault, remedy)
+        return None
+
+    def _describe(self) -> dict[str, Any]:
+        if isinstance(self._model, Recording):
+            return self._model.model(self.budget.advisers)
+        return {fact: getattr(self._model, fact) for fact in _FACTS}
+
+    def _call(self, role: str, request: Request) -> dict[str, Any] | None:
+        """One journalled call, or None when a replay has no reply left."""
+        index = self.budget.calls_by_role[role]
+        recorded = (
+            self._recorded_reply(self._model, role, index, request) if isinstance(self._model, Recording) else None
+        )
+        if isinstance(self._model, Recording) and recorded is None:
+            return None
+        identity = [role, list(request.messages), [zlib.crc32(image) for image in request.images]]
+        call = self._run.recall(
+            "call", identity, lambda: self._entry(role, request, recorded or self._complete(role, index, request))
+        )
+        self.budget.charge(call)
+        return call
+
+    def _complete(self, role: str, index: int, request: Request) -> Reply:
+        assert not isinstance(self._model, Recording)
+        settings = self._settings
+        self._run.emit("calling", role=role)
+        return self._model.complete(
+            replace(
+                request,
+                # The index makes a retry, or a second sample of one prompt, a fresh draw.
+                seed=derive_seed(getattr(settings, "seed", 0), int(request.seed), role, index),
+                temperature=request.temperature if settings.temperature is None else settings.temperature,
+                images=request.images if self.sees_images else (),
+            )
+        )
+
+    def _recorded_reply(self, recording: Recording, role: str, index: int, request: Request) -> Reply | None:
+        budget = self.budget
+        reply = recording.reply(role, index)
+        if reply is None:
+            budget.replay_ended = True
+            _log.warning("%s holds only %d '%s' calls, so the replay ends here.", recording.folder, index, role)
+        elif budget.replay_parted_at is None and not recording.matches(role, index, request):
+            budget.replay_parted_at = budget.calls + 1
+            _log.warning(
+                "The replay parts from %s at call %d ('%s'): the prompt differs, so the recorded replies no longer "
+                "answer what is asked. For an exact replay, use the settings in its run.json.",
+                *(recording.folder, budget.replay_parted_at, role),
+            )
+        return reply
+
+    def _entry(self, role: str, request: Request, reply: Reply) -> dict[str, Any]:
+        entry: dict[str, Any] = {
+            "role": role,
+            "messages": list(request.messages),
+            "text": reply.text[:MAX_REPLY_CHARACTERS].encode(errors="replace").decode(),
+            "prompt_tokens": reply.prompt_tokens,
+            "completion_tokens": reply.completion_tokens,
+            "cut_off": reply.cut_off or len(reply.text) > MAX_REPLY_CHARACTERS,
+        }
+        prices = self._settings.prompt_price, self._settings.completion_price
+        if prices != (None, None):
+            entry["cost"] = (reply.prompt_tokens * (prices[0] or 0) + reply.completion_tokens * (prices[1] or 0)) / 1e6
+        return entry
+
+    def _check_whole(self, answer: str, cut_off: bool, request: Request) -> None:
+        # A small model's free prose runs on until it is stopped, and is still of use.
+        is_prose = self.embedded and not (request.json_schema or request.grammar)
+        if cut_off and not is_prose:
+            raise BadReply("The reply was cut off at the token limit. Think less and answer more briefly.")
+        if not answer:
+            raise BadReply("The reply was empty. Give the answer itself, outside any thinking.")
+
+    def _corrected(self, request: Request, answer: str, cut_off: bool, fault: BadReply) -> Request:
+        """The same request, followed by the latest bad reply and its fault, so that retries do not pile up."""
+        quoted = answer[: min(MAX_QUOTED_CHARACTERS, self.context_tokens // 16)]
+        note = f"Your last reply began:\n{quoted}\n\nIt" if quoted else "Your last reply"
+        *earlier, last = request.messages
+        content = f"{last['content']}\n\n{note} could not be used. {fault} Answer again, in the format asked for."
+        request = replace(request, messages=[*earlier, last | {"content": content}])
+        if (cut_off or not answer) and not self.embedded:
+            # A schema makes some servers send nothing, and others whitespace without end.
+            return replace(request, vector=None, schema=None)
+        return request

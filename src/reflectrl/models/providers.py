@@ -1,0 +1,30 @@
+"""From a model's spec to the model. Nothing here loads weights or calls a model."""
+
+from reflectrl.errors import InputError
+from reflectrl.models.chat import ChatModel
+from reflectrl.models.function import FunctionModel
+from reflectrl.models.replay import Recording
+from reflectrl.models.settings import ModelSettings
+from reflectrl.runs.settings import nearest
+
+PROVIDERS = ("none", "local", "ollama", "openai", "anthropic", "gemini", "replay")
+
+
+def find_model(settings: ModelSettings, vision: bool = False) -> ChatModel | Recording | None:
+    """Check the spec, the key and the extra. It writes nothing, so it can also vet a second model up front."""
+    spec = settings.model
+    if callable(spec):
+        return FunctionModel(spec, settings.context_tokens)
+    if not isinstance(spec, str):
+        raise InputError("A model is a spec such as ollama:gpt-oss:20b, or a callable from messages to text.")
+    provider, _, name = spec.partition(":")
+    if provider not in PROVIDERS:
+        remedy = nearest(provider, PROVIDERS)
+        raise InputError(f"Unknown kind of model '{provider}'. {remedy} A model is written KIND:NAME.")
+    if spec == "none":
+        return None
+    if provider == "none" or not (name or provider == "local"):
+        raise InputError(f"The model '{spec}' is incomplete. Write it like ollama:gpt-oss:20b or replay:runs/first.")
+    if provider == "replay":
+        return Recording(name)
+    raise InputError(f"{provider} models are not available yet.")

@@ -1,0 +1,15 @@
+"""Sizing a prompt without a tokeniser, so that it is built the same way for every model and in a replay."""
+
+import string
+
+_SYMBOLS = (string.digits + string.punctuation + "\n").encode()
+_ASCII = bytes(range(128))
+
+
+def estimate_tokens(text: str) -> int:
+    """A count that errs high: small models spend a token on each digit and symbol, and prompts are full of them."""
+    data = text.encode(errors="replace")
+    words = data.translate(None, _SYMBOLS)
+    foreign = len(words.translate(None, _ASCII))
+    spaces_before_digits = sum(data.count(b" %d" % digit) for digit in range(10))
+    return len(data) - len(words) + spaces_before_digits + (len(words) + 2 * foreign + 3) // 4
