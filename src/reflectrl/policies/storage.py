@@ -1,0 +1,47 @@
+"""policy.json: a policy with its spaces, so that it acts without the environment."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reflectrl.errors import InputError
+from reflectrl.files import write_json
+from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.runs.stored import FORMAT_VERSION, RECORD, read_json
+from reflectrl.tasks.spaces import Layout
+
+POLICY = "policy.json"
+
+
+def save_policy(policy: Policy, folder: Path) -> None:
+    form = policy.form
+    spaces = {"observation": form.observation.to_json(), "action": form.action.to_json()}
+    write_json(folder / POLICY, {"format": FORMAT_VERSION, **policy_to_json(policy), **spaces})
+
+
+def policy_to_json(policy: Policy) -> dict[str, Any]:
+    """A policy without its spaces, as the journal holds it."""
+    return {"kind": policy.form.kind, "hidden": policy.form.hidden, "params": policy.params.tolist()}
+
+
+def policy_from_json(stored: dict[str, Any], observation: Layout, action: Layout) -> Policy:
+    form = PolicyForm.choose(observation, action, stored["kind"], int(stored["hidden"]))
+    return Policy(form, stored["params"])
+
+
+def load_policy(path: str | Path) -> Policy:
+    """Load a search's policy from its run folder or its policy.json. It has `act` and `predict`."""
+    path = Path(path)
+    if (path / RECORD).exists() and not (path / POLICY).exists():
+        raise InputError(f"{path} holds no policy yet. If it is a search, go on with `reflectrl resume {path}`.")
+    file = path / POLICY if path.is_dir() else path
+    stored = read_json(file)
+    try:
+        policy = policy_from_json(stored, Layout.from_json(stored["observation"]), Layout.from_json(stored["action"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{file} is not a reflectrl policy ({error}). Give a search's run folder.") from None
+    is_table = policy.form.kind == "table"
+    if not (np.isin(policy.params, policy.form.choices) if is_table else np.isfinite(policy.params)).all():
+        raise InputError(f"{file} holds a parameter that this policy cannot take. Restore it from a backup.")
+    return policy

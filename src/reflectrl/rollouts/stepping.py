@@ -1,0 +1,119 @@
+"""The plain Gymnasium loop, which defines the answers that the faster back ends must give."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from reflectrl.policies.policy import Policy
+from reflectrl.rollouts.episodes import Episodes, Trajectory
+from reflectrl.runs.user_code import describe_exception
+from reflectrl.tasks.spaces import Layout
+from reflectrl.tasks.task import Task, is_live
+
+RESET_SIGNATURE = "reset(self, *, seed=None, options=None) must return (observation, info)"
+STEP_SIGNATURE = "step(self, action) must return (observation, reward, terminated, truncated, info)"
+
+
+class EnvironmentFault(Exception):
+    """The environment broke its contract."""
+
+
+def run_episodes(
+    environment: Any, policy: Policy, seeds: Sequence[int] | np.ndarray, max_steps: int, record: bool
+) -> Episodes:
+    returns, lengths, trajectories = np.empty(len(seeds)), np.empty(len(seeds), np.int64), []
+    for place, seed in enumerate(seeds):
+        try:
+            returns[place], lengths[place], trajectory = _run_episode(environment, policy, int(seed), max_steps, record)
+        except EnvironmentFault as fault:
+            return Episodes.failed(f"{fault} (seed {seed})")
+        except Exception as error:  # the user's code may raise anything
+            return Episodes.failed(f"the environment raised {describe_exception(error)} (seed {seed})")
+        if trajectory:
+            trajectories.append(trajectory)
+    return Episodes(returns, lengths, trajectories)
+
+
+def _run_episode(
+    environment: Any, policy: Policy, seed: int, max_steps: int, record: bool
+) -> tuple[float, int, Trajectory | None]:
+    observation_layout, action_layout = policy.form.observation, policy.form.action
+    values = _checked_values(observation_layout, _reset(environment, seed), 0)
+    observations, actions, rewards, total = [values], [], [], 0.0
+    for step in range(1, max_steps + 1):
+        action = action_layout.element(policy.respond(values))
+        outcome = environment.step(action)
+        if not isinstance(outcome, tuple | list) or len(outcome) != 5:
+            raise EnvironmentFault(STEP_SIGNATURE)
+        observation, reward, terminated, truncated, _ = outcome
+        values = _checked_values(observation_layout, observation, step)
+        reward = _checked_reward(reward, step)
+        total += reward
+        if record:
+            observations.append(values)
+            actions.append(action_layout.values(action))
+            rewards.append(reward)
+        if terminated or truncated:
+            break
+    if not record:
+        return total, step, None
+    return total, step, Trajectory(np.array(observations), np.array(actions), np.array(rewards), bool(terminated))
+
+
+def _reset(environment: Any, seed: int) -> Any:
+    try:
+        outcome = environment.reset(seed=seed)
+    except TypeError as error:
+        if "unexpected keyword argument" not in str(error):
+            raise
+        raise EnvironmentFault(f"{RESET_SIGNATURE}, and {STEP_SIGNATURE}") from None
+    if not (isinstance(outcome, tuple | list) and len(outcome) == 2 and isinstance(outcome[1], dict)):
+        raise EnvironmentFault(RESET_SIGNATURE)
+    return outcome[0]
+
+
+def _checked_values(layout: Layout, observation: Any, step: int) -> np.ndarray:
+    try:
+        values = layout.values(observation)
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise EnvironmentFault(f"the observation at step {step} does not fit observation_space: {error!r}") from None
+    if len(values) != layout.size:
+        raise EnvironmentFault(
+            f"the observation at step {step} has {len(values)} entries, but observation_space has {layout.size}"
+        )
+    valid = (values >= layout.low) & (values <= layout.high) if layout.combinations else np.isfinite(values)
+    if not valid.all():
+        entry = int(valid.argmin())
+        raise EnvironmentFault(f"the observation '{layout.names[entry]}' is {values[entry]:g} at step {step}")
+    return values
+
+
+def _checked_reward(reward: Any, step: int) -> float:
+    try:
+        number = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        raise EnvironmentFault(f"the reward at step {step} is a {type(reward).__name__}, not one number") from None
+    if not math.isfinite(number):
+        raise EnvironmentFault(f"the reward is {number} at step {step}")
+    return number
+
+
+class InProcess:
+    """One environment, stepped in this process."""
+
+    name = "gymnasium"
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._environment = task.make()
+
+    def evaluate(
+        self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
+    ) -> list[Episodes]:
+        return [run_episodes(self._environment, policy, seeds, self._task.max_steps, record) for policy in policies]
+
+    def close(self) -> None:
+        if not is_live(self._task.source) and hasattr(self._environment, "close"):
+            self._environment.close()

@@ -1,0 +1,1 @@
+"""Importing this module registers our environments with Gymnasium."""

@@ -1,0 +1,128 @@
+"""From whatever names a task to a `Task`."""
+
+import re
+from functools import cache
+from logging import getLogger
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from reflectrl.errors import InputError, require_extra
+from reflectrl.files import read_toml
+from reflectrl.runs.settings import PYTHON_OBJECT, name_of, nearest
+from reflectrl.runs.user_code import describe_exception, is_factory_reference
+from reflectrl.tasks.spaces import Layout
+from reflectrl.tasks.task import Source, Task, TaskFile, is_live, make_environment
+
+DEFAULT_MAX_STEPS = 1000
+
+
+@cache
+def catalogue() -> dict[str, TaskFile]:
+    """The 15 tasks of the R2PO and ProPS papers."""
+    entries = read_toml(Path(__file__).with_name("catalogue.toml"))["task"]
+    return {entry["name"]: TaskFile.parse(**entry) for entry in entries}
+
+
+def load_task(reference: Any, **overrides: Any) -> Task:
+    """Resolve a catalogue name, Gymnasium id, `file.py:factory`, TOML file, environment or factory.
+
+    `overrides` are task-file keys; those that are None or empty are ignored.
+    """
+    source, facts = _resolve(reference, overrides)
+    name = facts.name or name_of(source).removeprefix(PYTHON_OBJECT)
+    environment = _make(source, facts, name)
+    try:
+        observation = Layout.of(environment.observation_space, "observation")
+        action = Layout.of(environment.action_space, "action")
+        max_steps = facts.max_steps or _own_step_limit(environment)
+    finally:
+        if not is_live(source) and hasattr(environment, "close"):
+            environment.close()
+    if max_steps is None:
+        getLogger(__name__).warning(
+            f"{name} declares no time limit, so episodes are cut at {DEFAULT_MAX_STEPS} steps. "
+            "Set --max-steps to change that."
+        )
+    observation = observation.named(facts.observation_names, "observation_names")
+    action = action.named(facts.action_names, "action_names")
+    return Task(name, source, facts, max_steps or DEFAULT_MAX_STEPS, observation, action)
+
+
+def _resolve(reference: Any, overrides: dict[str, Any]) -> tuple[Source, TaskFile]:
+    given = {key: value for key, value in overrides.items() if value not in (None, (), {}, "")}
+    if isinstance(reference, Path):
+        reference = str(reference)
+    if not isinstance(reference, str):
+        if not (is_live(reference) or callable(reference)):
+            raise InputError(
+                f"A task is a name, a file, an environment or a factory, not a {type(reference).__name__}."
+            )
+        return reference, TaskFile.parse(**given)
+    written = _read_task_file(Path(reference)) if reference.lower().endswith(".toml") else {"env": reference}
+    facts = written | given | {"kwargs": written.get("kwargs", {}) | given.get("kwargs", {})}
+    if known := _from_catalogue(facts["env"]):
+        # Other arguments or another step cap make another task, of which the catalogue's figures say nothing.
+        if facts["kwargs"]:
+            inherited = {"name", "env", "max_steps"}
+        elif facts.get("max_steps", known.max_steps) != known.max_steps:
+            inherited = known.model_fields_set - {"optimum", "target", "tau_c"}
+        else:
+            inherited = known.model_fields_set
+        facts = known.model_dump(include=inherited) | facts | {"env": known.env}
+    elif is_factory_reference(facts["env"]):
+        facts.setdefault("name", Path(facts["env"]).name)
+    return facts["env"], TaskFile.parse(**facts)
+
+
+def _read_task_file(path: Path) -> dict[str, Any]:
+    table = read_toml(path)
+    try:
+        facts = TaskFile.parse(**table)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not facts.env:
+        raise InputError(f'{path} names no environment. Add env = "Pendulum-v1" or env = "file.py:factory".')
+    env = str(path.parent / facts.env) if is_factory_reference(facts.env) else facts.env
+    return {"name": path.stem} | table | {"env": env}
+
+
+def _from_catalogue(reference: str) -> TaskFile | None:
+    plain = re.sub(r"[-_ ]", "", reference.lower())
+    return next((task for task in catalogue().values() if plain == task.name.lower() or reference == task.env), None)
+
+
+def _make(source: Source, facts: TaskFile, name: str) -> gym.Env[Any, Any]:
+    if is_live(source) and facts.kwargs:
+        raise InputError("env_kwargs cannot change an environment that already exists. Pass its factory instead.")
+    registered = gym.registry.get(source) if isinstance(source, str) else None
+    if registered and "gymnasium.envs.mujoco" in str(registered.entry_point):
+        require_extra("mujoco", "mujoco")
+    try:
+        environment = make_environment(source, facts.kwargs)
+    except InputError:
+        raise
+    except gym.error.DeprecatedEnv as error:
+        raise InputError(str(error)) from None
+    except gym.error.UnregisteredEnv:
+        known = [*catalogue(), *gym.registry]
+        guess = nearest(name, known)
+        remedy = guess if guess.startswith("Did") else "`reflectrl tasks` lists ours; file.py:factory loads your own."
+        raise InputError(f"There is no task '{source}'. {remedy}") from None
+    except Exception as error:
+        raise InputError(f"Making {name} failed with {describe_exception(error)}. Check it and its kwargs.") from error
+    for attribute in ("observation_space", "action_space", "reset", "step"):
+        if getattr(environment, attribute, None) is None:
+            raise InputError(
+                f"{name} gave a {type(environment).__name__} without `{attribute}`. Return a gymnasium.Env that has it."
+            )
+    return environment
+
+
+def _own_step_limit(environment: Any) -> int | None:
+    while isinstance(environment, gym.Wrapper):
+        if isinstance(environment, gym.wrappers.TimeLimit):
+            return int(environment._max_episode_steps)
+        environment = environment.env
+    return None

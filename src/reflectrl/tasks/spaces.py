@@ -1,0 +1,217 @@
+"""The one place that knows Gymnasium's spaces. A `Layout` lays any of them out as a flat vector of values."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from reflectrl.errors import InputError
+
+MAX_VALUES = 4096
+MAX_NESTING = 16
+# An observed category with more values than this is read as a quantity, since it is nearly always a count.
+MAX_ONE_HOT = 64
+
+Path = tuple[str | int, ...]  # dict keys and tuple positions
+
+
+@dataclass(frozen=True)
+class Part:
+    """One array of a space. Bounds are inclusive, flattened, and None where there is none."""
+
+    path: Path
+    kind: Literal["box", "discrete", "binary"]
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float | None, ...]
+    high: tuple[float | None, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.low)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.dtype.startswith("float")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An observation or action space. A discrete entry's value is the number itself, offset included."""
+
+    parts: tuple[Part, ...]
+    names: tuple[str, ...]
+    # The nesting: None for an array, a list for a Tuple, {"dict": [[key, item], ...]} for a Dict.
+    template: Any = field(default=None, hash=False)
+    choice_names: tuple[str, ...] = ()  # of a single discrete entry
+
+    @classmethod
+    def of(cls, space: spaces.Space[Any], role: Literal["observation", "action"]) -> "Layout":
+        parts: list[Part] = []
+        template = _collect(space, (), parts, role)
+        if not 0 < sum(part.size for part in parts) <= MAX_VALUES:
+            raise _too_large(role, sum(part.size for part in parts))
+        return cls(tuple(parts), tuple(name for part in parts for name in _default_names(part, role)), template)
+
+    def named(self, names: Sequence[str], setting: str) -> "Layout":
+        """With a name for each entry or, if the space is one discrete entry, for each of its values."""
+        if self.size == 1 and len(names) == self.counts[0] > 1:
+            return replace(self, choice_names=tuple(names))
+        if names and len(names) != self.size:
+            raise InputError(
+                f"{setting} has {len(names)} names, but there are {self.size} entries: {', '.join(self.names[:30])}. "
+                "Give one name for each, in that order."
+            )
+        return replace(self, names=tuple(names) or self.names)
+
+    @property
+    def size(self) -> int:
+        return len(self.names)
+
+    @cached_property
+    def low(self) -> np.ndarray:
+        return np.array([-np.inf if x is None else x for part in self.parts for x in part.low], float)
+
+    @cached_property
+    def high(self) -> np.ndarray:
+        return np.array([np.inf if x is None else x for part in self.parts for x in part.high], float)
+
+    @cached_property
+    def kinds(self) -> tuple[str, ...]:
+        return tuple(part.kind for part in self.parts for _ in range(part.size))
+
+    @cached_property
+    def counts(self) -> tuple[int, ...]:
+        """How many values each entry can take; 0 for a Box entry."""
+        spans = zip(self.kinds, self.high - self.low, strict=True)
+        return tuple(0 if kind == "box" else int(span) + 1 for kind, span in spans)
+
+    @cached_property
+    def combinations(self) -> int:
+        """How many elements the space has; 0 if it holds a Box."""
+        return math.prod(self.counts)
+
+    @cached_property
+    def strides(self) -> np.ndarray:
+        return np.cumprod((1, *self.counts[:-1]))
+
+    def index(self, values: np.ndarray) -> np.ndarray:
+        """Number the elements of a finite space, first entry fastest. Works on a batch too."""
+        return np.asarray((values - self.low) @ self.strides).astype(np.int64)
+
+    def values_at(self, index: int) -> np.ndarray:
+        return np.asarray(index // self.strides % self.counts + self.low)
+
+    def values(self, element: Any) -> np.ndarray:
+        """Flatten an element of the space, in the space's order whatever the element's own."""
+        if self.template is None:
+            return np.array(element, np.float64).ravel()
+        return np.concatenate([np.asarray(_pick(element, part.path), np.float64).ravel() for part in self.parts])
+
+    def unbatch(self, element: Any) -> list[Any] | None:
+        """The single elements of a batch, as vector environments stack them; None if it is not a batch."""
+        arrays = [np.asarray(_pick(element, part.path)) for part in self.parts]
+        if arrays[0].ndim <= len(self.parts[0].shape):
+            return None
+        return [nest(self.template, iter(row)) for row in zip(*arrays, strict=True)]
+
+    def element(self, values: np.ndarray) -> Any:
+        """The inverse of `values`."""
+        if self.template is None:
+            return _cast(self.parts[0], values)
+        pieces = np.split(values, np.cumsum([part.size for part in self.parts])[:-1])
+        return nest(self.template, map(_cast, self.parts, pieces))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Layout":
+        parts = tuple(
+            Part(
+                tuple(part["path"]),
+                part["kind"],
+                tuple(map(int, part["shape"])),
+                np.dtype(part["dtype"]).name,
+                tuple(part["low"]),
+                tuple(part["high"]),
+            )
+            for part in stored["parts"]
+        )
+        return cls(parts, tuple(stored["names"]), stored["template"], tuple(stored["choice_names"]))
+
+
+def nest(template: Any, leaves: Iterator[Any]) -> Any:
+    """Arrange `leaves` in the tuples and dicts of a layout's template."""
+    if template is None:
+        return next(leaves)
+    if isinstance(template, list):
+        return tuple(nest(item, leaves) for item in template)
+    return {key: nest(item, leaves) for key, item in template["dict"]}
+
+
+def _cast(part: Part, values: np.ndarray) -> Any:
+    if part.kind == "discrete" and not part.shape:
+        return int(values[0])
+    return (np.rint(values) if part.is_whole else values).astype(part.dtype).reshape(part.shape)
+
+
+def _pick(element: Any, path: Path) -> Any:
+    for key in path:
+        element = element[key]
+    return element
+
+
+def _collect(space: spaces.Space[Any], path: Path, parts: list[Part], role: str) -> Any:
+    if len(path) > MAX_NESTING:
+        raise InputError(f"The {role} space is nested more than {MAX_NESTING} deep. Flatten it with a wrapper.")
+    if isinstance(space, spaces.Tuple):
+        return [_collect(item, (*path, place), parts, role) for place, item in enumerate(space.spaces)]
+    if isinstance(space, spaces.Dict):
+        return {"dict": [[key, _collect(item, (*path, key), parts, role)] for key, item in space.spaces.items()]}
+    parts.append(_part(space, path, role))
+    return None
+
+
+def _part(space: spaces.Space[Any], path: Path, role: str) -> Part:
+    kind: Literal["box", "discrete", "binary"]
+    low: Any
+    high: Any
+    if isinstance(space, spaces.Box):
+        kind, low, high = "box", space.low, space.high
+    elif isinstance(space, spaces.Discrete):
+        kind, low, high = "discrete", space.start, space.start + space.n - 1
+    elif isinstance(space, spaces.MultiDiscrete):
+        kind, low, high = "discrete", space.start, space.start + space.nvec - 1
+    elif isinstance(space, spaces.MultiBinary):
+        kind, low, high = "binary", np.zeros(space.shape), np.ones(space.shape)
+    else:
+        place = f" at {list(path)}" if path else ""
+        raise InputError(
+            f"The {role} space holds a {type(space).__module__}.{type(space).__name__}{place}. A policy needs a fixed "
+            "size: use Gymnasium's Box, Discrete, MultiDiscrete, MultiBinary, Tuple or Dict."
+        )
+    if np.size(low) > MAX_VALUES:
+        raise _too_large(role, np.size(low))
+    return Part(path, kind, tuple(np.shape(low)), np.dtype(space.dtype).name, _bounds(low), _bounds(high))
+
+
+def _bounds(array: Any) -> tuple[float | None, ...]:
+    # Many environments write the largest float32 where they mean no bound.
+    return tuple(float(x) if abs(x) < 1e30 else None for x in np.ravel(array).astype(float))
+
+
+def _too_large(role: str, size: int) -> InputError:
+    return InputError(
+        f"The {role} has {size:,} entries; a small policy takes 1 to {MAX_VALUES:,}. Reduce it with a wrapper."
+    )
+
+
+def _default_names(part: Part, role: str) -> list[str]:
+    stem = ".".join(map(str, part.path)) if part.path and isinstance(part.path[0], str) else None
+    stem = stem or ("obs" if role == "observation" else "action") + "".join(f"[{key}]" for key in part.path)
+    return [stem] if part.size == 1 else [f"{stem}[{place}]" for place in range(part.size)]
