@@ -1,0 +1,1 @@
+"""Blocks as one HTML page that needs no script and no network."""

@@ -1,0 +1,110 @@
+"""The geometry of a chart. Marks are placed in shares of the frame, so text keeps its size on a phone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from reflectrl.runs.blocks import Chart, Series
+from reflectrl.studies.page.numbers import round_ticks, show, tick_label
+
+GRID = 1000  # the frame's width and height in path coordinates
+COLOURS = 10
+POINT_CELL = 4  # points closer than this overlap anyway, so one of them is drawn
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, values: np.ndarray, margin: float) -> "Axis":
+        values = values[np.isfinite(values)]
+        low, high = float(values.min()), float(values.max())
+        if high - low <= 1e-9 * max(abs(low), abs(high), 1e-100):
+            pad = abs(low) / 10 or 1.0
+            return cls(low - pad, high + pad)
+        return cls(low - margin * (high - low), high + margin * (high - low))
+
+    def share(self, values: Any) -> Any:
+        return (values - self.low) / (self.high - self.low)
+
+    def ticks(self, most: int, whole: bool = False) -> list[tuple[float, str]]:
+        """Each tick's place in percent, and its label."""
+        ticks = [tick for tick in round_ticks(self.low, self.high, most) if not whole or tick.is_integer()]
+        return [(round(100 * self.share(tick), 2), tick_label(tick)) for tick in ticks]
+
+
+def lay_out(chart: Chart) -> dict[str, Any] | None:
+    """What the template draws, or None without data. An empty series is left out but keeps its colour."""
+    drawn = [(place % COLOURS, one) for place, one in enumerate(chart.series) if np.isfinite(_floats(one.y)).any()]
+    if not drawn:
+        return None
+    legend = [(colour, one.style, one.label) for colour, one in drawn]
+    are_bars = any(one.style == "bars" for _, one in drawn)
+    return {"legend": legend, **(_bars(drawn) if are_bars else _plot(drawn))}
+
+
+def _floats(values: Any) -> np.ndarray:
+    return np.asarray(values, float).ravel()
+
+
+def _heights(drawn: Sequence[tuple[int, Series]]) -> np.ndarray:
+    return np.concatenate([_floats(part) for _, one in drawn for part in (one.y, *(one.band or ()))])
+
+
+def _plot(drawn: Sequence[tuple[int, Series]]) -> dict[str, Any]:
+    xs = np.concatenate([_floats(one.x) for _, one in drawn])
+    across, up = Axis.around(xs, 0.015), Axis.around(_heights(drawn), 0.06)
+
+    def place(one: Series, heights: Any) -> np.ndarray:
+        points = np.column_stack([across.share(_floats(one.x)), 1 - up.share(_floats(heights))])
+        points = np.rint(GRID * points[np.isfinite(points).all(axis=1)]).astype(int)
+        if one.style == "points":
+            return points[np.sort(np.unique(points // POINT_CELL, axis=0, return_index=True)[1])]
+        points = _thinned(points)
+        if one.style == "steps":
+            return np.column_stack([points[:, 0].repeat(2)[1:], points[:, 1].repeat(2)[:-1]])
+        return points
+
+    bands, marks = [], []
+    for colour, one in drawn:
+        if one.band:
+            bands.append((colour, "band", _line(np.vstack([place(one, one.band[0]), place(one, one.band[1])[::-1]]))))
+        points = place(one, one.y)
+        if one.style == "points" or len(points) == 1:
+            marks.append((colour, "points", "".join(f"M{x} {y}h.1" for x, y in points)))
+        else:
+            marks.append((colour, "line", _line(points)))
+    return {"marks": bands + marks, "x_ticks": across.ticks(7, bool((xs % 1 == 0).all())), "y_ticks": up.ticks(7)}
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    """Of each column of the grid, the first, lowest, highest and last point: the line looks the same."""
+    if len(points) <= 4 * GRID:
+        return points
+    columns = np.split(points, np.flatnonzero(np.diff(points[:, 0])) + 1)
+    return np.vstack([column[[0, column[:, 1].argmin(), column[:, 1].argmax(), -1]] for column in columns])
+
+
+def _line(points: np.ndarray) -> str:
+    return "M" + " ".join(f"{x} {y}" for x, y in points)
+
+
+def _bars(drawn: Sequence[tuple[int, Series]]) -> dict[str, Any]:
+    """Bars lie on their side, grouped by name, which leaves room for long names."""
+    axis = Axis.around(np.append(_heights(drawn), 0), 0)
+
+    def span(first: float, second: float) -> str:
+        return f"left:{100 * axis.share(min(first, second)):.1f}%;width:{100 * abs(first - second) / size:.1f}%"
+
+    size = axis.high - axis.low
+    groups: dict[str, list[tuple[int, str, str | None, str]]] = {}
+    for colour, one in drawn:
+        for place, height in enumerate(_floats(one.y)):
+            if np.isfinite(height):
+                whisker = span(one.band[0][place], one.band[1][place]) if one.band else None
+                groups.setdefault(show(one.x[place]), []).append((colour, span(0, height), whisker, show(height)))
+    return {"groups": groups}

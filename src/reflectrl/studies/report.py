@@ -1,0 +1,41 @@
+"""`reflectrl report`: one HTML file for a run, several runs or a study."""
+
+from pathlib import Path
+
+from reflectrl.errors import InputError
+from reflectrl.files import write_atomically
+from reflectrl.runs.stored import StoredRun
+from reflectrl.studies.page.render import render
+from reflectrl.studies.run_page import comparison_page, run_page
+
+REPORT = "report.html"
+_SIGNATURE = b'<meta name="generator" content="reflectrl'
+
+
+def report(*folders: str | Path, out: str | Path | None = None) -> Path:
+    """Write a self-contained page and return its path.
+
+    By default that is report.html in the folder or, for several folders, in the working directory.
+    """
+    paths = [Path(folder).expanduser() for folder in folders]
+    if not paths:
+        raise InputError("There is nothing to report on. Give the folder of a run or a study.")
+    runs = [StoredRun(path) for path in paths]
+    page = run_page(runs[0]) if len(runs) == 1 else comparison_page(runs)
+    target = Path(out).expanduser() if out else paths[0] if len(paths) == 1 else Path()
+    if target.is_dir():
+        target /= REPORT
+    try:
+        _refuse_foreign(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(target, render(page))
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. Choose another --out.") from None
+    return target
+
+
+def _refuse_foreign(target: Path) -> None:
+    if target.exists() and target.stat().st_size:
+        with target.open("rb") as file:
+            if _SIGNATURE not in file.read(300):
+                raise InputError(f"{target} exists and is not a reflectrl report. Move it, or choose another --out.")
