@@ -1,1 +1,8 @@
-"""Importing this module registers our environments with Gymnasium."""
+"""The four environments of ProPS (Zhou et al., arXiv 2511.21928). Importing this module registers them."""
+
+from gymnasium import register
+
+register("reflectrl/Nim-v0", f"{__name__}.nim:Nim", max_episode_steps=10)
+register("reflectrl/Pong-v0", f"{__name__}.pong:Pong", max_episode_steps=1000)
+register("reflectrl/Maze-v0", f"{__name__}.maze:Maze", max_episode_steps=200)
+register("reflectrl/Navigation-v0", f"{__name__}.navigation:Navigation", max_episode_steps=1000)
