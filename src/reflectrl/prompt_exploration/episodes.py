@@ -1,0 +1,161 @@
+"""Playing episodes, each under one prompt, in several environments side by side."""
+
+import copy
+import math
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from reflectrl.errors import InputError, ReflectRLError, RunError
+from reflectrl.prompt_exploration.task import PromptTask
+from reflectrl.runs.run import derive_seed
+from reflectrl.runs.user_code import describe_exception
+
+
+class Decision(NamedTuple):
+    action: Any  # as the environment takes it
+    sample: Any = None  # as the policy drew it, before clipping
+    log_prob: float = 0.0
+    value: float = 0.0
+
+
+class Actor(Protocol):
+    def begin_episode(self) -> None: ...
+
+    def decide(self, observations: Sequence[Any], prompts: Sequence[str]) -> list[Decision]: ...
+
+
+class PlainActor:
+    """Any `act(observation, prompt)`. It may keep state between steps, so it gets one environment only."""
+
+    def __init__(self, policy: Any) -> None:
+        self.act = getattr(policy, "act", policy)
+        self.begin_episode = getattr(policy, "reset", lambda: None)
+
+    def decide(self, observations: Sequence[Any], prompts: Sequence[str]) -> list[Decision]:
+        return [Decision(self.act(*seen)) for seen in zip(observations, prompts, strict=True)]
+
+
+@dataclass
+class Episode:
+    seed: int
+    prompt: str
+    success: bool = False
+    rewards: list[float] = field(default_factory=list)
+    observations: list[Any] = field(default_factory=list)  # these two are kept for training only
+    decisions: list[Decision] = field(default_factory=list)
+
+
+# Called with the episode, its environment, the observation, and whether it is the last one.
+Watcher = Callable[[Episode, Any, Any, bool], None]
+
+
+def episode_seed(*parts: object, heldout: bool = False) -> int:
+    """Held-out seeds are odd and all others even, so that no search ever meets one."""
+    return derive_seed(*parts) // 2 * 2 + heldout
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators, which a user's policy draws from, and put them back afterwards."""
+    torch = sys.modules.get("torch")
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch:
+        torch.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if torch:
+            torch.set_rng_state(torch_state)
+
+
+@contextmanager
+def user_code(error_class: type[ReflectRLError]) -> Iterator[None]:
+    """Report a fault in the user's policy or environment in one line."""
+    try:
+        yield
+    except RunError as error:
+        raise error_class(str(error)) from error
+    except ReflectRLError:
+        raise
+    except Exception as error:
+        raise error_class(f"The policy or its environment failed with {describe_exception(error)}.") from error
+
+
+class Arena:
+    """The copies of a task's environment."""
+
+    def __init__(self, task: PromptTask, copies: int) -> None:
+        self.max_steps = task.max_steps
+        self._owned = isinstance(task.env, type) or not hasattr(task.env, "step")
+        self.envs = [task.env() for _ in range(copies)] if self._owned else [task.env]
+        if len({id(getattr(env, "unwrapped", env)) for env in self.envs}) < len(self.envs):
+            raise InputError("The task's env returns one environment again and again. Make new ones, or use --envs 1.")
+
+    def close(self) -> None:
+        if self._owned:
+            for env in self.envs:
+                env.close()
+
+    def check(self, actor: Actor, prompt: str) -> Any:
+        """Take one step, so that a wrong signature shows before anything is paid for. Returns an observation."""
+        env = self.envs[0]
+        remedy = "Use Gymnasium's `reset(seed=...) -> (observation, info)` and a `step` that returns five values."
+        try:
+            start = env.reset(seed=0)
+        except TypeError as error:
+            raise InputError(f"The environment's reset failed with {describe_exception(error)}. {remedy}") from error
+        if not (isinstance(start, tuple) and len(start) == 2):
+            raise InputError(f"The environment's reset returns no info. {remedy}")
+        actor.begin_episode()
+        with seeded(0):
+            result = env.step(actor.decide([start[0]], [prompt])[0].action)
+        if len(result) != 5:
+            raise InputError(f"The environment's step returns {len(result)} values. {remedy}")
+        return result[0]
+
+    def play(self, actor: Actor, episodes: Sequence[Episode], keep: bool = False, watch: Watcher | None = None) -> None:
+        """Fill in `episodes`. The result depends on nothing but their seeds and prompts, and the policy."""
+        waiting, idle = deque(episodes), list(self.envs)
+        playing: list[tuple[Episode, Any, Any]] = []
+        with user_code(RunError), seeded(derive_seed(episodes[0].seed, episodes[0].prompt)):
+            while waiting or playing:
+                while waiting and idle:
+                    episode, env = waiting.popleft(), idle.pop()
+                    actor.begin_episode()
+                    playing.append((episode, env, env.reset(seed=episode.seed)[0]))
+                decisions = actor.decide([seen for *_, seen in playing], [episode.prompt for episode, *_ in playing])
+                stepping, playing = playing, []
+                for (episode, env, observation), decision in zip(stepping, decisions, strict=True):
+                    if watch:
+                        watch(episode, env, observation, False)
+                    if keep:  # copied, since an environment may reuse its arrays
+                        episode.observations.append(copy.deepcopy(observation))
+                        episode.decisions.append(decision)
+                    observation, ended = self._step(episode, env, decision.action)
+                    if not ended:
+                        playing.append((episode, env, observation))
+                        continue
+                    if watch:
+                        watch(episode, env, observation, True)
+                    idle.append(env)
+
+    def _step(self, episode: Episode, env: Any, action: Any) -> tuple[Any, bool]:
+        observation, reward, terminated, truncated, info = env.step(action)
+        if not math.isfinite(reward):
+            raise RunError(
+                f"The reward is {reward} at step {len(episode.rewards)} from seed {episode.seed}. Fix the environment."
+            )
+        episode.rewards.append(float(reward))
+        episode.success |= bool(info.get("is_success", reward > 0))
+        return observation, terminated or truncated or len(episode.rewards) >= self.max_steps

@@ -1,0 +1,228 @@
+"""`reflectrl explore`: score the policy, discover prompts, train on them, and score it again."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from logging import getLogger
+from typing import Any
+
+from scipy.stats import binomtest
+
+from reflectrl.errors import InputError, require_extra
+from reflectrl.files import write_json
+from reflectrl.models.adviser import open_adviser
+from reflectrl.models.budget import Budget
+from reflectrl.models.prompts import Prompts
+from reflectrl.models.providers import find_model
+from reflectrl.prompt_exploration.discovery import Outcome, discover
+from reflectrl.prompt_exploration.episodes import Actor, Arena, Episode, PlainActor, episode_seed, user_code
+from reflectrl.prompt_exploration.evidence import Recorder, renders_frames, take_frame
+from reflectrl.prompt_exploration.pool import POOL, Candidate, Pool, load_pool
+from reflectrl.prompt_exploration.settings import ExploreSettings
+from reflectrl.prompt_exploration.supervisor import ModelSupervisor
+from reflectrl.prompt_exploration.task import PromptTask, load_task
+from reflectrl.runs.run import Run
+from reflectrl.runs.settings import name_of
+
+EMPTY_POOL = "The pool is empty: no proposed prompt succeeded often enough to be admitted."
+_log = getLogger(__name__)
+
+
+def execute(settings: ExploreSettings, run: Run) -> dict[str, Any]:
+    prompts = Prompts(__package__, settings.prompts)
+    task = load_task(settings.task, settings.trains)
+    batched = _is_module(task.policy) and (settings.trains or not hasattr(task.policy, "act"))
+    if settings.trains and not batched:
+        raise InputError(
+            "Training needs a torch module that gives log-probabilities, and this policy can only act. "
+            "Use --method discovery-only."
+        )
+    with user_code(InputError):
+        arena = Arena(task, settings.envs if batched else 1)
+    with closing(arena):
+        with user_code(InputError):
+            actor = _checked_actor(task, arena, settings, batched)
+        return _Exploration(settings, run, task, arena, actor).carry_out(prompts)
+
+
+def _is_module(policy: Any) -> bool:
+    """Without importing torch, which discovery alone does not need."""
+    return "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
+
+
+def _checked_actor(task: PromptTask, arena: Arena, settings: ExploreSettings, batched: bool) -> Actor:
+    env = arena.envs[0]
+    actor: Actor
+    if batched:
+        require_extra("explore", "safetensors")
+        from reflectrl.prompt_exploration.torch_policy import TorchActor
+        from reflectrl.runs.checkpoints import choose_device
+
+        actor = TorchActor(task.policy, env.action_space, choose_device(settings.device))
+        observation = arena.check(actor, task.prompt)
+        if settings.trains:
+            actor.check_trainable(observation, task.prompt)
+    else:
+        actor = PlainActor(task.policy)
+        arena.check(actor, task.prompt)
+    if settings.discovers and renders_frames(env):
+        take_frame(env)
+    elif settings.discovers and settings.evidence == "frames":
+        raise InputError(
+            'The environment gives no frames. Make it with render_mode="rgb_array", or use --evidence text.'
+        )
+    if settings.discovers and task.caption:
+        task.caption(env)
+    return actor
+
+
+class _Exploration:
+    def __init__(self, settings: ExploreSettings, run: Run, task: PromptTask, arena: Arena, actor: Actor) -> None:
+        self.settings, self.run, self.task, self.arena, self.actor = settings, run, task, arena, actor
+        self.budget = Budget(settings, run)
+        self.wants_frames = settings.evidence != "text" and renders_frames(arena.envs[0])
+        self.weights = None
+        if _is_module(task.policy):
+            from reflectrl.prompt_exploration.torch_policy import weights_hash
+
+            self.weights = weights_hash(task.policy)
+
+    def carry_out(self, prompts: Prompts) -> dict[str, Any]:
+        settings, run, original = self.settings, self.run, self.task.prompt
+        pool = self._starting_pool()
+        self._announce(pool)
+        run.recall("explore_task", [original, self.weights], lambda: {"prompt": original})
+        before = after = self._heldout(original)
+        if settings.discovers:
+            pool = self._discover(pool, prompts)
+        admitted = [candidate.prompt for candidate in pool.admitted(settings.threshold)]
+        chosen = self._prompts_to_train_on(pool, admitted)
+        if settings.method != "ppo":
+            write_json(run.folder / POOL, pool.model_dump())
+            run.recall("pool", pool.model_dump(), lambda: pool.model_dump() | {"trained_on": chosen})
+
+        state = {"episodes": pool.episodes, "steps": pool.steps, "heldout": before}
+        best_prompt_score = None
+        if settings.trains:
+            state = self._transfer(chosen, state)
+            after = state["heldout"]
+            stop_reason = "episodes" if state["episodes"] >= settings.episodes else "max_seconds"
+        else:
+            stop_reason = self.budget.exhausted() or "discovery_done"
+            best_prompt_score = self._heldout(admitted[0]) if admitted else None
+        interval = binomtest(round(after * settings.heldout_episodes), settings.heldout_episodes).proportion_ci(
+            method="wilson"
+        )
+        return {
+            "task": name_of(settings.task),
+            "method": settings.method,
+            "model": pool.model,
+            "seed": settings.seed,
+            "prompt": original,
+            "episodes": state["episodes"],
+            "steps": state["steps"],
+            "discovery_episodes": pool.episodes,
+            "prompts_tried": len(pool.candidates),
+            "pool_size": len(admitted),
+            "best_prompt": admitted[0] if admitted else None,
+            **self.budget.summary(),
+            "heldout_before": before,
+            "heldout_after": after,
+            "heldout_ci": [float(interval.low), float(interval.high)],
+            "heldout_best_prompt": best_prompt_score,
+            "stop_reason": stop_reason,
+        }
+
+    def _starting_pool(self) -> Pool:
+        """The saved pool, or an empty one. This ends the checks of input."""
+        settings = self.settings
+        if settings.pool:
+            pool = load_pool(settings.pool, self.task.prompt, self.weights)
+            if settings.trains and pool.episodes >= settings.episodes:
+                raise InputError(
+                    f"The pool's {pool.episodes:,} discovery episodes count too. Raise --episodes above that."
+                )
+            return pool
+        if settings.discovers and not self.run.replaying:
+            model = find_model(settings, self.wants_frames)
+            if settings.evidence == "frames" and not getattr(model, "sees_images", True):
+                raise InputError("This model cannot see. Choose a vision-language model, or use --evidence text.")
+        return Pool(task=name_of(settings.task), original_prompt=self.task.prompt, weights=self.weights, candidates=[])
+
+    def _announce(self, pool: Pool) -> None:
+        settings, stages = self.settings, []
+        if settings.discovers:
+            stages.append(
+                f"Discovery tries up to {settings.rounds * settings.proposals} prompts, in at most "
+                f"{settings.most_discovery_episodes:,} episodes and with one or two model calls a prompt."
+            )
+        elif settings.pool:
+            stages.append(f"The saved pool cost {pool.episodes:,} episodes, which count.")
+        if settings.trains:
+            stages.append(f"PPO trains until {settings.episodes:,} episodes are spent in all.")
+        self.run.emit("plan", text=" ".join([*stages, f"Each held-out score takes {settings.heldout_episodes} more."]))
+
+    def _success_rate(self, prompt: str) -> float:
+        seeds = [
+            episode_seed(self.settings.seed, "heldout", n, heldout=True) for n in range(self.settings.heldout_episodes)
+        ]
+        episodes = [Episode(seed, prompt) for seed in seeds]
+        self.arena.play(self.actor, episodes)
+        return sum(episode.success for episode in episodes) / len(episodes)
+
+    def _heldout(self, prompt: str) -> float:
+        scored = self.run.recall("heldout", prompt, lambda: {"success": self._success_rate(prompt)})
+        return scored["success"]
+
+    def _discover(self, pool: Pool, prompts: Prompts) -> Pool:
+        settings, run, task = self.settings, self.run, self.task
+        adviser = open_adviser(settings, run, vision=self.wants_frames, budget=self.budget)
+        assert adviser is not None
+
+        def roll_out(prompt: str, number: int) -> Outcome:
+            seeds = [episode_seed(settings.seed, "discovery", number, n) for n in range(settings.rollouts)]
+            episodes = [Episode(seed, prompt) for seed in seeds]
+            recorder = Recorder(task, episodes, adviser.embedded)
+            self.arena.play(self.actor, episodes, watch=recorder.watch)
+            return recorder.save(run.folder, number)
+
+        show_frames, feedback = self.wants_frames and adviser.sees_images, settings.method != "paraphrase"
+        supervisor = ModelSupervisor(adviser, prompts, task.prompt, run.folder, task.description, show_frames, feedback)
+        sizes = {"rounds": settings.rounds, "proposals": settings.proposals}
+        history = discover(task.prompt, roll_out, supervisor, run, **sizes, threshold=settings.threshold)
+        found = {
+            "model": adviser.name,
+            "episodes": sum(trial.outcome.episodes for trial in history),
+            "steps": sum(trial.outcome.steps for trial in history),
+            "candidates": [
+                Candidate(
+                    prompt=trial.prompt,
+                    successes=trial.outcome.successes,
+                    episodes=trial.outcome.episodes,
+                    summary=trial.summary,
+                )
+                for trial in history[1:]
+            ],
+        }
+        return pool.model_copy(update=found)
+
+    def _prompts_to_train_on(self, pool: Pool, admitted: list[str]) -> list[str]:
+        settings = self.settings
+        if admitted or settings.method == "ppo":
+            return admitted[:1] if settings.method == "best-prompt" else admitted
+        if not settings.trains:
+            _log.warning("%s Try more --rounds, or a stronger --model.", EMPTY_POOL)
+        elif settings.fallback and pool.candidates:
+            _log.warning("%s Training falls back on all %d proposals.", EMPTY_POOL, len(pool.candidates))
+            return [candidate.prompt for candidate in pool.candidates]
+        else:
+            _log.warning("%s Training is plain PPO. Try more --rounds, a stronger --model, or --fallback.", EMPTY_POOL)
+        return []
+
+    def _transfer(self, pool: Sequence[str], state: dict[str, Any]) -> dict[str, Any]:
+        from reflectrl.prompt_exploration.torch_policy import TorchActor
+        from reflectrl.prompt_exploration.transfer import Transfer
+
+        assert isinstance(self.actor, TorchActor)
+        transfer = Transfer(self.actor, self.arena, self.task.prompt, pool, self.settings, self.run)
+        return transfer.train(state, lambda: self._success_rate(self.task.prompt))

@@ -1,0 +1,102 @@
+"""The model's two roles in discovery: it sums up a prompt's rollouts, and it proposes new prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from reflectrl.models.adviser import Adviser
+from reflectrl.models.chat import BadReply, Request
+from reflectrl.models.prompts import Prompts
+from reflectrl.models.replies import read_json
+from reflectrl.models.tokens import estimate_tokens
+from reflectrl.prompt_exploration.discovery import Outcome, Trial, new_prompts
+
+TEMPERATURE = 0.8
+MAX_PROPOSAL_CHARACTERS = 400
+MAX_SUMMARY_CHARACTERS = 400
+SCHEMA = {
+    "type": "object",
+    "properties": {"prompts": {"type": "array", "items": {"type": "string"}}},
+    "required": ["prompts"],
+    "additionalProperties": False,
+}
+# The embedded model's replies are held to a form, never to particular words.
+ONE_INSTRUCTION = r"start: /[A-Za-z]{1,14}( [a-z]{1,14},?){2,13} [a-z]{1,14}\./"
+SMALL_MODEL_HISTORY = 3
+SMALL_MODEL_TRACES = 2
+
+
+def read_proposals(text: str, tried: Sequence[str]) -> list[str]:
+    """The new prompts in `{"prompts": [...]}`."""
+    proposed = read_json(text).get("prompts")
+    if not isinstance(proposed, list) or not all(isinstance(prompt, str) for prompt in proposed):
+        raise BadReply('"prompts" must be a list of strings.')
+    return _usable(proposed, tried)
+
+
+def _read_one(text: str, tried: Sequence[str]) -> list[str]:
+    return _usable([text], tried)
+
+
+def _usable(proposed: Sequence[str], tried: Sequence[str]) -> list[str]:
+    lines = [_one_line(prompt) for prompt in proposed]
+    fresh = new_prompts([line for line in lines if len(line) <= MAX_PROPOSAL_CHARACTERS], tried)
+    if not fresh:
+        raise BadReply("That was tried before, or is empty or too long. Use other words, and few of them.")
+    return fresh
+
+
+def _one_line(text: str) -> str:
+    return " ".join("".join(each if each.isprintable() else " " for each in text).split())
+
+
+@dataclass(frozen=True)
+class ModelSupervisor:
+    """Renders the templates `summarise` and `propose`, or `propose_one` for the embedded model."""
+
+    adviser: Adviser
+    prompts: Prompts
+    goal: str
+    folder: Path  # the run folder, which holds the images
+    description: str = ""
+    show_frames: bool = False
+    feedback: bool = True  # without it, the model learns nothing about the rollouts
+
+    def summarise(self, prompt: str, outcome: Outcome) -> str:
+        if not self.feedback:
+            return ""
+        small = self.adviser.embedded
+        images = [(self.folder / name).read_bytes() for name in outcome.images] if self.show_frames else []
+        traces = [] if images else outcome.traces[: SMALL_MODEL_TRACES if small else None]
+        values = {"prompt": prompt, "outcome": outcome, "images": len(images), "small": small}
+        messages = self._messages("summarise", "traces", traces, values)
+        request = Request(messages, images, max_tokens=32 if small else 200, temperature=0.2)
+        return self.adviser.ask("summarise", request, lambda text: _one_line(text)[:MAX_SUMMARY_CHARACTERS]) or ""
+
+    def propose(self, history: Sequence[Trial], count: int) -> list[str]:
+        tried = [trial.prompt for trial in history]
+        values = {"count": count, "feedback": self.feedback}
+        # Last in the list are those most worth showing: the latest and, with feedback, the best.
+        ranked = sorted(history, key=lambda trial: self.feedback and trial.success_rate)
+        if not self.adviser.embedded:
+            messages = self._messages("propose", "history", ranked, values)
+            request = Request(messages, schema=SCHEMA, max_tokens=100 + 60 * count, temperature=TEMPERATURE)
+            return self.adviser.ask("propose", request, partial(read_proposals, tried=tried)) or []
+        # Asked for a list, a small model writes one line several times over.
+        messages = self._messages("propose_one", "history", ranked[-SMALL_MODEL_HISTORY:], values)
+        request = Request(messages, grammar=ONE_INSTRUCTION, max_tokens=48, temperature=TEMPERATURE)
+        proposed: list[str] = []
+        for _ in range(count):
+            proposed += self.adviser.ask("propose", request, partial(_read_one, tried=tried + proposed)) or []
+        return proposed
+
+    def _messages(self, template: str, name: str, items: Sequence[Any], values: dict[str, Any]) -> list[dict[str, str]]:
+        """Fill the template, dropping the first of `items` until it takes at most half the context."""
+        values = values | {"goal": self.goal, "description": self.description}
+        while True:
+            text = self.prompts.render(template, **values, **{name: items})
+            if len(items) <= 1 or estimate_tokens(text) <= self.adviser.context_tokens // 2:
+                return [{"role": "user", "content": text}]
+            items = items[max(1, len(items) // 10) :]

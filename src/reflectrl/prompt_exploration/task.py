@@ -1,0 +1,84 @@
+"""What `explore` works on: an environment, a policy, and the prompt under which that policy fails."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from reflectrl.errors import InputError, require_extra
+from reflectrl.runs.user_code import describe_exception, is_factory_reference, load_factory
+
+MAX_PROMPT_CHARACTERS = 2000
+
+
+@dataclass(frozen=True)
+class PromptTask:
+    """A language-conditioned policy and its environment.
+
+    Attributes:
+        env: A function that makes a Gymnasium environment, or one environment, such as a real robot. With
+            `render_mode="rgb_array"` the model is shown frames. An episode succeeds if `info["is_success"]` is
+            ever true or, where that key is not used, if any reward is positive.
+        policy: For discovery alone, a function `(observation, prompt) -> action`, or an object with such an `act`
+            and perhaps a `reset()`. For training, a torch module whose `forward(observations, prompts)` takes a
+            batch and returns a distribution over actions, or a distribution and values.
+        prompt: The original instruction. Success is always reported under it.
+        description: What the model should know about the scene and the robot.
+        caption: Puts the environment's present state into words, for a model that cannot see.
+        max_steps: Cap on an episode's steps.
+    """
+
+    env: Any
+    policy: Any
+    prompt: str
+    description: str = ""
+    caption: Callable[[Any], str] | None = None
+    max_steps: int = 1000
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.prompt, str) and 0 < len(self.prompt.strip()) <= MAX_PROMPT_CHARACTERS):
+            raise InputError(f"The task's prompt must be text of 1 to {MAX_PROMPT_CHARACTERS:,} characters.")
+        if not (callable(self.env) or hasattr(self.env, "step")):
+            raise InputError("The task's env must be an environment or make one, as `lambda: gymnasium.make(ID)` does.")
+        if not (callable(self.policy) or hasattr(self.policy, "act")):
+            raise InputError("The task's policy must be a torch module, or have `act(observation, prompt)`.")
+        if self.max_steps < 1:
+            raise InputError("The task's max_steps must be 1 or more.")
+
+
+def load_task(reference: Any, trains: bool) -> PromptTask:
+    """Resolve `demo`, `file.py:factory`, a factory or a task. The caller's own policy object is never trained."""
+    if isinstance(reference, PromptTask):
+        task = reference
+    elif reference == "demo":
+        require_extra("explore", "torch", "transformers", "minigrid")
+        from reflectrl.prompt_exploration.demo.task import demo_task
+
+        return demo_task()
+    elif isinstance(reference, str) and is_factory_reference(reference):
+        return _call_factory(load_factory(reference))
+    elif callable(reference):
+        task = _call_factory(reference)
+    else:
+        name = reference if isinstance(reference, str) else type(reference).__name__
+        raise InputError(f"Unknown task '{name}'. Give demo, or a file.py:factory that returns a reflectrl.PromptTask.")
+    if not trains:
+        return task
+    try:
+        return replace(task, policy=copy.deepcopy(task.policy))
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"The policy cannot be copied for training: {error}. Give it as file.py:factory.") from None
+
+
+def _call_factory(factory: Callable[[], Any]) -> PromptTask:
+    try:
+        task = factory()
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"The task's factory failed with {describe_exception(error)}. Fix it.") from error
+    if not isinstance(task, PromptTask):
+        raise InputError(
+            f"The factory returned a {type(task).__name__}. Return reflectrl.PromptTask(env, policy, prompt)."
+        )
+    return task
