@@ -3,6 +3,7 @@
 from reflectrl.errors import InputError
 from reflectrl.models.chat import ChatModel
 from reflectrl.models.function import FunctionModel
+from reflectrl.models.local.model import LocalModel
 from reflectrl.models.replay import Recording
 from reflectrl.models.settings import ModelSettings
 from reflectrl.runs.settings import nearest
@@ -27,4 +28,6 @@ def find_model(settings: ModelSettings, vision: bool = False) -> ChatModel | Rec
         raise InputError(f"The model '{spec}' is incomplete. Write it like ollama:gpt-oss:20b or replay:runs/first.")
     if provider == "replay":
         return Recording(name)
+    if provider == "local":
+        return LocalModel(name, settings, vision)
     raise InputError(f"{provider} models are not available yet.")

@@ -1,0 +1,55 @@
+"""`local[:NAME]`. Torch and the weights load at the first live call."""
+
+from functools import cached_property
+from typing import Any
+
+from reflectrl.errors import InputError, RunError, require_extra
+from reflectrl.models.chat import Reply, Request
+from reflectrl.models.local.loading import load_pretrained
+from reflectrl.models.settings import ModelSettings
+
+TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_REPLY_TOKENS = 512
+DEFAULT_CONTEXT_TOKENS = 32_768  # used when the model allows more, or does not say
+
+
+class LocalModel:
+    embedded = True
+
+    def __init__(self, name: str, settings: ModelSettings, vision: bool = False) -> None:
+        require_extra("local", "torch", "transformers", "llguidance")
+        self._source = name or (VISION_MODEL if vision else TEXT_MODEL)
+        self._settings = settings
+        self.name = f"local:{self._source}"
+
+    @cached_property
+    def _config(self) -> Any:
+        import transformers
+
+        config = load_pretrained(transformers.AutoConfig, self._source)
+        writers = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+        names = " ".join(config.architectures or ["LMHead"])
+        writes = any(ending in names for ending in ("CausalLM", "LMHead", "ConditionalGeneration"))
+        if config.is_encoder_decoder or not writes or not any(type(config) in models for models in writers):
+            raise InputError(f"'{self._source}' is not a causal language model. Choose one, such as {TEXT_MODEL}.")
+        return config
+
+    @property
+    def sees_images(self) -> bool:
+        return hasattr(self._config, "vision_config")
+
+    @property
+    def context_tokens(self) -> int:
+        wanted = self._settings.context_tokens or DEFAULT_CONTEXT_TOKENS
+        return min(wanted, getattr(self._config.get_text_config(), "max_position_embeddings", None) or wanted)
+
+    def complete(self, request: Request) -> Reply:
+        from reflectrl.models.local.engine import load_engine
+
+        try:
+            engine = load_engine(self._source, self.sees_images, getattr(self._settings, "device", "auto"))
+        except InputError as error:  # by now the run has begun, and a broken download can be resumed
+            raise RunError(str(error)) from None
+        limit = self._settings.reply_tokens or request.max_tokens or DEFAULT_REPLY_TOKENS
+        return engine.complete(request, min(limit, self.context_tokens // 2), self.context_tokens)
