@@ -1,0 +1,1 @@
+"""Whole episodes in machine code, with the policy fused in."""

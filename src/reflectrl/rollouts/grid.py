@@ -1,0 +1,35 @@
+"""The episodes of one call, numbered policy by policy, as the back ends that batch them fill them in."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from reflectrl.rollouts.episodes import Episodes, Trajectory
+
+
+class Grid:
+    """Episode `number` belongs to policy `number // len(seeds)` and seed `number % len(seeds)`."""
+
+    def __init__(self, policies: int, seeds: Sequence[int] | np.ndarray, record: bool) -> None:
+        self.policies, self.record = policies, record
+        self.seeds = np.ascontiguousarray(seeds, np.int64)
+        self.size = policies * len(self.seeds)
+        self.returns, self.lengths = np.empty(self.size), np.empty(self.size, np.int64)
+        self.trajectories: dict[int, Trajectory] = {}
+
+    def episodes(self) -> list[Episodes]:
+        shape = (self.policies, len(self.seeds))
+        returns, lengths = self.returns.reshape(shape), self.lengths.reshape(shape)
+        finite = np.isfinite(returns).all(axis=1).tolist()
+        return [
+            Episodes(returns[row], lengths[row], self._recorded(row)) if finite[row] else self._failed(returns[row])
+            for row in range(self.policies)
+        ]
+
+    def _recorded(self, row: int) -> list[Trajectory]:
+        count = len(self.seeds) if self.record else 0
+        return [self.trajectories[number] for number in range(row * count, (row + 1) * count)]
+
+    def _failed(self, returns: np.ndarray) -> Episodes:
+        seed = self.seeds[np.isfinite(returns).argmin()]
+        return Episodes.failed(f"the simulation gave a number that is not finite (seed {seed})")

@@ -1,0 +1,1 @@
+"""Gymnasium's MuJoCo tasks, many episodes at a time."""

@@ -1,0 +1,145 @@
+"""Episodes in lockstep on `mujoco.batch`. One compiled call between steps scores them all and chooses their actions."""
+
+import copy
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import mujoco
+import numpy as np
+from mujoco.batch import Batch, SimulationError
+
+from reflectrl.policies.policy import Policy
+from reflectrl.rollouts.compiled.jit import compile_closure
+from reflectrl.rollouts.compiled.network import Spaces, respond, stack
+from reflectrl.rollouts.episodes import Episodes, Trajectory
+from reflectrl.rollouts.grid import Grid
+from reflectrl.rollouts.physics.rules import RULES, Moment, Rule
+from reflectrl.tasks.task import Task
+
+WAVE = 256  # episodes that start together
+FIRST_TAPE_STEPS = 1024
+# `mujoco.set_mjcb_time(None)` only puts the default timer back, so we go to the C library's variable.
+TIMER = ctypes.c_void_p.in_dll(ctypes.CDLL(str(next(Path(mujoco.__file__).parent.glob("*mujoco.*")))), "mjcb_time")
+
+
+class MujocoBatch:
+    name = "mujoco"
+
+    def __init__(self, task: Task, threads: int) -> None:
+        self._task = task
+        self._environment: Any = task.make().unwrapped  # gives the start states
+        self._batch = Batch(_without_idle_collisions(self._environment.model), WAVE, threads)
+        rule, places = RULES[str(task.source)]
+        self._advance = _compile(rule, Spaces.of(task))
+        fields = ("qpos", "qvel", places, "qfrc_constraint", "ctrl")
+        self._fields = (*(self._batch.bind(field).reshape(WAVE, -1) for field in fields), self._batch.status)
+        # A row is an observation, the action taken on it and the reward for that. Untouched pages cost nothing.
+        self._tape = np.empty((WAVE, FIRST_TAPE_STEPS, task.observation.size + task.action.size + 1))
+
+    def evaluate(
+        self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
+    ) -> list[Episodes]:
+        grid, (params, hidden) = Grid(len(policies), seeds, record), stack(policies)
+        with _without_timers():
+            for first in range(0, grid.size, WAVE):
+                self._run_wave(grid, range(first, min(first + WAVE, grid.size)), params, hidden)
+        return grid.episodes()
+
+    def _run_wave(self, grid: Grid, numbers: range, params: np.ndarray, hidden: np.ndarray) -> None:
+        owners, seed_places = np.divmod(np.array(numbers), len(grid.seeds))
+        self._start(grid.seeds[seed_places])
+        returns, lengths = grid.returns[numbers.start : numbers.stop], grid.lengths[numbers.start : numbers.stop]
+        terminated, last_x, units = np.zeros(len(numbers), bool), np.empty(len(numbers)), np.empty(hidden.max())
+        wave = (*self._fields, owners, params, hidden, units, last_x, returns, lengths, terminated)
+        running, count = np.arange(len(numbers), dtype=np.int32), len(numbers)
+        max_steps, seconds, substeps = self._task.max_steps, self._environment.dt, self._environment.frame_skip
+        for step in range(max_steps + 1):
+            if grid.record and step == self._tape.shape[1]:
+                self._lengthen_tape(len(numbers))
+            row = step if grid.record else 0
+            count = self._advance(running, count, step, step == max_steps, seconds, self._tape, row, *wave)
+            if not count:
+                break
+            with suppress(SimulationError):  # `advance` reads it from the batch's status
+                self._batch.step(running[:count], substeps)
+        if grid.record:
+            size = self._task.observation.size
+            for number, rows, length, ended in zip(numbers, self._tape, lengths, terminated.tolist(), strict=False):
+                parts = rows[: length + 1, :size], rows[:length, size:-1], rows[:length, -1]
+                grid.trajectories[number] = Trajectory(parts[0].copy(), parts[1].copy(), parts[2].copy(), ended)
+
+    def _start(self, seeds: np.ndarray) -> None:
+        environment, states, first_with_seed = self._environment, self._batch.state, dict[int, int]()
+        observations = self._tape[:, 0, : self._task.observation.size]
+        for sim, seed in enumerate(seeds.tolist()):
+            twin = first_with_seed.setdefault(seed, sim)
+            if twin == sim:
+                observations[sim] = environment.reset(seed=seed)[0]
+                mujoco.mj_getState(
+                    environment.model, environment.data, states[sim], mujoco.mjtState.mjSTATE_INTEGRATION
+                )
+            else:
+                observations[sim], states[sim] = observations[twin], states[twin]
+
+    def _lengthen_tape(self, used: int) -> None:
+        tape, (_, steps, width) = self._tape, self._tape.shape
+        self._tape = np.empty((WAVE, 2 * steps, width))
+        self._tape[:used, :steps] = tape[:used]
+
+    def close(self) -> None:
+        self._environment.close()
+
+
+@cache
+def _compile(rule: Rule, spaces: Spaces) -> Any:
+    def advance(  # type: ignore[no-untyped-def]
+        running, count, step, last, seconds, tape, row,
+        qpos, qvel, places, forces, ctrl, status, owners, params, hidden, units, last_x, returns, lengths, terminated,
+    ):  # fmt: skip
+        """Score the step just taken and set the next controls. Keeps in `running` those that go on, and counts them."""
+        kept = 0
+        for place in range(count):
+            sim = running[place]
+            observation = tape[sim, row]
+            if step == 0:
+                returns[sim] = 0.0
+            else:
+                speed = (qpos[sim, 0] - last_x[sim]) / seconds
+                now = Moment(qpos[sim], qvel[sim], places[sim], forces[sim], ctrl[sim], speed)
+                reward, terminated[sim] = rule(now, observation)
+                tape[sim, max(row - 1, 0), -1] = reward
+                returns[sim] += np.nan if status[sim] else reward
+            lengths[sim] = step
+            if not (last or terminated[sim] or np.isnan(returns[sim])):
+                action = tape[sim, row, spaces.inputs :]
+                respond(spaces, params[owners[sim]], hidden[owners[sim]], observation, units, action)
+                for entry in range(spaces.outputs):
+                    ctrl[sim, entry] = action[entry]
+                last_x[sim] = qpos[sim, 0]
+                running[kept] = sim
+                kept += 1
+        return kept
+
+    return compile_closure(advance, f"{rule.__name__} {spaces}")
+
+
+def _without_idle_collisions(model: mujoco.MjModel) -> mujoco.MjModel:
+    """MuJoCo looks for contacts even in a model where nothing can touch."""
+    model = copy.copy(model)
+    if not model.npair and not (model.geom_contype[:, None] & model.geom_conaffinity).any():
+        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONTACT
+    return model
+
+
+@contextmanager
+def _without_timers() -> Iterator[None]:
+    """The Python bindings keep MuJoCo's profiler on, and reading the clock is a third of a small model's step."""
+    timer, TIMER.value = TIMER.value, None
+    try:
+        yield
+    finally:
+        TIMER.value = timer

@@ -1,0 +1,123 @@
+"""Observation, reward and termination of Gymnasium's v5 MuJoCo tasks with their default arguments.
+
+Each rule fills one simulation's observation and returns (reward, terminated). The arithmetic keeps Gymnasium's order
+and precision, because these systems amplify the last bit.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from reflectrl.rollouts.compiled.jit import inlined
+
+REACHER_FINGERTIP, REACHER_TARGET = 3 * 3, 4 * 3  # where these bodies start in the flattened xpos
+
+
+class Moment(NamedTuple):
+    """One simulation, just after a step."""
+
+    qpos: np.ndarray
+    qvel: np.ndarray
+    places: np.ndarray  # x, y and z of each body or site
+    constraint_forces: np.ndarray
+    action: np.ndarray
+    speed: float  # along x, over the step
+
+
+Rule = Callable[[Moment, np.ndarray], tuple[float, bool]]
+
+
+@inlined
+def inverted_pendulum(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+    _observe_joints(now, observation, 0, math.inf)
+    fallen = abs(now.qpos[1]) > 0.2
+    return 0.0 if fallen else 1.0, fallen
+
+
+@inlined
+def inverted_double_pendulum(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+    observation[0] = now.qpos[0]
+    for hinge in (1, 2):
+        observation[hinge], observation[2 + hinge] = math.sin(now.qpos[hinge]), math.cos(now.qpos[hinge])
+    for joint in range(3):
+        observation[5 + joint] = _clip(now.qvel[joint], 10.0)
+    observation[8] = _clip(now.constraint_forces[0], 10.0)
+    x, height = now.places[0], now.places[2]
+    fallen = height <= 1
+    distance_cost = 0.01 * x**2 + (height - 2) ** 2
+    speed_cost = 1e-3 * now.qvel[1] ** 2 + 5e-3 * now.qvel[2] ** 2
+    return (0.0 if fallen else 10.0) - distance_cost - speed_cost, fallen
+
+
+@inlined
+def reacher(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+    for joint in range(2):
+        observation[joint], observation[2 + joint] = math.cos(now.qpos[joint]), math.sin(now.qpos[joint])
+        observation[4 + joint], observation[6 + joint] = now.qpos[2 + joint], now.qvel[joint]
+    squared_distance = 0.0
+    for axis in range(3):
+        gap = now.places[REACHER_FINGERTIP + axis] - now.places[REACHER_TARGET + axis]
+        squared_distance += gap * gap
+        if axis < 2:
+            observation[8 + axis] = gap
+    return -math.sqrt(squared_distance) - _control_cost(now, 1.0), False
+
+
+@inlined
+def swimmer(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+    _observe_joints(now, observation, 2, math.inf)
+    return now.speed - _control_cost(now, 1e-4), False
+
+
+@inlined
+def hopper(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+    healthy = now.qpos[1] > 0.7 and abs(now.qpos[2]) < 0.2
+    for joint in range(len(now.qvel)):
+        healthy = healthy and abs(now.qvel[joint]) < 100 and (joint < 2 or abs(now.qpos[joint]) < 100)
+    return _run(now, observation, healthy)
+
+
+@inlined
+def walker(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+    return _run(now, observation, 0.8 < now.qpos[1] < 2.0 and abs(now.qpos[2]) < 1.0)
+
+
+@inlined
+def _run(now: Moment, observation: np.ndarray, healthy: bool) -> tuple[float, bool]:
+    _observe_joints(now, observation, 1, 10.0)
+    return now.speed + (1.0 if healthy else 0.0) - _control_cost(now, 1e-3), not healthy
+
+
+@inlined
+def _observe_joints(now: Moment, observation: np.ndarray, skipped: int, top_speed: float) -> None:
+    shown = len(now.qpos) - skipped
+    for joint in range(shown):
+        observation[joint] = now.qpos[skipped + joint]
+    for joint in range(len(now.qvel)):
+        observation[shown + joint] = _clip(now.qvel[joint], top_speed)
+
+
+@inlined
+def _control_cost(now: Moment, weight: float) -> float:
+    total = np.float32(0)
+    for value in now.action:
+        total += np.float32(value) * np.float32(value)
+    return float(np.float32(weight) * total)
+
+
+@inlined
+def _clip(value: float, limit: float) -> float:
+    return min(max(value, -limit), limit)
+
+
+# By Gymnasium id: the rule, and the field of MjData that `Moment.places` holds.
+RULES: dict[str, tuple[Rule, str]] = {
+    "InvertedPendulum-v5": (inverted_pendulum, "xpos"),
+    "InvertedDoublePendulum-v5": (inverted_double_pendulum, "site_xpos"),
+    "Reacher-v5": (reacher, "xpos"),
+    "Swimmer-v5": (swimmer, "xpos"),
+    "Hopper-v5": (hopper, "xpos"),
+    "Walker2d-v5": (walker, "xpos"),
+}
