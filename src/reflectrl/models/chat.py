@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 Message = dict[str, str]  # role and content
+MAX_REASON_CHARACTERS = 1_500
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class VectorFormat:
         params |= {"minItems": self.size, "maxItems": self.size}
         return {
             "type": "object",
-            "properties": {"params": params, "reason": {"type": "string"}},
+            "properties": {"params": params, "reason": {"type": "string", "maxLength": MAX_REASON_CHARACTERS}},
             "required": ["params", "reason"],
             "additionalProperties": False,
         }

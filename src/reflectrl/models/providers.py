@@ -5,6 +5,8 @@ from reflectrl.models.chat import ChatModel
 from reflectrl.models.function import FunctionModel
 from reflectrl.models.local.model import LocalModel
 from reflectrl.models.replay import Recording
+from reflectrl.models.servers.ollama import OllamaModel
+from reflectrl.models.servers.openai_api import OpenAIModel
 from reflectrl.models.settings import ModelSettings
 from reflectrl.runs.settings import nearest
 
@@ -30,4 +32,4 @@ def find_model(settings: ModelSettings, vision: bool = False) -> ChatModel | Rec
         return Recording(name)
     if provider == "local":
         return LocalModel(name, settings, vision)
-    raise InputError(f"{provider} models are not available yet.")
+    return OllamaModel(name, settings) if provider == "ollama" else OpenAIModel(provider, name, settings)

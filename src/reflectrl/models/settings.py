@@ -34,9 +34,9 @@ def _resolve_folder(spec: Any) -> Any:
     return provider + colon + name
 
 
-def _check_url(url: str) -> str:
+def check_url(url: str) -> str:
     parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not url.isprintable():
         raise ValueError("give a full address, such as http://127.0.0.1:8080/v1")
     if parts.username or parts.password or parts.query:
         raise ValueError("the address is recorded, so it may hold no key or query; use --api-key-env")
@@ -50,7 +50,7 @@ def _check_variable_name(name: str) -> str:
 
 
 ModelSpec = Annotated[Any, BeforeValidator(_resolve_folder), PlainSerializer(name_of)]
-BaseUrl = Annotated[str, AfterValidator(_check_url)]
+BaseUrl = Annotated[str, AfterValidator(check_url)]
 VariableName = Annotated[str, AfterValidator(_check_variable_name)]
 
 

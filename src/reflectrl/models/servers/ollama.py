@@ -1,0 +1,63 @@
+"""`ollama:`, through the native API. Its OpenAI-compatible one cannot set the context size, and cuts prompts."""
+
+import base64
+import os
+from typing import Any
+
+from reflectrl.models.chat import Request
+from reflectrl.models.servers.dialect import Dialect
+from reflectrl.models.servers.endpoint import Endpoint, NoAnswer
+from reflectrl.models.servers.server import DEFAULT_CONTEXT_TOKENS, Answer, ServerModel, dig, positive
+from reflectrl.models.settings import ModelSettings
+
+DEFAULT_PORT = 11434
+
+
+def default_address() -> str:
+    """OLLAMA_HOST as Ollama reads it: the scheme and the port may be left out."""
+    host = os.environ.get("OLLAMA_HOST", "").strip() or "127.0.0.1"
+    if "://" in host:
+        return host
+    return f"http://{host}" if ":" in host.rpartition("]")[2] else f"http://{host}:{DEFAULT_PORT}"
+
+
+class OllamaModel(ServerModel):
+    def __init__(self, model: str, settings: ModelSettings) -> None:
+        url = (settings.base_url or default_address()).rstrip("/").removesuffix("/v1").removesuffix("/api")
+        endpoint = Endpoint(url, settings.api_key_env or "OLLAMA_API_KEY", settings.timeout)
+        if settings.api_key_env:
+            endpoint.require_key()
+        super().__init__(f"ollama:{model}", endpoint, settings, Dialect(token_field="num_predict"))
+        self._model = model
+        self.unknown_model_remedy = f"Check that this is an Ollama server, and run `ollama pull {model}`."
+
+    def probe(self) -> tuple[int | None, bool | None]:
+        card = self.endpoint.probe("/api/show", {"model": self._model})
+        family = dig(card, "model_info", "general.architecture")
+        longest = positive(dig(card, "model_info", f"{family}.context_length"))
+        abilities = card.get("capabilities")
+        # Ollama reserves memory for the whole context, so the model's longest is too much to ask for.
+        context = longest and min(longest, DEFAULT_CONTEXT_TOKENS)
+        return context, "vision" in abilities if isinstance(abilities, list) else None
+
+    def body(self, request: Request, schema: dict[str, Any] | None, max_tokens: int) -> dict[str, Any]:
+        messages: list[dict[str, Any]] = [dict(message) for message in request.messages]
+        if request.images:
+            messages[-1]["images"] = [base64.b64encode(image).decode() for image in request.images]
+        options = self.dialect.options(
+            num_ctx=self.context_tokens, num_predict=max_tokens, temperature=request.temperature, seed=request.seed
+        )
+        body = {"model": self._model, "messages": messages, "options": options, "stream": False, "truncate": False}
+        return body | self.dialect.options(format=schema, think=self.settings.reasoning_effort)
+
+    def send(self, body: dict[str, Any]) -> dict[str, Any]:
+        answer = self.endpoint.fetch("/api/chat", body, self.endpoint.timeout)
+        if "message" not in answer:
+            raise NoAnswer("its answer is not a chat reply")
+        return answer
+
+    def read(self, answer: dict[str, Any]) -> Answer:
+        cut_off = answer.get("done_reason") == "length"
+        return Answer(
+            dig(answer, "message", "content"), answer.get("prompt_eval_count"), answer.get("eval_count"), cut_off
+        )

@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from reflectrl.files import write_json
+from reflectrl.models.adviser import open_adviser
+from reflectrl.models.settings import ModelSettings
+from reflectrl.runs.run import Run
+
+
+class Bench:
+    """Opens advisers on run folders. Opening a folder a second time resumes it."""
+
+    def __init__(self, root):
+        self.root, self.runs = root, []
+
+    def run(self, name="run", callback=None):
+        folder = self.root / name
+        folder.mkdir(exist_ok=True)
+        write_json(folder / "run.json", {"job": "search", "settings": {}})
+        self.runs.append(Run(folder, callback))
+        return self.runs[-1]
+
+    def adviser(self, model, name="run", callback=None, vision=False, **settings):
+        return open_adviser(ModelSettings.parse(model=model, **settings), self.run(name, callback), vision)
+
+    def journal(self, name="run"):
+        return (self.root / name / "journal.jsonl").read_text()
+
+    def calls(self, name="run"):
+        return [entry["data"] for entry in map(json.loads, self.journal(name).splitlines()) if entry["kind"] == "call"]
+
+
+@pytest.fixture
+def bench(tmp_path):
+    bench = Bench(tmp_path)
+    yield bench
+    for run in bench.runs:
+        run.journal.close()

@@ -1,0 +1,235 @@
+import base64
+import json
+import time
+import traceback
+from email.utils import formatdate
+from types import SimpleNamespace
+
+import pytest
+from mock_server import Drop, Hang, MockServer, Raw, Status, Text, vector_reply
+
+from reflectrl.errors import InputError, RunError
+from reflectrl.models.chat import Request, VectorFormat
+from reflectrl.models.providers import find_model
+from reflectrl.models.replies import read_vector
+from reflectrl.models.servers import endpoint
+from reflectrl.models.servers.ollama import default_address
+from reflectrl.models.settings import ModelSettings
+
+FORM = VectorFormat(2)
+GOOD = vector_reply([1, 2])
+KEY = "sk-test/0123456789abcdef"
+both = pytest.mark.parametrize("spec", ["openai:mock", "ollama:mock"])
+
+
+@pytest.fixture(autouse=True)
+def pauses(monkeypatch):
+    taken = []
+    clock = SimpleNamespace(sleep=taken.append, monotonic=time.monotonic, time=time.time)
+    monkeypatch.setattr(endpoint, "time", clock)
+    return taken
+
+
+def ask(adviser, prompt="Go.", **fields):
+    request = Request([{"role": "user", "content": prompt}], vector=FORM, **fields)
+    return adviser.ask("search", request, lambda text: read_vector(text, FORM)[0])
+
+
+def schema_of(body):
+    return body.get("format") or body.get("response_format", {}).get("json_schema", {}).get("schema")
+
+
+@both
+def test_a_call_sends_the_schema_and_counts_the_servers_tokens(bench, spec):
+    with MockServer([Text(GOOD, prompt_tokens=70, completion_tokens=9)]) as server:
+        adviser = bench.adviser(spec, base_url=server.url)
+        assert ask(adviser) == [1, 2]
+    assert schema_of(server.requests[0])["properties"]["params"]["minItems"] == 2
+    assert "temperature" not in json.dumps(server.requests)
+    assert adviser.budget.summary() == {"model_calls": 1, "prompt_tokens": 70, "completion_tokens": 9, "cost": None}
+
+
+@both
+@pytest.mark.parametrize("fault", [Status(500), Status(503), Status(429), Drop(), Raw("<html>"), Raw('{"error": 1}')])
+def test_a_passing_fault_is_retried_and_costs_no_call(bench, spec, fault, pauses):
+    with MockServer([fault, fault, GOOD]) as server:
+        assert ask(bench.adviser(spec, base_url=server.url)) == [1, 2]
+    assert (len(bench.calls()), pauses) == (1, [0.5, 1.0])
+
+
+@both
+def test_retry_after_is_honoured_unless_it_is_too_long(bench, spec, pauses):
+    tomorrow = formatdate(time.time() + 86_400)
+    with MockServer([Status(429, retry_after=7), GOOD, Status(429, retry_after=tomorrow)]) as server:
+        adviser = bench.adviser(spec, base_url=server.url)
+        assert ask(adviser) == [1, 2]
+        with pytest.raises(RunError, match="asks for a pause of 86,"):
+            ask(adviser)
+    assert pauses == [7]
+
+
+@both
+@pytest.mark.parametrize("trickle", [False, True])
+def test_a_reply_that_never_ends_times_out(bench, spec, trickle):
+    with MockServer(then=Hang(trickle)) as server, pytest.raises(RunError, match=r"failed 3 times.*--timeout"):
+        ask(bench.adviser(spec, base_url=server.url, timeout=0.1))
+
+
+@both
+def test_a_dead_server_ends_the_run_and_resuming_repeats_no_call(bench, spec):
+    with MockServer([GOOD], then=Status(502)) as server:
+        adviser = bench.adviser(spec, base_url=server.url)
+        ask(adviser)
+        with pytest.raises(RunError, match=f"127.0.0.1:{server.port}.* failed 6 times"):
+            ask(adviser)
+    with pytest.raises(RunError, match="Start it"):
+        ask(adviser)
+    with MockServer([vector_reply([3, 4])]) as server:
+        adviser = bench.adviser(spec, base_url=server.url)
+        assert [ask(adviser), ask(adviser)] == [[1, 2], [3, 4]]
+    assert len(server.requests) == 1
+
+
+@both
+@pytest.mark.parametrize("bad", [None, "", f"<think>{GOOD}", Text('{"params": [1, 2], "reason": "  ', cut_off=True)])
+def test_an_empty_or_cut_off_reply_costs_a_call_and_is_retried_without_the_schema(bench, spec, bad):
+    with MockServer([bad, vector_reply([5, 6]), GOOD]) as server:
+        adviser = bench.adviser(spec, base_url=server.url)
+        assert [ask(adviser), ask(adviser)] == [[5, 6], [1, 2]]
+    assert [bool(schema_of(body)) for body in server.requests] == [True, False, True]
+    assert len({body.get("options", body)["seed"] for body in server.requests}) == adviser.budget.calls == 3
+
+
+@both
+def test_a_refused_schema_steps_down_and_is_remembered(bench, spec):
+    with MockServer(then=lambda body: Status(400) if schema_of(body) else GOOD) as server:
+        adviser = bench.adviser(spec, base_url=server.url)
+        assert ask(adviser) == ask(adviser) == [1, 2]
+    sent = [json.dumps(schema_of(body)) for body in server.requests]
+    assert [("params" in text, "minItems" in text) for text in sent] == [(1, 1), (1, 0), (0, 0), (0, 0)]
+
+
+def test_refused_parameters_are_renamed_lowered_or_dropped(bench):
+    def reasoning_model(body):
+        if "max_tokens" in body:
+            return Status(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+        if body["max_completion_tokens"] > 4096:
+            return Status(400, "max_completion_tokens is too large: this model supports at most 4096.")
+        return Status(400, "Unsupported value: 'temperature'.") if "temperature" in body else GOOD
+
+    with MockServer(then=reasoning_model) as server:
+        adviser = bench.adviser("openai:mock", base_url=server.url, temperature=0.3, reasoning_effort="low")
+        assert ask(adviser) == [1, 2]
+        learning = len(server.requests)
+        assert ask(adviser) == [1, 2]
+    assert len(server.requests) == learning + 1
+    assert schema_of(server.requests[-1]) == FORM.schema()
+    assert server.requests[-1]["reasoning_effort"] == "low"
+
+
+@both
+@pytest.mark.parametrize(
+    ("refusal", "remedy", "most_requests"),
+    [
+        (Status(401), "valid key in O", 1),
+        (Status(404), "ollama pull mock|ends in /v1", 1),
+        (Status(429, "insufficient_quota"), "credit", 1),
+        (Status(400, "the request exceeds the available context size"), "--context-tokens", 1),
+        (Status(400, "no"), "Check the name", 4),
+    ],
+)
+def test_a_lasting_refusal_names_its_remedy(bench, spec, refusal, remedy, most_requests):
+    with MockServer(then=refusal) as server, pytest.raises(RunError, match=remedy):
+        ask(bench.adviser(spec, base_url=server.url))
+    assert len(server.requests) == most_requests
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        Status(400, "content_filter"),
+        Raw('{"choices": []}'),
+        Raw('{"choices": [{"message": null}], "usage": {"prompt_tokens": "many"}}'),
+        Raw(json.dumps({"choices": [{"message": {"reasoning_content": vector_reply([9, 9])}}]})),
+    ],
+)
+def test_an_odd_answer_costs_one_call(bench, odd):
+    with MockServer([odd, Text([{"type": "text", "text": GOOD}])]) as server:
+        assert ask(bench.adviser("openai:mock", base_url=server.url)) == [1, 2]
+    assert [call["prompt_tokens"] > 0 for call in bench.calls()] == [True, True]
+
+
+@both
+def test_an_echoed_key_reaches_no_error_log_or_file(bench, spec, monkeypatch, caplog):
+    monkeypatch.setenv(f"{spec.partition(':')[0].upper()}_API_KEY", f"{KEY}\n")
+    escaped = Raw(json.dumps({"error": KEY}).replace("/", "\\/"))
+    script = [escaped, Status(400, KEY), vector_reply([1, 2], KEY), Status(401, "x" * 355 + KEY)]
+    with MockServer(script) as server:
+        adviser = bench.adviser(spec, base_url=server.url)
+        ask(adviser)
+        with pytest.raises(RunError) as raised:
+            ask(adviser)
+    assert server.headers[0]["Authorization"] == f"Bearer {KEY}"
+    seen = "".join(traceback.format_exception(raised.value)) + caplog.text + bench.journal()
+    assert "[key]" in caplog.text and "sk-test" not in seen
+
+
+def test_one_vendors_key_is_not_sent_to_another(bench, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with MockServer([GOOD]) as server:
+        ask(bench.adviser("gemini:mock", base_url=server.url))
+    assert KEY not in str(server.headers[0]) and "seed" not in server.requests[0]
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic", "gemini"])
+def test_a_hosted_model_needs_its_key_up_front(provider):
+    with pytest.raises(InputError, match=f"{provider.upper()}_API_KEY is not set"):
+        find_model(ModelSettings.parse(model=f"{provider}:some-model"))
+
+
+def test_ollama_is_told_the_context_size_and_says_whether_it_sees(bench):
+    card = {"model_info": {"general.architecture": "x", "x.context_length": 8192}, "capabilities": ["completion"]}
+    with MockServer(then=GOOD, card=card) as server:
+        adviser = bench.adviser("ollama:gpt-oss:20b", base_url=server.url)
+        ask(adviser, images=[b"png"])
+        ask(bench.adviser("ollama:gpt-oss:20b", "other", base_url=server.url, context_tokens=4000))
+    assert (adviser.context_tokens, adviser.sees_images) == (8192, False)
+    assert [body["options"]["num_ctx"] for body in server.requests] == [8192, 4000]
+    assert server.requests[0]["model"] == "gpt-oss:20b" and "images" not in server.requests[0]["messages"][0]
+
+
+def test_a_servers_context_size_leaves_room_for_the_prompt(bench):
+    with MockServer([GOOD], card={"data": [{"id": "other"}, {"id": "mock", "max_model_len": 2048}]}) as server:
+        adviser = bench.adviser("openai:mock", base_url=server.url)
+        ask(adviser, "1" * 1000)
+    assert (adviser.context_tokens, server.requests[0]["max_tokens"]) == (2048, 1048)
+
+
+@both
+def test_images_go_with_the_last_message(bench, spec):
+    with MockServer([GOOD, Status(400, "image input is not supported")]) as server:
+        adviser = bench.adviser(spec, base_url=server.url, vision=True)
+        ask(adviser, images=[b"first", b"second"])
+        with pytest.raises(RunError, match="text traces"):
+            ask(adviser, images=[b"first"])
+    sent = json.dumps(server.requests[0]["messages"][-1])
+    assert sent.index(base64.b64encode(b"first").decode()) < sent.index(base64.b64encode(b"second").decode())
+
+
+def test_a_silently_cut_prompt_is_reported_once(bench, caplog):
+    with MockServer(then=Text(GOOD, prompt_tokens=2048)) as server:
+        adviser = bench.adviser("openai:mock", base_url=server.url)
+        ask(adviser, "0.5, " * 500)
+        assert not caplog.text
+        ask(adviser, "0.5, " * 3000)
+        ask(adviser, "0.5, " * 3000)
+    assert caplog.text.count("dropped part of it") == 1
+
+
+@pytest.mark.parametrize(
+    ("host", "address"),
+    [("", "http://127.0.0.1:11434"), ("localhost:80", "http://localhost:80"), ("[::1]", "http://[::1]:11434")],
+)
+def test_ollama_host(monkeypatch, host, address):
+    monkeypatch.setenv("OLLAMA_HOST", host)
+    assert default_address() == address
