@@ -1,0 +1,46 @@
+"""What the model is told of the task. It is made from transitions alone, so it can hold no true reward."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from reflectrl.reward_design.data.transitions import Transitions
+from reflectrl.reward_design.programs.grammar import Variable, identifiers
+
+
+@dataclass(frozen=True)
+class Briefing:
+    description: str
+    variables: Sequence[Variable]
+    observation_size: int
+    action_size: int
+    discrete: bool
+    expert_steps: int
+    data_steps: int
+    terminal_share: float  # of the data's episodes
+
+
+def brief(
+    description: str, data: Transitions, experts: Transitions, names: tuple[Sequence[str], Sequence[str]]
+) -> Briefing:
+    """`names` are those of the observation's entries and of the action's; either may be empty."""
+    sizes = {"obs": data.observations.shape[1], "action": data.actions.shape[1]}
+    places = [(group, index) for group, size in sizes.items() for index in range(size)]
+    given = [name for own, size in zip(names, sizes.values(), strict=True) for name in own or [""] * size]
+    chosen = identifiers(given, [f"{group}_{index}" for group, index in places])
+    columns = [*data.next_observations.T, *data.actions.T]
+    typical = np.median(np.hstack([experts.next_observations, experts.actions]), axis=0)
+    variables = [
+        Variable(name, *place, float(column.min()), float(column.max()), float(median))
+        for name, place, column, median in zip(chosen, places, columns, typical, strict=True)
+    ]
+    return Briefing(
+        description,
+        variables,
+        *sizes.values(),
+        discrete=data.action_choices() is not None,
+        expert_steps=round(experts.lengths.mean()),
+        data_steps=round(data.lengths.mean()),
+        terminal_share=float(data.terminals.sum() / data.episode_count),
+    )

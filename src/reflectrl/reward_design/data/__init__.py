@@ -1,0 +1,1 @@
+"""Logged transitions: reading them from every format, and checking them."""

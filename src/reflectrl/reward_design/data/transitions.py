@@ -1,0 +1,67 @@
+"""Episodes without rewards: all that a method may see of the data."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+MAX_CHOICES = 64
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """One row a step, episode after episode. Each episode's last row is a terminal or a timeout."""
+
+    observations: np.ndarray
+    actions: np.ndarray
+    next_observations: np.ndarray
+    terminals: np.ndarray
+    timeouts: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(np.flatnonzero(self.terminals | self.timeouts), prepend=-1)
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @property
+    def episode_count(self) -> int:
+        return len(self.lengths)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    def returns(self, rewards: np.ndarray) -> np.ndarray:
+        """The undiscounted sum of each episode's rewards."""
+        return np.add.reduceat(rewards, self.starts, dtype=np.float64)
+
+    def by_episode(self, rows: np.ndarray) -> list[np.ndarray]:
+        return np.split(rows, self.starts[1:])
+
+    def rows_of(self, episodes: np.ndarray) -> np.ndarray:
+        """A mask of the rows that belong to these episodes."""
+        return np.repeat(np.isin(np.arange(self.episode_count), episodes), self.lengths)
+
+    def select(self, episodes: np.ndarray) -> "Transitions":
+        """These episodes, in the data's order."""
+        rows = self.rows_of(episodes)
+        return Transitions(**{name: array[rows] for name, array in self.arrays().items()})
+
+    def action_choices(self) -> np.ndarray | None:
+        """The possible actions, if the action is one of a few whole numbers."""
+        if self.actions.shape[1] > 1 or (self.actions % 1).any():
+            return None
+        choices = np.unique(self.actions)
+        return choices if len(choices) <= MAX_CHOICES else None
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for array in self.arrays().values():
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()

@@ -1,0 +1,64 @@
+"""Reward preference ranking. The paper's equations were not available, so all of these are our reconstruction."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+GAMING_GAP = 0.1
+GAMING_STANDARD_ERRORS = 3
+_ROUNDING = 1e-9  # equal returns that were summed in another order must still tie
+
+
+@dataclass(frozen=True)
+class Returns:
+    """What one reward pays in total for each episode."""
+
+    experts: np.ndarray
+    data: np.ndarray
+    copies: np.ndarray  # noisy copies of the experts
+    originals: np.ndarray  # for each copy, the return of the expert episode that it copies
+
+
+@dataclass(frozen=True)
+class Dominance:
+    data: float
+    noise: float
+    margin: float
+
+    @property
+    def score(self) -> float:
+        return (self.data + self.noise) / 2
+
+
+def data_dominance(experts: np.ndarray, data: np.ndarray, delta: float) -> float:
+    """The share of episodes with G <= G_e + delta |G_e|, where G_e is the lowest expert return."""
+    level = experts.min()
+    return float(np.mean(data <= level + (delta + _ROUNDING) * abs(level)))
+
+
+def noise_dominance(originals: np.ndarray, copies: np.ndarray) -> float:
+    """The share of copies that earn strictly less than their original, so that a constant reward gets 0."""
+    return float(np.mean(copies < originals - _ROUNDING * np.abs(originals)))
+
+
+def margin(gaps: np.ndarray) -> float:
+    """A smooth share of positive gaps: each counts by its size, in standard deviations of them all."""
+    scale = gaps.std() + _ROUNDING * np.abs(gaps).max()
+    return float(np.mean(1 + np.tanh(gaps / scale / 2)) / 2) if scale else 0.5
+
+
+def dominance(returns: Returns, delta: float) -> Dominance:
+    return Dominance(
+        data_dominance(returns.experts, returns.data, delta),
+        noise_dominance(returns.originals, returns.copies),
+        margin(returns.experts.min() - returns.data),
+    )
+
+
+def games_ranking(fitted: Dominance, heldout: Dominance, episodes: int, copies: int) -> bool:
+    """Whether either half falls, on the `episodes` and `copies` kept aside, by more than chance explains."""
+    for seen, unseen, count in ((fitted.data, heldout.data, episodes), (fitted.noise, heldout.noise, copies)):
+        share = (seen + unseen) / 2
+        if seen - unseen > GAMING_GAP + GAMING_STANDARD_ERRORS * np.sqrt(share * (1 - share) / count):
+            return True
+    return False

@@ -1,0 +1,176 @@
+"""`reflectrl reward`: read the logs, label them, and optionally train and score a policy."""
+
+from contextlib import closing
+from logging import getLogger
+from typing import Any
+
+import numpy as np
+
+from reflectrl.errors import InputError, require_extra
+from reflectrl.files import read_text, write_atomically
+from reflectrl.models.adviser import open_adviser
+from reflectrl.models.budget import Budget
+from reflectrl.models.prompts import Prompts
+from reflectrl.models.providers import find_model
+from reflectrl.reward_design import labels, prof
+from reflectrl.reward_design.briefing import Briefing, brief
+from reflectrl.reward_design.data.csv_logs import Columns
+from reflectrl.reward_design.data.dataset import Dataset
+from reflectrl.reward_design.data.formats import load_dataset, load_expert, write_npz
+from reflectrl.reward_design.data.transitions import Transitions
+from reflectrl.reward_design.offline.plan import TrainingPlan
+from reflectrl.reward_design.programs.subset import printable
+from reflectrl.reward_design.ranking import Candidate, Ranking, program_rewards
+from reflectrl.reward_design.settings import RewardSettings
+from reflectrl.runs.run import Run
+
+PROGRAM, RELABELLED = "reward.py", "relabelled.npz"
+MAX_DESCRIPTION_CHARACTERS = 20_000
+MAX_PLOTTED_EPISODES = 500
+
+
+def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
+    columns = Columns(settings.observation_columns, settings.action_columns)
+    dataset = load_dataset(settings.data, columns)
+    data = dataset.transitions
+    expert = dataset if settings.expert is None else load_expert(settings.expert, dataset, columns)
+    experts = expert.transitions
+    names = dataset.observation_names or expert.observation_names, dataset.action_names or expert.action_names
+    briefing = brief(_read_description(settings), data, experts, names)
+    _check_method(settings, dataset, briefing)
+    prompts = Prompts("reflectrl.reward_design", settings.prompts)
+    plan = TrainingPlan.make(data, names, settings) if settings.learner else None
+
+    run.emit("plan", text=_plan_text(settings, data))
+    facts = {"episodes": data.episode_count, "transitions": len(data)}
+    facts |= {"expert_episodes": experts.episode_count} if settings.expert is not None else {}
+    run.recall("data", [data.digest(), experts.digest()], lambda: facts)
+    summary: dict[str, Any] = {"method": settings.method, "model": "none", "seed": settings.seed, **facts}
+
+    success = settings.termination == "success"
+    if settings.termination == "auto":
+        success = labels.ends_in_success(data, experts)
+    if settings.method == "prof":
+        rewards, outcome = _design(data, experts, briefing, prompts, settings, run)
+        summary |= outcome | {"termination": "success" if success else "failure"}
+        relabelled = labels.rescale(rewards, success)
+    else:
+        rewards = relabelled = _baseline(settings.method, dataset, experts, success)
+    if settings.method != "bc":
+        stored_names = {key: own for key, own in zip(("observation_names", "action_names"), names, strict=True) if own}
+        write_npz(run.folder / RELABELLED, data.arrays() | stored_names | {"rewards": relabelled})
+        if dataset.true_rewards is not None:
+            summary |= _judge(data, rewards, relabelled, dataset.true_rewards, run)
+    return summary | (plan.carry_out(relabelled, run) if plan else {})
+
+
+def _read_description(settings: RewardSettings) -> str:
+    if settings.describe is None:
+        return ""
+    text = read_text(settings.describe).strip()
+    if not 0 < len(text) <= MAX_DESCRIPTION_CHARACTERS:
+        raise InputError(
+            f"{settings.describe} has {len(text):,} characters. Describe the goal and the entries in 1 to "
+            f"{MAX_DESCRIPTION_CHARACTERS:,}."
+        )
+    return text
+
+
+def _check_method(settings: RewardSettings, dataset: Dataset, briefing: Briefing) -> None:
+    if settings.method == "oracle" and dataset.true_rewards is None:
+        raise InputError("--method oracle learns from the true rewards, and the data has none. Choose another method.")
+    if settings.method == "otr":
+        require_extra("offline", "ot")
+    if settings.method == "prof":
+        if dataset.transitions.episode_count < 2:
+            raise InputError("The data holds one episode, and ranking needs many. Mark each episode's last step.")
+        if all(variable.low == variable.high for variable in briefing.variables):
+            raise InputError("Every transition of the data is the same. Check that it is the right file.")
+        find_model(settings)
+
+
+def _plan_text(settings: RewardSettings, data: Transitions) -> str:
+    text = f"Read {len(data):,} transitions in {data.episode_count:,} episodes."
+    if settings.method == "prof":
+        programs = settings.candidates * (settings.rounds + 1)
+        if settings.model == "none":
+            text += f" With no model, {programs} programs are drawn at random."
+        else:
+            calls = programs + 2 * settings.rounds
+            text += f" {programs} programs take {calls} model calls, and up to {3 * calls} if replies are rejected."
+    return text + (f" Then {settings.learner} trains for {settings.updates:,} updates." if settings.learner else "")
+
+
+def _design(
+    data: Transitions, experts: Transitions, briefing: Briefing, prompts: Prompts, settings: RewardSettings, run: Run
+) -> tuple[np.ndarray, dict[str, Any]]:
+    budget = Budget(settings, run)
+    with closing(Ranking(data, experts, settings, run)) as ranking:
+        ranking.check_sandbox()
+        adviser = open_adviser(settings, run, budget=budget)
+        author = (
+            prof.ModelAuthor(adviser, prompts, briefing, ranking)
+            if adviser
+            else prof.RandomAuthor(briefing, ranking, settings.seed)
+        )
+        stop_reason = prof.design(author, ranking, budget, settings, run)
+    best, model = ranking.best, adviser.name if adviser else "none"
+    found_by = ("model" if adviser else "random") + (" and tuning" if best.author == "tuning" else "")
+    if best.gaming:
+        getLogger(__name__).warning("Every reward did much worse on the episodes kept aside. Do not trust this one.")
+    write_atomically(run.folder / PROGRAM, _header(best, found_by, model, briefing) + best.source)
+    outcome = {
+        "model": model,
+        "candidates": len(ranking.candidates),
+        "rejected": len(ranking.rejections),
+        "best_candidate": best.number,
+        "found_by": found_by,
+        "score": best.fitted.score,
+        "data_score": best.fitted.data,
+        "noise_score": best.fitted.noise,
+        "heldout_score": best.heldout and best.heldout.score,
+        "gaming": best.gaming,
+        **budget.summary(),
+        "stop_reason": stop_reason,
+    }
+    return program_rewards(best.source, data, settings.code_seconds), outcome
+
+
+def _header(best: Candidate, found_by: str, model: str, briefing: Briefing) -> str:
+    # Python reads an encoding from the first two lines, so they hold nothing that a model or a user wrote.
+    lines = [
+        f"A reward from reflectrl: candidate {best.number}, with a dominance score of {best.fitted.score:.3f}.",
+        "The score says that it prefers the expert, not that it is right: read it before you rely on it.",
+        f"Found by: {found_by}. Model: {model}.",
+        *(f"{x.group}[{x.index}]: {x.name}" for x in briefing.variables if x.name != f"{x.group}_{x.index}"),
+    ]
+    return "".join(f"# {printable(line)}\n" for line in lines) + "\n"
+
+
+def _baseline(method: str, dataset: Dataset, experts: Transitions, success: bool) -> np.ndarray:
+    data = dataset.transitions
+    if method == "otr":
+        return labels.otr_rewards(data, experts, success)
+    if method == "seabo":
+        return labels.seabo_rewards(data, experts, success)
+    if method == "oracle" and dataset.true_rewards is not None:
+        return labels.span_returns(dataset.true_rewards, data)
+    return np.zeros(len(data))
+
+
+def _judge(
+    data: Transitions, rewards: np.ndarray, relabelled: np.ndarray, true: np.ndarray, run: Run
+) -> dict[str, Any]:
+    """Compare the finished labels with the true rewards, which nothing before this has seen."""
+    learned, truth = data.returns(rewards), data.returns(true)
+    figures = {"spearman": spearman(learned, truth), "relabelled_spearman": spearman(data.returns(relabelled), truth)}
+    shown = slice(None, None, -(-len(truth) // MAX_PLOTTED_EPISODES))
+    run.record("judged", **figures, learned=learned[shown].tolist(), true=truth[shown].tolist())
+    return figures
+
+
+def spearman(first: np.ndarray, second: np.ndarray) -> float | None:
+    """Rank correlation, or None if either side is all ties."""
+    from scipy.stats import spearmanr
+
+    return float(spearmanr(first, second).statistic) if np.ptp(first) and np.ptp(second) else None

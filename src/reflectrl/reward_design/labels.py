@@ -1,0 +1,60 @@
+"""Rewards for a learner: a program's, rescaled, and those of the baselines."""
+
+import warnings
+
+import numpy as np
+
+from reflectrl.reward_design.data.transitions import Transitions
+
+RETURN_SPAN = 1000
+OTR_ALPHA = OTR_BETA = 5
+OTR_EPSILON = 0.01
+OTR_ITERATIONS = 100
+SEABO_BETA = 0.5
+
+
+def ends_in_success(data: Transitions, experts: Transitions) -> bool:
+    """Whether ending an episode is the aim: the experts all reach a terminal, and sooner than is usual."""
+    return bool(experts.terminals.sum() == experts.episode_count and experts.lengths.mean() < data.lengths.mean())
+
+
+def rescale(rewards: np.ndarray, success: bool) -> np.ndarray:
+    """Min-max to [0, 2], so that lasting pays, or to [-2, 0] where ending is success. Our reconstruction."""
+    return 2 * (rewards - rewards.min()) / np.ptp(rewards) - 2 * success
+
+
+def span_returns(rewards: np.ndarray, data: Transitions) -> np.ndarray:
+    """IQL's usual scaling, after which the best and the worst episode are 1000 apart."""
+    span = np.ptp(data.returns(rewards))
+    return rewards * RETURN_SPAN / span if span else rewards
+
+
+def seabo_rewards(data: Transitions, experts: Transitions, success: bool) -> np.ndarray:
+    """SEABO (Lyu et al., 2024): exp(-beta d / |A|), with d the distance to the nearest expert (s, a, s')."""
+    from scipy.spatial import KDTree
+
+    ours, theirs = (np.hstack([each.observations, each.actions, each.next_observations]) for each in (data, experts))
+    distances, _ = KDTree(theirs).query(ours)
+    return np.exp(-SEABO_BETA * distances / data.actions.shape[1]) - success
+
+
+def otr_rewards(data: Transitions, experts: Transitions, success: bool) -> np.ndarray:
+    """OTR (Luo et al., 2023): each episode is transported onto the expert episode that pays it most."""
+    demonstrations = experts.by_episode(experts.observations)
+    rewards = [
+        max((transport_rewards(episode, expert) for expert in demonstrations), key=np.sum)
+        for episode in data.by_episode(data.observations)
+    ]
+    return span_returns(np.concatenate(rewards), data) - 2 * success
+
+
+def transport_rewards(episode: np.ndarray, expert: np.ndarray) -> np.ndarray:
+    """alpha exp(-beta T c_i / D), where c_i is the cosine cost of moving step i under the Sinkhorn plan."""
+    import ot
+
+    ours, theirs = (x / (np.linalg.norm(x.astype(float), axis=1, keepdims=True) + 1e-12) for x in (episode, expert))
+    costs = 1 - ours @ theirs.T
+    with warnings.catch_warnings(action="ignore"):  # the authors stop early too
+        # POT's last step makes the rows' masses exact, and those are the ones that the reward reads.
+        plan = ot.sinkhorn(ot.unif(len(ours)), ot.unif(len(theirs)), costs, OTR_EPSILON, numItermax=OTR_ITERATIONS)
+    return OTR_ALPHA * np.exp(-OTR_BETA * len(episode) * (plan * costs).sum(axis=1) / episode.shape[1])

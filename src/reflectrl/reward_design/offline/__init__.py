@@ -1,0 +1,1 @@
+"""Learning a policy from labelled transitions. Only `plan` can be imported without torch."""

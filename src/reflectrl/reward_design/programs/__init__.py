@@ -1,0 +1,1 @@
+"""Reward programs: the accepted subset of Python, and running it on many transitions at once."""

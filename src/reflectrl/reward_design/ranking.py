@@ -1,0 +1,172 @@
+"""Scoring programs: on most of the data, on what was kept aside, and on a small sample for tuning."""
+
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from reflectrl.errors import RunError
+from reflectrl.reward_design.data.transitions import Transitions
+from reflectrl.reward_design.dominance import Dominance, dominance, games_ranking
+from reflectrl.reward_design.programs.functions import Rejection
+from reflectrl.reward_design.programs.subset import SIGNATURE, check_program
+from reflectrl.reward_design.sandbox.client import Sample, Sandbox
+from reflectrl.reward_design.settings import RewardSettings
+from reflectrl.reward_design.tuning import tune
+from reflectrl.runs.run import Run, derive_seed
+
+TUNING_TRANSITIONS = 60_000  # of the data, and again of the copies
+MIN_TUNING_EPISODES = 30
+QUANTILES = np.linspace(0, 1, 41)
+KNOWN_GOOD = f"{SIGNATURE}:\n    return obs[0] + action[0]\n"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A program that ran. One that did not has a reason in the journal, and never a score."""
+
+    number: int
+    round: int
+    author: str
+    parent: int | None
+    source: str
+    fitted: Dominance
+    heldout: Dominance | None
+    gaming: bool
+
+    @classmethod
+    def from_entry(cls, entry: dict[str, Any]) -> "Candidate":
+        scores = {name: entry[name] and Dominance(**entry[name]) for name in ("fitted", "heldout")}
+        return cls(**{name: entry[name] for name in cls.__dataclass_fields__} | scores)
+
+    @property
+    def rank(self) -> tuple[bool, float, int]:
+        """Higher is better, and the earlier wins a tie."""
+        return not self.gaming, merit(self.fitted), -self.number
+
+
+def merit(scores: Dominance) -> float:
+    return scores.score + 0.5 * scores.margin
+
+
+def split_samples(data: Transitions, experts: Transitions, settings: RewardSettings) -> dict[str, Sample]:
+    """The samples `fitted`, `tuning` and, unless the data is too small, `heldout`. Each has its own noise."""
+    generator = np.random.default_rng(derive_seed(settings.seed, "split"))
+    order, expert_order = generator.permutation(data.episode_count), generator.permutation(experts.episode_count)
+    aside = int(settings.holdout * data.episode_count)
+    experts_aside = min(int(np.ceil(settings.holdout * len(expert_order))), len(expert_order) - 1) if aside else 0
+    kept_experts = experts.select(expert_order[experts_aside:])
+    # Noise on a choice would make an action that does not exist.
+    action_noise = settings.action_noise if data.action_choices() is None else 0
+    scales = settings.observation_noise * experts.observations.std(axis=0), action_noise * experts.actions.std(axis=0)
+
+    def sample(name: str, episodes: np.ndarray, of_experts: Transitions, copies: float) -> tuple[str, Sample]:
+        count = int(np.clip(copies, 1, settings.copies))
+        return name, Sample(data.select(episodes), of_experts, count, scales, derive_seed(settings.seed, name))
+
+    few, few_copies = (max(MIN_TUNING_EPISODES, int(TUNING_TRANSITIONS / x.lengths.mean())) for x in (data, experts))
+    samples = [
+        sample("fitted", order[aside:], kept_experts, settings.copies),
+        sample("tuning", order[aside:][:few], kept_experts, few_copies),
+    ]
+    if aside:
+        unseen = experts.select(expert_order[:experts_aside]) if experts_aside else experts
+        samples.append(sample("heldout", order[:aside], unseen, settings.holdout * settings.copies))
+    return dict(samples)
+
+
+class Ranking:
+    """The buffer of scored candidates. Every program, rejected or not, is a `candidate` entry of the journal."""
+
+    def __init__(self, data: Transitions, experts: Transitions, settings: RewardSettings, run: Run) -> None:
+        self._settings, self._run = settings, run
+        self._samples = split_samples(data, experts, settings)
+        self._sandbox = Sandbox(self._samples, settings.code_seconds)
+        self.candidates: list[Candidate] = []
+        self.rejections: list[str] = []
+
+    @property
+    def best(self) -> Candidate:
+        return max(self.candidates, key=lambda candidate: candidate.rank)
+
+    @property
+    def worst(self) -> Candidate:
+        return min(self.candidates, key=lambda candidate: candidate.rank)
+
+    def check_sandbox(self) -> None:
+        """Try a harmless program, so that a broken evaluator is not blamed on replies that were paid for."""
+        try:
+            self._sandbox.returns(KNOWN_GOOD, "tuning")
+        except Rejection as rejection:
+            raise RunError(f"Even a trivial reward cannot be scored here: {rejection}.") from None
+
+    def add(self, source: str, round: int, author: str, parent: Candidate | None) -> Candidate:
+        """Score a program, and then its tuned twin. Raise `Rejection` if it cannot be used."""
+        for known in self.candidates:
+            if known.source == source:
+                return known
+        written = self._enter(source, round, author, parent)
+        if self._settings.tuning:
+            seed = derive_seed(self._settings.seed, "tuning", written.number)
+            tuned = partial(tune, source, self._tuning_merit, self._settings.tuning, seed)
+            variant = self._run.recall("tuning", source, lambda: {"source": tuned()})["source"]
+            if all(known.source != variant for known in self.candidates):
+                with suppress(Rejection):
+                    self._enter(variant, round, "tuning", written)
+        return written
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+    def _enter(self, source: str, round: int, author: str, parent: Candidate | None) -> Candidate:
+        facts: dict[str, Any] = {
+            "number": len(self.candidates) + len(self.rejections) + 1,
+            "round": round,
+            "author": author,
+            "parent": parent and parent.number,
+            "source": source,
+        }
+        entry = self._run.recall("candidate", facts, lambda: facts | self._measure(source))
+        if "rejection" in entry:
+            self.rejections.append(entry["rejection"])
+            raise Rejection(entry["rejection"])
+        self.candidates.append(Candidate.from_entry(entry))
+        return self.candidates[-1]
+
+    def _measure(self, source: str) -> dict[str, Any]:
+        try:
+            check_program(source)
+            self._sandbox.verify(source, "fitted")
+            returns = self._sandbox.returns(source, "fitted")
+            fitted, heldout, gaming = dominance(returns, self._settings.delta), None, False
+            if aside := self._samples.get("heldout"):
+                heldout = dominance(self._sandbox.returns(source, "heldout"), self._settings.delta)
+                gaming = games_ranking(fitted, heldout, aside.data.episode_count, aside.copies)
+        except Rejection as rejection:
+            return {"rejection": str(rejection)}
+        return {
+            "fitted": asdict(fitted),
+            "heldout": heldout and asdict(heldout),
+            "gaming": gaming,
+            "expert_return": float(returns.experts.min()),
+            "data_quantiles": np.quantile(returns.data, QUANTILES).tolist(),
+            "noise_quantiles": np.quantile(returns.copies - returns.originals, QUANTILES).tolist(),
+        }
+
+    def _tuning_merit(self, source: str) -> float:
+        try:
+            return merit(dominance(self._sandbox.returns(source, "tuning"), self._settings.delta))
+        except Rejection:
+            return -1.0  # below any score
+
+
+def program_rewards(source: str, data: Transitions, seconds: float) -> np.ndarray:
+    """A program's reward for every transition of `data`."""
+    no_noise = np.zeros(data.observations.shape[1]), np.zeros(data.actions.shape[1])
+    with closing(Sandbox({"all": Sample(data, data.select(np.array([0])), 1, no_noise, 0)}, seconds)) as sandbox:
+        try:
+            return sandbox.rewards(source, "all")
+        except Rejection as rejection:
+            raise RunError(f"The best program could not label the data: {rejection}.") from None

@@ -1,0 +1,143 @@
+"""Recording a data set of mixed quality from the policies that a search tried."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from reflectrl.errors import InputError
+from reflectrl.files import write_atomically
+from reflectrl.policies.policy import Policy
+from reflectrl.policies.storage import policy_from_json
+from reflectrl.reward_design.data.formats import write_npz
+from reflectrl.rollouts.episodes import Trajectory
+from reflectrl.rollouts.stepping import InProcess
+from reflectrl.runs.run import derive_seed
+from reflectrl.runs.settings import PYTHON_OBJECT, Settings
+from reflectrl.runs.stored import StoredRun
+from reflectrl.tasks.loading import load_task
+from reflectrl.tasks.task import Task
+
+FILES = DATA, EXPERT, DESCRIPTION = "data.npz", "expert.npz", "task.md"
+WORST_QUANTILE = 0.05  # one disastrous policy must not stretch the scale
+
+
+class RecordSettings(Settings):
+    episodes: int = Field(ge=2, le=1_000_000)
+    experts: int = Field(ge=1)
+    noise: float = Field(ge=0, le=1)
+    seed: int = Field(ge=0)
+
+
+class NoisyPolicy(Policy):
+    """Adds Gaussian noise to a continuous action, and now and then replaces a discrete one."""
+
+    def __init__(self, policy: Policy, noise: float, generator: np.random.Generator) -> None:
+        super().__init__(policy.form, policy.params)
+        self._noise, self._generator = noise, generator
+        action = policy.form.action
+        self._radius = np.nan_to_num((action.high - action.low) / 2, posinf=1.0)
+        self._counts = np.array(action.counts)
+
+    def respond(self, values: np.ndarray) -> np.ndarray:
+        action, chosen = self.form.action, super().respond(values)
+        shaken = chosen + self._noise * self._radius * self._generator.standard_normal(action.size)
+        if self._counts.any():
+            swap, pick = self._generator.random((2, action.size))
+            swapped = np.where(swap < self._noise, action.low + np.floor(pick * self._counts), chosen)
+            shaken = np.where(self._counts, swapped, shaken)
+        return np.clip(shaken, action.low, action.high)
+
+
+def record(
+    folder: str | Path,
+    *,
+    out: str | Path,
+    episodes: int = 200,
+    experts: int = 1,
+    noise: float = 0.1,
+    seed: int = 0,
+    task: Any = None,
+) -> dict[str, Any]:
+    """Write data.npz, expert.npz (its best episodes) and task.md. Give `task` if the search's was an object."""
+    settings = RecordSettings.parse(episodes=episodes, experts=experts, noise=noise, seed=seed)
+    if settings.experts >= settings.episodes:
+        raise InputError("--experts must be fewer than --episodes, from which they are chosen.")
+    stored, out = StoredRun(folder), Path(out).expanduser()
+    if taken := [out / name for name in FILES if (out / name).exists()]:
+        raise InputError(f"Recording would overwrite {taken[0]}. Move it, or choose another --out.")
+    loaded = _task_of(stored, task)
+    policies = _mixed_policies(stored, loaded, settings.episodes)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        trajectories = _play(loaded, policies, settings)
+        returns = np.array([trajectory.rewards.sum() for trajectory in trajectories])
+        best = np.argsort(-returns, kind="stable")[: settings.experts]
+        write_npz(out / DATA, _arrays(trajectories, loaded))
+        write_npz(out / EXPERT, _arrays([trajectories[index] for index in best], loaded))
+        write_atomically(out / DESCRIPTION, (loaded.facts.description or f"The task is {loaded.name}.") + "\n")
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {out}: {error.strerror}. Choose another --out.") from None
+    return {
+        "task": loaded.name,
+        "episodes": len(returns),
+        "transitions": sum(len(trajectory.rewards) for trajectory in trajectories),
+        "lowest_return": float(returns.min()),
+        "median_return": float(np.median(returns)),
+        "expert_return": float(returns[best].mean()),
+        "data": str(out / DATA),
+        "expert": str(out / EXPERT),
+        "describe": str(out / DESCRIPTION),
+    }
+
+
+def _task_of(stored: StoredRun, task: Any) -> Task:
+    if stored.job != "search":
+        raise InputError(f"{stored.folder} holds a run of `{stored.job}`. Give the folder of a `reflectrl search`.")
+    searched = stored.settings
+    if task is None and searched["task"].startswith(PYTHON_OBJECT):
+        raise InputError("This search was given a Python object. Record in Python, and pass it again as task=....")
+    overrides = {key: searched.get(key) for key in ("max_steps", "description", "observation_names")}
+    return load_task(searched["task"] if task is None else task, kwargs=searched.get("env_kwargs"), **overrides)
+
+
+def _mixed_policies(stored: StoredRun, task: Task, count: int) -> list[Policy]:
+    """One policy an episode, with mean returns spread evenly from poor to the best."""
+    tried = [entry["data"] for entry in stored.entries("candidate") if entry["data"].get("mean") is not None]
+    if not tried:
+        raise InputError(f"{stored.folder} has scored no policy yet. Go on with `reflectrl resume {stored.folder}`.")
+    means = np.array([candidate["mean"] for candidate in tried])
+    levels = np.linspace(np.quantile(means, WORST_QUANTILE), means.max(), count)
+    chosen = [tried[np.abs(means - level).argmin()] for level in levels]
+    return [policy_from_json(candidate["policy"], task.observation, task.action) for candidate in chosen]
+
+
+def _play(task: Task, policies: list[Policy], settings: RecordSettings) -> list[Trajectory]:
+    generator = np.random.default_rng(derive_seed(settings.seed, "recording"))
+    trajectories: list[Trajectory] = []
+    with closing(InProcess(task)) as backend:
+        for index in generator.permutation(len(policies)):
+            noisy = NoisyPolicy(policies[index], settings.noise, generator)
+            (played,) = backend.evaluate([noisy], [derive_seed(settings.seed, "recording", int(index))], record=True)
+            if played.failure:
+                raise InputError(f"Recording {task.name} failed: {played.failure}. Try `reflectrl check` on the task.")
+            trajectories += played.trajectories
+    return trajectories
+
+
+def _arrays(trajectories: list[Trajectory], task: Task) -> dict[str, np.ndarray]:
+    lengths = [len(trajectory.rewards) for trajectory in trajectories]
+    ends = np.isin(np.arange(sum(lengths)), np.cumsum(lengths) - 1)
+    terminals = ends & np.repeat([trajectory.terminated for trajectory in trajectories], lengths)
+    return {
+        "observations": np.concatenate([each.observations[:-1] for each in trajectories], dtype=np.float32),
+        "actions": np.concatenate([each.actions for each in trajectories], dtype=np.float32),
+        "next_observations": np.concatenate([each.observations[1:] for each in trajectories], dtype=np.float32),
+        "rewards": np.concatenate([each.rewards for each in trajectories]),
+        "terminals": terminals,
+        "timeouts": ends & ~terminals,
+        "observation_names": np.array(task.observation.names),
+        "action_names": np.array(task.action.names),
+    }

@@ -1,0 +1,1 @@
+"""Running untrusted reward code in a child process with limits."""

@@ -1,0 +1,172 @@
+import json
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from reward_design.toy import GOAL, GOOD, POOR, Script, episodes
+
+from reflectrl import InputError, RunError, design_reward, resume
+from reflectrl.runs.stored import StoredRun
+
+INVENTED = "def reward(obs, action, next_obs):\n    return velocity\n"
+REFINING = (POOR, "def reward(obs, action, next_obs):\n    return obs[1]", "THE LOSS", "THE GRADIENT", GOOD)
+
+
+def entries(folder, kind):
+    return [entry["data"] for entry in StoredRun(folder).entries(kind)]
+
+
+def test_refinement_follows_loss_gradient_and_update(logs, tmp_path):
+    model = Script(*REFINING)
+    result = design_reward(**logs, model=model, out=tmp_path / "run")
+    assert [call["role"] for call in entries(result.folder, "call")] == [
+        *["generate"] * 2,
+        "loss",
+        "gradient",
+        *["update"] * 2,
+    ]
+    assert GOAL in model.prompts[0] and POOR in model.prompts[2] and "return obs[1]" in model.prompts[2]
+    assert "THE LOSS" in model.prompts[3] and "THE GRADIENT" in model.prompts[4]
+    assert (result.found_by, result.candidates, result.gaming) == ("model", 3, False)
+    assert result.score > 0.95 and result.spearman == pytest.approx(1)
+
+    reward = runpy.run_path(result.folder / "reward.py")["reward"]
+    with np.load(result.folder / "relabelled.npz") as data:
+        paid = np.array(list(map(reward, data["observations"], data["actions"], data["next_observations"])))
+        np.testing.assert_allclose(data["rewards"], 2 * (paid - paid.min()) / np.ptp(paid))
+
+
+def test_the_best_survives_a_bad_round(logs, tmp_path):
+    result = design_reward(**logs, model=Script(GOOD, POOR, "why", "how", INVENTED), out=tmp_path / "run")
+    assert (result.best_candidate, result.rejected) == (1, 6)
+
+
+def test_a_rejection_goes_back_to_the_model_and_has_no_score(logs, tmp_path):
+    notes = tmp_path / "notes.txt"
+    model = Script(f"def reward(obs, action, next_obs):\n    open({str(notes)!r}, 'w')", INVENTED, GOOD)
+    result = design_reward(**logs, model=model, rounds=0, out=tmp_path / "run")
+    assert "`open` is not allowed" in model.prompts[1] and "`velocity` is not defined" in model.prompts[2]
+    assert ["fitted" in entry for entry in entries(result.folder, "candidate")] == [False, False, True]
+    assert not notes.exists()
+
+
+def test_with_no_valid_program_the_run_stops_and_a_resumed_one_asks_again(logs, tmp_path):
+    with pytest.raises(RunError, match=r"No reward program was valid.*velocity"):
+        design_reward(**logs, model=Script(INVENTED), out=tmp_path / "run")
+    assert not (tmp_path / "run/reward.py").exists()
+    assert resume(tmp_path / "run", model=Script(GOOD)).rejected == 6
+
+
+def test_true_rewards_change_nothing_but_the_verdict(logs, tmp_path):
+    with np.load(logs["data"]) as stored:
+        flipped = dict(stored) | {"rewards": -7 * stored["rewards"]}
+    models = Script(*REFINING), Script(*REFINING)
+    first = design_reward(**logs | {"tuning": 20}, model=models[0], out=tmp_path / "a")
+    second = design_reward(**logs | {"tuning": 20, "data": flipped}, model=models[1], out=tmp_path / "b")
+    assert models[0].prompts == models[1].prompts
+    assert entries(first.folder, "candidate") == entries(second.folder, "candidate")
+    assert first.spearman == pytest.approx(-second.spearman)
+
+
+def test_an_interrupted_run_and_a_replay_end_like_the_first(logs, tmp_path):
+    logs["tuning"] = 20
+    whole = design_reward(**logs, model=Script(*REFINING), out=tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        design_reward(**logs, model=Script(*REFINING[:3], KeyboardInterrupt()), out=tmp_path / "cut")
+    rest = Script(*REFINING[3:])
+    resumed = resume(tmp_path / "cut", model=rest)
+    replayed = design_reward(**logs, model=f"replay:{whole.folder}", out=tmp_path / "replay")
+    assert len(rest.prompts) == 3 and whole.summary == resumed.summary == replayed.summary
+    assert len({(each.folder / "reward.py").read_text() for each in (whole, resumed, replayed)}) == 1
+
+
+def test_changed_data_is_noticed_on_resuming(logs, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        design_reward(**logs, model=Script(GOOD, KeyboardInterrupt()), out=tmp_path / "run")
+    np.savez(logs["expert"], **episodes([0.8], 0.0, np.random.default_rng(1)))
+    with pytest.raises(InputError, match="have changed"):
+        resume(tmp_path / "run", model=Script(GOOD))
+
+
+def test_the_budget_stops_the_run_and_keeps_the_best(logs, tmp_path):
+    result = design_reward(**logs, model=Script(POOR, GOOD), max_calls=3, out=tmp_path / "run")
+    assert (result.stop_reason, result.model_calls, result.best_candidate) == ("max_calls", 2, 2)
+
+
+def test_tuning_repairs_a_wrong_weight(logs, tmp_path):
+    model = Script("def reward(obs, action, next_obs):\n    return 2.0 * obs[1] - 0.2 * abs(next_obs[0])")
+    result = design_reward(**logs | {"tuning": 100}, model=model, rounds=0, out=tmp_path / "run")
+    written, tuned = (entry["fitted"] for entry in entries(result.folder, "candidate"))
+    assert tuned["noise"] > written["noise"] and result.found_by == "model and tuning" and result.spearman > 0.95
+
+
+def test_a_reward_that_memorises_an_expert_episode_is_caught(logs, tmp_path):
+    experts = episodes([1.0, 1.0], 0.0, np.random.default_rng(1))
+    np.savez(logs["expert"], **experts)
+    spike = "def reward(obs, action, next_obs):\n    return 99 * (obs[1] == {!r}) + 1e-6 * abs(obs[0])".format
+    model = Script(*(spike(float(experts["observations"][row, 1])) for row in (3, 23)), GOOD)
+    result = design_reward(**logs | {"candidates": 3}, model=model, rounds=0, out=tmp_path / "run")
+    (gamer,) = [entry for entry in entries(result.folder, "candidate") if entry["gaming"]]
+    assert gamer["fitted"]["data"] == gamer["fitted"]["noise"] == 1 and result.best_candidate == 3
+
+
+def test_the_command_needs_no_model_and_no_extra(logs, tmp_path):
+    arguments = [
+        "reward",
+        logs["data"],
+        "--expert",
+        logs["expert"],
+        "--copies=50",
+        "--tuning=20",
+        "--out=run",
+        "--json",
+    ]
+    command = [sys.executable, "-X", "importtime", "-m", "reflectrl", *arguments, "--model=none"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "numpy" in imported and not imported & {"torch", "h5py", "minari", "ot", "safetensors"}
+    summary = json.loads(done.stdout)
+    assert summary["found_by"].startswith("random") and summary["model_calls"] == 0 and summary["spearman"] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"expert": None}, "Give --expert"),
+        ({"describe": None}, "Give --describe"),
+        ({"describe": "missing.md"}, "Cannot read"),
+        ({"data": "missing.npz"}, "There is no file"),
+        ({"data": episodes([1.0], 0.0, np.random.default_rng(0))}, "one episode"),
+        ({"env": "Pendulum-v1"}, "Add --train"),
+        ({"env": "Pendulum-v1", "train": "iql"}, "observation has 3 entries, but the data's has 2"),
+    ],
+)
+def test_bad_input_is_refused_before_any_call(logs, tmp_path, changes, message):
+    model = Script(GOOD)
+    with pytest.raises(InputError, match=message):
+        design_reward(**logs | changes, model=model, out=tmp_path / "run")
+    assert not model.prompts and not (tmp_path / "run").exists()
+
+
+def test_the_report_shows_an_unfinished_and_a_finished_run(logs, tmp_path, cli):
+    markup = GOOD + "# <script>alert(1)</script>\n"
+    with pytest.raises(KeyboardInterrupt):
+        design_reward(**logs, model=Script(INVENTED, POOR, KeyboardInterrupt()), out=tmp_path / "run")
+    assert cli("report", "run").status == 0
+    assert "The best so far" in (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    resume(tmp_path / "run", model=Script(POOR, "THE LOSS", "THE GRADIENT", markup))
+    assert cli("report", "run").status == 0
+    page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    for shown in (
+        "is not defined",
+        "Noisy copies",
+        "held-out noise",
+        "THE GRADIENT",
+        "It takes the lead",
+        "+# &lt;scr",
+    ):
+        assert shown in page
+    assert "<script>alert" not in page

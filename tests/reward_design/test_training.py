@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+from reward_design.toy import GOOD, Point, Script, SteppedPoint, episodes
+
+from reflectrl import InputError, design_reward, resume
+
+torch = pytest.importorskip("torch")
+SMALL = {"hidden": 32, "batch_size": 64, "learning_rate": 3e-3, "target_rate": 0.1, "discount": 0.9, "device": "cpu"}
+# Standing still returns -40, and the best policy about -6.
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def aimless(logs):
+    """Logs in which the mean action is zero, so that only the reward can teach a direction."""
+    generator = np.random.default_rng(0)
+    return logs | SMALL | {"data": episodes(np.zeros(100), 0.8, generator), "heldout_episodes": 10, "rounds": 0}
+
+
+def test_the_formulas_on_fixed_numbers():
+    from reflectrl.reward_design.offline.learners import advantage_weights, expectile_loss
+
+    advantages = torch.tensor([-1.0, 0.0, 2.0])
+    assert expectile_loss(advantages, 0.7).item() == pytest.approx((0.3 + 0.7 * 4) / 3)
+    assert advantage_weights(advantages, 3).tolist() == pytest.approx([np.exp(-3), 1, 100])
+
+
+@pytest.mark.parametrize(("method", "learner"), [("prof", "iql"), ("oracle", "td3+bc")])
+def test_a_learner_improves_on_aimless_logs(aimless, tmp_path, method, learner):
+    options = {"method": method, "model": Script(GOOD), "train": learner, "updates": 600, "env": Point}
+    result = design_reward(**aimless, **options, out=tmp_path / "run")
+    assert result.heldout_ci[0] <= result.heldout_return and result.heldout_return > -20
+    assert result.policy.act([2.0, 0.0])[0] < 0 < result.policy.act([-2.0, 0.0])[0]
+
+
+def test_iql_learns_discrete_actions_with_an_offset(aimless, tmp_path):
+    aimless["data"]["actions"] = np.rint(aimless["data"]["actions"])
+    result = design_reward(**aimless, method="oracle", train="iql", updates=500, env=SteppedPoint, out=tmp_path / "a")
+    assert result.heldout_return > -15 and result.policy.act([2.0, 0.0]) == -1
+    with pytest.raises(InputError, match="needs continuous actions"):
+        design_reward(**aimless, method="oracle", train="td3+bc", out=tmp_path / "b")
+
+
+def test_cloning_the_best_tenth_beats_cloning_all(logs, tmp_path):
+    options = logs | SMALL | {"updates": 200, "env": Point, "heldout_episodes": 10}
+    everything = design_reward(**options, method="bc", out=tmp_path / "all")
+    best = design_reward(**options, method="seabo", train="bc", out=tmp_path / "seabo")
+    assert best.heldout_return > -15 and best.heldout_return > everything.heldout_return + 5
+
+
+def test_the_stored_policy_acts_in_the_data_s_own_units(tmp_path):
+    observations = np.random.default_rng(0).normal(500, 20, (1000, 1))
+    data = {"observations": observations, "actions": observations / 10 - 7, "timeouts": np.arange(1000) % 10 == 9}
+    result = design_reward(data, **SMALL, method="bc", updates=400, out=tmp_path / "run")
+    assert result.policy.act([520.0])[0] == pytest.approx(45, abs=0.1)
+
+
+def test_interrupted_training_ends_with_the_same_weights(logs, tmp_path, monkeypatch):
+    monkeypatch.setattr("reflectrl.reward_design.offline.training.STRETCH", 10)
+    options = logs | SMALL | {"method": "oracle", "train": "td3+bc", "updates": 30}
+
+    def interrupt(event):
+        if event.kind == "progress" and event.data["done"] == 20:
+            raise KeyboardInterrupt
+
+    whole = design_reward(**options, out=tmp_path / "whole")
+    with pytest.raises(KeyboardInterrupt):
+        design_reward(**options, out=tmp_path / "cut", callback=interrupt)
+    np.testing.assert_array_equal(resume(tmp_path / "cut").policy.params, whole.policy.params)
+    assert [path.name for path in (tmp_path / "cut/checkpoints").iterdir()] == ["30.safetensors"]
