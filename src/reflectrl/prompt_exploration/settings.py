@@ -10,7 +10,7 @@ from reflectrl.runs.settings import AbsolutePath, Reference
 Method = Literal["pde", "ppo", "discovery-only", "best-prompt", "paraphrase"]
 
 # The defaults below follow the paper. These size the demo for two cores, and a flag overrides them.
-DEMO_DEFAULTS = {"rounds": 4, "proposals": 4, "episodes": 3000, "eval_every": 5, "envs": 64}
+DEMO_DEFAULTS = {"rounds": 4, "episodes": 3000, "eval_every": 5, "envs": 64}
 
 
 class ExploreSettings(ModelSettings):
@@ -20,7 +20,7 @@ class ExploreSettings(ModelSettings):
     seed: int = Field(0, ge=0, description="One seed gives one result.")
     pool: AbsolutePath | None = Field(None, description="Skip discovery and train on this pool.json, or this run's.")
     rounds: int = Field(10, ge=1, le=1000, description="Rounds of discovery (demo: 4).")
-    proposals: int = Field(5, ge=1, le=50, description="New prompts in a round (demo: 4).")
+    proposals: int = Field(5, ge=1, le=50, description="New prompts in a round.")
     rollouts: int = Field(10, ge=1, le=10_000, description="Episodes for each prompt.")
     threshold: float = Field(0, ge=0, lt=1, description="A prompt joins the pool above this success rate.")
     fallback: bool = Field(False, description="If the pool stays empty, train on all proposed prompts.")

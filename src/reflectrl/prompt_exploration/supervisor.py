@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from reflectrl.models.tokens import estimate_tokens
 from reflectrl.prompt_exploration.discovery import Outcome, Trial, new_prompts
 
 TEMPERATURE = 0.8
+NEXT_TURN = "\n<next turn>\n"  # in a template, it parts the user's turns from example answers
 MAX_PROPOSAL_CHARACTERS = 400
 MAX_SUMMARY_CHARACTERS = 400
 SCHEMA = {
@@ -23,7 +25,8 @@ SCHEMA = {
     "additionalProperties": False,
 }
 # The embedded model's replies are held to a form, never to particular words.
-ONE_INSTRUCTION = r"start: /[A-Za-z]{1,14}( [a-z]{1,14},?){2,13} [a-z]{1,14}\./"
+ONE_INSTRUCTION = r"start: / ?[A-Z][a-z]{0,13}( [a-z]{1,14},?){2,19} [a-z]{1,14}\./"
+SMALL_MODEL_DRAWS = 3  # for each proposal, since many are repeats
 SMALL_MODEL_HISTORY = 3
 SMALL_MODEL_TRACES = 2
 
@@ -33,19 +36,10 @@ def read_proposals(text: str, tried: Sequence[str]) -> list[str]:
     proposed = read_json(text).get("prompts")
     if not isinstance(proposed, list) or not all(isinstance(prompt, str) for prompt in proposed):
         raise BadReply('"prompts" must be a list of strings.')
-    return _usable(proposed, tried)
-
-
-def _read_one(text: str, tried: Sequence[str]) -> list[str]:
-    return _usable([text], tried)
-
-
-def _usable(proposed: Sequence[str], tried: Sequence[str]) -> list[str]:
-    lines = [_one_line(prompt) for prompt in proposed]
-    fresh = new_prompts([line for line in lines if len(line) <= MAX_PROPOSAL_CHARACTERS], tried)
-    if not fresh:
-        raise BadReply("That was tried before, or is empty or too long. Use other words, and few of them.")
-    return fresh
+    lines = [line for line in map(_one_line, proposed) if len(line) <= MAX_PROPOSAL_CHARACTERS]
+    if fresh := new_prompts(lines, tried):
+        return fresh
+    raise BadReply("Each of these was tried before, or is empty or too long. Use other words, and few of them.")
 
 
 def _one_line(text: str) -> str:
@@ -86,10 +80,11 @@ class ModelSupervisor:
             return self.adviser.ask("propose", request, partial(read_proposals, tried=tried)) or []
         # Asked for a list, a small model writes one line several times over.
         messages = self._messages("propose_one", "history", ranked[-SMALL_MODEL_HISTORY:], values)
-        request = Request(messages, grammar=ONE_INSTRUCTION, max_tokens=48, temperature=TEMPERATURE)
+        request = Request(messages, grammar=ONE_INSTRUCTION, max_tokens=64, temperature=TEMPERATURE)
         proposed: list[str] = []
-        for _ in range(count):
-            proposed += self.adviser.ask("propose", request, partial(_read_one, tried=tried + proposed)) or []
+        for _ in range(SMALL_MODEL_DRAWS * count):
+            if len(proposed) < count:
+                proposed += new_prompts([self.adviser.ask("propose", request, _one_line) or ""], tried + proposed)
         return proposed
 
     def _messages(self, template: str, name: str, items: Sequence[Any], values: dict[str, Any]) -> list[dict[str, str]]:
@@ -98,5 +93,6 @@ class ModelSupervisor:
         while True:
             text = self.prompts.render(template, **values, **{name: items})
             if len(items) <= 1 or estimate_tokens(text) <= self.adviser.context_tokens // 2:
-                return [{"role": "user", "content": text}]
+                turns = zip(cycle(("user", "assistant")), text.split(NEXT_TURN))
+                return [{"role": role, "content": content} for role, content in turns]
             items = items[max(1, len(items) // 10) :]
