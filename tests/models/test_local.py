@@ -47,7 +47,7 @@ def tiny(family):
 
 @pytest.fixture(scope="module")
 def engine():
-    return load_engine(SMALL, False, "auto")
+    return load_engine(SMALL)
 
 
 def test_the_real_model_answers_and_obeys_each_format(bench):
@@ -119,6 +119,22 @@ def test_a_folder_works_without_a_template_or_a_system_role(bench, tmp_path, fam
         answers.append([adviser.ask("search", request, json.loads)["params"] for _ in range(2)])
     assert answers[0] == answers[1] and answers[0][0] != answers[0][1]
     assert "middle is left out" in caplog.text
+
+
+@torch.inference_mode()
+def test_an_adapter_is_merged_into_its_base(bench, tmp_path):
+    import peft
+
+    tiny("llama").save_pretrained(tmp_path / "base")
+    base = load_pretrained(transformers.AutoModelForCausalLM, str(tmp_path / "base"))
+    ids = torch.arange(100, 110)[None]
+    before = base(ids).logits
+    adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM"))
+    for part in (adapted, load_pretrained(transformers.AutoTokenizer, SMALL)):
+        part.save_pretrained(tmp_path / "adapter")
+    assert bench.adviser(f"local:{tmp_path / 'adapter'}").context_tokens == base.config.max_position_embeddings
+    served, after = load_engine(str(tmp_path / "adapter")).network(ids).logits, adapted(ids).logits
+    assert (served - after).norm() < 0.1 * (before - after).norm()
 
 
 def test_text_cannot_end_a_turn(engine):

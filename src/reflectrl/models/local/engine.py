@@ -3,6 +3,7 @@
 import threading
 from functools import cached_property, lru_cache
 from logging import getLogger
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from reflectrl.models.images import tile
 from reflectrl.models.local.continuation import BlockStore, Continuation
 from reflectrl.models.local.grammars import ANY_TEXT, grid_ends, schema_grammar
 from reflectrl.models.local.linear import speed_up_for_cpu
-from reflectrl.models.local.loading import load_pretrained
+from reflectrl.models.local.loading import load_causal_model, load_pretrained
 from reflectrl.models.local.masking import Masker
 from reflectrl.models.local.sampling import MAX_REASON_TOKENS, Sampler
 from reflectrl.runs.checkpoints import choose_device
@@ -26,11 +27,19 @@ IMAGE_SIDE = 512
 _log = getLogger(__name__)
 
 
-@lru_cache(maxsize=2)  # a search model and a critic, kept for the next run in this process
-def load_engine(name: str, sees_images: bool, device: str = "auto") -> "Engine":
-    loader = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
-    # Safetensors only: the older format is a pickle.
-    network = load_pretrained(loader, name, dtype="auto", use_safetensors=True).to(choose_device(device)).eval()
+def load_engine(name: str, sees_images: bool = False, device: str = "auto") -> "Engine":
+    """The model, kept for later runs in this process unless its folder has been written again."""
+    written = max((file.stat().st_mtime_ns for file in Path(name).glob("*.safetensors")), default=0)
+    return _load_engine(name, sees_images, device, written)
+
+
+@lru_cache(maxsize=2)  # a search model and a critic
+def _load_engine(name: str, sees_images: bool, device: str, written: int) -> "Engine":
+    if sees_images:
+        network = load_pretrained(transformers.AutoModelForImageTextToText, name, dtype="auto")
+    else:
+        network = load_causal_model(name, "auto")
+    network.to(choose_device(device)).eval()
     if network.device.type == "cpu":
         speed_up_for_cpu(network)
     return Engine(name, network, load_pretrained(transformers.AutoTokenizer, name), sees_images)

@@ -2,9 +2,10 @@
 
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError
+from reflectrl.errors import InputError, require_extra
 
 
 def load_pretrained(loader_class: Any, name: str, **kwargs: Any) -> Any:
@@ -26,3 +27,34 @@ def load_pretrained(loader_class: Any, name: str, **kwargs: Any) -> Any:
             f"Cannot load the model '{name}': {cause}. Give the id of a public model on huggingface.co, with a "
             "working connection for its first download, or a folder written by save_pretrained."
         ) from None
+
+
+def is_adapter(name: str) -> bool:
+    """Whether `name` is a folder with a LoRA adapter, such as `reflectrl train --lora-rank` writes."""
+    return Path(name, "adapter_config.json").is_file()
+
+
+def load_config(name: str) -> Any:
+    """The configuration of a model, or of the model under an adapter."""
+    from transformers import AutoConfig
+
+    if is_adapter(name):
+        require_extra("train", "peft")
+        from peft import PeftConfig
+
+        name = load_pretrained(PeftConfig, name).base_model_name_or_path
+    return load_pretrained(AutoConfig, name)
+
+
+def load_causal_model(name: str, dtype: Any) -> Any:
+    """A causal language model, with its adapter merged in if `name` is one."""
+    from transformers import AutoModelForCausalLM
+
+    if not is_adapter(name):
+        return load_pretrained(AutoModelForCausalLM, name, dtype=dtype)
+    require_extra("train", "peft")
+    from peft import AutoPeftModelForCausalLM
+
+    # In the stored half precision, merging would round a small adapter away.
+    adapted = load_pretrained(AutoPeftModelForCausalLM, name, dtype="float32" if dtype == "auto" else dtype)
+    return adapted.merge_and_unload().requires_grad_(True)

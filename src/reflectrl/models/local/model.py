@@ -5,7 +5,7 @@ from typing import Any
 
 from reflectrl.errors import InputError, RunError, require_extra
 from reflectrl.models.chat import Reply, Request
-from reflectrl.models.local.loading import load_pretrained
+from reflectrl.models.local.loading import load_config
 from reflectrl.models.settings import ModelSettings
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -27,7 +27,7 @@ class LocalModel:
     def _config(self) -> Any:
         import transformers
 
-        config = load_pretrained(transformers.AutoConfig, self._source)
+        config = load_config(self._source)
         writers = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
         names = " ".join(config.architectures or ["LMHead"])
         writes = any(ending in names for ending in ("CausalLM", "LMHead", "ConditionalGeneration"))
