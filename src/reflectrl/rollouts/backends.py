@@ -1,19 +1,126 @@
-"""Choosing the fastest back end that gives Gymnasium's answers for a task."""
+"""Choosing the fastest back end that gives Gymnasium's answers for a task. Each is imported only once it is chosen."""
 
+import os
+from contextlib import ExitStack
+from logging import getLogger
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from reflectrl.errors import InputError
 from reflectrl.rollouts.episodes import Backend
+from reflectrl.rollouts.registry import USER_KERNELS
 from reflectrl.rollouts.stepping import InProcess
-from reflectrl.tasks.task import Task
+from reflectrl.rollouts.workers.parcel import Undeliverable
+from reflectrl.rollouts.workers.pool import Workers
+from reflectrl.tasks.task import Task, is_live
+
+STOCK = ("gymnasium.envs.", "reflectrl.tasks.envs.")  # environments that we trust not to crash or hang
+IDLE_WRAPPERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
 def open_backend(
     task: Task, *, workers: int | None = None, ray: str | None = None, episode_timeout: float = 600
 ) -> Backend:
-    """The caller closes it."""
-    if isinstance(task.source, str) and task.source.endswith("-v5") and not task.facts.kwargs:
+    """The caller closes it. `workers` counts threads, processes or Ray tasks; None means as many as pay."""
+    if is_live(task.source):
+        if ray or (workers or 1) > 1:
+            raise InputError("An environment that already exists cannot be shared among workers. Pass its factory.")
+        return InProcess(task)
+    if ray:
+        from reflectrl.rollouts.cluster import Cluster
+
+        return Cluster(task, ray, workers, episode_timeout)
+    spec = gym.registry.get(task.source) if isinstance(task.source, str) else None
+    stock = spec is not None and str(spec.entry_point).startswith(STOCK)
+    threads = min(workers or _cores(), _cores())
+    plain = spec and stock and not (task.facts.kwargs or spec.kwargs or spec.additional_wrappers)
+    if spec and plain and (built_in := _built_in(task, str(spec.entry_point), threads)):
+        return built_in
+    general = _general(task, workers, episode_timeout, stock)
+    with ExitStack() as unless_kept:
+        unless_kept.callback(general.close)
+        if compiled := _compiled(task, general, threads):
+            return compiled
+        unless_kept.pop_all()
+    return general
+
+
+def _built_in(task: Task, entry_point: str, threads: int) -> Backend | None:
+    if entry_point.startswith("gymnasium.envs.mujoco."):
+        from reflectrl.rollouts.physics.backend import MujocoBatch
         from reflectrl.rollouts.physics.rules import RULES
 
-        if task.source in RULES:
-            from reflectrl.rollouts.physics.backend import MujocoBatch
+        return MujocoBatch(task, *RULES[entry_point], threads) if entry_point in RULES else None
+    from reflectrl.rollouts.compiled.backend import Compiled
+    from reflectrl.rollouts.compiled.kernels import KERNELS
 
-            return MujocoBatch(task, workers or 0)
-    return InProcess(task)
+    return Compiled(task, KERNELS[entry_point], threads) if entry_point in KERNELS else None
+
+
+def _general(task: Task, workers: int | None, timeout: float, stock: bool) -> InProcess | Workers:
+    limit = workers or _cores()
+    if (stock and limit == 1) or os.name != "posix":
+        return InProcess(task)
+    try:
+        return Workers(task, limit, timeout, eager=workers is not None, trusted=stock)
+    except Undeliverable as error:
+        getLogger(__name__).warning(
+            f"{task.name} runs in this process, where a crash or a hang ends the run, because it cannot be made in "
+            f"another: {error}. A file.py:factory that needs nothing from this process avoids that."
+        )
+        return InProcess(task)
+
+
+def _compiled(task: Task, general: InProcess | Workers, threads: int) -> Backend | None:
+    """The kernel of the environment's transition table, or the one that its author registered."""
+    kernel = None
+    if task.observation.combinations and task.action.kinds == ("discrete",):
+        kernel = general.inspect(_table_kernel)
+    if not kernel and USER_KERNELS and (found := general.inspect(_registered_class)):
+        from reflectrl.rollouts.compiled.custom import checked_kernel
+
+        name, constants = found
+        registered = [kernel for owner, kernel in USER_KERNELS.items() if _full_name(owner) == name][-1]
+        kernel = checked_kernel(registered, constants, task, general)
+    if not kernel:
+        return None
+    from reflectrl.rollouts.compiled.backend import Compiled
+
+    return Compiled(task, kernel, threads)
+
+
+def _table_kernel(environment: Any, task: Task) -> Any:
+    bare = _bare(environment, task)
+    if not (hasattr(bare, "P") and hasattr(bare, "initial_state_distrib")):
+        return None
+    from reflectrl.rollouts.compiled.tables import table_kernel
+
+    return table_kernel(bare, task)
+
+
+def _registered_class(environment: Any, task: Task) -> tuple[str, np.ndarray] | None:
+    bare = _bare(environment, task)
+    registered = USER_KERNELS.get(type(bare))
+    if registered is None or (task.facts.kwargs and not registered.constants):
+        return None
+    return _full_name(type(bare)), np.array(registered.constants(bare) if registered.constants else (), np.float64)
+
+
+def _bare(environment: Any, task: Task) -> Any:
+    """The environment inside its wrappers, or None if one of them could change an episode."""
+    while isinstance(environment, gym.Wrapper):
+        idle_limit = type(environment) is gym.wrappers.TimeLimit and environment._max_episode_steps >= task.max_steps
+        if not (idle_limit or type(environment) in IDLE_WRAPPERS):
+            return None
+        environment = environment.env
+    return environment
+
+
+def _full_name(owner: type) -> str:
+    return f"{owner.__module__}.{owner.__name__}"
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -12,10 +12,15 @@ class Grid:
 
     def __init__(self, policies: int, seeds: Sequence[int] | np.ndarray, record: bool) -> None:
         self.policies, self.record = policies, record
-        self.seeds = np.ascontiguousarray(seeds, np.int64)
+        self.seeds = np.require(seeds, np.int64, "CW")  # one type, or Numba compiles again
         self.size = policies * len(self.seeds)
         self.returns, self.lengths = np.empty(self.size), np.empty(self.size, np.int64)
         self.trajectories: dict[int, Trajectory] = {}
+
+    def keep(self, number: int, rows: np.ndarray, observation_size: int, terminated: bool) -> None:
+        """Copy out a trajectory. A row is an observation, the action taken on it and the reward for that."""
+        observations, actions, rewards = rows[:, :observation_size], rows[:-1, observation_size:-1], rows[:-1, -1]
+        self.trajectories[number] = Trajectory(observations.copy(), actions.copy(), rewards.copy(), terminated)
 
     def episodes(self) -> list[Episodes]:
         shape = (self.policies, len(self.seeds))
@@ -33,3 +38,12 @@ class Grid:
     def _failed(self, returns: np.ndarray) -> Episodes:
         seed = self.seeds[np.isfinite(returns).argmin()]
         return Episodes.failed(f"the simulation gave a number that is not finite (seed {seed})")
+
+
+def join(parts: Sequence[Episodes]) -> Episodes:
+    """One policy's episodes from consecutive stretches of seeds. As in a plain loop, the first failure counts."""
+    if failed := [part for part in parts if part.failure]:
+        return failed[0]
+    returns = np.concatenate([np.empty(0), *(part.returns for part in parts)])
+    lengths = np.concatenate([np.empty(0, np.int64), *(part.lengths for part in parts)])
+    return Episodes(returns, lengths, [trajectory for part in parts for trajectory in part.trajectories])

@@ -1,11 +1,14 @@
 """The plain Gymnasium loop, which defines the answers that the faster back ends must give."""
 
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 import numpy as np
 
+from reflectrl.errors import RunError
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.episodes import Episodes, Trajectory
 from reflectrl.runs.user_code import describe_exception
@@ -20,20 +23,58 @@ class EnvironmentFault(Exception):
     """The environment broke its contract."""
 
 
-def run_episodes(
-    environment: Any, policy: Policy, seeds: Sequence[int] | np.ndarray, max_steps: int, record: bool
-) -> Episodes:
-    returns, lengths, trajectories = np.empty(len(seeds)), np.empty(len(seeds), np.int64), []
-    for place, seed in enumerate(seeds):
-        try:
-            returns[place], lengths[place], trajectory = _run_episode(environment, policy, int(seed), max_steps, record)
-        except EnvironmentFault as fault:
-            return Episodes.failed(f"{fault} (seed {seed})")
-        except Exception as error:  # the user's code may raise anything
-            return Episodes.failed(f"the environment raised {describe_exception(error)} (seed {seed})")
-        if trajectory:
-            trajectories.append(trajectory)
-    return Episodes(returns, lengths, trajectories)
+class InProcess:
+    """One environment, stepped in this process. What it prints goes to stderr."""
+
+    name = "gymnasium"
+
+    def __init__(self, task: Task, environment: Any = None, on_episode: Callable[[], Any] = lambda: None) -> None:
+        self._task, self._environment, self._on_episode = task, environment, on_episode
+
+    def evaluate(
+        self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
+    ) -> list[Episodes]:
+        with redirect_stdout(sys.stderr):
+            return [self._run(policy, seeds, record) for policy in policies]
+
+    def inspect(self, question: Callable[[Any, Task], Any]) -> Any:
+        with redirect_stdout(sys.stderr):
+            return question(self._made(), self._task)
+
+    def close(self) -> None:
+        environment, self._environment = self._environment, None
+        if not is_live(self._task.source) and hasattr(environment, "close"):
+            with redirect_stdout(sys.stderr), suppress(Exception):  # its episodes stand, whatever happens now
+                environment.close()
+
+    def _made(self) -> Any:
+        if self._environment is None:
+            try:
+                self._environment = self._task.make()
+            except Exception as error:
+                raise RunError(f"Making {self._task.name} failed with {describe_exception(error)}. Fix that.") from None
+        return self._environment
+
+    def _run(self, policy: Policy, seeds: Sequence[int] | np.ndarray, record: bool) -> Episodes:
+        environment, max_steps = self._made(), self._task.max_steps
+        returns, lengths, trajectories = np.empty(len(seeds)), np.empty(len(seeds), np.int64), []
+        for place, seed in enumerate(seeds):
+            self._on_episode()
+            try:
+                returns[place], lengths[place], trajectory = _run_episode(
+                    environment, policy, int(seed), max_steps, record
+                )
+            except EnvironmentFault as fault:
+                return self._fail(f"{fault} (seed {seed})")
+            except (Exception, SystemExit) as error:  # the user's code may raise anything
+                return self._fail(f"the environment raised {describe_exception(error)} (seed {seed})")
+            if trajectory:
+                trajectories.append(trajectory)
+        return Episodes(returns, lengths, trajectories)
+
+    def _fail(self, reason: str) -> Episodes:
+        self.close()  # it may be broken for good, so the next policy gets a new one
+        return Episodes.failed(reason)
 
 
 def _run_episode(
@@ -98,22 +139,3 @@ def _checked_reward(reward: Any, step: int) -> float:
     if not math.isfinite(number):
         raise EnvironmentFault(f"the reward is {number} at step {step}")
     return number
-
-
-class InProcess:
-    """One environment, stepped in this process."""
-
-    name = "gymnasium"
-
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._environment = task.make()
-
-    def evaluate(
-        self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
-    ) -> list[Episodes]:
-        return [run_episodes(self._environment, policy, seeds, self._task.max_steps, record) for policy in policies]
-
-    def close(self) -> None:
-        if not is_live(self._task.source) and hasattr(self._environment, "close"):
-            self._environment.close()

@@ -15,9 +15,9 @@ from mujoco.batch import Batch, SimulationError
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.compiled.jit import compile_closure
 from reflectrl.rollouts.compiled.network import Spaces, respond, stack
-from reflectrl.rollouts.episodes import Episodes, Trajectory
+from reflectrl.rollouts.episodes import Episodes
 from reflectrl.rollouts.grid import Grid
-from reflectrl.rollouts.physics.rules import RULES, Moment, Rule
+from reflectrl.rollouts.physics.rules import Moment, Rule
 from reflectrl.tasks.task import Task
 
 WAVE = 256  # episodes that start together
@@ -29,15 +29,14 @@ TIMER = ctypes.c_void_p.in_dll(ctypes.CDLL(str(next(Path(mujoco.__file__).parent
 class MujocoBatch:
     name = "mujoco"
 
-    def __init__(self, task: Task, threads: int) -> None:
+    def __init__(self, task: Task, rule: Rule, places: str, threads: int) -> None:
         self._task = task
         self._environment: Any = task.make().unwrapped  # gives the start states
         self._batch = Batch(_without_idle_collisions(self._environment.model), WAVE, threads)
-        rule, places = RULES[str(task.source)]
         self._advance = _compile(rule, Spaces.of(task))
         fields = ("qpos", "qvel", places, "qfrc_constraint", "ctrl")
         self._fields = (*(self._batch.bind(field).reshape(WAVE, -1) for field in fields), self._batch.status)
-        # A row is an observation, the action taken on it and the reward for that. Untouched pages cost nothing.
+        # Rows as `Grid.keep` reads them. Untouched pages cost nothing.
         self._tape = np.empty((WAVE, FIRST_TAPE_STEPS, task.observation.size + task.action.size + 1))
 
     def evaluate(
@@ -67,10 +66,10 @@ class MujocoBatch:
             with suppress(SimulationError):  # `advance` reads it from the batch's status
                 self._batch.step(running[:count], substeps)
         if grid.record:
-            size = self._task.observation.size
-            for number, rows, length, ended in zip(numbers, self._tape, lengths, terminated.tolist(), strict=False):
-                parts = rows[: length + 1, :size], rows[:length, size:-1], rows[:length, -1]
-                grid.trajectories[number] = Trajectory(parts[0].copy(), parts[1].copy(), parts[2].copy(), ended)
+            for sim, number in enumerate(numbers):
+                grid.keep(
+                    number, self._tape[sim, : lengths[sim] + 1], self._task.observation.size, bool(terminated[sim])
+                )
 
     def _start(self, seeds: np.ndarray) -> None:
         environment, states, first_with_seed = self._environment, self._batch.state, dict[int, int]()

@@ -112,12 +112,15 @@ def _clip(value: float, limit: float) -> float:
     return min(max(value, -limit), limit)
 
 
-# By Gymnasium id: the rule, and the field of MjData that `Moment.places` holds.
+# By the environment's entry point: the rule, and the field of MjData that `Moment.places` holds.
 RULES: dict[str, tuple[Rule, str]] = {
-    "InvertedPendulum-v5": (inverted_pendulum, "xpos"),
-    "InvertedDoublePendulum-v5": (inverted_double_pendulum, "site_xpos"),
-    "Reacher-v5": (reacher, "xpos"),
-    "Swimmer-v5": (swimmer, "xpos"),
-    "Hopper-v5": (hopper, "xpos"),
-    "Walker2d-v5": (walker, "xpos"),
+    "gymnasium.envs.mujoco.inverted_pendulum_v5:InvertedPendulumEnv": (inverted_pendulum, "xpos"),
+    "gymnasium.envs.mujoco.inverted_double_pendulum_v5:InvertedDoublePendulumEnv": (
+        inverted_double_pendulum,
+        "site_xpos",
+    ),
+    "gymnasium.envs.mujoco.reacher_v5:ReacherEnv": (reacher, "xpos"),
+    "gymnasium.envs.mujoco.swimmer_v5:SwimmerEnv": (swimmer, "xpos"),
+    "gymnasium.envs.mujoco.hopper_v5:HopperEnv": (hopper, "xpos"),
+    "gymnasium.envs.mujoco.walker2d_v5:Walker2dEnv": (walker, "xpos"),
 }

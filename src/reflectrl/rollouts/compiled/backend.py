@@ -1,0 +1,105 @@
+"""A kernel's episodes, on as many threads as pay."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+
+import numpy as np
+
+from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.rollouts.compiled.driver import Kernel, compile_driver
+from reflectrl.rollouts.compiled.network import Spaces, stack
+from reflectrl.rollouts.compiled.seeding import open_generator
+from reflectrl.rollouts.episodes import Episodes
+from reflectrl.rollouts.grid import Grid
+from reflectrl.tasks.task import Task
+
+SOLO_STEPS = 16_000  # waking the other threads costs about as much as this many steps
+STRETCH_STEPS = 1_000_000  # between returns to Python, which is when Ctrl-C is noticed
+SHARES_PER_THREAD = 16
+
+
+class Compiled:
+    name = "compiled"
+
+    def __init__(self, task: Task, kernel: Kernel, threads: int) -> None:
+        self._task, self._kernel, self._threads = task, kernel, threads
+        self._lanes: SimpleQueue[Lane] = SimpleQueue()
+        for _ in range(threads):
+            self._lanes.put(Lane(task, kernel))
+        self._pool = ThreadPoolExecutor(threads)
+
+    def evaluate(
+        self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
+    ) -> list[Episodes]:
+        if self._kernel.tabular:
+            policies = [policy if policy.form.kind == "table" else _as_table(policy) for policy in policies]
+        grid, weights = Grid(len(policies), seeds, record), stack(policies)
+
+        def run(numbers: range, budget: float = np.inf) -> int:
+            lane = self._lanes.get()
+            try:
+                return lane.run(grid, weights, numbers, budget)
+            finally:
+                self._lanes.put(lane)
+
+        done = run(range(grid.size), SOLO_STEPS if self._threads > 1 else np.inf)
+        if rest := range(done, grid.size):
+            # `done` episodes took SOLO_STEPS, which tells how long the others will be.
+            share = min(max(done, len(rest) // (SHARES_PER_THREAD * self._threads)), done * STRETCH_STEPS // SOLO_STEPS)
+            list(self._pool.map(run, (rest[start : start + share] for start in range(0, len(rest), share))))
+        return grid.episodes()
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+class Lane:
+    """What one thread needs to itself."""
+
+    def __init__(self, task: Task, kernel: Kernel) -> None:
+        self._drive = compile_driver(kernel.reset, kernel.step, Spaces.of(task), kernel.tabular)
+        self._constants, self._max_steps = kernel.constants, int(min(task.max_steps, kernel.horizon))
+        self._size = task.observation.size
+        self._rng, self._memory = open_generator()
+        self._state, self._observation = _unshared(kernel.state_size), _unshared(self._size)
+        self._action = _unshared(task.action.size)
+        self._tape = np.empty((SOLO_STEPS, self._size + task.action.size + 1))
+
+    def run(self, grid: Grid, weights: tuple[np.ndarray, np.ndarray], numbers: range, budget: float) -> int:
+        """Run these episodes, or as many as begin within `budget` steps. Returns the number of the next."""
+        first, units = numbers.start, _unshared(weights[0].shape[1])
+        while first < numbers.stop:
+            # Half the tape is kept for the episode that crosses the budget.
+            steps = min(budget, len(self._tape) // 2 if grid.record else STRETCH_STEPS)
+            reached = self._drive(
+                first, numbers.stop, int(steps), grid.record, self._max_steps, self._constants, *weights,
+                grid.seeds, grid.returns, grid.lengths,
+                self._rng, self._memory, self._state, self._observation, units, self._action, self._tape,
+            )  # fmt: skip
+            if reached == first:
+                self._tape = np.empty((4 * len(self._tape), self._tape.shape[1]))
+                continue
+            if grid.record:
+                self._read_tape(grid, first, reached)
+            first = reached
+            if budget < np.inf:
+                break
+        return first
+
+    def _read_tape(self, grid: Grid, first: int, stop: int) -> None:
+        row = 0
+        for number, length in enumerate(grid.lengths[first:stop].tolist(), first):
+            grid.keep(number, self._tape[row : row + length + 1], self._size, bool(self._tape[row + length, -1]))
+            row += length + 1
+
+
+def _as_table(policy: Policy) -> Policy:
+    observation, action = policy.form.observation, policy.form.action
+    actions = [policy.respond(observation.values_at(state))[0] for state in range(observation.combinations)]
+    return Policy(PolicyForm("table", observation, action), actions)
+
+
+def _unshared(size: int) -> np.ndarray:
+    """Padded, so that two threads never write to one cache line."""
+    return np.zeros(size + 32)[16:-16]

@@ -1,0 +1,36 @@
+"""Kernels that users write for their own environments."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from reflectrl.errors import InputError
+
+
+class UserKernel(NamedTuple):
+    reset: Callable[..., None]
+    step: Callable[..., tuple[float, bool]]
+    state_size: int
+    constants: Callable[[Any], Any] | None
+
+
+USER_KERNELS: dict[type, UserKernel] = {}
+
+
+def register_kernel(
+    environment_class: type,
+    *,
+    reset: Callable[..., None],
+    step: Callable[..., tuple[float, bool]],
+    state_size: int,
+    constants: Callable[[Any], Any] | None = None,
+) -> None:
+    """Run the episodes of `environment_class` as machine code. See examples/custom_kernel.py.
+
+    Numba compiles `reset(state, constants, rng)` and `step(state, action, constants, rng) -> (reward, terminated)`.
+    Both change `state`, a vector of `state_size` floats, zero at a reset, that begins with the observation.
+    `action` is a vector too, and `rng` is seeded like the environment's `np_random`. `constants(environment)` returns
+    the numbers that differ between instances. The kernel is used only if it reproduces a few real episodes.
+    """
+    if not isinstance(environment_class, type):
+        raise InputError("register_kernel takes the environment's class, not an instance or an id.")
+    USER_KERNELS[environment_class] = UserKernel(reset, step, state_size, constants)
