@@ -1,0 +1,100 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from prompt_exploration import toy
+
+import reflectrl
+
+
+class OldStyle(toy.Lock):
+    def reset(self):
+        return self.observe()
+
+
+class FourValues(toy.Lock):
+    def step(self, action):
+        return super().step(action)[:4]
+
+
+class Blind(toy.Lock):
+    render_mode = None
+
+
+class BadCamera(toy.Lock):
+    def render(self):
+        return np.zeros((3, 8, 8))
+
+
+class Logits(toy.Picker):
+    def forward(self, observations, prompts):
+        return torch.zeros(len(prompts), 3)
+
+
+@pytest.mark.parametrize(
+    ("task", "options", "message"),
+    [
+        ("dmeo", {}, "Unknown task 'dmeo'"),
+        (lambda: {}, {}, "returned a dict"),
+        (lambda: 1 / 0, {}, "ZeroDivisionError"),
+        (lambda: toy.make(prompt=" "), {}, "prompt must be text"),
+        (lambda: toy.make(env="Lock-v0"), {}, "gymnasium.make"),
+        (toy.make(env=OldStyle), {}, r"reset\(seed=...\)"),
+        (toy.make(env=FourValues), {}, "returns 4 values"),
+        (toy.make(env=lambda only=toy.Lock(): only), {}, "--envs 1"),  # noqa: B008
+        (toy.make(env=BadCamera), {}, "Return uint8"),
+        (toy.make(env=Blind), {"evidence": "frames"}, "gives no frames"),
+        (toy.make(), {"evidence": "frames"}, "cannot see"),
+        (toy.make(caption=lambda env: env.missing), {}, "AttributeError"),
+        (toy.make(policy=lambda observation, prompt: 1), {}, "--method discovery-only"),
+        (toy.make(policy=Logits()), {}, "must return a distribution"),
+        (toy.make(policy=toy.Picker().requires_grad_(False)), {}, "no gradient"),
+        (toy.make(), {"episodes": 20}, "Raise --episodes"),
+        (toy.make(), {"model": "none"}, "needs a model"),
+        (toy.make(), {"model": "olama:x"}, "Did you mean 'ollama'"),
+        (toy.make(), {"pool": "missing.json"}, "Cannot read"),
+        (toy.make(), {"pool": "pool.json", "method": "ppo"}, "takes no saved pool"),
+    ],
+)
+def test_bad_input_is_named_before_anything_is_spent(tmp_path, task, options, message):
+    model = toy.Supervisor()
+    with pytest.raises(reflectrl.InputError, match=message):
+        toy.explore(tmp_path / "run", task, **{"model": model} | options)
+    assert not model.asked and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"weights": "0123"}, "other weights"),
+        ({"original_prompt": "shut it"}, "was found for 'shut it'"),
+        ({"episodes": 100}, "count too"),
+        ({"candidates": ["crack it"]}, "candidates.0"),
+        ({"format": 99}, "newer release"),
+    ],
+)
+def test_a_pool_that_does_not_fit_is_refused(tmp_path, change, message):
+    path = toy.explore(tmp_path / "found", method="discovery-only").folder / "pool.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change, indent=1), "utf-8-sig", newline="\r\n")
+    with pytest.raises(reflectrl.InputError, match=message):
+        toy.explore(tmp_path / "run", pool=path)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda seen, reward: (seen, np.nan), "reward is nan at step 2"),
+        (lambda seen, reward: (seen | {"digit": np.array([np.nan])}, reward), r"observation\['digit'\] holds NaN"),
+        (lambda seen, reward: seen["missing"], "KeyError"),
+    ],
+)
+def test_a_fault_in_mid_run_is_named_and_the_run_resumes(tmp_path, fault, message):
+    class Faulty(toy.Lock):
+        def step(self, action):
+            seen, reward, *rest = super().step(action)
+            return *(fault(seen, reward) if self.turns == 3 else (seen, reward)), *rest
+
+    with pytest.raises(reflectrl.RunError, match=message):
+        toy.explore(tmp_path, toy.make(env=Faulty))
+    assert reflectrl.resume(tmp_path, task=toy.make, model=toy.Supervisor()).episodes == 100
