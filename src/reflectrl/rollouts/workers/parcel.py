@@ -64,7 +64,7 @@ def unpack(parcel: Parcel) -> tuple[Task, Any]:
             return task, task.make()
         except Exception as error:
             reasons.append(describe_exception(error))
-    raise Undeliverable(reasons[0])
+    raise Undeliverable("; then ".join(dict.fromkeys(reasons)))
 
 
 def _file_contents(task: Task) -> bytes | None:

@@ -1,0 +1,147 @@
+"""Batches of episodes on a Ray cluster. Each is a pure function of its arguments, so a lost one is simply run again."""
+
+import hashlib
+import itertools
+import logging
+import math
+import pickle
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+
+import reflectrl
+from reflectrl.errors import InputError, ReflectRLError, RunError, require_extra
+from reflectrl.policies.policy import Policy
+from reflectrl.rollouts.backends import open_backend
+from reflectrl.rollouts.episodes import Backend, Episodes
+from reflectrl.rollouts.grid import join
+from reflectrl.rollouts.stepping import InProcess
+from reflectrl.rollouts.workers.parcel import Parcel, Undeliverable, pack, unpack
+from reflectrl.tasks.task import Task
+
+BATCHES_PER_SLOT = 2
+RETRIES = 10  # of a batch whose node or process was lost
+CONNECT_SECONDS = 10
+
+_open_here: dict[str, Backend] = {}  # in a Ray worker: the back end of the task that it last served
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Any]:
+    """The `ray` module, connected to `address` unless this process is connected already."""
+    require_extra("ray", "ray")
+    import ray
+
+    if ray.is_initialized():
+        yield ray
+        return
+    if address != "auto":
+        _check_reachable(address)
+    try:
+        with redirect_stdout(sys.stderr):
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:  # Ray has no one class for these
+        raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would keep trying for many minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError(address)
+        socket.create_connection((parts.hostname, parts.port), CONNECT_SECONDS).close()
+    except ValueError:
+        raise InputError(f"--ray takes HOST:PORT, ray://HOST:PORT or auto, not '{address}'.") from None
+    except OSError as error:
+        raise InputError(
+            f"No Ray cluster answers at {address} ({error}). Start one with `ray start --head`, or check the address."
+        ) from None
+
+
+class Cluster:
+    """`slots` batches are under way at a time; by default one for each of the cluster's CPUs."""
+
+    name = "ray"
+
+    def __init__(self, task: Task, address: str, slots: int | None, timeout: float) -> None:
+        try:
+            parcel = pack(task)
+        except Undeliverable as error:
+            raise InputError(f"{task.name} cannot be sent to a cluster: {error}. Use a file.py:factory.") from None
+        with ExitStack() as stack:
+            self._ray = ray = stack.enter_context(connected(address))
+            self._slots, self._remote = slots, ray.remote(num_cpus=1, max_retries=RETRIES)(_serve)
+            key = hashlib.sha256(b"".join(parcel) + str(timeout).encode()).hexdigest()
+            self._order = (reflectrl.__version__, key, ray.put(parcel), timeout)
+            if not ray.cluster_resources().get("CPU"):
+                logging.getLogger(__name__).warning(f"The cluster at {address} has no CPU yet. Waiting for a node.")
+            self._run([([], np.empty(0, np.int64), False)], 1)  # shows early whether a node can make the task
+            self._connection = stack.pop_all()
+
+    def evaluate(
+        self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
+    ) -> list[Episodes]:
+        if not policies:
+            return []
+        slots = self._slots or max(1, int(self._ray.cluster_resources().get("CPU", 0)))
+        groups = np.array_split(np.arange(len(policies)), min(len(policies), BATCHES_PER_SLOT * slots))
+        cuts = min(len(seeds), math.ceil(BATCHES_PER_SLOT * slots / len(groups)))
+        blocks = list(itertools.product(groups, np.array_split(np.asarray(seeds), max(cuts, 1))))
+        batches = [([policies[owner] for owner in owners], stretch, record) for owners, stretch in blocks]
+        parts: list[list[Episodes]] = [[] for _ in policies]
+        for (owners, _), results in zip(blocks, self._run(batches, slots), strict=True):
+            for owner, episodes in zip(owners, results, strict=True):
+                parts[owner].append(episodes)
+        return [join(each) for each in parts]
+
+    def _run(self, batches: list[tuple[list[Policy], np.ndarray, bool]], slots: int) -> list[list[Episodes]]:
+        ray, sent, under_way = self._ray, [], list[Any]()
+        try:
+            with redirect_stdout(sys.stderr):  # Ray prints its notices of lost nodes
+                for batch in batches:
+                    if len(under_way) == slots:
+                        _, under_way = ray.wait(under_way)
+                    sent.append(self._remote.remote(*self._order, *batch))
+                    under_way.append(sent[-1])
+                answers = [pickle.loads(answer) for answer in ray.get(sent)]
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise RunError(
+                f"The Ray cluster failed: {cause}. Check that its nodes are up and have reflectrl."
+            ) from None
+        for answer in answers:
+            if isinstance(answer, ReflectRLError):
+                raise answer
+        return answers
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def _serve(version: str, key: str, parcel: Parcel, timeout: float, *batch: Any) -> bytes:
+    """Runs on a node. Answers with bytes, because arrays would be read-only views that die with the connection."""
+    node = socket.gethostname()
+    try:
+        if version != reflectrl.__version__:
+            raise InputError(f"The node {node} has reflectrl {reflectrl.__version__}. Install {version} there.")
+        if key not in _open_here:
+            while _open_here:
+                _open_here.popitem()[1].close()
+            task, environment = unpack(parcel)
+            InProcess(task, environment).close()
+            _open_here[key] = open_backend(task, workers=1, episode_timeout=timeout)
+        return pickle.dumps(_open_here[key].evaluate(*batch))
+    except Undeliverable as error:
+        return pickle.dumps(InputError(f"The node {node} cannot make the task: {error}. Install what it needs there."))
+    except ReflectRLError as error:
+        return pickle.dumps(error)
