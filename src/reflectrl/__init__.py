@@ -10,9 +10,19 @@ if TYPE_CHECKING:
     from reflectrl.api import train as train
     from reflectrl.errors import InputError as InputError
     from reflectrl.errors import RunError as RunError
+    from reflectrl.interactive import AskTell as AskTell
     from reflectrl.jobs import Result as Result
     from reflectrl.jobs import resume as resume
+    from reflectrl.policies.export import export as export
+    from reflectrl.policies.storage import load_policy as load_policy
+    from reflectrl.policy_search.evaluation import evaluate as evaluate
+    from reflectrl.prompt_exploration.task import PromptTask as PromptTask
+    from reflectrl.reward_design.recording import record as record
+    from reflectrl.rollouts.check import check as check
     from reflectrl.runs.run import Event as Event
+    from reflectrl.studies.report import report as report
+    from reflectrl.studies.study import study as study
+    from reflectrl.tasks.loading import list_tasks as list_tasks
 
 __version__ = "0.1.0"
 
@@ -24,6 +34,16 @@ _HOMES = {
     "train": "api",
     "resume": "jobs",
     "Result": "jobs",
+    "AskTell": "interactive",
+    "evaluate": "policy_search.evaluation",
+    "export": "policies.export",
+    "load_policy": "policies.storage",
+    "check": "rollouts.check",
+    "list_tasks": "tasks.loading",
+    "study": "studies.study",
+    "report": "studies.report",
+    "record": "reward_design.recording",
+    "PromptTask": "prompt_exploration.task",
     "Event": "runs.run",
     "InputError": "errors",
     "RunError": "errors",

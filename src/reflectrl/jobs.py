@@ -1,6 +1,7 @@
-"""Starting and resuming the four jobs. A job's package is imported only when it runs."""
+"""Starting and resuming jobs. A job's package is imported only when it runs."""
 
 import importlib
+import os
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,9 +41,15 @@ class Job:
 
 JOBS = {
     "search": Job("policy_search", "SearchSettings", ("policy.json",)),
-    "reward": Job("reward_design", "RewardSettings", ("reward.py",)),
-    "explore": Job("prompt_exploration", "ExploreSettings", ("pool.json",)),
+    "reward": Job("reward_design", "RewardSettings", ("reward.py", "relabelled.npz", "policy.json", "checkpoints")),
+    "explore": Job(
+        "prompt_exploration", "ExploreSettings", ("pool.json", "policy.safetensors", "frames", "checkpoints")
+    ),
     "train": Job("finetuning", "TrainSettings", ("checkpoint",)),
+    # Only studies start these.
+    "baseline": Job("studies.baselines", "BaselineSettings", ()),
+    "function": Job("studies.functions", "FunctionSettings", ()),
+    "salience": Job("studies.salience", "SalienceSettings", ()),
 }
 
 
@@ -69,13 +76,14 @@ class Result:
 
 def start(job: str, values: dict[str, Any], out: str | Path | None, callback: Callback | None) -> Result:
     settings = JOBS[job].parse(values)
+    _assist_if_not_first(job, settings)
     folder = fresh_folder(job) if out is None else Path(out).expanduser()
     with locked(folder):
         write_record(folder, job, settings.model_dump(mode="json"), JOBS[job].outputs)
         try:
             return _execute(JOBS[job], settings, folder, callback)
         except InputError:
-            if next(StoredRun(folder).entries(), None) is None:
+            if all(entry["kind"] == "model" for entry in StoredRun(folder).entries()):
                 discard_unused(folder)
             raise
 
@@ -86,6 +94,8 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
     Pass again whatever was a Python object (`task=env`, `model=function`). Settings that only say where the
     work is done, such as `base_url` and `workers`, may be changed.
     """
+    if Path(folder, "study.json").exists():
+        raise InputError(f"{folder} is a study. Go on by running `reflectrl study FILE --out {folder}` again.")
     stored = StoredRun(folder)
     if stored.summary is not None:
         return Result(stored.folder, stored.summary)
@@ -95,12 +105,21 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
         raise InputError(
             f"This run was given Python objects. Resume it in Python: reflectrl.resume('{folder}', {arguments})."
         )
-    if fixed := sorted(changes.keys() - objects - (MOVABLE_SETTINGS & stored.settings.keys())):
-        raise InputError(f"'{fixed[0]}' cannot be set when this run is resumed. Leave it out, or start a new run.")
     job = JOBS[stored.job]
     settings = job.parse(stored.settings | changes)
+    recorded = settings.model_dump(mode="json")
+    for key in changes.keys() - objects - MOVABLE_SETTINGS:
+        if recorded[key] != stored.settings.get(key):
+            raise InputError(f"'{key}' cannot change when a run is resumed. Leave it out, or start a new run.")
+    _assist_if_not_first(stored.job, settings)
     with locked(stored.folder):
         return _execute(job, settings, stored.folder, callback)
+
+
+def _assist_if_not_first(job: str, settings: Settings) -> None:
+    """Under `accelerate launch` the first process owns the folder. The others serve it, then exit."""
+    if job == "train" and os.environ.get("RANK", "0") != "0":
+        JOBS[job].load("job", "assist")(settings)
 
 
 def _execute(job: Job, settings: Settings, folder: Path, callback: Callback | None) -> Result:

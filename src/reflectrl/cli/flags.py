@@ -4,6 +4,7 @@ import inspect
 import json
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -15,6 +16,9 @@ from reflectrl.errors import InputError
 from reflectrl.jobs import Result
 from reflectrl.runs.settings import Settings
 
+FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The run folder.")]
+WorkersFlag = Annotated[int | None, typer.Option(help="Processes for rollouts.")]
+RayFlag = Annotated[str | None, typer.Option(help="Run rollouts on the Ray cluster at this address.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only the summary, as JSON.")]
 OutFlag = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one under ./runs.")]
 
@@ -72,10 +76,11 @@ def _decode(name: str, value: Any, settings: type[Settings]) -> Any:
     kind = get_origin(_bare(settings.model_fields[name].annotation))
     if kind is Literal:
         return value.lower()
-    if kind is not dict:
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError):
-        flag = name.replace("_", "-")
-        raise InputError(f"--{flag} takes a JSON object, such as '{{\"size\": 5}}'.") from None
+    return decode_json(name, value) if kind is dict else value
+
+
+def decode_json(name: str, text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise InputError(f"--{name.replace('_', '-')} takes a JSON object, such as '{{\"size\": 5}}'.")

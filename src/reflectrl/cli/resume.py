@@ -1,20 +1,19 @@
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from reflectrl.cli.display import run_and_print
-from reflectrl.cli.flags import JsonFlag
+from reflectrl.cli.flags import FolderArgument, JsonFlag, RayFlag, WorkersFlag
 from reflectrl.jobs import resume
 
 
 def command(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The run folder.")],
+    folder: FolderArgument,
     base_url: Annotated[str | None, typer.Option(help="The model server's new address.")] = None,
     api_key_env: Annotated[str | None, typer.Option(help="Environment variable that holds the key.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds to wait for one reply.")] = None,
-    workers: Annotated[int | None, typer.Option(help="Processes for rollouts.")] = None,
-    ray: Annotated[str | None, typer.Option(help="The Ray cluster's new address.")] = None,
+    workers: WorkersFlag = None,
+    ray: RayFlag = None,
     device: Annotated[str | None, typer.Option(help="The torch device.")] = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -22,7 +22,7 @@ class SearchSettings(ModelSettings):
         None,
         ge=1,
         le=10**8,
-        description=f"Budget of episodes. Default: {DEFAULT_EPISODES}, or what --iterations takes.",
+        description=f"Budget of episodes. Default: {DEFAULT_EPISODES}, or what the papers' iterations take.",
     )
     iterations: int | None = Field(None, ge=1, description="Stop after this many iterations.")
     seed: int = Field(0, ge=0, description="One seed gives one result.")
@@ -50,6 +50,17 @@ class SearchSettings(ModelSettings):
     workers: int | None = Field(None, ge=1, le=4096, description="Processes for rollouts. Default: as many as pay.")
     ray: str | None = Field(None, description="Run rollouts on the Ray cluster at this address.")
     episode_timeout: float = Field(600, gt=0, description="Seconds after which a hung episode fails its policy.")
+
+    def for_critic(self) -> Self | None:
+        """The settings of the critic's own model, if it has one. It shares a server only with its own provider."""
+        if self.critic_model is None and self.critic_base_url is None:
+            return None
+        model = self.critic_model or self.model
+        same_provider = str(model).partition(":")[0] == str(self.model).partition(":")[0]
+        shared = same_provider and self.critic_base_url is None
+        base_url = self.base_url if shared else self.critic_base_url
+        api_key_env = self.critic_api_key_env or (self.api_key_env if shared else None)
+        return self.model_copy(update={"model": model, "base_url": base_url, "api_key_env": api_key_env})
 
     @classmethod
     def _calls_model(cls, values: dict[str, Any]) -> bool:

@@ -18,7 +18,7 @@ from reflectrl.runs.stored import FORMAT_VERSION, JOURNAL, RECORD, SUMMARY
 LOCK = ".lock"
 RECORDED_LIBRARIES = (
     "reflectrl", "gymnasium", "numpy", "scipy", "numba", "cmaes", "mujoco", "openai", "torch", "transformers",
-    "llguidance", "peft",
+    "llguidance", "peft", "minigrid", "stable-baselines3",
 )  # fmt: skip
 
 
@@ -65,6 +65,7 @@ def write_record(folder: Path, job: str, settings: dict[str, Any], outputs: Iter
 
 def discard_unused(folder: Path) -> None:
     """Undo `write_record` after bad input, so that the corrected command can use the same folder."""
+    (folder / JOURNAL).unlink(missing_ok=True)
     (folder / RECORD).unlink(missing_ok=True)
     with suppress(OSError):
         (folder / LOCK).unlink(missing_ok=True)

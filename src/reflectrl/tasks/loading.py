@@ -25,6 +25,11 @@ def catalogue() -> dict[str, TaskFile]:
     return {entry["name"]: TaskFile.parse(**entry) for entry in entries}
 
 
+def list_tasks() -> list[dict[str, str]]:
+    """The catalogue's names, with their Gymnasium ids and descriptions."""
+    return [task.model_dump(include={"name", "env", "description"}) for task in catalogue().values()]
+
+
 def load_task(reference: Any, **overrides: Any) -> Task:
     """Resolve a catalogue name, Gymnasium id, `file.py:factory`, TOML file, environment or factory.
 

@@ -1,0 +1,54 @@
+"""Choosing the policy to return: the leaders meet fresh seeds, since their own means are lucky maxima."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from reflectrl.policy_search.judge import Candidate, Judge
+
+MAX_LEADERS = 8
+MIN_EPISODES_EACH = 4
+RETEST_STREAM = 1
+
+
+def standard_error(samples: np.ndarray) -> float:
+    return float(samples.std(ddof=1) / math.sqrt(len(samples))) if len(samples) > 1 else math.inf
+
+
+def lead(candidate: Candidate, rival: Candidate, seeds: Sequence[int]) -> tuple[float, float]:
+    """How far `candidate` is ahead on common seeds, and the standard error of that."""
+    differences = np.array([candidate.scores[seed] - rival.scores[seed] for seed in seeds])
+    return float(differences.mean()), standard_error(differences)
+
+
+def keep_leaders(leaders: list[Candidate], candidate: Candidate) -> list[Candidate]:
+    """The best few by mean, newcomer included. A single episode is too little to beat a mean of several."""
+    ranked = sorted([*leaders, candidate], key=lambda each: (len(each.scores) > 1, each.rank()), reverse=True)
+    return [each for each in ranked if not each.failure][:MAX_LEADERS]
+
+
+def retest(judge: Judge, leaders: Sequence[Candidate], trusted: Candidate | None = None) -> Candidate | None:
+    """Successive halving with the episodes kept back. `leaders` come best first, which settles ties.
+
+    `trusted` has more behind it than these episodes can show, and loses only to a clearly better rival.
+    """
+    judge.limit = min(judge.plan.episodes, judge.episodes + judge.plan.retest)
+    field = list({each.policy.params.tobytes(): each for each in reversed(leaders) if not each.failure}.values())
+    field.sort(key=leaders.index)
+    standby = list(field)
+    while len(field) > 1 and judge.remaining < MIN_EPISODES_EACH * len(field) * math.ceil(math.log2(len(field))):
+        field.pop()
+    seeds: list[int] = []
+    while len(field) > 1:
+        fresh = judge.fresh_seeds(judge.remaining // math.ceil(math.log2(len(field))) // len(field), RETEST_STREAM)
+        judge.evaluate(field, fresh)
+        seeds += fresh
+        ranked = sorted((each for each in field if not each.failure), key=lambda each: -each.rank(seeds))
+        if trusted in ranked:
+            assert trusted is not None
+            margin, error = lead(ranked[0], trusted, seeds)
+            if margin <= 2.5 * error:
+                ranked.sort(key=lambda each: each is not trusted)
+        field = ranked[: math.ceil(len(field) / 2)]
+    return next((each for each in [*field, *standby] if not each.failure), None)
