@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from reflectrl.models.chat import BadReply
 from reflectrl.prompt_exploration import formulas
 from reflectrl.prompt_exploration.discovery import new_prompts
-from reflectrl.prompt_exploration.episodes import episode_seed
 from reflectrl.prompt_exploration.evidence import evenly_spaced
+from reflectrl.prompt_exploration.seeds import episode_seed
 from reflectrl.prompt_exploration.supervisor import read_proposals
 
 

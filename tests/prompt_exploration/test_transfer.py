@@ -109,3 +109,16 @@ def test_resuming_with_other_weights_is_refused(tmp_path):
 def test_the_time_budget_stops_training(tmp_path):
     result = toy.explore(tmp_path, method="ppo", max_seconds=1e-9)
     assert (result.stop_reason, result.episodes) == ("max_seconds", 0)
+
+
+def test_a_run_resumes_after_its_pool_has_gone_and_with_freshly_made_weights(tmp_path):
+    def make():
+        task = toy.make()
+        torch.nn.init.normal_(task.policy.value)
+        return task
+
+    pool = toy.explore(tmp_path / "found", make, method="discovery-only").folder / "pool.json"
+    with pytest.raises(KeyboardInterrupt):
+        toy.explore(tmp_path / "run", make, pool=pool, callback=interrupt_at("transfer", 1))
+    pool.unlink()
+    assert reflectrl.resume(tmp_path / "run", task=make).pool_size == 2

@@ -2,17 +2,14 @@
 
 import copy
 import math
-import random
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from reflectrl.errors import InputError, ReflectRLError, RunError
+from reflectrl.prompt_exploration.seeds import seeded
 from reflectrl.prompt_exploration.task import PromptTask
 from reflectrl.runs.run import derive_seed
 from reflectrl.runs.user_code import describe_exception
@@ -54,29 +51,6 @@ class Episode:
 
 # Called with the episode, its environment, the observation, and whether it is the last one.
 Watcher = Callable[[Episode, Any, Any, bool], None]
-
-
-def episode_seed(*parts: object, heldout: bool = False) -> int:
-    """Held-out seeds are odd and all others even, so that no search ever meets one."""
-    return derive_seed(*parts) // 2 * 2 + heldout
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators, which a user's policy draws from, and put them back afterwards."""
-    torch = sys.modules.get("torch")
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch:
-        torch.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        if torch:
-            torch.set_rng_state(torch_state)
 
 
 @contextmanager

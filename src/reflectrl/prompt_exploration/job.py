@@ -1,8 +1,9 @@
-"""`reflectrl explore`: score the policy, discover prompts, train on them, and score it again."""
+"""`reflectrl explore`: discover prompts, score the policy, train on the prompts, and score it again."""
 
 import sys
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import count
 from logging import getLogger
 from typing import Any
 
@@ -15,9 +16,10 @@ from reflectrl.models.budget import Budget
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
 from reflectrl.prompt_exploration.discovery import Outcome, discover
-from reflectrl.prompt_exploration.episodes import Actor, Arena, Episode, PlainActor, episode_seed, user_code
+from reflectrl.prompt_exploration.episodes import Actor, Arena, Episode, PlainActor, user_code
 from reflectrl.prompt_exploration.evidence import Recorder, renders_frames, take_frame
 from reflectrl.prompt_exploration.pool import POOL, Candidate, Pool, load_pool
+from reflectrl.prompt_exploration.seeds import episode_seed
 from reflectrl.prompt_exploration.settings import ExploreSettings
 from reflectrl.prompt_exploration.supervisor import ModelSupervisor
 from reflectrl.prompt_exploration.task import PromptTask, load_task
@@ -92,7 +94,6 @@ class _Exploration:
         pool = self._starting_pool()
         self._announce(pool)
         run.recall("explore_task", [original, self.weights], lambda: {"prompt": original})
-        before = after = self._heldout(original)
         if settings.discovers:
             pool = self._discover(pool, prompts)
         admitted = [candidate.prompt for candidate in pool.admitted(settings.threshold)]
@@ -101,6 +102,8 @@ class _Exploration:
             write_json(run.folder / POOL, pool.model_dump())
             run.recall("pool", pool.model_dump(), lambda: pool.model_dump() | {"trained_on": chosen})
 
+        # Discovery left the weights alone, and going first it shows a faulty model after only a few episodes.
+        before = after = self._heldout(original)
         state = {"episodes": pool.episodes, "steps": pool.steps, "heldout": before}
         best_prompt_score = None
         if settings.trains:
@@ -116,7 +119,7 @@ class _Exploration:
         return {
             "task": name_of(settings.task),
             "method": settings.method,
-            "model": pool.model,
+            "model": pool.model or "none",
             "seed": settings.seed,
             "prompt": original,
             "episodes": state["episodes"],
@@ -137,7 +140,8 @@ class _Exploration:
         """The saved pool, or an empty one. This ends the checks of input."""
         settings = self.settings
         if settings.pool:
-            pool = load_pool(settings.pool, self.task.prompt, self.weights)
+            own_copy = self.run.folder / POOL  # so that a run resumes after the saved pool has moved
+            pool = load_pool(own_copy if own_copy.exists() else settings.pool, self.task.prompt, self.weights)
             if settings.trains and pool.episodes >= settings.episodes:
                 raise InputError(
                     f"The pool's {pool.episodes:,} discovery episodes count too. Raise --episodes above that."
@@ -167,7 +171,13 @@ class _Exploration:
             episode_seed(self.settings.seed, "heldout", n, heldout=True) for n in range(self.settings.heldout_episodes)
         ]
         episodes = [Episode(seed, prompt) for seed in seeds]
-        self.arena.play(self.actor, episodes)
+        ended = count(1)
+
+        def show_progress(episode: Episode, env: Any, observation: Any, last: bool) -> None:
+            if last:
+                self.run.progress("held-out score", next(ended), len(episodes))
+
+        self.arena.play(self.actor, episodes, watch=show_progress)
         return sum(episode.success for episode in episodes) / len(episodes)
 
     def _heldout(self, prompt: str) -> float:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from reflectrl.prompt_exploration.evidence import FRAMES
-from reflectrl.runs.blocks import Block, Chart, Code, Figures, Fold, Paragraph, Picture, Section, Series, Table
+from reflectrl.runs.blocks import Block, Chart, Code, Columns, Figures, Fold, Paragraph, Picture, Section, Series, Table
 from reflectrl.runs.stored import StoredRun
 
 MAX_ILLUSTRATED_PROMPTS = 100
@@ -20,11 +20,10 @@ def sections(run: StoredRun) -> list[Section]:
     }
     for entry in run.entries(*data):
         data[entry["kind"]].append(entry["data"])
-    if not data["heldout"]:
-        return [Section("Result", [Paragraph("The run has not scored the policy yet.")])]
     pool = data["pool"][0] if data["pool"] else None
-    before = data["heldout"][0]["success"]
-    found = [_result(run, data["explore_task"][0]["prompt"], before, pool, data["transfer"])]
+    found = [Section("Result", [Paragraph("The run has not scored the policy yet.")])]
+    if data["heldout"]:
+        found = [_result(run, data["explore_task"][0]["prompt"], data["heldout"][0]["success"], pool, data["transfer"])]
     if data["prompt_trial"] or pool:
         found.append(_discovery(run, data["prompt_trial"], pool))
     if data["transfer"]:
@@ -49,7 +48,7 @@ def _result(
     blocks: list[Block] = [Figures(figures), Paragraph(text + "whose seeds neither stage saw.")]
     if pool and not _admitted(run, pool):
         consequence = "Training used all proposals instead." if pool["trained_on"] else "Training is plain PPO."
-        blocks.append(Paragraph(f"The pool is empty: no proposed prompt was admitted. {consequence * bool(stretches)}"))
+        blocks.append(Paragraph(f"The pool is empty: no prompt was admitted. {consequence if stretches else ''}"))
     if run.settings["task"] == "demo":
         blocks.append(Paragraph(DEMO_NOTE))
     if stretches:
@@ -81,12 +80,19 @@ def _discovery(run: StoredRun, trials: list[dict[str, Any]], pool: dict[str, Any
     model = (pool or {}).get("model") or "the model"
     caption = f"Proposals and summaries are by {model}, and a summary may be wrong. Success is the environment's."
     blocks: list[Block] = [Table(["Prompt", "Successes", "Admitted", "Summary"], rows, caption)]
+    if trials and admitted:
+        best = max(admitted, key=lambda each: each["successes"])
+        pair = [*_frames(run, tried[0], "Original"), *_frames(run, best, "Best")]
+        blocks = [Columns(pair), *blocks] if pair else blocks
     for each in tried[: min(len(trials), MAX_ILLUSTRATED_PROMPTS)]:
-        sheets = [run.folder / FRAMES / Path(name).name for name in each["images"][:1]]
-        pictures = [Picture(sheet.read_bytes(), "Its first episode") for sheet in sheets if sheet.is_file()]
-        details: list[Block] = [*pictures, Code("\n".join(each["traces"]), "Its episodes in words")]
+        details = [*_frames(run, each, "First episode"), Code("\n".join(each["traces"]), "Its episodes in words")]
         blocks.append(Fold(f'Round {each["round"]}: "{each["prompt"]}", {_score(each)}', details))
     return Section("Prompts tried", blocks)
+
+
+def _frames(run: StoredRun, tried: dict[str, Any], label: str) -> list[Block]:
+    sheets = [run.folder / FRAMES / Path(name).name for name in tried["images"][:1]]
+    return [Picture(sheet.read_bytes(), f'{label}: "{tried["prompt"]}"') for sheet in sheets if sheet.is_file()]
 
 
 def _score(tried: dict[str, Any]) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from reflectrl.errors import InputError, require_extra
+from reflectrl.prompt_exploration.seeds import seeded
 from reflectrl.runs.user_code import describe_exception, is_factory_reference, load_factory
 
 MAX_PROMPT_CHARACTERS = 2000
@@ -72,7 +73,8 @@ def load_task(reference: Any, trains: bool) -> PromptTask:
 
 def _call_factory(factory: Callable[[], Any]) -> PromptTask:
     try:
-        task = factory()
+        with seeded(0):  # a freshly made layer must be the same when the run resumes, or a pool is used
+            task = factory()
     except InputError:
         raise
     except Exception as error:

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_model
 
 from reflectrl.errors import RunError
-from reflectrl.prompt_exploration.episodes import Arena, Episode, episode_seed, user_code
+from reflectrl.prompt_exploration.episodes import Arena, Episode, user_code
 from reflectrl.prompt_exploration.formulas import (
     adaptive_alpha,
     clipped_loss,
@@ -18,6 +18,7 @@ from reflectrl.prompt_exploration.formulas import (
     mixed_log_prob,
     update_average,
 )
+from reflectrl.prompt_exploration.seeds import episode_seed
 from reflectrl.prompt_exploration.settings import ExploreSettings
 from reflectrl.prompt_exploration.torch_policy import TorchActor, stack
 from reflectrl.runs.checkpoints import load_state, save_state

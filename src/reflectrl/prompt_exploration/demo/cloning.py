@@ -12,7 +12,7 @@ from minigrid.utils.baby_ai_bot import BabyAIBot
 
 from reflectrl.prompt_exploration.demo.level import LOADS, DeliveryRoom
 from reflectrl.prompt_exploration.demo.policy import DemoPolicy, embed
-from reflectrl.prompt_exploration.episodes import seeded
+from reflectrl.prompt_exploration.seeds import seeded
 
 VERBS = ("put", "place", "move", "carry", "bring", "take", "set", "drop", "leave", "deliver")
 NOUNS = {"ball": ("ball", "ball", "sphere"), "key": ("key",), "box": ("box", "box", "cube")}
