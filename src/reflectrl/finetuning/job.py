@@ -1,0 +1,289 @@
+"""`reflectrl train`: score the model, train it in stretches that each end in a checkpoint, and score it again."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from logging import getLogger
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from reflectrl.errors import InputError, require_extra
+from reflectrl.finetuning.figures import rates, success_interval
+from reflectrl.finetuning.settings import DEMO_MODEL, TrainSettings
+from reflectrl.finetuning.tasks.loading import load_task
+from reflectrl.models.adviser import Adviser, open_adviser
+from reflectrl.models.budget import Budget
+from reflectrl.models.providers import find_model
+from reflectrl.runs.run import Run
+
+if TYPE_CHECKING:
+    from reflectrl.finetuning.trainer import Trainer
+
+CHECKPOINT, STATES = "checkpoint", "resume-state"
+_log = getLogger(__name__)
+
+
+def execute(settings: TrainSettings, run: Run) -> dict[str, Any]:
+    if settings.reflector is not None:
+        find_model(_for_adviser(settings, ""))
+    with _open_trainer(settings, run) as trainer:
+        _check_room(trainer)
+        summary = Training(trainer, run).carry_out()
+        trainer.together(trainer.stop)
+    return summary
+
+
+def assist(settings: TrainSettings) -> NoReturn:
+    """The part of every process of `accelerate launch` but the first. It never writes to the run folder."""
+    with _open_trainer(settings, None) as trainer:
+        trainer.follow()
+    raise SystemExit(0)
+
+
+@contextmanager
+def _open_trainer(settings: TrainSettings, run: Run | None) -> Iterator["Trainer"]:
+    require_extra("train", "torch", "transformers", "llguidance", "peft", "accelerate")
+    with closing(load_task(settings)) as task:
+        task.try_out(settings.replays)
+        # Imported late, so that a fault in the task is reported at once.
+        import torch
+
+        from reflectrl.finetuning.team import Team
+        from reflectrl.finetuning.trainer import Trainer
+        from reflectrl.finetuning.weights import Weights
+
+        team, name = Team(settings.device), settings.model
+        if name == DEMO_MODEL:
+            from reflectrl.finetuning.tasks.demo_model import demo_model
+
+            name = str(demo_model(run))
+        try:
+            yield Trainer(task, Weights(name, settings, team.device), settings, team)
+        except torch.OutOfMemoryError:
+            raise InputError(
+                "The device ran out of memory. Free it and resume, or start a run with a lower --parallel or "
+                "--batch-tokens, with --gradient-checkpointing, or with --lora-rank."
+            ) from None
+
+
+def _check_room(trainer: "Trainer") -> None:
+    agent, task, settings = trainer.weights.agent, trainer.task, trainer.settings
+    state, observation = task.reset(0)
+    task.finish(state, 0.0)
+    prompt = len(agent.encode((task.rules, observation)))
+    if prompt + settings.reply_tokens > agent.context_tokens:
+        raise InputError(
+            f"The first problem takes {prompt:,} tokens and a reply up to {settings.reply_tokens:,}, but the context "
+            f"holds {agent.context_tokens:,}. Lower --reply-tokens, or allow a longer context."
+        )
+    if task.grammar:
+        agent.constraint(task.grammar)
+
+
+def _for_adviser(settings: TrainSettings, own_model: str) -> TrainSettings:
+    """The flags as the other model takes them. PDE's supervisor is by default the untrained model itself."""
+    model = f"local:{own_model}" if settings.reflector is None else settings.reflector
+    return settings.model_copy(
+        update={"model": model, "temperature": None, "reply_tokens": None, "context_tokens": None}
+    )
+
+
+class Training:
+    """The first process's part: the journal, the other model, and what the user sees."""
+
+    def __init__(self, trainer: "Trainer", run: Run) -> None:
+        self._trainer, self._run, self._settings = trainer, run, trainer.settings
+        self._budget = Budget(self._settings, run)
+        self._adviser: Adviser | None = None
+        self._steps = 0
+        self._totals: Counter[str] = Counter()
+        self._unloaded: str | None = None  # the journal's latest checkpoint, while the weights are older
+        self._warned: set[str] = set()
+
+    def carry_out(self) -> dict[str, Any]:
+        trainer, run, settings = self._trainer, self._run, self._settings
+        run.emit("plan", text=self._plan())
+        run.recall("task", trainer.task.fingerprint(), lambda: {"train_problems": trainer.task.train_size})
+        if settings.reflector is not None or settings.method == "pde":
+            own_model = trainer.weights.agent.tokenizer.name_or_path
+            self._adviser = open_adviser(_for_adviser(settings, own_model), run, budget=self._budget)
+        before = self._evaluate()
+        hints = self._discover() if settings.method == "pde" else None
+        after = before
+        while not (stop_reason := self._stop_reason()):
+            self._stretch()
+            after = self._evaluate() if settings.eval_every and self._steps % settings.eval_every == 0 else None
+        after = after or self._evaluate()
+        run.recall("saved", None, self._export)
+        shutil.rmtree(run.folder / STATES, ignore_errors=True)
+        return self._summary(before, after, hints, stop_reason)
+
+    def _stop_reason(self) -> str | None:
+        if spent := self._spent(self._steps, self._totals):
+            return spent
+        return self._budget.exhausted(calls=int(self._adviser is not None and self._settings.reflects))
+
+    def _spent(self, steps: int, totals: Counter[str]) -> str | None:
+        limit = self._settings.generated_tokens
+        if limit and totals["generated_tokens"] >= limit:
+            return "generated_tokens"
+        return "steps" if steps >= self._settings.steps else None
+
+    def _stretch(self) -> None:
+        """Train up to the next checkpoint. That is one step with another reflector, so that no paid call is redone."""
+        trainer, run, settings = self._trainer, self._run, self._settings
+        advice = self._ask_reflector(self._adviser) if self._adviser and settings.reflects else ()
+
+        def train() -> dict[str, Any]:
+            self._catch_up()
+            steps, totals = [], self._totals.copy()
+            while True:
+                steps.append(trainer.together(trainer.step, self._steps + len(steps), *advice))
+                done = steps[-1]["step"]
+                totals.update(steps[-1]["counts"])
+                self._show(steps[-1], totals)
+                pause = any(every and done % every == 0 for every in (settings.save_every, settings.eval_every))
+                if advice or pause or self._spent(done, totals):
+                    break
+            examples = [{"step": step["step"], **example} for step in steps if (example := step.pop("example"))]
+            shown = max(reversed(examples), key=lambda e: e.get("retry_reward", 0) - e["base_reward"] > 0)
+            state = f"{STATES}/step-{done}.safetensors"
+            trainer.save(run.folder / state)
+            return {"steps": steps, "example": shown, "state": state}
+
+        replayed = run.replaying
+        stretch = run.recall("stretch", self._steps, train)
+        self._steps = stretch["steps"][-1]["step"]
+        for step in stretch["steps"]:
+            self._totals.update(step["counts"])
+        if replayed:
+            self._unloaded = stretch["state"]
+            return
+        for older in set((run.folder / STATES).iterdir()) - {run.folder / stretch["state"]}:
+            older.unlink()
+        self._warn()
+
+    def _ask_reflector(self, adviser: Adviser) -> tuple[Any, ...]:
+        from reflectrl.finetuning.episodes import Episode
+        from reflectrl.finetuning.groups import deserves_reflection
+
+        trainer = self._trainer
+
+        def attempt() -> dict[str, Any]:
+            self._catch_up()
+            return {"groups": trainer.together(trainer.attempt, self._steps)}
+
+        def report(episode: Episode) -> str | None:
+            return trainer.reflector.ask(adviser, episode) if deserves_reflection(episode, self._settings) else None
+
+        played = self._run.recall("attempts", self._steps, attempt)["groups"]
+        return played, [[report(Episode(**episode)) for episode in group] for group in played]
+
+    def _discover(self) -> list[str]:
+        from reflectrl.finetuning.hints import discover_hints
+        from reflectrl.prompt_exploration.discovery import admitted
+
+        assert self._adviser is not None
+        if self._settings.model == DEMO_MODEL:
+            _log.warning("The demo's tiny model cannot read hints. To see PDE work, give a real --model.")
+        trials = discover_hints(self._trainer, self._adviser, self._run)
+        for trial in trials:
+            self._totals.update(episodes=trial.outcome.episodes, generated_tokens=trial.outcome.steps)
+        hints = [trial.prompt for trial in admitted(trials)]
+        if not hints:
+            _log.warning("No hint led to a success, so the pool is empty and this run is plain GRPO.")
+        self._trainer.together(self._trainer.use_hints, hints)
+        return hints
+
+    def _evaluate(self) -> dict[str, Any] | None:
+        trainer = self._trainer
+        if not (self._settings.heldout_problems and trainer.task.heldout_size):
+            return None
+
+        def evaluate() -> dict[str, Any]:
+            self._catch_up()
+            position = {"step": self._steps, "generated_tokens": self._totals["generated_tokens"]}
+            return position | trainer.together(trainer.evaluate)
+
+        score = self._run.recall("heldout", self._steps, evaluate)
+        self._run.progress("held-out", self._steps, self._settings.steps, success=score["solved"] / score["problems"])
+        return score
+
+    def _export(self) -> dict[str, Any]:
+        self._catch_up()
+        self._trainer.weights.export(self._run.folder / CHECKPOINT)
+        return {"folder": CHECKPOINT}
+
+    def _catch_up(self) -> None:
+        if self._unloaded:
+            self._trainer.together(self._trainer.load, str(self._run.folder.resolve() / self._unloaded))
+            self._unloaded = None
+
+    def _show(self, step: dict[str, Any], totals: Counter[str]) -> None:
+        shares = rates(Counter(step["counts"]))
+        self._run.progress(
+            "training",
+            step["step"],
+            self._settings.steps,
+            success=shares["success"],
+            flat_groups=shares["flat_groups"],
+            retries_helped=shares["retries_helped"],
+            tokens_saved=f"{totals['tokens_saved']:,}" if self._settings.replays else None,
+            alpha=step["alpha"],
+        )
+
+    def _warn(self) -> None:
+        totals = self._totals
+        faults = {
+            "Every group so far had equal rewards, so nothing tells good episodes from bad. Try a stronger model, "
+            "easier or harder problems, or a larger --group-size.": totals["flat_groups"] == totals["groups"],
+            "Most replies were cut off. Raise --reply-tokens.": 2 * totals["cut_off"] > totals["replies"],
+            "Most episodes got no valid reflection. Raise --reflection-tokens or --context-tokens, or give a "
+            "--reflector.": self._settings.method == "r3l"
+            and self._settings.retry
+            and 2 * totals["valid_reflections"] < totals["first_tries"],
+        }
+        for message, found in faults.items():
+            if found and message not in self._warned:
+                self._warned.add(message)
+                _log.warning(message)
+
+    def _plan(self) -> str:
+        settings, trainer = self._settings, self._trainer
+        weights = sum(weight.numel() for weight in trainer.weights.trained.values())
+        text = (
+            f"{settings.method} trains {weights:,} weights of {settings.model} on {trainer.team.device}: up to "
+            f"{settings.steps:,} steps of {settings.problems} problems with {settings.group_size} episodes each."
+        )
+        if settings.method == "pde":
+            calls = 1 + settings.rounds * (settings.proposals + 1)
+            text += f" Discovery comes first, with about {calls:,} model calls."
+        elif settings.reflector is not None:
+            text += f" The reflector gets up to {settings.problems * (settings.group_size // 2):,} episodes a step."
+        return text
+
+    def _summary(self, before: Any, after: Any, hints: list[str] | None, stop_reason: str) -> dict[str, Any]:
+        settings, totals, shares = self._settings, self._totals, rates(self._totals)
+        return {
+            "task": self._trainer.task.name,
+            "method": settings.method,
+            "model": settings.model,
+            "seed": settings.seed,
+            "heldout_before": before and before["solved"] / before["problems"],
+            "heldout_after": after and after["solved"] / after["problems"],
+            "heldout_ci": after and success_interval(after["solved"], after["problems"]),
+            "heldout_problems": after["problems"] if after else 0,
+            "heldout_reward_before": before and before["reward"],
+            "heldout_reward_after": after and after["reward"],
+            "steps": self._steps,
+            "episodes": totals["episodes"],
+            "generated_tokens": totals["generated_tokens"],
+            "reflection_tokens": totals["reflection_tokens"],
+            "tokens_saved": totals["tokens_saved"],
+            "flat_groups": shares["flat_groups"],
+            "retries_helped": shares["retries_helped"],
+            **({} if hints is None else {"hints": len(hints)}),
+            **({"reflector": self._adviser.name, **self._budget.summary()} if self._adviser else {}),
+            "checkpoint": str(self._run.folder / CHECKPOINT),
+            "stop_reason": stop_reason,
+        }

@@ -1,0 +1,86 @@
+"""Forward passes over rows of unequal length, giving logits only where they are wanted."""
+
+from collections.abc import Sequence
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+import torch
+
+Tokens = tuple[int, ...]
+MIN_COMMON_TOKENS = 32  # a shorter common beginning does not pay for a pass of its own
+
+
+def can_share_prefixes(model: Any) -> bool:
+    """Sharing leaves padding inside a row, which only full attention with rotary positions is blind to."""
+    config = model.config
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    windowed = not layer_types and getattr(config, "sliding_window", None)
+    recurrent = getattr(model, "_is_stateful", False)
+    return hasattr(config, "rope_parameters") and layer_types <= {"full_attention"} and not (windowed or recurrent)
+
+
+def common_length(rows: Sequence[Tokens]) -> int:
+    """How much of the rows' common beginning to read once. Each row keeps a token of its own."""
+    length = min(len(commonprefix(rows)), min(map(len, rows)) - 1)  # noqa: RUF071 (these are not paths)
+    return length if len(rows) > 1 and length >= MIN_COMMON_TOKENS else 0
+
+
+class Reader:
+    """A batch that a model reads piece by piece. Masks and positions come from lengths, never from a pad id."""
+
+    def __init__(self, model: Any, remember: bool = True) -> None:
+        self._model, self._remember = model, remember
+        self._device = model.device
+        self._cache: Any = None
+        self._seen: torch.Tensor | None = None  # (rows, tokens so far), 0 for padding
+
+    def read(self, rows: Sequence[Tokens], wanted: Sequence[Sequence[int]], pad_left: bool = False) -> torch.Tensor:
+        """Continue each row. Returns the logits at its `wanted` positions, row after row: (positions, vocabulary)."""
+        width = max(map(len, rows))
+        ids, present = np.zeros((2, len(rows), width), np.int64)
+        picked: list[int] = []
+        for number, (row, positions) in enumerate(zip(rows, wanted, strict=True)):
+            start = width - len(row) if pad_left else 0
+            ids[number, start : start + len(row)] = row
+            present[number, start : start + len(row)] = 1
+            picked += [number * width + start + position for position in positions]
+        mask = torch.from_numpy(present).to(self._device)
+        self._seen = mask if self._seen is None else torch.cat([self._seen, mask], dim=1)
+        index = torch.tensor(picked, dtype=torch.long, device=self._device)
+        # Picking inside the model keeps whatever it does to its logits afterwards, such as Gemma's soft cap.
+        with self._model.get_output_embeddings().register_forward_pre_hook(
+            lambda _, inputs: inputs[0].flatten(0, 1).index_select(0, index)[None]
+        ):
+            output = self._model(
+                input_ids=torch.from_numpy(ids).to(self._device),
+                attention_mask=self._seen,
+                position_ids=(self._seen.cumsum(1)[:, -width:] - 1).clamp(min=0),
+                cache=self._cache,
+                use_cache=self._remember,
+            )
+        self._cache = output.cache if self._remember else None
+        logits: torch.Tensor = output.logits[0]
+        return logits
+
+    def start(self, rows: Sequence[Tokens], predict: bool) -> torch.Tensor:
+        """Read the beginning of each row, and what rows share only once. With `predict`, the next token's logits."""
+        numbers = {row: number for number, row in enumerate(dict.fromkeys(rows))}
+        distinct = list(numbers)
+        if can_share_prefixes(self._model) and (common := common_length(distinct)):
+            self.read([distinct[0][:common]], [[]])
+            self.select([0] * len(distinct))
+            distinct = [row[common:] for row in distinct]
+        logits = self.read(distinct, [[len(row) - 1] if predict else [] for row in distinct], pad_left=True)
+        if len(distinct) == len(rows):
+            return logits
+        order = [numbers[row] for row in rows]
+        self.select(order)
+        return logits[order] if predict else logits
+
+    def select(self, rows: Sequence[int]) -> None:
+        """Go on with these rows only. A row may be named more than once."""
+        assert self._seen is not None
+        index = torch.tensor(rows, device=self._device)
+        self._cache.reorder_cache(index)
+        self._seen = self._seen[index]

@@ -1,0 +1,136 @@
+"""The flags of `reflectrl train`."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from reflectrl.models.settings import ModelSettings, ModelSpec
+from reflectrl.runs.settings import Reference
+
+Method = Literal["r3l", "grpo", "gspo", "raft", "reflect-grpo", "pde"]
+DEMO_MODEL = "demo"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+R3L_PARTS = ("retry", "pivot", "pivot_mask", "distill", "amplify", "auxiliary", "rule", "alpha")
+PDE_PARTS = ("rounds", "proposals", "rollouts")
+
+# What the tiny model of `demo` needs in place of defaults that suit a real one. Chosen on seeds 100 and up.
+DEMO_DEFAULTS: dict[str, Any] = {
+    "model": DEMO_MODEL,
+    "steps": 60,
+    "learning_rate": 1e-3,
+    "kl": 0.0,
+    "reply_tokens": 12,
+    "reflection_tokens": 64,
+    "heldout_problems": 200,
+    "save_every": 20,
+}
+
+
+def _model_name(name: str) -> str:
+    """A hub id, or a folder made absolute. `local:`, as the other commands write it, is allowed."""
+    name = name.strip().removeprefix("local:")
+    if name == "local":
+        return DEFAULT_MODEL
+    if name != DEMO_MODEL and Path(name).expanduser().is_dir():
+        return str(Path(name).expanduser().resolve())
+    if name.lower() in ("", "none") or (":" in name and not Path(name).drive):
+        raise ValueError("give the weights to fine-tune, as a hub id or a folder; a hosted model can be --reflector")
+    return name
+
+
+class TrainSettings(ModelSettings):
+    task: Reference = Field(
+        description="demo, countdown, scienceworld, searcher, a JSONL or CSV file of problems and answers, "
+        "or file.py:factory."
+    )
+    method: Method = Field("r3l", description="The training method; grpo if left out with `searcher`.")
+    model: Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_model_name)] = Field(
+        DEFAULT_MODEL, description="The model to fine-tune: a Hugging Face id or a folder. `demo` has its own."
+    )
+    seed: int = Field(0, ge=0, description="One seed gives one result.")
+    task_kwargs: dict[str, Any] = Field(default_factory=dict, description="Keyword arguments of the task.")
+    steps: int = Field(100, ge=0, le=10**7, description="Batches to learn from. 0 only evaluates.")
+    generated_tokens: int | None = Field(None, ge=1, description="Also stop after this many, reflections counted.")
+    problems: int = Field(8, ge=1, le=10**5, description="Problems in a batch.")
+    group_size: int = Field(8, ge=2, le=1024, description="Episodes for a problem, retries included.")
+    max_turns: int | None = Field(None, ge=1, le=10_000, description="Cap on an episode's turns. Default: the task's.")
+    learning_rate: float = Field(1e-6, gt=0, le=1, description="AdamW's rate; 1e-4 if left out with LoRA.")
+    lora_rank: int = Field(0, ge=0, le=1024, description="Train a LoRA adapter of this rank. 0 trains every weight.")
+    kl: float = Field(
+        0.01, ge=0, description="Weight of the KL penalty; if left out, 0.001 for r3l, and 0 for raft and --rule paper."
+    )
+    updates: int = Field(1, ge=1, le=100, description="Optimiser steps on each batch.")
+
+    retry: bool = Field(True, description="R3L: reflect on each episode and retry it.")
+    pivot: bool = Field(True, description="R3L: retry from the turn that the reflection names, not from the start.")
+    pivot_mask: bool = Field(True, description="R3L: do not train on the turns that a retry shares with its base.")
+    distill: bool = Field(True, description="R3L: remove the guidance from a retry before training on it.")
+    amplify: bool = Field(True, description="R3L: amplify positive advantages.")
+    auxiliary: bool = Field(True, description="R3L: also learn from reflections and guided retries that worked.")
+    rule: Literal["code", "paper"] = Field("code", description="R3L: follow the released code or the paper's text.")
+    alpha: float = Field(3.0, ge=1, description="R3L: the factor of amplification.")
+    reflector: ModelSpec = Field(
+        None,
+        description="Another model that reflects, or proposes PDE's hints: local[:ID], ollama:NAME, openai:NAME, "
+        "anthropic:NAME, gemini:NAME or replay:DIR. The flags for servers, prices and --max-calls are its.",
+    )
+    rounds: int = Field(10, ge=1, le=1000, description="PDE: rounds of discovery.")
+    proposals: int = Field(5, ge=1, le=100, description="PDE: hints proposed in a round.")
+    rollouts: int = Field(10, ge=1, le=10**5, description="PDE: episodes that test a hint.")
+
+    temperature: float = Field(1.0, gt=0, le=2, description="Temperature of training episodes.")
+    eval_temperature: float = Field(0.4, ge=0, le=2, description="Temperature of held-out episodes.")
+    reply_tokens: int = Field(256, ge=1, description="Cap on one reply of the trained model.")
+    reflection_tokens: int = Field(384, ge=64, description="Cap on one reflection.")
+    context_tokens: int | None = Field(None, ge=64, description="An episode ends at this length. Default: the model's.")
+    heldout_problems: int = Field(100, ge=0, description="Score the model on up to this many held-out problems.")
+    eval_every: int | None = Field(None, ge=1, description="Also score it every this many steps.")
+    save_every: int = Field(10, ge=1, description="Steps between the checkpoints that a run resumes from.")
+
+    device: str = Field("auto", description="The torch device.")
+    precision: Literal["auto", "float32", "bfloat16"] = Field("auto", description="`auto` is bfloat16 on a GPU.")
+    parallel: int = Field(256, ge=1, description="Episodes that a process plays at once.")
+    batch_tokens: int = Field(4096, ge=1, description="Tokens in one backward pass. Changes memory, not results.")
+    gradient_checkpointing: bool = Field(False, description="Save memory by computing activations twice.")
+
+    @classmethod
+    def parse(cls, /, **values: Any) -> Self:
+        given = {name: value for name, value in values.items() if value is not None}
+        if given.get("task") == "searcher":
+            given.setdefault("method", "grpo")
+        if isinstance(given.get("model"), Path):
+            given["model"] = str(given["model"])
+        defaults: dict[str, Any] = {"model": DEFAULT_MODEL}
+        if given.get("lora_rank"):
+            defaults["learning_rate"] = 1e-4
+        if given.get("method", "r3l") in ("r3l", "raft"):
+            defaults["kl"] = 0.0 if given.get("method") == "raft" or given.get("rule") == "paper" else 0.001
+        if given.get("task") == "demo" and given.get("model", DEMO_MODEL) == DEMO_MODEL:
+            defaults |= DEMO_DEFAULTS
+        return super().parse(**defaults | given)
+
+    @property
+    def reflects(self) -> bool:
+        return self.method == "reflect-grpo" or (self.method == "r3l" and self.retry)
+
+    @property
+    def replays(self) -> bool:
+        """Whether a retry reuses turns of its base, which needs a deterministic task."""
+        return self.method == "r3l" and self.retry and self.pivot
+
+    @model_validator(mode="after")
+    def _every_flag_has_an_effect(self) -> Self:
+        for method, parts in (("r3l", R3L_PARTS), ("pde", PDE_PARTS)):
+            for name in parts:
+                if self.method != method and getattr(self, name) != type(self).model_fields[name].default:
+                    raise ValueError(f"--{name.replace('_', '-')} belongs to --method {method}. Leave it out")
+        if self.reflector == "none" or (self.reflector is not None and not self.reflects and self.method != "pde"):
+            raise ValueError("--reflector needs a model, and a method that reflects. Leave it out")
+        for name in ("base_url", "api_key_env", "max_calls", "max_tokens", "max_cost"):
+            if getattr(self, name) is not None and self.reflector is None and self.method != "pde":
+                raise ValueError(
+                    f"--{name.replace('_', '-')} applies to --reflector. Give one, or leave it out "
+                    "(--steps, --generated-tokens and --max-seconds limit the training itself)"
+                )
+        return self

@@ -1,0 +1,1 @@
+"""Text tasks for a language-model agent, all behind one protocol."""

@@ -1,0 +1,118 @@
+"""The user's own problems and answers, from JSON lines or CSV, checked with math-verify."""
+
+import json
+import threading
+from collections.abc import Iterator, Sequence
+from logging import getLogger
+from pathlib import Path
+from typing import Any
+
+from reflectrl.errors import InputError, require_extra
+from reflectrl.files import read_text
+from reflectrl.finetuning.tasks.protocol import tagged
+from reflectrl.runs.run import fingerprint
+from reflectrl.tabular import MAX_TABLE_BYTES, plain_name, read_table
+
+PROBLEM_NAMES = ("problem", "question", "prompt", "input")
+ANSWER_NAMES = ("answer", "final_answer", "ground_truth", "target", "output", "solution")
+RULES = "Solve the problem. End your reply with the final answer, as in <answer>42</answer>."
+MAX_HELDOUT = 500
+CHECK_SECONDS = 5
+
+Problem = tuple[str, str]  # and its answer
+
+
+def _csv_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    table = read_table(path, lambda name: name in PROBLEM_NAMES + ANSWER_NAMES, "the columns problem and answer")
+    names = table.names
+    for line, cells in table.rows():
+        yield line, dict(zip(names, cells, strict=True))
+
+
+def _json_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    for line, text in enumerate(read_text(path, MAX_TABLE_BYTES).split("\n"), 1):
+        if not text.strip():
+            continue
+        try:
+            # Numbers stay as they were written.
+            yield line, {plain_name(k): v for k, v in json.loads(text, parse_int=str, parse_float=str).items()}
+        except (ValueError, AttributeError, RecursionError):
+            raise InputError(
+                f'Line {line} of {path} is no JSON object. Write each line as {{"problem": "...", "answer": "..."}}'
+            ) from None
+
+
+READERS = {".jsonl": _json_records, ".ndjson": _json_records, ".csv": _csv_records, ".tsv": _csv_records}
+
+
+def read_problems(path: Path) -> list[Problem]:
+    if path.suffix.lower() not in READERS:
+        raise InputError(f"{path} is no file of problems. Give one that ends in {', '.join(READERS)}.")
+    problems = []
+    for line, record in READERS[path.suffix.lower()](path):
+        problem, answer = (_field(record, names, f"Line {line} of {path}") for names in (PROBLEM_NAMES, ANSWER_NAMES))
+        problems.append((problem, answer.rpartition("####")[2].strip()))  # GSM8K puts the answer after its working
+    if not problems:
+        raise InputError(f"{path} holds no problems. Add one on each line, with its answer.")
+    return problems
+
+
+def _field(record: dict[str, Any], names: Sequence[str], place: str) -> str:
+    value = next((record[name] for name in names if name in record), None)
+    if not (isinstance(value, str) and value.strip()):
+        raise InputError(f"{place} has no {names[0]}. Give a text or a number under one of: {', '.join(names)}.")
+    return value.strip().encode(errors="replace").decode()
+
+
+def is_correct(reply: str, answer: str) -> bool:
+    """Whether the reply's final answer equals `answer` as text or as mathematics."""
+    from math_verify import parse, verify
+
+    reply = reply.rpartition("</think>")[2]
+    marked = tagged(reply, "answer")
+    given = reply if marked is None else marked
+    if _plain(given) == _plain(answer):
+        return True
+    if answer.replace(" ", "").isalpha() and len(answer) > 2:  # read as a product of letters, "dog" would equal "god"
+        return False
+    # math-verify's time limit is an alarm signal, which only the main thread can have.
+    seconds = CHECK_SECONDS if threading.current_thread() is threading.main_thread() else None
+    found = parse(reply if marked is None else _as_latex(marked), parsing_timeout=seconds)
+    return bool(verify(parse(_as_latex(answer), parsing_timeout=seconds), found, timeout_seconds=seconds))
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split()).rstrip(".")
+
+
+def _as_latex(text: str) -> str:
+    return text if "$" in text or "\\boxed" in text else f"${text}$"
+
+
+class Problems:
+    """One turn is one attempt. Feedback says right or wrong, so no reflection sees the answer."""
+
+    max_turns = 1
+
+    def __init__(self, path: Path, heldout: str | None = None, rules: str = RULES) -> None:
+        require_extra("train", "math_verify")
+        self.rules = rules
+        problems = read_problems(path)
+        if heldout is None:
+            # By a hash of the text, so that neither the seed nor the file's order moves a problem across.
+            by_text = dict(sorted(problems, key=lambda problem: fingerprint(problem[0])))
+            self.heldout_problems = list(by_text.items())[: min(max(len(by_text) // 5, 1), MAX_HELDOUT)]
+        else:
+            self.heldout_problems = read_problems(Path(heldout).expanduser())
+        kept_out = {text for text, _ in self.heldout_problems}
+        self.train_problems = [problem for problem in problems if problem[0] not in kept_out]
+        if not self.train_problems:
+            raise InputError(f"Every problem of {path} is held out, so none is left to train on. Add more.")
+        if heldout is not None and (overlap := len(problems) - len(self.train_problems)):
+            getLogger(__name__).warning("%d problems are in both files, and are left out of training.", overlap)
+
+    def reset(self, problem: Problem) -> tuple[str, str]:
+        return problem[1], problem[0]
+
+    def step(self, state: str, reply: str) -> tuple[str, float, bool]:
+        return ("That is right.", 1.0, True) if is_correct(reply, state) else ("That is wrong.", 0.0, False)

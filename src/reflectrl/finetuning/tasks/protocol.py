@@ -1,0 +1,144 @@
+"""What a text task offers, and the checks between it and the trainer."""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from itertools import islice
+from numbers import Real
+from os.path import commonprefix
+from typing import Any, Protocol
+
+from reflectrl.errors import InputError, ReflectRLError, RunError
+from reflectrl.finetuning.formulas import is_success
+from reflectrl.runs.run import fingerprint
+from reflectrl.runs.user_code import describe_exception
+
+MAX_PROBLEMS = 50_000_000
+PROBE_REPLIES = ("<action>look around</action>", "<answer>1</answer>")
+
+
+class TextTask(Protocol):
+    """Many episodes run at once, so all that an episode changes lives in the `state` that `reset` returns.
+
+    A task may also have: `grammar`, in llguidance's Lark dialect, which every reply then follows; `parallel`, the
+    most episodes it can hold at once; `solved(state)`, where success is not a total reward of 1; `release(state)`,
+    called when an episode is over; and `close()`.
+    """
+
+    rules: str  # the system message
+    max_turns: int
+
+    @property
+    def train_problems(self) -> Sequence[Any]: ...
+
+    @property
+    def heldout_problems(self) -> Sequence[Any]: ...
+
+    def reset(self, problem: Any) -> tuple[Any, str]:
+        """A new state and the first observation. The same problem and replies must give the same episode."""
+        ...
+
+    def step(self, state: Any, reply: str) -> tuple[str, float, bool]:
+        """Change `state`, and return the observation, this step's reward and whether the episode is over."""
+        ...
+
+
+def tagged(reply: str, tag: str) -> str | None:
+    """What stands in the reply's last <tag>...</tag>."""
+    before, closed, _ = reply.rpartition(f"</{tag}>")
+    _, opened, inside = before.rpartition(f"<{tag}>")
+    return inside.strip() if closed and opened else None
+
+
+class CheckedTask:
+    """A task whose problems go by number, and whose faults come out as one line that names it."""
+
+    def __init__(self, task: Any, name: str, max_turns: int | None = None) -> None:
+        self._task, self.name = task, name
+        for member in ("rules", "max_turns", "train_problems", "heldout_problems", "reset", "step"):
+            if not hasattr(task, member):
+                raise InputError(f"The task {name} has no `{member}`. Add it, as docs/train.md shows.")
+        self.rules: str = task.rules
+        self.max_turns: int = max_turns or task.max_turns
+        self.grammar: str | None = getattr(task, "grammar", None)
+        self.parallel: int = getattr(task, "parallel", sys.maxsize)
+        if not (isinstance(self.rules, str) and isinstance(self.max_turns, int) and self.max_turns > 0):
+            raise InputError(f"In the task {name}, make `rules` a text and `max_turns` a whole number above 0.")
+        self._problems = task.train_problems, task.heldout_problems
+        for problems in self._problems:
+            if isinstance(problems, str | dict) or not all(hasattr(problems, f"__{x}__") for x in ("len", "getitem")):
+                raise InputError(f"In the task {name}, make `train_problems` and `heldout_problems` lists or ranges.")
+        self.train_size, self.heldout_size = map(len, self._problems)
+        if not 0 < self.train_size <= MAX_PROBLEMS:
+            raise InputError(f"The task {name} has {self.train_size:,} training problems. Give 1 to {MAX_PROBLEMS:,}.")
+
+    def fingerprint(self) -> str:
+        """Changes with the task's data, so that a run is not resumed on other problems."""
+        problems = [list(islice(problems, 100_000)) for problems in self._problems]
+        text = json.dumps(problems, default=lambda problem: type(problem).__name__, skipkeys=True)
+        return fingerprint([self.rules, self.max_turns, self.train_size, text])
+
+    def reset(self, problem: int, heldout: bool = False) -> tuple[Any, str]:
+        match self._call(self._task.reset, self._problems[heldout][problem]):
+            case (state, str(observation)):
+                return state, observation
+        raise InputError(f"The task {self.name} must return (state, observation text) from reset. Fix it.")
+
+    def step(self, state: Any, reply: str) -> tuple[str, float, bool]:
+        match self._call(self._task.step, state, reply):
+            case (str(observation), reward, done) if isinstance(reward, Real) or hasattr(reward, "item"):
+                if not math.isfinite(reward):
+                    raise InputError(f"The task {self.name} gave the reward {reward} for {reply[:80]!r}. Fix it.")
+                return observation, float(reward), bool(done)
+        raise InputError(f"The task {self.name} must return (observation text, reward, done) from step. Fix it.")
+
+    def finish(self, state: Any, reward: float) -> bool:
+        """End an episode, and say whether it was solved."""
+        solved = self._call(self._task.solved, state) if hasattr(self._task, "solved") else is_success(reward)
+        if hasattr(self._task, "release"):
+            self._call(self._task.release, state)
+        return bool(solved)
+
+    def close(self) -> None:
+        if hasattr(self._task, "close"):
+            self._task.close()
+
+    def check_replay(self, problem: int, turn: int, first: str | None, again: str | None) -> None:
+        """Refuse a replay that gave another observation. None stands for an episode that is over."""
+        if first != again:
+            start = max(len(commonprefix([first or "", again or ""])) - 30, 0)  # noqa: RUF071 (these are not paths)
+            was, now = ("its end" if text is None else repr(text[start : start + 90]) for text in (first, again))
+            raise InputError(
+                f"The task {self.name} does not replay identically: at turn {turn} of training problem {problem}, the "
+                f"same replies gave {was} and then {now}. Draw its randomness from the problem, or start a run "
+                "with --no-pivot, which replays nothing."
+            )
+
+    def try_out(self, replays: bool) -> None:
+        """Play a few turns before anything is spent; twice, if the method relies on replay."""
+        try:
+            first = self._probe()
+            for turn, (was, now) in enumerate(zip(first, self._probe() if replays else first, strict=False)):
+                self.check_replay(0, turn, was, now)
+        except RunError as error:
+            raise InputError(str(error)) from error
+
+    def _probe(self) -> list[str | None]:
+        state, observation = self.reset(0)
+        seen: list[str | None] = [observation]
+        for reply in PROBE_REPLIES[: self.max_turns - 1 or 1]:
+            observation, _, done = self.step(state, reply)
+            seen.append(None if done else observation)
+            if done:
+                break
+        self.finish(state, 0.0)
+        return seen[: self.max_turns]
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except ReflectRLError:
+            raise
+        except Exception as error:
+            raise RunError(f"The task {self.name} failed with {describe_exception(error)}. Fix it.") from error
