@@ -207,10 +207,10 @@ def test_a_servers_context_size_leaves_room_for_the_prompt(bench):
 
 @both
 def test_images_go_with_the_last_message(bench, spec):
-    with MockServer([GOOD, Status(400, "image input is not supported")]) as server:
+    with MockServer([GOOD, Status(500, "image input is not supported")]) as server:
         adviser = bench.adviser(spec, base_url=server.url, vision=True)
         ask(adviser, images=[b"first", b"second"])
-        with pytest.raises(RunError, match="text traces"):
+        with pytest.raises(RunError, match="--evidence text"):
             ask(adviser, images=[b"first"])
     sent = json.dumps(server.requests[0]["messages"][-1])
     assert sent.index(base64.b64encode(b"first").decode()) < sent.index(base64.b64encode(b"second").decode())

@@ -1,5 +1,6 @@
 """`local[:NAME]`. Torch and the weights load at the first live call."""
 
+import os
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +20,9 @@ class LocalModel:
 
     def __init__(self, name: str, settings: ModelSettings, vision: bool = False) -> None:
         require_extra("local", "torch", "transformers", "llguidance")
+        # Torch reads this when it is imported. By default its threads spin for milliseconds while they wait for
+        # each other, which makes a reply over ten times slower once another process takes a core.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
         self._source = name or (VISION_MODEL if vision else TEXT_MODEL)
         self._settings = settings
         self.name = f"local:{self._source}"

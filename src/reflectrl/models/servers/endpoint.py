@@ -37,7 +37,9 @@ class Refusal(Exception):
 
     @property
     def may_pass(self) -> bool:
-        return (self.status in (408, 409, 429) or self.status >= 500) and "insufficient_quota" not in self.text
+        # llama.cpp says "not supported" with status 500.
+        lasting = "insufficient_quota" in self.text or "not supported" in self.text
+        return (self.status in (408, 409, 429) or self.status >= 500) and not lasting
 
 
 class NoAnswer(Exception):

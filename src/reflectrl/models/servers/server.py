@@ -100,12 +100,12 @@ class ServerModel(ABC):
             return f"Put a valid key in {self.endpoint.key_variable}."
         if refusal.status in (402, 429):
             return "Check the account's credit."
-        if refusal.status not in (400, 413, 422):
+        if refusal.status not in (400, 413, 422, 500):
             return self.unknown_model_remedy
         if refusal.status == 413 or (_OVERFLOW.search(refusal.text) and self.dialect.token_field not in refusal.text):
             return "Give the server a longer context, or start a new run with a lower --context-tokens."
         if request.images and _IMAGES.search(refusal.text):
-            return "This model seems not to read images. Choose one that does, or use text traces."
+            return "This model seems not to read images. Choose one that does, or start a new run with --evidence text."
         return None
 
     def _reply(self, answer: Answer, estimate: int) -> Reply:
