@@ -5,7 +5,9 @@ from pathlib import Path
 from reflectrl.errors import InputError
 from reflectrl.files import write_atomically
 from reflectrl.runs.stored import StoredRun
-from reflectrl.studies.page.render import render
+from reflectrl.studies.manifest import MANIFEST, Manifest
+from reflectrl.studies.outcomes import read_outcomes
+from reflectrl.studies.page.render import Page, render
 from reflectrl.studies.run_page import comparison_page, run_page
 
 REPORT = "report.html"
@@ -20,13 +22,13 @@ def report(*folders: str | Path, out: str | Path | None = None) -> Path:
     paths = [Path(folder).expanduser() for folder in folders]
     if not paths:
         raise InputError("There is nothing to report on. Give the folder of a run or a study.")
-    runs = [StoredRun(path) for path in paths]
-    page = run_page(runs[0]) if len(runs) == 1 else comparison_page(runs)
-    target = Path(out).expanduser() if out else paths[0] if len(paths) == 1 else Path()
+    target = Path(out).expanduser() if out else (paths[0] if len(paths) == 1 else Path()) / REPORT
     if target.is_dir():
         target /= REPORT
+    page = _page(paths)
     try:
-        _refuse_foreign(target)
+        if target.exists() and target.stat().st_size:
+            _refuse_foreign(target)
         target.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(target, render(page))
     except OSError as error:
@@ -34,8 +36,19 @@ def report(*folders: str | Path, out: str | Path | None = None) -> Path:
     return target
 
 
+def _page(paths: list[Path]) -> Page:
+    if not any((path / MANIFEST).exists() for path in paths):
+        runs = [StoredRun(path) for path in paths]
+        return run_page(runs[0]) if len(runs) == 1 else comparison_page(runs)
+    if len(paths) > 1:
+        raise InputError("A study has a page of its own. Give its folder alone.")
+    from reflectrl.studies.study_page import study_page  # SciPy's statistics are slow to import
+
+    manifest = Manifest.load(paths[0])
+    return study_page(manifest, read_outcomes(paths[0], manifest))
+
+
 def _refuse_foreign(target: Path) -> None:
-    if target.exists() and target.stat().st_size:
-        with target.open("rb") as file:
-            if _SIGNATURE not in file.read(300):
-                raise InputError(f"{target} exists and is not a reflectrl report. Move it, or choose another --out.")
+    with target.open("rb") as file:
+        if _SIGNATURE not in file.read(300):
+            raise InputError(f"{target} exists and is not a reflectrl report. Move it, or choose another --out.")

@@ -35,8 +35,7 @@ def comparison_page(runs: Sequence[StoredRun]) -> Page:
     return Page("comparison", f"{len(runs)} runs", {}, sections)
 
 
-def settings_blocks(record: dict[str, Any]) -> list[Block]:
-    """What run.json or study.json recorded."""
+def _record(record: dict[str, Any]) -> list[Block]:
     given = {name: value for name, value in record["settings"].items() if value not in (None, [], {})}
     rows = [[name, value if isinstance(value, str) else json.dumps(value)] for name, value in given.items()]
     return [
@@ -47,9 +46,9 @@ def settings_blocks(record: dict[str, Any]) -> list[Block]:
 
 def _sections(run: StoredRun) -> list[Section]:
     if run.job not in JOBS:
-        raise InputError(f"{run.folder} is one of a study's '{run.job}' runs. Report on the study's folder instead.")
+        raise InputError(f"{run.folder} holds a '{run.job}' run, which this release does not know. Upgrade reflectrl.")
     own: list[Section] = JOBS[run.job].load("sections", "sections")(run)
-    return [*own, *_spending(run), Section("Record", settings_blocks(run.record))]
+    return [*own, *_spending(run), Section("Record", _record(run.record))]
 
 
 def _spending(run: StoredRun) -> list[Section]:

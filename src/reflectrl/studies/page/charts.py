@@ -11,7 +11,7 @@ from reflectrl.studies.page.numbers import round_ticks, show, tick_label
 
 GRID = 1000  # the frame's width and height in path coordinates
 COLOURS = 10
-POINT_CELL = 4  # points closer than this overlap anyway, so one of them is drawn
+POINT_CELL = (4, 10)  # points closer than this overlap anyway, so one of them is drawn
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,7 @@ def _bars(drawn: Sequence[tuple[int, Series]]) -> dict[str, Any]:
     for colour, one in drawn:
         for place, height in enumerate(_floats(one.y)):
             if np.isfinite(height):
-                whisker = span(one.band[0][place], one.band[1][place]) if one.band else None
+                ends = [side[place] for side in one.band or ()]
+                whisker = span(*ends) if ends and np.isfinite(ends).all() else None
                 groups.setdefault(show(one.x[place]), []).append((colour, span(0, height), whisker, show(height)))
     return {"groups": groups}

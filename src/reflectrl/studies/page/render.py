@@ -4,8 +4,9 @@ import base64
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from reflectrl import __version__
 from reflectrl.runs.blocks import Section, Table
@@ -25,6 +26,11 @@ class Page:
 
 
 def render(page: Page) -> str:
+    return _template().render(page=page, version=__version__)
+
+
+@cache
+def _template() -> Template:
     templates = Environment(
         loader=PackageLoader("reflectrl.studies.page", "."),
         autoescape=True,
@@ -39,7 +45,7 @@ def render(page: Page) -> str:
         "lay_out": lay_out,
         "numeric_columns": numeric_columns,
     }
-    return templates.get_template("page.html.jinja").render(page=page, version=__version__)
+    return templates.get_template("page.html.jinja")
 
 
 def numeric_columns(table: Table) -> set[int]:

@@ -1,0 +1,133 @@
+"""Doing a study's runs, several at a time, under one allowance."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from reflectrl.errors import InputError
+from reflectrl.jobs import MOVABLE_SETTINGS
+from reflectrl.rollouts.backends import STOCK
+from reflectrl.rollouts.cluster import connected
+from reflectrl.runs.settings import PYTHON_OBJECT
+from reflectrl.studies.allowance import Allowance
+from reflectrl.studies.plan import Assignment
+from reflectrl.studies.service import Message
+from reflectrl.studies.settings import StudySettings
+from reflectrl.studies.workers import InProcess, Process, RayActor, Worker
+
+# Told of each run that ends, with what stopped it; and of nothing, about once a second.
+Observer = Callable[[Assignment | None, str | None], None]
+
+
+class Dispatcher:
+    def __init__(self, study: StudySettings, folder: Path, allowance: Allowance) -> None:
+        self._study, self._folder, self._allowance = study, folder.resolve(), allowance
+        self._stopping = threading.Event()
+        self._shares_cores = False
+
+    def run(self, chains: list[list[Assignment]], observer: Observer) -> None:
+        """`observer` is only called from this thread."""
+        assignments = [assignment for chain in chains for assignment in chain]
+        if any(map(_needs_this_process, assignments)):
+            if self._study.ray:
+                raise InputError(
+                    "Python objects cannot go to a Ray cluster. Give a file.py:factory and a model's spec."
+                )
+            for chain in chains:
+                for assignment, error in self._follow(chain, InProcess()):
+                    observer(assignment, error)
+            return
+        with ExitStack() as stack:
+            if self._study.ray:
+                cores = int(stack.enter_context(connected(self._study.ray)).cluster_resources().get("CPU", 1))
+            else:
+                cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            # The embedded model uses every core by itself, and each copy of it takes memory.
+            embedded = not self._study.ray and any(one.listing.model.startswith("local") for one in assignments)
+            count = min(self._study.workers or (1 if embedded else cores), len(chains))
+            self._shares_cores = count > 1 or bool(self._study.ray)
+            workers: list[Worker] = [
+                RayActor() if self._study.ray else Process(max(1, cores // count)) for _ in range(count)
+            ]
+            for worker in workers:
+                stack.callback(worker.close)
+            stack.callback(self._stopping.set)
+            self._share_out(chains, workers, observer)
+
+    def _share_out(self, chains: list[list[Assignment]], workers: list[Worker], observer: Observer) -> None:
+        waiting = chains[::-1]
+        ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+        def work(worker: Worker) -> None:
+            try:
+                with closing(worker):
+                    while chain := take():
+                        for news in self._follow(chain, worker):
+                            ended.put(news)
+            except BaseException as error:
+                ended.put(error)
+
+        def take() -> list[Assignment] | None:
+            with suppress(IndexError):
+                return None if self._stopping.is_set() else waiting.pop()
+            return None
+
+        for worker in workers:
+            threading.Thread(target=work, args=(worker,), daemon=True).start()
+        left = sum(map(len, chains))
+        while left:
+            try:
+                news = ended.get(timeout=1)
+            except queue.Empty:
+                news = None, None
+            if isinstance(news, BaseException):
+                raise news
+            left -= news[0] is not None
+            observer(*news)
+
+    def _follow(self, chain: list[Assignment], worker: Worker) -> Iterator[tuple[Assignment, str | None]]:
+        error = None
+        for assignment in chain:
+            error = "The search that it replays did not finish." if error else self._attempt(assignment, worker)
+            yield assignment, error
+
+    def _attempt(self, assignment: Assignment, worker: Worker) -> str | None:
+        def listener(message: Message) -> str | None:
+            if message["kind"] == "call":
+                self._allowance.charge(message, assignment.settings)
+                return None
+            pause = self._allowance.admit()
+            if pause is None:
+                return self._allowance.refusal()
+            return "The study was stopped." if self._stopping.wait(pause) else None
+
+        objects = _python_objects(assignment)
+        settings = assignment.settings.model_dump(mode="json") | objects
+        if self._shares_cores and "workers" in settings:
+            settings["workers"] = 1
+        changes = {key: value for key, value in settings.items() if key in MOVABLE_SETTINGS} | objects
+        folder = str(self._folder / assignment.listing.folder)
+        return worker.run(
+            {"job": assignment.listing.job, "settings": settings, "changes": changes, "folder": folder}, listener
+        )
+
+
+def _needs_this_process(assignment: Assignment) -> bool:
+    """Whether the run has a Python object, or a Gymnasium id that the caller registered."""
+    spec = gym.registry.get(str(assignment.settings.task))
+    return bool(_python_objects(assignment) or (spec and not str(spec.entry_point).startswith(STOCK)))
+
+
+def _python_objects(assignment: Assignment) -> dict[str, Any]:
+    recorded = assignment.settings.model_dump(mode="json")
+    return {
+        key: getattr(assignment.settings, key)
+        for key, value in recorded.items()
+        if str(value).startswith(PYTHON_OBJECT)
+    }

@@ -1,0 +1,149 @@
+"""From a study file to its cells: tasks times methods times every setting that is given as a list."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from reflectrl.errors import InputError
+from reflectrl.models.settings import ModelSettings
+from reflectrl.policy_search.settings import NUMERIC_METHODS, Method, SearchSettings
+from reflectrl.runs.settings import name_of, nearest
+from reflectrl.studies.baselines.settings import Algorithm, BaselineSettings
+from reflectrl.studies.functions.settings import FunctionName, FunctionSettings, Optimiser
+from reflectrl.studies.settings import AnalysisSettings, StudySettings
+
+MAX_RUNS = 100_000
+CRITIC_METHODS = ("r2po", "rep-traj", "three-traj", "always-critic")
+# These make another problem, so they are the same for every method, and a list of them adds rows, not columns.
+TASK_KEYS = {"episodes", "heldout_episodes", "max_steps", "env_kwargs", "dimensions", "threshold"}
+MODEL_KEYS = set(ModelSettings.model_fields) - {"max_seconds"} | {
+    "description", "hint", "hints", "optimum", "tau_c", "history", "evidence", "prompt_tokens", "critic_model",
+    "critic_base_url", "critic_api_key_env",
+}  # fmt: skip
+_SETTINGS = {"search": SearchSettings, "baseline": BaselineSettings, "function": FunctionSettings}
+_RUN_KEYS = [
+    key
+    for key in {key: None for settings in (*_SETTINGS.values(), AnalysisSettings) for key in settings.model_fields}
+    if key not in ("task", "method", "seed", "workers", "ray")
+]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One entry of the tables: what is run once for each seed."""
+
+    task: str  # the row's name
+    label: str  # the column's name
+    job: str
+    values: dict[str, Any]  # the job's settings, but for the seed
+    swept: dict[str, Any]
+    analysis: AnalysisSettings
+
+
+def read_grid(table: dict[str, Any]) -> tuple[StudySettings, list[Cell]]:
+    _check_keys(table, [*StudySettings.model_fields, *_RUN_KEYS], "")
+    study = StudySettings.parse(**{key: value for key, value in table.items() if key in StudySettings.model_fields})
+    shared = {key: value for key, value in table.items() if key not in StudySettings.model_fields}
+    tasks = [_as_table(task, "task") for task in study.tasks]
+    methods = [_as_table(method, "method") for method in study.methods]
+    pairs = (_cells(shared, task, method) for task in tasks for method in methods)
+    cells = list(itertools.islice(itertools.chain.from_iterable(pairs), MAX_RUNS // len(study.seeds) + 1))
+    if len(cells) * len(study.seeds) > MAX_RUNS:
+        raise InputError(f"This study has over {MAX_RUNS:,} runs. Shorten its lists, or split it.")
+    if len({cell.job == "function" for cell in cells}) > 1:
+        raise InputError("Test functions and simulators share no measure. Give each kind a study of its own.")
+    for (task, label), count in Counter((cell.task, cell.label) for cell in cells).items():
+        if count > 1:
+            raise InputError(f"'{label}' on '{task}' is listed twice. Remove one, or give it a label of its own.")
+    return study, cells
+
+
+def _check_keys(table: dict[str, Any], known: list[str], place: str) -> None:
+    for key in table:
+        if key not in known:
+            raise InputError(f"Unknown key '{key}'{place}. {nearest(key, known)}")
+
+
+def _as_table(item: Any, name: str) -> dict[str, Any]:
+    """An item of `tasks`, `methods` or `model` is a name, or a table with the name and its own settings."""
+    if not isinstance(item, dict):
+        item = {name: item}
+    table = {key.lower().replace("-", "_"): value for key, value in item.items()}
+    _check_keys(table, [name, "label", *_RUN_KEYS], f" in the table of a {name}")
+    value = table.get(name)
+    is_object = name != "method" and (callable(value) or hasattr(value, "step"))
+    if not (isinstance(value, str) or is_object) or not isinstance(table.get("label", ""), str):
+        raise InputError(f'Write each {name} as "NAME", or as {{ {name} = "NAME", label = "TEXT", ... }}.')
+    if name != "task" and (unmatched := sorted(TASK_KEYS & table.keys())):
+        raise InputError(
+            f"'{unmatched[0]}' is the same for every {name}. Set it at the top of the file, or for a task."
+        )
+    return {"label": name_of(value)} | table
+
+
+def _cells(shared: dict[str, Any], task: dict[str, Any], method: dict[str, Any]) -> Iterator[Cell]:
+    job, name = _job_of(task["task"], method["method"])
+    used = _keys_used_by(job, name)
+    if unused := sorted(method.keys() - used - {"method", "label"}):
+        raise InputError(f"The method {name} has no use for '{unused[0]}'. Remove it from that method's table.")
+    given = {key: value for key, value in (shared | task | method).items() if key in used}
+    lists = {key: value for key, value in given.items() if isinstance(value, list) and key != "observation_names"}
+    if empty := [key for key, values in lists.items() if not values]:
+        raise InputError(f"The list of '{empty[0]}' is empty. Add a value.")
+    for choice in itertools.product(*lists.values()):
+        values = given | dict(zip(lists, choice, strict=True))
+        swept = {key: values[key] for key in lists if len(lists[key]) > 1}
+        if "model" in values:
+            values |= _as_table(values["model"], "model")
+            model_label = values.pop("label")
+            if "model" in swept:
+                swept["model"] = model_label
+                if values["model"] == "none" and name != "auto":
+                    continue
+        analysis = AnalysisSettings.parse(
+            **{key: values.pop(key) for key in given.keys() & AnalysisSettings.model_fields}
+        )
+        yield Cell(
+            task=_labelled(task["label"], {key: value for key, value in swept.items() if key in TASK_KEYS}),
+            label=_labelled(method["label"], {key: value for key, value in swept.items() if key not in TASK_KEYS}),
+            job=job,
+            values=values | {"task": task["task"].lower() if job == "function" else task["task"], "method": name},
+            swept={
+                key: value if isinstance(value, str | int | float) else _text(value) for key, value in swept.items()
+            },
+            analysis=analysis,
+        )
+
+
+def _job_of(task: Any, written: str) -> tuple[str, str]:
+    method = written.lower().replace("_", "-")
+    if str(task).lower() in get_args(FunctionName):
+        jobs = dict.fromkeys(get_args(Optimiser), "function")
+    else:
+        jobs = dict.fromkeys(get_args(Method), "search") | dict.fromkeys(get_args(Algorithm), "baseline")
+    if method not in jobs:
+        raise InputError(f"There is no method '{written}' for {name_of(task)}. {nearest(method, jobs)}")
+    return jobs[method], method
+
+
+def _keys_used_by(job: str, method: str) -> set[str]:
+    """A list multiplies only the methods that use its key: PPO runs once, however many models are listed."""
+    keys = set(_RUN_KEYS) & {*_SETTINGS[job].model_fields, "threshold"}
+    if method in (*NUMERIC_METHODS, "gradient-descent", "adam"):
+        keys -= MODEL_KEYS
+    if method not in ("gradient-descent", "adam"):
+        keys.discard("learning_rate")
+    return keys | {"salience_proposals"} if method in CRITIC_METHODS else keys
+
+
+def _labelled(name: str, swept: dict[str, Any]) -> str:
+    return " ".join([name, *(value if key == "model" else f"{key}={_text(value)}" for key, value in swept.items())])
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return value if isinstance(value, str) else json.dumps(value, default=name_of)

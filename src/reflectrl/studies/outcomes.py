@@ -1,0 +1,97 @@
+"""What each of a study's runs came to, read from its folder."""
+
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from reflectrl.errors import InputError
+from reflectrl.runs.stored import SUMMARY, StoredRun
+from reflectrl.studies.allowance import CAP_REACHED
+from reflectrl.studies.manifest import Listing, Manifest
+from reflectrl.studies.salience.measures import Revision, read_revisions
+
+_FROM_SUMMARY = (
+    "heldout_return", "search_return", "best_value", "final_value", "episodes", "steps", "model_calls", "prompt_tokens",
+    "completion_tokens", "cost", "found_by", "stop_reason",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Only a finished run has figures."""
+
+    listing: Listing
+    status: str  # finished, failed or unfinished
+    error: str = ""
+    model: str = ""  # as the run named it
+    figures: dict[str, Any] = field(default_factory=dict)
+    curve: list[tuple[int, float]] = field(default_factory=list)  # the best so far, by episodes or steps
+    revisions: list[Revision] = field(default_factory=list)
+    pairs: list[dict[str, Any]] = field(default_factory=list)
+
+    def row(self) -> dict[str, Any]:
+        """The run's line of results.csv."""
+        run = self.listing
+        identity = {
+            "task": run.task,
+            "method": run.method,
+            "seed": run.seed,
+            "heldout_return": None,
+            "label": run.label,
+        }
+        facts = run.swept | {"model": self.model or run.model, "status": self.status}
+        return identity | facts | self.figures | {"folder": run.folder, "error": self.error}
+
+
+def read_outcomes(folder: Path, manifest: Manifest) -> list[Outcome]:
+    outcomes = []
+    for listing in manifest.runs:
+        error = manifest.errors.get(listing.folder, "")
+        if not (folder / listing.folder / SUMMARY).exists():
+            failed = error and not error.startswith(CAP_REACHED)
+            outcomes.append(Outcome(listing, "failed" if failed else "unfinished", error))
+            continue
+        try:
+            outcomes.append(_read(StoredRun(folder / listing.folder), listing))
+        except InputError as damage:
+            outcomes.append(Outcome(listing, "failed", str(damage)))
+    return outcomes
+
+
+def paper_figures(rewards: list[float]) -> dict[str, float | None]:
+    """R2PO's figures of one run, from its iteration rewards. The paper does not define the gap; this is our reading."""
+    if not rewards:
+        return dict.fromkeys(("mean_reward", "best_reward", "stability_gap"))
+    return {"mean_reward": fmean(rewards), "best_reward": max(rewards), "stability_gap": max(rewards) - fmean(rewards)}
+
+
+def episodes_to_threshold(curve: list[tuple[int, float]], threshold: float) -> int | None:
+    """Where the curve rises to the threshold for good. It ends on the held-out return, so luck alone never counts."""
+    held = list(takewhile(lambda point: point[1] >= threshold, reversed(curve)))
+    return held[-1][0] if held else None
+
+
+def _read(run: StoredRun, listing: Listing) -> Outcome:
+    summary = run.summary or {}
+    figures = {name: summary[name] for name in _FROM_SUMMARY if name in summary}
+    if summary.get("heldout_failure"):
+        return Outcome(listing, "failed", f"Its policy failed on a held-out seed: {summary['heldout_failure']}.")
+    entries = list(run.entries("iteration", "candidate", "call", "step", "pair"))
+    iterations, steps, pairs = (
+        [entry["data"] for entry in entries if entry["kind"] == kind] for kind in ("iteration", "step", "pair")
+    )
+    if listing.job == "function":
+        curve = [(step["step"], step["best"]) for step in steps]
+    else:
+        curve = [(one["episodes"], one["best"]) for one in iterations if one["best"] is not None]
+        figures |= paper_figures([one["reward"] for one in iterations if one.get("reward") is not None])
+        if listing.threshold is not None and summary.get("heldout_return") is not None:
+            reached = episodes_to_threshold(
+                [*curve, (summary["episodes"], summary["heldout_return"])], listing.threshold
+            )
+            figures |= {"threshold": listing.threshold, "episodes_to_threshold": reached}
+    # `auto` revises its incumbent, whose mean is over other episodes, so the paper's measures do not apply to it.
+    revisions = read_revisions(entries) if listing.method != "auto" else []
+    return Outcome(listing, "finished", "", summary["model"], figures, curve, revisions, pairs)

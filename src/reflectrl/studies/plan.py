@@ -1,0 +1,139 @@
+"""From cells to runs: every setting is checked, and the spending counted, before anything starts."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from logging import getLogger
+from pathlib import Path
+from typing import Any
+
+from reflectrl.errors import InputError, require_extra
+from reflectrl.jobs import JOBS, MOVABLE_SETTINGS
+from reflectrl.models.prompts import Prompts
+from reflectrl.models.providers import find_model
+from reflectrl.policies.policy import PolicyForm
+from reflectrl.policy_search.coordinates import Coordinates
+from reflectrl.policy_search.job import task_of
+from reflectrl.policy_search.plan import plan as plan_search
+from reflectrl.policy_search.settings import DEFAULT_EPISODES
+from reflectrl.runs.run import fingerprint
+from reflectrl.runs.settings import name_of
+from reflectrl.runs.stored import SUMMARY
+from reflectrl.studies.baselines.environment import mismatch
+from reflectrl.studies.grid import Cell
+from reflectrl.studies.manifest import Listing
+from reflectrl.studies.salience.settings import SalienceSettings
+from reflectrl.studies.settings import StudySettings
+from reflectrl.tasks.loading import load_task
+
+RUNS = "runs"
+PRICES = ("prompt_price", "completion_price")
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One run, and the most that it will spend."""
+
+    listing: Listing
+    settings: Any
+    episodes: int
+    calls: int
+
+    def is_finished(self, folder: Path) -> bool:
+        return (folder / self.listing.folder / SUMMARY).exists()
+
+
+@dataclass
+class Plan:
+    # Each chain is a run and, where asked for, the paired replay that needs it.
+    chains: list[list[Assignment]] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+    @property
+    def assignments(self) -> list[Assignment]:
+        return [assignment for chain in self.chains for assignment in chain]
+
+
+def make_plan(study: StudySettings, cells: list[Cell]) -> Plan:
+    plan = Plan()
+    taken: Counter[str] = Counter()
+    budgets: dict[str, list[int]] = defaultdict(list)
+    for cell in cells:
+        try:
+            first = _check(cell, study)
+        except InputError as error:
+            raise InputError(f"{cell.label} on {cell.task}: {error}") from None
+        if isinstance(first, str):
+            plan.skipped.append(f"{cell.label} is left out on {cell.task}: it needs {first}.")
+            continue
+        budgets[cell.task].append(first.episodes)
+        for seed in study.seeds:
+            settings = first.settings.model_copy(update={"seed": seed})
+            listing = replace(first.listing, seed=seed, folder=_folder(settings, taken))
+            plan.chains.append([replace(first, listing=listing, settings=settings)])
+            if proposals := cell.analysis.salience_proposals:
+                plan.chains[-1].append(_paired_replay(plan.chains[-1][0], proposals))
+    if not plan.chains:
+        raise InputError(" ".join(["The study has no run.", *plan.skipped, "Choose other methods, or set a model."]))
+    if unmatched := [task for task, episodes in budgets.items() if min(episodes) < 0.9 * max(episodes)]:
+        getLogger(__name__).warning(
+            f"On {', '.join(unmatched)}, `iterations` leaves some methods fewer episodes than others. "
+            "For matched budgets, set only `episodes`."
+        )
+    return plan
+
+
+def _check(cell: Cell, study: StudySettings) -> Assignment | str:
+    """The cell's run for any seed, or what its method needs and its task lacks."""
+    budget = {"episodes": DEFAULT_EPISODES} if cell.job == "search" and "iterations" not in cell.values else {}
+    settings: Any = JOBS[cell.job].parse(budget | cell.values)
+    threshold = cell.analysis.threshold
+    if cell.job == "function":
+        episodes, calls = 0, settings.iterations if settings.method == "props" else 0
+    else:
+        # Without the method's own settings: a sweep of tau_c must not move the threshold.
+        task = load_task(settings.task, kwargs=settings.env_kwargs, max_steps=settings.max_steps)
+        marks = (threshold, task.facts.tau_c, task.facts.target, task.facts.optimum)
+        threshold = next((mark for mark in marks if mark is not None), None)
+        if cell.job == "baseline" and (lack := mismatch(settings.method, task)):
+            return lack
+        episodes, calls = _check_search(settings) if cell.job == "search" else _check_baseline(settings)
+    if calls:
+        find_model(settings)
+        Prompts(f"reflectrl.{JOBS[cell.job].package}", settings.prompts)
+        if study.max_cost is not None and any(getattr(settings, price) is None for price in PRICES):
+            raise InputError("max_cost needs prompt_price and completion_price, each for a million tokens. Add them.")
+    model = name_of(settings.model) if calls else "none"
+    listing = Listing(cell.task, cell.label, settings.method, model, 0, cell.job, "", threshold, cell.swept)
+    return Assignment(listing, settings, episodes, calls)
+
+
+def _check_search(settings: Any) -> tuple[int, int]:
+    task = task_of(settings)
+    Coordinates(PolicyForm.choose(task.observation, task.action, settings.policy, settings.hidden), settings.projection)
+    if critic := settings.for_critic():
+        find_model(critic)
+    spending = plan_search(settings, task)
+    return spending.episodes, spending.calls
+
+
+def _check_baseline(settings: Any) -> tuple[int, int]:
+    require_extra("baselines", "stable_baselines3", "sb3_contrib")
+    if settings.options:
+        JOBS["baseline"].load("job", "learner_class")(settings)
+    return settings.episodes, 0
+
+
+def _folder(settings: Any, taken: Counter[str]) -> str:
+    """Named by the settings, so that an edited study reuses exactly the runs that it still asks for."""
+    decisive = settings.model_dump(mode="json", exclude_defaults=True, exclude={*MOVABLE_SETTINGS, *PRICES})
+    task = re.sub(r"\W+", "-", Path(name_of(settings.task)).name, flags=re.ASCII).strip("-")[:40] or "task"
+    name = f"{task}-{settings.method}-seed{settings.seed}-{fingerprint(sorted(decisive.items()))[:8]}"
+    taken[name] += 1
+    return f"{RUNS}/{name}" + (f"-{taken[name]}" if taken[name] > 1 else "")
+
+
+def _paired_replay(search: Assignment, proposals: int) -> Assignment:
+    settings = SalienceSettings(**dict(search.settings), source=Path(search.listing.folder).name, proposals=proposals)
+    listing = replace(search.listing, job="salience", folder=f"{search.listing.folder}-salience{proposals}")
+    return Assignment(listing, settings, settings.planned_episodes, settings.planned_calls)

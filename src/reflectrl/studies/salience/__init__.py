@@ -1,0 +1,1 @@
+"""Whether the critic is misled by the worst rollout that it is shown."""

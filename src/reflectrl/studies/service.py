@@ -1,0 +1,88 @@
+"""The side of a study that does a run. It asks the study before each model call."""
+
+import json
+import logging.handlers
+import os
+import queue
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from reflectrl.errors import ReflectRLError, RunError
+from reflectrl.jobs import resume, start
+from reflectrl.runs.run import Event
+from reflectrl.runs.stored import RECORD
+from reflectrl.runs.user_code import describe_exception
+
+Message = dict[str, Any]
+Listener = Callable[[Message], str | None]  # hears of each call; returns a reason to refuse it
+
+
+def carry_out(order: Message, listener: Listener) -> str | None:
+    """Start or resume one run. Return None when it finished, else what stopped it."""
+
+    def callback(event: Event) -> None:
+        if event.kind in ("calling", "call") and not event.replayed:
+            tokens = {key: event.data.get(key) for key in ("prompt_tokens", "completion_tokens")}
+            if refusal := listener({"kind": event.kind, **tokens}):
+                raise RunError(refusal)
+
+    folder = Path(order["folder"])
+    if not folder.parent.is_dir():
+        return f"A worker cannot see {folder.parent}. Choose an --out on a file system that all machines share."
+    try:
+        if (folder / RECORD).exists():
+            resume(folder, callback=callback, **order["changes"])
+        else:
+            start(order["job"], order["settings"], folder, callback)
+    except ReflectRLError as error:
+        # The outer message only adds how to resume a lone run.
+        return str(error.__cause__ if isinstance(error.__cause__, RunError) else error)
+    except (Exception, SystemExit) as error:  # the user's code may raise anything, and the study goes on
+        return describe_exception(error)
+    return None
+
+
+def serve(receive: Callable[[], Any], send: Callable[[Message], None]) -> None:
+    """Carry out orders for ever. Each message that is sent gets exactly one answer."""
+
+    def ask(message: Message) -> Any:
+        send(message)
+        return receive()
+
+    notices: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    logging.getLogger("reflectrl").handlers = [logging.handlers.QueueHandler(notices)]
+    order = receive()
+    while True:
+        error = carry_out(order, ask)
+        order = ask({"kind": "done", "error": error, "notices": [notices.get().msg for _ in range(notices.qsize())]})
+
+
+def serve_parent() -> None:
+    """Serve over standard input and output, and end as soon as the parent does, even inside a run."""
+    incoming, outgoing = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # what a run prints must not land among the messages
+    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for line in incoming:
+            inbox.put(json.loads(line))
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    serve(inbox.get, lambda message: print(json.dumps(message), file=outgoing, flush=True))
+
+
+class Actor:
+    """The same service as a Ray actor."""
+
+    def __init__(self) -> None:
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        threading.Thread(target=serve, args=(self._inbox.get, self._outbox.put), daemon=True).start()
+
+    def exchange(self, message: Any) -> Message:
+        self._inbox.put(message)
+        return self._outbox.get()

@@ -1,0 +1,85 @@
+"""The page of a study, finished or not."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from reflectrl.runs.blocks import Block, Chart, Columns, Fold, Paragraph, Section, Series, Table
+from reflectrl.studies import tables
+from reflectrl.studies.manifest import Manifest
+from reflectrl.studies.outcomes import Outcome
+from reflectrl.studies.page.render import Page
+from reflectrl.studies.salience.tables import salience_blocks
+from reflectrl.studies.tables import Results
+
+CURVE_POINTS = 200
+
+
+def study_page(manifest: Manifest, outcomes: Sequence[Outcome]) -> Page:
+    results = Results([outcome for outcome in outcomes if outcome.listing.job != "salience"])
+    missing = [outcome for outcome in outcomes if outcome.status != "finished"]
+    tests = tables.significance(results, manifest.reference, results.measure)
+    sections = {
+        "Result": [tables.overview(results, results.measure), *map(Paragraph, manifest.skipped)],
+        "Missing runs": _missing(missing),
+        "Learning curves": _curves(results),
+        "Final values" if results.minimises else "The papers' measures": _papers(results, manifest.reference),
+        "Episodes to threshold": tables.episodes_to_threshold(results),
+        "Significance": tests,
+        "Interquartile means": tables.interquartile_means(results),
+        "Salience": salience_blocks(outcomes),
+    }
+    facts = {"tasks": len(results.tasks), "methods": len(results.labels), "seeds": results.seeds}
+    warning = f"{len(missing):,} of {len(outcomes):,} runs failed or are unfinished, and are left out of the figures."
+    return Page(
+        "study",
+        manifest.name,
+        {name: str(count) for name, count in facts.items()},
+        [Section(title, blocks) for title, blocks in sections.items() if blocks],
+        warning if missing else "",
+    )
+
+
+def _missing(outcomes: Sequence[Outcome]) -> list[Block]:
+    rows = [[one.listing.task, one.listing.label, str(one.listing.seed), one.status, one.error] for one in outcomes]
+    caption = "Running the study again, with the same folder, tries these again."
+    return [Table(["task", "method", "seed", "status", "cause"], rows, caption)] if rows else []
+
+
+def _papers(results: Results, reference: str) -> list[Block]:
+    if results.minimises:
+        return [tables.overview(results, "final_value")]
+    blocks: list[Block] = [tables.side_by_side(results)]
+    if any(results.values(*cell, "mean_reward") for cell in results.runs):
+        as_published = [tables.overview(results, name) for name in ("mean_reward", "best_reward")]
+        blocks.append(
+            Fold("In the papers' layout", [*as_published, *tables.significance(results, reference, "mean_reward")])
+        )
+    return blocks
+
+
+def _curves(results: Results) -> list[Block]:
+    axes = ("steps", "best value so far") if results.minimises else ("episodes", "best mean so far")
+    charts = []
+    for task in results.tasks:
+        curves = {
+            label: [np.array(run.curve) for run in results.runs[task, label] if run.curve] for label in results.labels
+        }
+        end = max((curve[-1, 0] for group in curves.values() for curve in group), default=0)
+        charts.append(Chart(task, *axes, [_mean_curve(label, group, end) for label, group in curves.items()]))
+    words = "Lines are means over seeds, and bands one standard error. A run that stopped early keeps its last value."
+    if not results.minimises:
+        words += " These are each method's own estimates, not held-out returns."
+    return [Paragraph(words), *(Columns(charts[start : start + 2]) for start in range(0, len(charts), 2))]
+
+
+def _mean_curve(label: str, curves: list[np.ndarray], end: float) -> Series:
+    if not curves:
+        return Series(label, [], [])
+    grid = np.unique(np.linspace(max(curve[0, 0] for curve in curves), end, CURVE_POINTS).round())
+    heights = np.array([curve[np.searchsorted(curve[:, 0], grid, side="right") - 1, 1] for curve in curves])
+    mean = heights.mean(axis=0)
+    if len(curves) == 1:
+        return Series(label, grid.tolist(), mean.tolist(), "steps")
+    error = heights.std(axis=0, ddof=1) / np.sqrt(len(curves))
+    return Series(label, grid.tolist(), mean.tolist(), "steps", ((mean - error).tolist(), (mean + error).tolist()))

@@ -1,0 +1,164 @@
+"""A study's tables, as blocks that the page, Markdown and LaTeX all draw from."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean, median, stdev
+from typing import Any
+
+import numpy as np
+
+from reflectrl.runs.blocks import Block, Chart, Series, Table
+from reflectrl.studies.outcomes import Outcome
+from reflectrl.studies.page.numbers import show
+from reflectrl.studies.statistics import holm, interquartile_mean, welch
+
+NAMES = {
+    "heldout_return": "held-out return",
+    "mean_reward": "mean reward",
+    "best_reward": "mean best reward",
+    "stability_gap": "stability gap",
+    "best_value": "best value",
+    "final_value": "final value",
+    "episodes": "episodes",
+    "model_calls": "model calls",
+}
+
+
+class Results:
+    """The finished runs by task and label."""
+
+    def __init__(self, outcomes: Sequence[Outcome]) -> None:
+        self.tasks = list({outcome.listing.task: None for outcome in outcomes})
+        self.labels = list({outcome.listing.label: None for outcome in outcomes})
+        self.minimises = any(outcome.listing.job == "function" for outcome in outcomes)
+        self.measure = "best_value" if self.minimises else "heldout_return"
+        self.seeds = len({outcome.listing.seed for outcome in outcomes})
+        self.runs: dict[tuple[str, str], list[Outcome]] = {
+            (task, label): [] for task in self.tasks for label in self.labels
+        }
+        for outcome in outcomes:
+            if outcome.status == "finished":
+                self.runs[outcome.listing.task, outcome.listing.label].append(outcome)
+        models = sorted({run.model for runs in self.runs.values() for run in runs} - {"none"})
+        self.credit = f"Model: {', '.join(models)}." if models else "No language model was used."
+
+    def values(self, task: str, label: str, name: str) -> list[float]:
+        return [run.figures[name] for run in self.runs[task, label] if run.figures.get(name) is not None]
+
+    def by_task(self, cell: Callable[[str, str], Any], caption: str) -> Table:
+        rows = [[task, *(cell(task, label) for label in self.labels)] for task in self.tasks]
+        return Table(["task", *self.labels], rows, caption)
+
+
+def overview(results: Results, name: str) -> Table:
+    def cell(task: str, label: str) -> str | None:
+        values = results.values(task, label, name)
+        if not values:
+            return None
+        spread = f" ± {show(float(f'{stdev(values):.3g}'))}" if len(values) > 1 else ""
+        return (
+            show(fmean(values)) + spread + (f" ({len(values)}/{results.seeds})" if len(values) < results.seeds else "")
+        )
+
+    over = f"mean ± standard deviation over {results.seeds} seeds" if results.seeds > 1 else "one seed, so no spread"
+    direction = " Lower is better." if results.minimises else ""
+    return results.by_task(cell, f"{NAMES[name].capitalize()}: {over}.{direction} {results.credit}")
+
+
+def side_by_side(results: Results) -> Table:
+    names = ["heldout_return", "mean_reward", "best_reward", "stability_gap", "episodes", "model_calls"]
+    rows: list[list[Any]] = []
+    for (task, label), runs in results.runs.items():
+        if runs:
+            columns = [results.values(task, label, name) for name in names]
+            rows.append([task, label, *(fmean(values) if values else None for values in columns)])
+    caption = (
+        "Means over runs. Mean reward averages a run's iteration rewards; mean best reward takes their maximum, which "
+        "luck raises; the gap is the difference. A baseline's iteration is 20 training episodes. A run that stops "
+        "once it is solved has a low mean reward. Only the held-out return is measured on unseen seeds."
+    )
+    return Table(["task", "method", *(NAMES[name] for name in names)], rows, caption)
+
+
+def episodes_to_threshold(results: Results) -> list[Block]:
+    def cell(task: str, label: str) -> str | None:
+        runs, reached = results.values(task, label, "threshold"), results.values(task, label, "episodes_to_threshold")
+        return f"{show(median(reached))} ({len(reached)}/{len(runs)})" if reached else "never" if runs else None
+
+    thresholds = {task: one for task, label in results.runs for one in results.values(task, label, "threshold")}
+    caption = (
+        "Episodes until a run's best mean reached the threshold for good, where the held-out return confirms it: the "
+        "median of the runs that did, and how many did. "
+        f"Thresholds: {', '.join(f'{task} {show(one)}' for task, one in thresholds.items())}."
+    )
+    return [results.by_task(cell, caption)] if thresholds else []
+
+
+def significance(results: Results, reference: str, name: str) -> list[Block]:
+    rows: list[list[Any]] = []
+    for label in results.labels:
+        samples = {task: [results.values(task, one, name) for one in (reference, label)] for task in results.tasks}
+        samples = {task: pair for task, pair in samples.items() if label != reference and all(pair)}
+        p_values = [welch(*pair) for pair in samples.values()]
+        for (task, (ours, theirs)), p, corrected in zip(samples.items(), p_values, holm(p_values), strict=True):
+            difference = fmean(ours) - fmean(theirs)
+            better = reference if (difference < 0) == results.minimises else label
+            finding = (
+                "too few runs"
+                if corrected is None
+                else f"{better} is better"
+                if corrected < 0.05
+                else "no clear difference"
+            )
+            rows.append([label, task, difference, _p_text(p), _p_text(corrected), finding])
+    caption = (
+        f"{NAMES[name].capitalize()} of {reference} minus each other method's. Welch's t-test over runs, with Holm's "
+        "correction across tasks. Where neither side varies, the test is an exact permutation test."
+    )
+    return (
+        [Table(["against", "task", "difference", "p", "corrected p", "at the 5% level"], rows, caption)] if rows else []
+    )
+
+
+def interquartile_means(results: Results) -> list[Block]:
+    def cell(task: str, label: str) -> str | None:
+        values = results.values(task, label, results.measure)
+        if not values:
+            return None
+        middle, interval = interquartile_mean(values)
+        return show(middle) + (f" [{show(interval[0])}, {show(interval[1])}]" if interval else "")
+
+    caption = f"Interquartile mean of the {NAMES[results.measure]}, with its 95% bootstrap interval from two runs up."
+    return [results.by_task(cell, caption), *(_across_tasks(results) if len(results.tasks) > 1 else [])]
+
+
+def _across_tasks(results: Results) -> list[Block]:
+    scores: dict[str, list[list[float]]] = {label: [] for label in results.labels}
+    for task in results.tasks:
+        values = {label: np.array(results.values(task, label, results.measure)) for label in results.labels}
+        pooled = np.concatenate(list(values.values()))
+        if pooled.size and np.ptp(pooled):  # a task on which all tie tells no methods apart
+            worst = pooled.max() if results.minimises else pooled.min()
+            for label, own in values.items():
+                scores[label].append((abs(own - worst) / np.ptp(pooled)).tolist())
+    means = {label: interquartile_mean(*tasks) for label, tasks in scores.items() if tasks and all(tasks)}
+    if not means:
+        return []
+    middles = [round(middle, 3) for middle, _ in means.values()]
+    lows, highs = zip(*(interval or (np.nan, np.nan) for _, interval in means.values()), strict=True)
+    rows = [
+        [label, *(round(one, 3) for one in figures)]
+        for label, *figures in zip(means, middles, lows, highs, strict=True)
+    ]
+    caption = (
+        "Across tasks, each scaled from this study's worst run (0) to its best (1), with a 95% stratified bootstrap "
+        "interval. Left out: a task on which all runs tie, and a method that lacks a task."
+    )
+    bars = Series("", list(means), middles, "bars", (lows, highs))
+    return [
+        Chart("Across tasks", "", "interquartile mean of the scaled score", [bars]),
+        Table(["method", "interquartile mean", "from", "to"], rows, caption),
+    ]
+
+
+def _p_text(p: float | None) -> str | None:
+    return None if p is None else "< 0.001" if p < 0.001 else f"{p:.3f}"

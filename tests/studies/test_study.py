@@ -1,0 +1,171 @@
+import signal
+from pathlib import Path
+
+import gymnasium as gym
+import psutil
+import pytest
+from loopback_ray import run_on_cluster
+from mock_server import Hang, MockServer, Status
+
+from reflectrl.studies.allowance import Allowance
+from reflectrl.studies.report import report
+from reflectrl.studies.settings import StudySettings
+from reflectrl.studies.study import study
+
+SMALL = 'tasks = ["Nim"]\nseeds = [0, 1]\nepisodes = 30\nrollouts = 4\nheldout_episodes = 10\n'
+R2PO = SMALL + 'methods = ["r2po"]\n'  # three iterations, so six calls a run
+FAULTY = """
+import os
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Raising(CartPoleEnv):
+    def step(self, action):
+        return 1 / 0
+
+class Crashing(CartPoleEnv):
+    def step(self, action):
+        os._exit(9)
+"""
+
+
+def test_a_study_writes_its_tables_and_resumes_without_a_call(study_file, out, results, guesser):
+    file, events = study_file(SMALL + 'methods = ["r2po", {method = "random", label = "=1+1"}]'), []
+    first = study(file, out=out, model=guesser, callback=events.append)
+    assert (first.finished, first.model_calls) == (4, 12)
+    assert (events[0].kind, events[0].data["calls"], events[0].data["episodes"]) == ("plan", 12, 120)
+    rows = results()
+    assert [(row["task"], row["method"], row["seed"]) for row in rows] == [
+        ("Nim", method, seed) for method in ("r2po", "random") for seed in "01"
+    ]
+    assert all(-1 <= float(row["heldout_return"]) <= 1 and int(row["episodes"]) <= 30 for row in rows)
+    assert rows[2]["label"] == "'=1+1"
+    for name in ("tables.md", "tables.tex", "report.html"):
+        assert "Model: python:guess" in (out / name).read_text(encoding="utf-8")
+
+    page = (out / "report.html").read_bytes()
+    assert study(file, out=out, model=guesser, callback=events.append).model_calls == 12
+    assert [event.data["calls"] for event in events if event.kind == "plan"] == [12, 0]
+    assert results() == rows
+    assert report(out).read_bytes() == page
+
+
+def test_an_edited_study_reuses_only_the_runs_that_still_match(study_file, out, results, guesser, caplog):
+    study(study_file(R2PO), out=out, model=guesser, seeds=[0])
+    assert study(study_file(R2PO), out=out, model=guesser).model_calls == 12
+    assert len(list((out / "runs").iterdir())) == 2
+    study(study_file(R2PO), out=out, model=guesser, episodes=20)
+    assert all(int(row["episodes"]) <= 20 for row in results())
+    assert "2 runs in" in caplog.text
+
+
+@pytest.mark.parametrize("cap", [{"max_tokens": 1}, {"max_cost": 1e-9, "prompt_price": 1, "completion_price": 1}])
+def test_a_cap_stops_only_the_runs_that_call_a_model(study_file, out, guesser, cap):
+    result = study(study_file(SMALL + 'methods = ["r2po", "random"]'), out=out, model=guesser, **cap)
+    assert (result.model_calls, result.finished, result.unfinished, result.failed) == (1, 2, 2, 0)
+
+
+def test_processes_share_one_cap_and_go_on_when_it_is_raised(cli, study_file, out, results, guesser, tmp_path):
+    with MockServer(then=lambda body: guesser(body["messages"])) as server:
+        flags = "--out", out, "--model", "openai:mock", "--base-url", server.url
+        stopped = cli("study", study_file(R2PO + "max_calls = 7"), *flags, "--workers", 2)
+        assert (stopped.status, len(server.requests)) == (1, 7)
+        assert "max_calls = 7. Raise it" in stopped.stderr
+        assert cli("study", study_file(R2PO + "max_calls = 12"), *flags, "--workers", 1, "--json").json["finished"] == 2
+        assert len(server.requests) == 12
+    in_processes = [(row["heldout_return"], row["mean_reward"]) for row in results()]
+    out.rename(tmp_path / "first")
+    study(study_file(R2PO), out=out, model=guesser)
+    assert [(row["heldout_return"], row["mean_reward"]) for row in results()] == in_processes
+
+
+def test_the_rate_limit_gives_each_call_its_turn(monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 100.0)
+    allowance = Allowance(StudySettings.parse(tasks="a", methods="b", calls_per_minute=30))
+    assert [allowance.admit() for _ in range(3)] == [0, 2, 4]
+
+
+def test_a_failed_run_is_reported_and_tried_again(study_file, out, results, guesser):
+    replies = []
+
+    def flaky(messages):
+        replies.append(guesser(messages))
+        if len(replies) == 3:
+            raise ConnectionError("the line dropped")
+        return replies[-1]
+
+    assert study(study_file(R2PO), out=out, model=flaky).failed == 1
+    assert [(row["status"], row["heldout_return"] == "") for row in results()] == [
+        ("failed", True),
+        ("finished", False),
+    ]
+    assert "the line dropped" in (out / "report.html").read_text(encoding="utf-8")
+    assert "(1/2)" in (out / "tables.md").read_text(encoding="utf-8")
+    assert study(study_file(R2PO), out=out, model=flaky).finished == 2
+    assert len(replies) == 13
+
+
+def test_a_study_carries_on_past_broken_simulators(cli, study_file, out, results, tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    text = 'tasks = ["faulty.py:Raising", "faulty.py:Crashing", "Nim"]'
+    outcome = cli("study", study_file(text + '\nmethods = ["random"]\nepisodes = 30'), "--out", out, "--workers", 1)
+    assert outcome.status == 1
+    raising, crashing, sound = results()
+    assert "ZeroDivisionError" in raising["error"]
+    assert (crashing["status"], sound["status"]) == ("failed", "finished")
+
+
+def test_a_worker_that_dies_is_replaced(study_file, out, results, guesser):
+    def kill_the_worker(body):
+        [worker] = [child for child in psutil.Process().children() if "serve_parent" in child.cmdline()[-1]]
+        worker.kill()
+        return Status(500)
+
+    with MockServer([kill_the_worker], then=lambda body: guesser(body["messages"])) as server:
+        study(study_file(R2PO), out=out, model="openai:mock", base_url=server.url, workers=1)
+    assert [row["status"] for row in results()] == ["failed", "finished"]
+    assert "process died" in results()[0]["error"]
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
+def test_a_stopped_study_leaves_no_process_behind(spawn, study_file, out, stop, status):
+    workers = []
+
+    def stop_the_study(body):
+        workers.extend(psutil.Process(process.pid).children(recursive=True))
+        process.send_signal(stop)
+        return Hang()
+
+    with MockServer([stop_the_study]) as server:
+        flags = "--out", out, "--model", "openai:mock", "--base-url", server.url, "--workers", 1
+        process = spawn("study", study_file(R2PO), *flags)
+        _, errors = process.communicate(timeout=300)  # returns once the workers have let go of the pipes too
+    assert (process.returncode, bool(workers), "Traceback" in errors) == (status, True, False)
+    assert "2 of 2 runs failed or are unfinished" in report(out).read_text(encoding="utf-8")
+
+
+def test_an_id_that_the_caller_registered_is_found(study_file, out, monkeypatch):
+    monkeypatch.setitem(
+        gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", lambda: gym.make("Taxi-v4").unwrapped)
+    )
+    text = 'tasks = ["Mine-v0"]\nmethods = ["random"]\nepisodes = 20\nmax_steps = 3'
+    assert study(study_file(text), out=out).finished == 1
+
+
+def test_ray_workers_share_the_cap_and_give_the_same_results(study_file, out, results, guesser, tmp_path):
+    file = study_file(R2PO)
+    script = """
+    from mock_server import MockServer
+    from reflectrl.studies.study import study
+    from studies.conftest import guess
+
+    with MockServer(then=lambda body: guess(body["messages"])) as server:
+        keys = {"model": "openai:mock", "base_url": server.url, "ray": cluster.address, "seeds": [0, 1, 2]}
+        study("trial.toml", out="out", max_calls=15, **keys)
+    print(len(server.requests))
+    """
+    prelude = f"    import sys; sys.path.append({str(Path(__file__).parents[1])!r})"
+    assert run_on_cluster(prelude + script, tmp_path).split() == ["15"]
+    on_ray = [(row["heldout_return"], row["mean_reward"]) for row in results()]
+    out.rename(tmp_path / "first")
+    study(file, out=out, model=guesser)
+    assert [(row["heldout_return"], row["mean_reward"]) for row in results()] + [("", "")] == on_ray
