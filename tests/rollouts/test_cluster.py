@@ -49,7 +49,7 @@ policies = [Policy(form, params) for params in ([-0.5, 0], [0, 5], [0.3, 0.1])]
 report = {}
 
 def outcome(backend):
-    results = backend.evaluate(policies, range(6), record=True)
+    results = backend.evaluate(policies, [range(first, first + 6) for first in (9, 0, 20)], record=True)
     return [one.failure or [one.returns.tolist(), one.trajectories[-1].actions.tolist()] for one in results]
 
 def kill_node_once_it_is_stepping():

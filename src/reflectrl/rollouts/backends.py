@@ -109,13 +109,13 @@ def _registered_class(environment: Any, task: Task) -> tuple[str, np.ndarray] | 
 
 
 def _bare(environment: Any, task: Task) -> Any:
-    """The environment inside its wrappers, or None if one of them could change an episode."""
-    while isinstance(environment, gym.Wrapper):
-        idle_limit = type(environment) is gym.wrappers.TimeLimit and environment._max_episode_steps >= task.max_steps
-        if not (idle_limit or type(environment) in IDLE_WRAPPERS):
-            return None
-        environment = environment.env
-    return environment
+    """The environment inside its wrappers, or None if a wrapper or a replaced method could change an episode."""
+    if {"reset", "step"} & getattr(environment, "__dict__", {}).keys():
+        return None
+    if not isinstance(environment, gym.Wrapper):
+        return environment
+    idle_limit = type(environment) is gym.wrappers.TimeLimit and environment._max_episode_steps >= task.max_steps
+    return _bare(environment.env, task) if idle_limit or type(environment) in IDLE_WRAPPERS else None
 
 
 def _full_name(owner: type) -> str:

@@ -18,7 +18,7 @@ import reflectrl
 from reflectrl.errors import InputError, ReflectRLError, RunError, require_extra
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.backends import open_backend
-from reflectrl.rollouts.episodes import Backend, Episodes
+from reflectrl.rollouts.episodes import Backend, Episodes, seed_rows
 from reflectrl.rollouts.grid import join
 from reflectrl.rollouts.stepping import InProcess
 from reflectrl.rollouts.workers.parcel import Parcel, Undeliverable, pack, unpack
@@ -95,9 +95,10 @@ class Cluster:
             return []
         slots = self._slots or max(1, int(self._ray.cluster_resources().get("CPU", 0)))
         groups = np.array_split(np.arange(len(policies)), min(len(policies), BATCHES_PER_SLOT * slots))
-        cuts = min(len(seeds), math.ceil(BATCHES_PER_SLOT * slots / len(groups)))
-        blocks = list(itertools.product(groups, np.array_split(np.asarray(seeds), max(cuts, 1))))
-        batches = [([policies[owner] for owner in owners], stretch, record) for owners, stretch in blocks]
+        rows = seed_rows(policies, seeds)
+        cuts = min(rows.shape[1], math.ceil(BATCHES_PER_SLOT * slots / len(groups)))
+        blocks = list(itertools.product(groups, np.array_split(rows, max(cuts, 1), axis=1)))
+        batches = [([policies[owner] for owner in owners], stretch[owners], record) for owners, stretch in blocks]
         parts: list[list[Episodes]] = [[] for _ in policies]
         for (owners, _), results in zip(blocks, self._run(batches, slots), strict=True):
             for owner, episodes in zip(owners, results, strict=True):

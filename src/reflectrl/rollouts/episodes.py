@@ -33,13 +33,22 @@ class Episodes:
         return cls(np.empty(0), np.empty(0, np.int64), failure=reason)
 
 
+def seed_rows(policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray) -> np.ndarray:
+    """A row for each policy, whether or not they share their seeds."""
+    seeds = np.asarray(seeds, np.int64)
+    return np.broadcast_to(seeds, (len(policies), seeds.shape[-1]))
+
+
 class Backend(Protocol):
     name: str
 
     def evaluate(
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes]:
-        """Run every policy once from each `reset(seed=...)`. The policies may differ in form."""
+        """Run every policy once from each `reset(seed=...)`. The policies may differ in form.
+
+        Seeds lie in [0, 2**63). They are shared by the policies or, in a 2-D array, there is a row for each.
+        """
         ...
 
     def close(self) -> None: ...

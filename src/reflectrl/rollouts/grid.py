@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reflectrl.rollouts.episodes import Episodes, Trajectory
+from reflectrl.policies.policy import Policy
+from reflectrl.rollouts.episodes import Episodes, Trajectory, seed_rows
 
 
 class Grid:
-    """Episode `number` belongs to policy `number // len(seeds)` and seed `number % len(seeds)`."""
+    """Episode `number` belongs to policy `number // width`, and to that policy's seed `number % width`."""
 
-    def __init__(self, policies: int, seeds: Sequence[int] | np.ndarray, record: bool) -> None:
-        self.policies, self.record = policies, record
-        self.seeds = np.require(seeds, np.int64, "CW")  # one type, or Numba compiles again
-        self.size = policies * len(self.seeds)
+    def __init__(self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool) -> None:
+        self.seeds, self.record = seed_rows(policies, seeds), record
+        (self.policies, self.width), self.size = self.seeds.shape, self.seeds.size
         self.returns, self.lengths = np.empty(self.size), np.empty(self.size, np.int64)
         self.trajectories: dict[int, Trajectory] = {}
 
@@ -23,20 +23,21 @@ class Grid:
         self.trajectories[number] = Trajectory(observations.copy(), actions.copy(), rewards.copy(), terminated)
 
     def episodes(self) -> list[Episodes]:
-        shape = (self.policies, len(self.seeds))
-        returns, lengths = self.returns.reshape(shape), self.lengths.reshape(shape)
+        returns, lengths = self.returns.reshape(self.seeds.shape), self.lengths.reshape(self.seeds.shape)
         finite = np.isfinite(returns).all(axis=1).tolist()
         return [
-            Episodes(returns[row], lengths[row], self._recorded(row)) if finite[row] else self._failed(returns[row])
+            Episodes(returns[row], lengths[row], self._recorded(row))
+            if finite[row]
+            else self._failed(row, returns[row])
             for row in range(self.policies)
         ]
 
     def _recorded(self, row: int) -> list[Trajectory]:
-        count = len(self.seeds) if self.record else 0
+        count = self.width if self.record else 0
         return [self.trajectories[number] for number in range(row * count, (row + 1) * count)]
 
-    def _failed(self, returns: np.ndarray) -> Episodes:
-        seed = self.seeds[np.isfinite(returns).argmin()]
+    def _failed(self, row: int, returns: np.ndarray) -> Episodes:
+        seed = self.seeds[row, np.isfinite(returns).argmin()]
         return Episodes.failed(f"the simulation gave a number that is not finite (seed {seed})")
 
 

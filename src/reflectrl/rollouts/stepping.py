@@ -10,7 +10,7 @@ import numpy as np
 
 from reflectrl.errors import RunError
 from reflectrl.policies.policy import Policy
-from reflectrl.rollouts.episodes import Episodes, Trajectory
+from reflectrl.rollouts.episodes import Episodes, Trajectory, seed_rows
 from reflectrl.runs.user_code import describe_exception
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Task, is_live
@@ -35,7 +35,7 @@ class InProcess:
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes]:
         with redirect_stdout(sys.stderr):
-            return [self._run(policy, seeds, record) for policy in policies]
+            return [self._run(*pair, record) for pair in zip(policies, seed_rows(policies, seeds), strict=True)]
 
     def inspect(self, question: Callable[[Any, Task], Any]) -> Any:
         with redirect_stdout(sys.stderr):
@@ -55,7 +55,7 @@ class InProcess:
                 raise RunError(f"Making {self._task.name} failed with {describe_exception(error)}. Fix that.") from None
         return self._environment
 
-    def _run(self, policy: Policy, seeds: Sequence[int] | np.ndarray, record: bool) -> Episodes:
+    def _run(self, policy: Policy, seeds: np.ndarray, record: bool) -> Episodes:
         environment, max_steps = self._made(), self._task.max_steps
         returns, lengths, trajectories = np.empty(len(seeds)), np.empty(len(seeds), np.int64), []
         for place, seed in enumerate(seeds):

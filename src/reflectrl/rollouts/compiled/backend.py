@@ -1,5 +1,6 @@
 """A kernel's episodes, on as many threads as pay."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
@@ -7,7 +8,7 @@ from queue import SimpleQueue
 import numpy as np
 
 from reflectrl.policies.policy import Policy, PolicyForm
-from reflectrl.rollouts.compiled.driver import Kernel, compile_driver
+from reflectrl.rollouts.compiled.driver import LANE_WORDS, LANES, Kernel, compile_driver
 from reflectrl.rollouts.compiled.network import Spaces, stack
 from reflectrl.rollouts.compiled.seeding import open_generator
 from reflectrl.rollouts.episodes import Episodes
@@ -24,9 +25,9 @@ class Compiled:
 
     def __init__(self, task: Task, kernel: Kernel, threads: int) -> None:
         self._task, self._kernel, self._threads = task, kernel, threads
-        self._lanes: SimpleQueue[Lane] = SimpleQueue()
+        self._runners: SimpleQueue[Runner] = SimpleQueue()
         for _ in range(threads):
-            self._lanes.put(Lane(task, kernel))
+            self._runners.put(Runner(task, kernel))
         self._pool = ThreadPoolExecutor(threads)
 
     def evaluate(
@@ -34,14 +35,18 @@ class Compiled:
     ) -> list[Episodes]:
         if self._kernel.tabular:
             policies = [policy if policy.form.kind == "table" else _as_table(policy) for policy in policies]
-        grid, weights = Grid(len(policies), seeds, record), stack(policies)
+        # Always one type of array, or Numba would compile again.
+        grid, inputs = (
+            Grid(policies, seeds, record),
+            (*stack(policies), np.require(np.atleast_2d(seeds), np.int64, "CW")),
+        )
 
         def run(numbers: range, budget: float = np.inf) -> int:
-            lane = self._lanes.get()
+            runner = self._runners.get()
             try:
-                return lane.run(grid, weights, numbers, budget)
+                return runner.run(grid, inputs, numbers, budget)
             finally:
-                self._lanes.put(lane)
+                self._runners.put(runner)
 
         done = run(range(grid.size), SOLO_STEPS if self._threads > 1 else np.inf)
         if rest := range(done, grid.size):
@@ -54,7 +59,7 @@ class Compiled:
         self._pool.shutdown(cancel_futures=True)
 
 
-class Lane:
+class Runner:
     """What one thread needs to itself."""
 
     def __init__(self, task: Task, kernel: Kernel) -> None:
@@ -62,20 +67,20 @@ class Lane:
         self._constants, self._max_steps = kernel.constants, int(min(task.max_steps, kernel.horizon))
         self._size = task.observation.size
         self._rng, self._memory = open_generator()
-        self._state, self._observation = _unshared(kernel.state_size), _unshared(self._size)
-        self._action = _unshared(task.action.size)
+        states, lanes = _unshared(LANES, kernel.state_size), _unshared(LANES, LANE_WORDS).view(np.int64)
+        self._scratch = (states, lanes, _unshared(LANES), _unshared(self._size), _unshared(task.action.size))
         self._tape = np.empty((SOLO_STEPS, self._size + task.action.size + 1))
 
-    def run(self, grid: Grid, weights: tuple[np.ndarray, np.ndarray], numbers: range, budget: float) -> int:
+    def run(self, grid: Grid, inputs: tuple[np.ndarray, ...], numbers: range, budget: float) -> int:
         """Run these episodes, or as many as begin within `budget` steps. Returns the number of the next."""
-        first, units = numbers.start, _unshared(weights[0].shape[1])
+        first, units = numbers.start, _unshared(inputs[0].shape[1])
         while first < numbers.stop:
             # Half the tape is kept for the episode that crosses the budget.
             steps = min(budget, len(self._tape) // 2 if grid.record else STRETCH_STEPS)
             reached = self._drive(
-                first, numbers.stop, int(steps), grid.record, self._max_steps, self._constants, *weights,
-                grid.seeds, grid.returns, grid.lengths,
-                self._rng, self._memory, self._state, self._observation, units, self._action, self._tape,
+                first, numbers.stop, int(steps), grid.record, self._max_steps, self._constants, *inputs,
+                grid.returns, grid.lengths,
+                self._rng, self._memory, *self._scratch, units, self._tape,
             )  # fmt: skip
             if reached == first:
                 self._tape = np.empty((4 * len(self._tape), self._tape.shape[1]))
@@ -100,6 +105,6 @@ def _as_table(policy: Policy) -> Policy:
     return Policy(PolicyForm("table", observation, action), actions)
 
 
-def _unshared(size: int) -> np.ndarray:
+def _unshared(*shape: int) -> np.ndarray:
     """Padded, so that two threads never write to one cache line."""
-    return np.zeros(size + 32)[16:-16]
+    return np.zeros(math.prod(shape) + 32)[16:-16].reshape(shape)

@@ -8,7 +8,6 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core.errors import NumbaError
-from numba.extending import is_jitted
 
 from reflectrl.errors import InputError
 from reflectrl.policies.policy import Policy, PolicyForm
@@ -51,7 +50,8 @@ def checked_kernel(registered: UserKernel, constants: np.ndarray, task: Task, re
 
 @cache
 def _jit(function: Any) -> Any:
-    return function if is_jitted(function) else numba.njit(function, boundscheck=True, error_model="numpy")
+    # Unlike our driver, whose options it would inherit, a user's code may allocate.
+    return numba.njit(getattr(function, "py_func", function), boundscheck=True, error_model="numpy", _nrt=True)
 
 
 def _difference(got: Episodes, wanted: Episodes, max_steps: int) -> str | None:

@@ -8,9 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from reflectrl.rollouts.compiled.jit import compile_closure
+from reflectrl.rollouts.compiled.jit import compile_closure, inlined
 from reflectrl.rollouts.compiled.network import Spaces, respond
-from reflectrl.rollouts.compiled.seeding import reseed
+from reflectrl.rollouts.compiled.seeding import GENERATOR_WORDS, reseed, restore, save
+
+# Each step of an episode waits for the one before. Taking turns among a few episodes lets the processor overlap them.
+LANES = 4
+EPISODE, POLICY, LENGTH, GENERATOR = range(4)  # what a lane holds
+LANE_WORDS = GENERATOR + GENERATOR_WORDS
+IDLE = -1
 
 Reset = Callable[[Any, Any, np.random.Generator], None]  # (state, constants, rng)
 Step = Callable[[Any, Any, Any, np.random.Generator], tuple[float, bool]]  # (state, action, constants, rng)
@@ -32,50 +38,60 @@ class Kernel:
 def compile_driver(reset: Reset, step: Step, spaces: Spaces, tabular: bool) -> Any:
     def drive(  # type: ignore[no-untyped-def]
         first, stop, budget, record, max_steps, constants, params, hidden, seeds, returns, lengths,
-        rng, memory, state, observation, units, action, tape,
+        rng, memory, states, lanes, totals, observation, action, units, tape,
     ):  # fmt: skip
         """Run episodes `first` to `stop`, or until `budget` steps are spent or the tape is full. Returns the next one.
 
         A row of the tape is an observation, an action and a reward. An episode's last row has `terminated` there.
         """
-        row, (owner, place) = 0, divmod(first, len(seeds))
-        for number in range(first, stop):
-            weights, width = params[owner], hidden[owner]
-            reseed(memory, np.uint64(seeds[place]))
-            state[:] = 0.0
-            reset(state, constants, rng)
-            total, length, terminated = 0.0, 0, False
-            while True:
-                for entry in range(spaces.inputs):
-                    observation[entry] = np.float32(state[entry]) if spaces.float32_observation else state[entry]
+        upcoming, row, busy, (owner, place) = first, 0, 0, divmod(first, seeds.shape[1])
+        lanes[:, EPISODE] = IDLE
+        while busy or (upcoming < stop and row < budget):
+            for index in range(1 if record else LANES):
+                lane, state, terminated = lanes[index], states[index], False
+                if lane[EPISODE] != IDLE:
+                    if tabular:
+                        action[0] = params[lane[POLICY], int(state[-1])]
+                    else:
+                        observe(spaces, state, observation)
+                        respond(spaces, params[lane[POLICY]], hidden[lane[POLICY]], observation, units, action)
+                    restore(memory, lane[GENERATOR:])
+                    reward, terminated = step(state, action, constants, rng)
+                    totals[index] += reward
+                    lane[LENGTH] += 1
+                    if record:
+                        for entry in range(len(spaces.low)):
+                            tape[row - 1, len(spaces.inputs) + entry] = action[entry]
+                        tape[row - 1, -1] = reward
+                elif upcoming < stop and row < budget:
+                    lane[EPISODE], lane[POLICY], lane[LENGTH], totals[index] = upcoming, owner, 0, 0.0
+                    reseed(memory, np.uint64(seeds[owner if len(seeds) > 1 else 0, place]))
+                    state[:] = 0.0
+                    reset(state, constants, rng)
+                    upcoming, busy = upcoming + 1, busy + 1
+                    owner, place = (owner, place + 1) if place + 1 < seeds.shape[1] else (owner + 1, 0)
+                else:
+                    continue
+                save(memory, lane[GENERATOR:])
                 if record:
                     if row == len(tape):
-                        return number
-                    for entry in range(spaces.inputs):
-                        tape[row, entry] = observation[entry]
+                        return lane[EPISODE]
+                    observe(spaces, state, tape[row])
                     tape[row, -1] = terminated
                 row += 1
-                if terminated or length == max_steps:
-                    break
-                if tabular:
-                    action[0] = weights[int(state[-1])]
-                else:
-                    respond(spaces, weights, width, observation, units, action)
-                reward, terminated = step(state, action, constants, rng)
-                total += reward
-                length += 1
-                if record:
-                    for entry in range(len(spaces.low)):
-                        tape[row - 1, spaces.inputs + entry] = action[entry]
-                    tape[row - 1, -1] = reward
-            for entry in range(spaces.inputs):
-                total = total if math.isfinite(observation[entry]) else math.nan
-            returns[number], lengths[number] = total, length
-            if row >= budget:
-                return number + 1
-            owner, place = (owner, place + 1) if place + 1 < len(seeds) else (owner + 1, 0)
-        return stop
+                if terminated or lane[LENGTH] == max_steps:
+                    for entry in range(len(spaces.inputs)):
+                        totals[index] = totals[index] if math.isfinite(state[entry]) else math.nan
+                    returns[lane[EPISODE]], lengths[lane[EPISODE]] = totals[index], lane[LENGTH]
+                    lane[EPISODE], busy = IDLE, busy - 1
+        return upcoming
 
     # A user's kernel is compiled afresh, since Numba freezes the globals it reads and we cannot see them change.
     ours = step.__module__.startswith("reflectrl.")
     return compile_closure(drive, f"{step.__module__} {step.__name__} {spaces}" if ours else None)
+
+
+@inlined
+def observe(spaces: Spaces, state: np.ndarray, observation: np.ndarray) -> None:
+    for entry in range(len(spaces.inputs)):
+        observation[entry] = np.float32(state[entry]) if spaces.float32_observation else state[entry]

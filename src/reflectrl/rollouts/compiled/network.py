@@ -11,10 +11,10 @@ from reflectrl.tasks.task import Task
 
 
 class Spaces(NamedTuple):
-    """What is fixed when compiling, so that the loops over it unroll."""
+    """What is fixed when compiling. Sizes are lengths of tuples, which are part of the type, so that loops unroll."""
 
-    inputs: int
-    outputs: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
     discrete: bool
     float32_observation: bool
     float32_action: bool
@@ -25,8 +25,8 @@ class Spaces(NamedTuple):
     def of(cls, task: Task) -> "Spaces":
         observation, action = task.observation, task.action
         return cls(
-            observation.size,
-            action.combinations or action.size,
+            tuple(range(observation.size)),
+            tuple(range(action.combinations or action.size)),
             action.combinations > 0,
             observation.parts[0].dtype == "float32",
             action.parts[0].dtype == "float32",
@@ -48,15 +48,15 @@ def respond(
     spaces: Spaces, params: np.ndarray, hidden: int, observation: np.ndarray, units: np.ndarray, action: np.ndarray
 ) -> None:
     """Fill `action`. `units` is room for the hidden layer."""
-    inputs, outputs = spaces.inputs, spaces.outputs
+    inputs, outputs = len(spaces.inputs), len(spaces.outputs)
     for unit in range(hidden):
-        drive = _affine(observation, inputs, params, (inputs + 1) * outputs + unit, hidden)
+        drive = _affine(spaces, observation, params, (inputs + 1) * outputs + unit, hidden)
         units[unit] = max(drive, LEAK * drive)
     best, choice = -np.inf, 0
     for output in range(outputs):
-        score = _affine(observation, inputs, params, output, outputs)
+        score = _affine(spaces, observation, params, output, outputs)
         if hidden:
-            score += _dot(units, hidden, params, (inputs + 1) * (outputs + hidden) + output, outputs)
+            score += _from_units(units, hidden, params, (inputs + 1) * (outputs + hidden) + output, outputs)
         if not spaces.discrete:
             low, high = spaces.low[output], spaces.high[output]
             value = low if score < low else high if score > high else score
@@ -68,13 +68,16 @@ def respond(
 
 
 @inlined
-def _affine(values: np.ndarray, count: int, params: np.ndarray, start: int, stride: int) -> float:
-    return _dot(values, count, params, start, stride) + params[start + count * stride]
+def _affine(spaces: Spaces, observation: np.ndarray, params: np.ndarray, start: int, stride: int) -> float:
+    total: float = observation[0] * params[np.uint64(start)]  # an unsigned index is not tested for being negative
+    for entry in range(1, len(spaces.inputs)):
+        total += observation[entry] * params[np.uint64(start + entry * stride)]
+    return total + params[np.uint64(start + len(spaces.inputs) * stride)]
 
 
 @inlined
-def _dot(values: np.ndarray, count: int, params: np.ndarray, start: int, stride: int) -> float:
-    total: float = values[0] * params[start]
-    for place in range(1, count):
-        total += values[place] * params[start + place * stride]
+def _from_units(units: np.ndarray, hidden: int, params: np.ndarray, start: int, stride: int) -> float:
+    total = 0.0
+    for unit in range(hidden):
+        total += units[unit] * params[np.uint64(start + unit * stride)]
     return total

@@ -11,6 +11,7 @@ from numpy import uint64
 
 from reflectrl.rollouts.compiled.jit import inlined
 
+GENERATOR_WORDS = 5  # that `save` writes
 ONE, HALF, WORD, TOP, MASK = uint64(1), uint64(16), uint64(32), uint64(63), uint64(0xFFFFFFFF)
 # The constants of NumPy's SeedSequence and PCG64, whose streams NumPy promises to keep.
 POOL_HASHES = tuple(uint64(0x43B0D7E5 * 0x931E8875**power % 2**32) for power in range(17))
@@ -23,16 +24,16 @@ class Memory(NamedTuple):
     """Views into a generator, which must outlive them."""
 
     words: np.ndarray  # [state, increment] by [low, high]
-    has_spare_half: np.ndarray  # whether 32 bits are left over from the last draw
+    spare: np.ndarray  # 32 bits left over from the last draw, and whether there are any
 
 
 def open_generator() -> tuple[np.random.Generator, Memory]:
     bits = np.random.PCG64(0)
-    address = bits.ctypes.state_address  # of a struct: a pointer to the two 128-bit numbers, then the flag
+    address = bits.ctypes.state_address  # of a struct: a pointer to the two 128-bit numbers, then the spare
     words = np.ctypeslib.as_array((ctypes.c_uint64 * 4).from_address(ctypes.c_void_p.from_address(address).value or 0))
-    flag = np.ctypeslib.as_array((ctypes.c_int * 1).from_address(address + ctypes.sizeof(ctypes.c_void_p)))
+    spare = np.ctypeslib.as_array((ctypes.c_int64 * 1).from_address(address + ctypes.sizeof(ctypes.c_void_p)))
     low_first = words[0] == bits.state["state"]["state"] % 2**64  # not so where the compiler lacks 128-bit integers
-    return np.random.Generator(bits), Memory(words.reshape(2, 2)[:, :: 1 if low_first else -1], flag)
+    return np.random.Generator(bits), Memory(words.reshape(2, 2)[:, :: 1 if low_first else -1], spare)
 
 
 @inlined
@@ -46,7 +47,21 @@ def reseed(memory: Memory, seed: uint64) -> None:
     words = memory.words
     words[0, 1], words[0, 0] = _add(high, low * MULTIPLIER_LOW, increment_high, increment_low)
     words[1, 1], words[1, 0] = increment_high, increment_low
-    memory.has_spare_half[0] = 0
+    memory.spare[0] = 0
+
+
+@inlined
+def save(memory: Memory, saved: np.ndarray) -> None:
+    for place in range(4):
+        saved[place] = memory.words[place // 2, place % 2]
+    saved[4] = memory.spare[0]
+
+
+@inlined
+def restore(memory: Memory, saved: np.ndarray) -> None:
+    for place in range(4):
+        memory.words[place // 2, place % 2] = saved[place]
+    memory.spare[0] = saved[4]
 
 
 @inlined

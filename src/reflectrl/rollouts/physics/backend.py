@@ -42,16 +42,20 @@ class MujocoBatch:
     def evaluate(
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes]:
-        grid, (params, hidden) = Grid(len(policies), seeds, record), stack(policies)
+        grid, (params, hidden) = Grid(policies, seeds, record), stack(policies)
         with _without_timers():
             for first in range(0, grid.size, WAVE):
-                self._run_wave(grid, range(first, min(first + WAVE, grid.size)), params, hidden)
+                # Seed by seed, so that one reset serves many policies.
+                places, owners = np.divmod(np.arange(first, min(first + WAVE, grid.size)), grid.policies)
+                self._run_wave(grid, owners, places, params, hidden)
         return grid.episodes()
 
-    def _run_wave(self, grid: Grid, numbers: range, params: np.ndarray, hidden: np.ndarray) -> None:
-        owners, seed_places = np.divmod(np.array(numbers), len(grid.seeds))
-        self._start(grid.seeds[seed_places])
-        returns, lengths = grid.returns[numbers.start : numbers.stop], grid.lengths[numbers.start : numbers.stop]
+    def _run_wave(
+        self, grid: Grid, owners: np.ndarray, places: np.ndarray, params: np.ndarray, hidden: np.ndarray
+    ) -> None:
+        numbers = owners * grid.width + places
+        self._start(grid.seeds[owners, places])
+        returns, lengths = np.empty(len(numbers)), np.empty(len(numbers), np.int64)
         terminated, last_x, units = np.zeros(len(numbers), bool), np.empty(len(numbers)), np.empty(hidden.max())
         wave = (*self._fields, owners, params, hidden, units, last_x, returns, lengths, terminated)
         running, count = np.arange(len(numbers), dtype=np.int32), len(numbers)
@@ -65,24 +69,22 @@ class MujocoBatch:
                 break
             with suppress(SimulationError):  # `advance` reads it from the batch's status
                 self._batch.step(running[:count], substeps)
+        grid.returns[numbers], grid.lengths[numbers] = returns, lengths
         if grid.record:
-            for sim, number in enumerate(numbers):
+            for sim, number in enumerate(numbers.tolist()):
                 grid.keep(
                     number, self._tape[sim, : lengths[sim] + 1], self._task.observation.size, bool(terminated[sim])
                 )
 
     def _start(self, seeds: np.ndarray) -> None:
-        environment, states, first_with_seed = self._environment, self._batch.state, dict[int, int]()
-        observations = self._tape[:, 0, : self._task.observation.size]
-        for sim, seed in enumerate(seeds.tolist()):
-            twin = first_with_seed.setdefault(seed, sim)
-            if twin == sim:
-                observations[sim] = environment.reset(seed=seed)[0]
-                mujoco.mj_getState(
-                    environment.model, environment.data, states[sim], mujoco.mjtState.mjSTATE_INTEGRATION
-                )
-            else:
-                observations[sim], states[sim] = observations[twin], states[twin]
+        environment, (distinct, copies) = self._environment, np.unique(seeds, return_inverse=True)
+        observations = np.empty((len(distinct), self._task.observation.size))
+        states = np.empty((len(distinct), self._batch.nstate))
+        for place, seed in enumerate(distinct.tolist()):
+            observations[place] = environment.reset(seed=seed)[0]
+            mujoco.mj_getState(environment.model, environment.data, states[place], mujoco.mjtState.mjSTATE_INTEGRATION)
+        self._batch.state[: len(seeds)] = states[copies]
+        self._tape[: len(seeds), 0, : observations.shape[1]] = observations[copies]
 
     def _lengthen_tape(self, used: int) -> None:
         tape, (_, steps, width) = self._tape, self._tape.shape
@@ -114,13 +116,15 @@ def _compile(rule: Rule, spaces: Spaces) -> Any:
                 returns[sim] += np.nan if status[sim] else reward
             lengths[sim] = step
             if not (last or terminated[sim] or np.isnan(returns[sim])):
-                action = tape[sim, row, spaces.inputs :]
+                action = tape[sim, row, len(spaces.inputs) :]
                 respond(spaces, params[owners[sim]], hidden[owners[sim]], observation, units, action)
-                for entry in range(spaces.outputs):
+                for entry in range(len(spaces.outputs)):
                     ctrl[sim, entry] = action[entry]
+                    if np.isnan(action[entry]):  # MuJoCo would warn, and carry on without it
+                        returns[sim] = np.nan
                 last_x[sim] = qpos[sim, 0]
                 running[kept] = sim
-                kept += 1
+                kept += not np.isnan(returns[sim])
         return kept
 
     return compile_closure(advance, f"{rule.__name__} {spaces}")

@@ -12,7 +12,7 @@ import numpy as np
 
 from reflectrl.errors import RunError
 from reflectrl.policies.policy import Policy
-from reflectrl.rollouts.episodes import Episodes
+from reflectrl.rollouts.episodes import Episodes, seed_rows
 from reflectrl.rollouts.grid import join
 from reflectrl.rollouts.stepping import InProcess
 from reflectrl.rollouts.workers.parcel import Undeliverable, pack
@@ -37,25 +37,25 @@ class Call:
 
     def __init__(self, policies: Sequence[Policy], seeds: np.ndarray, record: bool) -> None:
         self.policies, self.seeds, self.record = policies, seeds, record
-        self.left = len(policies) * len(seeds)
+        self.left, self._width = seeds.size, seeds.shape[1]
         self.parts: list[dict[int, Episodes]] = [{} for _ in policies]
 
     def take(self, most: int) -> Share:
         owner, start = self._next()
-        stop = min(start + most, len(self.seeds))
+        stop = min(start + most, self._width)
         self.left -= stop - start
         return Share(owner, start, stop, time.monotonic())
 
     def arguments(self, share: Share) -> tuple[list[Policy], np.ndarray, bool]:
-        return [self.policies[share.owner]], self.seeds[share.start : share.stop], self.record
+        return [self.policies[share.owner]], self.seeds[share.owner, share.start : share.stop], self.record
 
     def finish(self, share: Share, episodes: Episodes) -> None:
         self.parts[share.owner][share.start] = episodes
         if episodes.failure and self._next()[0] == share.owner:
-            self.take(len(self.seeds))  # the rest of a failed policy is skipped
+            self.take(self._width)  # the rest of a failed policy is skipped
 
     def _next(self) -> tuple[int, int]:
-        return divmod(len(self.policies) * len(self.seeds) - self.left, len(self.seeds))
+        return divmod(self.seeds.size - self.left, self._width)
 
 
 class Workers:
@@ -83,7 +83,7 @@ class Workers:
     def evaluate(
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes]:
-        call = Call(policies, np.asarray(seeds), record)
+        call = Call(policies, seed_rows(policies, seeds), record)
         while call.left and self._local and self._seconds < PAYING_SECONDS:
             share = call.take(MAX_LOCAL_SHARE)
             self._finish(call, share, *self._local.evaluate(*call.arguments(share)))
@@ -140,7 +140,7 @@ class Workers:
         try:
             [episodes] = worker.answer()
         except Lost as lost:
-            seed = call.seeds[share.start + max(worker.episodes_begun - 1, 0)]
+            seed = call.seeds[share.owner, share.start + max(worker.episodes_begun - 1, 0)]
             episodes = Episodes.failed(f"the environment {lost} (seed {seed})")
             self._dismiss(worker)
         self._finish(call, share, episodes)
