@@ -59,7 +59,7 @@ class Call:
 
 
 class Workers:
-    """Up to `limit` workers: all at once if `eager`, else one until more pay.
+    """Up to `limit` workers: as many as a call can use if `eager`, else one until more pay.
 
     A `trusted` environment needs no protection, so it is stepped in this process until then.
     """
@@ -73,7 +73,7 @@ class Workers:
         self.name = self._local.name if self._local else "workers"
         if not self._local:
             try:
-                self._hire(limit if eager else 1)
+                self._hire(1)
                 if reason := _start_failure(self._workers[0]):
                     raise Undeliverable(reason)
             except BaseException:
@@ -106,6 +106,8 @@ class Workers:
         """`question(environment, task)`, asked where it can do no harm. None if the environment does not survive."""
         if self._local:
             return self._local.inspect(question)
+        if not self._workers:
+            return None
         worker = self._workers[0]
         worker.send(("inspect", question))
         try:
