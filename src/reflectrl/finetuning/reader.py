@@ -32,6 +32,8 @@ class Reader:
     def __init__(self, model: Any, remember: bool = True) -> None:
         self._model, self._remember = model, remember
         self._device = model.device
+        # A purely recurrent model takes a mask of the new tokens only.
+        self._attends = model.config.model_type not in ("mamba", "mamba2", "falcon_mamba")
         self._cache: Any = None
         self._seen: torch.Tensor | None = None  # (rows, tokens so far), 0 for padding
 
@@ -54,7 +56,7 @@ class Reader:
         ):
             output = self._model(
                 input_ids=torch.from_numpy(ids).to(self._device),
-                attention_mask=self._seen,
+                attention_mask=self._seen if self._attends else mask,
                 position_ids=(self._seen.cumsum(1)[:, -width:] - 1).clamp(min=0),
                 cache=self._cache,
                 use_cache=self._remember,

@@ -1,0 +1,59 @@
+from itertools import count
+
+import pytest
+import torch
+from finetuning.toy import QUICK, Letters, make_model, make_tokenizer
+
+import reflectrl
+from reflectrl.finetuning.settings import TrainSettings
+from reflectrl.finetuning.tasks.loading import load_task
+from reflectrl.finetuning.team import Team
+from reflectrl.finetuning.trainer import Trainer
+from reflectrl.finetuning.weights import Weights
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a model with random weights."""
+    folder = tmp_path_factory.mktemp("tiny")
+    make_model().save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def short_prompts(tmp_path_factory):
+    """At a token a byte, our own prompts would be most of the work."""
+    folder = tmp_path_factory.mktemp("prompts")
+    (folder / "reflect_system.jinja").write_text("Review.")
+    (folder / "guidance.jinja").write_text("!")
+    return folder
+
+
+@pytest.fixture
+def train(tiny, short_prompts, tmp_path):
+    numbers = count()
+
+    def run(task=Letters, **options):
+        usual = QUICK | {"model": tiny, "prompts": short_prompts, "out": tmp_path / f"run{next(numbers)}"}
+        return reflectrl.train(task, **usual | options)
+
+    return run
+
+
+@pytest.fixture
+def make_trainer(tiny):
+    def make(task=Letters, **options):
+        settings = TrainSettings.parse(**QUICK | {"task": task, "model": tiny} | options)
+        team = Team("cpu")
+        return Trainer(load_task(settings), Weights(settings.model, settings, team.device), settings, team)
+
+    return make

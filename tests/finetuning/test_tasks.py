@@ -1,0 +1,245 @@
+import json
+import runpy
+import shutil
+from contextlib import closing
+from fractions import Fraction
+from importlib.util import find_spec
+from itertools import count, islice
+from pathlib import Path
+
+import pytest
+from finetuning.toy import Letters, report
+from hypothesis import given
+from hypothesis import strategies as st
+
+import reflectrl
+from reflectrl import InputError, RunError
+from reflectrl.finetuning.settings import TrainSettings
+from reflectrl.finetuning.tasks import countdown, demo, demo_model
+from reflectrl.finetuning.tasks.loading import load_task
+from reflectrl.finetuning.tasks.problems import Problems, is_correct, read_problems
+from reflectrl.models.prompts import Prompts
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def opened(task, **options):
+    return closing(load_task(TrainSettings.parse(task=task, **options)))
+
+
+@pytest.mark.parametrize("name", ["demo", "countdown", EXAMPLES / "train_sums.csv", f"{EXAMPLES}/train_guess.py:Guess"])
+def test_a_task_replays_and_holds_its_test_problems_out(name):
+    with opened(name, max_turns=3) as task:
+        task.try_out(replays=True)
+        train, heldout = map(set, task._problems)
+        assert train and heldout and not train & heldout
+
+
+@pytest.mark.parametrize(
+    ("answer", "reward"),
+    [
+        ("(2 + 3) * 4", 1),
+        ("4 \N{MULTIPLICATION SIGN} (3+2) = 20", 1),
+        ("2 + 3 + 4", 0),
+        ("5 * 4", 0),
+        ("20", 0),
+        ("(2 + 3) * 4 * 2 / 2", 0),
+        ("2 ** 3 ** 4", 0),
+        ("4 / (2 - 2)", 0),
+        ("__import__('os')", 0),
+        ("(" * 150, 0),
+    ],
+)
+def test_countdown_needs_each_number_exactly_once(answer, reward):
+    assert countdown.Countdown.step(None, ((2, 3, 4), 20), f"<answer>{answer}</answer>")[1] == reward
+
+
+@given(st.text("0123456789+-*/() ", max_size=30))
+def test_countdown_reads_any_text(text):
+    result = countdown.evaluate(text)
+    assert result is None or (isinstance(result[0], Fraction) and result[1])
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "correct"),
+    [
+        ("<answer>0.5</answer>", r"\frac{1}{2}", True),
+        (r"So it is $\boxed{1000}$.", "1,000", True),
+        ("3 + 4 = 7, so the answer is 7.", "7", True),
+        ("<think>7</think><answer>8</answer>", "7", False),
+        ("<answer>paris</answer>", "Paris", True),
+        ("<answer>god</answer>", "dog", False),
+        ("", "0", False),
+    ],
+)
+def test_answers_are_compared_as_mathematics(reply, answer, correct):
+    assert is_correct(reply, answer) == correct
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'problem,answer\n"1, doubled",2\nHalf,0.50\n'),
+        ("a.CSV", "\ufeffMy sums;\r\n\r\nQuestion;Answer\r\n1, doubled;2\r\n;\r\nHalf;0.50\r\n"),
+        ("a.jsonl", '{"Problem": "1, doubled", "answer": 2}\r\n\r\n{"question": "Half", "answer": "So #### 0.50"}'),
+    ],
+)
+def test_files_as_users_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    assert read_problems(tmp_path / name) == [("1, doubled", "2"), ("Half", "0.50")]
+
+
+def test_the_split_ignores_order_and_repeats(tmp_path):
+    lines = [json.dumps({"problem": f"{n} + 0", "answer": n}) for n in range(20)]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    (tmp_path / "b.jsonl").write_text("\n".join(2 * lines[::-1]))
+    first, second = Problems(tmp_path / "a.jsonl"), Problems(tmp_path / "b.jsonl")
+    assert first.heldout_problems == second.heldout_problems and len(first.heldout_problems) == 4
+    assert set(first.train_problems) == set(second.train_problems)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "content", "message"),
+    [
+        (["dmeo"], "", "Did you mean 'demo'"),
+        (["gone.csv"], "", "Cannot read"),
+        (["a.jsonl"], "", "holds no problems"),
+        (["a.jsonl"], '{"problem": "1", "answer": 1}\n[', "Line 2"),
+        (["a.jsonl"], '{"problem": "1"}', "has no answer"),
+        (["a.jsonl"], '{"problem": "1", "answer": 1}', "none is left"),
+        (["countdown", "--task-kwargs", '{"size": 3}'], "", "it takes: numbers, largest"),
+        (["demo", "--method", "grpo", "--no-pivot"], "", "belongs to --method r3l"),
+        (["demo", "--model", "openai:gpt"], "", "--reflector"),
+        (["demo", "--max-calls", "3"], "", "applies to --reflector"),
+        (["demo", "--reflector", "olama:x"], "", "Did you mean 'ollama'"),
+        (["demo", "--model", "."], "", "Cannot load"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_no_folder(cli, tmp_path, arguments, content, message):
+    (tmp_path / "a.jsonl").write_text(content)
+    outcome = cli("train", *arguments, "--out", "out")
+    assert outcome.status == 2 and message in outcome.stderr and not (tmp_path / "out").exists()
+
+
+def test_a_task_that_does_not_replay_is_named_before_training(train):
+    class Dice(Letters):
+        rolls = count()
+
+        def step(self, state, reply):
+            return f"rolled {next(self.rolls)}", 0.0, False
+
+    with pytest.raises(
+        InputError, match=r"Dice does not replay identically: at turn 1 .*'rolled 0' and then 'rolled 1'"
+    ):
+        train(Dice)
+    assert train(Dice, pivot=False, steps=1, reflector=lambda _: report(pivot=1)).steps == 1
+
+
+def test_a_replay_that_differs_only_later_is_named_too(train):
+    class Drifting(Letters):
+        resets = count()
+
+        def reset(self, problem):
+            return [], f"day {next(self.resets) if problem else 0}"
+
+    with pytest.raises(InputError, match="Drifting does not replay identically: at turn 0"):
+        train(Drifting, reflector=lambda _: report(pivot=1))
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"reset": lambda self, problem: "text"}, r"return \(state, observation text\)"),
+        ({"step": lambda self, state, reply: ("", 0, False, False, {})}, "reward, done"),
+        ({"step": lambda self, state, reply: ("", float("nan"), True)}, "reward nan"),
+        ({"step": lambda self, state, reply: 1 / 0}, "ZeroDivisionError"),
+        ({"train_problems": []}, "0 training problems"),
+        ({"rules": "x" * 3000}, "the context holds 2,048"),
+        ({"grammar": "start: ("}, "grammar"),
+    ],
+)
+def test_a_faulty_task_is_refused_with_its_fault(train, members, message):
+    with pytest.raises(InputError, match=message):
+        train(type("Faulty", (Letters,), members))
+
+
+def test_a_task_that_fails_in_training_leaves_a_resumable_run(train, tmp_path):
+    class Flaky(Letters):
+        resets = count()
+
+        def reset(self, problem):
+            assert next(self.resets) != 120, "lost the connection"
+            return super().reset(problem)
+
+    with pytest.raises(RunError, match="lost the connection"):
+        train(Flaky, method="grpo", steps=3, save_every=1, out=tmp_path / "flaky")
+    with pytest.raises(InputError, match="task, data"):
+        reflectrl.resume(tmp_path / "flaky", task=type("Other", (Letters,), {"train_problems": range(7)}))
+    assert reflectrl.resume(tmp_path / "flaky", task=Flaky).steps == 3
+
+
+def test_the_demos_lessons_hold_neither_the_hidden_rule_nor_an_answer():
+    lessons = list(islice(demo_model.lessons(Prompts("reflectrl.finetuning")), 600))
+    pleased = [
+        reply.removesuffix("</action>").split()[2:]
+        for base, _, _ in lessons
+        for reply, observation in zip(base.replies, base.observations[1:], strict=True)
+        if "smiles" in observation
+    ]
+    assert 0.28 < sum(demo.HIDDEN_RULE[animal] == colour for animal, colour in pleased) / len(pleased) < 0.39
+    for base, reflection, retry in lessons:
+        named = [colour for colour in demo.COLOURS if f" {colour}" in reflection]
+        assert named == [] if retry is None else f"frowns at {''.join(named)}." in base.observations[retry.start + 1]
+
+
+def test_the_demo_makes_its_model_once(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(demo_model, "MAX_STEPS", 3)
+    arguments = "train", "demo", "--steps", 1, "--problems", 1, "--heldout-problems", 2, "--json"
+    first, second = cli(*arguments), cli(*arguments)
+    assert first.json["reflection_tokens"] == second.json["reflection_tokens"] > 0
+    assert "making the demo's model" in first.stderr and "making" not in second.stderr
+
+
+def test_a_trained_searcher_works_as_the_model_of_a_search(train, tmp_path):
+    options = {"steps": 1, "problems": 1, "group_size": 4, "reply_tokens": 64, "heldout_problems": 2}
+    trained = train("searcher", lora_rank=2, **options)
+    assert trained.method == "grpo" and trained.flat_groups == 0
+    found = reflectrl.search(
+        "MountainCarContinuous", method="props", model=f"local:{trained.checkpoint}", warmup=1, iterations=1,
+        out=tmp_path / "search",
+    )  # fmt: skip
+    assert found.model_calls == 1
+
+
+def test_the_searcher_is_rewarded_for_a_policy_that_climbs():
+    with opened("searcher") as task:
+        state, prompt = task.reset(0)
+        rewards = [task.step(state, json.dumps({"params": p}))[1] for p in ([0, 0, 6], [0, 0, 0], [0, 500, 0])]
+        assert prompt.count("] -> ") == 1 and rewards[0] < rewards[1] < rewards[2] and task.finish(state, rewards[2])
+
+
+@pytest.mark.skipif(not (shutil.which("java") and find_spec("scienceworld")), reason="needs Java and scienceworld")
+def test_scienceworld_replays_and_pays_its_cumulative_score():
+    from reflectrl.finetuning.tasks.scienceworld import ScienceWorld
+
+    with closing(ScienceWorld(["lifespan-longest-lived"], simulators=1)) as task:
+        problem, simulator = task.train_problems[0], task._started[0]
+        simulator.load(*problem, "easy", generateGoldPath=True)
+        actions = simulator.get_gold_action_sequence()
+
+        def play():
+            state, observation = task.reset(problem)
+            steps = [task.step(state, f"<action>{action}</action>") for action in actions]
+            task.release(state)
+            return observation, steps
+
+        first = play()
+        assert first == play()
+        assert sum(reward for _, reward, _ in first[1]) == pytest.approx(1) and first[1][-1][2]
+
+
+@pytest.mark.parametrize("task", ["scienceworld", "countdown"])
+def test_the_papers_settings_are_valid(task):
+    settings = runpy.run_path(EXAMPLES / "train_paper.py")["settings"](task)
+    assert TrainSettings.parse(task=task, **settings).problems * settings["group_size"] == 768
