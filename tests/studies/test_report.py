@@ -156,3 +156,11 @@ def test_several_runs_share_a_page_and_no_other_file_is_overwritten(cli, tmp_pat
     refused = cli("report", folders[0], "--out", folders[0] / "policy.json")
     assert (refused.status, "not a reflectrl report" in refused.stderr) == (2, True)
     assert cli("report", tmp_path / "nothing").status == 2
+
+
+def test_the_page_of_auto_shows_its_calls_and_its_numeric_iterations(out, guesser):
+    result = search("MountainCar", model=guesser, episodes=250, max_steps=20, heldout_episodes=0, out=out)
+    html = report(out).read_text(encoding="utf-8")
+    assert html.count("<h3>Reply</h3>") == result.model_calls > 0
+    assert "iterations without a model call" in html
+    assert "There is no held-out score" in html

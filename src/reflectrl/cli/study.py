@@ -1,7 +1,7 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -22,8 +22,7 @@ def command(
     """Compare methods over tasks and seeds. Run it again to go on with it."""
     from reflectrl.studies.study import study
 
-    flags: dict[str, Any] = {"model": model, "base_url": base_url, "workers": workers, "ray": ray}
-    keys = {name: value for name, value in flags.items() if value is not None}
+    keys = {"model": model, "base_url": base_url, "workers": workers, "ray": ray}
     try:
         with redirect_stdout(sys.stderr), ProgressDisplay() as display:
             result = study(file, out=out, dry_run=dry_run, callback=display, **keys)

@@ -1,5 +1,6 @@
 """The page of a search: the result, the learning curve, the policy and each iteration."""
 
+import re
 from collections import defaultdict
 from statistics import fmean
 from typing import Any
@@ -116,7 +117,9 @@ def _curve(run: StoredRun) -> Chart:
 def _formula(policy: Policy) -> Block:
     form = policy.form
     if form.kind != "table":
-        return Code(shorten(describe_policy(policy), MAX_FORMULA_BYTES), f"{form.kind}, {form.size:,} parameters")
+        # One term to a line.
+        formula = re.sub(r" (?=[-+] \d)|(?<= =) ", "\n    ", describe_policy(policy))
+        return Code(shorten(formula, MAX_FORMULA_BYTES), f"{form.kind}, {form.size:,} parameters")
     rows = [
         [element_name(form.observation, state), element_name(form.action, entry - form.choices.start)]
         for state, entry in enumerate(policy.params[:MAX_TABLE_ROWS])

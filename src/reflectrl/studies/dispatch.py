@@ -4,7 +4,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -61,22 +61,19 @@ class Dispatcher:
             self._share_out(chains, workers, observer)
 
     def _share_out(self, chains: list[list[Assignment]], workers: list[Worker], observer: Observer) -> None:
-        waiting = chains[::-1]
+        waiting: queue.SimpleQueue[list[Assignment]] = queue.SimpleQueue()
+        for chain in chains + [[]] * len(workers):  # an empty chain sends a worker home
+            waiting.put(chain)
         ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
         def work(worker: Worker) -> None:
             try:
                 with closing(worker):
-                    while chain := take():
+                    while not self._stopping.is_set() and (chain := waiting.get()):
                         for news in self._follow(chain, worker):
                             ended.put(news)
             except BaseException as error:
                 ended.put(error)
-
-        def take() -> list[Assignment] | None:
-            with suppress(IndexError):
-                return None if self._stopping.is_set() else waiting.pop()
-            return None
 
         for worker in workers:
             threading.Thread(target=work, args=(worker,), daemon=True).start()
@@ -107,15 +104,16 @@ class Dispatcher:
                 return self._allowance.refusal()
             return "The study was stopped." if self._stopping.wait(pause) else None
 
+        folder = self._folder / assignment.listing.folder
+        if assignment.calls and not folder.exists() and (refusal := self._allowance.refusal()):
+            return refusal
         objects = _python_objects(assignment)
         settings = assignment.settings.model_dump(mode="json") | objects
         if self._shares_cores and "workers" in settings:
             settings["workers"] = 1
         changes = {key: value for key, value in settings.items() if key in MOVABLE_SETTINGS} | objects
-        folder = str(self._folder / assignment.listing.folder)
-        return worker.run(
-            {"job": assignment.listing.job, "settings": settings, "changes": changes, "folder": folder}, listener
-        )
+        order = {"job": assignment.listing.job, "settings": settings, "changes": changes, "folder": str(folder)}
+        return worker.run(order, listener)
 
 
 def _needs_this_process(assignment: Assignment) -> bool:

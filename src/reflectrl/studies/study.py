@@ -71,7 +71,7 @@ def study(
 
 
 def _prepare(file: Path, keys: dict[str, Any]) -> tuple[StudySettings, Plan, Manifest]:
-    table = read_toml(file) | keys
+    table = read_toml(file) | {key: value for key, value in keys.items() if value is not None}
     try:
         settings, cells = read_grid(table)
         with chdir(file.parent):  # paths in the file are relative to it
@@ -132,17 +132,18 @@ def _run_missing(
         ended += assignment is not None
         if assignment and error:
             run = assignment.listing
+            manifest.errors[run.folder] = error
             if not error.startswith(CAP_REACHED):
                 _log.warning(f"{run.label} on {run.task}, seed {run.seed}, failed: {error}")
-            elif error not in manifest.errors.values():
-                _log.warning(error)
-            manifest.errors[run.folder] = error
-            manifest.save(folder)
+                manifest.save(folder)
         figures = {"model_calls": allowance.calls or None, "stopped": len(manifest.errors) or None}
         tell(Event("progress", {"stage": "runs", "done": ended, "total": len(manifest.runs), "figures": figures}))
 
     if chains:
         Dispatcher(settings, folder, allowance).run(chains, observe)
+    manifest.save(folder)
+    if allowance.refusal() in manifest.errors.values():
+        _log.warning(allowance.refusal())
 
 
 def _write_results(folder: Path, manifest: Manifest, outcomes: list[Outcome]) -> None:

@@ -41,9 +41,9 @@ def study_page(manifest: Manifest, outcomes: Sequence[Outcome]) -> Page:
 
 
 def _missing(outcomes: Sequence[Outcome]) -> list[Block]:
-    rows = [[one.listing.task, one.listing.label, str(one.listing.seed), one.status, one.error] for one in outcomes]
+    rows = [[one.listing.folder, one.listing.label, one.status, one.error] for one in outcomes]
     caption = "Running the study again, with the same folder, tries these again."
-    return [Table(["task", "method", "seed", "status", "cause"], rows, caption)] if rows else []
+    return [Table(["run", "method", "status", "cause"], rows, caption)] if rows else []
 
 
 def _papers(results: Results, reference: str) -> list[Block]:

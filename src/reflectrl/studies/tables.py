@@ -8,7 +8,7 @@ import numpy as np
 
 from reflectrl.runs.blocks import Block, Chart, Series, Table
 from reflectrl.studies.outcomes import Outcome
-from reflectrl.studies.page.numbers import show
+from reflectrl.studies.page.numbers import show, show_alike
 from reflectrl.studies.statistics import holm, interquartile_mean, welch
 
 NAMES = {
@@ -54,10 +54,8 @@ def overview(results: Results, name: str) -> Table:
         values = results.values(task, label, name)
         if not values:
             return None
-        spread = f" ± {show(float(f'{stdev(values):.3g}'))}" if len(values) > 1 else ""
-        return (
-            show(fmean(values)) + spread + (f" ({len(values)}/{results.seeds})" if len(values) < results.seeds else "")
-        )
+        text = " ± ".join(show_alike(fmean(values), stdev(values))) if len(values) > 1 else show(values[0])
+        return f"{text} ({len(values)}/{results.seeds})" if len(values) < results.seeds else text
 
     over = f"mean ± standard deviation over {results.seeds} seeds" if results.seeds > 1 else "one seed, so no spread"
     direction = " Lower is better." if results.minimises else ""
@@ -125,7 +123,7 @@ def interquartile_means(results: Results) -> list[Block]:
         if not values:
             return None
         middle, interval = interquartile_mean(values)
-        return show(middle) + (f" [{show(interval[0])}, {show(interval[1])}]" if interval else "")
+        return "{} [{}, {}]".format(*show_alike(middle, *interval)) if interval else show(middle)
 
     caption = f"Interquartile mean of the {NAMES[results.measure]}, with its 95% bootstrap interval from two runs up."
     return [results.by_task(cell, caption), *(_across_tasks(results) if len(results.tasks) > 1 else [])]

@@ -36,7 +36,7 @@ def execute(settings: FunctionSettings, run: Run) -> dict[str, Any]:
     if adviser:
         points = _ask(adviser, prompts, history, settings)
     elif settings.method == "random":
-        points = iter(generator.uniform(-BOUND, BOUND, (settings.iterations, settings.dimensions)))
+        points = (generator.uniform(-BOUND, BOUND, settings.dimensions) for _ in range(settings.iterations))
     else:
         points = _descend(function, start, settings)
     best = history[0][1]

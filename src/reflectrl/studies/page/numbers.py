@@ -16,6 +16,15 @@ def show(value: str | float | None) -> str:
     return f"{value + 0.0:.4g}"
 
 
+def show_alike(*values: float) -> list[str]:
+    """With the same decimals, as a mean and its spread should have."""
+    largest = max(map(abs, values))
+    if not 1e-3 <= largest < 1e12:
+        return [show(value) for value in values]
+    decimals = max(0, 3 - max(0, math.floor(math.log10(largest)))) + (largest < 0.1)
+    return [f"{value:z,.{decimals}f}" for value in values]
+
+
 def round_ticks(low: float, high: float, most: int) -> list[float]:
     """Multiples of 1, 2 or 5 times a power of ten that lie in [low, high]: about `most` of them at most."""
     rough = (high - low) / most
