@@ -64,6 +64,11 @@ def test_good_policies_agree_too(bench, name, params, least_return):
     assert episodes.returns.min() >= least_return
 
 
+def test_a_table_entry_out_of_range_is_read_as_in_the_plain_loop(bench):
+    under_test = bench("Nim")
+    under_test.assert_agrees([under_test.policy([10**12] * 11), under_test.policy([-7] * 11)], range(3))
+
+
 def test_ties_go_to_the_first_action(bench):
     under_test = bench("MountainCar")
     [episodes] = under_test.assert_agrees([under_test.policy([0] * 9)], [0], 1e-9)

@@ -24,7 +24,7 @@ class Grid:
 
     def episodes(self) -> list[Episodes]:
         returns, lengths = self.returns.reshape(self.seeds.shape), self.lengths.reshape(self.seeds.shape)
-        finite = np.isfinite(returns).all(axis=1).tolist()
+        finite = np.all(np.isfinite(returns), axis=1)
         return [
             Episodes(returns[row], lengths[row], self._recorded(row))
             if finite[row]

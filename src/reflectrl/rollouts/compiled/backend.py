@@ -24,7 +24,7 @@ class Compiled:
     name = "compiled"
 
     def __init__(self, task: Task, kernel: Kernel, threads: int) -> None:
-        self._task, self._kernel, self._threads = task, kernel, threads
+        self._kernel, self._threads = kernel, threads
         self._runners: SimpleQueue[Runner] = SimpleQueue()
         for _ in range(threads):
             self._runners.put(Runner(task, kernel))
@@ -34,12 +34,9 @@ class Compiled:
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes]:
         if self._kernel.tabular:
-            policies = [policy if policy.form.kind == "table" else _as_table(policy) for policy in policies]
-        # Always one type of array, or Numba would compile again.
-        grid, inputs = (
-            Grid(policies, seeds, record),
-            (*stack(policies), np.require(np.atleast_2d(seeds), np.int64, "CW")),
-        )
+            policies = [_as_table(policy) for policy in policies]
+        rows = np.require(np.atleast_2d(seeds), np.int64, ["C", "W"])  # one type of array, or Numba compiles again
+        grid, inputs = Grid(policies, seeds, record), (*stack(policies), rows)
 
         def run(numbers: range, budget: float = np.inf) -> int:
             runner = self._runners.get()
@@ -100,7 +97,9 @@ class Runner:
 
 
 def _as_table(policy: Policy) -> Policy:
-    observation, action = policy.form.observation, policy.form.action
+    observation, action, choices = policy.form.observation, policy.form.action, policy.form.choices
+    if policy.form.kind == "table":  # wrapped as `Policy.respond` does, since compiled code checks no bounds
+        return Policy(policy.form, (policy.params - choices.start) % len(choices) + choices.start)
     actions = [policy.respond(observation.values_at(state))[0] for state in range(observation.combinations)]
     return Policy(PolicyForm("table", observation, action), actions)
 

@@ -94,8 +94,8 @@ def _follows(environment: Any, table: Table, task: Task) -> bool:
     if states * actions * width > MAX_CHECKED_OUTCOMES:
         return False
     walk = np.random.default_rng(0).integers(actions, size=CHECKED_WALKS * min(task.max_steps, 1000))
-    moves = [(None, action) for action in walk]
-    moves += [pair for pair in np.ndindex(states, actions) for _ in range(CHECKS_PER_OUTCOME * width)]  # type: ignore[misc]
+    moves: list[Any] = [(None, action) for action in walk]
+    moves += [pair for pair in np.ndindex(states, actions) for _ in range(CHECKS_PER_OUTCOME * width)]
     state, size, ended = np.zeros(task.observation.size + 2), task.observation.size, True
     for seed, (origin, choice) in enumerate(moves):
         if ended:

@@ -31,8 +31,9 @@ class MujocoBatch:
 
     def __init__(self, task: Task, rule: Rule, places: str, threads: int) -> None:
         self._task = task
-        self._environment: Any = task.make().unwrapped  # gives the start states
-        self._batch = Batch(_without_idle_collisions(self._environment.model), WAVE, threads)
+        environment: Any = task.make().unwrapped
+        self._environment = environment  # gives the start states
+        self._batch = Batch(_without_idle_collisions(environment.model), WAVE, threads)
         self._advance = _compile(rule, Spaces.of(task))
         fields = ("qpos", "qvel", places, "qfrc_constraint", "ctrl")
         self._fields = (*(self._batch.bind(field).reshape(WAVE, -1) for field in fields), self._batch.status)
@@ -72,9 +73,8 @@ class MujocoBatch:
         grid.returns[numbers], grid.lengths[numbers] = returns, lengths
         if grid.record:
             for sim, number in enumerate(numbers.tolist()):
-                grid.keep(
-                    number, self._tape[sim, : lengths[sim] + 1], self._task.observation.size, bool(terminated[sim])
-                )
+                rows = self._tape[sim, : lengths[sim] + 1]
+                grid.keep(number, rows, self._task.observation.size, bool(terminated[sim]))
 
     def _start(self, seeds: np.ndarray) -> None:
         environment, (distinct, copies) = self._environment, np.unique(seeds, return_inverse=True)
@@ -140,7 +140,7 @@ def _without_idle_collisions(model: mujoco.MjModel) -> mujoco.MjModel:
 
 @contextmanager
 def _without_timers() -> Iterator[None]:
-    """The Python bindings keep MuJoCo's profiler on, and reading the clock is a third of a small model's step."""
+    """The Python bindings keep MuJoCo's profiler on, which takes a quarter of a small model's step."""
     timer, TIMER.value = TIMER.value, None
     try:
         yield

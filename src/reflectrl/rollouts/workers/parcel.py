@@ -87,7 +87,8 @@ def _own_modules() -> dict[str, ModuleType]:
 def _with_creator(spec: EnvSpec, own: dict[str, ModuleType]) -> EnvSpec:
     if isinstance(spec.entry_point, str) and spec.entry_point.partition(":")[0] in own:
         with suppress(AttributeError):  # it is registered but not defined, which matters only to those who make it
-            return replace(spec, entry_point=load_env_creator(spec.entry_point))
+            creator: Any = load_env_creator(spec.entry_point)
+            return replace(spec, entry_point=creator)
     return spec
 
 
