@@ -65,9 +65,13 @@ class BadReply(ValueError):
 
 class ChatModel(Protocol):
     name: str
-    context_tokens: int
     embedded: bool  # small, slow and constrained: wants short prompts
-    sees_images: bool
+
+    @property
+    def context_tokens(self) -> int: ...
+
+    @property
+    def sees_images(self) -> bool: ...
 
     def complete(self, request: Request) -> Reply:
         """Raise `RunError` once bounded retries have failed."""

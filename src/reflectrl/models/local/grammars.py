@@ -20,7 +20,9 @@ def vector_grammar(form: VectorFormat) -> str:
     else:
         low, high = grid_ends(form)
         signs = [("-", max(-high, 1), -low), ("", max(low, 0), high)]
-        number = "|".join(sign + pattern for sign, *ends in signs for pattern in _magnitudes(*ends, form.decimals))
+        number = "|".join(
+            sign + pattern for sign, least, most in signs for pattern in _magnitudes(least, most, form.decimals)
+        )
     others = f'(", " NUMBER){{{form.size - 1}}}' if form.size > 1 else ""
     return f'start: "{{\\"params\\": [" NUMBER {others} "], \\"reason\\":"\nNUMBER: /{number}/'
 
