@@ -1,12 +1,8 @@
 """The embedded model against transformers' plain `generate`, on the prompts of a short R2PO run on CartPole.
 
-    python benchmarks/local_model.py speed      CPU seconds for each call on one thread, and their ratio
-    python benchmarks/local_model.py fidelity   how far its next-token odds are from float32's
-
-Each result is kept in benchmarks/out/local_model/; delete its file to measure it again.
+It prints CPU seconds on one thread. Results are kept in benchmarks/out/local_model/; delete it to measure again.
 """
 
-import argparse
 import json
 import tempfile
 import time
@@ -18,7 +14,6 @@ from transformers import AutoModelForCausalLM
 import reflectrl
 from reflectrl.files import write_json
 from reflectrl.models.chat import Request
-from reflectrl.models.local.continuation import BlockStore, Continuation
 from reflectrl.models.local.engine import load_engine
 from reflectrl.models.local.loading import load_pretrained
 from reflectrl.models.local.model import TEXT_MODEL
@@ -67,35 +62,9 @@ def plain_seconds(calls):
     return [generate(Request(call["messages"]), call["completion_tokens"]) for call in calls]
 
 
-@torch.inference_mode()
-def fidelity(calls):
-    """Along the first search reply and the first critic reply."""
-    engine = load_engine(TEXT_MODEL)
-    exact_network = load_pretrained(AutoModelForCausalLM, TEXT_MODEL, dtype=torch.float32)
-    exact, ours = [], []
-    for call in calls[:2]:
-        prompt = engine.encode(Request(call["messages"]))[0]
-        reply = engine.tokenizer.encode(call["text"], add_special_tokens=False)
-        exact += exact_network(torch.tensor([prompt + reply[:-1]]), logits_to_keep=len(reply)).logits[0]
-        continuation = Continuation(engine.network, BlockStore(), prompt, len(reply))
-        ours += [continuation.logits(reply[:length]) for length in range(len(reply))]
-    exact, ours = torch.stack(exact).log_softmax(1), torch.stack(ours).log_softmax(1)
-    return {
-        "tokens": len(exact),
-        "mean_kl": (exact.exp() * (exact - ours)).sum(1).mean().item(),
-        "same_likeliest_token": (exact.argmax(1) == ours.argmax(1)).float().mean().item(),
-    }
-
-
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["speed", "fidelity"])
-    what = parser.parse_args().what
     torch.set_num_threads(1)  # so that other work on the machine barely moves the ratio
     calls = stored("embedded", embedded_calls)
-    if what == "fidelity":
-        print(stored("fidelity", lambda: fidelity(calls)))
-        return
     plain = stored("plain", lambda: plain_seconds(calls))
     print(f"{TEXT_MODEL}\n| call | prompt tokens | reply tokens | `generate`, s | embedded, s | ratio |")
     for call, seconds in zip(calls, plain, strict=True):
