@@ -84,6 +84,7 @@ def test_minari_by_id_and_by_folder(tmp_path, monkeypatch):
     [
         CSV,
         FINAL_ROWS,
+        CSV.replace("\n", ",checked\n"),
         "\ufeffTest rig 4\n\n" + CSV.upper().replace(",", ";").replace(".", ",") + ";;;\n",
         "\n".join(line.partition(",")[2] for line in CSV.splitlines()),
         "\n".join(f"{index or ''},{line}" for index, line in enumerate(CSV.splitlines())),

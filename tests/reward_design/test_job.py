@@ -8,6 +8,7 @@ import pytest
 from reward_design.toy import GOAL, GOOD, POOR, Script, episodes
 
 from reflectrl import InputError, RunError, design_reward, resume
+from reflectrl.models.chat import Reply
 from reflectrl.runs.stored import StoredRun
 
 INVENTED = "def reward(obs, action, next_obs):\n    return velocity\n"
@@ -170,3 +171,20 @@ def test_the_report_shows_an_unfinished_and_a_finished_run(logs, tmp_path, cli):
     ):
         assert shown in page
     assert "<script>alert" not in page
+
+
+def test_an_embedded_model_gets_a_grammar_and_its_line_becomes_a_function(logs, tmp_path, monkeypatch):
+    requests = []
+
+    class Embedded:
+        name, context_tokens, embedded, sees_images = "scripted", 8192, True, False
+
+        def complete(self, request):
+            requests.append(request)
+            return Reply("return 0.0 - 1.0 * obs_0 ** 2 + 1.0 * obs_0" if request.grammar else "Advice.", 1, 1)
+
+    monkeypatch.setattr("reflectrl.models.adviser.find_model", lambda *_: Embedded())
+    result = design_reward(**logs, model=Script(), out=tmp_path / "run")
+    assert [bool(request.grammar) for request in requests] == [True, True, False, False, True, True]
+    assert "Reward: return 0.0 - 1.0 * obs_0 ** 2\nAdvice: Advice." in requests[-1].messages[-1]["content"]
+    assert runpy.run_path(result.folder / "reward.py")["reward"](None, None, [3.0, 0.0]) == -9

@@ -47,18 +47,18 @@ def test_the_halves_of_the_score_on_fixed_numbers():
 
 
 def test_a_zero_reward_scores_one_half(sandbox):
-    assert dominance(sandbox.returns(program("return 0.0"), "fitted"), 0.01) == Dominance(1.0, 0.0, 0.5)
+    assert dominance(sandbox.returns(program("return 0.0"), "fitted"), 0.01, np.arange(24)) == Dominance(1.0, 0.0, 0.0)
 
 
 @given(st.integers(0, 1000), st.sampled_from([2.0**-20, 0.5, 2.0**30]))
 def test_the_score_ignores_positive_scaling(seed, scale):
     returns = np.random.default_rng(seed).normal(size=(4, 9))
-    assert dominance(Returns(*returns), 0.01) == dominance(Returns(*scale * returns), 0.01)
+    assert dominance(Returns(*returns), 0.01, np.arange(9)) == dominance(Returns(*scale * returns), 0.01, np.arange(9))
 
 
 def test_noise_favours_concave_rewards_and_not_linear_ones(sandbox):
     def noise_score(body):
-        return dominance(sandbox.returns(program(body), "fitted"), 0.01).noise
+        return dominance(sandbox.returns(program(body), "fitted"), 0.01, np.arange(24)).noise
 
     assert 0.4 < noise_score("return obs[1]") < 0.6
     assert noise_score("return -abs(next_obs[0])") > 0.9
@@ -150,6 +150,16 @@ def test_ending_is_success_where_the_expert_ends_early():
     assert labels.ends_in_success(DATA, ending_at(5))
     assert not labels.ends_in_success(ending_at(5), ending_at(9))
     assert not labels.ends_in_success(DATA, EXPERTS)
+
+
+def test_nearness_counts_length_for_or_against_an_episode():
+    def at(*positions):
+        arrays = {"observations": positions, "next_observations": positions, "actions": np.zeros(len(positions))}
+        return load_dataset(arrays | {"timeouts": np.append(np.diff(positions) != 0, True)}).transitions
+
+    data, expert = at(0.0, 1.0, 1.0, 1.0, 2.0), at(0.0)
+    np.testing.assert_allclose(labels.nearness(data, expert, False), [1, 3 / np.e, np.e**-2])
+    np.testing.assert_allclose(labels.nearness(data, expert, True), [0, 3 / np.e - 3, np.e**-2 - 1])
 
 
 def test_seabo_on_fixed_numbers():

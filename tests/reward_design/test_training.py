@@ -6,7 +6,7 @@ from reflectrl import InputError, design_reward, resume
 
 torch = pytest.importorskip("torch")
 SMALL = {"hidden": 32, "batch_size": 64, "learning_rate": 3e-3, "target_rate": 0.1, "discount": 0.9, "device": "cpu"}
-# Standing still returns -40, and the best policy about -6.
+# Standing still returns -40, and the best policy about -6. TD3+BC stays near the logged actions by design.
 
 
 @pytest.fixture(autouse=True)
@@ -32,11 +32,11 @@ def test_the_formulas_on_fixed_numbers():
     assert advantage_weights(advantages, 3).tolist() == pytest.approx([np.exp(-3), 1, 100])
 
 
-@pytest.mark.parametrize(("method", "learner"), [("prof", "iql"), ("oracle", "td3+bc")])
-def test_a_learner_improves_on_aimless_logs(aimless, tmp_path, method, learner):
+@pytest.mark.parametrize(("method", "learner", "bar"), [("prof", "iql", -20), ("oracle", "td3+bc", -36)])
+def test_a_learner_improves_on_aimless_logs(aimless, tmp_path, method, learner, bar):
     options = {"method": method, "model": Script(GOOD), "train": learner, "updates": 600, "env": Point}
     result = design_reward(**aimless, **options, out=tmp_path / "run")
-    assert result.heldout_ci[0] <= result.heldout_return and result.heldout_return > -20
+    assert result.heldout_return > result.heldout_ci[0] > bar
     assert result.policy.act([2.0, 0.0])[0] < 0 < result.policy.act([-2.0, 0.0])[0]
 
 

@@ -23,7 +23,7 @@ class Returns:
 class Dominance:
     data: float
     noise: float
-    margin: float
+    agreement: float
 
     @property
     def score(self) -> float:
@@ -41,17 +41,23 @@ def noise_dominance(originals: np.ndarray, copies: np.ndarray) -> float:
     return float(np.mean(copies < originals - _ROUNDING * np.abs(originals)))
 
 
-def margin(gaps: np.ndarray) -> float:
-    """A smooth share of positive gaps: each counts by its size, in standard deviations of them all."""
-    scale = gaps.std() + _ROUNDING * np.abs(gaps).max()
-    return float(np.mean(1 + np.tanh(gaps / scale / 2)) / 2) if scale else 0.5
+def spearman(first: np.ndarray, second: np.ndarray) -> float | None:
+    """Rank correlation, or None if either side is all ties."""
+    from scipy.stats import rankdata
+
+    return float(np.corrcoef(rankdata(first), rankdata(second))[0, 1]) if np.ptp(first) and np.ptp(second) else None
 
 
-def dominance(returns: Returns, delta: float) -> Dominance:
+def dominance(returns: Returns, delta: float, nearness: np.ndarray) -> Dominance:
+    """Both halves of the score, and how far the data's returns agree with its `nearness` to the expert.
+
+    Agreement is our addition. The score only asks that the expert comes first, so many rewards tie on it
+    however they order the rest.
+    """
     return Dominance(
         data_dominance(returns.experts, returns.data, delta),
         noise_dominance(returns.originals, returns.copies),
-        margin(returns.experts.min() - returns.data),
+        spearman(returns.data, nearness) or 0.0,
     )
 
 

@@ -8,16 +8,16 @@ import numpy as np
 
 from reflectrl.errors import InputError, require_extra
 from reflectrl.files import read_text, write_atomically
-from reflectrl.models.adviser import open_adviser
+from reflectrl.models.adviser import Adviser, open_adviser
 from reflectrl.models.budget import Budget
 from reflectrl.models.prompts import Prompts
-from reflectrl.models.providers import find_model
 from reflectrl.reward_design import labels, prof
 from reflectrl.reward_design.briefing import Briefing, brief
 from reflectrl.reward_design.data.csv_logs import Columns
 from reflectrl.reward_design.data.dataset import Dataset
 from reflectrl.reward_design.data.formats import load_dataset, load_expert, write_npz
 from reflectrl.reward_design.data.transitions import Transitions
+from reflectrl.reward_design.dominance import spearman
 from reflectrl.reward_design.offline.plan import TrainingPlan
 from reflectrl.reward_design.programs.subset import printable
 from reflectrl.reward_design.ranking import Candidate, Ranking, program_rewards
@@ -40,6 +40,7 @@ def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
     _check_method(settings, dataset, briefing)
     prompts = Prompts("reflectrl.reward_design", settings.prompts)
     plan = TrainingPlan.make(data, names, settings) if settings.learner else None
+    adviser = open_adviser(settings, run) if settings.method == "prof" else None
 
     run.emit("plan", text=_plan_text(settings, data))
     facts = {"episodes": data.episode_count, "transitions": len(data)}
@@ -51,7 +52,7 @@ def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
     if settings.termination == "auto":
         success = labels.ends_in_success(data, experts)
     if settings.method == "prof":
-        rewards, outcome = _design(data, experts, briefing, prompts, settings, run)
+        rewards, outcome = _design(data, experts, success, briefing, adviser, prompts, settings, run)
         summary |= outcome | {"termination": "success" if success else "failure"}
         relabelled = labels.rescale(rewards, success)
     else:
@@ -86,7 +87,6 @@ def _check_method(settings: RewardSettings, dataset: Dataset, briefing: Briefing
             raise InputError("The data holds one episode, and ranking needs many. Mark each episode's last step.")
         if all(variable.low == variable.high for variable in briefing.variables):
             raise InputError("Every transition of the data is the same. Check that it is the right file.")
-        find_model(settings)
 
 
 def _plan_text(settings: RewardSettings, data: Transitions) -> str:
@@ -102,12 +102,18 @@ def _plan_text(settings: RewardSettings, data: Transitions) -> str:
 
 
 def _design(
-    data: Transitions, experts: Transitions, briefing: Briefing, prompts: Prompts, settings: RewardSettings, run: Run
+    data: Transitions,
+    experts: Transitions,
+    success: bool,
+    briefing: Briefing,
+    adviser: Adviser | None,
+    prompts: Prompts,
+    settings: RewardSettings,
+    run: Run,
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    budget = Budget(settings, run)
-    with closing(Ranking(data, experts, settings, run)) as ranking:
+    budget = adviser.budget if adviser else Budget(settings, run)
+    with closing(Ranking(data, experts, success, settings, run)) as ranking:
         ranking.check_sandbox()
-        adviser = open_adviser(settings, run, budget=budget)
         author = (
             prof.ModelAuthor(adviser, prompts, briefing, ranking)
             if adviser
@@ -128,6 +134,7 @@ def _design(
         "score": best.fitted.score,
         "data_score": best.fitted.data,
         "noise_score": best.fitted.noise,
+        "agreement": best.fitted.agreement,
         "heldout_score": best.heldout and best.heldout.score,
         "gaming": best.gaming,
         **budget.summary(),
@@ -167,10 +174,3 @@ def _judge(
     shown = slice(None, None, -(-len(truth) // MAX_PLOTTED_EPISODES))
     run.record("judged", **figures, learned=learned[shown].tolist(), true=truth[shown].tolist())
     return figures
-
-
-def spearman(first: np.ndarray, second: np.ndarray) -> float | None:
-    """Rank correlation, or None if either side is all ties."""
-    from scipy.stats import spearmanr
-
-    return float(spearmanr(first, second).statistic) if np.ptp(first) and np.ptp(second) else None

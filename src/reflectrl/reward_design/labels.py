@@ -11,6 +11,8 @@ OTR_ALPHA = OTR_BETA = 5
 OTR_EPSILON = 0.01
 OTR_ITERATIONS = 100
 SEABO_BETA = 0.5
+NEARNESS_STEPS = 50  # measured in each episode
+NEARNESS_EXPERT_STEPS = 5000
 
 
 def ends_in_success(data: Transitions, experts: Transitions) -> bool:
@@ -27,6 +29,19 @@ def span_returns(rewards: np.ndarray, data: Transitions) -> np.ndarray:
     """IQL's usual scaling, after which the best and the worst episode are 1000 apart."""
     span = np.ptp(data.returns(rewards))
     return rewards * RETURN_SPAN / span if span else rewards
+
+
+def nearness(data: Transitions, experts: Transitions, success: bool) -> np.ndarray:
+    """For each episode, the sum of exp(-d / median d), where d is a step's standardised distance to the expert."""
+    from scipy.spatial import KDTree
+
+    rows = data.starts[:, None] + data.lengths[:, None] * np.arange(NEARNESS_STEPS) // NEARNESS_STEPS
+    measured, places = np.unique(rows.ravel(), return_inverse=True)
+    ours = np.hstack([data.next_observations[measured], data.actions[measured]])
+    theirs = np.hstack([experts.next_observations, experts.actions])[:: 1 + len(experts) // NEARNESS_EXPERT_STEPS]
+    scale = ours.std(axis=0) + 1e-9
+    distances = KDTree(theirs / scale).query(ours / scale)[0][places].reshape(rows.shape)
+    return data.lengths * (np.exp(-distances / (np.median(distances) + 1e-9)).mean(axis=1) - success)
 
 
 def seabo_rewards(data: Transitions, experts: Transitions, success: bool) -> np.ndarray:

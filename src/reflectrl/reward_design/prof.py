@@ -30,28 +30,29 @@ def design(
 ) -> str:
     """Fill the ranking, and return why the work stopped."""
 
-    def write_programs(round: int, parent: Candidate | None = None, gradient: str = "") -> None:
+    def write_programs(round: int, parent: Candidate | None = None, gradient: str = "") -> str | None:
         for index in range(settings.candidates):
-            if ranking.candidates and budget.exhausted(author.calls):
-                return
+            if stop_reason := budget.exhausted(author.calls):
+                return stop_reason
             author.write(round, parent, gradient)
             done, total = round * settings.candidates + index + 1, (settings.rounds + 1) * settings.candidates
             best_score = ranking.best.fitted.score if ranking.candidates else None
             run.progress("programs", done, total, best_score=best_score, rejected=len(ranking.rejections))
+        return None
 
-    write_programs(0)
+    stop_reason = write_programs(0)
     while not ranking.candidates:
         _give_up(ranking, budget, run)
-        write_programs(0)
+        stop_reason = write_programs(0)
 
     for round in range(1, settings.rounds + 1):
         if stop_reason := budget.exhausted(3 * author.calls):
-            return stop_reason
+            break
         best, worst = ranking.best, ranking.worst
         loss, gradient = author.criticise(best, worst)
         run.record("round", round=round, best=best.number, worst=worst.number, loss=loss, gradient=gradient)
-        write_programs(round, best, gradient)
-    return "rounds"
+        stop_reason = write_programs(round, best, gradient)
+    return stop_reason or "rounds"
 
 
 def _give_up(ranking: Ranking, budget: Budget, run: Run) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from reflectrl.errors import RunError
 from reflectrl.reward_design.data.transitions import Transitions
 from reflectrl.reward_design.dominance import Dominance, dominance, games_ranking
+from reflectrl.reward_design.labels import nearness
 from reflectrl.reward_design.programs.functions import Rejection
 from reflectrl.reward_design.programs.subset import SIGNATURE, check_program
 from reflectrl.reward_design.sandbox.client import Sample, Sandbox
@@ -17,7 +18,7 @@ from reflectrl.reward_design.settings import RewardSettings
 from reflectrl.reward_design.tuning import tune
 from reflectrl.runs.run import Run, derive_seed
 
-TUNING_TRANSITIONS = 60_000  # of the data, and again of the copies
+TUNING_TRANSITIONS = 40_000  # of the data, and again of the copies
 MIN_TUNING_EPISODES = 30
 QUANTILES = np.linspace(0, 1, 41)
 KNOWN_GOOD = f"{SIGNATURE}:\n    return obs[0] + action[0]\n"
@@ -35,6 +36,7 @@ class Candidate:
     fitted: Dominance
     heldout: Dominance | None
     gaming: bool
+    merit: float  # the score, plus the weighted agreement
 
     @classmethod
     def from_entry(cls, entry: dict[str, Any]) -> "Candidate":
@@ -44,11 +46,7 @@ class Candidate:
     @property
     def rank(self) -> tuple[bool, float, int]:
         """Higher is better, and the earlier wins a tie."""
-        return not self.gaming, merit(self.fitted), -self.number
-
-
-def merit(scores: Dominance) -> float:
-    return scores.score + 0.5 * scores.margin
+        return not self.gaming, self.merit, -self.number
 
 
 def split_samples(data: Transitions, experts: Transitions, settings: RewardSettings) -> dict[str, Sample]:
@@ -80,10 +78,13 @@ def split_samples(data: Transitions, experts: Transitions, settings: RewardSetti
 class Ranking:
     """The buffer of scored candidates. Every program, rejected or not, is a `candidate` entry of the journal."""
 
-    def __init__(self, data: Transitions, experts: Transitions, settings: RewardSettings, run: Run) -> None:
+    def __init__(
+        self, data: Transitions, experts: Transitions, success: bool, settings: RewardSettings, run: Run
+    ) -> None:
         self._settings, self._run = settings, run
         self._samples = split_samples(data, experts, settings)
         self._sandbox = Sandbox(self._samples, settings.code_seconds)
+        self._nearness = {name: nearness(x.data, x.experts, success) for name, x in self._samples.items()}
         self.candidates: list[Candidate] = []
         self.rejections: list[str] = []
 
@@ -140,9 +141,9 @@ class Ranking:
             check_program(source)
             self._sandbox.verify(source, "fitted")
             returns = self._sandbox.returns(source, "fitted")
-            fitted, heldout, gaming = dominance(returns, self._settings.delta), None, False
+            fitted, heldout, gaming = dominance(returns, self._settings.delta, self._nearness["fitted"]), None, False
             if aside := self._samples.get("heldout"):
-                heldout = dominance(self._sandbox.returns(source, "heldout"), self._settings.delta)
+                heldout = self._score(source, "heldout")
                 gaming = games_ranking(fitted, heldout, aside.data.episode_count, aside.copies)
         except Rejection as rejection:
             return {"rejection": str(rejection)}
@@ -150,6 +151,7 @@ class Ranking:
             "fitted": asdict(fitted),
             "heldout": heldout and asdict(heldout),
             "gaming": gaming,
+            "merit": self._merit(fitted),
             "expert_return": float(returns.experts.min()),
             "data_quantiles": np.quantile(returns.data, QUANTILES).tolist(),
             "noise_quantiles": np.quantile(returns.copies - returns.originals, QUANTILES).tolist(),
@@ -157,9 +159,15 @@ class Ranking:
 
     def _tuning_merit(self, source: str) -> float:
         try:
-            return merit(dominance(self._sandbox.returns(source, "tuning"), self._settings.delta))
+            return self._merit(self._score(source, "tuning"))
         except Rejection:
-            return -1.0  # below any score
+            return -1 - self._settings.agreement  # below any that runs
+
+    def _score(self, source: str, sample: str) -> Dominance:
+        return dominance(self._sandbox.returns(source, sample), self._settings.delta, self._nearness[sample])
+
+    def _merit(self, scores: Dominance) -> float:
+        return scores.score + self._settings.agreement * scores.agreement
 
 
 def program_rewards(source: str, data: Transitions, seconds: float) -> np.ndarray:

@@ -83,14 +83,25 @@ def _candidates(entries: list[dict[str, Any]], best: Candidate | None) -> list[B
         origin = entry["author"] + (f", from {entry['parent']}" if entry["parent"] else "")
         halves = [(entry.get(sample) or {}).get(half) for sample in ("fitted", "heldout") for half in ("data", "noise")]
         if "rejection" in entry:
-            score, margin, status = None, None, "rejected"
+            score, agreement, status = None, None, "rejected"
         else:
-            score, margin = float(np.mean(halves[:2])), entry["fitted"]["margin"]
+            score, agreement = float(np.mean(halves[:2])), entry["fitted"]["agreement"]
             status = "gaming" if entry["gaming"] else "best" if best and entry["number"] == best.number else ""
-        rows.append([entry["number"], entry["round"], origin, status, score, *halves[:2], margin, *halves[2:]])
+        rows.append([entry["number"], entry["round"], origin, status, score, *halves[:2], agreement, *halves[2:]])
         verdict = f"Rejected: {entry['rejection']}." if "rejection" in entry else f"Score {score:.3f}."
         programs += [Paragraph(f"Candidate {entry['number']} ({origin}). {verdict}"), Code(entry["source"])]
-    header = ["no.", "round", "author", "status", "score", "data", "noise", "margin", "held-out data", "held-out noise"]
+    header = [
+        "no.",
+        "round",
+        "author",
+        "status",
+        "score",
+        "data",
+        "noise",
+        "agreement",
+        "held-out data",
+        "held-out noise",
+    ]
     return [Table(header, rows), Fold("Every program, and why any was rejected", programs)]
 
 
@@ -108,7 +119,8 @@ def _round(facts: dict[str, Any], entries: dict[int, dict[str, Any]], scored: li
     diff = difflib.unified_diff(before["source"].splitlines(), after.source.splitlines(), *names, lineterm="", n=99)
     earlier = Candidate.from_entry(before)
     verdict = "It takes the lead." if after.rank > earlier.rank else "The earlier one stays ahead."
-    text = f"The round's best scores {after.fitted.score:.3f}, against {earlier.fitted.score:.3f} before. {verdict}"
+    new, old = (f"{x.fitted.score:.3f} with an agreement of {x.fitted.agreement:.2f}" for x in (after, earlier))
+    text = f"The round's best scores {new}, against {old} before. {verdict}"
     return [*blocks, Paragraph(text), Code("\n".join(diff), diff=True)]
 
 

@@ -33,6 +33,7 @@ class RewardSettings(ModelSettings):
     observation_noise: float = Field(0.05, ge=0, le=100, description="In standard deviations of the expert's entries.")
     action_noise: float = Field(0.05, ge=0, le=100, description="In standard deviations of the expert's entries.")
     copies: int = Field(10_000, ge=1, le=1_000_000, description="Noisy copies of the expert (H).")
+    agreement: float = Field(0.25, ge=0, le=100, description="Weight of ordering episodes by nearness to the expert.")
     holdout: float = Field(0.2, ge=0, le=0.5, description="Share of episodes kept aside to catch gaming.")
     code_seconds: float = Field(60, gt=0, le=86_400, description="Processor time for one pass of one program.")
     termination: Literal["auto", "failure", "success"] = Field("auto", description="What a terminal step means.")

@@ -4,6 +4,7 @@ import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from logging import getLogger
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ ROLES = {
 IGNORED = re.compile(r"|index|unnamed_\d+|date|timestamp|time(_m?s)?|(.*_)?(rewards?|returns?|score)(_.*)?")
 ACTION = re.compile(r"(actions?|act)(_.*|\d+)?|[au]_?\d+")
 OBSERVATION = re.compile(r"(observations?|obs)(_.*|\d+)?")
+NUMERIC = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d|(true|false|yes|no|nan)$", re.IGNORECASE)
 WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0} | dict.fromkeys(("", "na", "n/a", "#n/a", "null"), np.nan)
 
 
@@ -88,10 +90,12 @@ def _assign_columns(table: Table, chosen: Columns) -> dict[str, list[int]]:
             f"{table.path} has no action column. Start its name with 'action', or give --action-columns NAME."
         )
     reserved = {spelling for spellings in ROLES.values() for spelling in spellings}
+    early = [cells for _, cells in islice(table.rows(), 100)]
     others = [
         index
         for index, name in enumerate(names)
         if not (index in groups["actions"] or name in reserved or name.startswith("next_") or IGNORED.fullmatch(name))
+        if not early or any(NUMERIC.match(cells[index]) for cells in early)  # not a column of remarks
     ]
     groups["observations"] = _named(table, chosen.observations) or _matching(names, OBSERVATION) or others
     if not groups["observations"]:

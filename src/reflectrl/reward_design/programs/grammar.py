@@ -19,7 +19,8 @@ from reflectrl.tabular import plain_name
 MAX_TERMS = 4
 CONSTANTS = ("0.0", "0.5", "1.0", "2.0", "5.0", "10.0")
 WEIGHTS = ("0.001", "0.01", "0.1", "0.5", "1.0", "2.0", "5.0", "10.0")
-SHAPES = ("{x}", "{x} ** 2", "abs({x})", "({x} - {typical}) ** 2", "abs({x} - {typical})")
+# A variable may be pushed up or down, or held near zero or near the expert's value. No term rewards straying.
+SHAPES = (("+", "{x}"), ("-", "{x}"), ("-", "{x} ** 2"), ("-", "({x} - {typical}) ** 2"))
 _TAKEN = {"obs", "action", "next_obs", "reward", "np", "math", *dir(builtins), *keyword.kwlist}
 
 
@@ -35,10 +36,11 @@ class Variable:
     typical: float  # the expert's median
 
     @property
-    def features(self) -> list[str]:
+    def terms(self) -> list[tuple[str, str]]:
+        """Each sign and feature that the variable may appear with."""
         typical = np.format_float_positional(self.typical, 3, fractional=False, trim="0")
-        shapes = SHAPES if self.typical else SHAPES[:3]
-        return [shape.format(x=self.name, typical=typical).replace("- -", "+ ") for shape in shapes]
+        shapes = SHAPES if self.typical else SHAPES[:-1]
+        return [(sign, shape.format(x=self.name, typical=typical).replace("- -", "+ ")) for sign, shape in shapes]
 
 
 def identifiers(names: Sequence[str], fallbacks: Sequence[str]) -> list[str]:
@@ -57,13 +59,18 @@ class Grammar:
 
     def lark(self) -> str:
         """The language in llguidance's Lark dialect."""
-        features = [feature for variable in self.variables for feature in variable.features]
-        rules = {"CONSTANT": CONSTANTS, "WEIGHT": WEIGHTS, "FEATURE": features}
+        terms = [term for variable in self.variables for term in variable.terms]
+        rules = {
+            "CONSTANT": CONSTANTS,
+            "WEIGHT": WEIGHTS,
+            "GAIN": [feature for sign, feature in terms if sign == "+"],
+            "COST": [feature for sign, feature in terms if sign == "-"],
+        }
         return "\n".join(
             [
                 "start: LINE",
                 f'LINE: "return " CONSTANT TERM{{1,{MAX_TERMS}}}',
-                'TERM: (" + " | " - ") WEIGHT " * " FEATURE',
+                'TERM: " + " WEIGHT " * " GAIN | " - " WEIGHT " * " COST',
                 *(f"{name}: {' | '.join(map(json.dumps, choices))}" for name, choices in rules.items()),
             ]
         )
@@ -72,10 +79,8 @@ class Grammar:
         """A sentence in which every choice is uniform."""
         line = f"return {generator.choice(CONSTANTS)}"
         for _ in range(generator.integers(1, MAX_TERMS + 1)):
-            variable = self.variables[generator.integers(len(self.variables))]
-            line += (
-                f" {generator.choice(['+', '-'])} {generator.choice(WEIGHTS)} * {generator.choice(variable.features)}"
-            )
+            sign, feature = generator.choice(self.variables[generator.integers(len(self.variables))].terms)
+            line += f" {sign} {generator.choice(WEIGHTS)} * {feature}"
         return line
 
     def program(self, sentence: str) -> str:

@@ -1,0 +1,76 @@
+"""Scoring one candidate on 1,000,000 transitions and 10,000 noisy copies, against a plain Python loop.
+
+python benchmarks/reward_speed.py
+"""
+
+import resource
+import time
+from contextlib import closing
+
+import numpy as np
+
+from reflectrl.reward_design.data.transitions import Transitions
+from reflectrl.reward_design.ranking import split_samples
+from reflectrl.reward_design.sandbox.client import Sandbox
+from reflectrl.reward_design.settings import RewardSettings
+
+STEPS, OBSERVATIONS, ACTIONS = 1000, 11, 3  # Hopper's
+LOOPED_TRANSITIONS = 100_000  # the loop's time is scaled up from these
+PROGRAMS = {
+    "NumPy calls and a branch": """
+import numpy as np
+
+def reward(obs, action, next_obs):
+    height, angle = next_obs[0], next_obs[1]
+    forward = float(np.clip(next_obs[5], -1.0, 5.0))
+    posture = np.exp(-5.0 * angle**2) - 0.5 * abs(height - 1.25)
+    effort = 0.001 * np.sum(np.square(action))
+    if height < 0.7 or abs(angle) > 0.2:
+        return forward - effort - 1.0
+    return float(forward + posture - effort + 1.0)
+""",
+    "three terms of arithmetic": """
+def reward(obs, action, next_obs):
+    return 1.0 + 1.0 * next_obs[5] - 2.0 * next_obs[1] ** 2 - 0.1 * action[0] ** 2
+""",
+}
+
+
+def episodes(count):
+    generator, rows = np.random.default_rng(count), count * STEPS
+    columns = (generator.standard_normal((rows, size), np.float32) for size in (OBSERVATIONS, ACTIONS, OBSERVATIONS))
+    return Transitions(*columns, np.zeros(rows, bool), np.arange(rows) % STEPS == STEPS - 1)
+
+
+def loop_seconds(source, data):
+    namespace = {}
+    exec(source, namespace)
+    reward = namespace["reward"]
+    parts = [
+        part[:LOOPED_TRANSITIONS].astype(float) for part in (data.observations, data.actions, data.next_observations)
+    ]
+    started = time.perf_counter()
+    sum(reward(*transition) for transition in zip(*parts, strict=True))
+    return (time.perf_counter() - started) / LOOPED_TRANSITIONS
+
+
+def main():
+    data, settings = episodes(1000), RewardSettings.parse(data={}, expert={}, model="none", holdout=0)
+    transitions = len(data) + settings.copies * STEPS
+    with closing(Sandbox(split_samples(data, episodes(1), settings), settings.code_seconds)) as sandbox:
+        started = time.perf_counter()
+        sandbox.returns(PROGRAMS["three terms of arithmetic"], "fitted")
+        print(f"Starting the process and drawing the noise, once a run: {time.perf_counter() - started:.1f} s")
+        for name, source in PROGRAMS.items():
+            started = time.perf_counter()
+            sandbox.verify(source, "fitted")
+            sandbox.returns(source, "fitted")
+            batched, looped = time.perf_counter() - started, transitions * loop_seconds(source, data)
+            print(f"{name}: {batched:.2f} s against {looped:.1f} s, {looped / batched:.0f}x")
+    own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    child = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
+    print(f"Peak memory of both processes, added (Linux): {(own + child) / 1e9:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()
