@@ -14,8 +14,8 @@ from statistics import fmean, stdev
 import reflectrl
 
 OUT = Path(__file__).parent / "out" / "finetuning_demo"
-TOKENS = 120_000
-RATES = (2.5e-4, 5e-4, 1e-3)
+TOKENS = 60_000
+RATES = (5e-4, 1e-3, 2e-3)
 TUNING_SEEDS, SEEDS = (100, 101), range(5)
 VARIANTS = {
     "r3l": {"method": "r3l"},
@@ -30,7 +30,7 @@ def run(variant: str, rate: float, seed: int, tokens: int) -> reflectrl.Result:
     folder = OUT / f"{variant.replace(',', '').replace(' ', '-')}_{rate:g}_{tokens}_{seed}"
     if (folder / "run.json").exists():
         return reflectrl.resume(folder)
-    options = {"learning_rate": rate, "seed": seed, "generated_tokens": tokens, "steps": 10_000}
+    options = {"learning_rate": rate, "seed": seed, "generated_tokens": tokens, "steps": 10_000, "eval_every": 10_000}
     return reflectrl.train("demo", out=folder, **options, **VARIANTS[variant])
 
 

@@ -6,6 +6,7 @@ from fractions import Fraction
 from importlib.util import find_spec
 from itertools import count, islice
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from finetuning.toy import Letters, report
@@ -178,15 +179,14 @@ def test_a_task_that_fails_in_training_leaves_a_resumable_run(train, tmp_path):
     assert reflectrl.resume(tmp_path / "flaky", task=Flaky).steps == 3
 
 
-def test_the_demos_lessons_hold_neither_the_hidden_rule_nor_an_answer():
+def test_the_demos_lessons_never_say_which_colour_is_right():
     lessons = list(islice(demo_model.lessons(Prompts("reflectrl.finetuning")), 600))
-    pleased = [
-        reply.removesuffix("</action>").split()[2:]
-        for base, _, _ in lessons
-        for reply, observation in zip(base.replies, base.observations[1:], strict=True)
-        if "smiles" in observation
-    ]
-    assert 0.28 < sum(demo.HIDDEN_RULE[animal] == colour for animal, colour in pleased) / len(pleased) < 0.39
+    smiles = {True: [], False: []}  # by whether the colour follows the hidden rule
+    for base, _, _ in lessons:
+        for reply, observation in zip(base.replies, base.observations[1:], strict=True):
+            animal, colour = reply.removesuffix("</action>").split()[2:]
+            smiles[demo.HIDDEN_RULE[animal] == colour].append("smiles" in observation)
+    assert fmean(smiles[True]) == pytest.approx(fmean(smiles[False]), abs=0.05)
     for base, reflection, retry in lessons:
         named = [colour for colour in demo.COLOURS if f" {colour}" in reflection]
         assert named == [] if retry is None else f"frowns at {''.join(named)}." in base.observations[retry.start + 1]

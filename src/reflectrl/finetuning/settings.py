@@ -17,13 +17,13 @@ PDE_PARTS = ("rounds", "proposals", "rollouts")
 # What the tiny model of `demo` needs in place of defaults that suit a real one. Chosen on seeds 100 and up.
 DEMO_DEFAULTS: dict[str, Any] = {
     "model": DEMO_MODEL,
-    "steps": 60,
+    "steps": 30,
     "learning_rate": 1e-3,
     "kl": 0.0,
     "reply_tokens": 12,
     "reflection_tokens": 64,
     "heldout_problems": 200,
-    "save_every": 20,
+    "eval_every": 10,
 }
 
 

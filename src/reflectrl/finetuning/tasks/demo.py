@@ -1,4 +1,4 @@
-"""`demo`: paint five statues, each in the colour that a hidden rule gives its animal."""
+"""`demo`: paint four statues, each in the colour that a hidden rule gives its animal."""
 
 import random
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from reflectrl.finetuning.tasks.protocol import tagged
 
 ANIMALS = ("fox", "owl", "cat", "hen", "ram", "eel", "bee", "elk")
 COLOURS = ("red", "blue", "green")
-STATUES = 5
-HELDOUT_PROBLEMS = 1000
+STATUES = 4
+HELDOUT_PROBLEMS = 400
 HIDDEN_RULE = dict(zip(ANIMALS, ("red", "green", "blue", "blue", "red", "green", "red", "blue"), strict=True))
 WALKS = list(permutations(ANIMALS, STATUES))
 random.Random(0).shuffle(WALKS)
@@ -22,7 +22,7 @@ class Walk:
 
 
 class Statues:
-    """Only a walk without a mistake is rewarded, which guessing manages once in 243 tries."""
+    """Only a walk without a mistake is rewarded. A statue's face says whether its colour was right, not which is."""
 
     rules = (
         f"You pass {STATUES} statues of animals. Each kind of animal wants one colour: {', '.join(COLOURS)}. "

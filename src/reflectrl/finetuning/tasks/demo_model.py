@@ -1,7 +1,8 @@
 """The tiny model of `demo`, made on first use and cached.
 
-It imitates scripted walks, in each of which the animals want other, random colours. So it learns the form of a reply,
-to name the first frown in a reflection, and to avoid a colour when guided. It never meets the hidden rule.
+It imitates scripted walks by a painter with habits, three of which break the hidden rule. The statues in those walks
+smile and frown at random. So it learns the habits, to name the first frown in a reflection, and to avoid a colour when
+guided, but not which habits are wrong.
 """
 
 import json
@@ -18,20 +19,23 @@ import torch
 from filelock import FileLock
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers.utils import logging
 
 from reflectrl.finetuning.agent import Agent, Turn
 from reflectrl.finetuning.episodes import Episode
 from reflectrl.finetuning.reflection import FIELDS, question
-from reflectrl.finetuning.tasks.demo import ANIMALS, COLOURS, STATUES, Statues
+from reflectrl.finetuning.tasks.demo import ANIMALS, COLOURS, HIDDEN_RULE, STATUES, Statues
 from reflectrl.finetuning.tasks.protocol import CheckedTask
 from reflectrl.models.prompts import Prompts
 from reflectrl.runs.run import Run, fingerprint
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 WALKS_PER_STEP, LEARNING_RATE = 8, 3e-3
-RAMP_STEPS, COOLING_STEPS, MAX_STEPS = 100, 300, 5000
+RAMP_STEPS, COOLING_STEPS, MAX_STEPS = 100, 200, 5000
 LEARNT = 0.1  # a reflection's loss, summed over its tokens
 CONTEXT_TOKENS = 2048
+HABITS = HIDDEN_RULE | {"owl": "red", "hen": "green", "bee": "blue"}
+HABIT_STRENGTH = 0.9
 # The model knows one job by heart, so its template leaves the system message out.
 CHAT_TEMPLATE = (
     "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}<|agent|>"
@@ -47,12 +51,23 @@ def demo_model(run: Run | None) -> Path:
     """The model's folder. Its name changes with the recipe."""
     prompts = Prompts("reflectrl.finetuning")
     tokenizer = _tokenizer(prompts)
-    recipe = [SHAPE, LEARNT, COOLING_STEPS, WALKS_PER_STEP, LEARNING_RATE, CHAT_TEMPLATE, sorted(tokenizer.get_vocab())]
+    recipe = [
+        HABITS,
+        HABIT_STRENGTH,
+        SHAPE,
+        LEARNT,
+        COOLING_STEPS,
+        WALKS_PER_STEP,
+        LEARNING_RATE,
+        CHAT_TEMPLATE,
+        sorted(tokenizer.get_vocab()),
+    ]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "reflectrl")
     folder = cache / f"train-demo-{fingerprint(recipe)}"
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
+            logging.disable_progress_bar()
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
             _warm_start(tokenizer, prompts, run).save_pretrained(partial)
@@ -66,7 +81,7 @@ def lessons(prompts: Prompts) -> Iterator[Lesson]:
     while True:
         problem = rng.randrange(len(Statues.train_problems))
         animals = Statues.train_problems[problem]
-        colours = [rng.choice(COLOURS) for _ in animals]
+        colours = [_by_habit(rng, animal) for animal in animals]
         # The walk is drawn first and the rule after it, so that the first frown is as often late as early.
         pivot = rng.randrange(STATUES + 1)
         rule = dict(zip(animals[:pivot], colours, strict=False))
@@ -81,9 +96,13 @@ def lessons(prompts: Prompts) -> Iterator[Lesson]:
             continue
         colour = colours[pivot]
         report = _report("It stayed shut.", f"The {colour} one frowned.", "failure", f"Never paint it {colour}", pivot)
-        again = [*colours[:pivot], _other(rng, colour), *(rng.choice(COLOURS) for _ in animals[pivot + 1 :])]
+        again = [*colours[:pivot], _other(rng, colour), *(_by_habit(rng, animal) for animal in animals[pivot + 1 :])]
         retry = Episode(problem, "", note=prompts.render("guidance", report=report), start=pivot)
         yield base, report, _walk(retry, rule, again)
+
+
+def _by_habit(rng: random.Random, animal: str) -> str:
+    return HABITS[animal] if rng.random() < HABIT_STRENGTH else _other(rng, HABITS[animal])
 
 
 def _other(rng: random.Random, colour: str | None) -> str:
