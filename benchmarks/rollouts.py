@@ -155,16 +155,19 @@ def independent_loop(episodes):
 
 
 def slow_environment():
-    """Calls of 20 episodes, as R2PO makes them, against one process for each core that never waits for another."""
-    task, calls = load_task(SlowPendulum), 10
+    """Calls of 20 episodes, as R2PO makes them, against one process for each core that never waits for another.
+
+    The two are close, so this takes the median of many short rounds.
+    """
+    task, calls, rounds = load_task(SlowPendulum), 3, 15
     policies = [Policy(PolicyForm.choose(task.observation, task.action), np.zeros(4))]
     with multiprocessing.Pool(CORES) as pool, closing(open_backend(task)) as backend:
         contenders = {
             "reflectrl": lambda: sum(steps_of(backend, policies, range(20)) for _ in range(calls)),
             "processes": lambda: sum(pool.map(independent_loop, [20 * calls // CORES] * CORES)),
-            "plain": lambda: independent_loop(20),
         }
-        return best_of_rounds({name: partial(rate, work) for name, work in contenders.items()})
+        rates = np.median([[rate(work) for work in contenders.values()] for _ in range(rounds)], axis=0)
+    return dict(zip(contenders, rates.tolist(), strict=True))
 
 
 def r2po_run(iterations, centre):

@@ -136,7 +136,7 @@ class Workers:
     def _share_size(self, call: Call) -> int:
         """Shares shrink towards the end of a call, so that the workers finish together."""
         shortest = SHORTEST_SHARE_SECONDS * self._episodes / self._seconds if self._seconds else 1
-        return min(math.ceil(max(call.left / (2 * self._limit), shortest)), MAX_SHARE)
+        return min(math.ceil(max(call.left / self._limit, shortest)), MAX_SHARE)
 
     def _collect(self, call: Call, share: Share, worker: Worker) -> None:
         try:
