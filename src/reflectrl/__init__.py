@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from reflectrl.prompt_exploration.task import PromptTask as PromptTask
     from reflectrl.reward_design.recording import record as record
     from reflectrl.rollouts.check import check as check
+    from reflectrl.rollouts.registry import register_kernel as register_kernel
     from reflectrl.runs.run import Event as Event
     from reflectrl.studies.report import report as report
     from reflectrl.studies.study import study as study
@@ -44,6 +45,7 @@ _HOMES = {
     "report": "studies.report",
     "record": "reward_design.recording",
     "PromptTask": "prompt_exploration.task",
+    "register_kernel": "rollouts.registry",
     "Event": "runs.run",
     "InputError": "errors",
     "RunError": "errors",

@@ -31,6 +31,8 @@ class _Closed(BaseException):
 
 
 class _Spaces(gym.Env[Any, Any]):
+    __name__ = "rig"
+
     def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
         self.observation_space, self.action_space = observation_space, action_space
 

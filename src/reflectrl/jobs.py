@@ -123,6 +123,8 @@ def _assist_if_not_first(job: str, settings: Settings) -> None:
 
 
 def _execute(job: Job, settings: Settings, folder: Path, callback: Callback | None) -> Result:
+    # Torch's idle threads spin by default, which makes it many times slower beside any other busy process.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     remedy = f"Nothing is lost: go on with `reflectrl resume {folder}`."
     if callback:
         callback(Event("opened", {"folder": str(folder)}))

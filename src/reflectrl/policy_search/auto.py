@@ -7,7 +7,7 @@ from reflectrl.models.budget import Budget
 from reflectrl.policies.policy import PolicyForm
 from reflectrl.policy_search.consulting import Consultant
 from reflectrl.policy_search.evolution import Evolution
-from reflectrl.policy_search.judge import BudgetSpent, Candidate, Judge
+from reflectrl.policy_search.judge import BudgetSpent, Candidate, Judge, mean_return
 from reflectrl.policy_search.planner import Planner
 from reflectrl.policy_search.prompting import Prompter
 from reflectrl.policy_search.race import Race
@@ -44,14 +44,14 @@ class AutoSearch:
                 if self._consultant and self._consultant.is_due():
                     self._consult(self._consultant)
                 else:
-                    self._close(*self._numeric.step())
+                    batch = self._numeric.step()
+                    self._close(batch[0].proposer, mean_return(batch))
         except BudgetSpent:
             reason = "episodes"
         if race.confirmed:
             return race.incumbent, reason
-        favourite = self._numeric.favourite()
-        leaders = [*filter(None, [favourite]), *race.leaders] or judge.luckiest
-        return retest(judge, leaders, favourite), reason
+        finalists, trusted = self._numeric.finalists()
+        return retest(judge, finalists or judge.luckiest, trusted), reason
 
     def _consult(self, consultant: Consultant) -> None:
         race = self._race

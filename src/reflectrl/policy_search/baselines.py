@@ -1,6 +1,6 @@
 """Plain numeric optimisers to compare with: random search, CMA-ES and augmented random search (ARS).
 
-Each keeps its textbook form, and shares only the budget and the final re-test with the other methods.
+Each keeps its textbook form, and shares only the budget, the target and the final re-test with the other methods.
 """
 
 from contextlib import suppress
@@ -11,10 +11,10 @@ import numpy as np
 from reflectrl.models.budget import Budget
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.coordinates import Coordinates
-from reflectrl.policy_search.evolution import cma
-from reflectrl.policy_search.judge import BudgetSpent, Candidate, Judge
-from reflectrl.policy_search.selection import keep_leaders, retest
+from reflectrl.policy_search.judge import BudgetSpent, Candidate, Judge, mean_return
+from reflectrl.policy_search.selection import confirms, keep_leaders, retest
 from reflectrl.policy_search.settings import SearchSettings
+from reflectrl.policy_search.strategies import cma
 from reflectrl.rollouts.episodes import Episodes
 
 CENTRE_EPISODES, CENTRE_EVERY = 5, 5  # how the centre of a search is scored: episodes, and iterations between
@@ -114,7 +114,7 @@ class ArsSearch(RandomSearch):
 
 
 def run_baseline(
-    coordinates: Coordinates, judge: Judge, budget: Budget, settings: SearchSettings
+    coordinates: Coordinates, judge: Judge, budget: Budget, settings: SearchSettings, target: float | None
 ) -> tuple[Candidate | None, str]:
     """The policy chosen, and the reason for stopping."""
     method = settings.method
@@ -129,14 +129,17 @@ def run_baseline(
             if method == "random" or judge.iteration % CENTRE_EVERY == 0:
                 judge.evaluate([answer], judge.fresh_seeds(CENTRE_EPISODES))
                 leaders = keep_leaders(leaders, answer)
+            confirmed = confirms(judge, answer, target)
+            leaders = [answer] if confirmed else leaders
             improved = bool(leaders) and leaders[0] is answer
             if improved:
                 judge.enter(answer)
-            means = [each.mean for each in batch if each.mean is not None]
             judge.close_iteration(
                 leaders[0] if leaders else None,
                 proposer=method,
-                reward=float(np.mean(means)) if means else None,
+                reward=mean_return(batch),
                 verdict="new best" if improved else "no gain",
             )
+            if confirmed:
+                return answer, "target"
     return retest(judge, leaders or judge.luckiest), reason or "episodes"

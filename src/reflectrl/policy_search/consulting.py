@@ -6,11 +6,10 @@ from typing import Any
 
 from reflectrl.policies.policy import PolicyForm
 from reflectrl.policy_search.history import History
-from reflectrl.policy_search.judge import Candidate, Judge
+from reflectrl.policy_search.judge import Candidate, Judge, Stream
 from reflectrl.policy_search.prompting import Prompter
 from reflectrl.policy_search.race import Race
 
-EVIDENCE_STREAM = 4
 EVIDENCE_EPISODES = 3
 FIRST_PATIENCE = 150  # episodes without a new incumbent that count as a plateau
 
@@ -43,7 +42,7 @@ class Consultant:
         subject = race.incumbent
         if subject and subject.policy.form == self._form and not race.statistically_at_target() and self._can_call():
             watch = partial(self._critic.evidence, mode="median")
-            seeds = self._judge.fresh_seeds(EVIDENCE_EPISODES, EVIDENCE_STREAM)
+            seeds = self._judge.fresh_seeds(EVIDENCE_EPISODES, Stream.EVIDENCE)
             # A copy, so that the numeric search finds its own records unchanged.
             watched = Candidate(subject.policy, "evidence")
             self._judge.evaluate([watched], seeds, watch)

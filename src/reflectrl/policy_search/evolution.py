@@ -1,48 +1,25 @@
-"""`auto`'s numeric proposer for linear and MLP policies: random screening, then CMA-ES, restarted on plateaus."""
+"""`auto`'s numeric proposer for linear and MLP policies: screen at random, climb, and change course on a plateau."""
 
-import json
-import math
-import os
 from dataclasses import replace
 
 import numpy as np
-from cmaes import CMA, SepCMA
 
 from reflectrl.policies.describe import feature_names
 from reflectrl.policies.policy import MAX_PARAMS, Policy, PolicyForm
-from reflectrl.policy_search.judge import MODEL_PROPOSERS, Candidate, Judge
+from reflectrl.policy_search.climb import Climb
+from reflectrl.policy_search.judge import Candidate, Judge
 from reflectrl.policy_search.race import Race
+from reflectrl.policy_search.screening import Screening
+from reflectrl.policy_search.strategies import MeanStrategy, RankStrategy
 from reflectrl.policy_search.whitening import Whitening
 
-X = json.loads(os.environ.get("X", "{}"))
-MAX_FULL_COVARIANCE = X.get("full", 60)
-SCREENING_BATCH = 8
-FINAL_SHARE = X.get("final", 0.3)
-
-
-def cma(size: int, sigma: float, population: int | None, seed: int) -> CMA | SepCMA:
-    """CMA-ES from the origin; its diagonal form when there are too many parameters to learn a covariance."""
-    kind = CMA if size <= MAX_FULL_COVARIANCE else SepCMA
-    return kind(np.zeros(size), sigma, seed=seed, population_size=population)
-
-
-class Climb:
-    """One run of CMA-ES."""
-
-    def __init__(self, start: Policy, sigma: float, population: int, seed: int) -> None:
-        self.form, self.centre = start.form, start.params.copy()
-        self.optimiser = cma(self.form.size, sigma, population, seed)
-        self.repeats = 1  # episodes that each sample is screened on
-        self.wage = 0.0
-        self.levels: list[float] = []  # each generation's score
-        self.agreements: list[float] = []  # how well its ranking held on fresh seeds
-
-    def stalled(self, span: float) -> bool:
-        window = int(X.get("win", 8) + self.form.size * X.get("wind", 0.3))
-        if len(self.levels) < 2 * window:
-            return False
-        earlier, later = np.mean(self.levels[-2 * window : -window]), np.mean(self.levels[-window:])
-        return bool(later - earlier <= X.get("tol", 0.01) * span)
+SCREENED = 32
+MAX_GUESSABLE = 24  # parameters; with more, a random policy's luck says little
+FIRST_STEP = 0.3  # from the idle policy, in halves of an action's range
+NEAR, FAR, WIDE = 0.35, 0.7, 1.8  # steps from any other policy, relative to its strength
+NOISE = 0.02  # a spread of returns above this share of the gain over chance calls for MeanStrategy
+FINISH_EARLY, FINISH_LATE = 0.4, 0.15  # the share of the budget in which the best climb settles
+SETTLING = 0.3  # what its steps shrink to
 
 
 class Evolution:
@@ -52,204 +29,133 @@ class Evolution:
         larger = replace(form, kind="mlp", hidden=hidden)
         self._larger = larger if hidden and larger.size <= MAX_PARAMS else None
         self._random = np.random.default_rng(seed)
-        self.whitening = Whitening(form)
-        self._climb: Climb | None = None
+        self._whitening = Whitening(form)
+        self._current: Screening | Climb = self._new_screening()
         self._best_climb: Climb | None = None
-        self._screened: list[Candidate] = []
-        self._restarts = 0
-        self._floor: float | None = None
-        self._finishing = False
+        self._chance: float | None = None  # what a random policy earns
+        self._fresh_starts = self._plateaus = 0
+        self._noisy = False
+        self._finish = 0  # the episodes that were left when the finish began
 
-    def step(self) -> tuple[str, float | None]:
-        """One batch of proposals. Returns their proposer and their mean return."""
-        if self._climb is None:
-            proposer, batch = "random", self._screen()
-        else:
-            proposer, batch = "cma", self._generation(self._climb)
-            self._reconsider(self._climb)
-        means = [candidate.mean for candidate in batch if candidate.mean is not None]
-        return proposer, float(np.mean(means)) if means else None
+    def step(self) -> list[Candidate]:
+        """Propose and evaluate one batch."""
+        return self._screen(self._current) if isinstance(self._current, Screening) else self._climb(self._current)
 
     def recentre(self, candidate: Candidate) -> None:
         """Go on from a proposal that beat everything so far."""
-        self._judge.evaluate([candidate], self._judge.fresh_seeds(1), self.whitening.digest)
-        self.whitening.update([candidate.digest])
-        self._start_from(candidate.policy, 0.3)
-        self._screened = []
-        self._best_climb = self._climb
+        self._judge.evaluate([candidate], self._judge.fresh_seeds(1), self._whitening.digest)
+        self._whitening.update([candidate.digest])
+        self._best_climb = self._start(candidate.policy, NEAR)
 
     def scales(self) -> str:
         """The observation's statistics, for the model."""
-        whitening = self.whitening
-        entries = zip(feature_names(self._form), whitening.mean, whitening.deviation, strict=True)
-        return (
-            "; ".join(f"{name} {mean:.2g} +- {spread:.2g}" for name, mean, spread in entries)
-            if self._floor is not None
-            else ""
-        )
+        entries = zip(feature_names(self._form), self._whitening.mean, self._whitening.deviation, strict=True)
+        return "; ".join(f"{name} {a:.2g} +- {b:.2g}" for name, a, b in entries) if self._whitening.is_measured else ""
 
-    def favourite(self) -> Candidate | None:
-        """The simpler policy is kept unless a network is clearly better."""
-        incumbent = self._race.incumbent
-        return self._race.best_linear() if self._larger and incumbent and incumbent.policy.form.hidden else None
+    def finalists(self) -> tuple[list[Candidate], Candidate | None]:
+        """Who enters the final re-test, and who wins unless clearly beaten: the well-tried centre."""
+        answer = self._current.answer() if self._finish and isinstance(self._current, Climb) else None
+        return [*filter(None, [answer]), *self._race.leaders], answer
 
-    def _screen(self) -> list[Candidate]:
-        form, random = self._form, self._random
-        steps = random.normal(size=(SCREENING_BATCH // 2, form.size))
-        # Half have no bias: they do nothing in the typical state, as a stabiliser must.
-        form.layers(steps).bias[::2] = 0
-        steps *= 10 ** random.uniform(X.get("lo", -1.5), X.get("hi", 0.7), (len(steps), 1))
-        steps = np.concatenate([steps, -steps])
-        batch = [
-            Candidate(Policy(form, params), "random")
-            for params in self.whitening.idle(form) + self.whitening.fold(form, steps)
-        ]
-        batch = batch[: self._judge.remaining]
-        self._judge.evaluate(batch, self._judge.fresh_seeds(1), self.whitening.digest)
-        self.whitening.update([candidate.digest for candidate in batch])
-        self._screened += batch
-        self._screened.sort(key=self._merit, reverse=True)
-        if self._race.reaches_target(best := max(batch, key=self._merit)):
-            self._race.challenge(best)
-        if self._race.confirmed:
+    def _screen(self, screening: Screening) -> list[Candidate]:
+        race, batch = self._race, screening.draw()
+        best = max(batch, key=Candidate.rank)
+        if race.reaches_target(best) or race.incumbent is None:
+            race.challenge(best)
+        if race.confirmed or len(screening.ranked) < SCREENED // 2:
             return batch
-        if self._floor is None and len(self._screened) >= 2 * SCREENING_BATCH:
-            self._floor = float(np.median([each.rank() for each in self._screened if not each.failure] or [0]))
-            if self._model_leads():
-                return batch
-        if self._race.incumbent is None:
-            self._race.challenge(self._screened[0])
-        if len(self._screened) >= X.get("screen", 32) * 2 ** min(self._restarts, 2):
-            self._finish_screening()
+        opening = race.incumbent if self._chance is None else None
+        self._chance = screening.typical if self._chance is None else self._chance
+        if opening and opening.is_from_model and opening.rank() > screening.ranked[0].rank():
+            self.recentre(opening)
+        elif len(screening.ranked) >= SCREENED:
+            self._start_afresh(screening)
         return batch
 
-    def _model_leads(self) -> bool:
-        """Whether the model's opening move beats chance. If so, the search goes on from it."""
-        opening = self._race.incumbent
-        if not opening or opening.proposer not in MODEL_PROPOSERS or opening.rank() <= self._screened[0].rank():
-            return False
-        self.recentre(opening)
-        return True
-
-    def _finish_screening(self) -> None:
-        finalists = self._screened[:4]
-        self._judge.evaluate(finalists, self._judge.fresh_seeds(2))
-        winner = max(finalists, key=self._merit)
-        self._race.challenge(winner)
-        self._screened = []
-        if self._form.size > X.get("big", 20):
-            self._climb = self._new_climb(Policy(self._form, self.whitening.idle(self._form)), X.get("s0", 0.15))
-            self._climb.wage = X.get("wage", 1.0)
+    def _start_afresh(self, screening: Screening) -> None:
+        form = self._form
+        winner, by_luck = screening.final()
+        won = winner is not None and self._race.challenge(winner)
+        if winner and screening.stands_out() and form.size <= MAX_GUESSABLE:
+            self._noisy |= by_luck
+            climb = self._start(winner.policy, WIDE if self._noisy else FAR)
         else:
-            self._start_from(winner.policy, X.get("rel", 0.7))
+            # Every third start leaves the wage in, since lasting may be the very point.
+            wage = 0.0 if self._fresh_starts % 3 == 2 else screening.wage()
+            strategy = RankStrategy(form.size, FIRST_STEP, self._random)
+            climb = self._current = Climb(Policy(form, self._whitening.idle(form)), strategy, wage)
+        self._best_climb = climb if won else self._best_climb or climb
+        self._fresh_starts += 1
 
-    def _start_from(self, policy: Policy, relative_step: float) -> None:
-        strength = self.whitening.strength(policy.form, policy.params)
-        self._climb = self._new_climb(policy, relative_step * (strength or 1.0))
-
-    def _new_climb(self, policy: Policy, sigma: float) -> Climb:
-        population = int(X.get("pop", 1.5) * (4 + 3 * math.log(policy.form.size))) // 2 * 2
-        return Climb(policy, sigma, population, int(self._random.integers(2**31)))
-
-    def _merit(self, candidate: Candidate) -> tuple[float, float]:
-        """Return first. Among equals, new states promise more, unless the return is the best there is."""
-        score = candidate.rank()
-        if self._climb and not candidate.failure:
-            score -= self._climb.wage * candidate.steps / len(candidate.scores)
-        reach = candidate.digest["reach"] if candidate.digest else 0.0
-        at_ceiling = score >= self._judge.best_return > self._judge.worst_return
-        return score, -reach if at_ceiling else reach
-
-    def _generation(self, climb: Climb) -> list[Candidate]:
-        judge, optimiser, form = self._judge, climb.optimiser, climb.form
-        origin = optimiser.mean.copy()
-        points = np.array([optimiser.ask() for _ in range(optimiser.population_size)])
-        if X.get("mirror", 0):
-            half = len(points) // 2
-            points[half:] = 2 * origin - points[:half]
-        batch = [
-            Candidate(Policy(form, params), "cma")
-            for params in climb.centre + self.whitening.fold(form, points - origin)
-        ]
-        seeds = judge.fresh_seeds(climb.repeats)
-        judge.evaluate(batch, seeds, self.whitening.digest)
-        ranked = sorted(batch, key=self._merit, reverse=True)
-        contenders = ranked[: len(batch) // 2]
-        climb.levels.append(
-            float(np.mean([self._merit(each)[0] for each in contenders if not each.failure] or [judge.worst_return]))
-        )
-        if climb.repeats > 1 or len(climb.levels) % 4 == 0:
-            fresh = judge.fresh_seeds(climb.repeats)
-            judge.evaluate(contenders, fresh)
-            again = np.array([[each.rank(seeds), each.rank(fresh)] for each in contenders if not each.failure])
-            if len(again) > 2 and again.std(axis=0).min() > 0:
-                climb.agreements.append(float(np.corrcoef(again.T)[0, 1]))
-            ranked[: len(contenders)] = sorted(contenders, key=self._merit, reverse=True)
-        optimiser.tell([(point, ranked.index(candidate)) for point, candidate in zip(points, batch, strict=True)])
-        climb.centre = climb.centre + self.whitening.fold(form, optimiser.mean - origin)
-        self.whitening.update([candidate.digest for candidate in batch])
-        self._send_to_race(climb, ranked[0])
-        if X.get("v"):
-            strength = self.whitening.strength(form, climb.centre)
-            print(
-                judge.episodes, judge.steps, form.kind, climb.repeats, climb.wage, round(climb.levels[-1], 2), end=" "
-            )
-            print(round(optimiser._sigma, 3), round(strength, 2), self._race.incumbent.mean, flush=True)
+    def _climb(self, climb: Climb) -> list[Candidate]:
+        race, before = self._race, self._judge.episodes
+        batch = climb.generation(self._judge, self._whitening, self._random)
+        best = max(batch, key=Candidate.rank)
+        if race.affordable(near_target=race.reaches_target(best)):
+            remarkable = race.reaches_target(best) or not race.incumbent or best.rank() > race.incumbent.returns.max()
+            for challenger in [climb.answer(), best][: 1 + remarkable]:
+                self._best_climb = climb if race.challenge(challenger) else self._best_climb
+        if self._finish and isinstance(climb.strategy, MeanStrategy):
+            climb.strategy.spread *= SETTLING ** ((self._judge.episodes - before) / self._finish)
+        if race.incumbent and not race.confirmed and not self._finish:
+            self._reconsider(climb, race.incumbent)
         return batch
 
-    def _send_to_race(self, climb: Climb, best: Candidate) -> None:
-        race = self._race
-        challengers = []
-        if race.reaches_target(best) or (
-            race.affordable and race.incumbent and best.rank() > race.incumbent.rank() and len(climb.levels) % 2
-        ):
-            challengers.append(best)
-        if race.reaches_target(best) or race.affordable:
-            challengers.insert(0, Candidate(Policy(climb.form, climb.centre), "cma"))
-        for challenger in challengers:
-            if race.challenge(challenger):
-                self._best_climb = climb
-
-    def _reconsider(self, climb: Climb) -> None:
-        judge, incumbent = self._judge, self._race.incumbent
-        if incumbent is None:
-            return
-        if not self._finishing and judge.remaining < FINAL_SHARE * judge.limit:
-            self._finishing = True
-            if self._best_climb:
-                self._climb = self._best_climb
-                self._climb.levels = []
+    def _reconsider(self, climb: Climb, incumbent: Candidate) -> None:
+        judge, race = self._judge, self._race
+        gained = abs(incumbent.rank() - (self._chance or 0.0))
+        stalled, by_rank = climb.stalled(gained), isinstance(climb.strategy, RankStrategy)
+        # Settling early would cut short a fast climb, or give up on a target that is still far off.
+        far_off = race.target is not None and race.target - incumbent.rank() > 0.1 * gained
+        late = far_off or (by_rank and climb is self._best_climb and not stalled)
+        if judge.remaining < (FINISH_LATE if late else FINISH_EARLY) * judge.limit:
+            self._finish, self._noisy = max(judge.remaining, 1), True
+            self._refine(self._best_climb or climb, incumbent)
+        elif stalled:
+            self._noisy |= any(each.returns.std() > NOISE * gained for each in race.leaders[:4])
+            if self._noisy and by_rank and climb is self._best_climb:
+                self._refine(climb, incumbent)
+                return
+            # Fresh starts and hidden units take turns. A fresh start comes first where the plateau may be a trap.
+            self._plateaus += 1
+            if self._plateaus % 2 == bool(far_off or climb.wage):
+                self._current = self._new_screening()
             else:
-                self._start_from(incumbent.policy, 0.2)
-            return
-        span = abs(incumbent.rank() - (self._floor or 0))
-        if not (climb.stalled(span) or climb.optimiser.should_stop()):
-            return
-        noisy = np.mean(climb.agreements[-6:] or [1]) < X.get("ag", 0.5)
-        if (
-            noisy
-            and climb is self._best_climb
-            and climb.repeats < X.get("maxrep", 4)
-            and not climb.optimiser.should_stop()
-        ):
-            climb.repeats *= 2
-            climb.levels = climb.levels[-len(climb.levels) // 4 :]
-            return
-        self._restarts += 1
-        if self._finishing:
-            self._start_from(incumbent.policy, 0.1)
-            self._climb.repeats = climb.repeats
-        elif self._restarts % 2 == 0:
-            self._start_from(self._grown(incumbent.policy), 0.2)
+                self._start(self._grown(incumbent.policy), NEAR)
+
+    def _refine(self, climb: Climb, incumbent: Candidate) -> None:
+        """Go on from `climb` with the strategy that weighs returns."""
+        if isinstance(climb.strategy, MeanStrategy):
+            self._current = climb
+        elif all(climb.form.action.counts):
+            # Choices make the return a staircase, which takes wide steps to smooth.
+            self._start(incumbent.policy, NEAR if self._finish else WIDE).wage = climb.wage
         else:
-            self._climb = None
+            start = incumbent.policy if incumbent.policy.form == climb.form else climb.answer().policy
+            spread = climb.strategy.spread()
+            if climb.form.size <= MAX_GUESSABLE and not self._finish:
+                # Its shape is worth keeping, but its steps have grown too small to feel the nearest cliff.
+                spread *= self._whitening.strength(start.form, start.params) * np.sqrt(len(spread) / (spread**2).sum())
+            strategy = MeanStrategy(climb.form.size, spread, self._random)
+            self._current = Climb(start, strategy, 0.0 if self._finish else climb.wage)
+        assert isinstance(self._current, Climb)
+        self._best_climb = self._current
+
+    def _start(self, policy: Policy, relative_step: float) -> Climb:
+        sigma = relative_step * (self._whitening.strength(policy.form, policy.params) or 1.0)
+        kind = MeanStrategy if self._noisy else RankStrategy
+        self._current = Climb(policy, kind(policy.form.size, sigma, self._random))
+        return self._current
+
+    def _new_screening(self) -> Screening:
+        return Screening(self._form, self._judge, self._whitening, self._random)
 
     def _grown(self, policy: Policy) -> Policy:
         """The same behaviour with hidden units to spare, where that is allowed."""
         if self._larger is None or policy.form.hidden:
             return policy
         form = self._larger
-        params = self.whitening.fold(form, self._random.normal(size=form.size))
+        params = self._whitening.fold(form, self._random.normal(size=form.size))
         params[: policy.form.size] = policy.params
         form.layers(params).output_weights[:] = 0
         return Policy(form, params)

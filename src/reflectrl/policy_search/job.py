@@ -33,8 +33,9 @@ _log = getLogger(__name__)
 def task_of(settings: SearchSettings) -> Task:
     """The task, with what the flags say about it."""
     told = ("description", "observation_names", "hint", "max_steps", "optimum", "target", "tau_c")
-    reference = settings.task.task if isinstance(settings.task, Rig) else settings.task
-    return load_task(reference, kwargs=settings.env_kwargs, **{name: getattr(settings, name) for name in told})
+    stepped = not isinstance(settings.task, Rig)
+    reference = settings.task if stepped else settings.task.task
+    return load_task(reference, stepped, kwargs=settings.env_kwargs, **{name: getattr(settings, name) for name in told})
 
 
 def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         if settings.method == "auto":
             winner, stop_reason = AutoSearch(task, form, judge, budget, roles, settings).run()
         elif settings.method in NUMERIC_METHODS:
-            winner, stop_reason = run_baseline(coordinates, judge, budget, settings)
+            winner, stop_reason = run_baseline(coordinates, judge, budget, settings, task.facts.target)
         else:
             assert roles is not None
             winner, stop_reason = PaperSearch(task, coordinates, judge, *roles, settings).run()
@@ -131,7 +132,7 @@ def _score_heldout(judge: Judge, winner: Candidate, settings: SearchSettings) ->
     score: dict[str, Any] = {"heldout_return": None, "heldout_ci": None, "heldout_episodes": settings.heldout_episodes}
     if settings.heldout_episodes:
         seeds = heldout_seeds(settings.seed, settings.heldout_episodes).tolist()
-        [result] = judge.roll_out("heldout", [winner], seeds)
+        [result] = judge.roll_out("heldout", [winner], [seeds])
         if result["failure"]:
             _log.warning(f"The policy has no held-out score, because {result['failure']}.")
             return score | {"heldout_failure": result["failure"]}

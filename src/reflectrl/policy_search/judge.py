@@ -1,9 +1,11 @@
 """The one place where a search spends episodes: it counts them, journals them and keeps the history."""
 
+import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from logging import getLogger
 from typing import Any
 
@@ -26,6 +28,16 @@ SEEDS_PER_STREAM = 10**8
 Digest = Callable[[Episodes], Any]
 
 
+class Stream(IntEnum):
+    """Seeds come in streams, so that what one purpose gets does not depend on the others."""
+
+    SEARCH = 0
+    RETEST = 1
+    PANEL = 2
+    CONFIRM = 3
+    EVIDENCE = 4
+
+
 @dataclass(eq=False)
 class Candidate:
     """A policy and what is known about it. A failed one has a reason and no mean."""
@@ -38,6 +50,10 @@ class Candidate:
     failure: str | None = None
     digest: Any = None  # of its latest evaluation
     id: int | None = None  # set once it is in the journal
+
+    @property
+    def is_from_model(self) -> bool:
+        return self.proposer in MODEL_PROPOSERS
 
     @property
     def returns(self) -> np.ndarray:
@@ -53,6 +69,11 @@ class Candidate:
             return -np.inf
         seeds = list(self.scores) if seeds is None else seeds
         return sum(self.scores[seed] for seed in seeds) / len(seeds)
+
+
+def mean_return(batch: Sequence[Candidate]) -> float | None:
+    means = [each.mean for each in batch if each.mean is not None]
+    return sum(means) / len(means) if means else None
 
 
 class BudgetSpent(Exception):
@@ -78,6 +99,11 @@ class Judge:
     def remaining(self) -> int:
         return self.limit - self.episodes
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether every episode so far had the same return."""
+        return bool(self.best_return == self.worst_return)
+
     def reason_to_stop(self, budget: Budget) -> str | None:
         """For the methods that can go on without a model. The first iteration always runs."""
         if self.iteration == self.plan.iterations:
@@ -86,8 +112,7 @@ class Judge:
             return "episodes"
         return budget.exhausted(calls=0) if self.iteration else None
 
-    def fresh_seeds(self, count: int, stream: int = 0) -> list[int]:
-        """Seeds not used before. What one stream hands out does not depend on the others."""
+    def fresh_seeds(self, count: int, stream: Stream = Stream.SEARCH) -> list[int]:
         start = self._first_seed + stream * SEEDS_PER_STREAM + self._drawn[stream]
         self._drawn[stream] += count
         return list(range(start, start + count))
@@ -95,36 +120,55 @@ class Judge:
     def evaluate(self, candidates: Sequence[Candidate], seeds: Sequence[int], digest: Digest | None = None) -> None:
         """Run each candidate that has not failed on all the seeds, and add the returns to its scores."""
         candidates = [candidate for candidate in candidates if not candidate.failure]
-        if len(candidates) * len(seeds) > self.remaining:
+        if candidates and seeds:
+            self._spend(candidates, [list(seeds)] * len(candidates), digest, len(candidates))
+
+    def evaluate_in_groups(self, candidates: Sequence[Candidate], group: int, digest: Digest, watched: int) -> None:
+        """One episode each, with a fresh seed for every `group` candidates. The first `watched` get a digest."""
+        seeds = self.fresh_seeds(math.ceil(len(candidates) / group))
+        self._spend(candidates, [[seeds[place // group]] for place in range(len(candidates))], digest, watched)
+
+    def _spend(
+        self, candidates: Sequence[Candidate], rows: list[list[int]], digest: Digest | None, watched: int
+    ) -> None:
+        if sum(map(len, rows)) > self.remaining:
             raise BudgetSpent
-        for batch in [[candidate] for candidate in candidates] if self._singly else [candidates]:
-            if batch and seeds:
-                for candidate, result in zip(batch, self.roll_out("evaluation", batch, seeds, digest), strict=True):
-                    self._charge(candidate, seeds, result)
+        size = 1 if self._singly else len(candidates)
+        for start in range(0, len(candidates), size):
+            batch, seeds = candidates[start : start + size], rows[start : start + size]
+            results = self.roll_out("evaluation", batch, seeds, digest, watched - start)
+            for candidate, row, result in zip(batch, seeds, results, strict=True):
+                self._charge(candidate, row, result)
 
     def roll_out(
-        self, kind: str, candidates: Sequence[Candidate], seeds: Sequence[int], digest: Digest | None = None
+        self,
+        kind: str,
+        candidates: Sequence[Candidate],
+        seeds: list[list[int]],
+        digest: Digest | None = None,
+        watched: int = 0,
     ) -> list[dict[str, Any]]:
-        """Journalled episodes, outside the budget."""
+        """Journalled episodes, outside the budget. `seeds` has a row for each candidate."""
 
         def compute() -> dict[str, Any]:
-            outcomes = self._backend.evaluate([each.policy for each in candidates], seeds, record=digest is not None)
-            return {
-                "proposers": [candidate.proposer for candidate in candidates],
-                "results": [
-                    {
-                        "returns": outcome.returns.tolist(),
-                        "lengths": outcome.lengths.tolist(),
-                        "failure": outcome.failure,
-                    }
-                    | ({"digest": digest(outcome)} if digest and not outcome.failure else {})
-                    for outcome in outcomes
-                ],
-            }
+            outcomes = self._backend.evaluate([each.policy for each in candidates], np.array(seeds), digest is not None)
+            results = []
+            for place, outcome in enumerate(outcomes):
+                result = {
+                    "returns": outcome.returns.tolist(),
+                    "lengths": outcome.lengths.tolist(),
+                    "failure": outcome.failure,
+                }
+                results.append(
+                    result | {"digest": digest(outcome)}
+                    if digest and place < watched and not outcome.failure
+                    else result
+                )
+            return {"proposers": [candidate.proposer for candidate in candidates], "results": results}
 
         # Single precision forgives the last bits in which two machines' linear algebra differs.
         checksums = [zlib.crc32(each.policy.params.astype(np.float32).tobytes()) for each in candidates]
-        results: list[dict[str, Any]] = self.run.recall(kind, [checksums, list(seeds)], compute)["results"]
+        results: list[dict[str, Any]] = self.run.recall(kind, [checksums, seeds], compute)["results"]
         return results
 
     def enter(self, candidate: Candidate) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from reflectrl.errors import InputError
 from reflectrl.policies.policy import Policy
-from reflectrl.rollouts.episodes import Episodes, Trajectory
+from reflectrl.rollouts.episodes import Episodes, Trajectory, seed_rows
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,8 @@ class Rig:
     def evaluate(
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes]:
-        return [self.ask(Trial(policy, tuple(map(int, seeds)))) for policy in policies]
+        rows = seed_rows(policies, seeds).tolist()
+        return [self.ask(Trial(policy, tuple(row))) for policy, row in zip(policies, rows, strict=True)]
 
     def close(self) -> None:
         pass

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reflectrl.policy_search.judge import Candidate, Judge
+from reflectrl.policy_search.judge import Candidate, Judge, Stream
 
 MAX_LEADERS = 8
 MIN_EPISODES_EACH = 4
-RETEST_STREAM = 1
+MIN_CONFIRMING, MAX_CONFIRMING = 50, 200  # episodes
 
 
 def standard_error(samples: np.ndarray) -> float:
@@ -20,6 +20,22 @@ def lead(candidate: Candidate, rival: Candidate, seeds: Sequence[int]) -> tuple[
     """How far `candidate` is ahead on common seeds, and the standard error of that."""
     differences = np.array([candidate.scores[seed] - rival.scores[seed] for seed in seeds])
     return float(differences.mean()), standard_error(differences)
+
+
+def confirms(judge: Judge, candidate: Candidate, target: float | None) -> bool:
+    """Whether fresh episodes put the mean two standard errors above the target. Gives up once it is below."""
+    seeds: list[int] = []
+    while target is not None and candidate.rank() >= target:
+        if len(seeds) >= MIN_CONFIRMING:
+            returns = np.array([candidate.scores[seed] for seed in seeds])
+            if returns.mean() - 2 * standard_error(returns) >= target - 1e-9 * abs(target):
+                return True
+        count = min(len(seeds) // 3 + 1, max(MIN_CONFIRMING - len(seeds), 0) or MIN_CONFIRMING // 2)
+        if len(seeds) >= MAX_CONFIRMING or count > judge.remaining:
+            break
+        seeds += (fresh := judge.fresh_seeds(count, Stream.CONFIRM))
+        judge.evaluate([candidate], fresh)
+    return False
 
 
 def keep_leaders(leaders: list[Candidate], candidate: Candidate) -> list[Candidate]:
@@ -41,14 +57,14 @@ def retest(judge: Judge, leaders: Sequence[Candidate], trusted: Candidate | None
         field.pop()
     seeds: list[int] = []
     while len(field) > 1:
-        fresh = judge.fresh_seeds(judge.remaining // math.ceil(math.log2(len(field))) // len(field), RETEST_STREAM)
+        fresh = judge.fresh_seeds(judge.remaining // math.ceil(math.log2(len(field))) // len(field), Stream.RETEST)
         judge.evaluate(field, fresh)
         seeds += fresh
         ranked = sorted((each for each in field if not each.failure), key=lambda each: -each.rank(seeds))
-        if trusted in ranked:
-            assert trusted is not None
+        if trusted and trusted in ranked:
             margin, error = lead(ranked[0], trusted, seeds)
-            if margin <= 2.5 * error:
+            # It stays to the last round, since a rival's rare disasters take many episodes to show.
+            if margin <= 2.5 * error or len(ranked) > 2:
                 ranked.sort(key=lambda each: each is not trusted)
         field = ranked[: math.ceil(len(field) / 2)]
     return next((each for each in [*field, *standby] if not each.failure), None)

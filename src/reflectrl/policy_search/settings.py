@@ -26,7 +26,7 @@ class SearchSettings(ModelSettings):
     )
     iterations: int | None = Field(None, ge=1, description="Stop after this many iterations.")
     seed: int = Field(0, ge=0, description="One seed gives one result.")
-    target: float | None = Field(None, description="`auto` stops once this mean return is confirmed.")
+    target: float | None = Field(None, description="auto, random, cma and ars stop once this mean is confirmed.")
     policy: Literal["linear", "table", "mlp"] | None = Field(None, description="Fix the class of policy.")
     hidden: int = Field(8, ge=1, le=256, description="Hidden units of an MLP policy.")
     projection: int | None = Field(None, ge=1, description="Search this many random directions, as ProPS does.")

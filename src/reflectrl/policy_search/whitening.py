@@ -13,8 +13,9 @@ from reflectrl.policies.policy import PolicyForm
 from reflectrl.rollouts.episodes import Episodes
 
 MAX_CORRELATED_INPUTS = 32
-MEMORY = 0.8  # the weight that the old statistics keep at each update
-RIDGE = 0.1  # bounds how far a direction in which nothing varies is stretched
+
+MEMORY = 0.95  # the weight that the old statistics keep at each update
+RIDGE = 0.3  # bounds how far a direction in which nothing varies is stretched
 
 
 class Whitening:
@@ -33,6 +34,10 @@ class Whitening:
         self._idle_outputs = np.where(is_box, np.repeat(middle, form.output_widths), 0.0)
         self._output_scale = np.where(is_box, np.repeat(half_range, form.output_widths), 1.0)
 
+    @property
+    def is_measured(self) -> bool:
+        return self._covariance is not None
+
     def digest(self, episodes: Episodes) -> dict[str, Any] | None:
         """The moments of the states visited, and how far from the familiar ones they reach."""
         if not episodes.trajectories:
@@ -45,14 +50,19 @@ class Whitening:
             reach = np.abs((features - self.mean) / self.deviation).max()
         if not np.isfinite(spread).all() or np.abs(features).max() > 1e100:
             return None
-        return {"steps": len(features), "mean": mean.tolist(), "spread": _rounded(spread), "reach": float(reach)}
+        return {
+            "mean": mean.tolist(),
+            "spread": _rounded(spread),
+            "reach": float(reach),
+            "first_reward": float(episodes.trajectories[0].rewards[0]),
+        }
 
     def update(self, digests: Sequence[dict[str, Any] | None]) -> None:
         seen = [digest for digest in digests if digest]
         if not seen:
             return
-        weights = np.array([digest["steps"] for digest in seen], float)
-        weights /= weights.sum()
+        # Each policy counts alike, so that the short episodes, which show where things go wrong, are not drowned.
+        weights = np.full(len(seen), 1 / len(seen))
         means = np.array([digest["mean"] for digest in seen])
         spreads = np.array([digest["spread"] for digest in seen])
         if self._covariance is not None:

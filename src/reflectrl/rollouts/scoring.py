@@ -1,6 +1,7 @@
 """Scoring and showing a finished policy."""
 
 import io
+import os
 from logging import getLogger
 from typing import Any
 
@@ -45,6 +46,9 @@ def animation(task: Task, policy: Policy, seed: int) -> bytes | None:
 def _film(task: Task, policy: Policy, seed: int) -> bytes:
     from PIL import Image
 
+    # Frames need no screen or speaker, and SDL complains where there is none.
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     environment = task.make() if is_live(task.source) else task.make(render_mode="rgb_array")
     frames: list[Image.Image] = []
     stride = 1

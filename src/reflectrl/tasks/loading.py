@@ -30,10 +30,10 @@ def list_tasks() -> list[dict[str, str]]:
     return [task.model_dump(include={"name", "env", "description"}) for task in catalogue().values()]
 
 
-def load_task(reference: Any, **overrides: Any) -> Task:
+def load_task(reference: Any, stepped: bool = True, **overrides: Any) -> Task:
     """Resolve a catalogue name, Gymnasium id, `file.py:factory`, TOML file, environment or factory.
 
-    `overrides` are task-file keys; those that are None or empty are ignored.
+    `overrides` are task-file keys; those that are None or empty are ignored. A real rig is not `stepped` by us.
     """
     source, facts = _resolve(reference, overrides)
     name = facts.name or name_of(source).removeprefix(PYTHON_OBJECT)
@@ -45,7 +45,7 @@ def load_task(reference: Any, **overrides: Any) -> Task:
     finally:
         if not is_live(source) and hasattr(environment, "close"):
             environment.close()
-    if max_steps is None:
+    if max_steps is None and stepped:
         getLogger(__name__).warning(
             f"{name} declares no time limit, so episodes are cut at {DEFAULT_MAX_STEPS} steps. "
             "Set --max-steps to change that."
@@ -111,8 +111,7 @@ def _make(source: Source, facts: TaskFile, name: str) -> gym.Env[Any, Any]:
     except gym.error.DeprecatedEnv as error:
         raise InputError(str(error)) from None
     except gym.error.UnregisteredEnv:
-        known = [*catalogue(), *gym.registry]
-        guess = nearest(name, known)
+        guess = nearest(str(source), [*catalogue(), *gym.registry])
         remedy = guess if guess.startswith("Did") else "`reflectrl tasks` lists ours; file.py:factory loads your own."
         raise InputError(f"There is no task '{source}'. {remedy}") from None
     except Exception as error:
