@@ -8,6 +8,7 @@ import time
 from contextlib import closing
 
 import numpy as np
+import psutil
 
 from reflectrl.reward_design.data.transitions import Transitions
 from reflectrl.reward_design.ranking import split_samples
@@ -49,23 +50,28 @@ def loop_seconds(source, data):
     parts = [
         part[:LOOPED_TRANSITIONS].astype(float) for part in (data.observations, data.actions, data.next_observations)
     ]
-    started = time.perf_counter()
+    started = time.process_time()
     sum(reward(*transition) for transition in zip(*parts, strict=True))
-    return (time.perf_counter() - started) / LOOPED_TRANSITIONS
+    return (time.process_time() - started) / LOOPED_TRANSITIONS
+
+
+def processor_seconds(sandbox):
+    """Of both processes. Each runs on one thread, as the loop does."""
+    child = psutil.Process(sandbox.process.pid).cpu_times()[:2] if sandbox.process else ()
+    return time.process_time() + sum(child)
 
 
 def main():
     data, settings = episodes(1000), RewardSettings.parse(data={}, expert={}, model="none", holdout=0)
     transitions = len(data) + settings.copies * STEPS
     with closing(Sandbox(split_samples(data, episodes(1), settings), settings.code_seconds)) as sandbox:
-        started = time.perf_counter()
+        started = processor_seconds(sandbox)
         sandbox.returns(PROGRAMS["three terms of arithmetic"], "fitted")
-        print(f"Starting the process and drawing the noise, once a run: {time.perf_counter() - started:.1f} s")
+        print(f"Starting the process and drawing the noise, once a run: {processor_seconds(sandbox) - started:.1f} s")
         for name, source in PROGRAMS.items():
-            started = time.perf_counter()
-            sandbox.verify(source, "fitted")
-            sandbox.returns(source, "fitted")
-            batched, looped = time.perf_counter() - started, transitions * loop_seconds(source, data)
+            started = processor_seconds(sandbox)
+            sandbox.returns(source, "fitted", verify=True)
+            batched, looped = processor_seconds(sandbox) - started, transitions * loop_seconds(source, data)
             print(f"{name}: {batched:.2f} s against {looped:.1f} s, {looped / batched:.0f}x")
     own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     child = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024

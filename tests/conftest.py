@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import pytest
 from hypothesis import settings
 
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0", SDL_VIDEODRIVER="dummy")
+os.environ.update(
+    GOMP_SPINCOUNT="1000", HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0", SDL_VIDEODRIVER="dummy"
+)
 for variable in ("REFLECTRL_MODEL", "OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY", "GEMINI_API_KEY"):
     os.environ.pop(variable, None)
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from reflectrl.runs.run import Event as Event
     from reflectrl.studies.report import report as report
     from reflectrl.studies.study import study as study
+    from reflectrl.studies.tensorboard import TensorBoardLogger as TensorBoardLogger
     from reflectrl.tasks.loading import list_tasks as list_tasks
 
 __version__ = "0.1.0"
@@ -43,6 +44,7 @@ _HOMES = {
     "list_tasks": "tasks.loading",
     "study": "studies.study",
     "report": "studies.report",
+    "TensorBoardLogger": "studies.tensorboard",
     "record": "reward_design.recording",
     "PromptTask": "prompt_exploration.task",
     "register_kernel": "rollouts.registry",

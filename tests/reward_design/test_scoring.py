@@ -64,6 +64,12 @@ def test_noise_favours_concave_rewards_and_not_linear_ones(sandbox):
     assert noise_score("return -abs(next_obs[0])") > 0.9
 
 
+def test_skipping_the_entries_that_are_not_read_changes_nothing(sandbox):
+    by_entry = sandbox.returns(program("return obs[1] * action[0] - next_obs[0] ** 2"), "fitted")
+    whole = sandbox.returns(program("return obs[-1] * action.sum() - next_obs[:1].sum() ** 2"), "fitted")
+    np.testing.assert_array_equal(by_entry.copies, whole.copies)
+
+
 def test_returns_are_the_sums_of_each_episode(sandbox):
     fitted = split_samples(DATA, EXPERTS, SETTINGS)["fitted"].data
     expected = -np.abs(fitted.next_observations[:, 0]).reshape(-1, STEPS).sum(axis=1)
@@ -92,7 +98,7 @@ def test_noisy_copies_chain_keep_their_last_step_and_repeat(cache_bytes):
     noisy = NoisyCopies(episode, (np.array([0.5, 0.0]), np.array([2.0])), 1000, [1], cache_bytes)
 
     def collect():
-        parts = [[part.reshape(len(part), 5, count) for part in batch] for count, batch in noisy.batches(1500)]
+        parts = [[part.reshape(len(part), 5, count).copy() for part in batch] for count, batch in noisy.batches(1500)]
         return [np.concatenate(each, axis=2) for each in zip(*parts, strict=True)]
 
     obs, action, next_obs = collect()
@@ -117,21 +123,20 @@ def test_noisy_copies_chain_keep_their_last_step_and_repeat(cache_bytes):
 )
 def test_a_program_that_fails_when_run_is_rejected_and_the_next_one_works(sandbox, body, reason):
     with pytest.raises(Rejection, match=reason):
-        sandbox.verify(program(body), "fitted")
-        sandbox.returns(program(body), "fitted")
+        sandbox.returns(program(body), "fitted", verify=True)
     assert len(sandbox.returns(GOOD, "fitted").copies) == 400
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the limit.")
 def test_the_memory_limit_stops_a_huge_list(sandbox):
     with pytest.raises(Rejection, match="MemoryError"):
-        sandbox.verify(program("return obs[0] + len([0.0] * 400_000_000)"), "fitted")
+        sandbox.returns(program("return obs[0] + len([0.0] * 400_000_000)"), "fitted", verify=True)
 
 
 def test_the_child_gets_no_keys_and_is_not_left_behind(monkeypatch):
     monkeypatch.setenv("MY_API_KEY", "made-up-for-this-test")
     with closing(Sandbox(split_samples(DATA, EXPERTS, SETTINGS), seconds=5)) as opened:
-        opened.verify(GOOD, "fitted")
+        opened.returns(GOOD, "fitted", verify=True)
         child = psutil.Process(opened.process.pid)
         assert "PYTHONPATH" in child.environ() and "MY_API_KEY" not in child.environ()
     assert not child.is_running()

@@ -79,6 +79,11 @@ def test_an_interrupted_baseline_ends_where_a_whole_one_does(tmp_path):
     )
 
 
+def test_a_baseline_that_never_updated_says_so(out, caplog):
+    train(out, Echo, "ppo", {}, episodes=5)
+    assert "made no update in its 5 steps" in caplog.text
+
+
 def test_a_study_gives_baselines_the_same_budget(study_file, out, results):
     study(study_file('methods = ["random", "a2c", "sac"]\nepisodes = 50\nmax_steps = 1'), out=out, tasks=[Echo])
     assert [(row["method"], int(row["episodes"]) <= 50) for row in results()] == [("random", True), ("a2c", True)]

@@ -1,6 +1,6 @@
 """The `reflectrl` command: its subcommands and exit statuses."""
 
-import importlib.util
+import importlib
 import logging
 import sys
 from typing import Annotated
@@ -29,8 +29,7 @@ COMMANDS = [
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in COMMANDS:
-    if importlib.util.find_spec(f"reflectrl.cli.{_name}"):
-        app.command(_name)(importlib.import_module(f"reflectrl.cli.{_name}").command)
+    app.command(_name)(importlib.import_module(f"reflectrl.cli.{_name}").command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -51,7 +51,7 @@ def load_pool(path: Path, original_prompt: str, weights: str | None) -> Pool:
         raise InputError(f"{path} is not a pool ({place}: {fault['msg']}). Give an explore run's {POOL}.") from None
     if pool.original_prompt != original_prompt:
         raise InputError(
-            f"{path} was found for '{pool.original_prompt}', not '{original_prompt}'. Run discovery again."
+            f"{path} was found for {pool.original_prompt!r}, not {original_prompt!r}. Run discovery again."
         )
     if pool.weights and weights and pool.weights != weights:
         raise InputError(

@@ -139,8 +139,7 @@ class Ranking:
     def _measure(self, source: str) -> dict[str, Any]:
         try:
             check_program(source)
-            self._sandbox.verify(source, "fitted")
-            returns = self._sandbox.returns(source, "fitted")
+            returns = self._sandbox.returns(source, "fitted", verify=True)
             fitted, heldout, gaming = dominance(returns, self._settings.delta, self._nearness["fitted"]), None, False
             if aside := self._samples.get("heldout"):
                 heldout = self._score(source, "heldout")

@@ -14,8 +14,9 @@ from reflectrl.policies.storage import save_policy
 from reflectrl.reward_design.data.transitions import Transitions
 from reflectrl.reward_design.settings import RewardSettings
 from reflectrl.rollouts.backends import open_backend
-from reflectrl.rollouts.stepping import InProcess
-from reflectrl.runs.run import Run, derive_seed
+from reflectrl.rollouts.check import preflight
+from reflectrl.rollouts.scoring import heldout_seeds, mean_interval
+from reflectrl.runs.run import Run
 from reflectrl.tasks.loading import load_task
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Task
@@ -44,10 +45,7 @@ class TrainingPlan:
         except InputError as error:
             raise InputError(f"{str(error).partition('. ')[0]}. Lower --hidden.") from None
         if task:
-            with closing(InProcess(task)) as backend:
-                (trial,) = backend.evaluate([Policy(form, np.zeros(form.size))], [0])
-            if trial.failure:
-                raise InputError(f"{task.name} cannot score a policy: {trial.failure}. Try `reflectrl check` on it.")
+            preflight(task, form)
         return cls(data, form, task, settings)
 
     def carry_out(self, rewards: np.ndarray, run: Run) -> dict[str, Any]:
@@ -99,13 +97,9 @@ def _check_spaces(data: Transitions, observation: Layout, action: Layout, settin
 
 
 def _score(policy: Policy, task: Task, settings: RewardSettings) -> dict[str, Any]:
-    from scipy.stats import t
-
-    count = settings.heldout_episodes
     with closing(open_backend(task)) as backend:
-        (episodes,) = backend.evaluate([policy], derive_seed(settings.seed, "heldout") + np.arange(count))
+        (episodes,) = backend.evaluate([policy], heldout_seeds(settings.seed, settings.heldout_episodes))
     if episodes.failure:
         raise RunError(f"The policy is saved, but {task.name} could not score it: {episodes.failure}.")
-    mean = float(episodes.returns.mean())
-    reach = float(t.ppf(0.975, count - 1) * episodes.returns.std(ddof=1) / count**0.5) if count > 1 else None
-    return {"heldout_return": mean, "heldout_ci": None if reach is None else [mean - reach, mean + reach]}
+    mean, interval = mean_interval(episodes.returns)
+    return {"heldout_return": mean, "heldout_ci": interval}

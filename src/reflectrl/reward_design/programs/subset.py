@@ -102,6 +102,19 @@ def check_program(source: str) -> ast.Module:
     return tree
 
 
+def entries_read(tree: ast.Module) -> list[set[int] | None]:
+    """For obs, action and next_obs: the entries that `reward` can read, or None if it takes the array whole."""
+    function = next(node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "reward")
+    indices: dict[ast.AST, int] = {}
+    for node in ast.walk(function):
+        match node:
+            case ast.Subscript(value=array, slice=ast.Constant(value=int(index))):
+                indices[array] = index
+    names = [node for node in ast.walk(function) if isinstance(node, ast.Name)]
+    uses = [[node for node in names if node.id == parameter.arg] for parameter in function.args.args[:3]]
+    return [{indices[node] for node in nodes} if indices.keys() >= set(nodes) else None for nodes in uses]
+
+
 def _parse(source: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -54,11 +54,9 @@ class Sandbox:
         self._seconds = seconds
         self.process: subprocess.Popen[bytes] | None = None
 
-    def verify(self, source: str, sample: str) -> None:
-        self._ask("verdict", source, sample)
-
-    def returns(self, source: str, sample: str) -> Returns:
-        return Returns(**self._ask("returns", source, sample))
+    def returns(self, source: str, sample: str, verify: bool = False) -> Returns:
+        """With `verify`, the reward must also vary, and give the same numbers in plain Python."""
+        return Returns(**self._ask("verdict" if verify else "returns", source, sample))
 
     def rewards(self, source: str, sample: str) -> np.ndarray:
         return self._ask("rewards", source, sample)["rewards"]

@@ -1,6 +1,6 @@
 """Noisy copies of an expert episode, made a batch at a time so that any number of them fits in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -20,8 +20,11 @@ class NoisyCopies:
         self._room = cache_bytes
         self._cache: dict[int, np.ndarray] = {}
 
-    def batches(self, size: int) -> Iterator[tuple[int, Batch]]:
-        """How many copies each batch of about `size` transitions holds, and the batch, step by step."""
+    def batches(self, size: int, read: Sequence[set[int] | None] = (None,) * 3) -> Iterator[tuple[int, Batch]]:
+        """How many copies each batch of about `size` transitions holds, and the batch, step by step.
+
+        Only the entries that are `read` get their noise, and each batch overwrites the one before.
+        """
         entries, steps = self._episode[0].shape
         per_batch = max(1, size // steps)
         clean: list[np.ndarray] = []
@@ -29,10 +32,14 @@ class NoisyCopies:
             copies = min(per_batch, self._count - first)
             if not clean or copies != per_batch:
                 clean = [np.repeat(part.astype(float), copies, axis=1) for part in self._episode]
+                obs, action, next_obs = (part.copy() for part in clean)
             noise = self._noise(first, copies)
             # One step's next_obs is the next step's obs, so they share their noise.
-            now, following = noise[:entries, :-copies], noise[:entries, copies:]
-            yield copies, (clean[0] + now, clean[1] + noise[entries:, :-copies], clean[2] + following)
+            shifts = noise[:entries, :-copies], noise[entries:, :-copies], noise[:entries, copies:]
+            for noisy, base, shift, wanted in zip((obs, action, next_obs), clean, shifts, read, strict=True):
+                for rows in [slice(None)] if wanted is None else [slice(row, row + 1) for row in wanted]:
+                    np.add(base[rows], shift[rows], out=noisy[rows])
+            yield copies, (obs, action, next_obs)
 
     def _noise(self, first: int, copies: int) -> np.ndarray:
         if first in self._cache:

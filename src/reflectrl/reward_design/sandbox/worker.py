@@ -12,7 +12,7 @@ import numpy as np
 
 from reflectrl.reward_design.programs.functions import Rejection
 from reflectrl.reward_design.programs.interpreter import run_program
-from reflectrl.reward_design.programs.subset import check_program
+from reflectrl.reward_design.programs.subset import check_program, entries_read
 from reflectrl.reward_design.sandbox.noise import Batch, NoisyCopies
 from reflectrl.reward_design.sandbox.wire import receive, send
 
@@ -42,13 +42,15 @@ class Sample:
     def rewards(self, tree: ast.Module) -> np.ndarray:
         return self._evaluate(tree, self._data, "a transition of the data")
 
-    def returns(self, tree: ast.Module) -> dict[str, np.ndarray]:
+    def returns(self, tree: ast.Module, verify: bool) -> dict[str, np.ndarray]:
         rewards = self.rewards(tree)
+        if verify:
+            self._verify(tree, rewards)
         experts = np.add.reduceat(self._evaluate(tree, self._experts, "an expert transition"), self._expert_starts)
         copies = [
             _finite_rewards(tree, batch, "a noisy copy of the expert").reshape(-1, count).sum(axis=0)
             for noisy in self._copies
-            for count, batch in noisy.batches(self._batch_size)
+            for count, batch in noisy.batches(self._batch_size, entries_read(tree))
         ]
         return {
             "experts": experts,
@@ -57,9 +59,8 @@ class Sample:
             "originals": np.repeat(experts, self._counts),
         }
 
-    def verify(self, tree: ast.Module) -> None:
+    def _verify(self, tree: ast.Module, rewards: np.ndarray) -> None:
         """Require a reward that varies, and that plain Python gives the same numbers: reward.py will be run so."""
-        rewards = self.rewards(tree)
         if np.ptp(rewards) <= 1e-12 * np.abs(rewards).max():
             raise Rejection("the reward is the same for every transition of the data; make it depend on the inputs")
         rows = [rewards.argmin(), rewards.argmax(), *np.linspace(0, len(rewards) - 1, CROSS_CHECKS, dtype=int)]
@@ -124,10 +125,9 @@ def _deadline(seconds: float) -> Iterator[None]:
 def _answer(request: dict[str, Any], sample: Sample) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     try:
         tree = check_program(request["source"])
-        if request["want"] == "verdict":
-            sample.verify(tree)
-            return {}, {}
-        return {}, sample.returns(tree) if request["want"] == "returns" else {"rewards": sample.rewards(tree)}
+        if request["want"] == "rewards":
+            return {}, {"rewards": sample.rewards(tree)}
+        return {}, sample.returns(tree, verify=request["want"] == "verdict")
     except Rejection as rejection:
         return {"rejection": str(rejection)[:1000]}, {}
     except MemoryError:

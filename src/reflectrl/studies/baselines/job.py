@@ -6,6 +6,7 @@ Training is repeatable from the seed, so an interrupted run trains again and kee
 import inspect
 from contextlib import closing
 from copy import deepcopy
+from logging import getLogger
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,11 @@ def execute(settings: BaselineSettings, run: Run) -> dict[str, Any]:
             returns = _score(learner, environment, heldout_seeds(settings.seed, settings.heldout_episodes))
     finally:
         torch.set_num_threads(threads)
+    if not learner._n_updates:
+        getLogger(__name__).warning(
+            f"{settings.method} made no update in its {spent['steps']:,} steps on {task.name}, so its score is an "
+            "untrained network's. Raise episodes, or lower n_steps or learning_starts in `options`."
+        )
     identity = {"task": task.name, "method": settings.method, "model": "none", "seed": settings.seed}
     mean, interval = mean_interval(returns) if len(returns) else (None, None)
     return identity | spent | {"heldout_return": mean, "heldout_ci": interval, "stop_reason": "episodes"}

@@ -1,0 +1,136 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from toy_tasks import GOOD_CARTPOLE, Copycat, Setpoint, guesser, prompt_of, reply
+
+from reflectrl.runs.stored import StoredRun
+
+FOLLOW_THE_BALL = [1, -1, 0, 0, 0, 0, -1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("task", "episodes", "good"),
+    [
+        ("CartPole", 600, 490),
+        ("MountainCar", 2000, -125),
+        ("FrozenLake", 1000, 0.68),
+        ("Nim", 300, 1),
+        ("Maze", 300, 0.96),
+    ],
+)
+def test_auto_learns_and_one_seed_gives_one_result(search, task, episodes, good):
+    result = search(task, episodes=episodes, heldout_episodes=1000)
+    assert result.heldout_return >= good and result.episodes <= episodes
+    assert search(task, episodes=episodes, heldout_episodes=1000).summary == result.summary
+
+
+@pytest.mark.parametrize("method", ["random", "cma", "ars"])
+@pytest.mark.parametrize(("task", "good"), [("CartPole", 400), (Copycat(), 4.9)])
+def test_each_baseline_learns_and_one_seed_gives_one_result(search, method, task, good):
+    result = search(task, method=method, episodes=800)
+    assert result.heldout_return > good and result.found_by == method
+    assert search(task, method=method, episodes=800).summary == result.summary
+
+
+@pytest.mark.parametrize("units", [{}, {"unit": 1e-6, "force": 1e4}, {"unit": 1e3, "centre": 1e6, "force": 1e-3}])
+def test_the_units_of_a_task_do_not_matter(search, units):
+    assert search(Setpoint(**units), episodes=600).heldout_return > -0.3  # idle: -4; perfect: -0.125
+
+
+class Mixer(Setpoint):
+    """Each kind of action must follow the sign of a level, which a category flips for none of them."""
+
+    def __init__(self):
+        self.observation_space = spaces.Dict(level=spaces.Box(-1e3, 1e3), shift=spaces.Discrete(2, start=3))
+        self.action_space = spaces.Tuple([spaces.Discrete(2, start=-1), spaces.MultiBinary(1), spaces.Box(10, 20)])
+
+    def observe(self):
+        return {"shift": 3 + self.time % 2, "level": np.float32([self.error / 100])}
+
+    def step(self, action):
+        high = self.error > 0
+        reward = (action[0] == high - 1) + float(action[1][0] == high) - abs(action[2][0] - 12) / 5
+        self.error, self.time = self.np_random.uniform(-1, 1), self.time + 1
+        return self.observe(), reward, False, self.time >= 4, {}
+
+
+def test_nested_spaces_are_learnt(search):
+    assert search(Mixer(), episodes=1200).heldout_return > 7  # of 8
+
+
+class Valley(Setpoint):
+    """The best action is the observation's absolute value, which no linear policy gives."""
+
+    def step(self, action):
+        reward = -abs(action[0] - abs(self.error))
+        self.error, self.time = self.np_random.uniform(-1, 1), self.time + 1
+        return self.observe(), reward, False, self.time >= 4, {}
+
+
+def test_a_stalled_linear_policy_grows_unless_the_class_is_fixed(search):
+    grown, fixed = search(Valley()), search(Valley(), policy="linear")
+    assert (grown.policy_class, fixed.policy_class) == ("mlp", "linear")
+    assert grown.heldout_return > -0.5 > -0.9 > fixed.heldout_return
+
+
+def test_the_planner_learns_from_trajectories_when_the_table_is_out_of_reach(search):
+    class Sealed(gym.Env):
+        def __init__(self):
+            lake = gym.make("FrozenLake-v1", map_name="8x8", is_slippery=False)
+            self.observation_space, self.action_space = lake.observation_space, lake.action_space
+            self.reset, self.step = lake.reset, lake.step
+
+    result = search(Sealed(), target=1, max_steps=100)
+    assert (result.heldout_return, result.found_by, result.stop_reason) == (1, "planner", "target")
+
+
+@pytest.mark.parametrize("episodes", [1, 5, 9, 40])
+@pytest.mark.parametrize("method", ["auto", "cma", "ars", "random"])
+def test_a_tiny_budget_is_kept_and_still_gives_a_policy(search, method, episodes):
+    for task in ("CartPole", "Nim"):
+        result = search(task, method=method, model=guesser, episodes=episodes, heldout_episodes=2)
+        assert result.episodes <= episodes and result.heldout_return is not None
+
+
+def total_episodes(search, task, model, seeds):
+    results = [search(task, model=model, seed=seed, heldout_episodes=0) for seed in range(seeds)]
+    return sum(result.episodes for result in results)
+
+
+@pytest.mark.parametrize(("task", "good", "seeds"), [("CartPole", GOOD_CARTPOLE, 30), ("Pong", FOLLOW_THE_BALL, 6)])
+def test_a_useless_model_costs_a_tenth_at_most_and_a_good_one_halves_the_episodes(search, task, good, seeds):
+    alone = total_episodes(search, task, "none", seeds)
+    assert total_episodes(search, task, guesser, seeds) <= 1.1 * alone
+    assert total_episodes(search, task, lambda _: reply(good), seeds) <= 0.5 * alone
+
+
+def test_the_model_moves_first_and_the_critic_is_skipped_at_the_target(search):
+    result = search("CartPole", model=lambda _: reply(GOOD_CARTPOLE))
+    assert (result.found_by, result.stop_reason, result.model_calls) == ("search", "target", 1)
+    assert result.contribution == {"proposals": 1, "episodes": result.episodes, "new_bests": 1, "all_new_bests": 1}
+
+
+def test_a_nearly_right_proposal_recentres_the_numeric_search(search):
+    nearly = [0.8, -0.8, *FOLLOW_THE_BALL[2:]]
+    assert search("Pong", model=lambda _: reply(nearly)).episodes < 0.5 * search("Pong").episodes
+
+
+def test_a_fruitless_model_is_asked_less_and_less(search):
+    result = search("MountainCar", model=guesser)
+    run = StoredRun(result.folder)
+    asked_at = [each["data"]["episodes"] for each in run.entries("iteration") if each["data"]["proposer"] == "search"]
+    assert 4 <= result.model_calls <= 20 and np.diff(asked_at)[-1] > 2 * np.diff(asked_at)[0]
+    assert result.found_by not in ("search", "critic")
+    last = {each["data"]["role"]: prompt_of(each["data"]["messages"]) for each in run.entries("call")}
+    assert "standard deviation: position" in last["search"] and "Median episode" in last["critic"]
+
+
+def test_policies_that_break_the_simulation_are_avoided(search):
+    class Fragile(Setpoint):
+        def step(self, action):
+            if action[0] > 0.8:
+                raise FloatingPointError("diverged")
+            return super().step(action)
+
+    assert search(Fragile(), episodes=600, heldout_episodes=10).search_return > -1.5
