@@ -4,14 +4,22 @@ from collections import deque
 
 import numpy as np
 
-from reflectrl.policies.policy import Policy
+from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.policy_search.judge import Candidate, Judge
 from reflectrl.policy_search.strategies import MeanStrategy, RankStrategy
 from reflectrl.policy_search.whitening import Whitening
 
 WATCHED = 4  # samples of a generation whose states update the whitening
 AVERAGED_CENTRES = 16
+STAIR_STEP = 0.75  # the least step of a policy that only chooses, relative to its strength
+STAIR_SHAPE_RATE = 0.03  # a shape that adapts fast collapses onto one stair
+SETTLING, STAIR_SETTLING = 0.3, 0.05  # what the steps shrink to by the end of the budget
 PLATEAU = 0.01  # of all that the search has gained
+
+
+def only_chooses(form: PolicyForm) -> bool:
+    """Whether every action is discrete. The return is then a staircase, which takes wide steps to smooth."""
+    return all(form.action.counts)
 
 
 def novelty(candidate: Candidate, judge: Judge) -> float:
@@ -24,6 +32,7 @@ class Climb:
         """`wage` is taken off the return for each step, within this climb only."""
         self.form, self.strategy, self.wage = start.form, strategy, wage
         self._centres = deque([start.params], AVERAGED_CENTRES if isinstance(strategy, MeanStrategy) else 1)
+        self._settled = 1.0  # what `settle` has shrunk the steps to
         self._levels: list[float] = []  # each generation's mean score
 
     def answer(self) -> Candidate:
@@ -44,9 +53,18 @@ class Climb:
             scores[~worked] = scores[worked].min() - (np.ptp(scores[worked]) or 1.0)
             tie_breaks = [novelty(each, judge) for each in batch] + 1e-9 * random.random(len(batch))
             self._centres.append(centre + whitening.fold(self.form, strategy.tell(scores, tie_breaks)))
+        if isinstance(strategy, MeanStrategy) and only_chooses(self.form):
+            self._keep_steps_wide(strategy, whitening)
         self._levels.append(float(scores.mean()) if worked.any() else judge.worst_return)
         whitening.update([each.digest for each in batch])
         return batch
+
+    def settle(self, share: float) -> None:
+        """Shrink the steps, for a `share` of the budget's last stretch."""
+        if isinstance(self.strategy, MeanStrategy):
+            factor = (STAIR_SETTLING if only_chooses(self.form) else SETTLING) ** share
+            self._settled *= factor
+            self.strategy.spread *= factor
 
     def stalled(self, gained: float) -> bool:
         """Whether the latest stretch added next to nothing, beside what the search has `gained` over chance."""
@@ -55,3 +73,16 @@ class Climb:
             return self.strategy.converged
         earlier, later = np.mean(levels[-2 * window : -window]), np.mean(levels[-window:])
         return bool(later - earlier <= PLATEAU * min(gained, 3 * abs(later - levels[0])))
+
+    def _keep_steps_wide(self, strategy: MeanStrategy, whitening: Whitening) -> None:
+        """Scaling a policy changes none of its choices, so a centre that drifts outwards shrinks the steps unseen."""
+        strategy.shape_rate = STAIR_SHAPE_RATE
+        centre = self._centres[-1].copy()
+        if not (strength := whitening.strength(self.form, centre)):
+            return
+        layers = self.form.layers(centre)
+        for outputs in (layers.weights, layers.bias, layers.output_weights):
+            outputs /= strength
+        self._centres[-1] = centre
+        to_least = STAIR_STEP * self._settled / np.sqrt((strategy.spread**2).sum() / self.form.size)
+        strategy.spread = strategy.spread * (to_least if self._settled < 1 else max(to_least, 1 / strength))

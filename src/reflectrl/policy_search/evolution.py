@@ -6,7 +6,7 @@ import numpy as np
 
 from reflectrl.policies.describe import feature_names
 from reflectrl.policies.policy import MAX_PARAMS, Policy, PolicyForm
-from reflectrl.policy_search.climb import Climb
+from reflectrl.policy_search.climb import Climb, only_chooses
 from reflectrl.policy_search.judge import Candidate, Judge
 from reflectrl.policy_search.race import Race
 from reflectrl.policy_search.screening import Screening
@@ -14,12 +14,12 @@ from reflectrl.policy_search.strategies import MeanStrategy, RankStrategy
 from reflectrl.policy_search.whitening import Whitening
 
 SCREENED = 32
+NOISE_PROBE = 32  # episodes; the race alone may never have met a rare failure
 MAX_GUESSABLE = 24  # parameters; with more, a random policy's luck says little
 FIRST_STEP = 0.3  # from the idle policy, in halves of an action's range
 NEAR, FAR, WIDE = 0.35, 0.7, 1.8  # steps from any other policy, relative to its strength
 NOISE = 0.02  # a spread of returns above this share of the gain over chance calls for MeanStrategy
 FINISH_EARLY, FINISH_LATE = 0.4, 0.15  # the share of the budget in which the best climb settles
-SETTLING = 0.3  # what its steps shrink to
 
 
 class Evolution:
@@ -95,15 +95,15 @@ class Evolution:
             remarkable = race.reaches_target(best) or not race.incumbent or best.rank() > race.incumbent.returns.max()
             for challenger in [climb.answer(), best][: 1 + remarkable]:
                 self._best_climb = climb if race.challenge(challenger) else self._best_climb
-        if self._finish and isinstance(climb.strategy, MeanStrategy):
-            climb.strategy.spread *= SETTLING ** ((self._judge.episodes - before) / self._finish)
+        if self._finish:
+            climb.settle((self._judge.episodes - before) / self._finish)
         if race.incumbent and not race.confirmed and not self._finish:
             self._reconsider(climb, race.incumbent)
         return batch
 
     def _reconsider(self, climb: Climb, incumbent: Candidate) -> None:
         judge, race = self._judge, self._race
-        gained = abs(incumbent.rank() - (self._chance or 0.0))
+        gained = self._gained(incumbent)
         stalled, by_rank = climb.stalled(gained), isinstance(climb.strategy, RankStrategy)
         # Settling early would cut short a fast climb, or give up on a target that is still far off.
         far_off = race.target is not None and race.target - incumbent.rank() > 0.1 * gained
@@ -112,28 +112,33 @@ class Evolution:
             self._finish, self._noisy = max(judge.remaining, 1), True
             self._refine(self._best_climb or climb, incumbent)
         elif stalled:
+            if not self._noisy:
+                judge.evaluate([incumbent], judge.fresh_seeds(min(NOISE_PROBE, judge.remaining)))
             self._noisy |= any(each.returns.std() > NOISE * gained for each in race.leaders[:4])
             if self._noisy and by_rank and climb is self._best_climb:
                 self._refine(climb, incumbent)
                 return
-            # Fresh starts and hidden units take turns. A fresh start comes first where the plateau may be a trap.
-            self._plateaus += 1
-            if self._plateaus % 2 == bool(far_off or climb.wage):
-                self._current = self._new_screening()
-            else:
-                self._start(self._grown(incumbent.policy), NEAR)
+            self._change_course(incumbent, may_be_trapped=bool(far_off or climb.wage))
+
+    def _change_course(self, incumbent: Candidate, may_be_trapped: bool) -> None:
+        """Fresh starts and hidden units take turns. Fresh starts come first in a trap, and a staircase has many."""
+        self._plateaus += 1
+        if self._plateaus % 3 if only_chooses(self._form) else self._plateaus % 2 == may_be_trapped:
+            self._current = self._new_screening()
+        else:
+            self._start(self._grown(incumbent.policy), NEAR)
 
     def _refine(self, climb: Climb, incumbent: Candidate) -> None:
         """Go on from `climb` with the strategy that weighs returns."""
         if isinstance(climb.strategy, MeanStrategy):
             self._current = climb
-        elif all(climb.form.action.counts):
-            # Choices make the return a staircase, which takes wide steps to smooth.
+        elif only_chooses(climb.form):
             self._start(incumbent.policy, NEAR if self._finish else WIDE).wage = climb.wage
         else:
             start = incumbent.policy if incumbent.policy.form == climb.form else climb.answer().policy
             spread = climb.strategy.spread()
-            if climb.form.size <= MAX_GUESSABLE and not self._finish:
+            varies = incumbent.returns.std() > NOISE * self._gained(incumbent)
+            if climb.form.size <= MAX_GUESSABLE and (varies or not self._finish):
                 # Its shape is worth keeping, but its steps have grown too small to feel the nearest cliff.
                 spread *= self._whitening.strength(start.form, start.params) * np.sqrt(len(spread) / (spread**2).sum())
             strategy = MeanStrategy(climb.form.size, spread, self._random)
@@ -146,6 +151,9 @@ class Evolution:
         kind = MeanStrategy if self._noisy else RankStrategy
         self._current = Climb(policy, kind(policy.form.size, sigma, self._random))
         return self._current
+
+    def _gained(self, incumbent: Candidate) -> float:
+        return abs(incumbent.rank() - (self._chance or 0.0))
 
     def _new_screening(self) -> Screening:
         return Screening(self._form, self._judge, self._whitening, self._random)

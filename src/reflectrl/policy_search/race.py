@@ -71,6 +71,9 @@ class Race:
         rival = self.incumbent
         # Early on, differences are large and the incumbent changes often.
         depth = min(max(self._judge.episodes // 40, MIN_DEPTH), MAX_DEPTH)
+        if rival and len(rival.scores) < depth // 2 and rival.returns.std():
+            # A few lucky episodes must not keep the title for good.
+            self._judge.evaluate([rival], [seed for seed in order if seed not in rival.scores][:2])
         count = 1
         while rival and not (candidate.failure or rival.failure):
             seeds = order[:count]

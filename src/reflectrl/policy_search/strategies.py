@@ -67,6 +67,7 @@ class MeanStrategy:
 
     def __init__(self, size: int, spread: float | np.ndarray, random: np.random.Generator) -> None:
         self._size, self._random = size, random
+        self.shape_rate = SHAPE_RATE
         self._full = size <= MAX_FULL_COVARIANCE
         self.spread = spread if isinstance(spread, np.ndarray) else spread * (np.eye if self._full else np.ones)(size)
         self._variance = 0.0
@@ -93,7 +94,7 @@ class MeanStrategy:
         return move
 
     def _stretch(self, growth: np.ndarray) -> np.ndarray:
-        shape_rate = SHAPE_RATE * min(1, 4 / math.sqrt(self._size))
+        shape_rate = self.shape_rate * min(1, 4 / math.sqrt(self._size))
         return np.asarray(np.exp((SIZE_RATE * growth.mean() + shape_rate * (growth - growth.mean())) / 2))
 
     def _steps(self, noise: np.ndarray) -> np.ndarray:
