@@ -32,7 +32,8 @@ def test_search_eval_and_export_agree_with_gymnasium(cli):
 
 def test_a_chatty_environment_does_not_spoil_the_json(spawn, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "import gymnasium as gym\nprint('hello')\ndef make(g):\n    print('made')\n    return gym.make('Pendulum-v1', g=g)\n"
+        "import gymnasium as gym\nprint('hello')\n"
+        "def make(g):\n    print('made')\n    return gym.make('Pendulum-v1', g=g)\n"
     )
     process = spawn("search", "mine.py:make", "--env-kwargs", '{"g": 1}', "--model", "none", "--episodes", 20, "--json")
     stdout, stderr = process.communicate()
