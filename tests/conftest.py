@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -50,10 +51,13 @@ def spawn(tmp_path):
     """Start the command as a process of its own, which is ended with the test."""
     started = []
 
+    def heed_ctrl_c():  # a shell that starts us in the background leaves it ignored
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     def start(*arguments, **options):
         command = [sys.executable, "-m", "reflectrl", *map(str, arguments)]
-        pipe = subprocess.PIPE
-        started.append(subprocess.Popen(command, cwd=tmp_path, stdout=pipe, stderr=pipe, text=True, **options))
+        options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(command, cwd=tmp_path, preexec_fn=heed_ctrl_c, **options))
         return started[-1]
 
     yield start

@@ -7,7 +7,9 @@ ROOT = Path(__file__).parents[1]
 WITHOUT_EXTRAS = """
 import sys
 sys.path.insert(0, "unpacked")
-sys.modules.update(dict.fromkeys(["torch", "transformers", "llguidance", "mujoco", "ray", "h5py", "minigrid"]))
+from importlib.machinery import PathFinder
+hidden, find = {"torch", "transformers", "llguidance", "mujoco", "ray", "h5py", "minigrid"}, PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in hidden else find(name, *rest)
 import reflectrl
 assert "unpacked" in reflectrl.__file__
 from reflectrl.cli.main import main

@@ -75,9 +75,7 @@ def hill_climber(messages):
     prompt = prompt_of(messages)
     draw = random.Random(prompt)
     lines = re.findall(r"^(\[.*\]) -> (-?[\d.e+]+)$", prompt, re.MULTILINE)
-    if not lines:
-        return guesser(messages)
-    best = json.loads(max(lines, key=lambda line: float(line[1]))[0])
+    best = json.loads(max(lines, key=lambda line: float(line[1]))[0]) if lines else [0] * size_asked(prompt)
     return reply(round(value + draw.gauss(0, 1), 1) for value in best)
 
 

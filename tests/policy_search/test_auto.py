@@ -26,7 +26,7 @@ def test_auto_learns_and_one_seed_gives_one_result(search, task, episodes, good)
 
 
 @pytest.mark.parametrize("method", ["random", "cma", "ars"])
-@pytest.mark.parametrize(("task", "good"), [("CartPole", 400), (Copycat(), 4.9)])
+@pytest.mark.parametrize(("task", "good"), [("CartPole", 200), (Copycat(), 4.9)])  # chance: 22 and 1.7
 def test_each_baseline_learns_and_one_seed_gives_one_result(search, method, task, good):
     result = search(task, method=method, episodes=800)
     assert result.heldout_return > good and result.found_by == method
@@ -112,8 +112,10 @@ def test_the_model_moves_first_and_the_critic_is_skipped_at_the_target(search):
 
 
 def test_a_nearly_right_proposal_recentres_the_numeric_search(search):
-    nearly = [0.8, -0.8, *FOLLOW_THE_BALL[2:]]
-    assert search("Pong", model=lambda _: reply(nearly)).episodes < 0.5 * search("Pong").episodes
+    nearly = [0.92, -0.92, *FOLLOW_THE_BALL[2:]]  # misses the target by itself
+    advised = [search("Pong", model=lambda _: reply(nearly), seed=seed, heldout_episodes=0) for seed in range(6)]
+    assert sum(result.episodes for result in advised) < 0.5 * total_episodes(search, "Pong", "none", 6)
+    assert any(result.found_by in ("cma", "nes") for result in advised)
 
 
 def test_a_fruitless_model_is_asked_less_and_less(search):

@@ -52,10 +52,7 @@ def test_a_killed_process_resumes_and_holds_its_folder_until_then(spawn, cli, en
 
     with MockServer([answer] * 3 + [lambda _: waiting.set() or Hang()], then=answer) as server:
         flags = ["CartPole", "--method", "r2po", "--iterations", 3, "--model", "openai:m", "--base-url", server.url]
-        # A shell that starts us in the background leaves Ctrl-C ignored.
-        process = spawn(
-            "search", *flags, "--out", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-        )
+        process = spawn("search", *flags, "--out", "run")
         assert waiting.wait(180)
         second = cli("resume", "run")
         assert second.status == 2 and "Another process" in second.stderr

@@ -69,7 +69,7 @@ with closing(open_backend(task, ray=cluster.address)) as backend:
     with closing(open_backend(load_task("Pendulum-v1", max_steps=5), ray=cluster.address, workers=1)) as second:
         form = PolicyForm.choose(load_task("Pendulum-v1").observation, load_task("Pendulum-v1").action)
         report["lengths"] = second.evaluate([Policy(form, [0] * 4)], [0, 1, 2])[0].lengths.tolist()
-print(json.dumps(report))
+pathlib.Path("report.json").write_text(json.dumps(report))  # Ray prints its notice of the lost node when it likes
 """
 
 
@@ -78,7 +78,8 @@ def test_a_cluster_gets_the_users_files_and_gives_the_same_result_though_a_node_
         (tmp_path / folder).mkdir()
     (tmp_path / "own/plant.py").write_text(PLANT)
     (tmp_path / "own/neighbour.py").write_text("LEAK = 0.9")
-    report = json.loads(run_on_cluster(SCRIPT, tmp_path))
+    run_on_cluster(SCRIPT, tmp_path)
+    report = json.loads((tmp_path / "report.json").read_text())
     assert report["killed"]
     assert report["ray"] == report["local"]
     assert report["ray"][1] == "the environment exited with status 3 (seed 0)"

@@ -51,7 +51,7 @@ def train(out, task, method, options, callback=None, **more):
     [
         ("ppo", Echo, ON_POLICY | {"batch_size": 32}),
         ("trpo", Echo, ON_POLICY | {"batch_size": 32, "target_kl": 0.05}),
-        ("a2c", Echo, ON_POLICY | {"n_steps": 8}),
+        ("a2c", Echo, ON_POLICY | {"n_steps": 8, "learning_rate": 0.005, "normalize_advantage": True}),
         ("dqn", Echo, OFF_POLICY),
         ("sac", SmoothEcho, OFF_POLICY | {"ent_coef": 0.01}),
         ("td3", SmoothEcho, OFF_POLICY),

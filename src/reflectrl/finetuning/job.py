@@ -136,7 +136,8 @@ class Training:
 
         def train() -> dict[str, Any]:
             self._catch_up()
-            steps, totals = [], self._totals.copy()
+            steps: list[dict[str, Any]] = []
+            totals = self._totals.copy()
             while True:
                 steps.append(trainer.together(trainer.step, self._steps + len(steps), *advice))
                 done = steps[-1]["step"]

@@ -109,7 +109,7 @@ class Reflector:
             answers = {n: self._agent.encode_reply(text)[:limit] for n, text in enumerate(written) if text}
         reflections: list[Reflection | None] = [None] * len(episodes)
         for number, tokens in answers.items():
-            text = (written and written[number]) or self._agent.decode(tokens)
+            text = (written[number] if written else None) or self._agent.decode(tokens)
             try:
                 report = read_report(text, len(episodes[number].replies))
             except BadReply:

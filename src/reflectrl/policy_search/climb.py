@@ -35,6 +35,11 @@ class Climb:
         self._settled = 1.0  # what `settle` has shrunk the steps to
         self._levels: list[float] = []  # each generation's mean score
 
+    @property
+    def age(self) -> int:
+        """In generations."""
+        return len(self._levels)
+
     def answer(self) -> Candidate:
         """The centre; under noise, the mean of the latest ones."""
         recent = list(self._centres)[-1 - len(self._levels) // 4 :]

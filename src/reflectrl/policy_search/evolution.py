@@ -6,10 +6,11 @@ import numpy as np
 
 from reflectrl.policies.describe import feature_names
 from reflectrl.policies.policy import MAX_PARAMS, Policy, PolicyForm
-from reflectrl.policy_search.climb import Climb, only_chooses
+from reflectrl.policy_search.climb import PLATEAU, Climb, only_chooses
 from reflectrl.policy_search.judge import Candidate, Judge
 from reflectrl.policy_search.race import Race
 from reflectrl.policy_search.screening import Screening
+from reflectrl.policy_search.selection import lead
 from reflectrl.policy_search.strategies import MeanStrategy, RankStrategy
 from reflectrl.policy_search.whitening import Whitening
 
@@ -32,6 +33,7 @@ class Evolution:
         self._whitening = Whitening(form)
         self._current: Screening | Climb = self._new_screening()
         self._best_climb: Climb | None = None
+        self._milestone: Candidate | None = None  # the incumbent when the climb's latest stretch began
         self._chance: float | None = None  # what a random policy earns
         self._fresh_starts = self._plateaus = 0
         self._noisy = False
@@ -108,6 +110,7 @@ class Evolution:
         # Settling early would cut short a fast climb, or give up on a target that is still far off.
         far_off = race.target is not None and race.target - incumbent.rank() > 0.1 * gained
         late = far_off or (by_rank and climb is self._best_climb and not stalled)
+        stalled |= not (by_rank or far_off) and self._has_outgrown_linear(climb, incumbent)
         if judge.remaining < (FINISH_LATE if late else FINISH_EARLY) * judge.limit:
             self._finish, self._noisy = max(judge.remaining, 1), True
             self._refine(self._best_climb or climb, incumbent)
@@ -119,6 +122,19 @@ class Evolution:
                 self._refine(climb, incumbent)
                 return
             self._change_course(incumbent, may_be_trapped=bool(far_off or climb.wage))
+
+    def _has_outgrown_linear(self, climb: Climb, incumbent: Candidate) -> bool:
+        """Noisy samples score higher as their steps shrink, which hides a plateau. The incumbents do not."""
+        form = climb.form
+        if not self._larger or form.hidden or form.size > MAX_GUESSABLE or only_chooses(form):
+            return False
+        if (climb.age - 1) % climb.strategy.patience:
+            return False
+        earlier, self._milestone = self._milestone, incumbent
+        if climb.age == 1 or earlier is None:
+            return False
+        seeds = [seed for seed in incumbent.scores if seed in earlier.scores]
+        return bool(seeds) and lead(incumbent, earlier, seeds)[0] <= PLATEAU * self._gained(incumbent)
 
     def _change_course(self, incumbent: Candidate, may_be_trapped: bool) -> None:
         """Fresh starts and hidden units take turns. Fresh starts come first in a trap, and a staircase has many."""

@@ -27,7 +27,8 @@ class Screening:
         steps = self._random.normal(size=(BATCH // 2, form.size))
         # Half have no bias: they do nothing in the typical state, as a stabiliser must.
         form.layers(steps).bias[::2] = 0
-        steps *= np.exp(self._random.uniform(*np.log(STRENGTHS), (len(steps), 1)))
+        weakest, strongest = np.log(STRENGTHS)
+        steps *= np.exp(self._random.uniform(weakest, strongest, (len(steps), 1)))
         samples = whitening.idle(form) + whitening.fold(form, np.concatenate([steps, -steps]))
         batch = [Candidate(Policy(form, params), "random") for params in samples[: judge.remaining]]
         judge.evaluate(batch, judge.fresh_seeds(1), whitening.digest)

@@ -40,7 +40,7 @@ def sections(run: StoredRun) -> list[Section]:
     if not entries["task"]:
         return [Section("Result", [Paragraph("No episode has been run yet.")])]
     layouts = [Layout.from_json(entries["task"][0][role]) for role in ("observation", "action")]
-    candidates = {
+    candidates: dict[int, dict[str, Any]] = {
         one["id"]: one | {"policy": policy_from_json(one["policy"], *layouts)} for one in entries["candidate"]
     }
     scored = [one for one in candidates.values() if one["mean"] is not None]

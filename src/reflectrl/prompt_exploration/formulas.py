@@ -29,7 +29,7 @@ def draw_prompt(original: str, pool: Sequence[str], alpha: float, rng: np.random
     """The original with probability alpha, else any of the pool. An empty pool always gives the original."""
     if not pool or rng.random() < alpha:
         return original
-    return pool[rng.integers(len(pool))]
+    return pool[int(rng.integers(len(pool)))]
 
 
 def mixed_log_prob(under_rollout: "Tensor", under_original: "Tensor", weight: float = 0.5) -> "Tensor":

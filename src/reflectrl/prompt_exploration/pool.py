@@ -30,8 +30,8 @@ class Pool(BaseModel):
     original_prompt: str
     weights: str | None  # a hash; None for a policy that is not a torch module
     model: str | None = None
-    episodes: int = Field(0, ge=0)  # what discovery spent
-    steps: int = Field(0, ge=0)
+    episodes: int = Field(default=0, ge=0)  # what discovery spent
+    steps: int = Field(default=0, ge=0)
     candidates: list[Candidate] = Field(max_length=MAX_PROMPTS)  # every proposal, the failed ones too
 
     def admitted(self, threshold: float) -> list[Candidate]:

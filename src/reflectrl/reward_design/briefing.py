@@ -38,7 +38,8 @@ def brief(
     return Briefing(
         description,
         variables,
-        *sizes.values(),
+        observation_size=sizes["obs"],
+        action_size=sizes["action"],
         discrete=data.action_choices() is not None,
         expert_steps=round(experts.lengths.mean()),
         data_steps=round(data.lengths.mean()),

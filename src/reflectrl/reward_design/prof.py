@@ -85,7 +85,7 @@ class ModelAuthor:
 
         role = "update" if parent else "generate"
         messages = self._messages(role, best=parent, gradient=gradient)
-        grammar, tokens = self._grammar and self._grammar.lark(), PROGRAM_TOKENS[self._adviser.embedded]
+        grammar, tokens = self._grammar.lark() if self._grammar else None, PROGRAM_TOKENS[self._adviser.embedded]
         self._adviser.ask(role, Request(messages, grammar=grammar, max_tokens=tokens, temperature=TEMPERATURE), enter)
 
     def criticise(self, best: Candidate, worst: Candidate) -> tuple[str, str]:

@@ -40,7 +40,7 @@ class Candidate:
 
     @classmethod
     def from_entry(cls, entry: dict[str, Any]) -> "Candidate":
-        scores = {name: entry[name] and Dominance(**entry[name]) for name in ("fitted", "heldout")}
+        scores: dict[str, Any] = {name: entry[name] and Dominance(**entry[name]) for name in ("fitted", "heldout")}
         return cls(**{name: entry[name] for name in cls.__dataclass_fields__} | scores)
 
     @property

@@ -3,8 +3,6 @@
 import difflib
 from typing import Any
 
-import numpy as np
-
 from reflectrl.reward_design.ranking import QUANTILES, Candidate
 from reflectrl.runs.blocks import Block, Chart, Code, Columns, Figures, Fold, Paragraph, Section, Series, Table
 from reflectrl.runs.stored import StoredRun
@@ -78,14 +76,15 @@ def _truth(judged: dict[str, Any]) -> list[Block]:
 def _candidates(entries: list[dict[str, Any]], best: Candidate | None) -> list[Block]:
     if not entries:
         return []
-    rows, programs = [], []
+    rows = []
+    programs: list[Block] = []
     for entry in entries:
         origin = entry["author"] + (f", from {entry['parent']}" if entry["parent"] else "")
         halves = [(entry.get(sample) or {}).get(half) for sample in ("fitted", "heldout") for half in ("data", "noise")]
         if "rejection" in entry:
             score, agreement, status = None, None, "rejected"
         else:
-            score, agreement = float(np.mean(halves[:2])), entry["fitted"]["agreement"]
+            score, agreement = (entry["fitted"]["data"] + entry["fitted"]["noise"]) / 2, entry["fitted"]["agreement"]
             status = "gaming" if entry["gaming"] else "best" if best and entry["number"] == best.number else ""
         rows.append([entry["number"], entry["round"], origin, status, score, *halves[:2], agreement, *halves[2:]])
         verdict = f"Rejected: {entry['rejection']}." if "rejection" in entry else f"Score {score:.3f}."
@@ -129,6 +128,6 @@ def _training(stretches: list[dict[str, Any]]) -> list[Block]:
         return []
     series = []
     for name in stretches[0]["losses"]:
-        points = [(each["updates"], each["losses"][name]) for each in stretches if name in each["losses"]]
-        series.append(Series(name, *zip(*points, strict=True), style="line" if len(points) > 1 else "points"))
+        losses = {each["updates"]: each["losses"][name] for each in stretches if name in each["losses"]}
+        series.append(Series(name, list(losses), list(losses.values()), style="line" if len(losses) > 1 else "points"))
     return [Chart("Losses at each checkpoint", "updates", "loss on one batch", series)]

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from reflectrl.errors import InputError
 from reflectrl.models.settings import ModelSettings
 from reflectrl.policy_search.settings import NUMERIC_METHODS, Method, SearchSettings
-from reflectrl.runs.settings import name_of, nearest
+from reflectrl.runs.settings import Settings, name_of, nearest
 from reflectrl.studies.baselines.settings import Algorithm, BaselineSettings
 from reflectrl.studies.functions.settings import FunctionName, FunctionSettings, Optimiser
 from reflectrl.studies.settings import AnalysisSettings, StudySettings
@@ -23,10 +23,15 @@ MODEL_KEYS = set(ModelSettings.model_fields) - {"max_seconds"} | {
     "description", "hint", "hints", "optimum", "tau_c", "history", "evidence", "prompt_tokens", "critic_model",
     "critic_base_url", "critic_api_key_env",
 }  # fmt: skip
-_SETTINGS = {"search": SearchSettings, "baseline": BaselineSettings, "function": FunctionSettings}
+_SETTINGS: dict[str, type[Settings]] = {
+    "search": SearchSettings,
+    "baseline": BaselineSettings,
+    "function": FunctionSettings,
+}
+_ALL_SETTINGS: list[type[Settings]] = [*_SETTINGS.values(), AnalysisSettings]
 _RUN_KEYS = [
     key
-    for key in {key: None for settings in (*_SETTINGS.values(), AnalysisSettings) for key in settings.model_fields}
+    for key in {key: None for settings in _ALL_SETTINGS for key in settings.model_fields}
     if key not in ("task", "method", "seed", "workers", "ray")
 ]
 

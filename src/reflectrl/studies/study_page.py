@@ -19,7 +19,7 @@ def study_page(manifest: Manifest, outcomes: Sequence[Outcome]) -> Page:
     results = Results([outcome for outcome in outcomes if outcome.listing.job != "salience"])
     missing = [outcome for outcome in outcomes if outcome.status != "finished"]
     tests = tables.significance(results, manifest.reference, results.measure)
-    sections = {
+    sections: dict[str, Sequence[Block]] = {
         "Result": [tables.overview(results, results.measure), *map(Paragraph, manifest.skipped)],
         "Missing runs": _missing(missing),
         "Learning curves": _curves(results),

@@ -43,9 +43,10 @@ class Process:
 
     def run(self, order: Message, listener: Listener) -> str | None:
         pipe = subprocess.PIPE
-        process = self._process = self._process or subprocess.Popen(
+        self._process = self._process or subprocess.Popen(
             [sys.executable, "-P", "-c", _CHILD], stdin=pipe, stdout=pipe, text=True, env=self._environment
         )
+        process: Any = self._process
 
         def exchange(message: Any) -> Any:
             print(json.dumps(message), file=process.stdin, flush=True)

@@ -32,7 +32,7 @@ class DeliveryRoom(RoomGridLevel):
         self.delivered = self._map = None
         while True:
             self.place_agent()
-            placed = [self.add_object(0, 0, *thing)[0] for thing in things]
+            placed: list[Any] = [self.add_object(0, 0, *thing)[0] for thing in things]
             try:
                 self.check_objs_reachable()
                 self.validate_instrs(self.instrs)

@@ -86,7 +86,7 @@ def _thinned(points: np.ndarray) -> np.ndarray:
     if len(points) <= 4 * GRID:
         return points
     columns = np.split(points, np.flatnonzero(np.diff(points[:, 0])) + 1)
-    return np.vstack([column[[0, column[:, 1].argmin(), column[:, 1].argmax(), -1]] for column in columns])
+    return np.vstack([column[np.r_[0, column[:, 1].argmin(), column[:, 1].argmax(), -1]] for column in columns])
 
 
 def _line(points: np.ndarray) -> str:
