@@ -39,7 +39,8 @@ class DeliveryRoom(RoomGridLevel):
                 return
             except RejectSampling:  # caught here, because BabyAI would print every rejection
                 for thing in placed:
-                    self.grid.set(*thing.cur_pos, None)
+                    column, row = thing.cur_pos
+                    self.grid.set(column, row, None)
 
     def step(self, action: Any) -> Any:
         if action > self.actions.forward:  # it may change a cell
