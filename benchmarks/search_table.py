@@ -19,8 +19,8 @@ from reflectrl.tasks.loading import catalogue
 LONG_BUDGET = ("CliffWalking", "Reacher", "Hopper", "Walker2d", "Navigation")
 THREE_SEEDS = ("Swimmer", "Hopper", "Walker2d")
 # A whole budget on these takes minutes, so every method stops once it has confirmed this return.
-STOP_AT = {"InvertedDoublePendulum": 9000, "Swimmer": 350, "Hopper": 2500, "Walker2d": 2000}
-SLOW_EPISODES = (*STOP_AT, "InvertedPendulum")
+STOP_AT = {"Swimmer": 350, "Hopper": 2500, "Walker2d": 2000}
+SLOW_EPISODES = (*STOP_AT, "InvertedPendulum", "InvertedDoublePendulum")
 
 
 def run(out: Path, task: str, method: str, model: str, seed: int) -> None:

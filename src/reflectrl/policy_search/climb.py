@@ -77,7 +77,11 @@ class Climb:
         if self.strategy.converged or len(levels) < 2 * window:
             return self.strategy.converged
         earlier, later = np.mean(levels[-2 * window : -window]), np.mean(levels[-window:])
-        return bool(later - earlier <= PLATEAU * min(gained, 3 * abs(later - levels[0])))
+        doubt = 0.0
+        if isinstance(self.strategy, RankStrategy) and not only_chooses(self.form):
+            # Each generation has one seed, whose luck can hide a slow climb. It gets a standard error's grace.
+            doubt = np.diff(levels[-2 * window :]).std() / np.sqrt(window)
+        return bool(later - earlier + doubt <= PLATEAU * min(gained, 3 * abs(later - levels[0])))
 
     def _keep_steps_wide(self, strategy: MeanStrategy, whitening: Whitening) -> None:
         """Scaling a policy changes none of its choices, so a centre that drifts outwards shrinks the steps unseen."""
