@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 
 from reflectrl.policies.policy import Policy, PolicyForm
-from reflectrl.policy_search.judge import Candidate, Judge
+from reflectrl.policy_search.judge import Candidate, Judge, mean_return
 from reflectrl.policy_search.strategies import MeanStrategy, RankStrategy
 from reflectrl.policy_search.whitening import Whitening
 
@@ -33,6 +33,7 @@ class Climb:
         self.form, self.strategy, self.wage = start.form, strategy, wage
         self._centres = deque([start.params], AVERAGED_CENTRES if isinstance(strategy, MeanStrategy) else 1)
         self._settled = 1.0  # what `settle` has shrunk the steps to
+        self._probing: tuple[float, float] | None = None
         self._levels: list[float] = []  # each generation's mean score
 
     @property
@@ -56,6 +57,8 @@ class Climb:
         if worked.any():
             # A failure has no return. To steer away from it, it counts as worse than the rest.
             scores[~worked] = scores[worked].min() - (np.ptp(scores[worked]) or 1.0)
+            if self._backs_off(batch):
+                return batch
             tie_breaks = [novelty(each, judge) for each in batch] + 1e-9 * random.random(len(batch))
             self._centres.append(centre + whitening.fold(self.form, strategy.tell(scores, tie_breaks)))
         if isinstance(strategy, MeanStrategy) and only_chooses(self.form):
@@ -63,6 +66,10 @@ class Climb:
         self._levels.append(float(scores.mean()) if worked.any() else judge.worst_return)
         whitening.update([each.digest for each in batch])
         return batch
+
+    def probe(self, floor: float, widening: float) -> None:
+        """Begin by halving the steps, up to `widening` times in all, until their mean return is above `floor`."""
+        self._probing = floor, widening
 
     def settle(self, share: float) -> None:
         """Shrink the steps, for a `share` of the budget's last stretch."""
@@ -82,6 +89,14 @@ class Climb:
             # Each generation has one seed, whose luck can hide a slow climb. It gets a standard error's grace.
             doubt = np.diff(levels[-2 * window :]).std() / np.sqrt(window)
         return bool(later - earlier + doubt <= PLATEAU * min(gained, 3 * abs(later - levels[0])))
+
+    def _backs_off(self, batch: list[Candidate]) -> bool:
+        if self._probing and isinstance(self.strategy, MeanStrategy):
+            floor, widening = self._probing
+            too_wide = widening >= 2 and (mean_return(batch) or 0.0) < floor
+            self._probing = (floor, widening / 2) if too_wide else None
+            self.strategy.spread /= 2 if too_wide else 1
+        return self._probing is not None
 
     def _keep_steps_wide(self, strategy: MeanStrategy, whitening: Whitening) -> None:
         """Scaling a policy changes none of its choices, so a centre that drifts outwards shrinks the steps unseen."""

@@ -20,6 +20,7 @@ MAX_GUESSABLE = 24  # parameters; with more, a random policy's luck says little
 FIRST_STEP = 0.3  # from the idle policy, in halves of an action's range
 NEAR, FAR, WIDE = 0.35, 0.7, 1.8  # steps from any other policy, relative to its strength
 NOISE = 0.02  # a spread of returns above this share of the gain over chance calls for MeanStrategy
+LOSS = 0.5  # of the gain over chance; widened steps that lose more are too wide
 FINISH_EARLY, FINISH_LATE = 0.4, 0.15  # the share of the budget in which the best climb settles
 
 
@@ -128,7 +129,7 @@ class Evolution:
         form = climb.form
         if not self._larger or form.hidden or form.size > MAX_GUESSABLE or only_chooses(form):
             return False
-        if (climb.age - 1) % climb.strategy.patience:
+        if not climb.age or (climb.age - 1) % climb.strategy.patience:
             return False
         earlier, self._milestone = self._milestone, incumbent
         if climb.age == 1 or earlier is None:
@@ -153,12 +154,16 @@ class Evolution:
         else:
             start = incumbent.policy if incumbent.policy.form == climb.form else climb.answer().policy
             spread = climb.strategy.spread()
+            widening = 1.0
             varies = incumbent.returns.std() > NOISE * self._gained(incumbent)
             if climb.form.size <= MAX_GUESSABLE and (varies or not self._finish):
                 # Its shape is worth keeping, but its steps have grown too small to feel the nearest cliff.
-                spread *= self._whitening.strength(start.form, start.params) * np.sqrt(len(spread) / (spread**2).sum())
-            strategy = MeanStrategy(climb.form.size, spread, self._random)
+                strength = self._whitening.strength(start.form, start.params)
+                widening = strength * float(np.sqrt(len(spread) / (spread**2).sum()))
+            strategy = MeanStrategy(climb.form.size, widening * spread, self._random)
             self._current = Climb(start, strategy, 0.0 if self._finish else climb.wage)
+            if widening > 1:
+                self._current.probe(incumbent.rank() - LOSS * self._gained(incumbent), widening)
         assert isinstance(self._current, Climb)
         self._best_climb = self._current
 
