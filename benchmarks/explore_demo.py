@@ -15,8 +15,6 @@ from reflectrl.runs.stored import StoredRun
 OUT = Path(__file__).parent / "out" / "explore_demo"
 SEEDS = range(5)  # the demo was designed on seeds from 100 up
 SEES = "local:HuggingFaceTB/SmolVLM-256M-Instruct"
-READS = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
-EAGER = {"learning_rate": 1e-3, "entropy_bonus": 0.1}
 
 # An arm with a "pool" takes the discovery of that arm's run on the same seed, and is charged its episodes.
 ARMS = {
@@ -24,12 +22,9 @@ ARMS = {
     "ppo": {"method": "ppo"},
     "discovery-only": {"method": "discovery-only", "pool": "pde"},
     "no-mixed": {"original_weight": 0, "pool": "pde"},
-    "original-only": {"original_weight": 1, "pool": "pde"},
     "best-prompt": {"method": "best-prompt", "pool": "pde"},
     "paraphrase": {"method": "paraphrase", "model": SEES},
-    "pde-text": {"model": READS, "evidence": "text"},
-    "ppo-eager": {"method": "ppo", **EAGER},
-    "ppo-eager-long": {"method": "ppo", "episodes": 12_000, "eval_every": 20, **EAGER},
+    "ppo-eager": {"method": "ppo", "learning_rate": 1e-3, "entropy_bonus": 0.1},
 }
 
 

@@ -23,7 +23,7 @@ def run(job, task, name, **options):
 
 
 if __name__ == "__main__":
-    trained = run(reflectrl.train, "searcher", "train", precision="bfloat16", eval_temperature=0.7, **TRAINING)
+    trained = run(reflectrl.train, "searcher", "train", eval_temperature=0.7, **TRAINING)
     print({key: value for key, value in trained.summary.items() if key.startswith("heldout")}, flush=True)
     for label, model in (("before", DEFAULT_MODEL), ("after", trained.checkpoint)):
         results = [

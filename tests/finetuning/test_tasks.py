@@ -81,7 +81,7 @@ def test_answers_are_compared_as_mathematics(reply, answer, correct):
     ("name", "content"),
     [
         ("a.csv", 'problem,answer\n"1, doubled",2\nHalf,0.50\n'),
-        ("a.CSV", "\ufeffMy sums;\r\n\r\nQuestion;Answer\r\n1, doubled;2\r\n;\r\nHalf;0.50\r\n"),
+        ("a.CSV", "\ufeffMy sums;\r\n\r\nQuestion;Answer\r\n1, doubled;2\r\n;\r\nHalf;0,50\r\n"),
         ("a.jsonl", '{"Problem": "1, doubled", "answer": 2}\r\n\r\n{"question": "Half", "answer": "So #### 0.50"}'),
     ],
 )

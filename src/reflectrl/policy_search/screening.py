@@ -52,7 +52,7 @@ class Screening:
         return finalists[0], bool(np.sqrt(again.var(axis=1, ddof=1).mean()) > 0.7 * abs(again.mean() - self.typical))
 
     def wage(self) -> float:
-        """What a step pays before anything has been done, if lengths vary and acting can earn much more.
+        """What a step pays before anything has been done, if lengths vary and some steps earn much more.
 
         Such pay for merely lasting makes standing still a trap, as Mania et al. (2018) found.
         """
@@ -60,7 +60,7 @@ class Screening:
         if len({each.steps / len(each.scores) for each in watched}) < 2:
             return 0.0
         wage = float(np.median([each.digest["first_reward"] for each in watched]))
-        return wage if 0 < 1.25 * wage < max(each.returns.sum() / each.steps for each in watched) else 0.0
+        return wage if 0 < 1.25 * wage < max(each.digest["top_reward"] for each in watched) else 0.0
 
     def _best_first(self, candidates: list[Candidate]) -> list[Candidate]:
         working = (each for each in candidates if not each.failure)

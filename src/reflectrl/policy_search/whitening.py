@@ -55,6 +55,7 @@ class Whitening:
             "spread": _rounded(spread),
             "reach": float(reach),
             "first_reward": float(episodes.trajectories[0].rewards[0]),
+            "top_reward": float(max(np.max(path.rewards) for path in episodes.trajectories)),
         }
 
     def update(self, digests: Sequence[dict[str, Any] | None]) -> None:

@@ -1,6 +1,7 @@
 """The user's own problems and answers, from JSON lines or CSV, checked with math-verify."""
 
 import json
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from logging import getLogger
@@ -26,6 +27,8 @@ def _csv_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     table = read_table(path, lambda name: name in PROBLEM_NAMES + ANSWER_NAMES, "the columns problem and answer")
     names = table.names
     for line, cells in table.rows():
+        if table.separator == ";":  # as spreadsheets write where the decimal mark is a comma
+            cells = [cell.replace(",", ".") if re.fullmatch(r"[-\u2212]?\d+,\d+", cell) else cell for cell in cells]
         yield line, dict(zip(names, cells, strict=True))
 
 
