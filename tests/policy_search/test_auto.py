@@ -111,6 +111,10 @@ def test_the_model_moves_first_and_the_critic_is_skipped_at_the_target(search):
     assert result.contribution == {"proposals": 1, "episodes": result.episodes, "new_bests": 1, "all_new_bests": 1}
 
 
+def test_a_poor_opening_move_earns_the_model_no_credit(search):
+    assert search("CartPole", model=lambda _: reply([0] * 10)).contribution["new_bests"] == 0
+
+
 def test_a_nearly_right_proposal_recentres_the_numeric_search(search):
     nearly = [0.92, -0.92, *FOLLOW_THE_BALL[2:]]  # misses the target by itself
     advised = [search("Pong", model=lambda _: reply(nearly), seed=seed, heldout_episodes=0) for seed in range(6)]

@@ -47,7 +47,7 @@ def _training(
         f"held-out success {'before' if score['step'] == 0 else 'at step ' + format(score['step'], ',')}": _percent(
             score["solved"] / score["problems"]
         )
-        for score in (*scores[:1], *scores[1:][-1:])
+        for score in (*scores[1:][-1:], *scores[:1])
     }
     figures |= {
         TOKENS: f"{tokens_before + totals['generated_tokens']:,}",

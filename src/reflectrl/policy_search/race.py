@@ -50,9 +50,10 @@ class Race:
         self.confirmed = confirms(judge, candidate, self.target)
         won = self.confirmed or self._outruns(candidate, order)
         if won:
+            if self.incumbent or self.confirmed:  # being first is no achievement
+                judge.wins[candidate.proposer] += 1
             self.incumbent, self.crowned_at = candidate, judge.episodes
             self._past.append(candidate)
-            judge.wins[candidate.proposer] += 1
             judge.enter(candidate)
         elif (former := max(self._past, key=Candidate.rank, default=None)) and former is not self.incumbent:
             # More episodes have made the incumbent look worse than one that it replaced.

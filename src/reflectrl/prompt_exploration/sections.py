@@ -37,8 +37,8 @@ def _result(
     summary = run.summary or {}
     figures = {"Success before": f"{before:.1%}"}
     if stretches:
-        figures["Success after" if summary else "Success so far"] = f"{stretches[-1]['heldout']:.1%}"
-        figures["Episodes"] = f"{stretches[-1]['episodes']:,}"
+        latest = {"Success after" if summary else "Success so far": f"{stretches[-1]['heldout']:.1%}"}
+        figures = latest | figures | {"Episodes": f"{stretches[-1]['episodes']:,}"}
     if summary.get("heldout_best_prompt") is not None:
         figures["Under the best new prompt"] = f"{summary['heldout_best_prompt']:.1%}"
     if pool:

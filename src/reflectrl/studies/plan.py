@@ -58,13 +58,14 @@ def make_plan(study: StudySettings, cells: list[Cell]) -> Plan:
     plan = Plan()
     taken: Counter[str] = Counter()
     budgets: dict[str, list[int]] = defaultdict(list)
+    unfit: dict[tuple[str, str], list[str]] = defaultdict(list)
     for cell in cells:
         try:
             first = _check(cell, study)
         except InputError as error:
             raise InputError(f"{cell.label} on {cell.task}: {error}") from None
         if isinstance(first, str):
-            plan.skipped.append(f"{cell.label} is left out on {cell.task}: it needs {first}.")
+            unfit[cell.label, first].append(cell.task)
             continue
         budgets[cell.task].append(first.episodes)
         for seed in study.seeds:
@@ -73,6 +74,8 @@ def make_plan(study: StudySettings, cells: list[Cell]) -> Plan:
             plan.chains.append([replace(first, listing=listing, settings=settings)])
             if proposals := cell.analysis.salience_proposals:
                 plan.chains[-1].append(_paired_replay(plan.chains[-1][0], proposals))
+    for (label, need), tasks in unfit.items():
+        plan.skipped.append(f"{label} is left out on {', '.join(tasks)}: it needs {need}.")
     if not plan.chains:
         raise InputError(" ".join(["The study has no run.", *plan.skipped, "Choose other methods, or set a model."]))
     if unmatched := [task for task, episodes in budgets.items() if min(episodes) < 0.9 * max(episodes)]:
