@@ -5,6 +5,7 @@ import os
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from shlex import quote
 from typing import TYPE_CHECKING, Any
 
 from reflectrl.errors import InputError, RunError
@@ -92,7 +93,7 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
     """Finish an interrupted run, repeating no finished call. A finished run is returned as it is.
 
     Pass again whatever was a Python object (`task=env`, `model=function`). Settings that only say where the
-    work is done, such as `base_url` and `workers`, may be changed.
+    work is done, such as `base_url` and `workers`, may be changed, and so may the folder of the task's file.
     """
     if Path(folder, "study.json").exists():
         raise InputError(f"{folder} is a study. Go on by running `reflectrl study FILE --out {folder}` again.")
@@ -109,7 +110,8 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
     settings = job.parse(stored.settings | changes)
     recorded = settings.model_dump(mode="json")
     for key in changes.keys() - objects - MOVABLE_SETTINGS:
-        if recorded[key] != stored.settings.get(key):
+        has_moved = key == "task" and Path(recorded[key]).name == Path(stored.settings[key]).name
+        if recorded[key] != stored.settings.get(key) and not has_moved:
             raise InputError(f"'{key}' cannot change when a run is resumed. Leave it out, or start a new run.")
     _assist_if_not_first(stored.job, settings)
     with locked(stored.folder):
@@ -125,7 +127,7 @@ def _assist_if_not_first(job: str, settings: Settings) -> None:
 def _execute(job: Job, settings: Settings, folder: Path, callback: Callback | None) -> Result:
     # Torch's idle threads spin by default, which makes it many times slower beside any other busy process.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    remedy = f"Nothing is lost: go on with `reflectrl resume {folder}`."
+    remedy = f"Nothing is lost: go on with `reflectrl resume {quote(str(folder))}`."
     if callback:
         callback(Event("opened", {"folder": str(folder)}))
     try:

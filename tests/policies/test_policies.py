@@ -115,3 +115,17 @@ def test_a_policy_file_that_cannot_be_used_says_why(tmp_path, change, message):
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(InputError, match=message):
         load_policy(file)
+
+
+@pytest.mark.parametrize(
+    ("space", "observation"),
+    [(spaces.Box(-1, 1, (2,)), [1]), (spaces.Box(-1, 1, (2,)), [1, 2, 3]), (spaces.Discrete(4, start=1), 0)],
+)
+def test_an_observation_that_does_not_fit_is_refused_also_after_export(space, observation):
+    form = PolicyForm.choose(Layout.of(space, "observation"), Layout.of(spaces.Discrete(2), "action"))
+    policy, exported = Policy(form, np.zeros(form.size)), {}
+    exec(policy_source(policy), exported)
+    with pytest.raises(InputError):
+        policy.act(observation)
+    with pytest.raises(ValueError):
+        exported["act"](observation)

@@ -111,3 +111,29 @@ def test_resume_asks_for_python_objects_again_and_refuses_other_changes(search, 
     events = []
     assert reflectrl.resume(tmp_path, task=Setpoint(), callback=events.append).episodes <= 100
     assert [event.replayed for event in events if event.kind == "iteration"][:2] == [True, False]
+
+
+def test_a_task_file_may_move_but_not_change(search, cli, tmp_path):
+    def interrupt(event):
+        if event.kind == "iteration":
+            raise KeyboardInterrupt
+
+    text, options = 'env = "Pendulum-v1"\nmax_steps = 5\nkwargs = {g = 1.0}', {"episodes": 20, "heldout_episodes": 2}
+    (first := tmp_path / "swing.toml").write_text(text)
+    whole = search(first, **options)
+    with pytest.raises(KeyboardInterrupt):
+        search(first, out=tmp_path / "cut", callback=interrupt, **options)
+    for edit in (("5", "6"), ("1.0", "2.0")):
+        first.write_text(text.replace(*edit))
+        assert "have changed" in cli("resume", "cut").stderr
+    (tmp_path / "moved").mkdir()
+    first.rename(tmp_path / "moved/swing.toml").write_text(text)
+    assert cli("resume", "cut", "--task", "moved/swing.toml", "--json").json == whole.summary
+    assert cli("resume", whole.folder, "--json").json == whole.summary
+
+
+def test_eval_keeps_the_runs_kwargs_unless_given_others(search, cli):
+    folder = search("Pendulum-v1", env_kwargs={"g": 1.0}, max_steps=5, episodes=10, heldout_episodes=0).folder
+    flags = ([], ["--task", "Pendulum-v1"], ["--env-kwargs", "{}"])
+    own, named, other = (cli("eval", folder, "--episodes", 3, "--json", *more).json["mean_return"] for more in flags)
+    assert own == named != other

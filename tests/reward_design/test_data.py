@@ -177,3 +177,13 @@ def test_episodes_with_their_final_observations_lose_no_step(lengths):
     timeouts = np.isin(np.arange(sum(lengths)), np.cumsum(lengths) - 1)
     read = load_dataset({"observations": states, "actions": np.zeros(sum(lengths)), "timeouts": timeouts}).transitions
     assert read.lengths.tolist() == lengths and (read.next_observations - read.observations == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("values", "chosen", "names"),
+    [([20, 19, 21, 18], (), ["T", "P"]), ([0, 1, 2, 3], ("T", "P"), ["T", "P"]), ([0, 0.5, 1, 1.5], (), ["P"])],
+)
+def test_a_temperature_is_not_taken_for_a_clock(tmp_path, values, chosen, names):
+    rows = "".join(f"0,{value},1,0.5\n" for value in values)
+    data = load_dataset(csv_file(tmp_path, f"episode,T,P,action\n{rows}"), columns=Columns(observations=chosen))
+    assert list(data.observation_names) == names and data.transitions.episode_count == 1

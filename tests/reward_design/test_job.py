@@ -188,3 +188,10 @@ def test_an_embedded_model_gets_a_grammar_and_its_line_becomes_a_function(logs, 
     assert [bool(request.grammar) for request in requests] == [True, True, False, False, True, True]
     assert "Reward: return 0.0 - 1.0 * obs_0 ** 2\nAdvice: Advice." in requests[-1].messages[-1]["content"]
     assert runpy.run_path(result.folder / "reward.py")["reward"](None, None, [3.0, 0.0]) == -9
+
+
+def test_columns_in_another_order_than_the_environments_are_refused(tmp_path):
+    (tmp_path / "task.toml").write_text('env = "MountainCarContinuous-v0"\nobservation_names = ["place", "speed"]')
+    (tmp_path / "log.csv").write_text("episode,Speed,Place,action\n" + "0,0,1,0.5\n0,1,2,0.1\n0,2,2,0.3\n")
+    with pytest.raises(InputError, match="environment's is place, speed"):
+        design_reward(tmp_path / "log.csv", method="bc", env=tmp_path / "task.toml", out=tmp_path / "run")

@@ -169,3 +169,11 @@ def test_ray_workers_share_the_cap_and_give_the_same_results(study_file, out, re
     out.rename(tmp_path / "first")
     study(file, out=out, model=guesser)
     assert [(row["heldout_return"], row["mean_reward"]) for row in results()] + [("", "")] == on_ray
+
+
+def test_an_edited_task_file_gets_new_runs(study_file, out, tmp_path):
+    file = study_file('tasks = ["swing.toml"]\nmethods = ["random"]\nepisodes = 5\nheldout_episodes = 2')
+    for steps in (2, 2, 3):
+        (tmp_path / "swing.toml").write_text(f'env = "Pendulum-v1"\nmax_steps = {steps}')
+        study(file, out=out, workers=1)
+    assert len(list((out / "runs").iterdir())) == 2

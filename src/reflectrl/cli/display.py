@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from shlex import quote
 from typing import Any, Self
 
 import typer
@@ -62,7 +63,7 @@ class ProgressDisplay:
 
     def __call__(self, event: Event) -> None:
         if event.kind == "opened":
-            self.folder = event.data["folder"]
+            self.folder = quote(event.data["folder"])
         elif event.kind == "plan":
             say(event.data["text"])
         elif event.kind == "progress":
@@ -93,7 +94,7 @@ def run_and_print(job: Callable[[Callback], Result], as_json: bool) -> None:
         raise typer.Exit(130) from None
     print_summary(result.summary, as_json)
     if not as_json:
-        print(f"\nSaved in {result.folder}. See what happened: reflectrl report {result.folder}")
+        print(f"\nSaved in {result.folder}. See what happened: reflectrl report {quote(str(result.folder))}")
 
 
 def print_summary(summary: dict[str, Any], as_json: bool) -> None:
@@ -108,7 +109,7 @@ def print_summary(summary: dict[str, Any], as_json: bool) -> None:
 
 def _text(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:,.1f}" if abs(value) >= 1000 else f"{value:.4g}"
+        return f"{value:.1f}" if abs(value) >= 1000 else f"{value:.4g}"
     if isinstance(value, dict):
         return ", ".join(f"{key.replace('_', ' ')} {_text(item)}" for key, item in value.items())
     if isinstance(value, list):

@@ -16,11 +16,12 @@ def command(
     experts: Annotated[int, typer.Option(help="How many of the best episodes are the expert's.")] = 1,
     noise: Annotated[float, typer.Option(help="Action noise: of half the range, or the chance of a swap.")] = 0.1,
     seed: Annotated[int, typer.Option(help="One seed gives one data set.")] = 0,
+    task: Annotated[str | None, typer.Option(help="The task's file, if it has moved.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Record logs of mixed quality from the policies that a search tried."""
     from reflectrl.reward_design.recording import record
 
     with redirect_stdout(sys.stderr):
-        summary = record(folder, out=out, episodes=episodes, experts=experts, noise=noise, seed=seed)
+        summary = record(folder, out=out, episodes=episodes, experts=experts, noise=noise, seed=seed, task=task)
     print_summary(summary, as_json)

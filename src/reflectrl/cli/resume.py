@@ -9,6 +9,7 @@ from reflectrl.jobs import resume
 
 def command(
     folder: FolderArgument,
+    task: Annotated[str | None, typer.Option(help="The task's file, if it has moved.")] = None,
     base_url: Annotated[str | None, typer.Option(help="The model server's new address.")] = None,
     api_key_env: Annotated[str | None, typer.Option(help="Environment variable that holds the key.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds to wait for one reply.")] = None,
@@ -19,6 +20,6 @@ def command(
 ) -> None:
     """Finish an interrupted run, repeating no finished call."""
     flags: dict[str, Any] = {"base_url": base_url, "api_key_env": api_key_env, "timeout": timeout}
-    flags |= {"workers": workers, "ray": ray, "device": device}
+    flags |= {"workers": workers, "ray": ray, "device": device, "task": task}
     changes = {name: value for name, value in flags.items() if value is not None}
     run_and_print(lambda callback: resume(folder, callback=callback, **changes), as_json)

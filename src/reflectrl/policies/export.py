@@ -74,7 +74,7 @@ def _array(values: Any) -> str:
 
 def _flatten(layout: Layout) -> str:
     arrays = [
-        f"np.asarray(observation{''.join(f'[{key!r}]' for key in part.path)}, np.float64).ravel()"
+        f"np.asarray(observation{''.join(f'[{key!r}]' for key in part.path)}, np.float64).reshape({part.size})"
         for part in layout.parts
     ]
     return f"x = {arrays[0]}" if len(arrays) == 1 else f"x = np.concatenate([{', '.join(arrays)}])"
@@ -83,7 +83,11 @@ def _flatten(layout: Layout) -> str:
 def _table(policy: Policy) -> tuple[list[str], list[str]]:
     form = policy.form
     observation, action = form.observation, form.action
-    body = [f"entry = TABLE[int((x - {_array(observation.low)}) @ {_array(observation.strides)})]"]
+    body = [
+        f"if (x < {_array(observation.low)}).any() or (x > {_array(observation.high)}).any():",
+        '    raise ValueError("The table has no such state.")',
+        f"entry = TABLE[int((x - {_array(observation.low)}) @ {_array(observation.strides)})]",
+    ]
     if action.size == 1:
         body.append("action = np.array([entry])")
     else:

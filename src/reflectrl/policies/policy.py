@@ -148,7 +148,16 @@ class Policy:
 
     def act(self, observation: Any) -> Any:
         """The action for one observation, both as the environment has them."""
-        return self.form.action.element(self.respond(self.form.observation.values(observation)))
+        layout = self.form.observation
+        try:
+            values = layout.values(observation)
+        except (KeyError, IndexError, TypeError, ValueError):
+            values = np.empty(0)
+        if values.size != layout.size:
+            raise InputError(f"This policy reads {layout.size} entries: {', '.join(layout.names[:20])}. Give them all.")
+        if self.form.kind == "table" and not ((layout.low <= values) & (values <= layout.high)).all():
+            raise InputError(f"The table has no state {observation}. Give one from the observation space.")
+        return self.form.action.element(self.respond(values))
 
     def respond(self, values: np.ndarray) -> np.ndarray:
         """The action's flat values for an observation's flat values."""

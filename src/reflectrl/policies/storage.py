@@ -1,6 +1,7 @@
 """policy.json: a policy with its spaces, so that it acts without the environment."""
 
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from reflectrl.errors import InputError
 from reflectrl.files import write_json
 from reflectrl.policies.policy import Policy, PolicyForm
-from reflectrl.runs.stored import FORMAT_VERSION, RECORD, read_json
+from reflectrl.runs.stored import FORMAT_VERSION, RECORD, SUMMARY, read_json
 from reflectrl.tasks.spaces import Layout
 
 POLICY = "policy.json"
@@ -32,9 +33,11 @@ def policy_from_json(stored: dict[str, Any], observation: Layout, action: Layout
 
 def load_policy(path: str | Path) -> Policy:
     """Load a search's policy from its run folder or its policy.json. It has `act` and `predict`."""
-    path = Path(path)
+    path = Path(path).expanduser()
     if (path / RECORD).exists() and not (path / POLICY).exists():
-        raise InputError(f"{path} holds no policy yet. If it is a search, go on with `reflectrl resume {path}`.")
+        if (path / SUMMARY).exists():
+            raise InputError(f"{path} has no {POLICY}. Give a run of `search`, or of `reward` with --train.")
+        raise InputError(f"{path} holds no policy yet. Go on with `reflectrl resume {quote(str(path))}`.")
     file = path / POLICY if path.is_dir() else path
     stored = read_json(file)
     try:

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from logging import getLogger
+from pathlib import Path
 from typing import Any
 
 from reflectrl.errors import InputError
@@ -32,7 +33,7 @@ _log = getLogger(__name__)
 
 def task_of(settings: SearchSettings) -> Task:
     """The task, with what the flags say about it."""
-    told = ("description", "observation_names", "hint", "max_steps", "optimum", "target", "tau_c")
+    told = ("description", "observation_names", "action_names", "hint", "max_steps", "optimum", "target", "tau_c")
     stepped = not isinstance(settings.task, Rig)
     reference = settings.task if stepped else settings.task.task
     return load_task(reference, stepped, kwargs=settings.env_kwargs, **{name: getattr(settings, name) for name in told})
@@ -117,15 +118,17 @@ def _open_roles(
 
 def _announce(run: Run, task: Task, settings: SearchSettings, model: str, spending: Plan, backend: str) -> None:
     run.emit("plan", text=f"{settings.method} on {task.name} with model {model}: {spending}.")
-    run.record(
-        "task",
-        name=task.name,
-        max_steps=task.max_steps,
-        backend=backend,
+    facts = {
+        "name": task.name,
+        "max_steps": task.max_steps,
+        "backend": backend,
         **task.facts.model_dump(include={"optimum", "tau_c", "target"}),
-        observation=task.observation.to_json(),
-        action=task.action.to_json(),
-    )
+        "observation": task.observation.to_json(),
+        "action": task.action.to_json(),
+    }
+    # The key stops a resumed run whose task file has been edited since. A factory's file may have moved.
+    problem = [Path(task.facts.env).name, task.max_steps, task.facts.model_dump(mode="json", include={"kwargs"})]
+    run.recall("task", problem, lambda: facts)
 
 
 def _score_heldout(judge: Judge, winner: Candidate, settings: SearchSettings) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class SearchSettings(ModelSettings):
     projection: int | None = Field(None, ge=1, description="Search this many random directions, as ProPS does.")
     description: str | None = Field(None, description="What the task is, in words, for the model.")
     observation_names: tuple[str, ...] = Field((), description="A name for each observation entry.")
+    action_names: tuple[str, ...] = Field((), description="A name for each action entry, or for each choice.")
     hint: str | None = Field(None, description="Advice for the model. Implies --hints.")
     hints: bool = Field(False, description="Show the model the task's hint.")
     env_kwargs: dict[str, Any] = Field(default_factory=dict, description="Keyword arguments of the environment.")

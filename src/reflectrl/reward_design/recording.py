@@ -100,7 +100,7 @@ def _task_of(stored: StoredRun, task: Any) -> Task:
     if task is None and searched["task"].startswith(PYTHON_OBJECT):
         raise InputError("This search was given a Python object. Record in Python, and pass it again as task=....")
     overrides: dict[str, Any] = {
-        key: searched.get(key) or None for key in ("max_steps", "description", "observation_names")
+        key: searched.get(key) or None for key in ("max_steps", "description", "observation_names", "action_names")
     }
     return load_task(searched["task"] if task is None else task, kwargs=searched.get("env_kwargs"), **overrides)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from reflectrl.errors import InputError, require_extra
+from reflectrl.files import read_toml
 from reflectrl.jobs import JOBS, MOVABLE_SETTINGS
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
@@ -130,6 +131,8 @@ def _check_baseline(settings: Any) -> tuple[int, int]:
 def _folder(settings: Any, taken: Counter[str]) -> str:
     """Named by the settings, so that an edited study reuses exactly the runs that it still asks for."""
     decisive = settings.model_dump(mode="json", exclude_defaults=True, exclude={*MOVABLE_SETTINGS, *PRICES})
+    if isinstance(settings.task, str) and settings.task.lower().endswith(".toml"):
+        decisive["task file"] = str(sorted(read_toml(Path(settings.task)).items()))
     task = re.sub(r"\W+", "-", Path(name_of(settings.task)).name, flags=re.ASCII).strip("-")[:40] or "task"
     name = f"{task}-{settings.method}-seed{settings.seed}-{fingerprint(sorted(decisive.items()))[:8]}"
     taken[name] += 1

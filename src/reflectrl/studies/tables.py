@@ -71,8 +71,9 @@ def side_by_side(results: Results) -> Table:
             rows.append([task, label, *(fmean(values) if values else None for values in columns)])
     caption = (
         "Means over runs. Mean reward averages a run's iteration rewards; mean best reward takes their maximum, which "
-        "luck raises; the gap is the difference. A baseline's iteration is 20 training episodes. A run that stops "
-        "once it is solved has a low mean reward. Only the held-out return is measured on unseen seeds."
+        "luck raises; the gap is the difference. A baseline's iteration is 20 training episodes. For auto, cma, ars "
+        "and random it is a batch of trial policies, poor ones included, and a run stops once it is solved, so these "
+        "measures understate them. Only the held-out return is measured on unseen seeds."
     )
     return Table(["task", "method", *(NAMES[name] for name in names)], rows, caption)
 

@@ -80,17 +80,20 @@ def read_csv_log(path: Path, chosen: Columns) -> dict[str, Any]:
 
 def _assign_columns(table: Table, chosen: Columns) -> dict[str, list[int]]:
     names = table.names
+    early = [cells for _, cells in islice(table.rows(), 100)]
+    reserved = {spelling for spellings in ROLES.values() for spelling in spellings}
+    reserved -= set(map(plain_name, (*chosen.observations, *chosen.actions)))
+    if "T" in table.header and not _counts_evenly([cells[table.header.index("T")] for cells in early]):
+        reserved.discard("t")  # a temperature or a torque
     groups = {}
     for role, spellings in ROLES.items():
-        if found := [names.index(spelling) for spelling in spellings if spelling in names]:
+        if found := [names.index(spelling) for spelling in spellings if spelling in names and spelling in reserved]:
             groups[role] = found[:1]
     groups["actions"] = _named(table, chosen.actions) or _matching(names, ACTION)
     if not groups["actions"]:
         raise InputError(
             f"{table.path} has no action column. Start its name with 'action', or give --action-columns NAME."
         )
-    reserved = {spelling for spellings in ROLES.values() for spelling in spellings}
-    early = [cells for _, cells in islice(table.rows(), 100)]
     others = [
         index
         for index, name in enumerate(names)
@@ -107,6 +110,16 @@ def _assign_columns(table: Table, chosen: Columns) -> dict[str, list[int]]:
     if unused := [name for index, name in enumerate(table.header) if name and index not in used]:
         getLogger(__name__).warning(f"These columns of {table.path} are not used: {', '.join(unused)}.")
     return groups
+
+
+def _counts_evenly(cells: list[str]) -> bool:
+    """Whether each value is one tick after the last, or back at the first."""
+    try:
+        values = np.array([cell.replace(",", ".") for cell in cells], float)
+    except ValueError:
+        return False
+    ticks = np.diff(values)[values[1:] != values[:1]]
+    return bool(len(ticks) and ticks[0] > 0 and np.allclose(ticks, ticks[0], rtol=0.1))
 
 
 def _named(table: Table, wanted: Sequence[str]) -> list[int]:

@@ -17,6 +17,7 @@ from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.check import preflight
 from reflectrl.rollouts.scoring import heldout_seeds, mean_interval
 from reflectrl.runs.run import Run
+from reflectrl.tabular import plain_name
 from reflectrl.tasks.loading import load_task
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Task
@@ -40,6 +41,8 @@ class TrainingPlan:
         task = None if settings.env is None else load_task(settings.env)
         observation, action = (task.observation, task.action) if task else _layouts_of(data, *names)
         _check_spaces(data, observation, action, settings)
+        for role, given, layout in zip(("observation", "action"), names, (observation, action), strict=True):
+            _check_order(role, given, layout.names)
         try:
             form = PolicyForm.choose(observation, action, "mlp", settings.hidden)
         except InputError as error:
@@ -94,6 +97,15 @@ def _check_spaces(data: Transitions, observation: Layout, action: Layout, settin
             raise InputError("The data holds actions that the environment lacks. Give the --env that it came from.")
     elif any(action.counts):
         raise InputError("Training needs continuous actions, or one discrete choice. Leave out --train.")
+
+
+def _check_order(role: str, logged: Sequence[str], expected: Sequence[str]) -> None:
+    ours, theirs = ([plain_name(name) for name in names] for names in (logged, expected))
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        raise InputError(
+            f"The data's {role} is {', '.join(logged)}, but the environment's is {', '.join(expected)}. Put the "
+            f"columns in the environment's order; for a CSV file, by giving --{role}-columns once for each."
+        )
 
 
 def _score(policy: Policy, task: Task, settings: RewardSettings) -> dict[str, Any]:

@@ -36,6 +36,7 @@ HINT_MODULES = {
 HINT_ATTRIBUTES = {"ndarray", "floating", "float32", "float64", "typing"}.union(*HINT_MODULES.values())
 HINT_NODES = (ast.Name, ast.Attribute, ast.Subscript, ast.Tuple, ast.Constant, ast.BinOp, ast.BitOr, ast.Load)
 GLOBAL_NAMES = {*BUILTINS, "dict", "str", "ValueError"}
+SELF_TEST = re.compile(r"^if __name__ ?== ?.__main__.:(\n[ \t].*|\n)*\Z", re.MULTILINE)
 USUAL_IMPORTS = {"np": "import numpy as np", "math": "import math"}
 
 
@@ -52,6 +53,7 @@ def extract_program(reply: str) -> str:
     source = textwrap.dedent(defining[-1] if defining else reply).strip()[: MAX_CHARACTERS + 1]
     if not defining:
         source = _without_prose(source)
+    source = SELF_TEST.sub("", source).rstrip()
     forgotten = [line for name, line in USUAL_IMPORTS.items() if _uses(name, source) and line not in source]
     return "\n".join([*forgotten, *["", ""] * bool(forgotten), source]) + "\n"
 
