@@ -50,7 +50,7 @@ def print_table(out: Path) -> None:
         "| task | method | model | seeds | held-out return | sd | worst | median episodes | calls | model found | MLP |"
     )
     print("|---" * 11 + "|")
-    for (task, method, model), runs in sorted(cells.items(), key=lambda cell: list(catalogue()).index(cell[0][0])):
+    for (task, method, model), runs in sorted(cells.items()):
         returns = [each["heldout_return"] for each in runs]
         figures = (
             len(runs),

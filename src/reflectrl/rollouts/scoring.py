@@ -39,7 +39,9 @@ def animation(task: Task, policy: Policy, seed: int) -> bytes | None:
     try:
         return _film(task, policy, seed)
     except Exception as error:  # renderers raise all kinds of errors on a machine without a display
-        getLogger(__name__).warning(f"{task.name} cannot be drawn here: {describe_exception(error)}")
+        lacks_mode = isinstance(error, TypeError) and "render_mode" in str(error)
+        cause = "it takes no render_mode." if lacks_mode else describe_exception(error)
+        getLogger(__name__).warning(f"{task.name} cannot be drawn here: {cause}")
         return None
 
 
