@@ -68,7 +68,7 @@ class Climb:
         return batch
 
     def probe(self, floor: float, widening: float) -> None:
-        """Begin by halving the steps, up to `widening` times in all, until their mean return is above `floor`."""
+        """Begin by halving the steps until their mean return reaches `floor`, undoing at most the `widening`."""
         self._probing = floor, widening
 
     def settle(self, share: float) -> None:
