@@ -160,15 +160,17 @@ def test_ray_workers_share_the_cap_and_give_the_same_results(study_file, out, re
 
     with MockServer(then=lambda body: guess(body["messages"])) as server:
         keys = {"model": "openai:mock", "base_url": server.url, "ray": cluster.address, "seeds": [0, 1, 2]}
-        study("trial.toml", out="out", max_calls=15, **keys)
-    print(len(server.requests))
+        # Which runs meet the cap depends on timing, so results are compared once it is raised.
+        for cap in (15, 18):
+            summary = study("trial.toml", out="out", max_calls=cap, **keys)
+            print(len(server.requests), summary.finished == 3)
     """
     prelude = f"    import sys; sys.path.append({str(Path(__file__).parents[1])!r})"
-    assert run_on_cluster(prelude + script, tmp_path).split() == ["15"]
+    assert run_on_cluster(prelude + script, tmp_path).splitlines() == ["15 False", "18 True"]
     on_ray = [(row["heldout_return"], row["mean_reward"]) for row in results()]
     out.rename(tmp_path / "first")
-    study(file, out=out, model=guesser)
-    assert [(row["heldout_return"], row["mean_reward"]) for row in results()] + [("", "")] == on_ray
+    study(file, out=out, model=guesser, seeds=[0, 1, 2])
+    assert [(row["heldout_return"], row["mean_reward"]) for row in results()] == on_ray
 
 
 def test_an_edited_task_file_gets_new_runs(study_file, out, tmp_path):
