@@ -8,7 +8,7 @@ demo: .venv/.demo
 	$(BIN)/reflectrl search CartPole --model local
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
