@@ -71,6 +71,21 @@ def test_countdown_reads_any_text(text):
         ("<answer>paris</answer>", "Paris", True),
         ("<answer>god</answer>", "dog", False),
         ("", "0", False),
+        ("<answer>on</answer>", "no", False),
+        ("<answer>HO2</answer>", "H2O", False),
+        ("<answer>nane-marie</answer>", "Anne-Marie", False),
+        ("<answer>2024-02-01</answer>", "2024-01-02", False),
+        ("<answer>2024-01-02</answer>", "2024-01-02", True),
+        ("<answer>2/4/2024</answer>", "1/2/2024", False),
+        ("<answer>3:30</answer>", "1:10", False),
+        ("<answer>3 2 1</answer>", "1 2 3", False),
+        (r"Not \boxed{Lyon} but \boxed{\text{Paris}}.", "Paris", True),
+        (r"Not \boxed{Paris} but \boxed{Lyon}.", "Paris", False),
+        ("<answer>-y + x</answer>", "x - y", True),
+        ("<answer>0.5</answer>", "1/2", True),
+        ("<answer>4</answer>", r"We add them and get $\boxed{4}$.", True),
+        ("<answer>0.001</answer>", "1e-03", True),
+        ("<answer>1000</answer>", "1\u202f000", True),
     ],
 )
 def test_answers_are_compared_as_mathematics(reply, answer, correct):
@@ -90,6 +105,13 @@ def test_files_as_users_save_them(tmp_path, name, content):
     assert read_problems(tmp_path / name) == [("1, doubled", "2"), ("Half", "0.50")]
 
 
+def test_truth_values_and_grouped_decimals_are_answers(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"problem": "Is it?", "answer": false}')
+    (tmp_path / "a.csv").write_text("problem;answer\nHow much?;1.234,5")
+    assert read_problems(tmp_path / "a.jsonl") == [("Is it?", "false")]
+    assert read_problems(tmp_path / "a.csv") == [("How much?", "1234.5")]
+
+
 def test_the_split_ignores_order_and_repeats(tmp_path):
     lines = [json.dumps({"problem": f"{n} + 0", "answer": n}) for n in range(20)]
     (tmp_path / "a.jsonl").write_text("\n".join(lines))
@@ -107,6 +129,7 @@ def test_the_split_ignores_order_and_repeats(tmp_path):
         (["a.jsonl"], "", "holds no problems"),
         (["a.jsonl"], '{"problem": "1", "answer": 1}\n[', "Line 2"),
         (["a.jsonl"], '{"problem": "1"}', "has no answer"),
+        (["a.jsonl"], '{"problem": "1", "answer": "#####"}', "no answer after its ####"),
         (["a.jsonl"], '{"problem": "1", "answer": 1}', "none is left"),
         (["countdown", "--task-kwargs", '{"size": 3}'], "", "it takes: numbers, largest"),
         (["demo", "--method", "grpo", "--no-pivot"], "", "belongs to --method r3l"),

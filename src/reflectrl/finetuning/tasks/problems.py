@@ -4,6 +4,7 @@ import json
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from logging import getLogger
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,12 @@ ANSWER_NAMES = ("answer", "final_answer", "ground_truth", "target", "output", "s
 RULES = "Solve the problem. End your reply with the final answer, as in <answer>42</answer>."
 MAX_HELDOUT = 500
 CHECK_SECONDS = 5
+DECIMAL_COMMA = re.compile(r"[-\u2212]?(\d+|\d{1,3}([.\s]\d{3})+),\d+")
+SPACED_THOUSANDS = re.compile(r"[-\u2212]?\d{1,3}(\s\d{3})+(\.\d+)?")
+# Read as mathematics, "dog" would equal "god", and 2024-01-02 would equal 2024-02-01.
+WORDS = re.compile(r"(?=.*[^\W\d]\w)[^\W\d][^\\$=+*/^]*", re.DOTALL)
+CODE = re.compile(r"\d+([-:\s]\d+)+|\d+([./]\d+){2,}")
+BOXED = re.compile(r"\\boxed\{(?:\\text\w*\{)?([^{}]*)\}")
 
 Problem = tuple[str, str]  # and its answer
 
@@ -28,7 +35,7 @@ def _csv_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     names = table.names
     for line, cells in table.rows():
         if table.separator == ";":  # as spreadsheets write where the decimal mark is a comma
-            cells = [cell.replace(",", ".") if re.fullmatch(r"[-\u2212]?\d+,\d+", cell) else cell for cell in cells]
+            cells = [c.replace(".", "").replace(",", ".") if DECIMAL_COMMA.fullmatch(c) else c for c in cells]
         yield line, dict(zip(names, cells, strict=True))
 
 
@@ -54,7 +61,12 @@ def read_problems(path: Path) -> list[Problem]:
     problems = []
     for line, record in READERS[path.suffix.lower()](path):
         problem, answer = (_field(record, names, f"Line {line} of {path}") for names in (PROBLEM_NAMES, ANSWER_NAMES))
-        problems.append((problem, answer.rpartition("####")[2].strip()))  # GSM8K puts the answer after its working
+        if not (answer := answer.rpartition("####")[2].strip()):  # GSM8K puts the answer after its working
+            raise InputError(
+                f"Line {line} of {path} has no answer after its ####. Add one. If a spreadsheet wrote #### for a "
+                "number, widen its column and save again."
+            )
+        problems.append((problem, answer))
     if not problems:
         raise InputError(f"{path} holds no problems. Add one on each line, with its answer.")
     return problems
@@ -62,6 +74,8 @@ def read_problems(path: Path) -> list[Problem]:
 
 def _field(record: dict[str, Any], names: Sequence[str], place: str) -> str:
     value = next((record[name] for name in names if name in record), None)
+    if isinstance(value, bool):
+        return json.dumps(value)
     if not (isinstance(value, str) and value.strip()):
         raise InputError(f"{place} has no {names[0]}. Give a text or a number under one of: {', '.join(names)}.")
     return value.strip().encode(errors="replace").decode()
@@ -76,8 +90,9 @@ def is_correct(reply: str, answer: str) -> bool:
     given = reply if marked is None else marked
     if _plain(given) == _plain(answer):
         return True
-    if answer.replace(" ", "").isalpha() and len(answer) > 2:  # read as a product of letters, "dog" would equal "god"
-        return False
+    answer = _plain_number(answer)
+    if WORDS.fullmatch(answer) or CODE.fullmatch(answer):
+        return any(_plain(boxed) == _plain(answer) for boxed in BOXED.findall(given)[-1:])
     # math-verify's time limit is an alarm signal, which only the main thread can have.
     seconds = CHECK_SECONDS if threading.current_thread() is threading.main_thread() else None
     found = parse(reply if marked is None else _as_latex(marked), parsing_timeout=seconds)
@@ -86,6 +101,13 @@ def is_correct(reply: str, answer: str) -> bool:
 
 def _plain(text: str) -> str:
     return " ".join(text.casefold().split()).rstrip(".")
+
+
+def _plain_number(text: str) -> str:
+    """Respell the numbers that math-verify misreads: it takes the e of 1e-05 for Euler's number."""
+    if re.fullmatch(r"-?\d+(\.\d+)?e[-+]?\d{1,3}", text):
+        return format(Decimal(text), "f")
+    return "".join(text.split()) if SPACED_THOUSANDS.fullmatch(text) else text
 
 
 def _as_latex(text: str) -> str:
