@@ -129,3 +129,15 @@ def test_the_report_shows_a_reply_as_text(cli, tmp_path):
     page = (tmp_path / "run" / "report.html").read_text()
     assert "&lt;script&gt;crack()" in page and "<script>crack()" not in page
     assert all(part in page for part in ("data:image/png", "It turned the wrong digit.", "Alpha"))
+
+
+@pytest.mark.parametrize("has_verdict", [True, False])
+def test_a_verdict_at_the_last_step_outranks_a_dense_reward(tmp_path, caplog, has_verdict):
+    class Dense(toy.Lock):
+        def step(self, action):
+            self.turns += 1
+            ended = self.turns == 3
+            return self.observe(), 0.1, ended, False, {"is_success": False} if ended and has_verdict else {}
+
+    assert discover(tmp_path, task=toy.make(env=Dense)).heldout_before == (0 if has_verdict else 1)
+    assert ("dense reward" in caplog.text) != has_verdict

@@ -43,10 +43,14 @@ class PlainActor:
 class Episode:
     seed: int
     prompt: str
-    success: bool = False
+    verdict: bool | None = None  # None until a step's info holds "is_success"
     rewards: list[float] = field(default_factory=list)
     observations: list[Any] = field(default_factory=list)  # these two are kept for training only
     decisions: list[Decision] = field(default_factory=list)
+
+    @property
+    def success(self) -> bool:
+        return any(reward > 0 for reward in self.rewards) if self.verdict is None else self.verdict
 
 
 # Called with the episode, its environment, the observation, and whether it is the last one.
@@ -131,5 +135,6 @@ class Arena:
                 f"The reward is {reward} at step {len(episode.rewards)} from seed {episode.seed}. Fix the environment."
             )
         episode.rewards.append(float(reward))
-        episode.success |= bool(info.get("is_success", reward > 0))
+        if "is_success" in info:
+            episode.verdict = episode.verdict or bool(info["is_success"])
         return observation, terminated or truncated or len(episode.rewards) >= self.max_steps

@@ -27,6 +27,9 @@ from reflectrl.runs.run import Run
 from reflectrl.runs.settings import name_of
 
 EMPTY_POOL = "The pool is empty: no proposed prompt succeeded often enough to be admitted."
+ALREADY_SUCCEEDS = (
+    'The original prompt succeeded in every episode. If that is only a dense reward, set info["is_success"].'
+)
 _log = getLogger(__name__)
 
 
@@ -194,6 +197,8 @@ class _Exploration:
             episodes = [Episode(seed, prompt) for seed in seeds]
             recorder = Recorder(task, episodes, adviser.embedded)
             self.arena.play(self.actor, episodes, watch=recorder.watch)
+            if number == 0 and all(episode.success for episode in episodes):
+                _log.warning(ALREADY_SUCCEEDS)
             return recorder.save(run.folder, number)
 
         show_frames, feedback = self.wants_frames and adviser.sees_images, settings.method != "paraphrase"
