@@ -1,7 +1,7 @@
 import pytest
 import torch
 from prompt_exploration import toy
-from safetensors.torch import load_model
+from safetensors.torch import load_file, load_model
 
 import reflectrl
 from reflectrl.prompt_exploration.sections import sections
@@ -122,3 +122,33 @@ def test_a_run_resumes_after_its_pool_has_gone_and_with_freshly_made_weights(tmp
         toy.explore(tmp_path / "run", make, pool=pool, callback=interrupt_at("transfer", 1))
     pool.unlink()
     assert reflectrl.resume(tmp_path / "run", task=make).pool_size == 2
+
+
+def test_tied_weights_views_and_extra_state_are_saved(tmp_path):
+    class Odd(toy.Picker):
+        def __init__(self):
+            super().__init__()
+            self.tied = self.trust
+            self.register_buffer("part", torch.arange(10.0)[2:5])
+            self.register_buffer("column", torch.ones(3, 4)[:1, 1])
+
+        def get_extra_state(self):
+            return {"version": 1}
+
+    stored = load_file(toy.explore(tmp_path, toy.make(policy=Odd())).folder / "policy.safetensors")
+    assert stored["part"].tolist() == [2, 3, 4] and stored["tied"].tolist() == stored["trust"].tolist() != [4, -3]
+
+
+def test_a_failure_to_close_does_not_cost_the_result(tmp_path, caplog):
+    class Stuck(toy.Lock):
+        def close(self):
+            raise RuntimeError("no display")
+
+    assert toy.explore(tmp_path, toy.make(env=Stuck), method="ppo").episodes == 100
+    assert "no display" in caplog.text
+
+
+def test_a_policy_that_a_file_keeps_starts_each_run_untrained(tmp_path):
+    (tmp_path / "kept.py").write_text("from prompt_exploration import toy\nTASK = toy.make()\nmake = lambda: TASK\n")
+    first, second = (toy.explore(tmp_path / name, f"{tmp_path}/kept.py:make") for name in "ab")
+    assert weights(first.folder) == weights(second.folder)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from logging import getLogger
 from typing import Any, NamedTuple, Protocol
 
 from reflectrl.errors import InputError, ReflectRLError, RunError
@@ -13,6 +14,8 @@ from reflectrl.prompt_exploration.seeds import seeded
 from reflectrl.prompt_exploration.task import PromptTask
 from reflectrl.runs.run import derive_seed
 from reflectrl.runs.user_code import describe_exception
+
+_log = getLogger(__name__)
 
 
 class Decision(NamedTuple):
@@ -81,9 +84,11 @@ class Arena:
             raise InputError("The task's env returns one environment again and again. Make new ones, or use --envs 1.")
 
     def close(self) -> None:
-        if self._owned:
-            for env in self.envs:
-                env.close()
+        for env in self.envs if self._owned else ():
+            try:
+                getattr(env, "close", lambda: None)()
+            except Exception as error:  # it must neither cost a finished run its summary nor hide another error
+                _log.warning("Closing the environment failed with %s.", describe_exception(error))
 
     def check(self, actor: Actor, prompt: str) -> Any:
         """Take one step, so that a wrong signature shows before anything is paid for. Returns an observation."""

@@ -1,6 +1,5 @@
 """`reflectrl explore`: discover prompts, score the policy, train on the prompts, and score it again."""
 
-import sys
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import count
@@ -22,7 +21,7 @@ from reflectrl.prompt_exploration.pool import POOL, Candidate, Pool, load_pool
 from reflectrl.prompt_exploration.seeds import episode_seed
 from reflectrl.prompt_exploration.settings import ExploreSettings
 from reflectrl.prompt_exploration.supervisor import ModelSupervisor
-from reflectrl.prompt_exploration.task import PromptTask, load_task
+from reflectrl.prompt_exploration.task import PromptTask, is_module, load_task
 from reflectrl.runs.run import Run
 from reflectrl.runs.settings import name_of
 
@@ -36,7 +35,7 @@ _log = getLogger(__name__)
 def execute(settings: ExploreSettings, run: Run) -> dict[str, Any]:
     prompts = Prompts(__package__, settings.prompts)
     task = load_task(settings.task, settings.trains)
-    batched = _is_module(task.policy) and (settings.trains or not hasattr(task.policy, "act"))
+    batched = is_module(task.policy) and (settings.trains or not hasattr(task.policy, "act"))
     if settings.trains and not batched:
         raise InputError(
             "Training needs a torch module that gives log-probabilities, and this policy can only act. "
@@ -48,11 +47,6 @@ def execute(settings: ExploreSettings, run: Run) -> dict[str, Any]:
         with user_code(InputError):
             actor = _checked_actor(task, arena, settings, batched)
         return _Exploration(settings, run, task, arena, actor).carry_out(prompts)
-
-
-def _is_module(policy: Any) -> bool:
-    """Without importing torch, which discovery alone does not need."""
-    return "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
 
 
 def _checked_actor(task: PromptTask, arena: Arena, settings: ExploreSettings, batched: bool) -> Actor:
@@ -87,7 +81,7 @@ class _Exploration:
         self.budget = Budget(settings, run)
         self.wants_frames = settings.evidence != "text" and renders_frames(arena.envs[0])
         self.weights = None
-        if _is_module(task.policy):
+        if is_module(task.policy):
             from reflectrl.prompt_exploration.torch_policy import weights_hash
 
             self.weights = weights_hash(task.policy)

@@ -1,6 +1,7 @@
 """What `explore` works on: an environment, a policy, and the prompt under which that policy fails."""
 
 import copy
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,6 +48,11 @@ class PromptTask:
             raise InputError("The task's max_steps must be 1 or more.")
 
 
+def is_module(policy: Any) -> bool:
+    """Without importing torch, which discovery alone does not need."""
+    return "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
+
+
 def load_task(reference: Any, trains: bool) -> PromptTask:
     """Resolve `demo`, `file.py:factory`, a factory or a task. The caller's own policy object is never trained."""
     if isinstance(reference, PromptTask):
@@ -57,17 +63,19 @@ def load_task(reference: Any, trains: bool) -> PromptTask:
 
         return demo_task()
     elif isinstance(reference, str) and is_factory_reference(reference):
-        return _call_factory(load_factory(reference))
+        task = _call_factory(load_factory(reference))
     elif callable(reference):
         task = _call_factory(reference)
     else:
         name = reference if isinstance(reference, str) else type(reference).__name__
         raise InputError(f"Unknown task '{name}'. Give demo, or a file.py:factory that returns a reflectrl.PromptTask.")
-    if not trains:
+    if not (trains and is_module(task.policy)):
         return task
     try:
         return replace(task, policy=copy.deepcopy(task.policy))
-    except (TypeError, RuntimeError) as error:
+    except Exception as error:
+        if isinstance(reference, str):
+            return task
         raise InputError(f"The policy cannot be copied for training: {error}. Give it as file.py:factory.") from None
 
 

@@ -1,7 +1,7 @@
 """A user's torch module as PPO sees it: batches in, log-probabilities, entropies and values out."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,10 +36,17 @@ def stack(observations: Sequence[Any], device: torch.device, name: str = "observ
     return batch.to(device, torch.float32 if batch.dtype == torch.float64 else None)
 
 
+def plain_tensors(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in memory of its own, since safetensors refuses views, such as an LSTM's weights on a GPU."""
+    for name, value in module.state_dict().items():
+        if isinstance(value, Tensor):
+            yield name, value.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
 def weights_hash(module: torch.nn.Module) -> str:
     digest = hashlib.blake2b(digest_size=8)
-    for tensor in module.state_dict().values():
-        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+    for _, tensor in plain_tensors(module):
+        digest.update(tensor.view(-1).view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import save_model
+from safetensors.torch import save
 
 from reflectrl.errors import RunError
+from reflectrl.files import write_atomically
 from reflectrl.prompt_exploration.episodes import Arena, Episode, user_code
 from reflectrl.prompt_exploration.formulas import (
     adaptive_alpha,
@@ -20,7 +21,7 @@ from reflectrl.prompt_exploration.formulas import (
 )
 from reflectrl.prompt_exploration.seeds import episode_seed
 from reflectrl.prompt_exploration.settings import ExploreSettings
-from reflectrl.prompt_exploration.torch_policy import TorchActor, stack
+from reflectrl.prompt_exploration.torch_policy import TorchActor, plain_tensors, stack
 from reflectrl.runs.checkpoints import load_state, save_state
 from reflectrl.runs.run import Run, derive_seed
 
@@ -54,7 +55,7 @@ class Transfer:
             alpha = state["updates"][-1]["alpha"]
             run.progress("training", state["episodes"], settings.episodes, heldout=state["heldout"], alpha=alpha)
         self._restore(state["checkpoint"])
-        save_model(self.actor.module, str(run.folder / POLICY))
+        write_atomically(run.folder / POLICY, save(dict(plain_tensors(self.actor.module))))
         return state
 
     def _stretch(self, state: dict[str, Any], evaluate: Callable[[], float]) -> dict[str, Any]:
