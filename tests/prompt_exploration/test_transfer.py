@@ -152,3 +152,17 @@ def test_a_policy_that_a_file_keeps_starts_each_run_untrained(tmp_path):
     (tmp_path / "kept.py").write_text("from prompt_exploration import toy\nTASK = toy.make()\nmake = lambda: TASK\n")
     first, second = (toy.explore(tmp_path / name, f"{tmp_path}/kept.py:make") for name in "ab")
     assert weights(first.folder) == weights(second.folder)
+
+
+def test_equal_returns_move_no_weight(tmp_path):
+    class Flat(toy.Lock):
+        def step(self, action):
+            return self.observe(), -0.35, True, False, {}
+
+    class NoCritic(toy.Picker):
+        def forward(self, observations, prompts):
+            return super().forward(observations, prompts)[0]
+
+    options = {"method": "ppo", "entropy_bonus": 0, "batch_episodes": 7, "episodes": 7}
+    toy.explore(tmp_path, toy.make(env=Flat, policy=NoCritic()), **options)
+    assert load_file(tmp_path / "policy.safetensors")["trust"].tolist() == [4, -3]

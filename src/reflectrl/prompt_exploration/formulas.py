@@ -42,6 +42,12 @@ def clipped_loss(ratio: "Tensor", advantages: "Tensor", clip: float = 0.2) -> "T
     return -(ratio * advantages).minimum(ratio.clamp(1 - clip, 1 + clip) * advantages).mean()
 
 
+def standardised(advantages: "Tensor") -> "Tensor":
+    """Mean 0 and deviation 1. Equal advantages give exactly 0, where rounding errors would be blown up."""
+    mean, deviation = advantages.mean(), advantages.std(correction=0)
+    return advantages * 0 if deviation <= 1e-6 * mean.abs() else (advantages - mean) / (deviation + 1e-8)
+
+
 def generalised_advantages(
     rewards: Sequence[float], values: Sequence[float], discount: float, decay: float
 ) -> np.ndarray:

@@ -17,6 +17,7 @@ from reflectrl.prompt_exploration.formulas import (
     draw_prompt,
     generalised_advantages,
     mixed_log_prob,
+    standardised,
     update_average,
 )
 from reflectrl.prompt_exploration.seeds import episode_seed
@@ -98,7 +99,7 @@ class Transfer:
         old_log_probs = torch.tensor([decision.log_prob for decision in decisions], device=device)
         advantages = torch.tensor(np.concatenate([self._advantages(each) for each in batch])).float().to(device)
         returns = advantages + torch.tensor([decision.value for decision in decisions], device=device)
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        advantages = standardised(advantages)
 
         measured = []
         for _ in range(settings.epochs):
