@@ -1,5 +1,7 @@
 import json
+import threading
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -32,6 +34,37 @@ class Logits(toy.Picker):
         return torch.zeros(len(prompts), 3)
 
 
+class NoDisplay(toy.Lock):
+    def render(self):
+        raise OSError("no display")
+
+
+class OneArgument(toy.Picker):
+    def forward(self, batch):
+        return batch
+
+
+class Critic(toy.Picker):
+    def __init__(self, values):
+        super().__init__()
+        self.values = values
+
+    def forward(self, observations, prompts):
+        distribution, values = super().forward(observations, prompts)
+        return distribution, self.values(values)
+
+
+class Robot:
+    def __init__(self):
+        self.connection = threading.Lock()
+
+    def act(self, observation, prompt):
+        return 1
+
+
+DISCOVER = {"method": "discovery-only"}
+
+
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
@@ -50,6 +83,19 @@ class Logits(toy.Picker):
         (toy.make(policy=lambda observation, prompt: 1), {}, "--method discovery-only"),
         (toy.make(policy=Logits()), {}, "must return a distribution"),
         (toy.make(policy=toy.Picker().requires_grad_(False)), {}, "no gradient"),
+        (toy.make(env=NoDisplay), {"evidence": "text"}, "no display.*without a render_mode"),
+        (toy.make(env=lambda: None), {}, "gave a NoneType"),
+        (toy.make(env=lambda: gym.make_vec("CartPole-v1")), {}, "single environment"),
+        (lambda: toy.make(caption="a lock"), {}, "caption must be a function"),
+        (lambda: toy.make(max_steps=None), {}, "max_steps must be a number"),
+        (toy.make(policy=Robot()), {}, "--method discovery-only"),
+        (toy.make(policy=OneArgument()), DISCOVER, r"Give it `act\(observation, prompt\)`"),
+        (toy.make(policy=lambda observation: 1), DISCOVER, "too many positional"),
+        (toy.make(policy=lambda observation, prompt: None), DISCOVER, "action is None"),
+        (toy.make(policy=lambda observation, prompt: np.array([0, np.nan])), DISCOVER, "action is .*nan"),
+        (toy.make(policy=Critic(lambda values: values.repeat(2))), {}, "one value per observation"),
+        (toy.make(policy=Critic(lambda values: values / 0)), {}, "not finite"),
+        (toy.make(policy=Critic(lambda values: values.exp().add_(1))), {}, "inplace operation"),
         (toy.make(), {"episodes": 20}, "Raise --episodes"),
         (toy.make(), {"model": "none"}, "needs a model"),
         (toy.make(), {"model": "olama:x"}, "Did you mean 'ollama'"),
@@ -98,3 +144,14 @@ def test_a_fault_in_mid_run_is_named_and_the_run_resumes(tmp_path, fault, messag
     with pytest.raises(reflectrl.RunError, match=message):
         toy.explore(tmp_path, toy.make(env=Faulty))
     assert reflectrl.resume(tmp_path, task=toy.make, model=toy.Supervisor()).episodes == 100
+
+
+@pytest.mark.parametrize("name", ["summarise", "propose", "propose_one"])
+def test_a_mistyped_name_in_a_template_costs_nothing(tmp_path, name):
+    model, template = toy.Supervisor(), tmp_path / f"{name}.jinja"
+    template.write_text("{{ gaol }}")
+    with pytest.raises(reflectrl.InputError, match="'gaol' is undefined"):
+        toy.explore(tmp_path / "run", model=model, prompts=tmp_path)
+    assert not model.asked
+    template.write_text('{{ goal }} {"prompts": []}')
+    assert toy.explore(tmp_path / "run", model=model, prompts=tmp_path).pool_size == 2

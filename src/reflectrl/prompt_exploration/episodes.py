@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from logging import getLogger
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from gymnasium.vector import VectorEnv
+
 from reflectrl.errors import InputError, ReflectRLError, RunError
 from reflectrl.prompt_exploration.seeds import seeded
 from reflectrl.prompt_exploration.task import PromptTask
@@ -39,7 +42,11 @@ class PlainActor:
         self.begin_episode = getattr(policy, "reset", lambda: None)
 
     def decide(self, observations: Sequence[Any], prompts: Sequence[str]) -> list[Decision]:
-        return [Decision(self.act(*seen)) for seen in zip(observations, prompts, strict=True)]
+        actions = [self.act(*seen) for seen in zip(observations, prompts, strict=True)]
+        for action in actions:
+            if action is None or (isinstance(action, float | np.floating | np.ndarray) and np.any(action != action)):
+                raise RunError(f"The policy's action is {action}. Check the policy, and its observations for NaN.")
+        return list(map(Decision, actions))
 
 
 @dataclass
@@ -70,7 +77,7 @@ def user_code(error_class: type[ReflectRLError]) -> Iterator[None]:
     except ReflectRLError:
         raise
     except Exception as error:
-        raise error_class(f"The policy or its environment failed with {describe_exception(error)}.") from error
+        raise error_class(f"The policy or its environment failed with {describe_exception(error)}. Fix it.") from error
 
 
 class Arena:
@@ -80,6 +87,11 @@ class Arena:
         self.max_steps = task.max_steps
         self._owned = isinstance(task.env, type) or not hasattr(task.env, "step")
         self.envs = [task.env() for _ in range(copies)] if self._owned else [task.env]
+        if isinstance(self.envs[0], VectorEnv) or not hasattr(self.envs[0], "step"):
+            raise InputError(
+                f"The task's env gave a {type(self.envs[0]).__name__}. Give a single environment, as "
+                "`lambda: gymnasium.make(ID)` does."
+            )
         if len({id(getattr(env, "unwrapped", env)) for env in self.envs}) < len(self.envs):
             raise InputError("The task's env returns one environment again and again. Make new ones, or use --envs 1.")
 

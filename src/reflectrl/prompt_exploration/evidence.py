@@ -16,6 +16,7 @@ from reflectrl.files import write_atomically
 from reflectrl.prompt_exploration.discovery import Outcome
 from reflectrl.prompt_exploration.episodes import Episode
 from reflectrl.prompt_exploration.task import PromptTask
+from reflectrl.runs.user_code import describe_exception
 
 T = TypeVar("T")
 
@@ -37,7 +38,12 @@ def renders_frames(env: Any) -> bool:
 
 
 def take_frame(env: Any) -> Image.Image:
-    pixels = np.asarray(env.render())
+    try:
+        pixels = np.asarray(env.render())
+    except Exception as error:
+        raise RunError(
+            f"`render` failed with {describe_exception(error)}. Fix it, or make the environment without a render_mode."
+        ) from error
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (3, 4):
         raise RunError(f"`render` gave {pixels.dtype} of shape {pixels.shape}. Return uint8 of (height, width, 3).")
     return ImageOps.contain(Image.fromarray(pixels).convert("RGB"), (FRAME_PIXELS, FRAME_PIXELS))

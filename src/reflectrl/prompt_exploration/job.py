@@ -1,7 +1,8 @@
 """`reflectrl explore`: discover prompts, score the policy, train on the prompts, and score it again."""
 
+import inspect
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import count
 from logging import getLogger
 from typing import Any
@@ -20,7 +21,7 @@ from reflectrl.prompt_exploration.evidence import Recorder, renders_frames, take
 from reflectrl.prompt_exploration.pool import POOL, Candidate, Pool, load_pool
 from reflectrl.prompt_exploration.seeds import episode_seed
 from reflectrl.prompt_exploration.settings import ExploreSettings
-from reflectrl.prompt_exploration.supervisor import ModelSupervisor
+from reflectrl.prompt_exploration.supervisor import ModelSupervisor, check_templates
 from reflectrl.prompt_exploration.task import PromptTask, is_module, load_task
 from reflectrl.runs.run import Run
 from reflectrl.runs.settings import name_of
@@ -41,12 +42,26 @@ def execute(settings: ExploreSettings, run: Run) -> dict[str, Any]:
             "Training needs a torch module that gives log-probabilities, and this policy can only act. "
             "Use --method discovery-only."
         )
+    _check_signature(task.policy.forward if batched else getattr(task.policy, "act", task.policy))
+    if settings.discovers and settings.prompts:
+        check_templates(prompts, task.prompt, task.description)
     with user_code(InputError):
         arena = Arena(task, settings.envs if batched else 1)
     with closing(arena):
         with user_code(InputError):
             actor = _checked_actor(task, arena, settings, batched)
         return _Exploration(settings, run, task, arena, actor).carry_out(prompts)
+
+
+def _check_signature(function: Any) -> None:
+    try:
+        with suppress(ValueError):  # compiled functions have no signature
+            inspect.signature(function).bind("observation", "prompt")
+    except TypeError as error:
+        raise InputError(
+            f"The policy cannot be called with an observation and a prompt: {error}. Give it `act(observation, "
+            "prompt)` for discovery, or `forward(observations, prompts)` for training."
+        ) from None
 
 
 def _checked_actor(task: PromptTask, arena: Arena, settings: ExploreSettings, batched: bool) -> Actor:

@@ -42,6 +42,15 @@ def read_proposals(text: str, tried: Sequence[str]) -> list[str]:
     raise BadReply("Each of these was tried before, or is empty or too long. Use other words, and few of them.")
 
 
+def check_templates(prompts: Prompts, goal: str, description: str) -> None:
+    """Fill each template with a made-up trial, so that a mistyped name shows before anything is paid for."""
+    outcome = Outcome(0, 10, 10, ["an episode"] * 10, ["a sheet"] * 10)
+    values = {"goal": goal, "description": description}
+    prompts.render("summarise", **values, prompt=goal, outcome=outcome, images=0, small=False, traces=outcome.traces)
+    for template in ("propose", "propose_one"):
+        prompts.render(template, **values, count=1, feedback=True, history=[Trial(goal, 0, outcome, "It failed.")])
+
+
 def _one_line(text: str) -> str:
     return " ".join("".join(each if each.isprintable() else " " for each in text).split())
 

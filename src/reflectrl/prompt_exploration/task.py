@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 from reflectrl.errors import InputError, require_extra
@@ -44,8 +45,10 @@ class PromptTask:
             raise InputError("The task's env must be an environment or make one, as `lambda: gymnasium.make(ID)` does.")
         if not (callable(self.policy) or hasattr(self.policy, "act")):
             raise InputError("The task's policy must be a torch module, or have `act(observation, prompt)`.")
-        if self.max_steps < 1:
-            raise InputError("The task's max_steps must be 1 or more.")
+        if not (self.caption is None or callable(self.caption)):
+            raise InputError("The task's caption must be a function of the environment. Give text as its description.")
+        if not (isinstance(self.max_steps, Real) and self.max_steps >= 1):
+            raise InputError("The task's max_steps must be a number, 1 or more.")
 
 
 def is_module(policy: Any) -> bool:

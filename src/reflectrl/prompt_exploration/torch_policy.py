@@ -84,14 +84,22 @@ class TorchActor:
         """Two rows, since a wrong shape can hide in a batch of one."""
         observations, prompts = [observation] * 2, [prompt] * 2
         samples = torch.stack([decision.sample for decision in self.decide(observations, prompts)])
-        if not self.score(stack(observations, self.device), prompts, samples.to(self.device)).log_probs.requires_grad:
+        scores = self.score(stack(observations, self.device), prompts, samples.to(self.device))
+        if not scores.log_probs.requires_grad:
             raise InputError("The policy's log-probabilities have no gradient. Unfreeze the weights to be trained.")
+        total = torch.cat([part for part in scores if part is not None]).sum()
+        if not total.isfinite():
+            raise InputError("The policy's log-probabilities, entropy or values are not finite. Fix its `forward`.")
+        total.backward()
+        self.module.zero_grad()
 
     def _forward(self, batch: Any, prompts: Sequence[str]) -> tuple[Any, Tensor | None]:
         output = self.module(batch, list(prompts))
         distribution, values = output if isinstance(output, tuple) and len(output) == 2 else (output, None)
         if not (hasattr(distribution, "sample") and hasattr(distribution, "log_prob")):
             raise InputError(f"The policy returned a {type(distribution).__name__}, but {SIGNATURE}.")
+        if values is not None and not (isinstance(values, Tensor) and values.numel() == len(prompts)):
+            raise InputError("The policy's values do not fit its batch. Return a tensor of one value per observation.")
         return distribution, None if values is None else values.reshape(len(prompts)).float()
 
     def _for_environment(self, samples: np.ndarray) -> Any:
