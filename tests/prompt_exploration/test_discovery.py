@@ -141,3 +141,22 @@ def test_a_verdict_at_the_last_step_outranks_a_dense_reward(tmp_path, caplog, ha
 
     assert discover(tmp_path, task=toy.make(env=Dense)).heldout_before == (0 if has_verdict else 1)
     assert ("dense reward" in caplog.text) != has_verdict
+
+
+@pytest.mark.parametrize("form", ["{}", "Here they are:\n```json\n{}\n```"])
+def test_a_bare_list_of_proposals_is_read(tmp_path, form):
+    result = discover(tmp_path, model=lambda messages: form.format(json.dumps(toy.WORKING)))
+    assert (result.pool_size, result.model_calls) == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "notes"),
+    [
+        ({"max_calls": 1}, ["0 of 1 rounds: it reached a limit (max_calls)", "no prompt was proposed"]),
+        ({"model": lambda messages: "No [idea]."}, ["the model gave no new prompt", "no prompt was proposed"]),
+        ({"model": toy.Supervisor("crack it"), "rollouts": 40, "threshold": 0.99}, ["above --threshold"]),
+    ],
+)
+def test_an_early_end_and_an_empty_pool_name_their_cause(tmp_path, caplog, options, notes):
+    assert discover(tmp_path, episodes=200, **options).pool_size == 0
+    assert all(note in caplog.text for note in notes) and "more --rounds" not in caplog.text

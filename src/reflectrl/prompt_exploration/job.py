@@ -26,7 +26,6 @@ from reflectrl.prompt_exploration.task import PromptTask, is_module, load_task
 from reflectrl.runs.run import Run
 from reflectrl.runs.settings import name_of
 
-EMPTY_POOL = "The pool is empty: no proposed prompt succeeded often enough to be admitted."
 ALREADY_SUCCEEDS = (
     'The original prompt succeeded in every episode. If that is only a dense reward, set info["is_success"].'
 )
@@ -176,6 +175,7 @@ class _Exploration:
             stages.append(f"The saved pool cost {pool.episodes:,} episodes, which count.")
         if settings.trains:
             stages.append(f"PPO trains until {settings.episodes:,} episodes are spent in all.")
+        stages.append(f"An episode is cut off after {self.task.max_steps:,} steps.")
         self.run.emit("plan", text=" ".join([*stages, f"Each held-out score takes {settings.heldout_episodes} more."]))
 
     def _success_rate(self, prompt: str) -> float:
@@ -214,6 +214,10 @@ class _Exploration:
         supervisor = ModelSupervisor(adviser, prompts, task.prompt, run.folder, task.description, show_frames, feedback)
         sizes = {"rounds": settings.rounds, "proposals": settings.proposals}
         history = discover(task.prompt, roll_out, supervisor, run, **sizes, threshold=settings.threshold)
+        if history[-1].round < settings.rounds:
+            spent = self.budget.exhausted()
+            cause = f"it reached a limit ({spent})" if spent else "the model gave no new prompt"
+            _log.warning("Discovery ended after %d of %d rounds: %s.", history[-1].round, settings.rounds, cause)
         found = {
             "model": adviser.name,
             "episodes": sum(trial.outcome.episodes for trial in history),
@@ -234,13 +238,17 @@ class _Exploration:
         settings = self.settings
         if admitted or settings.method == "ppo":
             return admitted[:1] if settings.method == "best-prompt" else admitted
-        if not settings.trains:
-            _log.warning("%s Try more --rounds, or a stronger --model.", EMPTY_POOL)
-        elif settings.fallback and pool.candidates:
-            _log.warning("%s Training falls back on all %d proposals.", EMPTY_POOL, len(pool.candidates))
-            return [candidate.prompt for candidate in pool.candidates]
+        proposed = [candidate.prompt for candidate in pool.candidates]
+        if not proposed:
+            cause, remedy = "no prompt was proposed", "Run discovery with another --model, or higher limits."
+        elif pool.admitted(0):
+            cause, remedy = "no prompt's success is above --threshold", "Lower it, with this run as the --pool."
         else:
-            _log.warning("%s Training is plain PPO. Try more --rounds, a stronger --model, or --fallback.", EMPTY_POOL)
+            cause, remedy = "no proposed prompt succeeded", "Try more --rounds, a stronger --model, or --fallback."
+        if settings.trains and settings.fallback and proposed:
+            _log.warning("The pool is empty: %s. Training falls back on all %d proposals.", cause, len(proposed))
+            return proposed
+        _log.warning("The pool is empty: %s. %s%s", cause, "Training is plain PPO. " if settings.trains else "", remedy)
         return []
 
     def _transfer(self, pool: Sequence[str], state: dict[str, Any]) -> dict[str, Any]:

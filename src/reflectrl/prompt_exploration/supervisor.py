@@ -32,8 +32,11 @@ SMALL_MODEL_TRACES = 2
 
 
 def read_proposals(text: str, tried: Sequence[str]) -> list[str]:
-    """The new prompts in `{"prompts": [...]}`."""
-    proposed = read_json(text).get("prompts")
+    """The new prompts in `{"prompts": [...]}`, or in a bare list, which the paper asks for."""
+    try:
+        proposed = read_json(text).get("prompts")
+    except BadReply:
+        proposed = read_json('{"prompts": ' + text[text.find("[") : text.rfind("]") + 1] + "}").get("prompts")
     if not isinstance(proposed, list) or not all(isinstance(prompt, str) for prompt in proposed):
         raise BadReply('"prompts" must be a list of strings.')
     lines = [line for line in map(_one_line, proposed) if len(line) <= MAX_PROPOSAL_CHARACTERS]
