@@ -117,6 +117,10 @@ def test_bad_input_is_named_before_anything_is_spent(tmp_path, task, options, me
         ({"original_prompt": "shut it"}, "was found for 'shut it'"),
         ({"episodes": 100}, "count too"),
         ({"candidates": ["crack it"]}, "candidates.0"),
+        ({"candidates": [{"prompt": "crack it"}]}, "successes: Field required.*Write each candidate as"),
+        ({"candidates": [{"prompt": "crack it", "successes": 30, "episodes": 3}]}, "more successes than episodes"),
+        ({"candidates": [{"prompt": "crack it", "successes": 1, "episodes": 1}] * 2}, "'crack it' twice"),
+        ({"candidates": [{"prompt": toy.PROMPT, "successes": 1, "episodes": 1}]}, "'open the lock' twice"),
         ({"format": 99}, "newer release"),
     ],
 )
@@ -155,3 +159,15 @@ def test_a_mistyped_name_in_a_template_costs_nothing(tmp_path, name):
     assert not model.asked
     template.write_text('{{ goal }} {"prompts": []}')
     assert toy.explore(tmp_path / "run", model=model, prompts=tmp_path).pool_size == 2
+
+
+def test_a_pool_written_by_hand_trains_and_a_slip_in_it_is_located(tmp_path):
+    path = tmp_path / "mine.json"
+    text = """{"task": "lock", "original_prompt": "open the lock", "weights": null, "candidates": [
+        {"prompt": "crack it", "successes": 1, "episodes": 1},
+    ]}"""
+    path.write_text(text)
+    with pytest.raises(reflectrl.InputError, match="trailing comma at line 3"):
+        toy.explore(tmp_path / "run", pool=path)
+    path.write_text(text.replace("},", "}"))
+    assert toy.explore(tmp_path / "run", pool=path).best_prompt == "crack it"
