@@ -1,6 +1,7 @@
 import json
 import runpy
 import shutil
+from collections import UserDict
 from contextlib import closing
 from fractions import Fraction
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import pytest
 from finetuning.toy import Letters, report
 from hypothesis import given
@@ -137,6 +139,7 @@ def test_the_split_ignores_order_and_repeats(tmp_path):
         (["demo", "--max-calls", "3"], "", "applies to --reflector"),
         (["demo", "--reflector", "olama:x"], "", "Did you mean 'ollama'"),
         (["demo", "--model", "."], "", "Cannot load"),
+        (["demo", "--seed", str(2**64)], "", "Bad value for 'seed'"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_no_folder(cli, tmp_path, arguments, content, message):
@@ -177,7 +180,11 @@ def test_a_replay_that_differs_only_later_is_named_too(train):
         ({"step": lambda self, state, reply: ("", 0, False, False, {})}, "reward, done"),
         ({"step": lambda self, state, reply: ("", float("nan"), True)}, "reward nan"),
         ({"step": lambda self, state, reply: 1 / 0}, "ZeroDivisionError"),
+        ({"step": lambda self, state, reply: ("", np.ones(2), True)}, "reward, done"),
         ({"train_problems": []}, "0 training problems"),
+        ({"train_problems": UserDict({"a": 1})}, "lists or ranges"),
+        ({"train_problems": property(lambda self: 1 / 0)}, "ZeroDivisionError"),
+        ({"parallel": 0}, "`parallel` a whole number"),
         ({"rules": "x" * 3000}, "the context holds 2,048"),
         ({"grammar": "start: ("}, "grammar"),
     ],
@@ -185,6 +192,67 @@ def test_a_replay_that_differs_only_later_is_named_too(train):
 def test_a_faulty_task_is_refused_with_its_fault(train, members, message):
     with pytest.raises(InputError, match=message):
         train(type("Faulty", (Letters,), members))
+
+
+@pytest.mark.parametrize(("method", "template"), [("r3l", "guidance"), ("pde", "propose")])
+def test_a_faulty_template_is_refused_before_any_call(train, tmp_path, method, template):
+    (tmp_path / f"{template}.jinja").write_text("{{ typo }}")
+    calls = []
+    with pytest.raises(InputError, match="'typo' is undefined"):
+        train(method=method, prompts=tmp_path, reflector=lambda _: calls.append(1) or report(), out=tmp_path / "out")
+    assert not calls and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"reflection_tokens": 2048}, "no room for a reflection"), ({"reflector": "local:."}, "Cannot load")],
+)
+def test_a_reflector_that_cannot_work_leaves_no_folder(train, tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        train(steps=1, out=tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_problems_that_do_not_fit_the_context_are_reported(train, caplog):
+    class Wordy(Letters):
+        def reset(self, problem):
+            return [], "x" * (100 if problem else 1)
+
+    train(Wordy, method="grpo", steps=1, context_tokens=64)
+    assert "held-out episodes outgrew" in caplog.text and "training episodes outgrew" in caplog.text
+
+
+@pytest.mark.parametrize(("method", "warned"), [("r3l", True), ("grpo", False)])
+def test_rewards_that_r3l_cannot_tell_apart_are_reported(train, caplog, method, warned):
+    class Points(Letters):
+        def step(self, state, reply):
+            return "", 100 if reply.isalpha() else 10, True
+
+    train(Points, method=method, steps=1, **{"retry": False} if method == "r3l" else {})
+    assert ("scale the task's rewards" in caplog.text) == warned
+
+
+@pytest.mark.parametrize(
+    ("task", "name", "resolved"), [("a.csv", "heldout", True), ("searcher", "env", True), ("a.py:f", "heldout", False)]
+)
+def test_our_tasks_second_files_are_found_from_any_directory(tmp_path, monkeypatch, task, name, resolved):
+    monkeypatch.chdir(tmp_path)
+    Path("b.csv").touch()
+    recorded = TrainSettings.parse(task=task, task_kwargs={name: "b.csv"}).task_kwargs[name]
+    assert recorded == (str(Path("b.csv").resolve()) if resolved else "b.csv")
+
+
+def test_an_untidy_task_still_finishes(train, caplog):
+    class Untidy(Letters):
+        max_turns, parallel = np.int64(2), None
+
+        def reset(self, problem):
+            return [], "caf\udce9"
+
+        def close(self):
+            raise ConnectionError("already gone")
+
+    assert train(Untidy, method="grpo", steps=1).steps == 1 and "already gone" in caplog.text
 
 
 def test_a_task_that_fails_in_training_leaves_a_resumable_run(train, tmp_path):

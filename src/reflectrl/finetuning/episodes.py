@@ -34,6 +34,10 @@ class Episode:
     def replayed_tokens(self) -> int:
         return sum(map(len, self.tokens[: self.start]))
 
+    @property
+    def too_long(self) -> bool:
+        return self.observations[-1].endswith(OUT_OF_CONTEXT)
+
     def retried(self, pivot: int, guidance: str) -> "Episode":
         """An episode that repeats this one's turns before `pivot`, and has yet to play the rest."""
         shared = self.observations[: pivot + 1], self.replies[:pivot], self.tokens[:pivot]

@@ -122,6 +122,8 @@ def tally(groups: Sequence[Sequence[Attempt]], stop_ids: Sequence[int]) -> Count
         counts.update(
             flat_groups=formulas.is_flat([episode.reward for episode in episodes]),
             episodes=len(episodes),
+            too_long=sum(episode.too_long for episode in episodes),
+            overpaid=sum(map(_overpaid, episodes)),
             replies=len(replies),
             cut_off=sum(reply[-1] not in stop_ids for reply in replies),
             generated_tokens=sum(map(len, replies)),
@@ -138,6 +140,11 @@ def tally(groups: Sequence[Sequence[Attempt]], stop_ids: Sequence[int]) -> Count
             if attempt.retry:
                 counts.update(retries=1, retries_helped=attempt.helped, tokens_saved=attempt.retry.replayed_tokens)
     return counts
+
+
+def _overpaid(episode: Episode) -> bool:
+    """Whether its reward is off the scale on which 1 is a full success."""
+    return episode.reward > 1 + formulas.TOLERANCE or (formulas.is_success(episode.reward) and not episode.solved)
 
 
 def example(attempts: Sequence[Attempt]) -> dict[str, Any] | None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from reflectrl.finetuning.trainer import Trainer
 
 CHECKPOINT, STATES = "checkpoint", "resume-state"
+TOO_LONG = "outgrew the context and were stopped. Lower --reply-tokens, or allow a longer context."
 _log = getLogger(__name__)
 
 
@@ -27,7 +28,7 @@ def execute(settings: TrainSettings, run: Run) -> dict[str, Any]:
     if settings.reflector is not None:
         find_model(_for_adviser(settings, ""))
     with _open_trainer(settings, run) as trainer:
-        _check_room(trainer)
+        _check_before_spending(trainer)
         summary = Training(trainer, run).carry_out()
         trainer.together(trainer.stop)
     return summary
@@ -66,7 +67,7 @@ def _open_trainer(settings: TrainSettings, run: Run | None) -> Iterator["Trainer
             ) from None
 
 
-def _check_room(trainer: "Trainer") -> None:
+def _check_before_spending(trainer: "Trainer") -> None:
     agent, task, settings = trainer.weights.agent, trainer.task, trainer.settings
     state, observation = task.reset(0)
     task.finish(state, 0.0)
@@ -78,6 +79,12 @@ def _check_room(trainer: "Trainer") -> None:
         )
     if task.grammar:
         agent.constraint(task.grammar)
+    if settings.reflects:
+        trainer.reflector.try_out(observation)
+    if settings.method == "pde":
+        from reflectrl.prompt_exploration.supervisor import check_templates
+
+        check_templates(trainer.prompts, task.rules, "")
 
 
 def _for_adviser(settings: TrainSettings, own_model: str) -> TrainSettings:
@@ -103,10 +110,10 @@ class Training:
     def carry_out(self) -> dict[str, Any]:
         trainer, run, settings = self._trainer, self._run, self._settings
         run.emit("plan", text=self._plan())
-        run.recall("task", trainer.task.fingerprint(), lambda: {"train_problems": trainer.task.train_size})
         if settings.reflector is not None or settings.method == "pde":
             own_model = trainer.weights.agent.tokenizer.name_or_path
             self._adviser = open_adviser(_for_adviser(settings, own_model), run, budget=self._budget)
+        run.recall("task", trainer.task.fingerprint(), lambda: {"train_problems": trainer.task.train_size})
         before = self._evaluate()
         hints = self._discover() if settings.method == "pde" else None
         after = before
@@ -207,6 +214,8 @@ class Training:
             return position | trainer.together(trainer.evaluate)
 
         score = self._run.recall("heldout", self._steps, evaluate)
+        if score.get("too_long"):
+            self._warn_once(f"Some held-out episodes {TOO_LONG}")
         self._run.progress("held-out", self._steps, self._settings.steps, success=score["solved"] / score["problems"])
         return score
 
@@ -234,20 +243,28 @@ class Training:
         )
 
     def _warn(self) -> None:
-        totals = self._totals
+        settings, totals = self._settings, self._totals
         faults = {
             "Every group so far had equal rewards, so nothing tells good episodes from bad. Try a stronger model, "
             "easier or harder problems, or a larger --group-size.": totals["flat_groups"] == totals["groups"],
+            f"Some training episodes {TOO_LONG}": totals["too_long"] > 0,
+            "Some episodes earned more than 1, or 1 without being solved. R3L gives every reward of 1 or more the "
+            "same advantage, so scale the task's rewards until only a full success earns 1.": totals["overpaid"] > 0
+            and (settings.method, settings.rule, settings.amplify) == ("r3l", "code", True),
             "Most replies were cut off. Raise --reply-tokens.": 2 * totals["cut_off"] > totals["replies"],
             "Most episodes got no valid reflection. Raise --reflection-tokens or --context-tokens, or give a "
-            "--reflector.": self._settings.method == "r3l"
-            and self._settings.retry
+            "--reflector.": settings.method == "r3l"
+            and settings.retry
             and 2 * totals["valid_reflections"] < totals["first_tries"],
         }
         for message, found in faults.items():
-            if found and message not in self._warned:
-                self._warned.add(message)
-                _log.warning(message)
+            if found:
+                self._warn_once(message)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            _log.warning(message)
 
     def _plan(self) -> str:
         settings, trainer = self._settings, self._trainer

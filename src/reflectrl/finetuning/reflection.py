@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from reflectrl.errors import InputError
 from reflectrl.finetuning.agent import Agent, Turn
 from reflectrl.finetuning.episodes import Episode
 from reflectrl.finetuning.reader import Tokens
@@ -129,6 +130,17 @@ class Reflector:
 
     def guidance(self, report: Report) -> str:
         return self._prompts.render("guidance", report=report.text)
+
+    def try_out(self, observation: str) -> None:
+        """Fill every template before anything is spent, and see that the policy has room to reflect."""
+        self.guidance(Report("{}", 0))
+        for solved in (False, True):
+            episode = Episode(0, "", observations=[observation, ""], replies=[""], reward=float(solved), solved=solved)
+            if not self._context(episode) and self._settings.reflector is None:
+                raise InputError(
+                    f"The context of {self._agent.context_tokens:,} tokens has no room for a reflection and its "
+                    "prompt. Lower --reflection-tokens, allow a longer context, or give a --reflector."
+                )
 
     def _sample(self, episodes: Sequence[Episode], contexts: Sequence[Tokens]) -> dict[int, Tokens]:
         settings, limit = self._settings, self._settings.reflection_tokens

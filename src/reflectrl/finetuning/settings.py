@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, TypeAdapter, model_validator
 
 from reflectrl.models.settings import ModelSettings, ModelSpec
 from reflectrl.runs.settings import Reference
+from reflectrl.runs.user_code import is_factory_reference
 
 Method = Literal["r3l", "grpo", "gspo", "raft", "reflect-grpo", "pde"]
 DEMO_MODEL = "demo"
@@ -39,6 +40,15 @@ def _model_name(name: str) -> str:
     return name
 
 
+def _with_absolute_paths(task: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Resolve the file that a task of ours takes, so that the run resumes from any directory."""
+    name = "env" if task == "searcher" else "heldout"
+    ours = isinstance(task, str | Path) and not is_factory_reference(str(task))
+    if ours and isinstance(kwargs.get(name), str | Path):
+        return kwargs | {name: TypeAdapter(Reference).validate_python(kwargs[name])}
+    return kwargs
+
+
 class TrainSettings(ModelSettings):
     task: Reference = Field(
         description="demo, countdown, scienceworld, searcher, a JSONL or CSV file of problems and answers, "
@@ -48,7 +58,7 @@ class TrainSettings(ModelSettings):
     model: Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_model_name)] = Field(
         DEFAULT_MODEL, description="The model to fine-tune: a Hugging Face id or a folder. `demo` has its own."
     )
-    seed: int = Field(0, ge=0, description="One seed gives one result.")
+    seed: int = Field(0, ge=0, lt=2**63, description="One seed gives one result.")
     task_kwargs: dict[str, Any] = Field(default_factory=dict, description="Keyword arguments of the task.")
     steps: int = Field(100, ge=0, le=10**7, description="Batches to learn from. 0 only evaluates.")
     generated_tokens: int | None = Field(None, ge=1, description="Also stop after this many, reflections counted.")
@@ -101,6 +111,8 @@ class TrainSettings(ModelSettings):
             given.setdefault("method", "grpo")
         if isinstance(given.get("model"), Path):
             given["model"] = str(given["model"])
+        if isinstance(given.get("task_kwargs"), dict):
+            given["task_kwargs"] = _with_absolute_paths(given.get("task"), given["task_kwargs"])
         defaults: dict[str, Any] = {"model": DEFAULT_MODEL}
         if given.get("lora_rank"):
             defaults["learning_rate"] = 1e-4

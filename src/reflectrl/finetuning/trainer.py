@@ -99,9 +99,9 @@ class Trainer:
         count = min(self.settings.heldout_problems, self.task.heldout_size)
         episodes = [Episode(n, f"{self.settings.seed} heldout {n}", heldout=True) for n in self.team.share(count)]
         self.player.play(episodes, self.settings.eval_temperature)
-        own = [sum(episode.solved for episode in episodes), sum(episode.reward for episode in episodes)]
-        solved, reward = map(sum, zip(*self.team.gather(own), strict=True))
-        return {"problems": count, "solved": solved, "reward": reward / count}
+        own = [sum(getattr(episode, name) for episode in episodes) for name in ("solved", "reward", "too_long")]
+        solved, reward, too_long = map(sum, zip(*self.team.gather(own), strict=True))
+        return {"problems": count, "solved": solved, "reward": reward / count, "too_long": too_long}
 
     def use_hints(self, hints: Sequence[str]) -> None:
         self._hints = hints

@@ -38,7 +38,8 @@ def load_task(settings: TrainSettings) -> CheckedTask:
             f"Unknown task '{reference}'. {nearest(reference, BUILT_IN)} "
             f"A task can also be file.py:factory, or a file of problems that ends in {', '.join(READERS)}."
         )
-    return CheckedTask(task, name, settings.max_turns)
+    checked: CheckedTask = _make(CheckedTask, name, {}, task, name, settings.max_turns)  # a property can fail too
+    return checked
 
 
 def _make(factory: Callable[..., Any], name: str, kwargs: dict[str, Any], *arguments: Any) -> Any:

@@ -5,7 +5,8 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from itertools import islice
-from numbers import Real
+from logging import getLogger
+from numbers import Integral, Real
 from os.path import commonprefix
 from typing import Any, Protocol
 
@@ -51,6 +52,16 @@ def tagged(reply: str, tag: str) -> str | None:
     return inside.strip() if closed and opened else None
 
 
+def _is_one_number(array: Any) -> bool:
+    """Of NumPy or torch."""
+    return hasattr(array, "item") and math.prod(getattr(array, "shape", ())) == 1
+
+
+def _encodable(text: str) -> str:
+    """Without lone surrogates, such as undecodable file names hold, which no tokenizer takes."""
+    return text.encode(errors="replace").decode()
+
+
 class CheckedTask:
     """A task whose problems go by number, and whose faults come out as one line that names it."""
 
@@ -60,14 +71,16 @@ class CheckedTask:
             if not hasattr(task, member):
                 raise InputError(f"The task {name} has no `{member}`. Add it, as docs/train.md shows.")
         self.rules: str = task.rules
-        self.max_turns: int = max_turns or task.max_turns
         self.grammar: str | None = getattr(task, "grammar", None)
-        self.parallel: int = getattr(task, "parallel", sys.maxsize)
-        if not (isinstance(self.rules, str) and isinstance(self.max_turns, int) and self.max_turns > 0):
-            raise InputError(f"In the task {name}, make `rules` a text and `max_turns` a whole number above 0.")
+        if not (isinstance(self.rules, str) and isinstance(self.grammar, str | None)):
+            raise InputError(f"In the task {name}, make `rules`, and any `grammar`, a text.")
+        self.max_turns = self._count("max_turns", max_turns or task.max_turns)
+        parallel = getattr(task, "parallel", None)
+        self.parallel = sys.maxsize if parallel is None else self._count("parallel", parallel)
         self._problems = task.train_problems, task.heldout_problems
         for problems in self._problems:
-            if isinstance(problems, str | dict) or not all(hasattr(problems, f"__{x}__") for x in ("len", "getitem")):
+            by_label = isinstance(problems, str) or hasattr(problems, "keys")  # a dict, or a table of pandas
+            if by_label or not all(hasattr(problems, f"__{x}__") for x in ("len", "getitem")):
                 raise InputError(f"In the task {name}, make `train_problems` and `heldout_problems` lists or ranges.")
         self.train_size, self.heldout_size = map(len, self._problems)
         if not 0 < self.train_size <= MAX_PROBLEMS:
@@ -82,15 +95,16 @@ class CheckedTask:
     def reset(self, problem: int, heldout: bool = False) -> tuple[Any, str]:
         match self._call(self._task.reset, self._problems[heldout][problem]):
             case (state, str(observation)):
-                return state, observation
+                return state, _encodable(observation)
         raise InputError(f"The task {self.name} must return (state, observation text) from reset. Fix it.")
 
     def step(self, state: Any, reply: str) -> tuple[str, float, bool]:
         match self._call(self._task.step, state, reply):
-            case (str(observation), reward, done) if isinstance(reward, Real) or hasattr(reward, "item"):
+            case (str(observation), reward, done) if isinstance(reward, Real) or _is_one_number(reward):
+                reward = float(reward if isinstance(reward, Real) else reward.item())
                 if not math.isfinite(reward):
                     raise InputError(f"The task {self.name} gave the reward {reward} for {reply[:80]!r}. Fix it.")
-                return observation, float(reward), bool(done)
+                return _encodable(observation), reward, bool(done)
         raise InputError(f"The task {self.name} must return (observation text, reward, done) from step. Fix it.")
 
     def finish(self, state: Any, reward: float) -> bool:
@@ -101,8 +115,12 @@ class CheckedTask:
         return bool(solved)
 
     def close(self) -> None:
-        if hasattr(self._task, "close"):
-            self._task.close()
+        """A failure here must neither undo a finished run nor hide the error that ended it."""
+        try:
+            if hasattr(self._task, "close"):
+                self._task.close()
+        except Exception as error:
+            getLogger(__name__).warning("Closing the task %s failed with %s.", self.name, describe_exception(error))
 
     def check_replay(self, problem: int, turn: int, first: str | None, again: str | None) -> None:
         """Refuse a replay that gave another observation. None stands for an episode that is over."""
@@ -123,6 +141,11 @@ class CheckedTask:
                 self.check_replay(0, turn, was, now)
         except RunError as error:
             raise InputError(str(error)) from error
+
+    def _count(self, member: str, value: Any) -> int:
+        if not isinstance(value, Integral) or int(value) < 1:
+            raise InputError(f"In the task {self.name}, make `{member}` a whole number above 0.")
+        return int(value)
 
     def _probe(self) -> list[str | None]:
         state, observation = self.reset(0)
