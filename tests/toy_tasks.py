@@ -31,6 +31,15 @@ class Setpoint(gym.Env):
         return np.array([self.centre + self.unit * self.error])
 
 
+class Valley(Setpoint):
+    """The best action is the observation's absolute value, which no linear policy gives."""
+
+    def step(self, action):
+        reward = -abs(action[0] / self.force - abs(self.error))
+        self.error, self.time = self.np_random.uniform(-1, 1), self.time + 1
+        return self.observe(), reward, False, self.time >= 4, {}
+
+
 class Copycat(gym.Env):
     """Pays 1 for an action of minus the observation; both spaces have an offset."""
 

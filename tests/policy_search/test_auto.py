@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from toy_tasks import GOOD_CARTPOLE, Copycat, Setpoint, guesser, prompt_of, reply
+from toy_tasks import GOOD_CARTPOLE, Copycat, Setpoint, Valley, guesser, prompt_of, reply
 
 from reflectrl.runs.stored import StoredRun
 
@@ -59,18 +59,9 @@ def test_nested_spaces_are_learnt(search):
     assert search(Mixer(), episodes=1200).heldout_return > 7  # of 8
 
 
-class Valley(Setpoint):
-    """The best action is the observation's absolute value, which no linear policy gives."""
-
-    def step(self, action):
-        reward = -abs(action[0] - abs(self.error))
-        self.error, self.time = self.np_random.uniform(-1, 1), self.time + 1
-        return self.observe(), reward, False, self.time >= 4, {}
-
-
 def test_a_stalled_linear_policy_grows_unless_the_class_is_fixed(search):
-    runs = (search(Valley(), seed=seed) for seed in range(8))  # not every seed finds the fold in time
-    assert any(run.policy_class == "mlp" and run.heldout_return > -0.5 for run in runs)
+    runs = [search(Valley(), seed=seed) for seed in range(3)]
+    assert all(run.policy_class == "mlp" and run.heldout_return > -0.5 for run in runs)
     fixed = search(Valley(), policy="linear")
     assert fixed.policy_class == "linear" and fixed.heldout_return < -0.8
 
@@ -127,7 +118,8 @@ def test_a_fruitless_model_is_asked_less_and_less(search):
     result = search("MountainCar", model=guesser)
     run = StoredRun(result.folder)
     asked_at = [each["data"]["episodes"] for each in run.entries("iteration") if each["data"]["proposer"] == "search"]
-    assert 4 <= result.model_calls <= 20 and np.diff(asked_at)[-1] > 2 * np.diff(asked_at)[0]
+    waits = np.diff(asked_at)  # a new incumbent starts a wait again, so each can be longer than its due
+    assert result.model_calls <= 20 and len(waits) >= 2 and all(waits >= 150 * 2 ** np.arange(len(waits)))
     assert result.found_by not in ("search", "critic")
     last = {each["data"]["role"]: prompt_of(each["data"]["messages"]) for each in run.entries("call")}
     assert "standard deviation: position" in last["search"] and "Median episode" in last["critic"]

@@ -28,13 +28,19 @@ def novelty(candidate: Candidate, judge: Judge) -> float:
 
 
 class Climb:
-    def __init__(self, start: Policy, strategy: RankStrategy | MeanStrategy, wage: float = 0.0) -> None:
-        """`wage` is taken off the return for each step, within this climb only."""
-        self.form, self.strategy, self.wage = start.form, strategy, wage
+    def __init__(
+        self, start: Policy, strategy: RankStrategy | MeanStrategy, wage: float = 0.0, polishes: bool = False
+    ) -> None:
+        """`wage` is taken off the return for each step, within this climb only.
+
+        One that `polishes` starts near a summit, so its steps are not kept wide.
+        """
+        self.form, self.strategy, self.wage, self._polishes = start.form, strategy, wage, polishes
         self._centres = deque([start.params], AVERAGED_CENTRES if isinstance(strategy, MeanStrategy) else 1)
         self._settled = 1.0  # what `settle` has shrunk the steps to
         self._probing: tuple[float, float] | None = None
         self._levels: list[float] = []  # each generation's mean score
+        self._milestone: Candidate | None = None  # the incumbent when the latest stretch began
 
     @property
     def age(self) -> int:
@@ -61,7 +67,7 @@ class Climb:
                 return batch
             tie_breaks = [novelty(each, judge) for each in batch] + 1e-9 * random.random(len(batch))
             self._centres.append(centre + whitening.fold(self.form, strategy.tell(scores, tie_breaks)))
-        if isinstance(strategy, MeanStrategy) and only_chooses(self.form):
+        if isinstance(strategy, MeanStrategy) and only_chooses(self.form) and not self._polishes:
             self._keep_steps_wide(strategy, whitening)
         self._levels.append(float(scores.mean()) if worked.any() else judge.worst_return)
         whitening.update([each.digest for each in batch])
@@ -89,6 +95,13 @@ class Climb:
             # Each generation has one seed, whose luck can hide a slow climb. It gets a standard error's grace.
             doubt = np.diff(levels[-2 * window :]).std() / np.sqrt(window)
         return bool(later - earlier + doubt <= PLATEAU * min(gained, 3 * abs(later - levels[0])))
+
+    def end_stretch(self, incumbent: Candidate) -> Candidate | None:
+        """If this generation ends a stretch, the incumbent with which it began."""
+        if not self.age or (self.age - 1) % self.strategy.patience:
+            return None
+        earlier, self._milestone = self._milestone, incumbent
+        return earlier
 
     def _backs_off(self, batch: list[Candidate]) -> bool:
         if self._probing and isinstance(self.strategy, MeanStrategy):

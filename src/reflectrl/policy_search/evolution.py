@@ -12,6 +12,7 @@ from reflectrl.policy_search.race import Race
 from reflectrl.policy_search.screening import Screening
 from reflectrl.policy_search.selection import lead
 from reflectrl.policy_search.strategies import MeanStrategy, RankStrategy
+from reflectrl.policy_search.surveying.survey import Survey
 from reflectrl.policy_search.whitening import Whitening
 
 SCREENED = 32
@@ -19,6 +20,7 @@ NOISE_PROBE = 32  # episodes; the race alone may never have met a rare failure
 MAX_GUESSABLE = 24  # parameters; with more, a random policy's luck says little
 FIRST_STEP = 0.3  # from the idle policy, in halves of an action's range
 NEAR, FAR, WIDE = 0.35, 0.7, 1.8  # steps from any other policy, relative to its strength
+POLISH_STEP = 0.2  # from a network that has learnt a plan
 NOISE = 0.02  # a spread of returns above this share of the gain over chance calls for MeanStrategy
 LOSS = 0.5  # of the gain over chance; widened steps that lose more are too wide
 FINISH_EARLY, FINISH_LATE = 0.4, 0.15  # the share of the budget in which the best climb settles
@@ -34,14 +36,20 @@ class Evolution:
         self._whitening = Whitening(form)
         self._current: Screening | Climb = self._new_screening()
         self._best_climb: Climb | None = None
-        self._milestone: Candidate | None = None  # the incumbent when the climb's latest stretch began
         self._chance: float | None = None  # what a random policy earns
         self._fresh_starts = self._plateaus = 0
-        self._noisy = False
+        self._noisy = self._has_polished = False
         self._finish = 0  # the episodes that were left when the finish began
+        self._survey = Survey(self._larger or form, judge, race, self._whitening, seed)
 
     def step(self) -> list[Candidate]:
         """Propose and evaluate one batch."""
+        if self._survey.is_due(stalled=self._plateaus > 0):
+            batch = self._survey.round()
+            if (winner := self._survey.winner) and winner is self._race.incumbent:
+                self._polish(winner)
+            if batch:
+                return batch
         return self._screen(self._current) if isinstance(self._current, Screening) else self._climb(self._current)
 
     def recentre(self, candidate: Candidate) -> None:
@@ -58,7 +66,8 @@ class Evolution:
     def finalists(self) -> tuple[list[Candidate], Candidate | None]:
         """Who enters the final re-test, and who wins unless clearly beaten: the well-tried centre."""
         answer = self._current.answer() if self._finish and isinstance(self._current, Climb) else None
-        return [*filter(None, [answer]), *self._race.leaders], answer
+        leaders = self._race.leaders
+        return [*filter(None, [answer, *leaders[:1], self._survey.winner]), *leaders[1:]], answer
 
     def _screen(self, screening: Screening) -> list[Candidate]:
         race, batch = self._race, screening.draw()
@@ -129,10 +138,7 @@ class Evolution:
         form = climb.form
         if not self._larger or form.hidden or form.size > MAX_GUESSABLE or only_chooses(form):
             return False
-        if not climb.age or (climb.age - 1) % climb.strategy.patience:
-            return False
-        earlier, self._milestone = self._milestone, incumbent
-        if climb.age == 1 or earlier is None:
+        if not (earlier := climb.end_stretch(incumbent)):
             return False
         seeds = [seed for seed in incumbent.scores if seed in earlier.scores]
         return bool(seeds) and lead(incumbent, earlier, seeds)[0] <= PLATEAU * self._gained(incumbent)
@@ -142,8 +148,17 @@ class Evolution:
         self._plateaus += 1
         if self._plateaus % 3 if only_chooses(self._form) else self._plateaus % 2 == may_be_trapped:
             self._current = self._new_screening()
+        elif self._survey.winner and not self._has_polished:
+            self._polish(self._survey.winner)
         else:
             self._start(self._grown(incumbent.policy), NEAR)
+
+    def _polish(self, network: Candidate) -> None:
+        strategy = MeanStrategy(network.policy.form.size, POLISH_STEP, self._random)
+        self._current = climb = Climb(network.policy, strategy, polishes=True)
+        climb.probe(network.rank() - LOSS * self._gained(network), 8)
+        self._best_climb = climb if network is self._race.incumbent else self._best_climb
+        self._has_polished = True
 
     def _refine(self, climb: Climb, incumbent: Candidate) -> None:
         """Go on from `climb` with the strategy that weighs returns."""

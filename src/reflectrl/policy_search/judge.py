@@ -36,6 +36,7 @@ class Stream(IntEnum):
     PANEL = 2
     CONFIRM = 3
     EVIDENCE = 4
+    SURVEY = 5
 
 
 @dataclass(eq=False)
@@ -123,9 +124,11 @@ class Judge:
         if candidates and seeds:
             self._spend(candidates, [list(seeds)] * len(candidates), digest, len(candidates))
 
-    def evaluate_in_groups(self, candidates: Sequence[Candidate], group: int, digest: Digest, watched: int) -> None:
+    def evaluate_in_groups(
+        self, candidates: Sequence[Candidate], group: int, digest: Digest, watched: int, stream: Stream = Stream.SEARCH
+    ) -> None:
         """One episode each, with a fresh seed for every `group` candidates. The first `watched` get a digest."""
-        seeds = self.fresh_seeds(math.ceil(len(candidates) / group))
+        seeds = self.fresh_seeds(math.ceil(len(candidates) / group), stream)
         self._spend(candidates, [[seeds[place // group]] for place in range(len(candidates))], digest, watched)
 
     def _spend(

@@ -39,8 +39,8 @@ class Race:
             return False
         return self.incumbent.rank() + standard_error(self.incumbent.returns) >= self.target
 
-    def challenge(self, candidate: Candidate) -> bool:
-        """Whether the candidate became the incumbent."""
+    def challenge(self, candidate: Candidate, at_least: int = 1) -> bool:
+        """Whether the candidate became the incumbent. It is not judged on fewer episodes than `at_least`."""
         if self.confirmed:
             return False
         judge, order = self._judge, self._order(candidate)
@@ -48,7 +48,7 @@ class Race:
         if not candidate.scores:
             judge.evaluate([candidate], order[:1])
         self.confirmed = confirms(judge, candidate, self.target)
-        won = self.confirmed or self._outruns(candidate, order)
+        won = self.confirmed or self._outruns(candidate, order, at_least)
         if won:
             if self.incumbent or self.confirmed:  # being first is no achievement
                 judge.wins[candidate.proposer] += 1
@@ -68,14 +68,13 @@ class Race:
         known = self.incumbent.scores if self.incumbent else {}
         return sorted(order, key=lambda seed: (seed not in candidate.scores, seed not in known))
 
-    def _outruns(self, candidate: Candidate, order: list[int]) -> bool:
+    def _outruns(self, candidate: Candidate, order: list[int], count: int = 1) -> bool:
         rival = self.incumbent
         # Early on, differences are large and the incumbent changes often.
-        depth = min(max(self._judge.episodes // 40, MIN_DEPTH), MAX_DEPTH)
+        depth = min(max(self._judge.episodes // 40, MIN_DEPTH, count), MAX_DEPTH)
         if rival and len(rival.scores) < depth // 2 and rival.returns.std():
             # A few lucky episodes must not keep the title for good.
             self._judge.evaluate([rival], [seed for seed in order if seed not in rival.scores][:2])
-        count = 1
         while rival and not (candidate.failure or rival.failure):
             seeds = order[:count]
             for runner in (candidate, rival):

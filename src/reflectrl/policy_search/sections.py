@@ -30,6 +30,8 @@ PROPOSERS = {
     "planner": "planner",
     "warm-up": "warm-up",
     "random": "random",
+    "nes": "natural evolution",
+    "evidence": "replayed for the critic",
 }
 
 

@@ -55,6 +55,8 @@ def retest(judge: Judge, leaders: Sequence[Candidate], trusted: Candidate | None
     standby = list(field)
     while len(field) > 1 and judge.remaining < MIN_EPISODES_EACH * len(field) * math.ceil(math.log2(len(field))):
         field.pop()
+    if len(field) == 1 and not field[0].scores:  # unopposed, but the summary wants its return
+        judge.evaluate(field, judge.fresh_seeds(min(MIN_EPISODES_EACH, judge.remaining), Stream.RETEST))
     seeds: list[int] = []
     while len(field) > 1:
         fresh = judge.fresh_seeds(judge.remaining // math.ceil(math.log2(len(field))) // len(field), Stream.RETEST)

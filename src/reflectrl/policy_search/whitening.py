@@ -52,7 +52,7 @@ class Whitening:
             return None
         return {
             "mean": mean.tolist(),
-            "spread": _rounded(spread),
+            "spread": rounded(spread),
             "reach": float(reach),
             "first_reward": float(episodes.trajectories[0].rewards[0]),
             "top_reward": float(max(np.max(path.rewards) for path in episodes.trajectories)),
@@ -99,9 +99,14 @@ class Whitening:
         for weights, bias in ((layers.weights, layers.bias), (layers.hidden_weights, layers.hidden_bias)):
             weights[:] = self._matrix @ weights if self._correlated else self._matrix[:, None] * weights
             bias -= self.mean @ weights
+        self.scale_outputs(form, folded)
+        return folded
+
+    def scale_outputs(self, form: PolicyForm, params: np.ndarray) -> None:
+        """In place, from halves of each action's range to the action's own units."""
+        layers = form.layers(params)
         for outputs in (layers.weights, layers.bias, layers.output_weights):
             outputs *= self._output_scale
-        return folded
 
     def strength(self, form: PolicyForm, params: np.ndarray) -> float:
         """The size of a policy's linear part, in the units of `fold`."""
@@ -117,8 +122,8 @@ def _middle_and_half_range(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarra
     return (low + high) / 2, (high - low) / 2
 
 
-def _rounded(array: np.ndarray) -> list[Any]:
+def rounded(array: np.ndarray) -> list[Any]:
     """Four digits serve the search as well as seventeen, and keep the journal small."""
     if array.ndim == 2:
-        return [_rounded(row) for row in array]
+        return [rounded(row) for row in array]
     return [float(f"{value:.4g}") for value in array.tolist()]
