@@ -1,6 +1,8 @@
 """The two ways a job fails. A bad candidate or a bad reply is data, never one of these."""
 
 from importlib.util import find_spec
+from pathlib import Path
+from shlex import quote
 
 
 class ReflectRLError(Exception):
@@ -13,6 +15,11 @@ class InputError(ReflectRLError, ValueError):
 
 class RunError(ReflectRLError, RuntimeError):
     """Something outside the job broke, and the run can be resumed. Exit status 1."""
+
+
+def command(verb: str, folder: str | Path) -> str:
+    """For a remedy, ready to paste into a shell."""
+    return f"reflectrl {verb} {quote(str(folder))}"
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -5,10 +5,9 @@ import os
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from shlex import quote
 from typing import TYPE_CHECKING, Any
 
-from reflectrl.errors import InputError, RunError
+from reflectrl.errors import InputError, RunError, command
 from reflectrl.files import write_json
 from reflectrl.runs.folder import discard_unused, fresh_folder, locked, write_record
 from reflectrl.runs.run import Callback, Event, Run
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 # Settings that say where work is done, not what is done, and so may change when a run is resumed.
 MOVABLE_SETTINGS = frozenset(
     {"base_url", "api_key_env", "critic_base_url", "critic_api_key_env", "timeout", "workers", "ray", "device"}
+    | {"parallel", "batch_tokens", "gradient_checkpointing"}
 )
 
 
@@ -127,7 +127,7 @@ def _assist_if_not_first(job: str, settings: Settings) -> None:
 def _execute(job: Job, settings: Settings, folder: Path, callback: Callback | None) -> Result:
     # Torch's idle threads spin by default, which makes it many times slower beside any other busy process.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    remedy = f"Nothing is lost: go on with `reflectrl resume {quote(str(folder))}`."
+    remedy = f"Nothing is lost: go on with `{command('resume', folder)}`."
     if callback:
         callback(Event("opened", {"folder": str(folder)}))
     try:

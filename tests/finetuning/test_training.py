@@ -128,6 +128,20 @@ def test_a_killed_run_resumes_to_the_same_weights(train, tiny, spawn, tmp_path):
     assert not (out / "resume-state").exists()
 
 
+def test_a_run_that_ran_out_of_memory_resumes_with_smaller_batches(train, cli, tmp_path):
+    options = {"method": "grpo", "steps": 4, "save_every": 2}
+    task, out = f"{toy.__file__}:Letters", tmp_path / "short"
+
+    def run_out(event):
+        if (out / "resume-state" / "step-2.safetensors").exists():
+            raise torch.OutOfMemoryError
+
+    with pytest.raises(reflectrl.InputError, match="Resume with a lower"):
+        train(task, out=out, callback=run_out, **options)
+    assert cli("resume", out, "--parallel", 3, "--batch-tokens", 64, "--gradient-checkpointing").status == 0
+    assert_same_weights(out, train(task, **options).folder, tolerance=1e-3)
+
+
 def test_resuming_repeats_no_call_to_the_reflector(train, tmp_path):
     calls = []
 

@@ -216,6 +216,13 @@ def test_images_go_with_the_last_message(bench, spec):
     assert sent.index(base64.b64encode(b"first").decode()) < sent.index(base64.b64encode(b"second").decode())
 
 
+def test_a_server_that_takes_too_few_images_is_not_called_blind(bench):
+    with MockServer([Status(400, "At most 1 image(s) may be provided in one prompt.")]) as server:
+        adviser = bench.adviser("openai:mock", base_url=server.url, vision=True)
+        with pytest.raises(RunError, match="take 2 images"):
+            ask(adviser, images=[b"first", b"second"])
+
+
 def test_a_silently_cut_prompt_is_reported_once(bench, caplog):
     with MockServer(then=Text(GOOD, prompt_tokens=2048)) as server:
         adviser = bench.adviser("openai:mock", base_url=server.url)

@@ -31,6 +31,19 @@ def assert_as_python(source):
     np.testing.assert_allclose(batched(source), plain, rtol=1e-6, atol=1e-9)
 
 
+def test_a_dict_of_terms_can_be_summed():
+    assert_as_python(
+        """
+WEIGHTS = {"speed": 2.0, "effort": -0.1}
+
+def reward(obs, action, next_obs):
+    terms = {"speed": next_obs[0], "effort": action[0] ** 2}
+    weighted = sum(WEIGHTS[name] * term for name, term in terms.items())
+    return weighted + sum(terms.values()) + sum(terms[name] for name in WEIGHTS.keys())
+"""
+    )
+
+
 ORDINARY = '''
 """A reward for a hopper."""
 from __future__ import annotations

@@ -7,13 +7,13 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from shlex import quote
 from typing import Any, Self
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from reflectrl.errors import command
 from reflectrl.jobs import Result
 from reflectrl.runs.run import Callback, Event
 
@@ -63,7 +63,7 @@ class ProgressDisplay:
 
     def __call__(self, event: Event) -> None:
         if event.kind == "opened":
-            self.folder = quote(event.data["folder"])
+            self.folder = event.data["folder"]
         elif event.kind == "plan":
             say(event.data["text"])
         elif event.kind == "progress":
@@ -90,11 +90,11 @@ def run_and_print(job: Callable[[Callback], Result], as_json: bool) -> None:
         with redirect_stdout(sys.stderr), display:
             result = job(display)
     except KeyboardInterrupt:
-        say(f"Interrupted. Go on with `reflectrl resume {display.folder}`." if display.folder else "Interrupted.")
+        say(f"Interrupted. Go on with `{command('resume', display.folder)}`." if display.folder else "Interrupted.")
         raise typer.Exit(130) from None
     print_summary(result.summary, as_json)
     if not as_json:
-        print(f"\nSaved in {result.folder}. See what happened: reflectrl report {quote(str(result.folder))}")
+        print(f"\nSaved in {result.folder}. See what happened: {command('report', result.folder)}")
 
 
 def print_summary(summary: dict[str, Any], as_json: bool) -> None:

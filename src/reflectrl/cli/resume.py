@@ -16,10 +16,14 @@ def command(
     workers: WorkersFlag = None,
     ray: RayFlag = None,
     device: Annotated[str | None, typer.Option(help="The torch device.")] = None,
+    parallel: Annotated[int | None, typer.Option(help="For train: episodes that a process plays at once.")] = None,
+    batch_tokens: Annotated[int | None, typer.Option(help="For train: tokens in one backward pass.")] = None,
+    gradient_checkpointing: Annotated[bool | None, typer.Option(help="For train: compute activations twice.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Finish an interrupted run, repeating no finished call."""
     flags: dict[str, Any] = {"base_url": base_url, "api_key_env": api_key_env, "timeout": timeout}
     flags |= {"workers": workers, "ray": ray, "device": device, "task": task}
+    flags |= {"parallel": parallel, "batch_tokens": batch_tokens, "gradient_checkpointing": gradient_checkpointing}
     changes = {name: value for name, value in flags.items() if value is not None}
     run_and_print(lambda callback: resume(folder, callback=callback, **changes), as_json)

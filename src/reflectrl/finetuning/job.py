@@ -62,8 +62,8 @@ def _open_trainer(settings: TrainSettings, run: Run | None) -> Iterator["Trainer
             yield Trainer(task, Weights(name, settings, team.device), settings, team)
         except torch.OutOfMemoryError:
             raise InputError(
-                "The device ran out of memory. Free it and resume, or start a run with a lower --parallel or "
-                "--batch-tokens, with --gradient-checkpointing, or with --lora-rank."
+                "The device ran out of memory. Resume with a lower --parallel or --batch-tokens, or with "
+                "--gradient-checkpointing. If that is not enough, start a run with --lora-rank."
             ) from None
 
 

@@ -16,6 +16,7 @@ from reflectrl.runs.run import Run, derive_seed
 
 T = TypeVar("T")
 MAX_REPLY_CHARACTERS = 1_000_000
+LONGER_REPLIES = " A higher --reply-tokens, or --reflection-tokens in train, may help."
 MAX_QUOTED_CHARACTERS = 4_000
 _FACTS = ("name", "context_tokens", "embedded", "sees_images")
 _log = getLogger(__name__)
@@ -60,7 +61,7 @@ class Adviser:
                 attempt = self._corrected(request, answer, call["cut_off"], fault)
                 if number == attempts and not self._warned:
                     self._warned = True
-                    remedy = " A higher --reply-tokens may help." if call["cut_off"] else ""
+                    remedy = LONGER_REPLIES if call["cut_off"] else ""
                     _log.warning("%s gave no usable reply as '%s'; going on. %s%s", self.name, role, fault, remedy)
         return None
 

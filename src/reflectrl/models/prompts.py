@@ -27,7 +27,7 @@ class Prompts:
         """Fill the template `name`.jinja."""
         try:
             return self._templates.get_template(f"{name}.jinja").render(values).strip()
-        except TemplateError as error:
+        except (TemplateError, TypeError, ValueError, ArithmeticError) as error:
             raise InputError(f"The template {name}.jinja failed: {error}. It may use: {', '.join(values)}.") from None
 
     def _check(self, overrides: Path, known: list[str]) -> None:

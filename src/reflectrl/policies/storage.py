@@ -1,12 +1,11 @@
 """policy.json: a policy with its spaces, so that it acts without the environment."""
 
 from pathlib import Path
-from shlex import quote
 from typing import Any
 
 import numpy as np
 
-from reflectrl.errors import InputError
+from reflectrl.errors import InputError, command
 from reflectrl.files import write_json
 from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.runs.stored import FORMAT_VERSION, RECORD, SUMMARY, read_json
@@ -37,7 +36,7 @@ def load_policy(path: str | Path) -> Policy:
     if (path / RECORD).exists() and not (path / POLICY).exists():
         if (path / SUMMARY).exists():
             raise InputError(f"{path} has no {POLICY}. Give a run of `search`, or of `reward` with --train.")
-        raise InputError(f"{path} holds no policy yet. Go on with `reflectrl resume {quote(str(path))}`.")
+        raise InputError(f"{path} holds no policy yet. Go on with `{command('resume', path)}`.")
     file = path / POLICY if path.is_dir() else path
     stored = read_json(file)
     try:

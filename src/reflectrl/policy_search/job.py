@@ -5,7 +5,7 @@ from logging import getLogger
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError
+from reflectrl.errors import InputError, command
 from reflectrl.models.adviser import open_adviser
 from reflectrl.models.budget import Budget
 from reflectrl.models.prompts import Prompts
@@ -66,8 +66,8 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
             winner, stop_reason = PaperSearch(task, coordinates, judge, *roles, settings).run()
         if winner is None:
             raise InputError(
-                f"The search stopped ({stop_reason}) without one working policy. `reflectrl report {run.folder}` shows "
-                "what failed. Fix that or raise the budget, then start a new run."
+                f"The search stopped ({stop_reason}) without one working policy. `{command('report', run.folder)}` "
+                "shows what failed. Fix that or raise the budget, then start a new run."
             )
         judge.enter(winner)
         save_policy(winner.policy, run.folder)

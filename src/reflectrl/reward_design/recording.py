@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from reflectrl.errors import InputError
+from reflectrl.errors import InputError, command
 from reflectrl.files import write_atomically
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import policy_from_json
@@ -109,7 +109,7 @@ def _mixed_policies(stored: StoredRun, task: Task, count: int) -> list[Policy]:
     """One policy an episode, with mean returns spread evenly from poor to the best."""
     tried = [entry["data"] for entry in stored.entries("candidate") if entry["data"].get("mean") is not None]
     if not tried:
-        raise InputError(f"{stored.folder} has scored no policy yet. Go on with `reflectrl resume {stored.folder}`.")
+        raise InputError(f"{stored.folder} has scored no policy yet. Go on with `{command('resume', stored.folder)}`.")
     means = np.array([candidate["mean"] for candidate in tried])
     levels = np.linspace(np.quantile(means, WORST_QUANTILE), means.max(), count)
     chosen = [tried[np.abs(means - level).argmin()] for level in levels]

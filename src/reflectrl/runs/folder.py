@@ -7,12 +7,11 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from itertools import count
 from pathlib import Path
-from shlex import quote
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from reflectrl.errors import InputError
+from reflectrl.errors import InputError, command
 from reflectrl.files import write_json
 from reflectrl.runs.stored import FORMAT_VERSION, JOURNAL, RECORD, SUMMARY
 
@@ -55,8 +54,7 @@ def write_record(folder: Path, job: str, settings: dict[str, Any], outputs: Iter
     """Mark a locked folder as this run's, unless the run would overwrite something in it."""
     if (folder / RECORD).exists():
         raise InputError(
-            f"{folder} already holds a run. Go on with `reflectrl resume {quote(str(folder))}`, or choose "
-            "another --out."
+            f"{folder} already holds a run. Go on with `{command('resume', folder)}`, or choose another --out."
         )
     for name in (JOURNAL, SUMMARY, *outputs):
         if (folder / name).exists():

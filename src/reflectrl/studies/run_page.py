@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError
+from reflectrl.errors import InputError, command
 from reflectrl.jobs import JOBS
 from reflectrl.runs.blocks import Block, Fold, Section, Table
 from reflectrl.runs.stored import StoredRun
@@ -17,10 +17,8 @@ def run_page(run: StoredRun) -> Page:
     known = run.settings | (run.summary or {})
     facts = {name: str(known[name]) for name in ("method", "model", "seed") if known.get(name) is not None}
     title = Path(str(known.get("task") or known.get("data") or run.folder.resolve())).name
-    warning = (
-        "" if run.summary else f"This run is unfinished. If it has stopped, go on with: reflectrl resume {run.folder}"
-    )
-    return Page(run.job, title, facts, _sections(run), warning)
+    unfinished = f"This run is unfinished. If it has stopped, go on with: {command('resume', run.folder)}"
+    return Page(run.job, title, facts, _sections(run), "" if run.summary else unfinished)
 
 
 def comparison_page(runs: Sequence[StoredRun]) -> Page:

@@ -22,6 +22,7 @@ TRUNCATED_SHARE, TRUNCATED_FROM_TOKENS = 0.45, 2_000
 _OVERFLOW = re.compile(r"context[ _](length|size|window)|prompt is too long|input length", re.IGNORECASE)
 _FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt")
 _IMAGES = re.compile(r"image|multi-?modal|vision", re.IGNORECASE)
+_IMAGE_LIMIT = re.compile(r"at most [1-9]\d* image|too many images", re.IGNORECASE)
 _log = getLogger(__name__)
 
 
@@ -104,6 +105,10 @@ class ServerModel(ABC):
             return self.unknown_model_remedy
         if refusal.status == 413 or (_OVERFLOW.search(refusal.text) and self.dialect.token_field not in refusal.text):
             return "Give the server a longer context, or start a new run with a lower --context-tokens."
+        if len(request.images) > 1 and _IMAGE_LIMIT.search(refusal.text):
+            return (
+                f"Let the server take {len(request.images)} images in a prompt, or start a run with fewer --rollouts."
+            )
         if request.images and _IMAGES.search(refusal.text):
             return "This model seems not to read images. Choose one that does, or start a new run with --evidence text."
         return None

@@ -207,6 +207,11 @@ PROPERTIES: dict[str, Any] = {
     "size": lambda value: array(math.prod(value.shape[:-1])),
     "ndim": lambda value: array(value.ndim - 1),
 }
+VIEWS: dict[str, Any] = {  # of a dict
+    "keys": list,
+    "values": lambda table: list(table.values()),
+    "items": lambda table: [list(pair) for pair in table.items()],
+}
 BUILTINS: dict[str, Any] = {
     "abs": _elementwise(np.abs),
     "all": lambda values: _REDUCTIONS["all"](items(values)),

@@ -217,9 +217,11 @@ class _Interpreter:
                 return value(function)(*self._values(arguments, frame), **given)
             case ast.Attribute(value=owner, attr=name):
                 if isinstance(holder := value(owner), dict):
-                    return holder[name]
+                    return (lambda: functions.VIEWS[name](holder)) if name in functions.VIEWS else holder[name]
                 if name in functions.PROPERTIES:
                     return functions.PROPERTIES[name](array(holder))
+                if name in functions.VIEWS:
+                    raise Rejection(f"only a dict has .{name}()")
                 return partial(functions.METHODS[name], holder)
             case ast.UnaryOp(op=operator, operand=operand):
                 return _operate(operator, value(operand))

@@ -12,7 +12,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator
 
-from reflectrl.reward_design.programs.functions import BUILTINS, METHODS, MODULES, PROPERTIES, Rejection
+from reflectrl.reward_design.programs.functions import BUILTINS, METHODS, MODULES, PROPERTIES, VIEWS, Rejection
 
 MAX_CHARACTERS = 20_000
 MAX_DEPTH = 100
@@ -168,7 +168,7 @@ def _fault(node: ast.AST, modules: dict[str, str]) -> str | None:
             return "entries and attributes cannot be changed; assign to a new local variable"
         case ast.Attribute(value=owner, attr=name):
             root, dot, rest = ast.unparse(owner).partition(".")
-            offered = MODULES.get(modules.get(root, "") + dot + rest, METHODS | PROPERTIES)
+            offered = MODULES.get(modules.get(root, "") + dot + rest, METHODS | PROPERTIES | VIEWS)
             return None if name in offered else f"`{ast.unparse(node)[-60:]}` is not among the listed functions"
         case ast.Subscript(slice=ast.Tuple()):
             return "index one axis at a time, as in matrix[i][j]"

@@ -24,8 +24,7 @@ class Axis:
         values = values[np.isfinite(values)]
         low, high = float(values.min()), float(values.max())
         if high - low <= 1e-9 * max(abs(low), abs(high), 1e-100):
-            pad = abs(low) / 10 or 1.0
-            return cls(low - pad, high + pad)
+            return cls(low - abs(low) / 10, high + abs(low) / 10) if low else cls(-margin, 1.0)
         return cls(low - margin * (high - low), high + margin * (high - low))
 
     def share(self, values: Any) -> Any:
