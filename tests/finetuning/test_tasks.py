@@ -203,6 +203,12 @@ def test_a_faulty_template_is_refused_before_any_call(train, tmp_path, method, t
     assert not calls and not (tmp_path / "out").exists()
 
 
+def test_a_template_that_mixes_types_is_named(train, tmp_path):
+    (tmp_path / "guidance.jinja").write_text("{{ 1 + report }}")
+    with pytest.raises(InputError, match=r"guidance\.jinja failed"):
+        train(prompts=tmp_path)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"reflection_tokens": 2048}, "no room for a reflection"), ({"reflector": "local:."}, "Cannot load")],
