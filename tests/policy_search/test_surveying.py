@@ -105,3 +105,9 @@ def test_the_gradient_is_the_losses(seed):
     params = random.normal(size=form.size)
     estimate = approx_fprime(params, lambda each: loss(each, form, lesson)[0])
     assert loss(params, form, lesson)[1] == pytest.approx(estimate, abs=1e-3)
+
+
+def test_a_search_that_stops_in_the_middle_of_a_survey_keeps_its_network(search):
+    whole = StoredRun(search(Valley(), episodes=600).folder)
+    first = next(each["data"] for each in whole.entries("iteration") if each["data"]["proposer"] == "planner")
+    assert search(Valley(), episodes=600, iterations=first["iteration"]).found_by == "planner"

@@ -70,7 +70,10 @@ class Climb:
         if isinstance(strategy, MeanStrategy) and only_chooses(self.form) and not self._polishes:
             self._keep_steps_wide(strategy, whitening)
         self._levels.append(float(scores.mean()) if worked.any() else judge.worst_return)
-        whitening.update([each.digest for each in batch])
+        if judge.is_flat or isinstance(strategy, MeanStrategy):
+            whitening.update([each.digest for each in batch])
+        else:
+            whitening.follow([each.digest for each in sorted(batch, key=Candidate.rank, reverse=True) if each.digest])
         return batch
 
     def probe(self, floor: float, widening: float) -> None:

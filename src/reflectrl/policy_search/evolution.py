@@ -67,7 +67,7 @@ class Evolution:
         """Who enters the final re-test, and who wins unless clearly beaten: the well-tried centre."""
         answer = self._current.answer() if self._finish and isinstance(self._current, Climb) else None
         leaders = self._race.leaders
-        return [*filter(None, [answer, *leaders[:1], self._survey.winner]), *leaders[1:]], answer
+        return [*filter(None, [answer, *leaders[:1], self._survey.finalist]), *leaders[1:]], answer
 
     def _screen(self, screening: Screening) -> list[Candidate]:
         race, batch = self._race, screening.draw()

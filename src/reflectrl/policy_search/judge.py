@@ -22,6 +22,7 @@ from reflectrl.runs.run import Run, derive_seed
 
 MODEL_PROPOSERS = ("search", "critic")
 FAILURES_BEFORE_GIVING_UP = 200
+LUCKIEST_KEPT = 8
 SEEDS_PER_STREAM = 10**8
 
 # Boils one policy's trajectories down to the JSON that the search needs. Only that is journalled.
@@ -93,7 +94,7 @@ class Judge:
         self.episodes_by_proposer: Counter[str] = Counter()
         self.proposals: Counter[str] = Counter()
         self.wins: Counter[str] = Counter()  # how often each proposer gave a new best
-        self.luckiest: list[Candidate] = []  # the holder of the best single return
+        self.luckiest: list[Candidate] = []  # the latest holders of the best single return, newest first
         self.worst_return, self.best_return = np.inf, -np.inf
 
     @property
@@ -209,7 +210,7 @@ class Judge:
         candidate.digest = result.get("digest", candidate.digest)
         self.worst_return = min(self.worst_return, *result["returns"])
         if max(result["returns"]) > self.best_return:
-            self.best_return, self.luckiest = max(result["returns"]), [candidate]
+            self.best_return, self.luckiest = max(result["returns"]), [candidate, *self.luckiest][:LUCKIEST_KEPT]
 
     def _note_failure(self, reason: str) -> None:
         self._failures += 1

@@ -34,6 +34,7 @@ class Screening:
         judge.evaluate(batch, judge.fresh_seeds(1), whitening.digest)
         whitening.update([each.digest for each in batch])
         self.ranked = self._best_first(self.ranked + batch)
+        whitening.failures_run_on = not self._lasting_decides()
         return batch
 
     def stands_out(self) -> bool:
@@ -61,6 +62,11 @@ class Screening:
             return 0.0
         wage = float(np.median([each.digest["first_reward"] for each in watched]))
         return wage if 0 < 1.25 * wage < max(each.digest["top_reward"] for each in watched) else 0.0
+
+    def _lasting_decides(self) -> bool:
+        """Whether the best episodes are simply the longest, as where a failure ends one at once."""
+        lengths, returns = [each.steps for each in self.ranked], [each.rank() for each in self.ranked]
+        return min(len(set(lengths)), len(set(returns))) > 1 and np.corrcoef(lengths, returns)[0, 1] > 0.5
 
     def _best_first(self, candidates: list[Candidate]) -> list[Candidate]:
         working = (each for each in candidates if not each.failure)

@@ -69,4 +69,5 @@ def retest(judge: Judge, leaders: Sequence[Candidate], trusted: Candidate | None
             if margin <= 2.5 * error or len(ranked) > 2:
                 ranked.sort(key=lambda each: each is not trusted)
         field = ranked[: math.ceil(len(field) / 2)]
-    return next((each for each in [*field, *standby] if not each.failure), None)
+    # If every leader broke the simulation here, a policy that never has is better than none.
+    return next((each for each in [*field, *standby, *judge.luckiest] if not each.failure), None)

@@ -14,13 +14,14 @@ from reflectrl.rollouts.episodes import Episodes
 
 MAX_CORRELATED_INPUTS = 32
 
-MEMORY = 0.95  # the weight that the old statistics keep at each update
+MEMORY, SHORT_MEMORY = 0.95, 0.8  # the weight that the old statistics keep at each update
 RIDGE = 0.3  # bounds how far a direction in which nothing varies is stretched
 
 
 class Whitening:
     def __init__(self, form: PolicyForm) -> None:
         self._form = form
+        self.failures_run_on = False
         self._is_category = np.repeat(form.one_hot, form.feature_widths)
         self._correlated = form.inputs <= MAX_CORRELATED_INPUTS
         # Until episodes are seen, the declared bounds are all there is to go by.
@@ -58,7 +59,7 @@ class Whitening:
             "top_reward": float(max(np.max(path.rewards) for path in episodes.trajectories)),
         }
 
-    def update(self, digests: Sequence[dict[str, Any] | None]) -> None:
+    def update(self, digests: Sequence[dict[str, Any] | None], memory: float = MEMORY) -> None:
         seen = [digest for digest in digests if digest]
         if not seen:
             return
@@ -67,7 +68,7 @@ class Whitening:
         means = np.array([digest["mean"] for digest in seen])
         spreads = np.array([digest["spread"] for digest in seen])
         if self._covariance is not None:
-            weights = np.append((1 - MEMORY) * weights, MEMORY)
+            weights = np.append((1 - memory) * weights, memory)
             means, spreads = np.vstack([means, self.mean]), np.concatenate([spreads, [self._covariance]])
         mean = weights @ means
         offsets = means - mean
@@ -85,6 +86,17 @@ class Whitening:
             values, vectors = np.linalg.eigh(correlation)
             stretch = np.sqrt((1 + RIDGE) / (np.maximum(values, 0) + RIDGE))
             self._matrix = self._matrix[:, None] * ((vectors * stretch) @ vectors.T)
+
+    def follow(self, best_first: Sequence[dict[str, Any] | None]) -> None:
+        """Update from a fast climb's samples.
+
+        Where failures run on, they reach wild states, whose scale would make every later step timid. So only the better
+        half counts, and the past fades fast.
+        """
+        if self.failures_run_on:
+            self.update(best_first[: len(best_first) // 2], SHORT_MEMORY)
+        else:
+            self.update(best_first)
 
     def idle(self, form: PolicyForm) -> np.ndarray:
         """The parameters that hold every action at the middle of its range."""

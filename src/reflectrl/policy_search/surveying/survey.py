@@ -37,6 +37,12 @@ class Survey:
         self._leaders: list[Candidate] = []  # each round's best
         self.winner: Candidate | None = None  # once it is over, if it found anything worth pursuing
 
+    @property
+    def finalist(self) -> Candidate | None:
+        """Its best network, even if the search stops in the middle of it."""
+        best = max(self._leaders, key=lambda each: each.rank(self._trials), default=None)
+        return self.winner if self._is_over else best
+
     def is_due(self, stalled: bool) -> bool:
         judge = self._judge
         if self._is_over or not (self._race.incumbent and self._whitening.is_measured):
