@@ -21,7 +21,7 @@ RIDGE = 0.3  # bounds how far a direction in which nothing varies is stretched
 class Whitening:
     def __init__(self, form: PolicyForm) -> None:
         self._form = form
-        self.failures_run_on = False
+        self.failures_run_on = False  # the screening finds out
         self._is_category = np.repeat(form.one_hot, form.feature_widths)
         self._correlated = form.inputs <= MAX_CORRELATED_INPUTS
         # Until episodes are seen, the declared bounds are all there is to go by.
