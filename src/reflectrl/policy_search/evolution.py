@@ -20,7 +20,7 @@ NOISE_PROBE = 32  # episodes; the race alone may never have met a rare failure
 MAX_GUESSABLE = 24  # parameters; with more, a random policy's luck says little
 FIRST_STEP = 0.3  # from the idle policy, in halves of an action's range
 NEAR, FAR, WIDE = 0.35, 0.7, 1.8  # steps from any other policy, relative to its strength
-POLISH_STEP = 0.2  # from a network that has learnt a plan
+POLISH_STEP, POLISH_NARROWING = 0.2, 8  # from a network that has learnt a plan, and how far that may be divided
 NOISE = 0.02  # a spread of returns above this share of the gain over chance calls for MeanStrategy
 LOSS = 0.5  # of the gain over chance; widened steps that lose more are too wide
 FINISH_EARLY, FINISH_LATE = 0.4, 0.15  # the share of the budget in which the best climb settles
@@ -156,7 +156,7 @@ class Evolution:
     def _polish(self, network: Candidate) -> None:
         strategy = MeanStrategy(network.policy.form.size, POLISH_STEP, self._random)
         self._current = climb = Climb(network.policy, strategy, polishes=True)
-        climb.probe(network.rank() - LOSS * self._gained(network), 8)
+        climb.probe(network.rank() - LOSS * self._gained(network), POLISH_NARROWING)
         self._best_climb = climb if network is self._race.incumbent else self._best_climb
         self._has_polished = True
 

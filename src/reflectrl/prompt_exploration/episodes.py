@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from logging import getLogger
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,9 +15,7 @@ from reflectrl.errors import InputError, ReflectRLError, RunError
 from reflectrl.prompt_exploration.seeds import seeded
 from reflectrl.prompt_exploration.task import PromptTask
 from reflectrl.runs.run import derive_seed
-from reflectrl.runs.user_code import describe_exception
-
-_log = getLogger(__name__)
+from reflectrl.runs.user_code import close_or_warn, describe_exception
 
 
 class Decision(NamedTuple):
@@ -97,10 +94,7 @@ class Arena:
 
     def close(self) -> None:
         for env in self.envs if self._owned else ():
-            try:
-                getattr(env, "close", lambda: None)()
-            except Exception as error:  # it must neither cost a finished run its summary nor hide another error
-                _log.warning("Closing the environment failed with %s.", describe_exception(error))
+            close_or_warn(env, "the environment")
 
     def check(self, actor: Actor, prompt: str) -> Any:
         """Take one step, so that a wrong signature shows before anything is paid for. Returns an observation."""

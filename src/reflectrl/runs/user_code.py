@@ -4,6 +4,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Callable
+from logging import getLogger
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,15 @@ def describe_exception(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else place}"
+
+
+def close_or_warn(thing: Any, name: str) -> None:
+    """A failure to close must neither undo a finished run nor hide the error that ended it."""
+    try:
+        if hasattr(thing, "close"):
+            thing.close()
+    except Exception as error:
+        getLogger(__name__).warning("Closing %s failed with %s.", name, describe_exception(error))
 
 
 def load_factory(reference: str) -> Callable[..., Any]:

@@ -5,7 +5,6 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from itertools import islice
-from logging import getLogger
 from numbers import Integral, Real
 from os.path import commonprefix
 from typing import Any, Protocol
@@ -13,7 +12,7 @@ from typing import Any, Protocol
 from reflectrl.errors import InputError, ReflectRLError, RunError
 from reflectrl.finetuning.formulas import is_success
 from reflectrl.runs.run import fingerprint
-from reflectrl.runs.user_code import describe_exception
+from reflectrl.runs.user_code import close_or_warn, describe_exception
 
 MAX_PROBLEMS = 50_000_000
 PROBE_REPLIES = ("<action>look around</action>", "<answer>1</answer>")
@@ -115,12 +114,7 @@ class CheckedTask:
         return bool(solved)
 
     def close(self) -> None:
-        """A failure here must neither undo a finished run nor hide the error that ended it."""
-        try:
-            if hasattr(self._task, "close"):
-                self._task.close()
-        except Exception as error:
-            getLogger(__name__).warning("Closing the task %s failed with %s.", self.name, describe_exception(error))
+        close_or_warn(self._task, f"the task {self.name}")
 
     def check_replay(self, problem: int, turn: int, first: str | None, again: str | None) -> None:
         """Refuse a replay that gave another observation. None stands for an episode that is over."""
