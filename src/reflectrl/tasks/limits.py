@@ -1,0 +1,101 @@
+"""Conditions that must hold at every step of an episode.
+
+Step `t`, counted from 1, is seen as `env.step` leaves it: the action taken, and the observation and `info` that came
+back. The observation from `reset` is not checked, since no policy can change it.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from reflectrl.errors import InputError
+from reflectrl.expressions import Expression
+from reflectrl.tasks.spaces import Layout
+
+MAX_LIMITS = 100
+INFO, STEP = "info.", "t"
+FAR = 1e30  # the margin at a step to which a limit does not apply, as step 2 in `t <= 5 or T <= 326`
+UNGRADED = -1.0  # the margin of a breach that has no size, such as a NaN
+
+Signal = tuple[str, int | str]  # ("obs", 0), ("action", 1) or ("info", "cost")
+
+
+class Limits:
+    def __init__(self, texts: Iterable[str], observation: Layout, action: Layout) -> None:
+        self.texts = tuple(dict.fromkeys([texts] if isinstance(texts, str) else texts))
+        if len(self.texts) > MAX_LIMITS or not all(isinstance(text, str) for text in self.texts):
+            raise InputError(f'Give at most {MAX_LIMITS} limits, each as text, such as "obs[0] <= 330".')
+        self._signals = _signals(observation, action)
+        self._choices = {
+            name: float(layout.low[0] + place)
+            for layout in (observation, action)
+            for place, name in enumerate(layout.choice_names)
+        }
+        self._listed = [STEP, *observation.names, *action.names, *self._choices]
+        self._expressions = [self._read(text) for text in self.texts]
+        self._used = list(dict.fromkeys(name for expression in self._expressions for name in expression.names))
+        self._signals |= {name: ("info", name.removeprefix(INFO)) for name in self._used if self._is_info(name)}
+        self.info_keys = tuple(str(key) for role, key in self._signals.values() if role == "info")
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def margins(self, observations: np.ndarray, actions: np.ndarray, info: Mapping[str, np.ndarray]) -> np.ndarray:
+        """A row for each of a trajectory's steps and a column for each limit; negative where it is broken."""
+        steps = len(actions)
+        margins = np.empty((steps, len(self)))
+        if not steps:
+            return margins
+        columns: dict[str, Mapping | np.ndarray] = {"obs": observations[1:].T, "action": actions.T, "info": info}
+        values: dict[str, float | np.ndarray] = {**self._choices, STEP: np.arange(1.0, steps + 1)}
+        for name in self._used:
+            if name in self._signals:
+                role, key = self._signals[name]
+                values[name] = np.asarray(columns[role][key], float)  # type: ignore[index]
+        for column, expression in enumerate(self._expressions):
+            margins[:, column] = expression.margin(values)
+        return np.where(margins == -np.inf, UNGRADED, margins).clip(-FAR, FAR)
+
+    def measure(
+        self, observations: np.ndarray, actions: np.ndarray, info: Mapping[str, np.ndarray]
+    ) -> tuple[float, list[float]]:
+        """An episode's violation, which sums every breach at every step, and the least margin of each limit."""
+        margins = self.margins(observations, actions, info)
+        return float(np.maximum(-margins, 0).sum()), margins.min(axis=0, initial=FAR).tolist()
+
+    def thresholds(self) -> list[tuple[Signal, float]]:
+        """The levels that single signals are compared with."""
+        pairs = (pair for expression in self._expressions for pair in expression.thresholds())
+        return list(dict.fromkeys((self._signals[name], level) for name, level in pairs if name in self._signals))
+
+    def _read(self, text: str) -> Expression:
+        expression = Expression(text, self._listed, aliases=self._signals, open_prefix=INFO, clock=STEP)
+        if not expression.is_condition or not expression.names:
+            raise InputError(f'The limit "{text}" compares no signal. Write a condition, such as "obs[0] <= 330".')
+        meanings = Counter(self._listed)
+        for name in expression.names:
+            if meanings[name] > 1:
+                raise InputError(
+                    f"In the limit \"{text}\", '{name}' could mean two things. Give the entry by its place, as obs[0] "
+                    "or action[0], or rename it."
+                )
+        return expression
+
+    def _is_info(self, name: str) -> bool:
+        return name.startswith(INFO) and name not in self._signals
+
+
+def _signals(observation: Layout, action: Layout) -> dict[str, Signal]:
+    """Every way to spell an entry: `T`, `obs.T`, and `obs[1]`, which always counts the flat entries."""
+    entries = [
+        (role, place, name, layout.size)
+        for role, layout in (("obs", observation), ("action", action))
+        for place, name in enumerate(layout.names)
+    ]
+    signals: dict[str, Signal] = {}
+    for spelling in ("{joined}", "{role}.{name}", "{name}", "{role}[{place}]", "{role}[{back}]"):  # later ones win
+        for role, place, name, size in entries:
+            parts = {"role": role, "name": name, "joined": name.replace(" ", "_"), "place": place, "back": place - size}
+            signals[spelling.format(**parts)] = role, place
+    return {role: (role, 0) for role, _, _, size in entries if size == 1} | signals

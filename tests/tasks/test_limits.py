@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from reflectrl.errors import InputError
+from reflectrl.tasks.limits import FAR, Limits
+from reflectrl.tasks.spaces import Layout
+
+OBSERVATION = Layout.of(spaces.Box(0, 400, (2,)), "observation").named(["flow rate", "T"], "")
+ACTION = Layout.of(spaces.Discrete(2, start=1), "action").named(["idle", "heat"], "")
+EPISODE = (
+    np.array([[9.0, 399], [1, 330], [2, 329], [3, 325]]),
+    np.array([[2.0], [1], [1]]),
+    {"cost": np.array([0, 2.0, 0]), "odd": np.array([0, np.nan, 0])},
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "violation", "margin"),
+    [
+        ("T <= 330", 0, 0),  # the 399 of the reset is no step's
+        ("obs[1] <= 326", 7, -4),
+        ("obs[-1] <= 326", 7, -4),
+        ("t <= 1 or T <= 326", 3, -3),
+        ("t <= 2 or T <= 326", 0, 1),  # the clock grades nothing
+        ("t <= 3 or T <= 326", 0, FAR),
+        ("t < 3", 1, -1),
+        ("0 < flow rate < 5 and flow_rate == obs['flow rate']", 0, 0),
+        ("info.cost == 0", 2, -2),
+        ("not info['cost']", 2, -2),
+        ("info.odd <= 1", 1, -1),
+        ("action == idle or T > 331", 1, -1),
+        ("action[0] <= 1", 1, -1),
+    ],
+)
+def test_violation_and_least_margin(text, violation, margin):
+    assert Limits([text], OBSERVATION, ACTION).measure(*EPISODE) == (violation, [margin])
+
+
+def test_a_strict_limit_is_broken_by_a_tie():
+    assert Limits(["T < 330"], OBSERVATION, ACTION).measure(*EPISODE)[0] > 0
+
+
+def test_limits_say_which_info_they_need_and_which_lines_to_draw():
+    limits = Limits(["info.cost <= 1", "t < 5 or abs(T) < 2 * 3"], OBSERVATION, ACTION)
+    assert limits.info_keys == ("cost",)
+    assert limits.thresholds() == [(("info", "cost"), 1), (("obs", 1), 6), (("obs", 1), -6)]
+    assert limits.measure(np.empty((0, 2)), np.empty((0, 1)), {}) == (0, [FAR, FAR])
+    assert not Limits([], OBSERVATION, ACTION)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("flowrate < 1", "Did you mean 'flow rate'"), ("obs[2] < 1", r"no 'obs\[2\]'"), ("T - 1", "compares no signal")],
+)
+def test_a_bad_limit_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        Limits([text], OBSERVATION, ACTION)
+
+
+def test_a_name_with_two_meanings_is_refused():
+    with pytest.raises(InputError, match="two things"):
+        Limits(["t < 1"], OBSERVATION.named(["t", "T"], ""), ACTION)
