@@ -6,6 +6,7 @@ import pytest
 from reflectrl.errors import InputError, RunError
 from reflectrl.models.adviser import open_adviser
 from reflectrl.models.chat import BadReply, Request
+from reflectrl.models.replay import keep_replies
 from reflectrl.models.settings import ModelSettings
 
 
@@ -133,6 +134,24 @@ def test_replay_says_where_it_parts_and_where_it_ends(bench, caplog):
     assert [ask(replay), ask(replay, "Another prompt."), ask(replay)] == [1, 2, None]
     assert "at call 2" in caplog.text and replay.budget.summary()["replay_parted_at_call"] == 2
     assert replay.budget.exhausted() == "replay_ended"
+
+
+def test_kept_replies_replay_without_the_run_or_its_prompts(bench, caplog):
+    adviser = bench.adviser(scripted("1", "bad", "2"), context_tokens=999)
+    ask(adviser, "A long prompt."), ask(adviser, role="critic")
+    bench.runs[0].record("evaluation", returns=[1.5])
+    file = bench.root / "kept.json"
+    keep_replies(bench.root / "run", file, model="a large model")
+    assert "long prompt" not in file.read_text() and "returns" not in file.read_text()
+
+    replay = bench.adviser(f"replay:{file}", "again")
+    assert [ask(replay, "A long prompt."), ask(replay, role="critic")] == [1, 2]
+    assert (replay.name, replay.context_tokens, caplog.text) == ("a large model", 999, "")
+    assert bench.calls("again") == bench.calls()
+    ask(bench.adviser(f"replay:{file}", "other"), "Another prompt.")
+    assert "parts from" in caplog.text
+    with pytest.raises(InputError, match="holds no kept replies"):
+        bench.adviser(f"replay:{bench.root / 'run' / 'run.json'}")
 
 
 def test_replay_needs_a_run_that_used_a_model(bench):

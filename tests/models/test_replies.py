@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl.models.chat import BadReply, VectorFormat
-from reflectrl.models.replies import read_json, read_vector, strip_thoughts
+from reflectrl.models.replies import read_json, read_program, read_vector, strip_thoughts
 
 PAIR = VectorFormat(2)
 vectors = st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=12)
@@ -100,3 +100,39 @@ def test_read_json_takes_the_last_whole_object():
 )
 def test_thoughts_are_never_the_answer(text, answer):
     assert strip_thoughts(text) == answer
+
+
+PROGRAM = "KP = 2.0\n\n\ndef act(obs, memory):\n    return KP * obs[0]  # as in ```act```, above\n"
+INDENTED = "".join(f"   {line}" for line in PROGRAM.splitlines(keepends=True))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"More gain.\n\n```python\n{PROGRAM}```",
+        f"```Python3 \n{PROGRAM}```\nMore gain.".replace("\n", "\r\n"),
+        f"More\n```\n{PROGRAM}```\ngain.",
+        f'More gain. ````py title="act.py"\n{PROGRAM}````',
+        f"~~~python\n{PROGRAM}~~~\nMore gain.",
+        f"More gain.\n   ```python\n{INDENTED}   ```",
+        f"More gain.\n```python\n{PROGRAM}",
+        f"```python\n{PROGRAM.rstrip()}```\nMore gain.",
+        f"```python\ndef act(obs, memory):\n    return 0\n```\nMore\n```python\n{PROGRAM}```\ngain.\n```\nact(x)\n```",
+        f"More gain.\n```python\n{PROGRAM}```".replace("    ", "\N{NO-BREAK SPACE}" * 4),
+    ],
+    ids=range(10),
+)
+def test_a_program_is_read_as_large_models_write_it(text):
+    assert read_program(text) == (PROGRAM, "More gain.")
+
+
+def test_a_program_may_come_bare_but_must_define_its_function():
+    assert read_program("def reward(obs):\n    return 1", "reward") == ("def reward(obs):\n    return 1\n", "")
+    with pytest.raises(BadReply, match="def act"):
+        read_program("Change `def act` so:\n```python\nKP = 3.0\ndef action(): ...\n```")
+
+
+@given(st.lists(st.sampled_from(["```", "~~~", "python", "\n", " ", "def act():", "x"])))
+def test_any_text_gives_a_program_or_a_bad_reply(pieces):
+    with suppress(BadReply):
+        assert "def act" in read_program("".join(pieces))[0]

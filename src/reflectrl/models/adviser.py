@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from reflectrl.models.budget import Budget
 from reflectrl.models.chat import BadReply, ChatModel, Reply, Request
 from reflectrl.models.providers import find_model
+from reflectrl.models.relay import Relay
 from reflectrl.models.replay import Recording
 from reflectrl.models.replies import strip_thoughts
 from reflectrl.models.settings import ModelSettings
@@ -30,6 +31,8 @@ def open_adviser(
     This writes to the journal, so check all other input first; `find_model` checks a second model.
     """
     model = find_model(settings, vision)
+    if isinstance(model, Relay):
+        model.open(run)
     return None if model is None else Adviser(model, settings, run, budget or Budget(settings, run))
 
 
@@ -104,13 +107,13 @@ class Adviser:
         reply = recording.reply(role, index)
         if reply is None:
             budget.replay_ended = True
-            _log.warning("%s holds only %d '%s' calls, so the replay ends here.", recording.folder, index, role)
+            _log.warning("%s holds only %d '%s' calls, so the replay ends here.", recording.source, index, role)
         elif budget.replay_parted_at is None and not recording.matches(role, index, request):
             budget.replay_parted_at = budget.calls + 1
             _log.warning(
                 "The replay parts from %s at call %d ('%s'): the prompt differs, so the recorded replies no longer "
                 "answer what is asked. For an exact replay, use the settings in its run.json.",
-                *(recording.folder, budget.replay_parted_at, role),
+                *(recording.source, budget.replay_parted_at, role),
             )
         return reply
 

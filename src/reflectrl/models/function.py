@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from reflectrl.errors import RunError
 from reflectrl.models.chat import Reply, Request
-from reflectrl.models.tokens import estimate_tokens
+from reflectrl.models.tokens import estimate_reply
 from reflectrl.runs.settings import name_of
 from reflectrl.runs.user_code import describe_exception
 
@@ -34,5 +34,4 @@ class FunctionModel:
             raise RunError(f"The model {self.name} raised {describe_exception(error)}.") from error
         if not isinstance(text, str | None):
             raise RunError(f"The model {self.name} returned a {type(text).__name__}. Make it return the reply's text.")
-        prompt_tokens = sum(estimate_tokens(message["content"]) for message in request.messages)
-        return Reply(text or "", prompt_tokens, estimate_tokens(text or ""))
+        return estimate_reply(request, text or "")

@@ -4,13 +4,14 @@ from reflectrl.errors import InputError
 from reflectrl.models.chat import ChatModel
 from reflectrl.models.function import FunctionModel
 from reflectrl.models.local.model import LocalModel
+from reflectrl.models.relay import Relay
 from reflectrl.models.replay import Recording
 from reflectrl.models.servers.ollama import OllamaModel
 from reflectrl.models.servers.openai_api import OpenAIModel
 from reflectrl.models.settings import ModelSettings
 from reflectrl.runs.settings import nearest
 
-PROVIDERS = ("none", "local", "ollama", "openai", "anthropic", "gemini", "replay")
+PROVIDERS = ("none", "local", "ollama", "openai", "anthropic", "gemini", "relay", "replay")
 
 
 def find_model(settings: ModelSettings, vision: bool = False) -> ChatModel | Recording | None:
@@ -28,6 +29,8 @@ def find_model(settings: ModelSettings, vision: bool = False) -> ChatModel | Rec
         return None
     if provider == "none" or not (name or provider == "local"):
         raise InputError(f"The model '{spec}' is incomplete. Write it like ollama:gpt-oss:20b or replay:runs/first.")
+    if provider == "relay":
+        return Relay(name, settings)
     if provider == "replay":
         return Recording(name)
     if provider == "local":

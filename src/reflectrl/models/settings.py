@@ -24,12 +24,12 @@ def default_model() -> str:
 
 
 def _resolve_folder(spec: Any) -> Any:
-    """Make the folder in `local:DIR` or `replay:DIR` absolute, so that the run resumes from anywhere."""
+    """Make the path in `local:DIR`, `relay:DIR` or `replay:PATH` absolute, so that the run resumes from anywhere."""
     if not isinstance(spec, str):
         return spec
     provider, colon, name = spec.strip().partition(":")
     provider = provider.lower()
-    if provider in ("local", "replay") and name and Path(name).expanduser().is_dir():
+    if name and (provider in ("relay", "replay") or (provider == "local" and Path(name).expanduser().is_dir())):
         name = str(Path(name).expanduser().resolve())
     return provider + colon + name
 
@@ -57,8 +57,9 @@ VariableName = Annotated[str, AfterValidator(_check_variable_name)]
 class ModelSettings(Settings):
     model: ModelSpec = Field(
         None,
-        description="none, local[:HUB_ID or folder], ollama:NAME, openai:NAME, anthropic:NAME, gemini:NAME or "
-        "replay:DIR. Default: REFLECTRL_MODEL, else local where installed, else none.",
+        description="none, local[:HUB_ID or folder], ollama:NAME, openai:NAME, anthropic:NAME, gemini:NAME, "
+        "relay:DIR (prompts and replies as files) or replay:DIR. "
+        "Default: REFLECTRL_MODEL, else local where installed, else none.",
     )
     base_url: BaseUrl | None = Field(None, description="Address of your own OpenAI-compatible or Ollama server.")
     api_key_env: VariableName | None = Field(None, description="Environment variable that holds the key.")
@@ -66,7 +67,9 @@ class ModelSettings(Settings):
     reply_tokens: int | None = Field(None, ge=16, description="Cap on one reply, thinking included.")
     temperature: float | None = Field(None, ge=0, le=2, description="Sampling temperature.")
     reasoning_effort: str | None = Field(None, description="For reasoning models: low, medium or high.")
-    timeout: float = Field(300, gt=0, description="Seconds to wait for one reply.")
+    timeout: float | None = Field(
+        None, gt=0, description="Seconds to wait for one reply. Default: 300 for a server, no limit for a relay."
+    )
     prompts: AbsolutePath | None = Field(None, description="Folder of Jinja templates that replace ours by name.")
     max_calls: int | None = Field(None, ge=0, description="Budget of model calls.")
     max_tokens: int | None = Field(None, ge=0, description="Budget of prompt and completion tokens.")

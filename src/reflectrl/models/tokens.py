@@ -2,6 +2,8 @@
 
 import string
 
+from reflectrl.models.chat import Reply, Request
+
 _SYMBOLS = (string.digits + string.punctuation + "\n").encode()
 _ASCII = bytes(range(128))
 
@@ -13,3 +15,12 @@ def estimate_tokens(text: str) -> int:
     foreign = len(words.translate(None, _ASCII))
     spaces_before_digits = sum(data.count(b" %d" % digit) for digit in range(10))
     return len(data) - len(words) + spaces_before_digits + (len(words) + 2 * foreign + 3) // 4
+
+
+def estimate_prompt(request: Request) -> int:
+    return sum(estimate_tokens(message["content"]) for message in request.messages)
+
+
+def estimate_reply(request: Request, text: str) -> Reply:
+    """The reply of a model that reports no counts."""
+    return Reply(text, estimate_prompt(request), estimate_tokens(text))

@@ -15,6 +15,7 @@ from typing import Any
 from reflectrl.errors import InputError, RunError
 from reflectrl.models.settings import check_url
 
+DEFAULT_TIMEOUT_SECONDS = 300
 MAX_TRIES = 6
 FEWER_TRIES = 3  # after timeouts, which are slow, and for a server that has never answered
 FIRST_PAUSE_SECONDS = 0.5

@@ -6,7 +6,7 @@ from typing import Any
 
 from reflectrl.models.chat import Request
 from reflectrl.models.servers.dialect import Dialect
-from reflectrl.models.servers.endpoint import Endpoint, NoAnswer
+from reflectrl.models.servers.endpoint import DEFAULT_TIMEOUT_SECONDS, Endpoint, NoAnswer
 from reflectrl.models.servers.server import DEFAULT_CONTEXT_TOKENS, Answer, ServerModel, dig, positive
 from reflectrl.models.settings import ModelSettings
 
@@ -24,7 +24,7 @@ def default_address() -> str:
 class OllamaModel(ServerModel):
     def __init__(self, model: str, settings: ModelSettings) -> None:
         url = (settings.base_url or default_address()).rstrip("/").removesuffix("/v1").removesuffix("/api")
-        endpoint = Endpoint(url, settings.api_key_env or "OLLAMA_API_KEY", settings.timeout)
+        endpoint = Endpoint(url, settings.api_key_env or "OLLAMA_API_KEY", settings.timeout or DEFAULT_TIMEOUT_SECONDS)
         if settings.api_key_env:
             endpoint.require_key()
         super().__init__(f"ollama:{model}", endpoint, settings, Dialect(token_field="num_predict"))

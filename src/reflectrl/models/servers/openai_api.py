@@ -8,7 +8,14 @@ from typing import Any
 
 from reflectrl.models.chat import Request
 from reflectrl.models.servers.dialect import Dialect
-from reflectrl.models.servers.endpoint import Endpoint, NoAnswer, Refusal, parse_body, read_body
+from reflectrl.models.servers.endpoint import (
+    DEFAULT_TIMEOUT_SECONDS,
+    Endpoint,
+    NoAnswer,
+    Refusal,
+    parse_body,
+    read_body,
+)
 from reflectrl.models.servers.server import Answer, ServerModel, dig, positive
 from reflectrl.models.settings import ModelSettings
 
@@ -27,7 +34,9 @@ class OpenAIModel(ServerModel):
     def __init__(self, provider: str, model: str, settings: ModelSettings) -> None:
         url = settings.base_url or (provider == "openai" and os.environ.get("OPENAI_BASE_URL")) or HOSTS[provider]
         url = url.rstrip("/").removesuffix("/chat/completions")
-        endpoint = Endpoint(url, settings.api_key_env or f"{provider.upper()}_API_KEY", settings.timeout)
+        endpoint = Endpoint(
+            url, settings.api_key_env or f"{provider.upper()}_API_KEY", settings.timeout or DEFAULT_TIMEOUT_SECONDS
+        )
         self._model, self._hosted = model, url in HOSTS.values()
         if self._hosted or settings.api_key_env:
             endpoint.require_key()

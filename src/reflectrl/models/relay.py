@@ -1,0 +1,144 @@
+"""`relay:DIR`: prompts go out as files and replies come back as files, for a model that has no API."""
+
+import math
+import re
+import time
+import zlib
+from functools import cache
+from logging import getLogger
+from pathlib import Path
+
+from filelock import FileLock
+
+from reflectrl.errors import InputError, RunError
+from reflectrl.files import read_text, write_atomically
+from reflectrl.models.chat import Reply, Request
+from reflectrl.models.function import DEFAULT_CONTEXT_TOKENS
+from reflectrl.models.replies import looks_unfinished
+from reflectrl.models.settings import ModelSettings
+from reflectrl.models.tokens import estimate_reply
+from reflectrl.runs.run import Run, fingerprint
+
+LOCK = ".relay.lock"
+POLL_SECONDS = 0.1
+# A reply is read once it has stayed the same for this long.
+SETTLE_SECONDS, UNFINISHED_SETTLE_SECONDS = 1.0, 10.0
+_NUMBERED = re.compile(r"(\d{4,9})\.(?:prompt|reply)\b", re.IGNORECASE)
+_REPLY_SUFFIXES = (".reply.md", ".reply.md.txt", ".reply.txt")  # Notepad and TextEdit add their own
+_log = getLogger(__name__)
+
+
+class Relay:
+    """The folder is the only state. A call finds its files by their text, so any number of runs can share it."""
+
+    embedded = False
+    sees_images = True
+
+    def __init__(self, folder: str, settings: ModelSettings) -> None:
+        self._folder = Path(folder)
+        if self._folder.is_file():
+            raise InputError(f"{folder} is a file. Give relay: a folder, or use replay: for kept replies.")
+        self._timeout = settings.timeout or math.inf
+        self.name = f"relay:{self._folder.name}"
+        self.context_tokens = settings.context_tokens or DEFAULT_CONTEXT_TOKENS
+
+    def open(self, run: Run) -> None:
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot make the folder {self._folder}: {error.strerror}. Choose another.") from None
+
+    def complete(self, request: Request) -> Reply:
+        with FileLock(self._folder / LOCK):
+            stem = self._find(request) or self._pose(request)
+        return estimate_reply(request, self._wait(stem))
+
+    def _find(self, request: Request) -> str | None:
+        """The number of the file that already holds this very prompt."""
+        for path in sorted(self._folder.glob("[0-9]*.prompt.md")):
+            stem = path.name.partition(".")[0]
+            if path.read_text("utf-8-sig", errors="replace").split() == _prompt_text(request, stem).split():
+                return stem
+        return None
+
+    def _pose(self, request: Request) -> str:
+        """Write the prompt under a number that no earlier prompt or reply has."""
+        taken = (int(found[1]) for path in self._folder.iterdir() if (found := _NUMBERED.match(path.name)))
+        stem = f"{max(taken, default=0) + 1:04d}"
+        for name, image in zip(_image_names(request, stem), request.images, strict=True):
+            write_atomically(self._folder / name, image)
+        write_atomically(self._folder / f"{stem}.prompt.md", _prompt_text(request, stem))
+        return stem
+
+    def _wait(self, stem: str) -> str:
+        watch = _ReplyWatch(self._folder, stem)
+        deadline = time.monotonic() + self._timeout
+        if not watch.has_begun:
+            _explain_once(self._folder)
+            _log.warning("Waiting for the reply to %s.", self._folder / f"{stem}.prompt.md")
+        while (text := watch.settled_text()) is None:
+            if time.monotonic() > deadline and not watch.has_begun:
+                path = self._folder / f"{stem}.reply.md"
+                raise RunError(f"No reply came within {self._timeout:g} s. Save it as {path}.")
+            time.sleep(POLL_SECONDS)
+        return text
+
+
+class _ReplyWatch:
+    """Follows a reply that a person or a program may still be writing."""
+
+    def __init__(self, folder: Path, stem: str) -> None:
+        self._folder, self._stem = folder, stem
+        self._complaint = ""
+        self._text, self._fault, age = self._look()
+        self._changed_at = time.monotonic() - age
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._text)
+
+    def settled_text(self) -> str | None:
+        text, fault, _ = self._look()
+        if (text, fault) != (self._text, self._fault):
+            self._text, self._fault, self._changed_at = text, fault, time.monotonic()
+        needed = UNFINISHED_SETTLE_SECONDS if looks_unfinished(text) else SETTLE_SECONDS
+        if time.monotonic() - self._changed_at < needed:
+            return None
+        if fault and fault != self._complaint:
+            self._complaint = fault
+            _log.warning("%s The run goes on waiting.", fault)
+        return text or None
+
+    def _look(self) -> tuple[str, str, float]:
+        """The text so far, why it cannot be read, and its age in seconds."""
+        saved = {path.name.lower(): path for path in self._folder.glob(f"{self._stem}.*")}
+        for path in filter(None, (saved.get(self._stem + suffix) for suffix in _REPLY_SUFFIXES)):
+            try:
+                if text := read_text(path).strip():
+                    return text, "", max(time.time() - path.stat().st_mtime, 0)
+            except (InputError, OSError) as error:
+                return "", str(error), 0
+        return "", "", 0
+
+
+def _image_names(request: Request, stem: str) -> list[str]:
+    return [f"{stem}.image{number}.png" for number in range(1, len(request.images) + 1)]
+
+
+def _prompt_text(request: Request, stem: str) -> str:
+    headed = len(request.messages) > 1
+    parts = [f"# {message['role'].title()}\n\n" * headed + message["content"] for message in request.messages]
+    if request.images:
+        parts.append("The images, in order: " + " ".join(f"![{name}]({name})" for name in _image_names(request, stem)))
+    # Tells apart two calls with the same words, each of which wants a reply of its own.
+    parts.append(f"<!-- call {fingerprint([request.seed, [zlib.crc32(image) for image in request.images]])} -->\n")
+    return "\n\n".join(parts).encode(errors="replace").decode()
+
+
+@cache
+def _explain_once(folder: Path) -> None:
+    _log.warning(
+        "Prompts appear in %s. Give each NNNN.prompt.md, with any images that it names, to your model in a new chat, "
+        "and save the whole answer beside it as NNNN.reply.md. You can stop with Ctrl-C, answer later and resume.",
+        folder,
+    )
