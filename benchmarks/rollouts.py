@@ -25,7 +25,8 @@ import numpy as np
 import rollouts_peers as peers
 
 import reflectrl
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.tasks.loading import load_task
 
@@ -79,9 +80,9 @@ def seeds_for(work):
 def throughput(name, envpool):
     """Random policies, as a search starts with. Every episode is seeded."""
     task, random = load_task(name), np.random.default_rng(0)
-    form, env = PolicyForm.choose(task.observation, task.action), task.make()
-    if form.kind == "table":
-        policies = [Policy(form, random.choice(form.choices, form.size)) for _ in range(POLICIES)]
+    form, env = choose_form(task.observation, task.action), task.make()
+    if form.choices:
+        policies = [Policy(form, form.random_params(random)) for _ in range(POLICIES)]
         loop = partial(table_loop, env, policies)
     else:
         weights = random.normal(size=(POLICIES, form.inputs + 1, form.outputs))
@@ -160,7 +161,7 @@ def slow_environment():
     The two are close, so this takes the median of many short rounds.
     """
     task, calls, rounds = load_task(SlowPendulum), 3, 15
-    policies = [Policy(PolicyForm.choose(task.observation, task.action), np.zeros(4))]
+    policies = [Policy(choose_form(task.observation, task.action), np.zeros(4))]
     with multiprocessing.Pool(CORES) as pool, closing(open_backend(task)) as backend:
         contenders = {
             "reflectrl": lambda: sum(steps_of(backend, policies, range(20)) for _ in range(calls)),
@@ -205,7 +206,7 @@ def iteration_time():
 def peak_megabytes(episodes):
     task = load_task("CartPole")
     with closing(open_backend(task)) as backend:
-        policy = Policy(PolicyForm.choose(task.observation, task.action), np.zeros(10))
+        policy = Policy(choose_form(task.observation, task.action), np.zeros(10))
         backend.evaluate([policy], np.arange(episodes))
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
@@ -225,7 +226,7 @@ def first_episode_seconds():
 
 def overheads():
     task = load_task("CartPole")
-    policies = [Policy(PolicyForm.choose(task.observation, task.action), np.zeros(10))]
+    policies = [Policy(choose_form(task.observation, task.action), np.zeros(10))]
     with closing(open_backend(task)) as backend:
         call = min(timeit.repeat(lambda: backend.evaluate(policies, [0], record=True), number=100, repeat=20)) / 100
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:

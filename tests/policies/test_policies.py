@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl import InputError, export, load_policy
-from reflectrl.policies.describe import describe_form, describe_policy
 from reflectrl.policies.export import policy_source
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import save_policy
 from reflectrl.tasks.spaces import Layout
 
@@ -38,9 +38,9 @@ def nested(leaves):
 
 
 def random_policy(observation_space, action_space, kind):
-    form = PolicyForm.choose(Layout.of(observation_space, "observation"), Layout.of(action_space, "action"), kind, 3)
+    form = choose_form(Layout.of(observation_space, "observation"), Layout.of(action_space, "action"), kind, 3)
     random = np.random.default_rng(0)
-    return Policy(form, random.choice(form.choices, form.size) if kind == "table" else random.normal(size=form.size))
+    return Policy(form, form.random_params(random))
 
 
 def assert_stored_and_exported_act_alike(observation_space, action_space, kind):
@@ -50,7 +50,7 @@ def assert_stored_and_exported_act_alike(observation_space, action_space, kind):
         loaded = load_policy(folder)
     exported = {}
     exec(policy_source(loaded), exported)
-    assert str(policy.form.size) in describe_form(policy.form)
+    assert str(policy.form.size) in policy.form.describe()
     observation_space.seed(0)
     for observation in (observation_space.sample() for _ in range(10)):
         action = policy.act(observation)
@@ -73,8 +73,8 @@ def test_a_linear_vector_is_the_weights_row_by_row_then_the_bias():
     form = random_policy(spaces.Box(-9, 9, (2,)), spaces.Box(-99, 99, (2,)), "linear").form
     policy = Policy(form, [1, 2, 3, 4, 5, -6])
     assert policy.act([1, 10]).tolist() == [36, 36]
-    assert "action[1] = 2*obs[0] + 4*obs[1] - 6" in describe_policy(policy)
-    assert "action[1] = params[1]*obs[0] + params[3]*obs[1] + params[5]" in describe_form(form)
+    assert "action[1] = 2*obs[0] + 4*obs[1] - 6" in policy.describe()
+    assert "action[1] = params[1]*obs[0] + params[3]*obs[1] + params[5]" in form.describe()
 
 
 def test_a_dict_is_read_in_its_spaces_order():
@@ -91,7 +91,7 @@ def test_predict_takes_a_batch():
 
 def test_names_stay_text_in_the_exported_file():
     name = 'x\nmarker = 1\r"""\x00'
-    form = PolicyForm.choose(
+    form = choose_form(
         Layout.of(spaces.Box(0, 1), "observation").named([name], ""), Layout.of(spaces.Box(0, 1), "action")
     )
     exported = {}
@@ -122,7 +122,7 @@ def test_a_policy_file_that_cannot_be_used_says_why(tmp_path, change, message):
     [(spaces.Box(-1, 1, (2,)), [1]), (spaces.Box(-1, 1, (2,)), [1, 2, 3]), (spaces.Discrete(4, start=1), 0)],
 )
 def test_an_observation_that_does_not_fit_is_refused_also_after_export(space, observation):
-    form = PolicyForm.choose(Layout.of(space, "observation"), Layout.of(spaces.Discrete(2), "action"))
+    form = choose_form(Layout.of(space, "observation"), Layout.of(spaces.Discrete(2), "action"))
     policy, exported = Policy(form, np.zeros(form.size)), {}
     exec(policy_source(policy), exported)
     with pytest.raises(InputError):

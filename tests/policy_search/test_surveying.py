@@ -6,7 +6,8 @@ from scipy.optimize import approx_fprime
 from threadpoolctl import threadpool_limits
 from toy_tasks import Setpoint, Valley
 
-from reflectrl.policies.policy import PolicyForm
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.surveying.imitation import loss
 from reflectrl.policy_search.surveying.steps import Steps, choices
 from reflectrl.policy_search.surveying.values import Lesson, plan
@@ -17,7 +18,7 @@ MIXED = spaces.Tuple([spaces.Discrete(3, start=-1), spaces.MultiBinary(1), space
 
 
 def form_of(action):
-    return PolicyForm.choose(Layout.of(spaces.Box(-1, 1, (3,)), "observation"), Layout.of(action, "action"), "mlp", 4)
+    return choose_form(Layout.of(spaces.Box(-1, 1, (3,)), "observation"), Layout.of(action, "action"), "mlp", 4)
 
 
 def plans_in(result):
@@ -94,7 +95,9 @@ def test_a_plan_pays_now_for_a_prize_far_off():
 def test_each_choice_is_the_output_that_gives_another_action():
     form = form_of(MIXED)
     outputs = choices(form.action) * [1, 1, 1, 1, 5] + [0, 0, 0, 0, 15]
-    actions = {tuple(form.action_values(each)) for each in outputs}
+    params = np.zeros((len(outputs), form.size))
+    form.layers(params).bias[:] = outputs
+    actions = {tuple(Policy(form, each).step({}, np.zeros(3))) for each in params}
     assert actions == {(a, b, c) for a in (-1, 0, 1) for b in (0, 1) for c in (10, 15, 20)}
 
 

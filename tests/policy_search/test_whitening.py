@@ -1,7 +1,7 @@
 import pytest
 from gymnasium import spaces
 
-from reflectrl.policies.policy import PolicyForm
+from reflectrl.policies.kinds import choose_form
 from reflectrl.policy_search.whitening import Whitening
 from reflectrl.tasks.spaces import Layout
 
@@ -11,7 +11,7 @@ CALM, WILD = {"mean": [0.0], "spread": [[1.0]]}, {"mean": [0.0], "spread": [[1e4
 @pytest.mark.parametrize(("failures_run_on", "low", "high"), [(True, 1, 2), (False, 70, 100)])
 def test_failures_set_the_scale_only_where_they_are_cut_short(failures_run_on, low, high):
     line = spaces.Box(-1e3, 1e3)
-    whitening = Whitening(PolicyForm.choose(Layout.of(line, "observation"), Layout.of(line, "action")))
+    whitening = Whitening(choose_form(Layout.of(line, "observation"), Layout.of(line, "action")))
     whitening.failures_run_on = failures_run_on
     whitening.update([WILD])
     for _ in range(40):

@@ -3,7 +3,8 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.stepping import InProcess
 from reflectrl.tasks.loading import load_task
@@ -19,17 +20,14 @@ class Bench:
         self.plain = stack.enter_context(closing(InProcess(self.task)))
 
     def policy(self, params, kind=None, hidden=8):
-        return Policy(PolicyForm.choose(self.task.observation, self.task.action, kind, hidden), params)
+        return Policy(choose_form(self.task.observation, self.task.action, kind, hidden), params)
 
     def random_policies(self, seed=0, scale=1.0):
         """The default form, a linear policy and two MLPs."""
         random, policies = np.random.default_rng(seed), []
         for kind, hidden in [(None, 0), ("linear", 0), ("mlp", 3), ("mlp", 8)]:
-            form = PolicyForm.choose(self.task.observation, self.task.action, kind, hidden)
-            table = form.kind == "table"
-            policies.append(
-                Policy(form, random.choice(form.choices, form.size) if table else random.normal(0, scale, form.size))
-            )
+            form = choose_form(self.task.observation, self.task.action, kind, hidden)
+            policies.append(Policy(form, form.random_params(random, scale)))
         return policies
 
     def assert_agrees(self, policies, seeds, tolerance=0.0):

@@ -38,13 +38,14 @@ class Plant(gym.Env):
 SCRIPT = """
 import json, pathlib, shutil, threading, time
 from contextlib import closing
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.tasks.loading import load_task
 
 notes = pathlib.Path("notes").resolve()
 task = load_task("own/plant.py:Plant", kwargs={"notes": str(notes)}, max_steps=10)
-form = PolicyForm.choose(task.observation, task.action)
+form = choose_form(task.observation, task.action)
 policies = [Policy(form, params) for params in ([-0.5, 0], [0, 5], [0.3, 0.1])]
 report = {}
 
@@ -67,7 +68,7 @@ with closing(open_backend(task, ray=cluster.address)) as backend:
     threading.Thread(target=kill_node_once_it_is_stepping).start()
     report[backend.name] = outcome(backend)
     with closing(open_backend(load_task("Pendulum-v1", max_steps=5), ray=cluster.address, workers=1)) as second:
-        form = PolicyForm.choose(load_task("Pendulum-v1").observation, load_task("Pendulum-v1").action)
+        form = choose_form(load_task("Pendulum-v1").observation, load_task("Pendulum-v1").action)
         report["lengths"] = second.evaluate([Policy(form, [0] * 4)], [0, 1, 2])[0].lengths.tolist()
 pathlib.Path("report.json").write_text(json.dumps(report))  # Ray prints its notice of the lost node when it likes
 """

@@ -163,14 +163,15 @@ def test_what_cannot_be_sent_stays_in_process(bench, caplog, capsys):
 
 UNGUARDED_SCRIPT = """
 import gymnasium as gym
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.tasks.loading import load_task
 
 print("script ran", flush=True)
 gym.register("Fragile-v0", "__main__:Fragile", max_episode_steps=1, kwargs={"notes": "."})
 task = load_task("Fragile-v0")
-form = PolicyForm.choose(task.observation, task.action)
+form = choose_form(task.observation, task.action)
 open_backend(task).evaluate([Policy(form, [0] * 7 + list(np.eye(7)[HANG]))], BAD_SEEDS)
 """
 

@@ -9,7 +9,7 @@ from toy_tasks import Setpoint
 
 import reflectrl
 from reflectrl import InputError
-from reflectrl.policies.policy import PolicyForm
+from reflectrl.policies.kinds import choose_form
 from reflectrl.tasks.loading import catalogue, load_task
 
 PUBLISHED_SIZES = {
@@ -127,5 +127,5 @@ def test_check_warns_of_an_environment_that_ignores_its_seed():
 
 def test_blackjacks_tuple_gets_a_table():
     task = load_task(gym.make("Blackjack-v1"))
-    form = PolicyForm.choose(task.observation, task.action)
+    form = choose_form(task.observation, task.action)
     assert (form.kind, form.size) == ("table", 32 * 11 * 2)

@@ -1,1 +1,1 @@
-"""Linear, table and MLP policies: act, describe, store and export."""
+"""Linear, MLP, table and program policies: act, describe, store and export."""

@@ -1,136 +1,80 @@
-"""A policy is a form, which the spaces decide, and a flat vector of parameters."""
+"""A policy is a form, which gives its kind and structure, and a flat vector of parameters."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar
 
 import numpy as np
 
 from reflectrl.errors import InputError
-from reflectrl.tasks.spaces import MAX_ONE_HOT, Layout
+from reflectrl.policies.actions import ActionRange
+from reflectrl.tasks.spaces import Layout
 
-Kind = Literal["linear", "table", "mlp"]
-MAX_TABLE_CELLS = 1_000_000  # states times actions
-MAX_DEFAULT_TABLE_STATES = 5000
-MAX_PARAMS = 100_000
-LEAK = 0.2  # of the MLP's leaky ReLU, as in ProPS
-
-
-class Layers(NamedTuple):
-    """outputs = x @ weights + bias + leaky_relu(x @ hidden_weights + hidden_bias) @ output_weights.
-
-    The vector holds these in order, each row by row. A linear policy has no hidden units.
-    """
-
-    weights: np.ndarray
-    bias: np.ndarray
-    hidden_weights: np.ndarray
-    hidden_bias: np.ndarray
-    output_weights: np.ndarray
+Memory = dict[Any, Any]
+Step = Callable[[Memory, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
-class PolicyForm:
-    kind: Kind
+class PolicyForm(ABC):
+    """What the policies of one kind and structure share. Each kind is a subclass, in a file of its own."""
+
     observation: Layout
     action: Layout
-    hidden: int = 0
 
-    @classmethod
-    def choose(cls, observation: Layout, action: Layout, kind: Kind | None = None, hidden: int = 8) -> "PolicyForm":
-        """The form of class `kind`; by default a table for small finite spaces and linear otherwise."""
-        table_fits = 0 < observation.combinations * action.combinations <= MAX_TABLE_CELLS
-        if kind == "table" and not table_fits:
-            raise InputError(
-                f"A table needs discrete observations and actions, with at most {MAX_TABLE_CELLS:,} pairs of them. "
-                "Use --policy linear or mlp."
-            )
-        kind = kind or ("table" if table_fits and observation.combinations <= MAX_DEFAULT_TABLE_STATES else "linear")
-        form = cls(kind, observation, action, hidden if kind == "mlp" else 0)
-        if form.size > MAX_PARAMS:
-            raise InputError(
-                f"This {kind} policy would have {form.size:,} parameters; the limit is {MAX_PARAMS:,}. "
-                "Reduce the observation or the action with a wrapper."
-            )
-        return form
+    kind: ClassVar[str]
+    dtype: ClassVar[type] = np.float64  # of the parameters
+    has_memory: ClassVar[bool] = False
+    hidden = 0  # units
 
-    @cached_property
-    def one_hot(self) -> tuple[bool, ...]:
-        """Which observation entries are spread over one feature for each of their values."""
-        entries = zip(self.observation.kinds, self.observation.counts, strict=True)
-        return tuple(kind == "discrete" and count <= MAX_ONE_HOT for kind, count in entries)
-
-    @cached_property
-    def feature_widths(self) -> tuple[int, ...]:
-        return tuple(
-            count if spread else 1 for count, spread in zip(self.observation.counts, self.one_hot, strict=True)
-        )
-
-    @cached_property
-    def output_widths(self) -> tuple[int, ...]:
-        """A discrete action entry has a score for each choice; any other entry has one output."""
-        entries = zip(self.action.kinds, self.action.counts, strict=True)
-        return tuple(count if kind == "discrete" else 1 for kind, count in entries)
-
-    @cached_property
-    def inputs(self) -> int:
-        return sum(self.feature_widths)
-
-    @cached_property
-    def outputs(self) -> int:
-        return sum(self.output_widths)
-
-    @cached_property
+    @property
+    @abstractmethod
     def size(self) -> int:
-        if self.kind == "table":
-            return self.observation.combinations
-        return (self.inputs + 1) * (self.outputs + self.hidden) + self.hidden * self.outputs
+        """The number of parameters."""
+
+    @property
+    @abstractmethod
+    def runner(self) -> str:
+        """Python that defines `build(params) -> step(memory, values)`, and needs only Python 3.8 and NumPy 1."""
+
+    @abstractmethod
+    def python(self, params: np.ndarray) -> str:
+        """The body of an exported file: Python that defines `step(memory, x)` for these parameters."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What each parameter does, for a prompt."""
+
+    @abstractmethod
+    def text(self, params: np.ndarray) -> str:
+        """The policy with these parameters, for a person. Every number is exact."""
+
+    @abstractmethod
+    def describe_change(self, place: int, old: Any, new: Any) -> str:
+        """One parameter's name, with its value before and after."""
+
+    @property
+    def choices(self) -> range | None:
+        """The values that a parameter can take; None if it can be any number."""
+        return None
 
     @cached_property
-    def choices(self) -> range:
-        """A table's entries: the action itself if it is one number, else its index among all combinations."""
-        first = int(self.action.low[0]) if self.action.size == 1 else 0
-        return range(first, first + self.action.combinations)
+    def action_range(self) -> ActionRange:
+        return ActionRange.of(self.action)
 
-    def features(self, values: np.ndarray) -> np.ndarray:
-        """The inputs of a linear or MLP policy, for one observation's values or a batch of them."""
-        if not any(self.one_hot):
-            return values
-        entry, value, spread = self._feature_sources
-        return np.where(spread, values[..., entry] == value, values[..., entry])
+    def random_params(self, random: np.random.Generator, scale: float = 1.0) -> np.ndarray:
+        return random.normal(0, scale, self.size)
 
-    @cached_property
-    def _feature_sources(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        entry = np.repeat(np.arange(self.observation.size), self.feature_widths)
-        value = self.observation.low[entry] + np.concatenate([np.arange(width) for width in self.feature_widths])
-        return entry, value, np.array(self.one_hot)[entry]
+    def takes(self, params: np.ndarray) -> bool:
+        return bool(np.isfinite(params).all())
 
-    def layers(self, params: np.ndarray) -> Layers:
-        """Views into one vector, or into a batch of them along the last axis."""
-        inputs, outputs, hidden = self.inputs, self.outputs, self.hidden
-        views, start = [], 0
-        for shape in ((inputs, outputs), (outputs,), (inputs, hidden), (hidden,), (hidden, outputs)):
-            end = start + shape[0] * (shape[1] if len(shape) == 2 else 1)
-            views.append(params[..., start:end].reshape(params.shape[:-1] + shape))
-            start = end
-        return Layers(*views)
+    def check_observation(self, values: np.ndarray) -> None:  # noqa: B027 (most kinds answer any observation)
+        """Raise InputError if the policy has no answer to these finite values."""
 
-    def action_values(self, outputs: np.ndarray) -> np.ndarray:
-        """Box entries are clipped, a discrete entry takes its first highest score, a binary one is 1 above zero."""
-        action = self.action
-        if action.kinds == ("discrete",):
-            return np.asarray(action.low + outputs.argmax())
-        if not any(action.counts):
-            return np.asarray(np.minimum(np.maximum(outputs, action.low), action.high))
-        values = np.empty(action.size)
-        for entry, scores in enumerate(np.split(outputs, np.cumsum(self.output_widths)[:-1])):
-            if action.kinds[entry] == "box":
-                values[entry] = min(max(scores[0], action.low[entry]), action.high[entry])
-            else:
-                values[entry] = (
-                    action.low[entry] + scores.argmax() if action.kinds[entry] == "discrete" else scores[0] > 0
-                )
-        return values
+    def to_json(self) -> dict[str, Any]:
+        """The form without its spaces."""
+        return {"kind": self.kind, "hidden": self.hidden}
 
 
 class Policy:
@@ -138,39 +82,30 @@ class Policy:
 
     def __init__(self, form: PolicyForm, params: Any) -> None:
         self.form = form
-        self.params = np.array(params, np.int64 if form.kind == "table" else np.float64)
+        self.params: np.ndarray = np.array(params, form.dtype)
         if self.params.shape != (form.size,):
             raise InputError(f"This {form.kind} policy takes {form.size} parameters, not {self.params.size}.")
+        self._memory: Memory = {}
 
-    @cached_property
-    def layers(self) -> Layers:
-        return self.form.layers(self.params)
+    @property
+    def identity(self) -> tuple[PolicyForm, bytes]:
+        """Equal for policies of the same kind, source and parameters."""
+        return self.form, (self.params + 0).tobytes()  # adding 0 turns -0.0 into 0.0
+
+    def describe(self) -> str:
+        """The policy as a formula, a table or a program, with exactly the numbers that it acts on."""
+        return self.form.text(self.params)
 
     def act(self, observation: Any) -> Any:
-        """The action for one observation, both as the environment has them."""
-        layout = self.form.observation
-        try:
-            values = layout.values(observation)
-        except (KeyError, IndexError, TypeError, ValueError):
-            values = np.empty(0)
-        if values.size != layout.size:
-            raise InputError(f"This policy reads {layout.size} entries: {', '.join(layout.names[:20])}. Give them all.")
-        if self.form.kind == "table" and not ((layout.low <= values) & (values <= layout.high)).all():
-            raise InputError(f"The table has no state {observation}. Give one from the observation space.")
-        return self.form.action.element(self.respond(values))
+        """The action for one observation, both as the environment has them. A program remembers until `reset()`.
 
-    def respond(self, values: np.ndarray) -> np.ndarray:
-        """The action's flat values for an observation's flat values."""
-        form = self.form
-        if form.kind == "table":
-            return form.action.values_at(self.params[form.observation.index(values)] - form.choices.start)
-        # Products are summed in order, not by BLAS, so that close scores tie the same way on every back end.
-        layers, column = self.layers, form.features(values)[:, None]
-        outputs = np.add.reduce(column * layers.weights) + layers.bias
-        if form.hidden:
-            hidden = np.add.reduce(column * layers.hidden_weights) + layers.hidden_bias
-            outputs += np.add.reduce(np.maximum(hidden, LEAK * hidden)[:, None] * layers.output_weights)
-        return form.action_values(outputs)
+        An observation that holds NaN or infinity gets the idle action, and is not remembered.
+        """
+        return self._act(self._memory, observation)
+
+    def reset(self) -> None:
+        """Forget the episode so far. Call it wherever the environment is reset."""
+        self._memory = {}
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
@@ -182,5 +117,36 @@ class Policy:
         actions = [self.act(single) for single in batch]
         return (np.array(actions) if self.form.action.template is None else actions), state
 
+    def step(self, memory: Memory, values: np.ndarray) -> np.ndarray:
+        """The action's flat values for an observation's. `memory` is an empty dict at the start of an episode."""
+        return self._step(memory, values)
+
+    @cached_property
+    def _step(self) -> Step:
+        return _builder(self.form.runner)(self.params)
+
+    def _act(self, memory: Memory, observation: Any) -> Any:
+        form, layout = self.form, self.form.observation
+        try:
+            values = layout.values(observation)
+        except (KeyError, IndexError, TypeError, ValueError):
+            values = np.empty(0)
+        if values.size != layout.size:
+            raise InputError(f"This policy reads {layout.size} entries: {', '.join(layout.names[:20])}. Give them all.")
+        if not np.isfinite(values).all():
+            return form.action.element(form.action_range.idle)
+        form.check_observation(values)
+        return form.action.element(self.step(memory, values))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_step"}  # a closure, made again on use
+
     def __repr__(self) -> str:
         return f"<{self.form.kind} policy with {self.form.size} parameters>"
+
+
+@lru_cache(maxsize=256)
+def _builder(runner: str) -> Callable[[np.ndarray], Step]:
+    namespace: dict[str, Any] = {}
+    exec(compile(runner, "<runner>", "exec"), namespace)
+    return namespace["build"]

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from reflectrl.errors import InputError, command
 from reflectrl.files import write_json
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy
 from reflectrl.runs.stored import FORMAT_VERSION, RECORD, SUMMARY, read_json
 from reflectrl.tasks.spaces import Layout
 
@@ -22,11 +21,11 @@ def save_policy(policy: Policy, folder: Path) -> None:
 
 def policy_to_json(policy: Policy) -> dict[str, Any]:
     """A policy without its spaces, as the journal holds it."""
-    return {"kind": policy.form.kind, "hidden": policy.form.hidden, "params": policy.params.tolist()}
+    return {**policy.form.to_json(), "params": policy.params.tolist()}
 
 
 def policy_from_json(stored: dict[str, Any], observation: Layout, action: Layout) -> Policy:
-    form = PolicyForm.choose(observation, action, stored["kind"], int(stored["hidden"]))
+    form = choose_form(observation, action, stored["kind"], int(stored["hidden"]))
     return Policy(form, stored["params"])
 
 
@@ -43,7 +42,6 @@ def load_policy(path: str | Path) -> Policy:
         policy = policy_from_json(stored, Layout.from_json(stored["observation"]), Layout.from_json(stored["action"]))
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{file} is not a reflectrl policy ({error}). Give a search's run folder.") from None
-    is_table = policy.form.kind == "table"
-    if not (np.isin(policy.params, policy.form.choices) if is_table else np.isfinite(policy.params)).all():
+    if not policy.form.takes(policy.params):
         raise InputError(f"{file} holds a parameter that this policy cannot take. Restore it from a backup.")
     return policy

@@ -31,7 +31,7 @@ class AutoSearch:
         self._consultant = roles and Consultant(roles, form, judge, race, settings.history)
         self._best: Candidate | None = None
         self._numeric: Planner | Evolution
-        if form.kind == "table":
+        if form.choices:
             self._numeric = Planner(form, judge, race, settings.seed, task.max_steps)
         else:
             self._numeric = Evolution(form, judge, race, settings.seed, 0 if settings.policy else settings.hidden)

@@ -28,7 +28,7 @@ class RandomSearch:
 
     def __init__(self, coordinates: Coordinates, seed: int) -> None:
         self._coordinates, self._random = coordinates, np.random.default_rng(seed)
-        table = coordinates.form.kind == "table"
+        table = coordinates.form.choices is not None
         # The other two search a table through one score for each state and action.
         self._size = coordinates.size * (len(coordinates.form.choices) if table else 1)
 
@@ -44,7 +44,7 @@ class RandomSearch:
 
     def _policy(self, vector: np.ndarray) -> Policy:
         form = self._coordinates.form
-        if form.kind == "table":
+        if form.choices:
             return Policy(form, vector.reshape(form.size, -1).argmax(axis=1) + form.choices.start)
         return self._coordinates.policy(vector)
 
@@ -95,7 +95,7 @@ class ArsSearch(RandomSearch):
 
     def digest(self, episodes: Episodes) -> Any:
         form = self._coordinates.form
-        if form.kind == "table" or not episodes.trajectories:
+        if form.choices or not episodes.trajectories:
             return None
         features = form.features(episodes.trajectories[0].observations).clip(-1e100, 1e100)
         return [(features**power).sum(axis=0).tolist() for power in range(3)]
@@ -106,7 +106,7 @@ class ArsSearch(RandomSearch):
         if count.all():
             mean = total / count
             variance = squares / count - mean**2
-            layers = policy.layers
+            layers = policy.form.layers(policy.params)
             for weights, bias in ((layers.weights, layers.bias), (layers.hidden_weights, layers.hidden_bias)):
                 weights /= np.sqrt(np.where(variance > 1e-8, variance, np.inf))[:, None]
                 bias -= mean @ weights

@@ -16,7 +16,7 @@ class Coordinates:
         self.basis: np.ndarray | None = None
         if projection is None:
             return
-        if form.kind == "table":
+        if form.choices:
             raise InputError("A table cannot be projected. Leave out --projection, or add --policy linear.")
         largest = min(form.size, MAX_PROJECTION_CELLS // form.size)
         if projection > largest:
@@ -32,6 +32,6 @@ class Coordinates:
 
     def draw(self, random: np.random.Generator) -> Policy:
         """A warm-up policy, as the papers draw it."""
-        if self.form.kind == "table":
+        if self.form.choices:
             return self.policy(random.choice(self.form.choices, self.size))
         return self.policy(random.normal(0, WARMUP_SPREAD, self.size).round(1))

@@ -1,11 +1,10 @@
 """`auto`'s numeric proposer for linear and MLP policies: screen at random, climb, and change course on a plateau."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from reflectrl.policies.describe import feature_names
-from reflectrl.policies.policy import MAX_PARAMS, Policy, PolicyForm
+from reflectrl.policies.kinds import MAX_PARAMS
+from reflectrl.policies.mlp import MlpForm
+from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.policy_search.climb import PLATEAU, Climb, only_chooses
 from reflectrl.policy_search.judge import Candidate, Judge
 from reflectrl.policy_search.race import Race
@@ -30,7 +29,7 @@ class Evolution:
     def __init__(self, form: PolicyForm, judge: Judge, race: Race, seed: int, hidden: int) -> None:
         """`hidden` is the size of the MLP that a stalled linear policy may grow into; 0 if it may not."""
         self._form, self._judge, self._race = form, judge, race
-        larger = replace(form, kind="mlp", hidden=hidden)
+        larger = MlpForm(form.observation, form.action, hidden)
         self._larger = larger if hidden and larger.size <= MAX_PARAMS else None
         self._random = np.random.default_rng(seed)
         self._whitening = Whitening(form)
@@ -60,7 +59,7 @@ class Evolution:
 
     def scales(self) -> str:
         """The observation's statistics, for the model."""
-        entries = zip(feature_names(self._form), self._whitening.mean, self._whitening.deviation, strict=True)
+        entries = zip(self._form.feature_names, self._whitening.mean, self._whitening.deviation, strict=True)
         return "; ".join(f"{name} {a:.2g} +- {b:.2g}" for name, a, b in entries) if self._whitening.is_measured else ""
 
     def finalists(self) -> tuple[list[Candidate], Candidate | None]:

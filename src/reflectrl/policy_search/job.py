@@ -10,7 +10,7 @@ from reflectrl.models.adviser import open_adviser
 from reflectrl.models.budget import Budget
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
-from reflectrl.policies.policy import PolicyForm
+from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.storage import save_policy
 from reflectrl.policy_search.auto import AutoSearch
 from reflectrl.policy_search.baselines import run_baseline
@@ -41,7 +41,7 @@ def task_of(settings: SearchSettings) -> Task:
 
 def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
     task = task_of(settings)
-    form = PolicyForm.choose(task.observation, task.action, settings.policy, settings.hidden)
+    form = choose_form(task.observation, task.action, settings.policy, settings.hidden)
     coordinates = Coordinates(form, settings.projection, settings.seed)
     spending = plan(settings, task)
     rig = settings.task if isinstance(settings.task, Rig) else None

@@ -29,7 +29,7 @@ class PaperSearch:
         self._task, self._coordinates, self._judge, self._settings = task, coordinates, judge, settings
         self._searcher, self._critic = searcher, critic
         self._variant = VARIANTS[settings.method]
-        self._shows_paths = settings.method == "props+" and coordinates.form.kind == "table"
+        self._shows_paths = settings.method == "props+" and coordinates.form.choices is not None
         self._history = History(settings.history)
         self._tried: list[list[float]] = []
         self._leaders: list[Candidate] = []

@@ -12,7 +12,6 @@ from reflectrl.models.chat import BadReply, Request, VectorFormat
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.replies import read_vector
 from reflectrl.models.tokens import estimate_tokens
-from reflectrl.policies.describe import describe_form
 from reflectrl.policy_search.coordinates import Coordinates
 from reflectrl.policy_search.evidence import describe_episodes
 from reflectrl.policy_search.history import History, vector_text
@@ -47,7 +46,7 @@ class Prompter:
         self._full = settings.evidence == "full"
         variant = VARIANTS.get(settings.method, AUTO)
         form, on_grid = coordinates.form, variant is not AUTO
-        self._format = VectorFormat(coordinates.size, choices=form.choices if form.kind == "table" else None)
+        self._format = VectorFormat(coordinates.size, choices=form.choices)
         if not on_grid:
             self._format = replace(self._format, low=-50.0, high=50.0)
         projected = coordinates.basis is not None
@@ -62,7 +61,7 @@ class Prompter:
             "description": task.facts.description,
             "hint": task.facts.hint if settings.hints or settings.hint else "",
             "max_steps": task.max_steps,
-            "policy": "" if projected else describe_form(form),
+            "policy": "" if projected else form.describe(),
             "observation_names": task.observation.names,
             "embedded": adviser.embedded,
         }

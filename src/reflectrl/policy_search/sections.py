@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from reflectrl.errors import InputError
-from reflectrl.policies.describe import describe_policy, element_name
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import load_policy, policy_from_json
+from reflectrl.policies.table import TableForm
 from reflectrl.policy_search.story import figure, iteration_blocks, shorten
 from reflectrl.rollouts.scoring import animation, heldout_seeds
 from reflectrl.runs.blocks import Block, Chart, Code, Columns, Figures, Paragraph, Picture, Section, Series, Table
@@ -118,13 +118,12 @@ def _curve(run: StoredRun) -> Chart:
 
 def _formula(policy: Policy) -> Block:
     form = policy.form
-    if form.kind != "table":
+    if not isinstance(form, TableForm):
         # One term to a line.
-        formula = re.sub(r" (?=[-+] \d)|(?<= =) ", "\n    ", describe_policy(policy))
+        formula = re.sub(r" (?=[-+] \d)|(?<= =) ", "\n    ", policy.describe())
         return Code(shorten(formula, MAX_FORMULA_BYTES), f"{form.kind}, {form.size:,} parameters")
     rows = [
-        [element_name(form.observation, state), element_name(form.action, entry - form.choices.start)]
-        for state, entry in enumerate(policy.params[:MAX_TABLE_ROWS])
+        [form.state_name(state), form.action_name(entry)] for state, entry in enumerate(policy.params[:MAX_TABLE_ROWS])
     ]
     rest = f"The first {len(rows):,} of {form.size:,} states; policy.json has all." if len(rows) < form.size else ""
     return Table(["state", "action"], rows, rest)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from markupsafe import escape
 
-from reflectrl.policies.describe import element_name, feature_names, output_names
 from reflectrl.policies.policy import Policy
 from reflectrl.runs.blocks import Block, Code, Columns, Fold, Paragraph, Table
 from reflectrl.runs.stored import StoredRun
@@ -126,16 +125,6 @@ def _edit(before: Policy, after: Policy) -> str:
     form = before.form
     if form != after.form:
         return f"A {after.form.kind} policy in place of a {form.kind} one."
-    inputs, outputs = ([], []) if form.kind == "table" else ([*feature_names(form), "bias"], output_names(form))
-
-    def line(place: int) -> str:
-        old, new = before.params[place], after.params[place]
-        if form.kind == "table":
-            name = element_name(form.observation, place)
-            old, new = (element_name(form.action, entry - form.choices.start) for entry in (old, new))
-            return f"{name}: {old} \N{RIGHTWARDS ARROW} {new}"
-        row, column = divmod(place, len(outputs))
-        name = f"{inputs[row]} in {outputs[column]}" if row < len(inputs) else f"params[{place}]"
-        return f"{name}: {old:.4g} \N{RIGHTWARDS ARROW} {new:.4g}"
-
-    return "\n".join(map(line, np.flatnonzero(before.params != after.params).tolist())) or "Nothing was changed."
+    places = np.flatnonzero(before.params != after.params).tolist()
+    changes = [form.describe_change(place, before.params[place], after.params[place]) for place in places]
+    return "\n".join(changes) or "Nothing was changed."

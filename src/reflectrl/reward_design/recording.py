@@ -9,7 +9,7 @@ from pydantic import Field
 
 from reflectrl.errors import InputError, command
 from reflectrl.files import write_atomically
-from reflectrl.policies.policy import Policy
+from reflectrl.policies.policy import Memory, Policy
 from reflectrl.policies.storage import policy_from_json
 from reflectrl.reward_design.data.formats import write_npz
 from reflectrl.rollouts.episodes import Trajectory
@@ -41,8 +41,8 @@ class NoisyPolicy(Policy):
         self._radius = np.nan_to_num((action.high - action.low) / 2, posinf=1.0)
         self._counts = np.array(action.counts)
 
-    def respond(self, values: np.ndarray) -> np.ndarray:
-        action, chosen = self.form.action, super().respond(values)
+    def step(self, memory: Memory, values: np.ndarray) -> np.ndarray:
+        action, chosen = self.form.action, super().step(memory, values)
         shaken = chosen + self._noise * self._radius * self._generator.standard_normal(action.size)
         if self._counts.any():
             swap, pick = self._generator.random((2, action.size))

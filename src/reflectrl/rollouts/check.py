@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from reflectrl.errors import InputError
+from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.episodes import Backend, Episodes
@@ -20,7 +21,7 @@ TRIAL_STEPS = 20
 def check(task: Any, *, env_kwargs: dict[str, Any] | None = None, max_steps: int | None = None) -> dict[str, Any]:
     """Run a few whole episodes of a task. Raises InputError on a fault; lesser findings are under `warnings`."""
     loaded = load_task(task, kwargs=env_kwargs, max_steps=max_steps)
-    form = PolicyForm.choose(loaded.observation, loaded.action)
+    form = choose_form(loaded.observation, loaded.action)
     with closing(open_backend(loaded)) as backend:
         policies = _trial_policies(form)
         results = backend.evaluate(policies, [0, 0], record=True)
@@ -59,9 +60,7 @@ def preflight(task: Task, form: PolicyForm, **placement: Any) -> list[str]:
 
 def _trial_policies(form: PolicyForm) -> list[Policy]:
     random = np.random.default_rng(0)
-    if form.kind == "table":
-        return [Policy(form, random.choice(form.choices, form.size)) for _ in range(TRIAL_POLICIES)]
-    return [Policy(form, random.normal(0, scale, form.size)) for scale in np.linspace(0, 1, TRIAL_POLICIES)]
+    return [Policy(form, form.random_params(random, scale)) for scale in np.linspace(0, 1, TRIAL_POLICIES)]
 
 
 def _refuse_failures(task: Task, failures: list[Episodes]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from reflectrl.errors import RunError
-from reflectrl.policies.policy import Policy
+from reflectrl.policies.policy import Memory, Policy
 from reflectrl.rollouts.episodes import Episodes, Trajectory, seed_rows
 from reflectrl.runs.user_code import describe_exception
 from reflectrl.tasks.spaces import Layout
@@ -83,8 +83,9 @@ def _run_episode(
     observation_layout, action_layout = policy.form.observation, policy.form.action
     values = _checked_values(observation_layout, _reset(environment, seed), 0)
     observations, actions, rewards, total = [values], [], [], 0.0
+    memory: Memory = {}
     for step in range(1, max_steps + 1):
-        action = action_layout.element(policy.respond(values))
+        action = action_layout.element(policy.step(memory, values))
         outcome = environment.step(action)
         if not isinstance(outcome, tuple | list) or len(outcome) != 5:
             raise EnvironmentFault(STEP_SIGNATURE)

@@ -12,7 +12,7 @@ from reflectrl.files import read_toml
 from reflectrl.jobs import JOBS, MOVABLE_SETTINGS
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
-from reflectrl.policies.policy import PolicyForm
+from reflectrl.policies.kinds import choose_form
 from reflectrl.policy_search.coordinates import Coordinates
 from reflectrl.policy_search.job import task_of
 from reflectrl.policy_search.plan import plan as plan_search
@@ -114,7 +114,7 @@ def _check(cell: Cell, study: StudySettings) -> Assignment | str:
 
 def _check_search(settings: Any) -> tuple[int, int]:
     task = task_of(settings)
-    Coordinates(PolicyForm.choose(task.observation, task.action, settings.policy, settings.hidden), settings.projection)
+    Coordinates(choose_form(task.observation, task.action, settings.policy, settings.hidden), settings.projection)
     if critic := settings.for_critic():
         find_model(critic)
     spending = plan_search(settings, task)

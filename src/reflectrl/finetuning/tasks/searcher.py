@@ -15,7 +15,8 @@ from reflectrl.models.chat import BadReply, VectorFormat
 from reflectrl.models.local.grammars import vector_grammar
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.replies import read_vector
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.coordinates import Coordinates
 from reflectrl.policy_search.history import History
 from reflectrl.policy_search.judge import Candidate
@@ -53,8 +54,8 @@ class Searcher:
     def __init__(self, env: str = "MountainCarContinuous") -> None:
         """`env` is any TASK of `reflectrl search`."""
         task = load_task(env)
-        self._form = PolicyForm.choose(task.observation, task.action)
-        self._format = VectorFormat(self._form.size, choices=self._form.choices if self._form.kind == "table" else None)
+        self._form = choose_form(task.observation, task.action)
+        self._format = VectorFormat(self._form.size, choices=self._form.choices)
         self.grammar = vector_grammar(self._format)
         reader: Any = SimpleNamespace(name="the trained model", embedded=True, context_tokens=10**6)
         settings = SearchSettings.parse(task=env, method="props", model="local")

@@ -3,7 +3,8 @@
 import numpy as np
 from scipy.optimize import minimize
 
-from reflectrl.policies.policy import LEAK, PolicyForm
+from reflectrl.policies.mlp import LEAK
+from reflectrl.policies.policy import PolicyForm
 from reflectrl.policy_search.surveying.values import Lesson
 
 SOFTNESS = 0.1  # errors beyond its root count by their size, not their square: a plan has stray actions

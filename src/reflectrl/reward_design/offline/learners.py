@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reflectrl.policies.policy import LEAK, PolicyForm
+from reflectrl.policies.mlp import LEAK, MlpForm
 from reflectrl.reward_design.settings import RewardSettings
 
 MAX_WEIGHT = 100
@@ -37,7 +37,7 @@ def advantage_weights(advantages: Tensor, beta: float) -> Tensor:
 class Actor(nn.Module):
     """The MLP of `policies`, so that the result is a policy.json like any other."""
 
-    def __init__(self, form: PolicyForm) -> None:
+    def __init__(self, form: MlpForm) -> None:
         super().__init__()
         self.direct = nn.Linear(form.inputs, form.outputs)
         self.hidden = nn.Linear(form.inputs, form.hidden)
@@ -76,7 +76,7 @@ class Critics(nn.Module):
 class Learner(nn.Module):
     """Behaviour cloning, and the base of the others. One optimiser serves all of a learner's networks."""
 
-    def __init__(self, form: PolicyForm, settings: RewardSettings) -> None:
+    def __init__(self, form: MlpForm, settings: RewardSettings) -> None:
         super().__init__()
         self.settings = settings
         self.actor = Actor(form)
@@ -97,7 +97,7 @@ class Learner(nn.Module):
 
 
 class IQL(Learner):
-    def __init__(self, form: PolicyForm, settings: RewardSettings) -> None:
+    def __init__(self, form: MlpForm, settings: RewardSettings) -> None:
         super().__init__(form, settings)
         self.value = Critics(1, form.inputs, settings.hidden)
         self.critics = Critics(2, form.inputs + form.outputs, settings.hidden)
@@ -120,7 +120,7 @@ class IQL(Learner):
 
 
 class TD3BC(Learner):
-    def __init__(self, form: PolicyForm, settings: RewardSettings) -> None:
+    def __init__(self, form: MlpForm, settings: RewardSettings) -> None:
         super().__init__(form, settings)
         self.critics = Critics(2, form.inputs + form.outputs, settings.hidden)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)

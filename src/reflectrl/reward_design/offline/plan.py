@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
 
 from reflectrl.errors import InputError, RunError, require_extra
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.mlp import MlpForm
+from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import save_policy
 from reflectrl.reward_design.data.transitions import Transitions
 from reflectrl.reward_design.settings import RewardSettings
@@ -28,7 +30,7 @@ CLONED_SHARE = 0.1
 @dataclass(frozen=True)
 class TrainingPlan:
     data: Transitions
-    form: PolicyForm
+    form: MlpForm
     task: Task | None
     settings: RewardSettings
 
@@ -44,7 +46,7 @@ class TrainingPlan:
         for role, given, layout in zip(("observation", "action"), names, (observation, action), strict=True):
             _check_order(role, given, layout.names)
         try:
-            form = PolicyForm.choose(observation, action, "mlp", settings.hidden)
+            form = cast(MlpForm, choose_form(observation, action, "mlp", settings.hidden))
         except InputError as error:
             raise InputError(f"{str(error).partition('. ')[0]}. Lower --hidden.") from None
         if task:

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from reflectrl.errors import InputError
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.mlp import MlpForm
+from reflectrl.policies.policy import Policy
 from reflectrl.reward_design.data.transitions import Transitions
 from reflectrl.reward_design.offline.learners import LEARNERS, Batch
 from reflectrl.reward_design.settings import RewardSettings
@@ -19,9 +20,7 @@ STRETCH = 2000
 PROGRESS_UPDATES = 200
 
 
-def train_policy(
-    data: Transitions, rewards: np.ndarray, form: PolicyForm, settings: RewardSettings, run: Run
-) -> Policy:
+def train_policy(data: Transitions, rewards: np.ndarray, form: MlpForm, settings: RewardSettings, run: Run) -> Policy:
     folder = run.folder / "checkpoints"
     with torch.random.fork_rng():
         trainer = Trainer(data, rewards, form, settings, run)
@@ -37,7 +36,7 @@ def train_policy(
 
 class Trainer:
     def __init__(
-        self, data: Transitions, rewards: np.ndarray, form: PolicyForm, settings: RewardSettings, run: Run
+        self, data: Transitions, rewards: np.ndarray, form: MlpForm, settings: RewardSettings, run: Run
     ) -> None:
         self._form, self._settings, self._run = form, settings, run
         self._device = choose_device(settings.device)

@@ -7,7 +7,8 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.policy import Policy
+from reflectrl.policies.table import TableForm
 from reflectrl.rollouts.compiled.driver import LANE_WORDS, LANES, Kernel, compile_driver
 from reflectrl.rollouts.compiled.network import Spaces, stack
 from reflectrl.rollouts.compiled.seeding import open_generator
@@ -97,11 +98,11 @@ class Runner:
 
 
 def _as_table(policy: Policy) -> Policy:
-    observation, action, choices = policy.form.observation, policy.form.action, policy.form.choices
-    if policy.form.kind == "table":  # wrapped as `Policy.respond` does, since compiled code checks no bounds
+    observation, action = policy.form.observation, policy.form.action
+    if choices := policy.form.choices:  # wrapped as `Policy.step` does, since compiled code checks no bounds
         return Policy(policy.form, (policy.params - choices.start) % len(choices) + choices.start)
-    actions = [policy.respond(observation.values_at(state))[0] for state in range(observation.combinations)]
-    return Policy(PolicyForm("table", observation, action), actions)
+    actions = [policy.step({}, observation.values_at(state))[0] for state in range(observation.combinations)]
+    return Policy(TableForm(observation, action), actions)
 
 
 def _unshared(*shape: int) -> np.ndarray:

@@ -10,7 +10,8 @@ import numpy as np
 from numba.core.errors import NumbaError
 
 from reflectrl.errors import InputError
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.compiled.backend import Compiled
 from reflectrl.rollouts.compiled.driver import Kernel
 from reflectrl.rollouts.episodes import Backend, Episodes, Trajectory
@@ -34,7 +35,7 @@ def checked_kernel(registered: UserKernel, constants: np.ndarray, task: Task, re
             f"A kernel's state begins with the observation. Make state_size {task.observation.size} or more."
         )
     kernel = Kernel(_jit(registered.reset), _jit(registered.step), registered.state_size, constants)
-    form, random = PolicyForm.choose(task.observation, task.action), np.random.default_rng(0)
+    form, random = choose_form(task.observation, task.action), np.random.default_rng(0)
     policies = [Policy(form, random.normal(0, scale, form.size)) for scale in TRIAL_SCALES]
     try:
         with closing(Compiled(task, kernel, 1)) as backend:

@@ -1,11 +1,12 @@
-"""`Policy.respond` for compiled code: a linear or MLP policy from a Box to a Box or to one discrete action."""
+"""`Policy.step` for compiled code: a linear or MLP policy from a Box to a Box or to one discrete action."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from reflectrl.policies.policy import LEAK, Policy
+from reflectrl.policies.mlp import LEAK
+from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.compiled.jit import inlined
 from reflectrl.tasks.task import Task
 

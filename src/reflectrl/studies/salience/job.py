@@ -10,7 +10,8 @@ import numpy as np
 
 from reflectrl.models.adviser import open_adviser
 from reflectrl.models.prompts import Prompts
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import policy_from_json
 from reflectrl.policy_search.coordinates import Coordinates
 from reflectrl.policy_search.history import History
@@ -29,7 +30,7 @@ from reflectrl.tasks.task import Task
 def execute(settings: SalienceSettings, run: Run) -> dict[str, Any]:
     task = task_of(settings)
     policies = _proposals(StoredRun(run.folder.parent / settings.source), task, settings.proposals)
-    form = PolicyForm.choose(task.observation, task.action, settings.policy, settings.hidden)
+    form = choose_form(task.observation, task.action, settings.policy, settings.hidden)
     coordinates = Coordinates(form, settings.projection, settings.seed)
     adviser = open_adviser(settings.for_critic() or settings, run)
     assert adviser is not None

@@ -1,0 +1,201 @@
+"""A linear policy: outputs = features @ weights + bias."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from reflectrl.policies.policy import PolicyForm
+from reflectrl.policies.source import array_text, comment_text, runner_text, step_text
+from reflectrl.policies.words import NumberFormat, describe_entries, describe_range, exact_number, rough_number
+from reflectrl.tasks.spaces import MAX_ONE_HOT, Layout
+
+
+class Layers(NamedTuple):
+    """outputs = x @ weights + bias + leaky_relu(x @ hidden_weights + hidden_bias) @ output_weights.
+
+    The vector holds these in order, each row by row. A linear policy has no hidden units.
+    """
+
+    weights: np.ndarray
+    bias: np.ndarray
+    hidden_weights: np.ndarray
+    hidden_bias: np.ndarray
+    output_weights: np.ndarray
+
+
+@dataclass(frozen=True)
+class LinearForm(PolicyForm):
+    """Box entries are clipped, a discrete entry takes its first highest score, a binary one is 1 above 0."""
+
+    kind: ClassVar[str] = "linear"
+    _adjective: ClassVar[str] = "linear"
+
+    @cached_property
+    def one_hot(self) -> tuple[bool, ...]:
+        """Which observation entries are spread over one feature for each of their values."""
+        entries = zip(self.observation.kinds, self.observation.counts, strict=True)
+        return tuple(kind == "discrete" and count <= MAX_ONE_HOT for kind, count in entries)
+
+    @cached_property
+    def feature_widths(self) -> tuple[int, ...]:
+        return tuple(
+            count if spread else 1 for count, spread in zip(self.observation.counts, self.one_hot, strict=True)
+        )
+
+    @cached_property
+    def output_widths(self) -> tuple[int, ...]:
+        """A discrete action entry has a score for each choice; any other entry has one output."""
+        entries = zip(self.action.kinds, self.action.counts, strict=True)
+        return tuple(count if kind == "discrete" else 1 for kind, count in entries)
+
+    @cached_property
+    def inputs(self) -> int:
+        return sum(self.feature_widths)
+
+    @cached_property
+    def outputs(self) -> int:
+        return sum(self.output_widths)
+
+    @cached_property
+    def size(self) -> int:
+        return (self.inputs + 1) * (self.outputs + self.hidden) + self.hidden * self.outputs
+
+    def features(self, values: np.ndarray) -> np.ndarray:
+        """The inputs, for one observation's values or a batch of them."""
+        if not any(self.one_hot):
+            return values
+        entry, value, spread = self._feature_sources
+        return np.where(spread, values[..., entry] == value, values[..., entry])
+
+    @cached_property
+    def _feature_sources(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        entry = np.repeat(np.arange(self.observation.size), self.feature_widths)
+        value = self.observation.low[entry] + np.concatenate([np.arange(width) for width in self.feature_widths])
+        spread = np.array(self.one_hot)[entry]
+        return entry, np.where(spread, value, 0.0), spread
+
+    def layers(self, params: np.ndarray) -> Layers:
+        """Views into one vector, or into a batch of them along the last axis."""
+        return Layers(*(params[..., start:end].reshape(params.shape[:-1] + shape) for start, end, shape in self._spans))
+
+    @cached_property
+    def _spans(self) -> list[tuple[int, int, tuple[int, ...]]]:
+        inputs, outputs, hidden = self.inputs, self.outputs, self.hidden
+        shapes = [(inputs, outputs), (outputs,), (inputs, hidden), (hidden,), (hidden, outputs)]
+        ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
+        return list(zip([0, *ends[:-1]], ends, shapes, strict=True))
+
+    # As Python
+
+    @cached_property
+    def runner(self) -> str:
+        layers = [f"params[{start}:{end}].reshape({shape})" for start, end, shape in self._spans]
+        return runner_text(self._step_text(layers), "float64")
+
+    def python(self, params: np.ndarray) -> str:
+        return comment_text(self.text(params)) + self._step_text([array_text(each) for each in self.layers(params)])
+
+    def _step_text(self, layers: list[str]) -> str:
+        named = zip(Layers._fields, layers, self._spans, strict=True)
+        constants = {name.upper(): layer for name, layer, (start, end, _) in named if end > start}
+        body = self._output_lines()
+        if any(self.one_hot):
+            constants |= zip(("ENTRY", "VALUE", "ONE_HOT"), map(array_text, self._feature_sources), strict=True)
+            body.insert(0, "x = np.where(ONE_HOT, x[ENTRY] == VALUE, x[ENTRY])")
+        if "discrete" in self.action.kinds:
+            body.append("scores = np.fmax(y, -np.inf)  # NaN loses")
+        if any(self.action.counts):
+            body.append(f"y = np.array([{', '.join(self._entry_expressions())}], float)")
+        if "box" not in self.action.kinds:
+            return step_text(constants, [*body, "return y"])
+        constants |= zip(("LOW", "HIGH", "IDLE"), map(array_text, self.action_range), strict=True)
+        return step_text(constants, [*body, "return np.where(np.isnan(y), IDLE, np.minimum(np.maximum(y, LOW), HIGH))"])
+
+    def _output_lines(self) -> list[str]:
+        # Products are summed by NumPy, not by BLAS, so that close scores tie the same way on every machine.
+        return ["y = np.add.reduce(x[:, None] * WEIGHTS) + BIAS"]
+
+    def _entry_expressions(self) -> list[str]:
+        expressions, start = [], 0
+        for kind, width, low in zip(self.action.kinds, self.output_widths, self.action.low, strict=True):
+            if kind == "discrete":
+                expressions.append(f"scores[{start}:{start + width}].argmax()" + (f" + {low:.0f}" if low else ""))
+            else:
+                expressions.append(f"y[{start}] > 0" if kind == "binary" else f"y[{start}]")
+            start += width
+        return expressions
+
+    # In words
+
+    @cached_property
+    def feature_names(self) -> list[str]:
+        layout = self.observation
+        return [
+            f"({name} is {_value_name(layout, layout.low[entry] + offset)})" if self.one_hot[entry] else name
+            for entry, name in enumerate(layout.names)
+            for offset in range(self.feature_widths[entry])
+        ]
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        layout = self.action
+        if layout.choice_names:
+            return [f"score({name})" for name in layout.choice_names]
+        return [
+            f"score({name}={layout.low[entry] + offset:g})" if layout.kinds[entry] == "discrete" else name
+            for entry, name in enumerate(layout.names)
+            for offset in range(self.output_widths[entry])
+        ]
+
+    def describe(self) -> str:
+        symbols = self.layers(np.char.mod("params[%d]", np.arange(self.size)))
+        return "\n".join(
+            [
+                f"Observation: {describe_entries(self.observation)}.",
+                f"The policy is {self._adjective}, with {self.size} parameters:",
+                *self._equations(symbols),
+                " ".join(self._rules(rough_number)),
+            ]
+        )
+
+    def text(self, params: np.ndarray) -> str:
+        numbers = self.layers(np.array([exact_number(value) for value in params]))
+        return "\n".join([*self._equations(numbers), " ".join(self._rules(exact_number))]).replace("+ -", "- ")
+
+    def describe_change(self, place: int, old: Any, new: Any) -> str:
+        inputs = [*self.feature_names, "bias"]
+        row, column = divmod(place, self.outputs)
+        name = f"{inputs[row]} in {self.output_names[column]}" if row < len(inputs) else f"params[{place}]"
+        return f"{name}: {old:.4g} \N{RIGHTWARDS ARROW} {new:.4g}"
+
+    def _equations(self, terms: Layers) -> list[str]:
+        return [
+            f"{name} = {' + '.join([*self._output_products(terms, place), terms.bias[place]])}"
+            for place, name in enumerate(self.output_names)
+        ]
+
+    def _output_products(self, terms: Layers, place: int) -> list[str]:
+        return products(terms.weights[:, place], self.feature_names)
+
+    def _rules(self, number: NumberFormat) -> list[str]:
+        action, rules = self.action, []
+        if "discrete" in action.kinds:
+            rules.append("The choice with the highest score is taken.")
+        if "binary" in action.kinds:
+            rules.append("A switch is on where its output is above 0.")
+        ranges: dict[str, list[str]] = {}
+        for name, kind, low, high in zip(action.names, action.kinds, action.low, action.high, strict=True):
+            if kind == "box" and (limits := describe_range(low, high, number)):
+                ranges.setdefault(limits, []).append(name)
+        return rules + [f"Clipped to{limits}: {', '.join(names)}." for limits, names in ranges.items()]
+
+
+def products(factors: np.ndarray, names: list[str]) -> list[str]:
+    return [f"{factor}*{name}" for factor, name in zip(factors, names, strict=True) if factor not in ("0", "-0")]
+
+
+def _value_name(layout: Layout, value: float) -> str:
+    return layout.choice_names[int(value - layout.low[0])] if layout.choice_names else f"{value:g}"

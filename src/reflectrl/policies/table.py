@@ -1,0 +1,98 @@
+"""A table policy: one parameter for each state, which is the action taken there."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from reflectrl.errors import InputError
+from reflectrl.policies.policy import PolicyForm
+from reflectrl.policies.source import array_text, comment_text, runner_text, step_text
+from reflectrl.policies.words import element_name
+
+
+@dataclass(frozen=True)
+class TableForm(PolicyForm):
+    kind: ClassVar[str] = "table"
+    dtype: ClassVar[type] = np.int64
+
+    @property
+    def size(self) -> int:
+        return self.observation.combinations
+
+    @cached_property
+    def choices(self) -> range:
+        """A table's entries: the action itself if it is one number, else its index among all combinations."""
+        first = int(self.action.low[0]) if self.action.size == 1 else 0
+        return range(first, first + self.action.combinations)
+
+    def random_params(self, random: np.random.Generator, scale: float = 1.0) -> np.ndarray:
+        return random.choice(self.choices, self.size)
+
+    def takes(self, params: np.ndarray) -> bool:
+        return bool(np.isin(params, self.choices).all())
+
+    def check_observation(self, values: np.ndarray) -> None:
+        if not ((self.observation.low <= values) & (values <= self.observation.high)).all():
+            state = ", ".join(f"{value:g}" for value in values)
+            raise InputError(f"The table has no state {state}. Give one from the observation space.")
+
+    # As Python
+
+    @cached_property
+    def runner(self) -> str:
+        return runner_text(self._step_text("params"), "int64")
+
+    def python(self, params: np.ndarray) -> str:
+        check = ["if (x < FIRST_STATE).any() or (x > LAST_STATE).any():", '    raise ValueError("No such state.")']
+        last_state = f"LAST_STATE = {array_text(self.observation.high)}\n"
+        return comment_text(self.text(params)) + last_state + self._step_text(array_text(params), *check)
+
+    def _step_text(self, table: str, *first_lines: str) -> str:
+        observation, action = self.observation, self.action
+        arrays = {
+            "FIRST_STATE": observation.low,
+            "STATE_STRIDES": observation.strides,
+            "FIRST_ACTION": action.low,
+            "ACTION_STRIDES": action.strides,
+            "ACTION_COUNTS": action.counts,
+        }
+        body = [
+            "index = TABLE[int((x - FIRST_STATE) @ STATE_STRIDES)]" + _shift(self.choices.start),
+            "return index // ACTION_STRIDES % ACTION_COUNTS + FIRST_ACTION",
+        ]
+        constants = {name: array_text(array) for name, array in arrays.items()}
+        return step_text(constants | {"TABLE": table}, [*first_lines, *body])
+
+    # In words
+
+    def describe(self) -> str:
+        entries = zip(self.observation.names, self.observation.low, self.observation.strides, strict=True)
+        state = " + ".join(_index_term(name, low, stride) for name, low, stride in entries)
+        actions = ", ".join(f"{entry} ({self.action_name(entry)})" for entry in self.choices)
+        return (
+            f"The policy is a table with {self.size} entries: params[i] is the action taken where i = {state}.\n"
+            f"Actions: {actions}."
+        )
+
+    def text(self, params: np.ndarray) -> str:
+        return "\n".join(f"{self.state_name(state)} -> {self.action_name(entry)}" for state, entry in enumerate(params))
+
+    def describe_change(self, place: int, old: Any, new: Any) -> str:
+        return f"{self.state_name(place)}: {self.action_name(old)} \N{RIGHTWARDS ARROW} {self.action_name(new)}"
+
+    def state_name(self, state: int) -> str:
+        return element_name(self.observation, state)
+
+    def action_name(self, entry: int) -> str:
+        return element_name(self.action, entry - self.choices.start)
+
+
+def _index_term(name: str, low: float, stride: int) -> str:
+    term = f"({name} {'-' if low > 0 else '+'} {abs(low):g})" if low else name
+    return term if stride == 1 else f"{stride}*{term}"
+
+
+def _shift(start: int) -> str:
+    return f" {'-' if start > 0 else '+'} {abs(start)}" if start else ""
