@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from reflectrl.jobs import resume as resume
     from reflectrl.policies.export import export as export
     from reflectrl.policies.storage import load_policy as load_policy
-    from reflectrl.policy_search.evaluation import evaluate as evaluate
+    from reflectrl.policy_search.signoff.evaluation import evaluate as evaluate
     from reflectrl.prompt_exploration.task import PromptTask as PromptTask
     from reflectrl.reward_design.recording import record as record
     from reflectrl.rollouts.check import check as check
@@ -37,7 +37,7 @@ _HOMES = {
     "resume": "jobs",
     "Result": "jobs",
     "AskTell": "interactive",
-    "evaluate": "policy_search.evaluation",
+    "evaluate": "policy_search.signoff.evaluation",
     "export": "policies.export",
     "load_policy": "policies.storage",
     "check": "rollouts.check",

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl import RunError, search
-from reflectrl.policy_search.story import shorten
+from reflectrl.policy_search.report.iterations import shorten
 from reflectrl.runs.blocks import Chart, Code, Columns, Figures, Fold, Paragraph, Picture, Section, Series, Table
 from reflectrl.studies.page.render import Page, render
 from reflectrl.studies.report import report

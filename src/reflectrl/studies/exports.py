@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from reflectrl.runs.blocks import Block, Fold, Section, Table
-from reflectrl.studies.page.numbers import MISSING, show
+from reflectrl.runs.numbers import MISSING, show
 from reflectrl.studies.page.render import numeric_columns
 
 _LATEX = str.maketrans(

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from reflectrl.runs.blocks import Block, Chart, Series, Table
+from reflectrl.runs.numbers import show, show_alike
 from reflectrl.studies.outcomes import Outcome
-from reflectrl.studies.page.numbers import show, show_alike
 from reflectrl.studies.statistics import holm, interquartile_mean, welch
 
 NAMES = {

@@ -1,8 +1,8 @@
 """The page of one baseline run."""
 
 from reflectrl.runs.blocks import Chart, Figures, Section, Series
+from reflectrl.runs.numbers import show
 from reflectrl.runs.stored import StoredRun
-from reflectrl.studies.page.numbers import show
 
 
 def sections(run: StoredRun) -> list[Section]:

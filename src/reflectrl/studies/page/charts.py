@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from reflectrl.runs.blocks import Chart, Series
-from reflectrl.studies.page.numbers import round_ticks, show, tick_label
+from reflectrl.runs.numbers import round_ticks, show, tick_label
 
 GRID = 1000  # the frame's width and height in path coordinates
 COLOURS = 10

@@ -10,8 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from reflectrl import __version__
 from reflectrl.runs.blocks import Section, Table
+from reflectrl.runs.numbers import MISSING, show
 from reflectrl.studies.page.charts import lay_out
-from reflectrl.studies.page.numbers import MISSING, show
 
 _STARTS_AS_NUMBER = re.compile(rf"[-+<>]? ?\.?\d[^a-zA-Z]*(e[-+]\d+)?$|{MISSING}$|$|never$")
 

@@ -9,9 +9,10 @@ from reflectrl.errors import InputError
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import load_policy, policy_from_json
 from reflectrl.policies.table import TableForm
-from reflectrl.policy_search.story import figure, iteration_blocks, shorten
+from reflectrl.policy_search.report.iterations import iteration_blocks, shorten
 from reflectrl.rollouts.scoring import animation, heldout_seeds
 from reflectrl.runs.blocks import Block, Chart, Code, Columns, Figures, Paragraph, Picture, Section, Series, Table
+from reflectrl.runs.numbers import show
 from reflectrl.runs.settings import PYTHON_OBJECT
 from reflectrl.runs.stored import StoredRun
 from reflectrl.tasks.loading import load_task
@@ -65,9 +66,9 @@ def sections(run: StoredRun) -> list[Section]:
 def _result(summary: dict[str, Any]) -> list[Block]:
     interval = summary["heldout_ci"]
     figures = {
-        "Held-out return": figure(summary["heldout_return"]),
-        "95% interval": " to ".join(map(figure, interval)) if interval else figure(None),
-        "Search's own estimate": figure(summary["search_return"]),
+        "Held-out return": show(summary["heldout_return"]),
+        "95% interval": " to ".join(map(show, interval)) if interval else show(None),
+        "Search's own estimate": show(summary["search_return"]),
         "Episodes": f"{summary['episodes']:,}",
         "Model calls": f"{summary['model_calls']:,}",
         "Found by": PROPOSERS.get(summary["found_by"], summary["found_by"]),
@@ -88,7 +89,7 @@ def _result(summary: dict[str, Any]) -> list[Block]:
 def _so_far(leader: dict[str, Any] | None, iterations: list[dict[str, Any]]) -> list[Block]:
     figures = {
         "Held-out return": "not yet",
-        "Search's own estimate": figure(leader["mean"] if leader else None),
+        "Search's own estimate": show(leader["mean"] if leader else None),
         "Iterations": f"{len(iterations):,}",
     }
     return [Figures(figures), Paragraph("The search's own estimate is the best of many noisy means, so it runs high.")]

@@ -9,6 +9,7 @@ from markupsafe import escape
 
 from reflectrl.policies.policy import Policy
 from reflectrl.runs.blocks import Block, Code, Columns, Fold, Paragraph, Table
+from reflectrl.runs.numbers import show
 from reflectrl.runs.stored import StoredRun
 
 MAX_FOLDS = 1000
@@ -39,10 +40,6 @@ def iteration_blocks(run: StoredRun, iterations: list[Data], candidates: dict[in
         sample = f"An even sample of {len(rows):,}." if len(rows) < len(numeric) else ""
         blocks.append(Fold(f"{len(numeric):,} iterations without a model call", [Table(columns, rows, sample)]))
     return blocks or [Paragraph("No iteration has finished yet.")]
-
-
-def figure(value: float | None) -> str:
-    return "\N{EN DASH}" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def shorten(text: str, room: int) -> str:
@@ -80,7 +77,7 @@ def _fold(
 ) -> Fold:
     tried = {role: candidates[story[role]] for role in ("proposal", "revision") if story.get(role) in candidates}
     scores = " \N{RIGHTWARDS ARROW} ".join(
-        f"{role} {'failed' if one['mean'] is None else figure(one['mean'])}" for role, one in tried.items()
+        f"{role} {'failed' if one['mean'] is None else show(one['mean'])}" for role, one in tried.items()
     )
     edit = _edit(tried["proposal"]["policy"], tried["revision"]["policy"]) if len(tried) == 2 else ""
     evidence = story.get("evidence") or ""
