@@ -46,11 +46,9 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
     spending = plan(settings, task)
     rig = settings.task if isinstance(settings.task, Rig) else None
     placement: dict[str, Any] = settings.model_dump(include={"workers", "ray", "episode_timeout"})
-    if not rig:
-        for doubt in preflight(task, form, **placement):
-            _log.warning(doubt)
-
     with closing(rig or open_backend(task, **placement)) as backend:
+        for doubt in [] if rig else preflight(backend, task, form):
+            _log.warning(doubt)
         auto_cap = {"max_calls": spending.calls} if settings.method == "auto" else {}
         budget = Budget(settings.model_copy(update=auto_cap), run)
         roles = _open_roles(settings, run, budget, task, coordinates) if spending.calls else None

@@ -15,9 +15,9 @@ from reflectrl.reward_design.data.formats import write_npz
 from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.rollouts.stepping import InProcess
 from reflectrl.runs.run import derive_seed
-from reflectrl.runs.settings import PYTHON_OBJECT, Settings
+from reflectrl.runs.settings import Settings
 from reflectrl.runs.stored import StoredRun
-from reflectrl.tasks.loading import load_task
+from reflectrl.tasks.loading import task_of_run
 from reflectrl.tasks.task import Task
 
 FILES = DATA, EXPERT, DESCRIPTION = "data.npz", "expert.npz", "task.md"
@@ -96,13 +96,7 @@ def record(
 def _task_of(stored: StoredRun, task: Any) -> Task:
     if stored.job != "search":
         raise InputError(f"{stored.folder} holds a run of `{stored.job}`. Give the folder of a `reflectrl search`.")
-    searched = stored.settings
-    if task is None and searched["task"].startswith(PYTHON_OBJECT):
-        raise InputError("This search was given a Python object. Record in Python, and pass it again as task=....")
-    overrides: dict[str, Any] = {
-        key: searched.get(key) or None for key in ("max_steps", "description", "observation_names", "action_names")
-    }
-    return load_task(searched["task"] if task is None else task, kwargs=searched.get("env_kwargs"), **overrides)
+    return task_of_run(stored.settings, task)
 
 
 def _mixed_policies(stored: StoredRun, task: Task, count: int) -> list[Policy]:

@@ -1,6 +1,7 @@
 """Choosing the fastest back end that gives Gymnasium's answers for a task. Each is imported only once it is chosen."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from logging import getLogger
 from typing import Any
@@ -9,7 +10,8 @@ import gymnasium as gym
 import numpy as np
 
 from reflectrl.errors import InputError
-from reflectrl.rollouts.episodes import Backend
+from reflectrl.policies.policy import Policy
+from reflectrl.rollouts.episodes import Backend, Episodes, seed_rows
 from reflectrl.rollouts.registry import USER_KERNELS
 from reflectrl.rollouts.stepping import InProcess
 from reflectrl.rollouts.workers.parcel import Undeliverable
@@ -18,6 +20,34 @@ from reflectrl.tasks.task import Task, is_live
 
 STOCK = ("gymnasium.envs.", "reflectrl.tasks.envs.")  # environments that we trust not to crash or hang
 IDLE_WRAPPERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+
+
+class Routed:
+    """A fast back end for the policies that it accepts, and the general one for the rest."""
+
+    def __init__(self, fast: Any, general: Callable[[], Backend]) -> None:
+        self.name, self._fast, self._open_general = fast.name, fast, general
+        self._general: Backend | None = None
+
+    def evaluate(
+        self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
+    ) -> list[Episodes]:
+        accepts = getattr(self._fast, "accepts", lambda policy: policy.form.kind != "program")
+        accepted = np.array([accepts(policy) for policy in policies], bool)
+        if accepted.all():
+            return self._fast.evaluate(policies, seeds, record)
+        self._general = self._general or self._open_general()
+        rows, results = seed_rows(policies, seeds), dict[int, Episodes]()
+        for backend, places in ((self._fast, np.flatnonzero(accepted)), (self._general, np.flatnonzero(~accepted))):
+            if len(places):
+                played = backend.evaluate([policies[place] for place in places], rows[places], record)
+                results.update(zip(places.tolist(), played, strict=True))
+        return [results[place] for place in range(len(policies))]
+
+    def close(self) -> None:
+        self._fast.close()
+        if self._general:
+            self._general.close()
 
 
 def open_backend(
@@ -35,14 +65,16 @@ def open_backend(
     spec = gym.registry.get(task.source) if isinstance(task.source, str) else None
     stock = spec is not None and str(spec.entry_point).startswith(STOCK)
     threads = min(workers or _cores(), _cores())
+    if task.info_keys or task.ranges:
+        return _general(task, workers, episode_timeout, stock)
     plain = spec and stock and not (task.facts.kwargs or spec.kwargs or spec.additional_wrappers)
     if spec and plain and (built_in := _built_in(task, str(spec.entry_point), threads)):
-        return built_in
+        return Routed(built_in, lambda: _general(task, workers, episode_timeout, stock))
     general = _general(task, workers, episode_timeout, stock)
     with ExitStack() as unless_kept:
         unless_kept.callback(general.close)
         if compiled := _compiled(task, general, threads):
-            return compiled
+            return Routed(compiled, lambda: _general(task, workers, episode_timeout, stock))
         unless_kept.pop_all()
     return general
 

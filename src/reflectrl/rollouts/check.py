@@ -1,7 +1,6 @@
 """Trying an environment briefly, so that its faults are named before a model is paid."""
 
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from reflectrl.tasks.loading import load_task
 from reflectrl.tasks.task import Task
 
 TRIAL_POLICIES = 4
-TRIAL_STEPS = 20
 
 
 def check(task: Any, *, env_kwargs: dict[str, Any] | None = None, max_steps: int | None = None) -> dict[str, Any]:
@@ -43,17 +41,14 @@ def check(task: Any, *, env_kwargs: dict[str, Any] | None = None, max_steps: int
     }
 
 
-def preflight(task: Task, form: PolicyForm, **placement: Any) -> list[str]:
+def preflight(backend: Backend, task: Task, form: PolicyForm, seconds: float | None = None) -> list[str]:
     """A few steps before a search. Refuses a task that fails under every policy; returns lesser findings."""
-    short = replace(task, max_steps=min(task.max_steps, TRIAL_STEPS))
-    backend: Backend
-    with closing(open_backend(short, **placement)) as backend:
-        failures = []
-        for policy in _trial_policies(form):
-            [result] = backend.evaluate([policy], [0, 0], record=True)
-            if not result.failure:
-                return _doubts(task, [result])
-            failures.append(result)
+    failures = []
+    for policy in _trial_policies(form):
+        [result] = backend.evaluate([policy], [0, 0], record=True)
+        if not result.failure:
+            return _doubts(task, [result])
+        failures.append(result)
     _refuse_failures(task, failures)
     return []
 

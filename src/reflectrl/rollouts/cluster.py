@@ -18,8 +18,7 @@ import reflectrl
 from reflectrl.errors import InputError, ReflectRLError, RunError, require_extra
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.backends import open_backend
-from reflectrl.rollouts.episodes import Backend, Episodes, seed_rows
-from reflectrl.rollouts.grid import join
+from reflectrl.rollouts.episodes import Backend, Episodes, join, seed_rows
 from reflectrl.rollouts.stepping import InProcess
 from reflectrl.rollouts.workers.parcel import Parcel, Undeliverable, pack, unpack
 from reflectrl.tasks.task import Task

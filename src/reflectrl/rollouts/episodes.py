@@ -1,7 +1,7 @@
 """What every back end returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -17,20 +17,43 @@ class Trajectory:
     actions: np.ndarray  # (T, action size)
     rewards: np.ndarray  # (T,)
     terminated: bool  # False if it was cut by a time limit
+    info: dict[str, np.ndarray] = field(default_factory=dict)  # (T,) for each of the task's `info_keys`
 
 
 @dataclass(frozen=True)
 class Episodes:
-    """One policy's episodes, in the order of the seeds. A failure has a reason and no episodes."""
+    """One policy's episodes, in the order of the seeds.
+
+    An episode in which the simulator failed has a return of NaN, and a reason under its place in `failures`. A policy
+    that fails as a whole has a `failure` and no episodes: its own code raised, or its first few episodes all failed.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
     trajectories: Sequence[Trajectory] = ()
     failure: str | None = None
+    terminated: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
+    failures: dict[int, str] = field(default_factory=dict)
+    by_policy: bool = False  # whether `failure` was raised by the policy's own code
+
+    def __post_init__(self) -> None:
+        if len(self.terminated) != len(self.returns):  # a rig need not say why its episodes ended
+            told = [path.terminated for path in self.trajectories] or [False] * len(self.returns)
+            object.__setattr__(self, "terminated", np.array(told, bool))
 
     @classmethod
-    def failed(cls, reason: str) -> "Episodes":
-        return cls(np.empty(0), np.empty(0, np.int64), failure=reason)
+    def failed(cls, reason: str, by_policy: bool = False) -> "Episodes":
+        return cls(np.empty(0), np.empty(0, np.int64), failure=reason, by_policy=by_policy)
+
+
+def join(parts: Sequence[Episodes]) -> Episodes:
+    """One policy's episodes from consecutive stretches of seeds. As in a plain loop, the first failure counts."""
+    if failed := [part for part in parts if part.failure]:
+        return failed[0]
+    returns = np.concatenate([np.empty(0), *(part.returns for part in parts)])
+    lengths = np.concatenate([np.empty(0, np.int64), *(part.lengths for part in parts)])
+    terminated = np.concatenate([np.empty(0, bool), *(part.terminated for part in parts)])
+    return Episodes(returns, lengths, [path for part in parts for path in part.trajectories], terminated=terminated)
 
 
 def seed_rows(policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray) -> np.ndarray:

@@ -23,6 +23,10 @@ class EnvironmentFault(Exception):
     """The environment broke its contract."""
 
 
+class PolicyFault(Exception):
+    """The policy's own code raised."""
+
+
 class InProcess:
     """One environment, stepped in this process. What it prints goes to stderr."""
 
@@ -58,19 +62,22 @@ class InProcess:
     def _run(self, policy: Policy, seeds: np.ndarray, record: bool) -> Episodes:
         environment, max_steps = self._made(), self._task.max_steps
         returns, lengths, trajectories = np.empty(len(seeds)), np.empty(len(seeds), np.int64), []
+        ended = np.zeros(len(seeds), bool)
         for place, seed in enumerate(seeds):
             self._on_episode()
             try:
-                returns[place], lengths[place], trajectory = _run_episode(
-                    environment, policy, int(seed), max_steps, record
+                returns[place], lengths[place], ended[place], trajectory = _run_episode(
+                    environment, policy, int(seed), max_steps, record, self._task.info_keys
                 )
+            except PolicyFault as fault:
+                return Episodes.failed(f"{fault} (seed {seed})", by_policy=True)
             except EnvironmentFault as fault:
                 return self._fail(f"{fault} (seed {seed})")
             except (Exception, SystemExit) as error:  # the user's code may raise anything
                 return self._fail(f"the environment raised {describe_exception(error)} (seed {seed})")
             if trajectory:
                 trajectories.append(trajectory)
-        return Episodes(returns, lengths, trajectories)
+        return Episodes(returns, lengths, trajectories, terminated=ended)
 
     def _fail(self, reason: str) -> Episodes:
         self.close()  # it may be broken for good, so the next policy gets a new one
@@ -78,18 +85,22 @@ class InProcess:
 
 
 def _run_episode(
-    environment: Any, policy: Policy, seed: int, max_steps: int, record: bool
-) -> tuple[float, int, Trajectory | None]:
+    environment: Any, policy: Policy, seed: int, max_steps: int, record: bool, info_keys: Sequence[str]
+) -> tuple[float, int, bool, Trajectory | None]:
     observation_layout, action_layout = policy.form.observation, policy.form.action
     values = _checked_values(observation_layout, _reset(environment, seed), 0)
     observations, actions, rewards, total = [values], [], [], 0.0
     memory: Memory = {}
+    asked: dict[str, list[float]] = {key: [] for key in info_keys}
     for step in range(1, max_steps + 1):
-        action = action_layout.element(policy.step(memory, values))
+        try:
+            action = action_layout.element(policy.step(memory, values))
+        except Exception as error:
+            raise PolicyFault(str(error)) from None
         outcome = environment.step(action)
         if not isinstance(outcome, tuple | list) or len(outcome) != 5:
             raise EnvironmentFault(STEP_SIGNATURE)
-        observation, reward, terminated, truncated, _ = outcome
+        observation, reward, terminated, truncated, info = outcome
         values = _checked_values(observation_layout, observation, step)
         reward = _checked_reward(reward, step)
         total += reward
@@ -97,11 +108,15 @@ def _run_episode(
             observations.append(values)
             actions.append(action_layout.values(action))
             rewards.append(reward)
+            for key, column in asked.items():
+                column.append(float(info[key]))
         if terminated or truncated:
             break
     if not record:
-        return total, step, None
-    return total, step, Trajectory(np.array(observations), np.array(actions), np.array(rewards), bool(terminated))
+        return total, step, bool(terminated), None
+    columns = {key: np.array(column) for key, column in asked.items()}
+    path = Trajectory(np.array(observations), np.array(actions), np.array(rewards), bool(terminated), columns)
+    return total, step, path.terminated, path
 
 
 def _reset(environment: Any, seed: int) -> Any:

@@ -1,6 +1,7 @@
 """From whatever names a task to a `Task`."""
 
 import re
+from collections.abc import Mapping
 from functools import cache
 from logging import getLogger
 from pathlib import Path
@@ -16,6 +17,10 @@ from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Source, Task, TaskFile, is_live, make_environment
 
 DEFAULT_MAX_STEPS = 1000
+# The settings of a run that override the task file's keys of the same name.
+OVERRIDES = (
+    "description", "observation_names", "action_names", "hint", "max_steps", "optimum", "target", "tau_c", "python",
+)  # fmt: skip
 
 
 @cache
@@ -55,8 +60,18 @@ def load_task(reference: Any, stepped: bool = True, **overrides: Any) -> Task:
     return Task(name, source, facts, max_steps or DEFAULT_MAX_STEPS, observation, action)
 
 
+def task_of_run(settings: Mapping[str, Any], reference: Any = None, stepped: bool = True) -> Task:
+    """The task that a run's settings name, or `reference` in its place, with what the settings say about it."""
+    reference = settings["task"] if reference is None else reference
+    if isinstance(reference, str) and reference.startswith(PYTHON_OBJECT):
+        raise InputError("This run's task was a Python object. Give it again with --task, or task= in Python.")
+    return load_task(
+        reference, stepped, kwargs=settings.get("env_kwargs"), **{key: settings.get(key) for key in OVERRIDES}
+    )
+
+
 def _resolve(reference: Any, overrides: dict[str, Any]) -> tuple[Source, TaskFile]:
-    given = {key: value for key, value in overrides.items() if value not in (None, (), {}, "")}
+    given = {key: value for key, value in overrides.items() if value not in (None, (), [], {}, "")}
     if isinstance(reference, Path):
         reference = str(reference)
     if not isinstance(reference, str):
@@ -90,7 +105,10 @@ def _read_task_file(path: Path) -> dict[str, Any]:
     if not facts.env:
         raise InputError(f'{path} names no environment. Add env = "Pendulum-v1" or env = "file.py:factory".')
     env = str(path.parent / facts.env) if is_factory_reference(facts.env) else facts.env
-    return {"name": path.stem} | table | {"env": env}
+    # Paths in the file are relative to it. A bare name of an interpreter is looked for on PATH.
+    paths = {"start": facts.start, "python": facts.python if "/" in (facts.python or "") else None}
+    beside = {key: str(path.absolute().parent / Path(value).expanduser()) for key, value in paths.items() if value}
+    return {"name": path.stem} | table | beside | {"env": env}
 
 
 def _from_catalogue(reference: str) -> TaskFile | None:

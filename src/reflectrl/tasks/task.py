@@ -1,8 +1,8 @@
 """A task: how to make an environment, and what is known about it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import gymnasium as gym
 from pydantic import Field
@@ -30,6 +30,17 @@ class TaskFile(Settings):
     tau_c: float | None = None
     warmup: int = Field(20, ge=0)
     step: float = Field(1.0, gt=0)
+    policy: Literal["linear", "table", "mlp", "program"] | None = None
+    start: str | None = None
+    limit: str | tuple[str, ...] = ()
+    scenario: Any = None
+    robust: Literal["mean", "worst"] | None = None
+    max_env_steps: int | None = Field(None, ge=1)
+    python: str | None = None
+    failure_return: float | None = None
+    step_seconds: float | None = Field(None, gt=0)
+    observation_units: tuple[str, ...] = ()
+    action_units: tuple[str, ...] = ()
 
 
 def make_environment(source: Source, kwargs: dict[str, Any], max_steps: int | None = None) -> gym.Env[Any, Any]:
@@ -56,6 +67,9 @@ class Task:
     max_steps: int  # whoever steps the environment enforces this
     observation: Layout
     action: Layout
+    info_keys: tuple[str, ...] = ()  # the entries of `info` that a recorded episode keeps
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # kwargs drawn from each episode's seed
+    source_hash: str | None = None  # of the simulator's own source files
 
     def make(self, **extra_kwargs: Any) -> gym.Env[Any, Any]:
         return make_environment(self.source, self.facts.kwargs | extra_kwargs, self.max_steps)

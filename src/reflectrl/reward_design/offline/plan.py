@@ -50,7 +50,8 @@ class TrainingPlan:
         except InputError as error:
             raise InputError(f"{str(error).partition('. ')[0]}. Lower --hidden.") from None
         if task:
-            preflight(task, form)
+            with closing(open_backend(task)) as backend:
+                preflight(backend, task, form)
         return cls(data, form, task, settings)
 
     def carry_out(self, rewards: np.ndarray, run: Run) -> dict[str, Any]:

@@ -12,8 +12,7 @@ import numpy as np
 
 from reflectrl.errors import RunError
 from reflectrl.policies.policy import Policy
-from reflectrl.rollouts.episodes import Episodes, seed_rows
-from reflectrl.rollouts.grid import join
+from reflectrl.rollouts.episodes import Episodes, join, seed_rows
 from reflectrl.rollouts.stepping import InProcess
 from reflectrl.rollouts.workers.parcel import Undeliverable, pack
 from reflectrl.rollouts.workers.process import POLL_SECONDS, Lost, Worker
