@@ -47,6 +47,17 @@ def cli(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
+def one_thread():
+    """Tiny networks train quicker so."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
 def spawn(tmp_path):
     """Start the command as a process of its own, which is ended with the test."""
     started = []

@@ -132,7 +132,7 @@ def _execute(job: Job, settings: Settings, folder: Path, callback: Callback | No
         callback(Event("opened", {"folder": str(folder)}))
     try:
         run = Run(folder, callback)
-        with closing(run.journal):
+        with closing(run.journal), run.closing:
             summary = job.load("job", "execute")(settings, run)
         write_json(folder / SUMMARY, summary)
     except RunError as error:

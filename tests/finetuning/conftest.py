@@ -1,7 +1,6 @@
 from itertools import count
 
 import pytest
-import torch
 from finetuning.toy import QUICK, Letters, make_model, make_tokenizer
 
 import reflectrl
@@ -10,14 +9,6 @@ from reflectrl.finetuning.tasks.loading import load_task
 from reflectrl.finetuning.team import Team
 from reflectrl.finetuning.trainer import Trainer
 from reflectrl.finetuning.weights import Weights
-
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

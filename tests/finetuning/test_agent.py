@@ -8,6 +8,7 @@ from pytest import approx
 from reflectrl.finetuning.agent import Agent, Turn, draw, pack
 from reflectrl.finetuning.reader import can_share_prefixes
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 ARCHITECTURES = {
     "llama": {},
     "gpt2": {},  # absolute positions

@@ -13,6 +13,8 @@ from reflectrl.finetuning.episodes import Episode
 from reflectrl.finetuning.reflection import FIELDS, read_report
 from reflectrl.models.chat import BadReply
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 
 class ThreeTurns(Letters):
     max_turns = 3

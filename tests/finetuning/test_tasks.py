@@ -23,6 +23,7 @@ from reflectrl.finetuning.tasks.loading import load_task
 from reflectrl.finetuning.tasks.problems import Problems, is_correct, read_problems
 from reflectrl.models.prompts import Prompts
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -16,6 +16,8 @@ import reflectrl
 from reflectrl.finetuning.sections import sections
 from reflectrl.runs.stored import StoredRun
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 
 def weights(folder):
     [file] = Path(folder, "checkpoint").glob("*.safetensors")

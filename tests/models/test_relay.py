@@ -131,7 +131,7 @@ def test_a_used_folder_answers_only_the_very_same_prompts(bench, person):
     assert person.prompts() == ["0001", "0003", "0004"]
 
 
-@pytest.mark.parametrize(("path", "message"), [("file", "is a file"), ("file/below", "Cannot make")])
+@pytest.mark.parametrize(("path", "message"), [("file", "is a file"), ("file/below", "Cannot write")])
 def test_an_unusable_folder_is_refused_up_front(bench, path, message):
     (bench.root / "file").touch()
     with pytest.raises(InputError, match=message):
@@ -145,3 +145,14 @@ def test_a_search_runs_through_a_relay_and_again_from_its_folder(cli, person):
     person.answer = None
     assert cli(*search).json == first
     assert (first["model"], first["model_calls"], person.prompts()) == ("relay:chat", 2, ["0001", "0002"])
+
+
+def test_a_sign_says_how_the_run_ended_and_is_gone_while_it_runs(cli, person):
+    sign = person.folder / "ended.txt"
+    person.presses_ctrl_c()
+    search = ("search", "FrozenLake-v1", "--method", "props", "--iterations", 1, "--model", "relay:chat")
+    assert cli(*search, "--out", "run").status == 130
+    assert "stopped early" in sign.read_text()
+    person.answer = lambda prompt: "" if sign.exists() else vector_reply([1] * 16)
+    assert cli("resume", "run", "--json").json["model_calls"] == 1
+    assert "has finished" in sign.read_text() and person.prompts() == ["0001"]

@@ -21,7 +21,7 @@ def test_the_fast_observation_equals_minigrids(capsys):
 
 
 def test_a_briefly_cloned_demo_fails_under_its_prompt_and_is_rescued(tmp_path, monkeypatch):
-    monkeypatch.setattr(task, "CACHE", tmp_path / "cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for name, value in {"DEMONSTRATIONS": 1200, "GRADIENT_STEPS": 1200, "WORDINGS_PER_VERB": 4}.items():
         monkeypatch.setattr(cloning, name, value)
     model = toy.Supervisor("Shift the ball over to the blue box.", "Put the ball beside the blue box.")

@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-from scipy.stats import binomtest
-
 SHARES = {
     "success": ("solved", "first_tries"),
     "hinted_success": ("hinted_solved", "hinted"),
@@ -16,8 +14,3 @@ SHARES = {
 def rates(counts: Counter[str]) -> dict[str, float | None]:
     """Each share, or None where there was nothing to count."""
     return {name: counts[part] / counts[whole] if counts[whole] else None for name, (part, whole) in SHARES.items()}
-
-
-def success_interval(solved: int, problems: int) -> list[float]:
-    """Wilson's 95% interval."""
-    return [float(bound) for bound in binomtest(solved, problems).proportion_ci(method="wilson")]

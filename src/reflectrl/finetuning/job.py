@@ -8,9 +8,10 @@ from logging import getLogger
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from reflectrl.errors import InputError, require_extra
-from reflectrl.finetuning.figures import rates, success_interval
+from reflectrl.finetuning.figures import rates
 from reflectrl.finetuning.settings import DEMO_MODEL, TrainSettings
 from reflectrl.finetuning.tasks.loading import load_task
+from reflectrl.intervals import wilson_interval
 from reflectrl.models.adviser import Adviser, open_adviser
 from reflectrl.models.budget import Budget
 from reflectrl.models.providers import find_model
@@ -289,7 +290,7 @@ class Training:
             "seed": settings.seed,
             "heldout_before": before and before["solved"] / before["problems"],
             "heldout_after": after and after["solved"] / after["problems"],
-            "heldout_ci": after and success_interval(after["solved"], after["problems"]),
+            "heldout_ci": after and wilson_interval(after["solved"], after["problems"]),
             "heldout_problems": after["problems"] if after else 0,
             "heldout_reward_before": before and before["reward"],
             "heldout_reward_after": after and after["reward"],

@@ -12,7 +12,7 @@ from reflectrl.finetuning.episodes import Episode
 from reflectrl.finetuning.reader import Tokens
 from reflectrl.finetuning.settings import TrainSettings
 from reflectrl.models.adviser import Adviser
-from reflectrl.models.chat import BadReply, Request
+from reflectrl.models.chat import BadReply, Request, encodable
 from reflectrl.models.local.grammars import schema_grammar
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.replies import read_json
@@ -50,7 +50,7 @@ def read_report(text: str, turns: int) -> Report:
         raise BadReply(f'The report lacks "{missing[0]}".')
     if report["trajectory_outcome"] not in OUTCOMES:
         raise BadReply(f'"trajectory_outcome" must be one of: {", ".join(OUTCOMES)}.')
-    line = json.dumps({name: report.get(name) for name in FIELDS}, ensure_ascii=False).encode(errors="replace").decode()
+    line = encodable(json.dumps({name: report.get(name) for name in FIELDS}, ensure_ascii=False))
     if report["trajectory_outcome"] == "success":
         return Report(line, None)
     if not report.get("improvement_suggestion"):

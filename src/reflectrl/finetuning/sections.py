@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from reflectrl.finetuning.figures import rates, success_interval
+from reflectrl.finetuning.figures import rates
+from reflectrl.intervals import wilson_interval
 from reflectrl.runs.blocks import Block, Chart, Code, Columns, Figures, Fold, Paragraph, Section, Series, Table
 from reflectrl.runs.stored import StoredRun
 
@@ -69,7 +70,7 @@ def _training(
     curves = _curves(steps, tokens_before)
     success = [curves[name] for name in ("success", "hinted_success") if name in curves]
     if scores:
-        low, high = zip(*(success_interval(score["solved"], score["problems"]) for score in scores), strict=True)
+        low, high = zip(*(wilson_interval(score["solved"], score["problems"]) for score in scores), strict=True)
         x, y = [s["generated_tokens"] for s in scores], [s["solved"] / s["problems"] for s in scores]
         success.insert(0, Series("held-out", x, y, band=(low, high)))
     health = [

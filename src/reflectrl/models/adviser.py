@@ -7,7 +7,7 @@ from logging import getLogger
 from typing import Any, TypeVar
 
 from reflectrl.models.budget import Budget
-from reflectrl.models.chat import BadReply, ChatModel, Reply, Request
+from reflectrl.models.chat import BadReply, ChatModel, Reply, Request, encodable
 from reflectrl.models.providers import find_model
 from reflectrl.models.relay import Relay
 from reflectrl.models.replay import Recording
@@ -121,7 +121,7 @@ class Adviser:
         entry: dict[str, Any] = {
             "role": role,
             "messages": list(request.messages),
-            "text": reply.text[:MAX_REPLY_CHARACTERS].encode(errors="replace").decode(),
+            "text": encodable(reply.text[:MAX_REPLY_CHARACTERS]),
             "prompt_tokens": reply.prompt_tokens,
             "completion_tokens": reply.completion_tokens,
             "cut_off": reply.cut_off or len(reply.text) > MAX_REPLY_CHARACTERS,

@@ -59,6 +59,11 @@ class Reply:
     cut_off: bool = False
 
 
+def encodable(text: str) -> str:
+    """Without lone surrogates, which JSON and undecodable file names can hold, and no tokenizer or file takes."""
+    return text.encode(errors="replace").decode()
+
+
 class BadReply(ValueError):
     """Raised by a reply's parser. The message goes back to the model, so it says what to fix."""
 

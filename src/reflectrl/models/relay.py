@@ -4,22 +4,23 @@ import math
 import re
 import time
 import zlib
+from contextlib import suppress
 from functools import cache
 from logging import getLogger
 from pathlib import Path
 
 from filelock import FileLock
 
-from reflectrl.errors import InputError, RunError
+from reflectrl.errors import InputError, RunError, command
 from reflectrl.files import read_text, write_atomically
-from reflectrl.models.chat import Reply, Request
+from reflectrl.models.chat import Reply, Request, encodable
 from reflectrl.models.function import DEFAULT_CONTEXT_TOKENS
 from reflectrl.models.replies import looks_unfinished
 from reflectrl.models.settings import ModelSettings
 from reflectrl.models.tokens import estimate_reply
 from reflectrl.runs.run import Run, fingerprint
 
-LOCK = ".relay.lock"
+LOCK, ENDED = ".relay.lock", "ended.txt"
 POLL_SECONDS = 0.1
 # A reply is read once it has stayed the same for this long.
 SETTLE_SECONDS, UNFINISHED_SETTLE_SECONDS = 1.0, 10.0
@@ -43,15 +44,24 @@ class Relay:
         self.context_tokens = settings.context_tokens or DEFAULT_CONTEXT_TOKENS
 
     def open(self, run: Run) -> None:
+        """Make the folder, and see to it that whoever answers learns of the run's end."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / LOCK).touch()
+            (self._folder / ENDED).unlink(missing_ok=True)
         except OSError as error:
-            raise InputError(f"Cannot make the folder {self._folder}: {error.strerror}. Choose another.") from None
+            raise InputError(f"Cannot write to the folder {self._folder}: {error.strerror}. Choose another.") from None
+        run.closing.push(lambda failure, *_: self._sign_off(run.folder.resolve(), finished=failure is None))
 
     def complete(self, request: Request) -> Reply:
         with FileLock(self._folder / LOCK):
             stem = self._find(request) or self._pose(request)
         return estimate_reply(request, self._wait(stem))
+
+    def _sign_off(self, run: Path, finished: bool) -> None:
+        stopped = f"stopped early. If `{command('resume', run)}` takes it up, replies saved meanwhile are used."
+        with suppress(OSError):  # a courtesy, which must not cost the run its result
+            write_atomically(self._folder / ENDED, f"The run in {run} has {'finished.' if finished else stopped}\n")
 
     def _find(self, request: Request) -> str | None:
         """The number of the file that already holds this very prompt."""
@@ -80,6 +90,7 @@ class Relay:
             if time.monotonic() > deadline and not watch.has_begun:
                 path = self._folder / f"{stem}.reply.md"
                 raise RunError(f"No reply came within {self._timeout:g} s. Save it as {path}.")
+            (self._folder / ENDED).unlink(missing_ok=True)  # another run's
             time.sleep(POLL_SECONDS)
         return text
 
@@ -132,7 +143,7 @@ def _prompt_text(request: Request, stem: str) -> str:
         parts.append("The images, in order: " + " ".join(f"![{name}]({name})" for name in _image_names(request, stem)))
     # Tells apart two calls with the same words, each of which wants a reply of its own.
     parts.append(f"<!-- call {fingerprint([request.seed, [zlib.crc32(image) for image in request.images]])} -->\n")
-    return "\n\n".join(parts).encode(errors="replace").decode()
+    return encodable("\n\n".join(parts))
 
 
 @cache

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from reflectrl.models.chat import MAX_REASON_CHARACTERS, BadReply, VectorFormat
+from reflectrl.models.chat import MAX_REASON_CHARACTERS, BadReply, VectorFormat, encodable
 
 MAX_JSON_STARTS = 200  # opening braces tried in one reply; keeps reading linear in its length
 
@@ -48,7 +48,7 @@ def read_vector(text: str, form: VectorFormat) -> tuple[list[float], str]:
             if value not in form.choices:
                 allowed = ", ".join(map(str, form.choices))
                 raise BadReply(f"params[{index}] is {value:g}, but it must be one of: {allowed}.")
-    return values, reason.encode(errors="replace").decode().strip()
+    return values, encodable(reason).strip()
 
 
 def read_program(text: str, function: str = "act") -> tuple[str, str]:

@@ -7,10 +7,9 @@ from itertools import count
 from logging import getLogger
 from typing import Any
 
-from scipy.stats import binomtest
-
 from reflectrl.errors import InputError, require_extra
 from reflectrl.files import write_json
+from reflectrl.intervals import wilson_interval
 from reflectrl.models.adviser import open_adviser
 from reflectrl.models.budget import Budget
 from reflectrl.models.prompts import Prompts
@@ -18,11 +17,12 @@ from reflectrl.models.providers import find_model
 from reflectrl.prompt_exploration.discovery import Outcome, discover
 from reflectrl.prompt_exploration.episodes import Actor, Arena, Episode, PlainActor, user_code
 from reflectrl.prompt_exploration.evidence import Recorder, renders_frames, take_frame
+from reflectrl.prompt_exploration.loading import load_task
 from reflectrl.prompt_exploration.pool import POOL, Candidate, Pool, load_pool
 from reflectrl.prompt_exploration.seeds import episode_seed
 from reflectrl.prompt_exploration.settings import ExploreSettings
 from reflectrl.prompt_exploration.supervisor import ModelSupervisor, check_templates
-from reflectrl.prompt_exploration.task import PromptTask, is_module, load_task
+from reflectrl.prompt_exploration.task import PromptTask, is_module
 from reflectrl.runs.run import Run
 from reflectrl.runs.settings import name_of
 
@@ -124,9 +124,7 @@ class _Exploration:
         else:
             stop_reason = self.budget.exhausted() or "discovery_done"
             best_prompt_score = self._heldout(admitted[0]) if admitted else None
-        interval = binomtest(round(after * settings.heldout_episodes), settings.heldout_episodes).proportion_ci(
-            method="wilson"
-        )
+        interval = wilson_interval(round(after * settings.heldout_episodes), settings.heldout_episodes)
         return {
             "task": name_of(settings.task),
             "method": settings.method,
@@ -142,7 +140,7 @@ class _Exploration:
             **self.budget.summary(),
             "heldout_before": before,
             "heldout_after": after,
-            "heldout_ci": [float(interval.low), float(interval.high)],
+            "heldout_ci": interval,
             "heldout_best_prompt": best_prompt_score,
             "stop_reason": stop_reason,
         }

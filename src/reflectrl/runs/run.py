@@ -4,6 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -42,6 +43,7 @@ class Run:
     def __init__(self, folder: Path, callback: Callback | None = None) -> None:
         self.folder = folder
         self.journal = Journal(folder / JOURNAL)
+        self.closing = ExitStack()  # what must be told that the run has ended
         self._callback = callback
         self._started = time.monotonic()
         self._clock_checks = 0

@@ -6,7 +6,6 @@ guided, but not which habits are wrong.
 """
 
 import json
-import os
 import random
 import re
 import shutil
@@ -26,6 +25,7 @@ from reflectrl.finetuning.episodes import Episode
 from reflectrl.finetuning.reflection import FIELDS, question
 from reflectrl.finetuning.tasks.demo import ANIMALS, COLOURS, HIDDEN_RULE, STATUES, Statues
 from reflectrl.finetuning.tasks.protocol import CheckedTask
+from reflectrl.models.cache import cache_folder
 from reflectrl.models.prompts import Prompts
 from reflectrl.runs.run import Run, fingerprint
 
@@ -62,9 +62,7 @@ def demo_model(run: Run | None) -> Path:
         CHAT_TEMPLATE,
         sorted(tokenizer.get_vocab()),
     ]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "reflectrl")
-    folder = cache / f"train-demo-{fingerprint(recipe)}"
-    cache.mkdir(parents=True, exist_ok=True)
+    folder = cache_folder() / f"train-demo-{fingerprint(recipe)}"
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             logging.disable_progress_bar()

@@ -12,6 +12,7 @@ from typing import Any
 from reflectrl.errors import InputError, require_extra
 from reflectrl.files import read_text
 from reflectrl.finetuning.tasks.protocol import tagged
+from reflectrl.models.chat import encodable
 from reflectrl.runs.run import fingerprint
 from reflectrl.tabular import MAX_TABLE_BYTES, plain_name, read_table
 
@@ -78,7 +79,7 @@ def _field(record: dict[str, Any], names: Sequence[str], place: str) -> str:
         return json.dumps(value)
     if not (isinstance(value, str) and value.strip()):
         raise InputError(f"{place} has no {names[0]}. Give a text or a number under one of: {', '.join(names)}.")
-    return value.strip().encode(errors="replace").decode()
+    return encodable(value.strip())
 
 
 def is_correct(reply: str, answer: str) -> bool:

@@ -1,47 +1,22 @@
-"""What a text task offers, and the checks between it and the trainer."""
+"""The checks between a text task, as docs/train.md describes one, and the trainer."""
 
 import json
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import islice
 from numbers import Integral, Real
 from os.path import commonprefix
-from typing import Any, Protocol
+from typing import Any
 
 from reflectrl.errors import InputError, ReflectRLError, RunError
 from reflectrl.finetuning.formulas import is_success
+from reflectrl.models.chat import encodable
 from reflectrl.runs.run import fingerprint
 from reflectrl.runs.user_code import close_or_warn, describe_exception
 
 MAX_PROBLEMS = 50_000_000
 PROBE_REPLIES = ("<action>look around</action>", "<answer>1</answer>")
-
-
-class TextTask(Protocol):
-    """Many episodes run at once, so all that an episode changes lives in the `state` that `reset` returns.
-
-    A task may also have: `grammar`, in llguidance's Lark dialect, which every reply then follows; `parallel`, the
-    most episodes it can hold at once; `solved(state)`, where success is not a total reward of 1; `release(state)`,
-    called when an episode is over; and `close()`.
-    """
-
-    rules: str  # the system message
-    max_turns: int
-
-    @property
-    def train_problems(self) -> Sequence[Any]: ...
-
-    @property
-    def heldout_problems(self) -> Sequence[Any]: ...
-
-    def reset(self, problem: Any) -> tuple[Any, str]:
-        """A new state and the first observation. The same problem and replies must give the same episode."""
-        ...
-
-    def step(self, state: Any, reply: str) -> tuple[str, float, bool]:
-        """Change `state`, and return the observation, this step's reward and whether the episode is over."""
-        ...
 
 
 def tagged(reply: str, tag: str) -> str | None:
@@ -54,11 +29,6 @@ def tagged(reply: str, tag: str) -> str | None:
 def _is_one_number(array: Any) -> bool:
     """Of NumPy or torch."""
     return hasattr(array, "item") and math.prod(getattr(array, "shape", ())) == 1
-
-
-def _encodable(text: str) -> str:
-    """Without lone surrogates, such as undecodable file names hold, which no tokenizer takes."""
-    return text.encode(errors="replace").decode()
 
 
 class CheckedTask:
@@ -94,7 +64,7 @@ class CheckedTask:
     def reset(self, problem: int, heldout: bool = False) -> tuple[Any, str]:
         match self._call(self._task.reset, self._problems[heldout][problem]):
             case (state, str(observation)):
-                return state, _encodable(observation)
+                return state, encodable(observation)
         raise InputError(f"The task {self.name} must return (state, observation text) from reset. Fix it.")
 
     def step(self, state: Any, reply: str) -> tuple[str, float, bool]:
@@ -103,7 +73,7 @@ class CheckedTask:
                 reward = float(reward if isinstance(reward, Real) else reward.item())
                 if not math.isfinite(reward):
                     raise InputError(f"The task {self.name} gave the reward {reward} for {reply[:80]!r}. Fix it.")
-                return _encodable(observation), reward, bool(done)
+                return encodable(observation), reward, bool(done)
         raise InputError(f"The task {self.name} must return (observation text, reward, done) from step. Fix it.")
 
     def finish(self, state: Any, reward: float) -> bool:

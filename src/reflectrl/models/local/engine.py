@@ -12,7 +12,7 @@ import transformers
 from jinja2 import TemplateError
 
 from reflectrl.errors import InputError, RunError
-from reflectrl.models.chat import Message, Reply, Request
+from reflectrl.models.chat import Message, Reply, Request, encodable
 from reflectrl.models.images import tile
 from reflectrl.models.local.continuation import BlockStore, Continuation
 from reflectrl.models.local.grammars import ANY_TEXT, grid_ends, schema_grammar
@@ -102,7 +102,7 @@ class Engine:
         """Text that spells a special token, such as the end of a turn, stays text."""
         for marker in self._markers:
             text = text.replace(marker, f"{marker[0]} {marker[1:]}")
-        return text.encode(errors="replace").decode()
+        return encodable(text)
 
     def _render(self, messages: list[Message], template: Any, with_image: bool = False) -> str:
         if not template.chat_template:

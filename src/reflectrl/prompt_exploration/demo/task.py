@@ -1,26 +1,24 @@
 """The demo as a task. Its policy is built on first use and kept in the user's cache folder."""
 
-import os
 from functools import partial
 from logging import getLogger
-from pathlib import Path
 
 from filelock import FileLock
 
+from reflectrl.models.cache import cache_folder
 from reflectrl.prompt_exploration.demo.cloning import clone_policy
 from reflectrl.prompt_exploration.demo.level import DeliveryRoom, caption
 from reflectrl.prompt_exploration.demo.policy import DemoPolicy
 from reflectrl.prompt_exploration.task import PromptTask
 from reflectrl.runs.checkpoints import load_state, save_state
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "reflectrl")
 RECIPE = 1  # raise it whenever the level, the policy or the cloning changes
 PROMPT = "put the ball next to the blue box"
 DESCRIPTION = "The robot is the red triangle, seen from above. The room holds a ball, a key and two boxes."
 
 
 def demo_task() -> PromptTask:
-    path = CACHE / f"explore-demo-{RECIPE}.safetensors"
+    path = cache_folder() / f"explore-demo-{RECIPE}.safetensors"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             getLogger(__name__).warning("Building the demo's policy, once, into %s.", path)
