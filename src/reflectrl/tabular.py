@@ -2,7 +2,8 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,12 @@ MAX_TITLE_ROWS = 30
 def plain_name(name: str) -> str:
     """A column's name as it is matched: `Next Obs-1` is `next_obs_1`."""
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """Plain names, except where only the spelling tells two apart, as it does `P` and `p`."""
+    counts = Counter(map(plain_name, names))
+    return [plain_name(name) if counts[plain_name(name)] == 1 else name for name in names]
 
 
 @dataclass(frozen=True)
@@ -49,13 +56,20 @@ class Table:
             raise InputError(f"{self.path} is not valid CSV: {error}. Close each quote, or save it again.") from None
 
 
-def read_table(path: str | Path, is_known: Callable[[str], object], wanted: str) -> Table:
+def read_table(
+    path: str | Path,
+    is_known: Callable[[str], object],
+    wanted: str,
+    encoding: str | None = None,
+    case_matters: bool = False,
+) -> Table:
     """Read a CSV file. The header is the early row with the most `plain_name`s that `is_known` accepts.
 
-    `wanted` ends the sentence "Add a header row that names ...", for a file with no such row.
+    `wanted` ends the sentence "Add a header row that names ...", for a file with no such row. Where
+    `case_matters`, `P` may stand beside `p`.
     """
     path = Path(path)
-    text = read_text(path, MAX_TABLE_BYTES)
+    text = read_text(path, MAX_TABLE_BYTES, encoding)
     best, best_rank = None, (1, 0)
     for separator in SEPARATORS:
         for line, cells in _first_records(text, separator):
@@ -64,10 +78,9 @@ def read_table(path: str | Path, is_known: Callable[[str], object], wanted: str)
                 best, best_rank = Table(path, cells, line, separator, text), rank
     if best is None:
         raise InputError(f"{path} has no header that reflectrl knows. Add a header row that names {wanted}.")
-    names = [name for name in best.names if name]
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise InputError(f"{path} has two columns named '{twice}'. Rename or remove one.")
+    for name, count in Counter(best.header if case_matters else best.names).items():
+        if name and count > 1:
+            raise InputError(f"{path} has two columns named '{name}'. Rename or remove one.")
     return best
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl.errors import InputError
-from reflectrl.reward_design.data.csv_logs import Columns
+from reflectrl.reward_design.data.csv_columns import Columns
 from reflectrl.reward_design.data.formats import load_dataset, load_expert
 
 # Two episodes: two steps that end in a terminal, and three that are cut short.
@@ -187,3 +187,30 @@ def test_a_temperature_is_not_taken_for_a_clock(tmp_path, values, chosen, names)
     rows = "".join(f"0,{value},1,0.5\n" for value in values)
     data = load_dataset(csv_file(tmp_path, f"episode,T,P,action\n{rows}"), columns=Columns(observations=chosen))
     assert list(data.observation_names) == names and data.transitions.episode_count == 1
+
+
+@pytest.mark.parametrize("with_following", [False, True])
+def test_an_episode_that_plays_on_at_the_goal_ends_at_its_first_terminal(caplog, with_following):
+    steps, goals = np.tile(np.arange(100), 3), np.repeat([20, 100, 50], 100)
+    arrays = {"observations": steps, "actions": steps / 100, "terminals": (steps >= goals) & (steps != 70)}
+    arrays |= {"next_observations": steps + 1} if with_following else {"timeouts": steps == 99}
+    read = load_dataset(arrays).transitions
+    assert read.lengths.tolist() == [21, 99 + with_following, 51] and read.terminals.sum() == 2
+    assert "128 steps after those are dropped" in caplog.text
+
+
+def test_episodes_of_one_step_are_not_taken_for_playing_on():
+    terminals = np.arange(10) > 0
+    arrays = {"observations": np.arange(10), "actions": np.zeros(10), "terminals": terminals}
+    assert load_dataset(arrays).transitions.episode_count == 9
+
+
+def test_a_package_that_minari_lacks_is_named(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+
+    def load(name):
+        raise ImportError('pyarrow is not installed. Please install it using `pip install "minari[arrow]"`')
+
+    monkeypatch.setattr(minari, "load_dataset", load)
+    with pytest.raises(InputError, match=r"pip install .minari\[arrow\]"):
+        load_dataset("minari:toy/log-v0")

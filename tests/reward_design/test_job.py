@@ -195,3 +195,13 @@ def test_columns_in_another_order_than_the_environments_are_refused(tmp_path):
     (tmp_path / "log.csv").write_text("episode,Speed,Place,action\n" + "0,0,1,0.5\n0,1,2,0.1\n0,2,2,0.3\n")
     with pytest.raises(InputError, match="environment's is place, speed"):
         design_reward(tmp_path / "log.csv", method="bc", env=tmp_path / "task.toml", out=tmp_path / "run")
+
+
+def test_the_model_sees_the_columns_names_in_any_script(logs, tmp_path):
+    rows = "".join(f"{place // 5},{place},{place % 3},1,{place % 2},{place / 20}\n" for place in range(20))
+    (tmp_path / "log.csv").write_text(f"episode,écart_vitesse,坡度,P,p,action\n{rows}", encoding="utf-16")
+    model, files = Script(GOOD), {"data": tmp_path / "log.csv", "expert": tmp_path / "log.csv"}
+    design_reward(**logs | files, encoding="utf-16", model=model, rounds=0, out=tmp_path / "run")
+    for place, name in enumerate(["écart_vitesse", "坡度", "P", "p"]):
+        assert f"obs[{place}] | {name} |" in model.prompts[0]
+        assert f"# obs[{place}]: {name}\n" in (tmp_path / "run/reward.py").read_text(encoding="utf-8")

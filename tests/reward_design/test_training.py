@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict
+from gymnasium.wrappers import TransformObservation
 from reward_design.toy import GOOD, Point, Script, SteppedPoint, episodes
 
 from reflectrl import InputError, design_reward, resume
@@ -75,3 +77,40 @@ def test_interrupted_training_ends_with_the_same_weights(logs, tmp_path, monkeyp
         design_reward(**options, out=tmp_path / "cut", callback=interrupt)
     np.testing.assert_array_equal(resume(tmp_path / "cut").policy.params, whole.policy.params)
     assert [path.name for path in (tmp_path / "cut/checkpoints").iterdir()] == ["30.safetensors"]
+
+
+def test_a_policy_gives_only_the_choices_that_were_logged(tmp_path, caplog):
+    speeds = np.random.default_rng(0).uniform(-1, 1, 400)
+    gears = np.select([speeds < -0.3, speeds < 0.3], [0, 2], 3)
+    data = {"observations": speeds, "actions": gears, "timeouts": np.arange(400) % 20 == 19}
+    policy = design_reward(data, **SMALL, method="bc", updates=200, out=tmp_path / "a").policy
+    assert [policy.act([speed]) for speed in (-1e6, -0.7, 0, 0.7)] == [0, 0, 2, 3]
+    untrained = design_reward(data, **SMALL, method="bc", updates=1, out=tmp_path / "b").policy
+    assert 1 not in {untrained.act([speed]) for speed in np.linspace(-100, 100, 201)}
+    design_reward(data | {"actions": gears * 1000}, **SMALL, method="bc", updates=1, out=tmp_path / "c")
+    assert "taken as continuous" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_dict_s_entries_are_matched_by_key(tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    entry = Box(-99, 99, (1,), np.float64)
+
+    def keyed(first, second):
+        space = Dict([(first, entry), (second, entry)])
+        return TransformObservation(Point(), lambda obs: {first: obs[:1], second: obs[1:]}, space)
+
+    generator, buffers = np.random.default_rng(0), []
+    for _ in range(10):
+        steps = episodes([1.0], 0.1, generator)
+        seen = np.vstack([steps["observations"], steps["next_observations"][-1]])
+        ends = {"terminations": steps["terminals"], "truncations": steps["timeouts"], "infos": {}}
+        seen = {"position": seen[:, :1], "noise": seen[:, 1:]}
+        buffers.append(minari.data_collector.EpisodeBuffer(None, None, None, seen, steps["actions"], [0] * 20, **ends))
+    space = keyed("position", "noise").observation_space
+    minari.create_dataset_from_buffers("point-v0", buffers, observation_space=space, action_space=entry)
+    options = SMALL | {"data": "minari:point-v0", "method": "bc", "updates": 200, "heldout_episodes": 10}
+    assert design_reward(**options, env=keyed("position", "noise"), out=tmp_path / "a").heldout_return > -10
+    with pytest.raises(InputError, match="holds noise, position, but the environment's holds place, noise"):
+        design_reward(**options, env=keyed("place", "noise"), out=tmp_path / "b")

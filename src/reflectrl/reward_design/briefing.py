@@ -7,22 +7,40 @@ import numpy as np
 
 from reflectrl.reward_design.data.transitions import Transitions
 from reflectrl.reward_design.programs.grammar import Variable, identifiers
+from reflectrl.tabular import distinct_names
+
+MAX_LABEL_CHARACTERS = 80
 
 
 @dataclass(frozen=True)
 class Briefing:
     description: str
     variables: Sequence[Variable]
+    labels: Sequence[str]  # each variable's name, or the user's own where that name does not tell it
     observation_size: int
     action_size: int
     discrete: bool
     expert_steps: int
     data_steps: int
     terminal_share: float  # of the data's episodes
+    first_release: bool  # a run that it began goes on with its prompts
+
+    @property
+    def labelled(self) -> list[tuple[Variable, str]]:
+        return list(zip(self.variables, self.labels, strict=True))
+
+    @property
+    def glossed_names(self) -> list[str]:
+        """For a model that must write the variables' own names."""
+        return [x.name if label == x.name else f"{x.name} ({label})" for x, label in self.labelled]
 
 
 def brief(
-    description: str, data: Transitions, experts: Transitions, names: tuple[Sequence[str], Sequence[str]]
+    description: str,
+    data: Transitions,
+    experts: Transitions,
+    names: tuple[Sequence[str], Sequence[str]],
+    first_release: bool,
 ) -> Briefing:
     """`names` are those of the observation's entries and of the action's; either may be empty."""
     sizes = {"obs": data.observations.shape[1], "action": data.actions.shape[1]}
@@ -35,13 +53,19 @@ def brief(
         Variable(name, *place, float(column.min()), float(column.max()), float(median))
         for name, place, column, median in zip(chosen, places, columns, typical, strict=True)
     ]
+    labels = [
+        name if first_release or not own or name == plain else " ".join(own.split())[:MAX_LABEL_CHARACTERS]
+        for name, own, plain in zip(chosen, given, distinct_names(given), strict=True)
+    ]
     return Briefing(
         description,
         variables,
+        labels,
         observation_size=sizes["obs"],
         action_size=sizes["action"],
         discrete=data.action_choices() is not None,
         expert_steps=round(experts.lengths.mean()),
         data_steps=round(data.lengths.mean()),
         terminal_share=float(data.terminals.sum() / data.episode_count),
+        first_release=first_release,
     )

@@ -13,7 +13,7 @@ from reflectrl.models.budget import Budget
 from reflectrl.models.prompts import Prompts
 from reflectrl.reward_design import labels, prof
 from reflectrl.reward_design.briefing import Briefing, brief
-from reflectrl.reward_design.data.csv_logs import Columns
+from reflectrl.reward_design.data.csv_columns import Columns
 from reflectrl.reward_design.data.dataset import Dataset
 from reflectrl.reward_design.data.formats import load_dataset, load_expert, write_npz
 from reflectrl.reward_design.data.transitions import Transitions
@@ -23,6 +23,7 @@ from reflectrl.reward_design.programs.subset import printable
 from reflectrl.reward_design.ranking import Candidate, Ranking, program_rewards
 from reflectrl.reward_design.settings import RewardSettings
 from reflectrl.runs.run import Run
+from reflectrl.runs.stored import StoredRun
 
 PROGRAM, RELABELLED = "reward.py", "relabelled.npz"
 MAX_DESCRIPTION_CHARACTERS = 20_000
@@ -30,22 +31,30 @@ MAX_PLOTTED_EPISODES = 500
 
 
 def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
-    columns = Columns(settings.observation_columns, settings.action_columns)
+    # Such a run's journal holds the prompts and the networks of that release.
+    first_release = StoredRun(run.folder).record.get("format") == 1
+    columns = Columns(settings.observation_columns, settings.action_columns, settings.encoding)
     dataset = load_dataset(settings.data, columns)
     data = dataset.transitions
     expert = dataset if settings.expert is None else load_expert(settings.expert, dataset, columns)
     experts = expert.transitions
     names = dataset.observation_names or expert.observation_names, dataset.action_names or expert.action_names
-    briefing = brief(_read_description(settings), data, experts, names)
+    briefing = brief(_read_description(settings), data, experts, names, first_release)
     _check_method(settings, dataset, briefing)
     prompts = Prompts("reflectrl.reward_design", settings.prompts)
-    plan = TrainingPlan.make(data, names, settings) if settings.learner else None
+    plan = TrainingPlan.make(dataset, names, settings, first_release) if settings.learner else None
     adviser = open_adviser(settings, run) if settings.method == "prof" else None
 
     run.emit("plan", text=_plan_text(settings, data))
     facts = {"episodes": data.episode_count, "transitions": len(data)}
     facts |= {"expert_episodes": experts.episode_count} if settings.expert is not None else {}
-    run.recall("data", [data.digest(), experts.digest()], lambda: facts)
+    try:
+        run.recall("data", [data.digest(), experts.digest()], lambda: facts)
+    except InputError:
+        raise InputError(
+            "The logs no longer read as they did when this run began: either a file has changed, or an earlier "
+            "release misread it. Restore the file, or start a new run. Nothing was overwritten."
+        ) from None
     summary: dict[str, Any] = {"method": settings.method, "model": "none", "seed": settings.seed, **facts}
 
     success = settings.termination == "success"
@@ -149,7 +158,7 @@ def _header(best: Candidate, found_by: str, model: str, briefing: Briefing) -> s
         f"A reward from reflectrl: candidate {best.number}, with a dominance score of {best.fitted.score:.3f}.",
         "The score says that it prefers the expert, not that it is right: read it before you rely on it.",
         f"Found by: {found_by}. Model: {model}.",
-        *(f"{x.group}[{x.index}]: {x.name}" for x in briefing.variables if x.name != f"{x.group}_{x.index}"),
+        *(f"{x.group}[{x.index}]: {label}" for x, label in briefing.labelled if label != f"{x.group}_{x.index}"),
     ]
     return "".join(f"# {printable(line)}\n" for line in lines) + "\n"
 

@@ -1,7 +1,7 @@
 """From arrays in the D4RL layout to checked episodes. Whatever is dropped or assumed is said."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from logging import getLogger
 from typing import Any
 
@@ -23,6 +23,7 @@ SPELLINGS = {
     "observation_names": ("observation_names",),
     "action_names": ("action_names",),
 }
+Keys = tuple[str | int, ...]  # the way to an array, through dicts and tuples
 notice = getLogger(__name__).warning
 
 
@@ -32,6 +33,8 @@ class Dataset:
     true_rewards: np.ndarray | None  # for the oracle, and for judging a finished design
     observation_names: tuple[str, ...]  # empty if the file has none
     action_names: tuple[str, ...]
+    # For "observation" and "action", if they were dicts: the keys under which each entry lay.
+    keys: Mapping[str, list[Keys]] = field(default_factory=dict)
 
 
 def build_dataset(stored: Mapping[str, Any], source: str, may_be_one_episode: bool = False) -> Dataset:
@@ -51,24 +54,24 @@ def build_dataset(stored: Mapping[str, Any], source: str, may_be_one_episode: bo
                 f"In {source}, next_observations has shape {following.shape}, but observations has "
                 f"{observations.shape}. Make them equal, or leave next_observations out."
             )
-        ends |= _unmarked_ends(observations, following, ends, source)
+        jumps = _jumps(observations, following)
+        kept = _until_first_terminal(terminals, timeouts | jumps, source)
+        ends |= _unmarked_ends(jumps & ~ends, source)
     elif len(observations) == len(actions) + ends.sum():  # each episode has its final observation too
         rows = np.arange(len(actions)) + np.cumsum(ends) - ends
         observations, following = observations[rows], observations[rows + 1]
     else:
         _require_rows(observations, "observations", len(actions), source)
         following = np.where(ends[:, None], observations, np.roll(observations, -1, axis=0))
+        kept = _until_first_terminal(terminals, timeouts, source)
         # A terminal step stays, since a learner needs to see it.
-        kept = terminals | ~ends
-        if not kept.all():
-            notice(
-                f"{source} has no next observations, so a timeout's last step is dropped ({(~kept).sum():,} in all)."
-            )
-        if terminals.any():
-            notice(
-                f"{source} has no next observations, so a terminal step repeats its own ({terminals.sum():,} in all)."
-            )
-        ends = ends | np.roll(~kept, -1)
+        cut_short = kept & ends & ~terminals
+        fates = {"a timeout's last step is dropped": cut_short, "a terminal step repeats its own": kept & terminals}
+        for fate, steps in fates.items():
+            if steps.any():
+                notice(f"{source} has no next observations, so {fate} ({steps.sum():,} in all).")
+        kept &= ~cut_short
+        ends = ends | np.roll(cut_short, -1)
         if not kept.any():
             raise InputError(f"Every episode of {source} is one row long. Check its episode ends.")
 
@@ -156,11 +159,29 @@ def _episode_ends(marked: np.ndarray, source: str, may_be_one_episode: bool) -> 
     return np.append(marked[:-1], True)
 
 
-def _unmarked_ends(observations: np.ndarray, following: np.ndarray, ends: np.ndarray, source: str) -> np.ndarray:
-    """Rows after which the observation jumps, as it does at a reset that nobody marked."""
-    jumps = np.append((following[:-1] != observations[1:]).any(axis=1), False) & ~ends
+def _until_first_terminal(terminals: np.ndarray, resets: np.ndarray, source: str) -> np.ndarray:
+    """The rows to keep. Some sets, such as D4RL's AntMaze, play on at the goal and mark every step there terminal."""
+    runs_on = terminals[:-1] & terminals[1:] & ~resets[:-1]
+    if terminals.all() or not resets.any() or runs_on.sum() <= terminals.sum() / 2:
+        return np.ones(len(terminals), bool)
+    earlier = np.cumsum(terminals) - terminals
+    kept = earlier == np.maximum.accumulate(np.where(np.append(True, resets[:-1]), earlier, 0))
+    notice(
+        f"In {source}, episodes go on after a terminal step, and mark many more. Each is ended at its first, "
+        f"and the {(~kept).sum():,} steps after those are dropped."
+    )
+    return kept
+
+
+def _jumps(observations: np.ndarray, following: np.ndarray) -> np.ndarray:
+    """Rows after which the observation jumps, as it does at a reset."""
+    jumps = np.append((following[:-1] != observations[1:]).any(axis=1), False)
     rows = np.flatnonzero(jumps)
     jumps[rows] = ~np.isclose(following[rows], observations[rows + 1], rtol=1e-3, atol=1e-4).all(axis=1)
+    return jumps
+
+
+def _unmarked_ends(jumps: np.ndarray, source: str) -> np.ndarray:
     if jumps.sum() > len(jumps) / 4:
         notice(f"In {source}, next_observations often differs from the next row's observation. Are the rows in order?")
         return np.zeros_like(jumps)

@@ -1,10 +1,9 @@
 """Opening a data set by its name, and writing one."""
 
 import io
-import math
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,12 @@ import numpy as np
 
 from reflectrl.errors import InputError, require_extra
 from reflectrl.files import write_atomically
-from reflectrl.reward_design.data.csv_logs import Columns, read_csv_log
+from reflectrl.reward_design.data.csv_columns import Columns
+from reflectrl.reward_design.data.csv_logs import read_csv_log
 from reflectrl.reward_design.data.dataset import SPELLINGS, Dataset, build_dataset
+from reflectrl.reward_design.data.minari_sets import read_minari
 from reflectrl.runs.stored import FORMAT_VERSION
-from reflectrl.tabular import plain_name
+from reflectrl.tabular import distinct_names, plain_name
 
 MAX_ARRAY_BYTES = 8_000_000_000
 KNOWN_KEYS = {"format"}.union(*SPELLINGS.values())
@@ -31,8 +32,8 @@ def load_dataset(reference: Any, columns: Columns | None = None, may_be_one_epis
     path = Path(reference).expanduser()
     suffix = path.suffix.lower()
     if str(reference).startswith("minari:") or path.is_dir():
-        arrays = _read_minari(str(reference).removeprefix("minari:"))
-    elif not path.is_file():
+        return read_minari(str(reference))
+    if not path.is_file():
         raise InputError(f"There is no file {path}. Check the path; a Minari data set is named minari:ID.")
     elif suffix == ".npz":
         arrays = _read_npz(path)
@@ -56,13 +57,8 @@ def load_expert(reference: Any, data: Dataset, columns: Columns) -> Dataset:
                 "Give episodes of the same task, with the same columns."
             )
     observed = _order(expert.observation_names, data.observation_names)
-    aligned = replace(
-        theirs,
-        observations=theirs.observations[:, observed],
-        next_observations=theirs.next_observations[:, observed],
-        actions=theirs.actions[:, _order(expert.action_names, data.action_names)],
-    )
-    return replace(expert, transitions=aligned)
+    acted = _order(expert.action_names, data.action_names)
+    return replace(expert, transitions=theirs.with_entries(observed, acted))
 
 
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
@@ -71,8 +67,8 @@ def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
     write_atomically(path, content.getvalue())
 
 
-def _order(theirs: Iterable[str], ours: Iterable[str]) -> list[int] | slice:
-    theirs, ours = [plain_name(name) for name in theirs], [plain_name(name) for name in ours]
+def _order(theirs: Sequence[str], ours: Sequence[str]) -> list[int] | slice:
+    theirs, ours = distinct_names(theirs), distinct_names(ours)
     if not (theirs and ours) or theirs == ours:
         return slice(None)
     if sorted(theirs) != sorted(ours):
@@ -114,51 +110,3 @@ def _read_hdf5(path: Path) -> dict[str, Any]:
             return {key: file[key][()] if key in known else None for key in file}
     except (OSError, KeyError) as error:
         raise InputError(f"Cannot read {path} as HDF5: {error}. Is the file complete?") from None
-
-
-def _read_minari(name: str) -> dict[str, Any]:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        folder = folder / "data" if (folder / "data").is_dir() else folder
-        if not (folder / "metadata.json").is_file():
-            raise InputError(f"{name} is a folder, but no Minari data set. Give the .npz, .hdf5 or .csv file in it.")
-    require_extra("offline", "minari", "h5py")
-    import minari
-
-    try:
-        dataset = minari.MinariDataset(folder) if folder.is_dir() else minari.load_dataset(name)
-        episodes = [_minari_episode(episode, name) for episode in dataset.iterate_episodes()]
-        return {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
-    except InputError:
-        raise
-    except FileNotFoundError:
-        raise InputError(f"Minari has no local data set '{name}'. Fetch it with `minari download {name}`.") from None
-    except (OSError, ValueError, TypeError, LookupError, AssertionError) as error:
-        raise InputError(f"Cannot read the Minari data set {name}: {error}. Is it complete and numeric?") from None
-
-
-def _minari_episode(episode: Any, name: str) -> dict[str, np.ndarray]:
-    observations, actions = _flatten(episode.observations), _flatten(episode.actions)
-    if len(observations) != len(actions) + 1:
-        raise InputError(
-            f"Episode {episode.id} of {name} has {len(observations)} observations for {len(actions)} actions, "
-            "so its final observation is missing. Fetch a newer version of the data set, or repair it."
-        )
-    last = np.arange(len(actions)) == len(actions) - 1
-    return {
-        "observations": observations[:-1],
-        "next_observations": observations[1:],
-        "actions": actions,
-        "rewards": episode.rewards,
-        "terminals": last & np.asarray(episode.terminations, bool),
-        "timeouts": last,
-    }
-
-
-def _flatten(steps: Any) -> np.ndarray:
-    """One row a step. The parts of a Dict space follow in the order of their keys."""
-    if isinstance(steps, dict):
-        steps = tuple(steps[key] for key in sorted(steps))
-    if isinstance(steps, tuple):
-        return np.hstack([_flatten(part) for part in steps])
-    return np.reshape(steps, (len(steps), math.prod(np.shape(steps)[1:])))

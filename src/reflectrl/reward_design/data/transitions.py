@@ -1,8 +1,9 @@
 """Episodes without rewards: all that a method may see of the data."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -52,6 +53,11 @@ class Transitions:
         """These episodes, in the data's order."""
         rows = self.rows_of(episodes)
         return Transitions(**{name: array[rows] for name, array in self.arrays().items()})
+
+    def with_entries(self, observed: Any, acted: Any) -> "Transitions":
+        """With the entries of the observation and the action in another order."""
+        observations, following = self.observations[:, observed], self.next_observations[:, observed]
+        return replace(self, observations=observations, next_observations=following, actions=self.actions[:, acted])
 
     def action_choices(self) -> np.ndarray | None:
         """The possible actions, if the action is one of a few whole numbers."""

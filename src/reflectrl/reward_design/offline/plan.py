@@ -1,5 +1,6 @@
 """The optional last stage: which policy is trained and on what, checked before anything is spent."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -13,18 +14,20 @@ from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.mlp import MlpForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import save_policy
+from reflectrl.reward_design.data.dataset import Dataset, notice
 from reflectrl.reward_design.data.transitions import Transitions
 from reflectrl.reward_design.settings import RewardSettings
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.check import preflight
 from reflectrl.rollouts.scoring import heldout_seeds, mean_interval
 from reflectrl.runs.run import Run
-from reflectrl.tabular import plain_name
+from reflectrl.tabular import distinct_names
 from reflectrl.tasks.loading import load_task
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Task
 
 CLONED_SHARE = 0.1
+MAX_CHOICE_SPAN = 128  # the network has an output for each whole number from the least choice to the greatest
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,21 @@ class TrainingPlan:
     settings: RewardSettings
 
     @classmethod
-    def make(cls, data: Transitions, names: tuple[Sequence[str], ...], settings: RewardSettings) -> "TrainingPlan":
+    def make(
+        cls, dataset: Dataset, names: tuple[Sequence[str], Sequence[str]], settings: RewardSettings, first_release: bool
+    ) -> "TrainingPlan":
         require_extra("offline", "torch", "safetensors")
         from reflectrl.runs.checkpoints import choose_device
 
         choose_device(settings.device)
         task = None if settings.env is None else load_task(settings.env)
-        observation, action = (task.observation, task.action) if task else _layouts_of(data, *names)
+        data = dataset.transitions
+        if task:
+            observation, action = task.observation, task.action
+            data = data.with_entries(_by_key(dataset, "observation", observation), _by_key(dataset, "action", action))
+        else:
+            allows_gaps = settings.learner != "td3+bc" and not first_release
+            observation, action = _layouts_of(data, *names, allows_gaps)
         _check_spaces(data, observation, action, settings)
         for role, given, layout in zip(("observation", "action"), names, (observation, action), strict=True):
             _check_order(role, given, layout.names)
@@ -70,20 +81,43 @@ class TrainingPlan:
 
 
 def _layouts_of(
-    data: Transitions, observation_names: Sequence[str], action_names: Sequence[str]
+    data: Transitions, observation_names: Sequence[str], action_names: Sequence[str], allows_gaps: bool
 ) -> tuple[Layout, Layout]:
     """Without an environment, the actions are those within the range of the logs."""
     choices = data.action_choices()
     action: spaces.Space[Any]
-    if choices is not None and np.ptp(choices) + 1 == len(choices):
-        action = spaces.Discrete(len(choices), start=int(choices[0]))
+    if choices is not None and np.ptp(choices) < (MAX_CHOICE_SPAN if allows_gaps else len(choices)):
+        action = spaces.Discrete(int(np.ptp(choices)) + 1, start=int(choices[0]))
     else:
+        if not (data.actions % 1).any():
+            notice(
+                "The logged actions are whole numbers, but are taken as continuous, so the policy may give values "
+                "between them. If they are choices, log them as one column that counts 0, 1, 2."
+            )
         action = spaces.Box(data.actions.min(axis=0), data.actions.max(axis=0), dtype=data.actions.dtype.type)
     observation = spaces.Box(-np.inf, np.inf, data.observations.shape[1:], np.float64)
     return (
         Layout.of(observation, "observation").named(observation_names, "observation_names"),
         Layout.of(action, "action").named(action_names, "action_names"),
     )
+
+
+def _by_key(dataset: Dataset, role: str, layout: Layout) -> list[int] | slice:
+    """Where each of the environment's entries is in the data, if both keep them in a dict."""
+    logged = dataset.keys.get(role)
+    if logged is None:
+        return slice(None)
+    expected = [part.path for part in layout.parts for _ in range(part.size)]
+    theirs, ours = (", ".join(dict.fromkeys(".".join(map(str, x)) for x in each)) for each in (expected, logged))
+    if layout.template is None:
+        notice(f"The data's {role} is a dict, and the environment's is flat. Its order is taken to be: {ours}.")
+        return slice(None)
+    if Counter(logged) != Counter(expected):
+        raise InputError(
+            f"The data's {role} holds {ours}, but the environment's holds {theirs}, or their sizes differ. "
+            "Give the --env that the logs came from."
+        )
+    return [logged.index(part.path) + offset for part in layout.parts for offset in range(part.size)]
 
 
 def _check_spaces(data: Transitions, observation: Layout, action: Layout, settings: RewardSettings) -> None:
@@ -103,7 +137,7 @@ def _check_spaces(data: Transitions, observation: Layout, action: Layout, settin
 
 
 def _check_order(role: str, logged: Sequence[str], expected: Sequence[str]) -> None:
-    ours, theirs = ([plain_name(name) for name in names] for names in (logged, expected))
+    ours, theirs = distinct_names(logged), distinct_names(expected)
     if ours != theirs and sorted(ours) == sorted(theirs):
         raise InputError(
             f"The data's {role} is {', '.join(logged)}, but the environment's is {', '.join(expected)}. Put the "

@@ -18,6 +18,7 @@ from reflectrl.runs.run import Run, derive_seed
 
 STRETCH = 2000
 PROGRESS_UPDATES = 200
+NEVER = -1e30
 
 
 def train_policy(data: Transitions, rewards: np.ndarray, form: MlpForm, settings: RewardSettings, run: Run) -> Policy:
@@ -44,8 +45,9 @@ class Trainer:
         self._mean, spread = states.mean(axis=0, dtype=float), states.std(axis=0, dtype=float)
         self._spread = np.where(spread > 1e-6, spread, 1.0)
         if form.action.kinds == ("discrete",):
-            self._centre, self._radius = np.zeros(form.outputs), np.ones(form.outputs)
             actions = data.actions == form.action.low + np.arange(form.outputs)
+            # A choice that was never logged keeps a score that cannot win, whatever the observation.
+            self._centre, self._radius = np.where(actions.any(axis=0), 0.0, NEVER), actions.any(axis=0) * 1.0
         else:
             low = np.where(np.isfinite(form.action.low), form.action.low, data.actions.min(axis=0))
             high = np.where(np.isfinite(form.action.high), form.action.high, data.actions.max(axis=0))

@@ -1,0 +1,227 @@
+"""CSV files as historians, loggers and spreadsheets write them."""
+
+from datetime import datetime, timedelta
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from reflectrl.errors import InputError
+from reflectrl.reward_design.data.csv_columns import Columns
+from reflectrl.reward_design.data.formats import load_dataset, load_expert
+
+START = datetime(2024, 3, 1, 23, 57)  # the first episode crosses midnight
+STEPS = [(episode, step) for episode in (9, 10) for step in range(5)]
+LEVELS = [100 * episode + step for episode, step in STEPS]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(header, rows, encoding="utf-8", **chosen):
+        lines = [row if isinstance(row, str) else ",".join(map(str, row)) for row in rows]
+        (tmp_path / "log.csv").write_text("\n".join([header, *lines]), encoding=encoding)
+        return load_dataset(tmp_path / "log.csv", Columns(**chosen))
+
+    return read
+
+
+def moment(episode, step):
+    return START + timedelta(hours=episode - 9, minutes=step)
+
+
+def rows_with(clock):
+    return [(episode, clock(episode, step), 100 * episode + step, step / 10) for episode, step in STEPS]
+
+
+def assert_whole(data):
+    steps = data.transitions
+    assert data.observation_names == ("level",) and steps.lengths.tolist() == [4, 4]
+    assert steps.observations[:, 0].tolist() == [level for level in LEVELS if level % 100 < 4]
+    assert (steps.next_observations - steps.observations == 1).all()
+
+
+CLOCKS = {
+    "step": lambda episode, step: step,
+    "t": lambda episode, step: step / 2,
+    "time": lambda episode, step: step / 2,
+    "Time (min)": lambda episode, step: step,
+    "t [s]": lambda episode, step: 60 * step,
+    "elapsed_ms": lambda episode, step: f"{step * 250} ms",
+    "timestamp": lambda *at: moment(*at).timestamp(),
+    "datetime": lambda *at: moment(*at).isoformat(),
+    "Timestamp (UTC)": lambda *at: f"{moment(*at):%Y-%m-%dT%H:%M:%S.%f}Z",
+    "TIME_STAMP": lambda *at: f"{moment(*at):%Y-%m-%d %H:%M:%S} CEST",
+    "Date/Time": lambda *at: f"{moment(*at):%m/%d/%Y %I:%M:%S %p}",
+    "Date Time": lambda *at: f"{moment(*at):%d/%m/%Y %H:%M}",
+    "Zeitstempel": lambda *at: f"{moment(*at):%d.%m.%y %H:%M:%S}",
+    "when": lambda *at: f"{moment(*at):%d-%b-%Y %H:%M:%S}",
+    "Time": lambda *at: f"{moment(*at):%H:%M:%S}",
+    "Date,Time": lambda *at: f"{moment(*at):%d.%m.%Y,%H:%M}",
+}
+
+
+@pytest.mark.parametrize("name", CLOCKS)
+def test_any_clock_is_known_and_puts_the_newest_row_last(read, caplog, name):
+    rows = rows_with(CLOCKS[name])
+    assert_whole(read(f"episode,{name},level,action", rows))
+    assert "order" not in caplog.text and "gap" not in caplog.text
+    assert_whole(read(f"episode,{name},level,action", rows[::-1]))
+    assert "newest first" in caplog.text
+    assert_whole(read(f"{name},level,action", [row[1:] for row in rows[::-1]]))
+
+
+@pytest.mark.parametrize("name", ["step", "time", "datetime"])
+@given(order=st.permutations(range(10)), repeats=st.lists(st.integers(0, 9), max_size=3))
+def test_rows_in_any_order_and_with_repeats_give_the_same_episodes(tmp_path_factory, name, order, repeats):
+    rows, path = rows_with(CLOCKS[name]), tmp_path_factory.getbasetemp() / "shuffled.csv"
+    lines = [",".join(map(str, rows[place])) for place in [*order, *repeats]]
+    path.write_text("\n".join([f"episode,{name},level,action", *lines]))
+    steps = load_dataset(path).transitions
+    assert sorted(steps.observations[:, 0]) == [level for level in LEVELS if level % 100 < 4]
+    assert steps.lengths.tolist() == [4, 4] and (steps.next_observations - steps.observations == 1).all()
+
+
+def test_flags_keep_their_rows_when_a_file_is_turned_round(read):
+    rows = [(moment(9, place), level, 0.5, int(level % 100 == 4)) for place, level in enumerate(LEVELS)]
+    steps = read("timestamp,level,action,done", rows[::-1]).transitions
+    assert steps.observations[:, 0].tolist() == LEVELS and steps.observations[steps.terminals, 0].tolist() == [
+        904,
+        1004,
+    ]
+
+
+def test_a_countdown_is_not_turned_round(read):
+    rows = [(episode, 4 - step, 100 * episode + step, 0.5, int(step == 4)) for episode, step in STEPS]
+    assert read("episode,time,level,action,done", rows).transitions.observations[:, 0].tolist() == LEVELS
+    assert_whole(read("episode,step,time,level,action", [(e, s, 4 - s, 100 * e + s, 0.5) for e, s in STEPS]))
+
+
+def test_an_hour_that_is_repeated_in_autumn_is_not_interleaved(read, caplog):
+    rows = [(moment(9, step), 100 * episode + step, 0.5) for episode, step in STEPS]
+    assert_whole(read("time,level,action", rows))
+    assert "jumps at 1 places, first after line 6" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["step", "time", "datetime"])
+def test_no_transition_spans_a_gap(read, caplog, name):
+    rows = [(1, CLOCKS[name](9, step), step, 0.5) for step in (0, 1, 50, 51, 52, 54, 55)]
+    steps = read(f"episode,{name},level,action", rows).transitions
+    assert steps.observations[:, 0].tolist() == [0, 50, 51, 54] and steps.lengths.tolist() == [1, 2, 1]
+    assert "jumps at 2 places, first after line 3" in caplog.text
+    with_final_row = read(f"episode,{name},level,action", [*rows[:-1], (*rows[-1][:-1], "")])
+    assert with_final_row.transitions.digest() == steps.digest()
+
+
+@pytest.mark.parametrize(
+    "times",
+    [np.arange(200) + np.random.default_rng(0).uniform(0, 0.3, 200), np.arange(200) * 1.3 // 1, np.arange(200) // 60],
+)
+def test_a_jittering_rounded_or_coarse_clock_loses_no_row(read, times):
+    rows = [(1, time, place // 3, 0.5) for place, time in enumerate(times)]
+    assert read("episode,time,level,action", rows).transitions.lengths.tolist() == [199]
+
+
+def test_doubled_rows_are_dropped_but_a_steady_plant_is_kept(read, caplog):
+    doubled = [row for row in rows_with(CLOCKS["step"]) for _ in range(2)]
+    assert_whole(read("episode,step,level,action", doubled))
+    assert "10 rows are duplicates, first line 3" in caplog.text
+    assert_whole(read("episode,level,action", [(row[0], *row[2:]) for row in doubled]))
+    assert len(read("episode,level,action", [(1, level, 0.5) for level in (1, 2, 2, 2, 3, 3)]).transitions) == 5
+
+
+def test_a_clock_that_cannot_be_read_is_said_to_be_unused(read, caplog):
+    assert_whole(read("episode,time,level,action", rows_with(lambda episode, step: "morning")))
+    assert "column 'time'" in caplog.text and "out of order or missing" in caplog.text
+
+
+def test_what_each_column_became_is_always_said(read, caplog):
+    header = "id,Batch No,Time (min),level,return_temp,act_temp,action_cost,dead_time,action,episode_return,note"
+    data = read(header, [(place, 1, place, 5.5, 40, 60, 2, 3, 0.5, 9, "ok") for place in range(3)])
+    assert data.observation_names == ("level", "return_temp", "act_temp", "action_cost", "dead_time")
+    assert data.action_names == ("action",)
+    for part in ("observations: level, return_temp", "actions: action;", "episode: Batch No;", "time: Time (min);"):
+        assert part in caplog.text
+    assert "not used: id, episode_return, note." in caplog.text
+
+
+def test_names_that_differ_only_in_case_are_two_columns(read, tmp_path):
+    data = read("episode,t,T,P,p,id,action", [(1, step, 20 + step**2, 1, 2, 0.5, 0.5) for step in range(4)])
+    assert data.observation_names == ("T", "P", "p", "id")
+    (tmp_path / "expert.csv").write_text("p,id,P,T,action\n2,0.5,1,20,0\n2,0.5,1,20,1\n")
+    assert load_expert(tmp_path / "expert.csv", data, Columns()).transitions.observations.tolist() == [[20, 1, 2, 0.5]]
+    chosen = read("episode,P,p,next_P,next_p,action", ["1,1,2,3,4,0"], observations=["p", "P"]).transitions
+    assert (chosen.observations.tolist(), chosen.next_observations.tolist()) == ([[2, 1]], [[4, 3]])
+
+
+def test_a_pump_that_runs_is_not_the_number_of_a_run(read, caplog):
+    rows = [(place // 2 % 2, place, 0.5, int(place % 4 == 3)) for place in range(8)]
+    assert read("run,level,action,done", rows).observation_names == ("run", "level")
+    with pytest.raises(InputError, match=r"'run' .* switches on and off.* Add a column 'episode'"):
+        read("run,level,action", [row[:3] for row in rows])
+    assert read("run,level,action", [row[:3] for row in rows[:4]]).transitions.episode_count == 2
+
+
+def test_a_wandering_t_is_not_sorted_by(read):
+    with pytest.raises(InputError, match=r"'t' .* does not count steadily"):
+        read("episode,t,level,action", [(1, t, 1, 0.5) for t in (20.5, 19, 21, 18, 22.5)])
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["50%", "7.5 %", "100%"], [50, 7.5, 100]),
+        (["2,694.9", "1,300", "12.5"], [2694.9, 1300, 12.5]),
+        (["1,234,567", "1,300", "2"], [1234567, 1300, 2]),
+        (["2.694,9", "1.300", "12,5"], [2694.9, 1300, 12.5]),
+        (["2\N{NO-BREAK SPACE}694,9", "1,300", "1,5E-3"], [2694.9, 1.3, 0.0015]),
+        (["2'694.9", "(5)", "\N{MINUS SIGN}3"], [2694.9, -5, -3]),
+        (["ON", "off", "Open"], [1, 0, 1]),
+        (["21.5 °C", "-3°C", "0"], [21.5, -3, 0]),
+        (["$1,200.50", "-$3.00", "$4"], [1200.5, -3, 4]),
+    ],
+)
+def test_numbers_as_they_are_shown(read, cells, numbers):
+    steps = read("episode;level;action;done", [f"1;{cell};1;{place // 2}" for place, cell in enumerate(cells)])
+    assert steps.transitions.observations[:, 0].tolist() == numbers
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["1,300", "2,500"], "Line 2 .* ambiguous"),
+        (["1.300", "2,5"], "Line 3 .* ambiguous"),
+        (["2,694.9", "2,5"], "Line 3 .* ambiguous"),
+        (["900 kW", "1.1 MW"], "Line 3 .* Earlier rows are in kW"),
+        (["1", "1.2.3"], "Line 3 .* plain number"),
+        (["1", "Bad Input"], "Line 3 .* 'Bad Input' in the column 'level'"),
+    ],
+)
+def test_a_number_that_could_mean_two_things_is_refused(read, cells, message):
+    with pytest.raises(InputError, match=message):
+        read("episode;level;action", [f"1;{cell};1" for cell in cells])
+
+
+@given(
+    numbers=st.lists(st.integers(-(10**9), 10**9), min_size=2, max_size=4), marks=st.sampled_from([",.", ".,", " ,"])
+)
+def test_grouped_thousands_are_read_back(tmp_path_factory, numbers, marks):
+    path = tmp_path_factory.getbasetemp() / "grouped.csv"
+    cells = [f"{number / 100:,.2f}".translate(str.maketrans(",.", marks)) for number in numbers]
+    path.write_text("level;action;done\n" + "".join(f"{cell};{place};1\n" for place, cell in enumerate(cells)))
+    assert load_dataset(path).transitions.observations[:, 0].tolist() == [number / 100 for number in numbers]
+
+
+def test_a_row_of_units_is_skipped(read, caplog):
+    assert_whole(read("episode,time,level,action", [",s,m,%", *rows_with(CLOCKS["time"])]))
+    assert "Line 2" in caplog.text and "row of units" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_read_when_it_is_named(tmp_path, encoding):
+    (tmp_path / "log.csv").write_text("episode,écart (°C),action\n1,2,3\n1,3,4\n", encoding=encoding)
+    assert load_dataset(tmp_path / "log.csv", Columns(encoding=encoding)).observation_names == ("écart (°C)",)
+    with pytest.raises(InputError, match=r"not UTF-8 text.* --encoding"):
+        load_dataset(tmp_path / "log.csv")
+    with pytest.raises(InputError, match="no text encoding 'ansi-9'"):
+        load_dataset(tmp_path / "log.csv", Columns(encoding="ansi-9"))
