@@ -100,15 +100,15 @@ def test_a_countdown_is_not_turned_round(read):
 def test_an_hour_that_is_repeated_in_autumn_is_not_interleaved(read, caplog):
     rows = [(moment(9, step), 100 * episode + step, 0.5) for episode, step in STEPS]
     assert_whole(read("time,level,action", rows))
-    assert "jumps at 1 places, first after line 6" in caplog.text
+    assert "jumps after line 6 (1 in all)" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["step", "time", "datetime"])
 def test_no_transition_spans_a_gap(read, caplog, name):
-    rows = [(1, CLOCKS[name](9, step), step, 0.5) for step in (0, 1, 50, 51, 52, 54, 55)]
+    rows = [(1, CLOCKS[name](9, step), step, 0.5) for step in (0, 1, 50, 51, 52, *range(54, 61))]
     steps = read(f"episode,{name},level,action", rows).transitions
-    assert steps.observations[:, 0].tolist() == [0, 50, 51, 54] and steps.lengths.tolist() == [1, 2, 1]
-    assert "jumps at 2 places, first after line 3" in caplog.text
+    assert steps.observations[:, 0].tolist() == [0, 50, 51, *range(54, 60)] and steps.lengths.tolist() == [1, 2, 6]
+    assert "jumps after line 3 (2 in all)" in caplog.text
     with_final_row = read(f"episode,{name},level,action", [*rows[:-1], (*rows[-1][:-1], "")])
     assert with_final_row.transitions.digest() == steps.digest()
 
@@ -125,7 +125,7 @@ def test_a_jittering_rounded_or_coarse_clock_loses_no_row(read, times):
 def test_doubled_rows_are_dropped_but_a_steady_plant_is_kept(read, caplog):
     doubled = [row for row in rows_with(CLOCKS["step"]) for _ in range(2)]
     assert_whole(read("episode,step,level,action", doubled))
-    assert "10 rows are duplicates, first line 3" in caplog.text
+    assert "Line 3" in caplog.text and "duplicate. Such rows are dropped (10 in all)" in caplog.text
     assert_whole(read("episode,level,action", [(row[0], *row[2:]) for row in doubled]))
     assert len(read("episode,level,action", [(1, level, 0.5) for level in (1, 2, 2, 2, 3, 3)]).transitions) == 5
 

@@ -63,11 +63,12 @@ def episode_ends(log: Log) -> np.ndarray:
         ticks = np.diff(clock)
         open_ended = ~ends & ~log.flagged[:-1]
         restarts_are_usual = log.episodes is None and not (role == "time" and log.is_dated)
-        jumps = open_ended & ((ticks > _longest_tick(ticks[open_ended])) | (ticks < 0) & (not restarts_are_usual))
+        longest = _longest_tick(ticks[open_ended], may_be_uneven=role == "time")
+        jumps = open_ended & ((ticks > longest) | (ticks < 0) & (not restarts_are_usual))
         if jumps.any():
             notice(
-                f"In {log.path}, the {role} jumps at {jumps.sum():,} places, first after line "
-                f"{log.lines[jumps.argmax()]}. The episode is split at each gap, so that no transition spans one."
+                f"In {log.path}, the {role} jumps after line {log.lines[jumps.argmax()]} "
+                f"({jumps.sum():,} in all). The episode is split at each gap, so that no transition spans one."
             )
         ends |= jumps | (ticks < 0)
     return np.append(ends, log.episodes is not None or ends.any())
@@ -116,9 +117,9 @@ def _ties(log: Log) -> int:
 
 
 def _without_repeats(log: Log) -> Log:
-    """A steady plant repeats its values too, so only a clock, or every row being doubled, shows a repeat."""
+    """A steady plant repeats its values too, so only a fine clock, or every row being doubled, shows a repeat."""
     repeats, ties = log.same_values, _ties(log) if log.clocks else 0
-    if not log.clocks or ties > repeats.sum():
+    if not log.clocks or ties > len(repeats) / 100:
         is_doubled = len(repeats) % 2 and repeats[::2].all() and not repeats.all()
         repeats = (np.arange(len(repeats)) % 2 == 0) & bool(is_doubled)
     if ties:
@@ -129,17 +130,17 @@ def _without_repeats(log: Log) -> Log:
     if not repeats.any():
         return log
     notice(
-        f"In {log.path}, {repeats.sum():,} rows are duplicates, first line {log.lines[repeats.argmax() + 1]}. "
-        "They are dropped."
+        f"Line {log.lines[repeats.argmax() + 1]} of {log.path} is a duplicate. "
+        f"Such rows are dropped ({repeats.sum():,} in all)."
     )
     return log.take(np.flatnonzero(np.append(True, ~repeats)))
 
 
-def _longest_tick(ticks: np.ndarray) -> float:
+def _longest_tick(ticks: np.ndarray, may_be_uneven: bool) -> float:
     """Half as long again as the usual tick, and longer still for a clock that is uneven anyway."""
     if not (ticks > 0).any():
         return np.inf
-    median, usual = np.quantile(ticks[ticks > 0], [0.5, 0.8], method="lower")
+    median, usual = np.quantile(ticks[ticks > 0], [0.5, 0.8 if may_be_uneven else 0.5], method="lower")
     return float(1.5 * usual + 3 * (usual - median))
 
 
