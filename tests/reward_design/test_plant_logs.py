@@ -212,9 +212,11 @@ def test_grouped_thousands_are_read_back(tmp_path_factory, numbers, marks):
     assert load_dataset(path).transitions.observations[:, 0].tolist() == [number / 100 for number in numbers]
 
 
-def test_a_row_of_units_is_skipped(read, caplog):
-    assert_whole(read("episode,time,level,action", [",s,m,%", *rows_with(CLOCKS["time"])]))
-    assert "Line 2" in caplog.text and "row of units" in caplog.text
+def test_a_row_of_units_and_a_summary_are_skipped(read, caplog):
+    assert_whole(
+        read("episode,time,level,action", [",s,m,%", *rows_with(CLOCKS["time"]), "Total,,9520,2", "End of report"])
+    )
+    assert "row of units" in caplog.text and "'Total', so it is skipped" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

@@ -1,5 +1,6 @@
 """Logs as a CSV file: one row a step, with columns known by their names."""
 
+import re
 from array import array
 from dataclasses import replace
 from itertools import islice
@@ -17,6 +18,7 @@ from reflectrl.reward_design.data.dataset import notice
 from reflectrl.tabular import Table, read_table
 
 WANTED = "the columns, such as episode, obs_0, obs_1, action_0"
+FOOTER = re.compile(r"((grand |sub)?totals?|sum|average|mean|min(imum)?|max(imum)?|count):?$|end of |```|#", re.I)
 
 
 def read_csv_log(path: Path, chosen: Columns) -> dict[str, Any]:
@@ -68,6 +70,9 @@ def _read_rows(table: Table, roles: dict[str, list[int]]) -> Log:
     reader = NumberReader(table, [place for places in numeric.values() for place in places])
     lines, numbers, labels, stamps = array("q"), array("d"), [""], []
     for line, cells in table.rows():
+        if FOOTER.match(cells[0]) and not FOOTER.match(first[0]):
+            notice(f"Line {line} of {table.path} starts with '{cells[0][:40]}', so it is skipped as a summary.")
+            continue
         lines.append(line)
         numbers.extend(reader.row(cells, line))
         if "episode" in roles:
