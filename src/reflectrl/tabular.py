@@ -103,3 +103,8 @@ def _records(text: str, separator: str, strict: bool) -> Iterator[tuple[int, lis
             line = reader.line_num + 1
     except csv.Error as error:
         raise csv.Error(f"{error} in the row that starts on line {line}") from None
+
+
+def inert(cell: object) -> object:
+    """For writing: a spreadsheet would run text that starts like a formula, and an apostrophe keeps it text."""
+    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell

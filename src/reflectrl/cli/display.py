@@ -15,10 +15,18 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 
 from reflectrl.errors import command
 from reflectrl.jobs import Result
+from reflectrl.policy_search.signoff import wording
+from reflectrl.runs.numbers import show
 from reflectrl.runs.run import Callback, Event
 
 LOG_LINE_SECONDS = 5
 MAX_LISTED_VALUES = 24
+SENTENCES = {
+    "violations": wording.violations,
+    "failures": wording.failures,
+    "start": wording.reference,
+    "doing_nothing": wording.reference,
+}
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -33,7 +41,8 @@ def say(text: str) -> None:
 
 class NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"Note: {record.getMessage()}")
+        if not hasattr(record, "in_summary"):
+            say(f"Note: {record.getMessage()}")
 
 
 class ProgressDisplay:
@@ -92,9 +101,28 @@ def run_and_print(job: Callable[[Callback], Result], as_json: bool) -> None:
     except KeyboardInterrupt:
         say(f"Interrupted. Go on with `{command('resume', display.folder)}`." if display.folder else "Interrupted.")
         raise typer.Exit(130) from None
-    print_summary(result.summary, as_json)
+    print_result(result.summary, as_json)
     if not as_json:
         print(f"\nSaved in {result.folder}. See what happened: {command('report', result.folder)}")
+    if result.summary.get("heldout_failure"):
+        raise typer.Exit(1)
+
+
+def print_result(summary: dict[str, Any], as_json: bool) -> None:
+    """A summary that opens with its warnings, and closes with its program."""
+    warnings = summary.get("warnings") or []
+    if as_json:
+        for warning in warnings:
+            say(f"Note: {warning}")
+        print_summary(summary, as_json)
+        return
+    if warnings:
+        print(printable("\n".join(warnings)), end="\n\n")
+    program = summary.get("program")
+    repeated = {"warnings", "heldout_failure", *(("program", "params", "constants") if program else ())}
+    print_summary({key: _in_words(key, value) for key, value in summary.items() if key not in repeated}, as_json)
+    if program:
+        print(f"\n{printable(program).rstrip()}")
 
 
 def print_summary(summary: dict[str, Any], as_json: bool) -> None:
@@ -105,6 +133,24 @@ def print_summary(summary: dict[str, Any], as_json: bool) -> None:
     width = max(map(len, shown))
     for label, value in shown.items():
         print(printable(f"{label:<{width}}  {value}"))
+
+
+def print_table(header: list[str], rows: list[list[Any]]) -> None:
+    lines = [[printable(show(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for name, *cells in lines:
+        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+
+
+def _in_words(key: str, value: Any) -> Any:
+    if key == "params" and len(value) <= MAX_LISTED_VALUES:
+        return json.dumps(value)  # every digit: rounded, it would be another policy than the one scored
+    if not isinstance(value, dict):
+        return value
+    if key.endswith("by_scenario"):
+        return ", ".join(f"{name} {_text(mean)}" for name, mean in value.items())
+    describe = next((words for ending, words in SENTENCES.items() if key.endswith(ending)), None)
+    return describe(value) if describe else value
 
 
 def _text(value: Any) -> str:

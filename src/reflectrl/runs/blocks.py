@@ -11,6 +11,13 @@ class Paragraph:
 
 
 @dataclass(frozen=True)
+class Alert:
+    """A paragraph that must not be missed."""
+
+    text: str
+
+
+@dataclass(frozen=True)
 class Figures:
     """Headline numbers, as label and formatted value."""
 
@@ -38,8 +45,9 @@ class Series:
     label: str
     x: Sequence[float] | Sequence[str]  # names, for bars
     y: Sequence[float]
-    style: Literal["line", "steps", "points", "bars"] = "line"
+    style: Literal["line", "dashes", "steps", "points", "bars"] = "line"
     band: tuple[Sequence[float], Sequence[float]] | None = None
+    colour: int | None = None  # of the page's ten; by default, its place in the chart
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class Chart:
     x_label: str
     y_label: str
     series: Sequence[Series]
+    strip: bool = False  # a low chart, to stack with others on one time axis
+    x_span: tuple[float, float] | None = None  # the least that the axis covers
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,14 @@ class Columns:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """Blocks under a heading, which stay together in one of the `Columns`."""
+
+    title: str
+    blocks: Sequence["Block"]
+
+
+@dataclass(frozen=True)
 class Fold:
     """Blocks hidden behind one line until it is clicked."""
 
@@ -72,7 +90,7 @@ class Fold:
     blocks: Sequence["Block"]
 
 
-Block = Paragraph | Figures | Code | Table | Chart | Picture | Columns | Fold
+Block = Paragraph | Alert | Figures | Code | Table | Chart | Picture | Columns | Stack | Fold
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 from reflectrl.runs.blocks import Block, Fold, Section, Table
 from reflectrl.runs.numbers import MISSING, show
 from reflectrl.studies.page.render import numeric_columns
+from reflectrl.tabular import inert
 
 _LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
@@ -22,13 +23,8 @@ def to_csv(rows: Sequence[dict[str, Any]]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, list({column: None for row in rows for column in row}))
     writer.writeheader()
-    writer.writerows({column: _inert(value) for column, value in row.items()} for row in rows)
+    writer.writerows({column: inert(value) for column, value in row.items()} for row in rows)
     return text.getvalue()
-
-
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula; an apostrophe keeps it text."""
-    return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
 
 
 def to_markdown(sections: Sequence[Section]) -> str:

@@ -56,9 +56,3 @@ def _pooled_middle(*samples: np.ndarray, axis: int = -1) -> np.ndarray:
 def mcnemar(only_first: int, only_second: int) -> float:
     """The exact two-sided p for paired yes-or-no outcomes, from the counts of the pairs that disagree."""
     return float(stats.binomtest(only_first, only_first + only_second).pvalue) if only_first + only_second else 1.0
-
-
-def share_interval(count: int, total: int) -> tuple[float, float]:
-    """Wilson's 95% interval."""
-    interval = stats.binomtest(count, total).proportion_ci(method="wilson")
-    return float(interval.low), float(interval.high)

@@ -38,12 +38,13 @@ class Axis:
 
 def lay_out(chart: Chart) -> dict[str, Any] | None:
     """What the template draws, or None without data. An empty series is left out but keeps its colour."""
-    drawn = [(place % COLOURS, one) for place, one in enumerate(chart.series) if np.isfinite(_floats(one.y)).any()]
+    coloured = [(place if one.colour is None else one.colour, one) for place, one in enumerate(chart.series)]
+    drawn = [(colour % COLOURS, one) for colour, one in coloured if np.isfinite(_floats(one.y)).any()]
     if not drawn:
         return None
-    legend = [(colour, one.style, one.label) for colour, one in drawn]
+    legend = list(dict.fromkeys((colour, one.style, one.label) for colour, one in drawn))
     are_bars = any(one.style == "bars" for _, one in drawn)
-    return {"legend": legend, **(_bars(drawn) if are_bars else _plot(drawn))}
+    return {"legend": legend, **(_bars(drawn) if are_bars else _plot(drawn, chart))}
 
 
 def _floats(values: Any) -> np.ndarray:
@@ -54,8 +55,8 @@ def _heights(drawn: Sequence[tuple[int, Series]]) -> np.ndarray:
     return np.concatenate([_floats(part) for _, one in drawn for part in (one.y, *(one.band or ()))])
 
 
-def _plot(drawn: Sequence[tuple[int, Series]]) -> dict[str, Any]:
-    xs = np.concatenate([_floats(one.x) for _, one in drawn])
+def _plot(drawn: Sequence[tuple[int, Series]], chart: Chart) -> dict[str, Any]:
+    xs = np.concatenate([chart.x_span or (), *(_floats(one.x) for _, one in drawn)])
     across, up = Axis.around(xs, 0.015), Axis.around(_heights(drawn), 0.06)
 
     def place(one: Series, heights: Any) -> np.ndarray:
@@ -76,8 +77,10 @@ def _plot(drawn: Sequence[tuple[int, Series]]) -> dict[str, Any]:
         if one.style == "points" or len(points) == 1:
             marks.append((colour, "points", "".join(f"M{x} {y}h.1" for x, y in points)))
         else:
-            marks.append((colour, "line", _line(points)))
-    return {"marks": bands + marks, "x_ticks": across.ticks(7, bool((xs % 1 == 0).all())), "y_ticks": up.ticks(7)}
+            marks.append((colour, "dashes" if one.style == "dashes" else "line", _line(points)))
+    x_ticks = across.ticks(7, whole=bool((xs % 1 == 0).all()))
+    few = up.ticks(4) if chart.strip else []
+    return {"marks": bands + marks, "x_ticks": x_ticks, "y_ticks": few if len(few) > 1 else up.ticks(7)}
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:

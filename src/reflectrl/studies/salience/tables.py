@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from reflectrl.intervals import wilson_interval
 from reflectrl.runs.blocks import Block, Chart, Columns, Series, Table
 from reflectrl.studies.outcomes import Outcome
 from reflectrl.studies.salience.measures import Revision, regressed
-from reflectrl.studies.statistics import mcnemar, share_interval
+from reflectrl.studies.statistics import mcnemar
 
 MODES = {"median": "median rollout", "mean": "mean rollout", "three": "worst, median, best"}
 REVISIONS_CAPTION = (
@@ -86,7 +87,7 @@ def _percent(flags: list[bool]) -> str | None:
 def _shares(title: str, names: list[str], flags: dict[str, list[list[bool]]]) -> Chart:
     series = []
     for label, groups in flags.items():
-        intervals = [share_interval(sum(group), len(group)) for group in groups]
+        intervals = [wilson_interval(sum(group), len(group)) for group in groups]
         band = [100 * low for low, _ in intervals], [100 * high for _, high in intervals]
         series.append(Series(label, names, [round(100 * fmean(group), 1) for group in groups], "bars", band))
     return Chart(title, "", "% of revisions", series)
