@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl import InputError, export, load_policy
-from reflectrl.policies.export import policy_source
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
+from reflectrl.policies.source import policy_source
 from reflectrl.policies.storage import save_policy
 from reflectrl.tasks.spaces import Layout
 

@@ -1,12 +1,17 @@
 """The kinds of policy by name, and which of them suits a task's spaces."""
 
+from typing import Any
+
 import numpy as np
 
 from reflectrl.errors import InputError
+from reflectrl.policies.actions import ActionRange
 from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.mlp import MlpForm
 from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.program import ProgramForm
 from reflectrl.policies.table import TableForm
+from reflectrl.programs.subset import CONTROLLER
 from reflectrl.tasks.spaces import Layout
 
 MAX_TABLE_CELLS = 1_000_000  # states times actions
@@ -15,7 +20,9 @@ MAX_PARAMS = 100_000
 
 
 def choose_form(observation: Layout, action: Layout, kind: str | None = None, hidden: int = 8) -> PolicyForm:
-    """The form of this kind; by default a table for small finite spaces and linear otherwise."""
+    """The form of this kind; by default a table for small finite spaces and linear otherwise. A program idles."""
+    if kind == ProgramForm.kind:
+        return ProgramForm(observation, action, f"{CONTROLLER}:\n    return {ActionRange.of(action).idle.tolist()}\n")
     table_fits = 0 < observation.combinations * action.combinations <= MAX_TABLE_CELLS
     if kind == "table" and not table_fits:
         raise InputError(
@@ -31,6 +38,12 @@ def choose_form(observation: Layout, action: Layout, kind: str | None = None, hi
             "Reduce the observation or the action with a wrapper."
         )
     return form
+
+
+def form_from_json(stored: dict[str, Any], observation: Layout, action: Layout) -> PolicyForm:
+    if stored["kind"] == ProgramForm.kind:
+        return ProgramForm.from_json(stored, observation, action)
+    return choose_form(observation, action, stored["kind"], int(stored["hidden"]))
 
 
 def idle_policy(observation: Layout, action: Layout) -> Policy:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from reflectrl.policies.policy import PolicyForm
-from reflectrl.policies.source import array_text, comment_text, runner_text, step_text
+from reflectrl.policies.source import array_text, described_text, runner_text, step_text
 from reflectrl.policies.words import NumberFormat, describe_entries, describe_range, exact_number, rough_number
 from reflectrl.tasks.spaces import MAX_ONE_HOT, Layout
 
@@ -96,23 +96,25 @@ class LinearForm(PolicyForm):
         return runner_text(self._step_text(layers), "float64")
 
     def python(self, params: np.ndarray) -> str:
-        return comment_text(self.text(params)) + self._step_text([array_text(each) for each in self.layers(params)])
+        return described_text(self._step_text([array_text(each) for each in self.layers(params)]), self.text(params))
 
     def _step_text(self, layers: list[str]) -> str:
         named = zip(Layers._fields, layers, self._spans, strict=True)
-        constants = {name.upper(): layer for name, layer, (start, end, _) in named if end > start}
+        fixed: dict[str, np.ndarray] = {}
+        parameters = {name.upper(): layer for name, layer, (start, end, _) in named if end > start}
         body = self._output_lines()
         if any(self.one_hot):
-            constants |= zip(("ENTRY", "VALUE", "ONE_HOT"), map(array_text, self._feature_sources), strict=True)
+            fixed |= zip(("ENTRY", "VALUE", "ONE_HOT"), self._feature_sources, strict=True)
             body.insert(0, "x = np.where(ONE_HOT, x[ENTRY] == VALUE, x[ENTRY])")
         if "discrete" in self.action.kinds:
             body.append("scores = np.fmax(y, -np.inf)  # NaN loses")
         if any(self.action.counts):
             body.append(f"y = np.array([{', '.join(self._entry_expressions())}], float)")
         if "box" not in self.action.kinds:
-            return step_text(constants, [*body, "return y"])
-        constants |= zip(("LOW", "HIGH", "IDLE"), map(array_text, self.action_range), strict=True)
-        return step_text(constants, [*body, "return np.where(np.isnan(y), IDLE, np.minimum(np.maximum(y, LOW), HIGH))"])
+            return step_text(parameters, fixed, [*body, "return y"])
+        fixed |= zip(("LOW", "HIGH", "IDLE"), self.action_range, strict=True)
+        body.append("return np.where(np.isnan(y), IDLE, np.minimum(np.maximum(y, LOW), HIGH))")
+        return step_text(parameters, fixed, body)
 
     def _output_lines(self) -> list[str]:
         # Products are summed by NumPy, not by BLAS, so that close scores tie the same way on every machine.

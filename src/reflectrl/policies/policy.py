@@ -40,7 +40,7 @@ class PolicyForm(ABC):
 
     @abstractmethod
     def python(self, params: np.ndarray) -> str:
-        """The body of an exported file: Python that defines `step(memory, x)` for these parameters."""
+        """The body of an exported file, which imports `np` and defines `_step(memory, x)` with these parameters."""
 
     @abstractmethod
     def describe(self) -> str:
@@ -69,8 +69,17 @@ class PolicyForm(ABC):
     def takes(self, params: np.ndarray) -> bool:
         return bool(np.isfinite(params).all())
 
-    def check_observation(self, values: np.ndarray) -> None:  # noqa: B027 (most kinds answer any observation)
-        """Raise InputError if the policy has no answer to these finite values."""
+    def respond(self, step: Step, memory: Memory, values: np.ndarray) -> np.ndarray:
+        """`step` as it is deployed, where the values may be any finite ones. Raises InputError if it has no answer."""
+        return step(memory, values)
+
+    def fork(self, memory: Memory) -> Memory:
+        """A memory to go on from, which leaves this one as it is."""
+        return dict(memory)
+
+    def showing(self, params: np.ndarray) -> "PolicyForm":
+        """An equal form whose own text, if it has any, holds these parameters."""
+        return self
 
     def to_json(self) -> dict[str, Any]:
         """The form without its spaces."""
@@ -110,11 +119,17 @@ class Policy:
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
     ) -> tuple[Any, Any]:
-        """Stable-Baselines3's signature: one observation or a batch in, (action or actions, state) out."""
+        """Stable-Baselines3's signature: one observation or a batch in, (action or actions, state) out.
+
+        As for its recurrent policies, `state` carries the memory. None starts all episodes, and `episode_start` some.
+        """
         batch = self.form.observation.unbatch(observation)
+        observations = [observation] if batch is None else batch
+        memories = self._memories(len(observations), state, episode_start)
+        actions = [self._act(memory, single) for memory, single in zip(memories, observations, strict=True)]
+        state = tuple(memories) if self.form.has_memory else state
         if batch is None:
-            return self.act(observation), state
-        actions = [self.act(single) for single in batch]
+            return actions[0], state
         return (np.array(actions) if self.form.action.template is None else actions), state
 
     def step(self, memory: Memory, values: np.ndarray) -> np.ndarray:
@@ -124,6 +139,15 @@ class Policy:
     @cached_property
     def _step(self) -> Step:
         return _builder(self.form.runner)(self.params)
+
+    def _memories(self, count: int, state: Any, episode_start: Any) -> list[Memory]:
+        if state is None or not self.form.has_memory:
+            return [{} for _ in range(count)]
+        starts = np.ravel(episode_start).astype(bool)
+        if len(state) != count or len(starts) not in (1, count):
+            raise InputError(f"`state` and `episode_start` must be for {count} environments. Pass the last state.")
+        pairs = zip(state, np.broadcast_to(starts, count), strict=True)
+        return [{} if start else self.form.fork(memory) for memory, start in pairs]
 
     def _act(self, memory: Memory, observation: Any) -> Any:
         form, layout = self.form, self.form.observation
@@ -135,8 +159,7 @@ class Policy:
             raise InputError(f"This policy reads {layout.size} entries: {', '.join(layout.names[:20])}. Give them all.")
         if not np.isfinite(values).all():
             return form.action.element(form.action_range.idle)
-        form.check_observation(values)
-        return form.action.element(self.step(memory, values))
+        return form.action.element(form.respond(self.step, memory, values))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_step"}  # a closure, made again on use

@@ -5,8 +5,9 @@ from typing import Any
 
 from reflectrl.errors import InputError, command
 from reflectrl.files import write_json
-from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.kinds import form_from_json
 from reflectrl.policies.policy import Policy
+from reflectrl.programs.subset import OutsideSubset
 from reflectrl.runs.stored import FORMAT_VERSION, RECORD, SUMMARY, read_json
 from reflectrl.tasks.spaces import Layout
 
@@ -14,9 +15,9 @@ POLICY = "policy.json"
 
 
 def save_policy(policy: Policy, folder: Path) -> None:
-    form = policy.form
+    form = policy.form.showing(policy.params)
     spaces = {"observation": form.observation.to_json(), "action": form.action.to_json()}
-    write_json(folder / POLICY, {"format": FORMAT_VERSION, **policy_to_json(policy), **spaces})
+    write_json(folder / POLICY, {"format": FORMAT_VERSION, **policy_to_json(Policy(form, policy.params)), **spaces})
 
 
 def policy_to_json(policy: Policy) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def policy_to_json(policy: Policy) -> dict[str, Any]:
 
 
 def policy_from_json(stored: dict[str, Any], observation: Layout, action: Layout) -> Policy:
-    form = choose_form(observation, action, stored["kind"], int(stored["hidden"]))
+    form = form_from_json(stored, observation, action)
     return Policy(form, stored["params"])
 
 
@@ -40,7 +41,9 @@ def load_policy(path: str | Path) -> Policy:
     stored = read_json(file)
     try:
         policy = policy_from_json(stored, Layout.from_json(stored["observation"]), Layout.from_json(stored["action"]))
-    except (KeyError, TypeError, ValueError) as error:
+    except OutsideSubset as error:
+        raise InputError(f"The program in {file} no longer passes the check: {error}. Restore the file.") from None
+    except (KeyError, TypeError, ValueError, SyntaxError) as error:
         raise InputError(f"{file} is not a reflectrl policy ({error}). Give a search's run folder.") from None
     if not policy.form.takes(policy.params):
         raise InputError(f"{file} holds a parameter that this policy cannot take. Restore it from a backup.")

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from reflectrl.errors import InputError
-from reflectrl.policies.policy import PolicyForm
-from reflectrl.policies.source import array_text, comment_text, runner_text, step_text
+from reflectrl.policies.policy import Memory, PolicyForm, Step
+from reflectrl.policies.source import array_text, described_text, runner_text, step_text
 from reflectrl.policies.words import element_name
 
 
@@ -33,10 +33,11 @@ class TableForm(PolicyForm):
     def takes(self, params: np.ndarray) -> bool:
         return bool(np.isin(params, self.choices).all())
 
-    def check_observation(self, values: np.ndarray) -> None:
+    def respond(self, step: Step, memory: Memory, values: np.ndarray) -> np.ndarray:
         if not ((self.observation.low <= values) & (values <= self.observation.high)).all():
             state = ", ".join(f"{value:g}" for value in values)
             raise InputError(f"The table has no state {state}. Give one from the observation space.")
+        return step(memory, values)
 
     # As Python
 
@@ -46,13 +47,13 @@ class TableForm(PolicyForm):
 
     def python(self, params: np.ndarray) -> str:
         check = ["if (x < FIRST_STATE).any() or (x > LAST_STATE).any():", '    raise ValueError("No such state.")']
-        last_state = f"LAST_STATE = {array_text(self.observation.high)}\n"
-        return comment_text(self.text(params)) + last_state + self._step_text(array_text(params), *check)
+        return described_text(self._step_text(array_text(params), *check), self.text(params))
 
     def _step_text(self, table: str, *first_lines: str) -> str:
         observation, action = self.observation, self.action
         arrays = {
             "FIRST_STATE": observation.low,
+            "LAST_STATE": observation.high,
             "STATE_STRIDES": observation.strides,
             "FIRST_ACTION": action.low,
             "ACTION_STRIDES": action.strides,
@@ -62,8 +63,7 @@ class TableForm(PolicyForm):
             "index = TABLE[int((x - FIRST_STATE) @ STATE_STRIDES)]" + _shift(self.choices.start),
             "return index // ACTION_STRIDES % ACTION_COUNTS + FIRST_ACTION",
         ]
-        constants = {name: array_text(array) for name, array in arrays.items()}
-        return step_text(constants | {"TABLE": table}, [*first_lines, *body])
+        return step_text({"TABLE": table}, arrays, [*first_lines, *body])
 
     # In words
 

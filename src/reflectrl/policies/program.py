@@ -1,0 +1,112 @@
+"""A program as a policy: `act(obs, memory)` in Python, whose named constants are the parameters."""
+
+import ast
+import copy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from reflectrl.errors import InputError
+from reflectrl.policies import program_source
+from reflectrl.policies.policy import Memory, Policy, PolicyForm, Step
+from reflectrl.policies.words import describe_range
+from reflectrl.programs.constants import Constant, find_constants, template, with_values
+from reflectrl.programs.state import remembers_globally
+from reflectrl.programs.subset import check, tidy
+from reflectrl.tasks.spaces import Layout
+
+
+@dataclass(frozen=True)
+class ProgramForm(PolicyForm):
+    """Forms are equal if only their constants' values differ. A form in the subset is checked as it is made."""
+
+    source: str = field(compare=False)
+    file: str | None = None  # of the user's own program, if that is outside the subset and runs unchecked
+    template: str = field(init=False, repr=False)  # the source, with `__values__[i]` for constant i
+
+    kind: ClassVar[str] = "program"
+    has_memory: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if self.in_subset:
+            check(self.source)
+        object.__setattr__(self, "template", template(self.source))
+
+    @property
+    def in_subset(self) -> bool:
+        return self.file is None
+
+    @cached_property
+    def remembers_globally(self) -> bool:
+        """Whether the program might keep state outside `memory`. Its top level then runs again for each episode."""
+        return not self.in_subset or remembers_globally(ast.parse(self.source))
+
+    @cached_property
+    def constants(self) -> list[Constant]:
+        return find_constants(self.source)
+
+    @property
+    def size(self) -> int:
+        return len(self.constants)
+
+    def as_written(self) -> Policy:
+        return Policy(self, [constant.value for constant in self.constants])
+
+    def random_params(self, random: np.random.Generator, scale: float = 1.0) -> np.ndarray:
+        """The constants as written: other values may well be ones that the program cannot run with."""
+        return self.as_written().params
+
+    def respond(self, step: Step, memory: Memory, values: np.ndarray) -> np.ndarray:
+        try:
+            return step(memory, values)
+        except Exception as error:
+            if (instead := getattr(error, "instead", None)) is None:
+                raise InputError(f"The program failed at {error}") from None
+            return np.asarray(instead)
+
+    def fork(self, memory: Memory) -> Memory:
+        return memory if self.remembers_globally else copy.deepcopy(memory)  # a running module cannot be copied
+
+    def showing(self, params: np.ndarray) -> "ProgramForm":
+        return replace(self, source=self.text(params))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": self.kind, "source": self.source, **({"unchecked_file": self.file} if self.file else {})}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], observation: Layout, action: Layout) -> "ProgramForm":
+        return cls(observation, action, stored["source"], stored.get("unchecked_file") or None)
+
+    @cached_property
+    def runner(self) -> str:
+        return program_source.runner(self)
+
+    def python(self, params: np.ndarray) -> str:
+        return program_source.exported(self, self.text(params))
+
+    def describe(self) -> str:
+        return "\n".join(["obs holds:", *_entries(self.observation), "act returns:", *_entries(self.action)])
+
+    def text(self, params: np.ndarray) -> str:
+        return with_values(self.source, params)
+
+    def describe_change(self, place: int, old: Any, new: Any) -> str:
+        return f"{self.constants[place].name}: {old:.4g} \N{RIGHTWARDS ARROW} {new:.4g}"
+
+
+def program_policy(source: str, observation: Layout, action: Layout) -> Policy:
+    """A model's program, with its constants as written. Raises `OutsideSubset` unless it passes the check."""
+    return ProgramForm(observation, action, tidy(source)).as_written()
+
+
+def _entries(layout: Layout) -> list[str]:
+    if layout.choice_names:
+        choices = ", ".join(f"{layout.low[0] + place:g} ({name})" for place, name in enumerate(layout.choice_names))
+        return [f"  [0] {layout.names[0]}: one of {choices}"]
+    entries = zip(layout.names, layout.low, layout.high, layout.counts, strict=True)
+    return [
+        f"  [{place}] {name}{describe_range(low, high)}{', a whole number' if count else ''}"
+        for place, (name, low, high, count) in enumerate(entries)
+    ]

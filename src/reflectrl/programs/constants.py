@@ -1,0 +1,111 @@
+"""The numbers in a program's text that may be tuned, and the same text with other numbers in their place."""
+
+import ast
+import io
+import math
+import re
+import tokenize
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+_BOUND = r"\s*([-+]?(?:inf|(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?))\s*"
+RANGE_MARK = re.compile(rf"(?:\b(?:in|range):?|#)\s*\[{_BOUND},{_BOUND}\]", re.IGNORECASE)
+FIXED_MARK = re.compile(r"[#,;:(\[]\s*fixed(?![-\w])", re.IGNORECASE)
+
+
+class Constant(NamedTuple):
+    name: str  # an entry of a list is named as it is read: K[0]
+    value: float
+    low: float = -math.inf
+    high: float = math.inf
+    integer: bool = False
+
+
+def find_constants(source: str) -> list[Constant]:
+    """The floats given to upper-case names at the top level, but for those marked `# fixed`.
+
+    `# in [0, 10]` gives a range. An int is tuned only if it has one.
+    """
+    return [constant for constant, _ in _found(source)]
+
+
+def with_values(source: str, values: Iterable[float]) -> str:
+    """The same text, comments included, with these values for its constants, to their last digit."""
+    pairs = zip(_found(source), map(float, values), strict=True)
+    changed = [(node, constant, value) for (constant, node), value in pairs if value != constant.value]
+    return replace_nodes(
+        source, [(node, repr(round(value) if each.integer else value)) for node, each, value in changed]
+    )
+
+
+def template(source: str) -> str:
+    """The same text with `__values__[i]` for constant i: the program's structure."""
+    return replace_nodes(source, [(node, f"__values__[{place}]") for place, (_, node) in enumerate(_found(source))])
+
+
+def replace_nodes(source: str, texts: Sequence[tuple[ast.expr, str]]) -> str:
+    """The source with other text in the place of these nodes, each of which lies on one line."""
+    lines = source.encode().split(b"\n")  # the tree counts columns in bytes
+    for node, text in sorted(texts, key=lambda pair: -pair[0].col_offset):
+        line = lines[node.lineno - 1]
+        lines[node.lineno - 1] = line[: node.col_offset] + text.encode() + line[node.end_col_offset :]
+    return b"\n".join(lines).decode()
+
+
+@lru_cache(maxsize=64)
+def _found(source: str) -> list[tuple[Constant, ast.expr]]:
+    assignments = [(statement, *pair) for statement in ast.parse(source).body for pair in _assignments(statement)]
+    counts = Counter(name for _, name, _ in assignments)
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    comments = {token.start[0]: token.string for token in tokens if token.type == tokenize.COMMENT}
+    found = []
+    for statement, name, value in assignments:
+        if name.isupper() and counts[name] == 1:
+            for label, node in _numbers(name, value):
+                # An entry's own line may mark it; otherwise the first or the last line marks the whole list.
+                lines = node.lineno, statement.lineno, statement.end_lineno or 0
+                if constant := _marked(label, ast.literal_eval(node), [comments.get(line, "") for line in lines]):
+                    found.append((constant, node))
+    return found
+
+
+def _assignments(statement: ast.stmt) -> list[tuple[str, ast.expr]]:
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name), *_], value=value):
+            return [(name, value)]
+        case ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value):
+            return [(name, value)]
+        case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)) if len(names) == len(values):
+            return [(each.id, value) for each, value in zip(names, values, strict=True) if isinstance(each, ast.Name)]
+    return []
+
+
+def _numbers(name: str, node: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    match node:
+        case ast.Constant(value=value) | ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=ast.Constant(value=value)):
+            if isinstance(value, int | float) and not isinstance(value, bool) and node.lineno == node.end_lineno:
+                yield name, node
+        case ast.List(elts=entries) | ast.Tuple(elts=entries):
+            for place, entry in enumerate(entries):
+                yield from _numbers(f"{name}[{place}]", entry)
+        case ast.Dict(keys=keys, values=entries):
+            for key, entry in zip(keys, entries, strict=True):
+                yield from _numbers(f"{name}[{ast.unparse(key)}]", entry) if key else ()
+        case ast.Call(func=ast.Attribute(attr="array" | "asarray" | "diag"), args=[entries, *_]):
+            yield from _numbers(name, entries)
+
+
+def _marked(name: str, value: float, comments: list[str]) -> Constant | None:
+    if abs(value) > 1e300:  # infinity, by another name
+        return None
+    for comment in comments:
+        if FIXED_MARK.search(comment):
+            return None
+        if mark := RANGE_MARK.search(comment):
+            bounds = [bound.replace("_", "") for bound in mark.groups()]
+            integer = isinstance(value, int) and all(re.fullmatch(r"[-+]?(\d+|inf)", bound) for bound in bounds)
+            low, _, high = sorted([*map(float, bounds), float(value)])  # the written value is always in the range
+            return Constant(name, value if integer else float(value), low, high, integer) if low < high else None
+    return Constant(name, value) if isinstance(value, float) else None
