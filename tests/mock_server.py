@@ -32,9 +32,10 @@ class Status:
 
 @dataclass
 class Raw:
-    """Status 200 with any body."""
+    """Any body."""
 
     body: str
+    code: int = 200
 
 
 @dataclass
@@ -102,8 +103,8 @@ class _Handler(BaseHTTPRequestHandler):
         match step:
             case Status(code, message, retry_after):
                 self.answer(code, json.dumps({"error": {"message": message}}), retry_after)
-            case Raw(text):
-                self.answer(200, text)
+            case Raw(text, code):
+                self.answer(code, text)
             case Hang(trickle):
                 if trickle:
                     self.send_response(200)

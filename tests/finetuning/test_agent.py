@@ -7,6 +7,10 @@ from pytest import approx
 
 from reflectrl.finetuning.agent import Agent, Turn, draw, pack
 from reflectrl.finetuning.reader import can_share_prefixes
+from reflectrl.finetuning.settings import TrainSettings
+from reflectrl.finetuning.weights import Weights
+from reflectrl.models.chat import Request
+from reflectrl.models.local.engine import Engine
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 ARCHITECTURES = {
@@ -112,3 +116,23 @@ def test_draws_follow_the_distribution_and_never_take_a_forbidden_token():
     logits = torch.tensor([0.0, 0.2, 0.0, 0.8, 0.0]).log().expand(1000, -1)
     counts = Counter(draw(logits, 1.0, [number / 1000 for number in range(1000)]))
     assert counts.keys() == {1, 3} and counts[1] == approx(200, abs=1)
+
+
+def test_a_model_that_thinks_by_default_is_trained_as_it_is_served():
+    qwen3 = (
+        "{{ messages[0].content }}{% if enable_thinking is defined and enable_thinking is false %}</think>{% endif %}"
+    )
+    model, tokenizer = make_model(), make_tokenizer(qwen3)
+    trained = Agent(model, tokenizer, 2048).encode(("", "Go."))
+    served, _ = Engine("tiny", model, tokenizer).encode(Request([{"role": "user", "content": "Go."}]))
+    assert tokenizer.decode(trained) == tokenizer.decode(served) == "Go.</think>"
+
+
+@pytest.mark.parametrize(("is_native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_a_gpu_that_only_emulates_bfloat16_trains_in_float32(tiny, monkeypatch, is_native, dtype):
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation=True: is_native or including_emulation
+    )
+    monkeypatch.setattr("transformers.PreTrainedModel.to", lambda model, device: model)
+    settings = TrainSettings.parse(task="countdown", model=str(tiny), lora_rank=2)
+    assert Weights(settings.model, settings, torch.device("cuda")).agent.model.dtype == dtype

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from itertools import count, islice
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,8 +20,9 @@ import reflectrl
 from reflectrl import InputError, RunError
 from reflectrl.finetuning.settings import TrainSettings
 from reflectrl.finetuning.tasks import countdown, demo, demo_model
+from reflectrl.finetuning.tasks.answers import is_correct
 from reflectrl.finetuning.tasks.loading import load_task
-from reflectrl.finetuning.tasks.problems import Problems, is_correct, read_problems
+from reflectrl.finetuning.tasks.problems import Problems, read_problems
 from reflectrl.models.prompts import Prompts
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -93,6 +95,32 @@ def test_countdown_reads_any_text(text):
 )
 def test_answers_are_compared_as_mathematics(reply, answer, correct):
     assert is_correct(reply, answer) == correct
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("5", ["5 dollars", "5 dollars.", "$5", r"\$5.00", "€5", "**5**", r"\boxed{5 dollars}"], ["6 dollars", "-$5"]),
+        ("5", ["5 km/h", "5 m^2", "5 A", "5 °C", "5 miles per hour", "5 apples a day"], ["5x", "5 x", "5 xy", "5 pi"]),
+        ("5", ["5 times", "5 percent", "5 cm squared"], ["5 million", r"5 \text{ million}", "5 squared", "5 thirds"]),
+        ("5", [], ["5 or 6", "$6 or $5", "5 or more", "5 to six", "5 and a half", "5 dollars 20 cents", "not 5"]),
+        ("5 dollars", ["5", "$5", "5 USD", "10/2"], ["5 cents", "€5", "6"]),
+        ("5 m/s", ["5 metres per second"], ["5 km/h", "5 m", "5 m/s^2"]),
+        ("1200000", ["1,200,000 people", "$1.2 million", "1 200 000 pens"], ["1.2 people"]),
+        (r"-\frac{1}{2}", ["-1/2 cup", "-$0.50"], ["1/2 cup"]),
+        ("12 March", ["12 march"], ["12", "12 May"]),
+        ("5 x", ["5x"], ["5"]),
+    ],
+)
+def test_a_unit_does_not_spoil_a_right_number_nor_save_a_wrong_one(answer, right, wrong):
+    assert [given for given in right + wrong if is_correct(f"<answer>{given}</answer>", answer)] == right
+
+
+def test_answers_are_checked_on_windows_where_math_verify_cannot_start_its_timer(monkeypatch):
+    for module in ("math_verify.utils", "reflectrl.finetuning.tasks.answers"):
+        monkeypatch.setattr(f"{module}.os", SimpleNamespace(name="nt"))
+    monkeypatch.setattr("multiprocessing.Process", None)
+    assert is_correct("<answer>0.125</answer>", "1/8")
 
 
 @pytest.mark.parametrize(

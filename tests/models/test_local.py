@@ -162,3 +162,33 @@ def test_the_vision_model_sees(bench):
     request = user("What colour is this <image>?", grammar='start: " It is " ("red" | "blue")')
     answers = [adviser.ask("look", replace(request, images=[png(colour)] * 4), str) for colour in ("red", "blue")]
     assert answers == ["It is red", "It is blue"]
+
+
+def tiny_qwen_vl():
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    text = SIZES | ATTENTION | {"vocab_size": 200, "bos_token_id": 1, "rope_parameters": rope, "initializer_range": 0.2}
+    vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "out_hidden_size": 32}
+    return transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision | {"patch_size": 2}, image_token_id=9)
+
+
+@torch.inference_mode()
+def test_an_image_does_not_shift_the_positions_of_the_next_prompt():
+    torch.manual_seed(0)
+    network = transformers.AutoModelForImageTextToText.from_config(tiny_qwen_vl()).eval()
+    text, pictured = list(range(20, 30 + BLOCK_TOKENS)), [20, *[9] * 16, 21]
+    images = {"pixel_values": torch.randn(64, 24), "image_grid_thw": torch.tensor([[1, 8, 8]])}
+    images["mm_token_type_ids"] = (torch.tensor([pictured]) == 9).int()
+    before = Continuation(network, BlockStore(), text, 2).logits([5])
+    Continuation(network, BlockStore(), pictured, 2, images).logits([5])
+    assert torch.equal(Continuation(network, BlockStore(), text, 2).logits([5]), before)
+
+
+def test_a_library_that_a_models_images_need_is_named_up_front(bench, tmp_path, monkeypatch):
+    def without_torchvision(*arguments, **options):
+        raise ImportError("\nQwen2VLVideoProcessor requires the Torchvision library but it was not found. Check out")
+
+    tiny_qwen_vl().save_pretrained(tmp_path / "model")
+    monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", without_torchvision)
+    with pytest.raises(InputError, match=r"Torchvision library but it was not found\. Install it"):
+        bench.adviser(f"local:{tmp_path / 'model'}", vision=True)
+    assert bench.adviser(f"local:{tmp_path / 'model'}").embedded, "text needs no processor"

@@ -19,6 +19,11 @@ from reflectrl.models.settings import ModelSettings
 FORM = VectorFormat(2)
 GOOD = vector_reply([1, 2])
 KEY = "sk-test/0123456789abcdef"
+TOO_LARGE = "Request too large for model `m` on tokens per minute (TPM): Limit 8000, Requested {}, please reduce it."
+OVERFULL = (
+    "This model's maximum context length is 8000 tokens. However, you requested {} output tokens and your prompt "
+    "contains at least 900 input tokens."
+)
 both = pytest.mark.parametrize("spec", ["openai:mock", "ollama:mock"])
 
 
@@ -132,9 +137,13 @@ def test_refused_parameters_are_renamed_lowered_or_dropped(bench):
     ("refusal", "remedy", "most_requests"),
     [
         (Status(401), "valid key in O", 1),
+        (Status(400, "API key not valid."), "valid key in O", 1),
+        (Status(403), "may use this model", 1),
         (Status(404), "ollama pull mock|ends in /v1", 1),
         (Status(429, "insufficient_quota"), "credit", 1),
         (Status(400, "the request exceeds the available context size"), "--context-tokens", 1),
+        (Status(413, TOO_LARGE.format(20_000)), "account's limit.*--reply-tokens", 7),
+        (Status(400, OVERFULL.format(256)), "--context-tokens", 7),
         (Status(400, "no"), "Check the name", 4),
     ],
 )
@@ -235,8 +244,103 @@ def test_a_silently_cut_prompt_is_reported_once(bench, caplog):
 
 @pytest.mark.parametrize(
     ("host", "address"),
-    [("", "http://127.0.0.1:11434"), ("localhost:80", "http://localhost:80"), ("[::1]", "http://[::1]:11434")],
+    [
+        ("", "http://127.0.0.1:11434"),
+        ("localhost:80", "http://localhost:80"),
+        ("[::1]", "http://[::1]:11434"),
+        ("::1", "http://[::1]:11434"),
+        ("[::]:99", "http://[::1]:99"),
+        (":99", "http://127.0.0.1:99"),
+        ("0.0.0.0", "http://127.0.0.1:11434"),
+        ("localhost/", "http://localhost:11434"),
+        ("localhost/models/", "http://localhost:11434/models"),
+        (' "localhost:99" ', "http://localhost:99"),
+        ("'https://localhost/'", "https://localhost"),
+        ("http://:99", "http://127.0.0.1:99"),
+    ],
 )
 def test_ollama_host(monkeypatch, host, address):
     monkeypatch.setenv("OLLAMA_HOST", host)
     assert default_address() == address
+
+
+@pytest.mark.parametrize(("total", "written"), [(1016, 996), (444, 424), (None, 424)])
+def test_thinking_that_gemini_counts_only_in_the_total_is_charged(bench, total, written):
+    usage = {"prompt_tokens": 20, "completion_tokens": 424, "total_tokens": total}
+    with MockServer([Raw(json.dumps({"choices": [{"message": {"content": GOOD}}], "usage": usage}))]) as server:
+        adviser = bench.adviser("gemini:mock", base_url=server.url)
+        ask(adviser)
+    assert (adviser.budget.prompt_tokens, adviser.budget.completion_tokens) == (20, written)
+
+
+@pytest.mark.parametrize(
+    ("error", "pause"),
+    [
+        ({"details": [{"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "58s"}]}, 59),
+        ({"details": [{"retryDelay": "45.5s"}]}, 46.5),
+        ({"message": "Rate limit reached on tokens per minute (TPM). Please try again in 7.25s."}, 8.25),
+    ],
+)
+def test_a_wait_stated_in_the_body_is_honoured(bench, pauses, error, pause):
+    with MockServer([Raw(json.dumps([{"error": error}]), 429), GOOD]) as server:
+        assert ask(bench.adviser("gemini:mock", base_url=server.url)) == [1, 2]
+    assert pauses == [pause]
+
+
+@both
+@pytest.mark.parametrize(
+    "failure",
+    [
+        Raw('{"error": "prediction aborted, token repeat limit reached"}', 500),
+        Raw('{"error": "error parsing tool call: raw=\'an API key\'"}', 500),
+        Status(403, 'm requires moderation on OpenAI. Your input was flagged for "violence".'),
+    ],
+)
+def test_a_failed_draw_or_a_flagged_prompt_costs_a_call_and_gets_a_new_seed(bench, spec, failure, pauses, caplog):
+    with MockServer([failure, failure, GOOD]) as server:
+        assert ask(bench.adviser(spec, base_url=server.url)) == [1, 2]
+    assert len({body.get("options", body)["seed"] for body in server.requests}) == len(bench.calls()) == 3
+    assert pauses == [] and caplog.text.count("counts as an empty reply") == 1
+
+
+def test_a_cut_off_that_comes_as_an_error_is_charged_and_changes_no_parameter(bench):
+    text = "Could not finish the message because max_tokens or model output limit was reached."
+    with MockServer([Status(400, text), GOOD]) as server:
+        assert ask(bench.adviser("openai:mock", base_url=server.url, reply_tokens=500)) == [1, 2]
+    assert [(call["cut_off"], call["completion_tokens"]) for call in bench.calls()] == [(True, 500), (False, 10)]
+    assert server.requests[1]["max_tokens"] == 500
+
+
+def test_an_answer_that_ollama_has_not_done_is_cut_off(bench):
+    with MockServer([Raw(json.dumps({"message": {"content": vector_reply([9, 9])}, "done": False})), GOOD]) as server:
+        assert ask(bench.adviser("ollama:mock", base_url=server.url)) == [1, 2]
+
+
+@pytest.mark.parametrize(("status", "text"), [(413, TOO_LARGE), (429, TOO_LARGE), (400, OVERFULL)])
+def test_the_cap_is_lowered_for_a_server_that_counts_it_with_the_prompt(bench, status, text, pauses):
+    def counts_both(body):
+        content = body["messages"][0]["content"]
+        prompt = len(content) if isinstance(content, str) else 7000  # an image, which our estimate leaves out
+        return Status(status, text.format(body["max_tokens"])) if prompt + body["max_tokens"] > 8000 else GOOD
+
+    with MockServer(then=counts_both) as server:
+        adviser, caps = bench.adviser("openai:mock", base_url=server.url), []
+        for prompt, images in [("1" * 500, []), ("1" * 600, []), ("1" * 1900, [b"png"]), ("1" * 500, [])]:
+            assert ask(adviser, prompt, images=images) == [1, 2]
+            caps.append([body["max_tokens"] for body in server.requests])
+            server.requests.clear()
+    assert caps == [[9232, 4616], [4616], [4616, 2308, 1154, 577], [4616]] and pauses == []
+
+
+@pytest.mark.parametrize(("effort", "think"), [("none", False), ("False", False), ("on", True), ("Low", "low")])
+def test_ollamas_thinking_is_a_switch_or_a_level(bench, effort, think):
+    with MockServer([GOOD]) as server:
+        ask(bench.adviser("ollama:mock", base_url=server.url, reasoning_effort=effort))
+    assert server.requests[0]["think"] == think
+
+
+def test_the_user_hears_once_that_anthropic_ignores_the_effort(bench, caplog):
+    with MockServer(then=GOOD) as server:
+        adviser = bench.adviser("anthropic:mock", base_url=server.url, reasoning_effort="low")
+        ask(adviser), ask(adviser)
+    assert caplog.text.count("ignores --reasoning-effort") == 1

@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 
 from reflectrl.errors import InputError
 from reflectrl.finetuning.reader import Reader, Tokens, can_share_prefixes, common_length
+from reflectrl.models.local.loading import CHAT_OPTIONS
 from reflectrl.models.local.masking import Constraint, Masker
 
 Conversation = tuple[str, ...]  # the system message, then the user's and the model's in turn
@@ -75,7 +76,7 @@ class Agent:
         messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(rest)]
         opening = [{"role": "system", "content": system}] if system else []
         try:
-            text = self.tokenizer.apply_chat_template(opening + messages, tokenize=False, add_generation_prompt=True)
+            text = self.tokenizer.apply_chat_template(opening + messages, **CHAT_OPTIONS)
         except TemplateError as error:
             if not system:
                 raise InputError(f"The model's chat template failed: {error}. Fix it, or choose another.") from None

@@ -32,7 +32,9 @@ class Weights:
 
     def __init__(self, name: str, settings: TrainSettings, device: torch.device) -> None:
         half = settings.precision == "bfloat16" or (
-            settings.precision == "auto" and device.type == "cuda" and torch.cuda.is_bf16_supported()
+            settings.precision == "auto"
+            and device.type == "cuda"
+            and torch.cuda.is_bf16_supported(including_emulation=False)
         )
         # What is trained stays in float32, since bfloat16 would round small updates away.
         model = load_causal_model(name, torch.bfloat16 if half and settings.lora_rank else torch.float32).to(device)

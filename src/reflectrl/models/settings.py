@@ -66,7 +66,7 @@ class ModelSettings(Settings):
     context_tokens: int | None = Field(None, ge=512, description="The model's context size; prompts fit into it.")
     reply_tokens: int | None = Field(None, ge=16, description="Cap on one reply, thinking included.")
     temperature: float | None = Field(None, ge=0, le=2, description="Sampling temperature.")
-    reasoning_effort: str | None = Field(None, description="For reasoning models: low, medium or high.")
+    reasoning_effort: str | None = Field(None, description="For reasoning models: none, low, medium or high.")
     timeout: float | None = Field(
         None, gt=0, description="Seconds to wait for one reply. Default: 300 for a server, no limit for a relay."
     )

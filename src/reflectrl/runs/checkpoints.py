@@ -18,7 +18,9 @@ def choose_device(requested: str = "auto") -> torch.device:
     if requested == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
-        return torch.empty(0, device=requested).device
+        probe = torch.ones(1, device=requested)
+        probe.item()  # `meta` makes tensors, but holds no numbers
+        return probe.device
     except (RuntimeError, AssertionError, ImportError):
         raise InputError(f"Torch cannot use the device '{requested}' here. Try --device auto or cpu.") from None
 

@@ -2,16 +2,14 @@
 
 import json
 import re
-import threading
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
 from logging import getLogger
 from pathlib import Path
 from typing import Any
 
 from reflectrl.errors import InputError, require_extra
 from reflectrl.files import read_text
-from reflectrl.finetuning.tasks.protocol import tagged
+from reflectrl.finetuning.tasks.answers import is_correct
 from reflectrl.models.chat import encodable
 from reflectrl.runs.run import fingerprint
 from reflectrl.tabular import MAX_TABLE_BYTES, plain_name, read_table
@@ -20,13 +18,7 @@ PROBLEM_NAMES = ("problem", "question", "prompt", "input")
 ANSWER_NAMES = ("answer", "final_answer", "ground_truth", "target", "output", "solution")
 RULES = "Solve the problem. End your reply with the final answer, as in <answer>42</answer>."
 MAX_HELDOUT = 500
-CHECK_SECONDS = 5
 DECIMAL_COMMA = re.compile(r"[-\u2212]?(\d+|\d{1,3}([.\s]\d{3})+),\d+")
-SPACED_THOUSANDS = re.compile(r"[-\u2212]?\d{1,3}(\s\d{3})+(\.\d+)?")
-# Read as mathematics, "dog" would equal "god", and 2024-01-02 would equal 2024-02-01.
-WORDS = re.compile(r"(?=.*[^\W\d]\w)[^\W\d][^\\$=+*/^]*", re.DOTALL)
-CODE = re.compile(r"\d+([-:\s]\d+)+|\d+([./]\d+){2,}")
-BOXED = re.compile(r"\\boxed\{(?:\\text\w*\{)?([^{}]*)\}")
 
 Problem = tuple[str, str]  # and its answer
 
@@ -80,39 +72,6 @@ def _field(record: dict[str, Any], names: Sequence[str], place: str) -> str:
     if not (isinstance(value, str) and value.strip()):
         raise InputError(f"{place} has no {names[0]}. Give a text or a number under one of: {', '.join(names)}.")
     return encodable(value.strip())
-
-
-def is_correct(reply: str, answer: str) -> bool:
-    """Whether the reply's final answer equals `answer` as text or as mathematics."""
-    from math_verify import parse, verify
-
-    reply = reply.rpartition("</think>")[2]
-    marked = tagged(reply, "answer")
-    given = reply if marked is None else marked
-    if _plain(given) == _plain(answer):
-        return True
-    answer = _plain_number(answer)
-    if WORDS.fullmatch(answer) or CODE.fullmatch(answer):
-        return any(_plain(boxed) == _plain(answer) for boxed in BOXED.findall(given)[-1:])
-    # math-verify's time limit is an alarm signal, which only the main thread can have.
-    seconds = CHECK_SECONDS if threading.current_thread() is threading.main_thread() else None
-    found = parse(reply if marked is None else _as_latex(marked), parsing_timeout=seconds)
-    return bool(verify(parse(_as_latex(answer), parsing_timeout=seconds), found, timeout_seconds=seconds))
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().split()).rstrip(".")
-
-
-def _plain_number(text: str) -> str:
-    """Respell the numbers that math-verify misreads: it takes the e of 1e-05 for Euler's number."""
-    if re.fullmatch(r"-?\d+(\.\d+)?e[-+]?\d{1,3}", text):
-        return format(Decimal(text), "f")
-    return "".join(text.split()) if SPACED_THOUSANDS.fullmatch(text) else text
-
-
-def _as_latex(text: str) -> str:
-    return text if "$" in text or "\\boxed" in text else f"${text}$"
 
 
 class Problems:

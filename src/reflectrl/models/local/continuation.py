@@ -68,6 +68,8 @@ class Continuation:
     ) -> None:
         self._network, self._prompt, self._images = network, prompt, images or {}
         self._read: list[int] = []
+        if hasattr(network.base_model, "rope_deltas"):
+            network.base_model.rope_deltas = None  # Qwen-VL would shift this prompt's positions by the last image's
         self._cache = DynamicCache(config=network.config)
         # Sliding windows and recurrent layers forget, so they can neither be stored in blocks nor step back.
         self._keeps_all = all(type(layer) is DynamicLayer for layer in self._cache.layers)

@@ -17,7 +17,7 @@ from reflectrl.models.images import tile
 from reflectrl.models.local.continuation import BlockStore, Continuation
 from reflectrl.models.local.grammars import ANY_TEXT, grid_ends, schema_grammar
 from reflectrl.models.local.linear import speed_up_for_cpu
-from reflectrl.models.local.loading import load_causal_model, load_pretrained
+from reflectrl.models.local.loading import CHAT_OPTIONS, load_causal_model, load_pretrained
 from reflectrl.models.local.masking import Masker
 from reflectrl.models.local.sampling import MAX_REASON_TOKENS, Sampler
 from reflectrl.runs.checkpoints import choose_device
@@ -114,9 +114,7 @@ class Engine:
                 image = [{"type": "image"}] if with_image and turn is chat[-1] else []
                 turn["content"] = [*image, {"type": "text", "text": turn["content"]}]
         try:
-            return str(
-                template.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, enable_thinking=False)
-            )
+            return str(template.apply_chat_template(chat, **CHAT_OPTIONS))
         except TemplateError as error:
             if len(messages) < 2 or messages[0]["role"] != "system":
                 raise InputError(f"The chat template of {self.name} failed: {error}. Choose another model.") from None

@@ -7,6 +7,9 @@ from typing import Any
 
 from reflectrl.errors import InputError, require_extra
 
+# Training and the embedded model must write a chat alike. Qwen3 thinks unless it is told not to.
+CHAT_OPTIONS = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+
 
 def load_pretrained(loader_class: Any, name: str, **kwargs: Any) -> Any:
     """`loader_class.from_pretrained(name, **kwargs)`. What is already on disk loads without the network."""
@@ -21,6 +24,9 @@ def load_pretrained(loader_class: Any, name: str, **kwargs: Any) -> Any:
         return loader_class.from_pretrained(name, local_files_only=True, **kwargs)
     try:
         return loader_class.from_pretrained(name, **kwargs)
+    except ImportError as error:  # such as torchvision, for the images of Qwen-VL
+        cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+        raise InputError(f"The model '{name}' needs a missing library: {cause}. Install it with pip.") from None
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(

@@ -6,7 +6,7 @@ from typing import Any
 
 from reflectrl.errors import InputError, RunError, require_extra
 from reflectrl.models.chat import Reply, Request
-from reflectrl.models.local.loading import load_config
+from reflectrl.models.local.loading import load_config, load_pretrained
 from reflectrl.models.settings import ModelSettings
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -24,19 +24,26 @@ class LocalModel:
         # each other, which makes a reply over ten times slower once another process takes a core.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
         self._source = name or (VISION_MODEL if vision else TEXT_MODEL)
-        self._settings = settings
+        self._settings, self._gets_images = settings, vision
+        self._device: str = getattr(settings, "device", "auto")
         self.name = f"local:{self._source}"
 
     @cached_property
     def _config(self) -> Any:
+        """Read when a run opens, so whatever would fail at the first call is checked here."""
         import transformers
 
+        from reflectrl.runs.checkpoints import choose_device
+
+        choose_device(self._device)
         config = load_config(self._source)
         writers = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
         names = " ".join(config.architectures or ["LMHead"])
         writes = any(ending in names for ending in ("CausalLM", "LMHead", "ConditionalGeneration"))
         if config.is_encoder_decoder or not writes or not any(type(config) in models for models in writers):
             raise InputError(f"'{self._source}' is not a causal language model. Choose one, such as {TEXT_MODEL}.")
+        if self._gets_images and hasattr(config, "vision_config"):
+            load_pretrained(transformers.AutoProcessor, self._source)
         return config
 
     @property
@@ -52,7 +59,7 @@ class LocalModel:
         from reflectrl.models.local.engine import load_engine
 
         try:
-            engine = load_engine(self._source, self.sees_images, getattr(self._settings, "device", "auto"))
+            engine = load_engine(self._source, self.sees_images, self._device)
         except InputError as error:  # by now the run has begun, and a broken download can be resumed
             raise RunError(str(error)) from None
         limit = self._settings.reply_tokens or request.max_tokens or DEFAULT_REPLY_TOKENS

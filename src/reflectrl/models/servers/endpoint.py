@@ -1,18 +1,17 @@
 """A server's address and key, and getting one answer out of it with a bounded number of tries."""
 
 import json
-import math
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from email.utils import parsedate_to_datetime
 from itertools import count
 from logging import getLogger
 from typing import Any
 
 from reflectrl.errors import InputError, RunError
+from reflectrl.models.servers.refusals import Action, Refusal
 from reflectrl.models.settings import check_url
 
 DEFAULT_TIMEOUT_SECONDS = 300
@@ -24,23 +23,6 @@ PROBE_SECONDS = 5
 MAX_BODY_BYTES = 20_000_000
 SHORTEST_KEY = 8  # anything shorter is a placeholder, and hiding it would garble replies
 _log = getLogger(__name__)
-
-
-class Refusal(Exception):
-    """An HTTP error."""
-
-    def __init__(self, status: int, body: str, headers: Mapping[str, str]) -> None:
-        self.status = status
-        self.pause = _retry_after(headers.get("retry-after", ""))
-        with suppress(ValueError, RecursionError):  # undoes escapes, behind which a key could hide
-            body = json.dumps(json.loads(body), ensure_ascii=False)
-        self.text = body
-
-    @property
-    def may_pass(self) -> bool:
-        # llama.cpp says "not supported" with status 500.
-        lasting = "insufficient_quota" in self.text or "not supported" in self.text
-        return (self.status in (408, 409, 429) or self.status >= 500) and not lasting
 
 
 class NoAnswer(Exception):
@@ -83,7 +65,7 @@ class Endpoint:
             try:
                 answer = send()
             except (Refusal, NoAnswer, TimeoutError) as failure:
-                if isinstance(failure, Refusal) and not failure.may_pass:
+                if isinstance(failure, Refusal) and failure.rule().action is not Action.WAIT:
                     raise
                 time.sleep(self._pause_after(failure, tries))
             else:
@@ -126,7 +108,7 @@ class Endpoint:
         except httpx2.HTTPError as error:
             raise NoAnswer(str(error)) from None
         if not response.is_success:
-            raise Refusal(response.status_code, content, response.headers)
+            raise Refusal(response.status_code, content, response.headers.get("retry-after", ""))
         return parse_body(content)
 
     def probe(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -153,14 +135,6 @@ def parse_body(body: str) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         if isinstance(answer := json.loads(body), dict):
             if answer.get("error"):  # gateways report an upstream failure with status 200
-                raise Refusal(502, body, {})
+                raise Refusal(502, body)
             return answer
     raise NoAnswer("its answer is not a JSON object")
-
-
-def _retry_after(header: str) -> float | None:
-    with suppress(ValueError):
-        return max(float(header), 0) if math.isfinite(float(header)) else None
-    with suppress(ValueError):
-        return max(parsedate_to_datetime(header).timestamp() - time.time(), 0)
-    return None

@@ -2,6 +2,8 @@
 
 import base64
 import os
+from contextlib import suppress
+from ipaddress import IPv6Address
 from typing import Any
 
 from reflectrl.models.chat import Request
@@ -11,14 +13,22 @@ from reflectrl.models.servers.server import DEFAULT_CONTEXT_TOKENS, Answer, Serv
 from reflectrl.models.settings import ModelSettings
 
 DEFAULT_PORT = 11434
+# As a server's address these mean every interface, which a client cannot always connect to.
+_THIS_MACHINE = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+_THINKING_SWITCH = {"none": False, "off": False, "false": False, "on": True, "true": True}
 
 
 def default_address() -> str:
-    """OLLAMA_HOST as Ollama reads it: the scheme and the port may be left out."""
-    host = os.environ.get("OLLAMA_HOST", "").strip() or "127.0.0.1"
-    if "://" in host:
-        return host
-    return f"http://{host}" if ":" in host.rpartition("]")[2] else f"http://{host}:{DEFAULT_PORT}"
+    """OLLAMA_HOST as Ollama reads it: it may be quoted, and the scheme, the host and the port may be left out."""
+    value = os.environ.get("OLLAMA_HOST", "").strip().strip("\"'").strip()
+    scheme, _, rest = ("https://ollama.com" if value == "ollama.com" else value).rpartition("://")
+    place, slash, path = rest.partition("/")
+    with suppress(ValueError):
+        place = f"[{IPv6Address(place)}]"
+    host, port = place.rsplit(":", 1) if ":" in place.rpartition("]")[2] else (place, "")
+    if not (scheme or port):
+        port = str(DEFAULT_PORT)
+    return f"{scheme or 'http'}://{_THIS_MACHINE.get(host, host)}{port and ':'}{port}{slash}{path}".rstrip("/")
 
 
 class OllamaModel(ServerModel):
@@ -48,7 +58,9 @@ class OllamaModel(ServerModel):
             num_ctx=self.context_tokens, num_predict=max_tokens, temperature=request.temperature, seed=request.seed
         )
         body = {"model": self._model, "messages": messages, "options": options, "stream": False, "truncate": False}
-        return body | self.dialect.options(format=schema, think=self.settings.reasoning_effort)
+        effort = self.settings.reasoning_effort
+        think = effort and _THINKING_SWITCH.get(effort.lower(), effort.lower())
+        return body | self.dialect.options(format=schema, think=think)
 
     def send(self, body: dict[str, Any]) -> dict[str, Any]:
         answer = self.endpoint.fetch("/api/chat", body, self.endpoint.timeout)
@@ -57,7 +69,7 @@ class OllamaModel(ServerModel):
         return answer
 
     def read(self, answer: dict[str, Any]) -> Answer:
-        cut_off = answer.get("done_reason") == "length"
+        cut_off = answer.get("done_reason") == "length" or answer.get("done") is False
         return Answer(
             dig(answer, "message", "content"), answer.get("prompt_eval_count"), answer.get("eval_count"), cut_off
         )

@@ -8,14 +8,8 @@ from typing import Any
 
 from reflectrl.models.chat import Request
 from reflectrl.models.servers.dialect import Dialect
-from reflectrl.models.servers.endpoint import (
-    DEFAULT_TIMEOUT_SECONDS,
-    Endpoint,
-    NoAnswer,
-    Refusal,
-    parse_body,
-    read_body,
-)
+from reflectrl.models.servers.endpoint import DEFAULT_TIMEOUT_SECONDS, Endpoint, NoAnswer, parse_body, read_body
+from reflectrl.models.servers.refusals import Refusal
 from reflectrl.models.servers.server import Answer, ServerModel, dig, positive
 from reflectrl.models.settings import ModelSettings
 
@@ -68,6 +62,8 @@ class OpenAIModel(ServerModel):
             format_ = {"name": "reply", "schema": schema, "strict": True}
             body["response_format"] = {"type": "json_schema", "json_schema": format_}
         effort = self.settings.reasoning_effort
+        if effort and self.name.startswith("anthropic:"):
+            self.note_once("effort", "Anthropic's OpenAI-compatible endpoint ignores --reasoning-effort.")
         return body | self.dialect.options(temperature=request.temperature, seed=request.seed, reasoning_effort=effort)
 
     @cached_property
@@ -88,7 +84,8 @@ class OpenAIModel(ServerModel):
             with create(**body, timeout=timeout) as response:
                 answer = parse_body(read_body(response.iter_bytes(), deadline))
         except openai.APIStatusError as error:
-            raise Refusal(error.status_code, error.response.text, error.response.headers) from None
+            retry_after = error.response.headers.get("retry-after", "")
+            raise Refusal(error.status_code, error.response.text, retry_after) from None
         except (openai.APITimeoutError, httpx2.TimeoutException):
             raise TimeoutError from None
         except (openai.APIError, httpx2.HTTPError) as error:
@@ -102,4 +99,9 @@ class OpenAIModel(ServerModel):
         if isinstance(text, list):
             text = "".join(str(dig(part, "text") or "") for part in text if dig(part, "type") == "text")
         cut_off = dig(answer, "choices", 0, "finish_reason") == "length"
-        return Answer(text, dig(answer, "usage", "prompt_tokens"), dig(answer, "usage", "completion_tokens"), cut_off)
+        prompt, completion, total = (
+            positive(dig(answer, "usage", f"{part}_tokens")) for part in ("prompt", "completion", "total")
+        )
+        if prompt and total:  # Gemini bills thinking, but counts it only in the total
+            completion = max(completion or 0, total - prompt)
+        return Answer(text, prompt, completion, cut_off)

@@ -1,6 +1,5 @@
 """What a call to any server goes through: sizing, giving way to refusals, and checking the answer."""
 
-import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,19 +9,16 @@ from typing import Any
 from reflectrl.errors import RunError
 from reflectrl.models.chat import Reply, Request
 from reflectrl.models.servers.dialect import FEWEST_REPLY_TOKENS, Dialect
-from reflectrl.models.servers.endpoint import Endpoint, Refusal
+from reflectrl.models.servers.endpoint import Endpoint
+from reflectrl.models.servers.refusals import Action, Refusal, Rule
 from reflectrl.models.settings import ModelSettings
-from reflectrl.models.tokens import estimate_tokens
+from reflectrl.models.tokens import estimate_prompt, estimate_tokens
 
 DEFAULT_CONTEXT_TOKENS = 16_384
 ANSWER_TOKENS = 1_024
 THINKING_TOKENS = 8_192
 # The estimate errs high, but never by this much: below it, the server has dropped part of the prompt.
 TRUNCATED_SHARE, TRUNCATED_FROM_TOKENS = 0.45, 2_000
-_OVERFLOW = re.compile(r"context[ _](length|size|window)|prompt is too long|input length", re.IGNORECASE)
-_FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt")
-_IMAGES = re.compile(r"image|multi-?modal|vision", re.IGNORECASE)
-_IMAGE_LIMIT = re.compile(r"at most [1-9]\d* image|too many images", re.IGNORECASE)
 _log = getLogger(__name__)
 
 
@@ -42,7 +38,7 @@ class ServerModel(ABC):
 
     def __init__(self, name: str, endpoint: Endpoint, settings: ModelSettings, dialect: Dialect) -> None:
         self.name, self.endpoint, self.settings, self.dialect = name, endpoint, settings, dialect
-        self._warned = False
+        self._noted: set[str] = set()
 
     @abstractmethod
     def probe(self) -> tuple[int | None, bool | None]:
@@ -71,57 +67,53 @@ class ServerModel(ABC):
         return self._probed[1] is not False
 
     def complete(self, request: Request) -> Reply:
-        estimate = sum(estimate_tokens(message["content"]) for message in request.messages)
+        estimate = estimate_prompt(request)
         while True:  # ends, because a dialect has only so much to give up
             schema = self.dialect.schema(request.json_schema)
-            max_tokens = self._reply_room(request, estimate)
-            body = self.body(request, schema, max_tokens)
+            cap = self.dialect.cap(estimate, self._reply_room(request, estimate))
+            body = self.body(request, schema, cap)
             try:
                 return self._reply(self.read(self.endpoint.persist(partial(self.send, body))), estimate)
             except Refusal as refusal:
-                if _FILTERED.search(refusal.text):  # about this prompt, not the server: it costs one call
-                    return Reply("", estimate, 0)
-                remedy = self._remedy(refusal, request)
-                sent = {*body, *body.get("options", ())}
-                change = None if remedy else self.dialect.give_way(refusal.text, sent, max_tokens, schema is not None)
+                rule, change = refusal.rule(len(request.images)), None
                 cause = f"The server at {self.endpoint.url} refused the request ({self.endpoint.describe(refusal)})."
+                match rule.action:
+                    case Action.SKIP:
+                        self.note_once(rule.words, f"{cause} This counts as an empty reply.")
+                        return Reply("", estimate, 0)
+                    case Action.CUT_OFF:
+                        return Reply("", estimate, cap, cut_off=True)
+                    case Action.LOWER_CAP:
+                        change = self.dialect.lower_cap(estimate, cap)
+                    case Action.SIMPLIFY:
+                        change = self.dialect.simplify(refusal.text, {*body, *body.get("options", ())}, bool(schema))
                 if change is None:
-                    raise RunError(f"{cause} {remedy or 'Check the name of the model and its settings.'}") from None
+                    raise RunError(f"{cause} {self._remedy(rule, request)}") from None
                 _log.warning("%s From now on, %s.", cause, change)
+
+    def note_once(self, topic: str, text: str) -> None:
+        if topic not in self._noted:
+            self._noted.add(topic)
+            _log.warning(text)
 
     def _reply_room(self, request: Request, prompt_tokens: int) -> int:
         answer = request.max_tokens or ANSWER_TOKENS + (8 * request.vector.size if request.vector else 0)
         left = max(self.context_tokens - prompt_tokens, FEWEST_REPLY_TOKENS)
-        room = self.settings.reply_tokens or min(answer + THINKING_TOKENS, left)
-        return min(room, self.dialect.token_ceiling or room)
+        return self.settings.reply_tokens or min(answer + THINKING_TOKENS, left)
 
-    def _remedy(self, refusal: Refusal, request: Request) -> str | None:
-        """What only the user can put right."""
-        if refusal.status in (401, 403) or re.search(r"api[ _-]?key", refusal.text, re.IGNORECASE):
-            return f"Put a valid key in {self.endpoint.key_variable}."
-        if refusal.status in (402, 429):
-            return "Check the account's credit."
-        if refusal.status not in (400, 413, 422, 500):
-            return self.unknown_model_remedy
-        if refusal.status == 413 or (_OVERFLOW.search(refusal.text) and self.dialect.token_field not in refusal.text):
-            return "Give the server a longer context, or start a new run with a lower --context-tokens."
-        if len(request.images) > 1 and _IMAGE_LIMIT.search(refusal.text):
-            return (
-                f"Let the server take {len(request.images)} images in a prompt, or start a run with fewer --rollouts."
-            )
-        if request.images and _IMAGES.search(refusal.text):
-            return "This model seems not to read images. Choose one that does, or start a new run with --evidence text."
-        return None
+    def _remedy(self, rule: Rule, request: Request) -> str:
+        key, images = self.endpoint.key_variable, len(request.images)
+        return rule.remedy.format(key=key, images=images, unknown_model=self.unknown_model_remedy)
 
     def _reply(self, answer: Answer, estimate: int) -> Reply:
         text = self.endpoint.hide_key(answer.text) if isinstance(answer.text, str) else ""
         prompt_tokens = positive(answer.prompt_tokens) or estimate
-        if estimate > TRUNCATED_FROM_TOKENS and prompt_tokens < TRUNCATED_SHARE * estimate and not self._warned:
-            self._warned = True
-            _log.warning(
-                "The server counted %d tokens in a prompt of about %d, so it probably dropped part of it. Give it a "
-                "longer context (for Ollama, use --model ollama:NAME), or lower --context-tokens.",
-                *(prompt_tokens, estimate),
+        if estimate > TRUNCATED_FROM_TOKENS and prompt_tokens < TRUNCATED_SHARE * estimate:
+            self.note_once(
+                "truncation",
+                f"The server counted {prompt_tokens} tokens in a prompt of about {estimate}, so it probably dropped "
+                "part of it. Give it a longer context (for Ollama, use --model ollama:NAME), or lower "
+                "--context-tokens.",
             )
         return Reply(text, prompt_tokens, positive(answer.completion_tokens) or estimate_tokens(text), answer.cut_off)
 
