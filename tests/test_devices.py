@@ -5,7 +5,7 @@ import reflectrl
 
 
 def plain_policy():
-    return toy.make(policy=lambda observation, prompt: 0)
+    return toy.make(policy=lambda observation, prompt: toy.Lock().action_space.sample())
 
 
 JOBS = {

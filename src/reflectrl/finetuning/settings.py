@@ -99,7 +99,9 @@ class TrainSettings(ModelSettings):
     save_every: int = Field(10, ge=1, description="Steps between the checkpoints that a run resumes from.")
 
     device: str = Field("auto", description="The torch device.")
-    precision: Literal["auto", "float32", "bfloat16"] = Field("auto", description="`auto` is bfloat16 on a GPU.")
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="`auto` is bfloat16 on a GPU that has it."
+    )
     parallel: int = Field(256, ge=1, description="Episodes that a process plays at once.")
     batch_tokens: int = Field(4096, ge=1, description="Tokens in one backward pass. Changes memory, not results.")
     gradient_checkpointing: bool = Field(False, description="Save memory by computing activations twice.")

@@ -158,7 +158,9 @@ class _Exploration:
             return pool
         if settings.discovers and not self.run.replaying:
             model = find_model(settings, self.wants_frames)
-            if settings.evidence == "frames" and not getattr(model, "sees_images", True):
+            # Asking also finds an embedded model that cannot load, while the folder is still unused.
+            sees = self.run.replaying or getattr(model, "sees_images", True)
+            if settings.evidence == "frames" and not sees:
                 raise InputError("This model cannot see. Choose a vision-language model, or use --evidence text.")
         return Pool(task=name_of(settings.task), original_prompt=self.task.prompt, weights=self.weights, candidates=[])
 
