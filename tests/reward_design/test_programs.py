@@ -6,6 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reflectrl.programs.runtime import library
+from reflectrl.reward_design.programs.evaluation import Reward
 from reflectrl.reward_design.programs.functions import MODULES, Rejection
 from reflectrl.reward_design.programs.grammar import Grammar, Variable, identifiers, sentence_of
 from reflectrl.reward_design.programs.interpreter import run_program
@@ -23,12 +25,18 @@ def batched(source):
     return run_program(check_program(source), OBS.T, ACTION.T, NEXT_OBS.T)
 
 
-def assert_as_python(source):
+def evaluated(source):
+    reward, batch = Reward(source), (OBS.T, ACTION.T, NEXT_OBS.T)
+    reward.verify(batch, reward(batch))
+    return reward(batch)
+
+
+def assert_as_python(source, run=batched):
     namespace = {}
     exec(source, namespace)
     with np.errstate(all="ignore"):
         plain = [float(namespace["reward"](*row)) for row in zip(OBS, ACTION, NEXT_OBS, strict=True)]
-    np.testing.assert_allclose(batched(source), plain, rtol=1e-6, atol=1e-9)
+    np.testing.assert_allclose(run(source), plain, rtol=1e-6, atol=1e-9)
 
 
 def test_a_dict_of_terms_can_be_summed():
@@ -127,15 +135,39 @@ def test_ordinary_code_passes_and_gives_what_python_gives():
         "for x in obs:\n    if x > 1:\n        return x\n    if x < -1:\n        return 0\nreturn -1",
         "if obs[0] > 0:\n    if obs[1] > 0:\n        return 1\n    x = 2\nelse:\n    x = 3\nreturn x",
         "if len(obs) > 9:\n    return obs[9]\nreturn np.squeeze(action[:1]) + action[1:].item() + np.ones(4) @ obs",
+        "terms = []\nfor x in obs:\n    if x > 0:\n        terms.append(x)\nterms.extend(action)\nreturn sum(terms)",
+        "parts = dict(a=1.0)\nif obs[0] > 0:\n    parts['b'] = obs[1]\nparts['a'] += 1\nreturn parts.get('b', 2.0)",
+        "r = 0\nfor x in obs:\n    if x < -1:\n        continue\n    if x > 1:\n        break\n    r += x\nreturn r",
+        "try:\n    return float(action[0] ** 2)\nexcept (IndexError, TypeError):\n    return 0.0",
+        "a = action[0] if isinstance(action, (list, np.ndarray)) and hasattr(obs, '__len__') else action\nreturn a",
+        "a, b = map(float, obs[:2])\nreturn np.interp(a, [0, 1, 5], [1, 0.5, 0]) + b * action @ np.eye(2) @ action",
     ],
 )
 def test_a_batch_gives_what_python_gives(body):
     assert_as_python(function(body))
 
 
-def test_every_listed_function_exists():
-    for module, names in MODULES.items():
-        assert all(hasattr(__import__(module, fromlist=["_"]), name) for name in names)
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = abs(obs[0]) + 1\nwhile x > 0.1:\n    x /= 2\nreturn x",
+        "x = np.zeros(2)\nx[0] = obs[0]\ny = x\ny += 1\nreturn x.sum()",
+        "x = obs * 2\ny = x\ny += 1\nreturn x.sum()",
+        "return [1.0, 2.0][int(action[0] > 0)] + np.outer(obs, action)[1, 0] + np.median(obs) + sorted(obs)[1]",
+        "return sum([obs[0], 1.0] + [obs[1], 2.0]) + len([0.0] * 3) + sum(x for x in obs if x > 0)",
+        "try:\n    return math.sqrt(obs[0])\nexcept ValueError:\n    return -1.0",
+        "try:\n    return min(1 / int(obs[0]), 5)\nexcept ZeroDivisionError:\n    return obs[1]",
+        "try:\n    return obs[7]\nexcept IndexError:\n    return obs[1]",
+        "return float((obs[0] > 0) + (obs[1] > 0)) + isinstance(obs[0], float)",
+        "def total(*terms, scale=2):\n    return scale * sum(terms)\nreturn total(*obs) + np.eye(2)[0, 1]",
+    ],
+)
+def test_what_a_batch_cannot_do_runs_one_transition_at_a_time(body):
+    assert_as_python(function(body), evaluated)
+
+
+def test_every_function_for_batches_is_in_the_library():
+    assert all(names.keys() <= library.MODULES[module] for module, names in MODULES.items())
 
 
 leaves = st.sampled_from(["obs[0]", "obs[3]", "action[1]", "next_obs[2]", "0.5", "2", "np.sum(action)"])
@@ -157,56 +189,42 @@ def test_random_programs_give_what_python_gives(body):
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("return len(open('notes.txt').read())", "not among the listed"),
-        ("open('notes.txt')\nreturn 1", "`open` is not allowed"),
-        ("if len(obs) > 99:\n    eval('1')\nreturn obs[0]", "`eval` is not allowed"),
-        ("import os\nreturn 1", "cannot import os"),
-        ("from numpy import load\nreturn 1", "cannot import load"),
-        ("return np.load('notes.npy')", "`np.load` is not among"),
-        ("m = np\nreturn m.load('notes.npy')", "`m.load` is not among"),
-        ("obs.tofile('notes.bin')\nreturn 1", "`obs.tofile` is not among"),
-        ("return obs.__class__", "two underscores"),
-        ("return __import__('math')", "two underscores"),
-        ("x: print('hello') = 1\nreturn x", "plain type hints"),
+        ("import os\nreturn 1", "line 4: cannot import os"),
         ("return velocity", "`velocity` is not defined"),
-        ("if obs[0] > 0:\n    x = 1\nreturn x", "`x` has no value on some paths"),
-        ("if obs[0] > 0:\n    return 1", "without `return`"),
+        ("if obs[0] > 0:\n    x = 1\nreturn x", "line 6, `return x`: UnboundLocalError"),
+        ("if obs[0] > 0:\n    return 1", "returns None"),
         ("return obs[4]", "line 4: index 4 is out of range: obs has 4 entries"),
         ("if obs[0] > 99:\n    return action[-3]\nreturn 0", "index -3 is out of range"),
         ("return obs[2:9].sum()", "slice is out of range"),
-        ("return obs[int(action[0])]", "does not depend on the inputs"),
-        ("while True:\n    pass", "may never end"),
-        ("for i in range(10**12):\n    pass\nreturn 1", "limited to 4096"),
-        ("for i in range(999):\n    for j in range(999):\n        pass\nreturn 1", "operations"),
-        ("return reward(obs, action, next_obs)", "may not call itself"),
-        ("return np.zeros(10**10).sum()", "limited to 4096"),
-        ("return len('a' * 10**10)", "a number or an array"),
-        ("obs[0] = 1\nreturn 1", "cannot be changed"),
-        ("return np.abs(obs, obs).sum()", "takes 1 arguments"),
+        ("return obs[int(9 * action[0])]", "line 4, .*IndexError"),
+        ("while True:\n    pass", "every loop ends"),
+        ("for i in range(10**12):\n    pass\nreturn 1", "1,000,000 entries"),
+        ("for i in range(999):\n    for j in range(999):\n        pass\nreturn 1", "every loop ends"),
+        ("return reward(obs, action, next_obs)", "RecursionError"),
+        ("return np.zeros(10**10).sum()", "1,000,000 entries"),
+        ("return len('a' * 10**10)", "1,000,000 entries"),
+        ("obs[0] = 1\nreturn 1", "read-only"),
+        ("return np.abs(obs, obs).sum()", "read-only"),
         ("return -action**2", r"array of shape \(2,\)"),
-        ("return (obs + action).sum()", r"shapes \(4,\) and \(2,\) do not fit"),
+        ("return (obs + action).sum()", r"shapes \(4,\) \(2,\)"),
         ("return None", "a number"),
-        ("global x\nreturn 1", "`Global` is not allowed"),
-        ("return 1 +", "line 4: invalid syntax"),
-        ("return " + "-" * 5000 + "1", "nested too deeply"),
-        ("x = 1\n" * 5000, "characters long"),
     ],
     ids=lambda text: text[:30],
 )
 def test_a_bad_program_is_rejected_with_its_reason(body, reason):
     with pytest.raises(Rejection, match=reason):
-        batched(function(body))
+        evaluated(function(body))
 
 
-def test_a_global_cannot_stand_in_for_a_forbidden_built_in():
-    with pytest.raises(Rejection, match="`print` is not allowed"):
-        check_program("x = print('hello')\nprint = 1\n" + function("return 1"))
+def test_a_reward_may_not_remember_earlier_calls():
+    with pytest.raises(Rejection, match="remembers earlier calls"):
+        evaluated("SEEN = []\n" + function("SEEN.append(obs[0])\nreturn sum(SEEN)"))
 
 
 @given(st.text(max_size=60))
 def test_any_reply_is_accepted_or_rejected_but_never_a_crash(text):
     try:
-        assert batched(extract_program(function(f"return {text}"))).shape == (40,)
+        assert evaluated(extract_program(function(f"return {text}"))).shape == (40,)
     except Rejection as rejection:
         assert str(rejection)
 
@@ -270,6 +288,12 @@ def test_tuning_changes_weights_and_nothing_else():
     constants = tunable_constants(source)
     assert [node.value for node in constants] == [2.0, 0.5]
     assert with_constants(source, constants, [0.012345, 40]) == source.replace("-2.0", "-0.0123").replace("0.5", "40.0")
+
+
+def test_tuning_keeps_to_the_marks():
+    source = "A = -2.0  # in [-3, -1]\nB = 0.5  # fixed\n" + function("return A * obs[0] + B + 1.5")
+    constants = tunable_constants(source)
+    assert with_constants(source, constants, [9.0, 7.0]) == source.replace("2.0", "3.0").replace("1.5", "7.0")
 
 
 def test_tuning_finds_the_best_constant():

@@ -117,8 +117,8 @@ def test_noisy_copies_chain_keep_their_last_step_and_repeat(cache_bytes):
         ("return 1 / (obs[0] - obs[0])", "inf for a transition"),
         ("return 3.0", "same for every transition"),
         ("action *= 2\n    return action[0]", "read-only"),
-        ("return float((obs[0] > 0) + (obs[1] > 0))", "depends on types"),
-        ("return obs[0] + min(1, 9 ** 9 ** 9)", "limit of 1 seconds"),
+        ("return obs[0] + min(1, 9 ** 9 ** 9)", "bits"),
+        ("return obs[0] + sum(1 for _ in range(50_000))", "limit of 1 seconds"),
     ],
 )
 def test_a_program_that_fails_when_run_is_rejected_and_the_next_one_works(sandbox, body, reason):
@@ -128,9 +128,9 @@ def test_a_program_that_fails_when_run_is_rejected_and_the_next_one_works(sandbo
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the limit.")
-def test_the_memory_limit_stops_a_huge_list(sandbox):
+def test_the_memory_limit_stops_a_huge_array(sandbox):
     with pytest.raises(Rejection, match="MemoryError"):
-        sandbox.returns(program("return obs[0] + len([0.0] * 400_000_000)"), "fitted", verify=True)
+        sandbox.returns(program("return obs[0] + len(np.ones((999, 999))[[0] * 999_999])"), "fitted", verify=True)
 
 
 def test_the_child_gets_no_keys_and_is_not_left_behind(monkeypatch):

@@ -6,7 +6,7 @@ import math
 import re
 import tokenize
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -34,10 +34,8 @@ def find_constants(source: str) -> list[Constant]:
 def with_values(source: str, values: Iterable[float]) -> str:
     """The same text, comments included, with these values for its constants, to their last digit."""
     pairs = zip(_found(source), map(float, values), strict=True)
-    changed = [(node, constant, value) for (constant, node), value in pairs if value != constant.value]
-    return replace_nodes(
-        source, [(node, repr(round(value) if each.integer else value)) for node, each, value in changed]
-    )
+    texts = [(node, repr(round(new) if old.integer else new)) for (old, node), new in pairs if new != old.value]
+    return replace_nodes(source, texts)
 
 
 def template(source: str) -> str:
@@ -45,7 +43,7 @@ def template(source: str) -> str:
     return replace_nodes(source, [(node, f"__values__[{place}]") for place, (_, node) in enumerate(_found(source))])
 
 
-def replace_nodes(source: str, texts: Sequence[tuple[ast.expr, str]]) -> str:
+def replace_nodes(source: str, texts: Iterable[tuple[ast.expr, str]]) -> str:
     """The source with other text in the place of these nodes, each of which lies on one line."""
     lines = source.encode().split(b"\n")  # the tree counts columns in bytes
     for node, text in sorted(texts, key=lambda pair: -pair[0].col_offset):
@@ -55,7 +53,8 @@ def replace_nodes(source: str, texts: Sequence[tuple[ast.expr, str]]) -> str:
 
 
 @lru_cache(maxsize=64)
-def _found(source: str) -> list[tuple[Constant, ast.expr]]:
+def named_numbers(source: str) -> list[tuple[Constant | None, ast.expr]]:
+    """Each number of an upper-case name at the top level, as a constant if it is tuned, and its place in the text."""
     assignments = [(statement, *pair) for statement in ast.parse(source).body for pair in _assignments(statement)]
     counts = Counter(name for _, name, _ in assignments)
     tokens = tokenize.generate_tokens(io.StringIO(source).readline)
@@ -66,9 +65,13 @@ def _found(source: str) -> list[tuple[Constant, ast.expr]]:
             for label, node in _numbers(name, value):
                 # An entry's own line may mark it; otherwise the first or the last line marks the whole list.
                 lines = node.lineno, statement.lineno, statement.end_lineno or 0
-                if constant := _marked(label, ast.literal_eval(node), [comments.get(line, "") for line in lines]):
-                    found.append((constant, node))
+                marks = [comments.get(line, "") for line in lines]
+                found.append((_marked(label, ast.literal_eval(node), marks), node))
     return found
+
+
+def _found(source: str) -> list[tuple[Constant, ast.expr]]:
+    return [(constant, node) for constant, node in named_numbers(source) if constant]
 
 
 def _assignments(statement: ast.stmt) -> list[tuple[str, ast.expr]]:

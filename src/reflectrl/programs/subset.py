@@ -161,9 +161,8 @@ def _library_fault(node: ast.AST, modules: dict[str, str]) -> str | None:
             return f"cannot import {refused[0]}; use math, numpy and collections.deque" if refused else None
         case ast.ImportFrom(module=module, names=aliases, level=level):
             offered = set() if level else set(MODULES.get(module or "", ())) - {"ndarray"}
-            refused = [
-                each.name for each in aliases if each.name not in offered and (module, each.name) != ("math", "*")
-            ]
+            offered |= {"*"} if offered and module == "math" else set()
+            refused = [alias.name for alias in aliases if alias.name not in offered]
             return f"cannot import {refused[0]} from {module}; use math, numpy and deque" if refused else None
         case ast.Attribute(attr="ndarray"):
             return "`ndarray` may only stand in a type hint or in `isinstance`; make arrays with np.array"

@@ -11,6 +11,7 @@ from reflectrl.files import read_text, write_atomically
 from reflectrl.models.adviser import Adviser, open_adviser
 from reflectrl.models.budget import Budget
 from reflectrl.models.prompts import Prompts
+from reflectrl.programs.subset import printable
 from reflectrl.reward_design import labels, prof
 from reflectrl.reward_design.briefing import Briefing, brief
 from reflectrl.reward_design.data.csv_columns import Columns
@@ -19,7 +20,6 @@ from reflectrl.reward_design.data.formats import load_dataset, load_expert, writ
 from reflectrl.reward_design.data.transitions import Transitions
 from reflectrl.reward_design.dominance import spearman
 from reflectrl.reward_design.offline.plan import TrainingPlan
-from reflectrl.reward_design.programs.subset import printable
 from reflectrl.reward_design.ranking import Candidate, Ranking, program_rewards
 from reflectrl.reward_design.settings import RewardSettings
 from reflectrl.runs.run import Run

@@ -1,9 +1,12 @@
 """Tuning a program's constants against the score, which the paper leaves to the model alone."""
 
 import ast
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+
+from reflectrl.programs.constants import Constant, named_numbers, replace_nodes
 
 MAX_CONSTANTS = 40
 MIN_MAGNITUDE = 1e-5  # anything smaller guards a division
@@ -12,8 +15,8 @@ POPULATION = 10
 
 
 def tunable_constants(source: str) -> list[ast.Constant]:
-    """Numbers written with a decimal point, unless they are exponents or indices."""
-    tree = ast.parse(source)
+    """Numbers written with a decimal point, unless they are exponents, indices or constants marked `# fixed`."""
+    tree, named = ast.parse(source), _named(source)
     fixed = set()
     for node in ast.walk(tree):
         match node:
@@ -25,19 +28,29 @@ def tunable_constants(source: str) -> list[ast.Constant]:
         node
         for node in ast.walk(tree)
         if isinstance(node, ast.Constant) and isinstance(node.value, float) and node not in fixed
-        if MIN_MAGNITUDE <= node.value < np.inf
+        if MIN_MAGNITUDE <= node.value < np.inf and named.get(_end(node), True)
     ]
     return sorted(constants, key=lambda node: (node.lineno, node.col_offset))[:MAX_CONSTANTS]
 
 
 def with_constants(source: str, constants: Sequence[ast.Constant], values: Sequence[float] | np.ndarray) -> str:
-    """The same text, comments included, with other numbers. Three digits keep it readable."""
-    lines = source.encode().split(b"\n")  # the tree counts columns in bytes
-    for node, value in reversed(list(zip(constants, values, strict=True))):
-        line = lines[node.lineno - 1]
-        text = repr(float(value if value == node.value else f"{value:.3g}")).encode()
-        lines[node.lineno - 1] = line[: node.col_offset] + text + line[node.end_col_offset :]
-    return b"\n".join(lines).decode()
+    """The same text with other numbers, each within its marked range. Three digits keep it readable."""
+    named, texts = _named(source), []
+    for node, value in zip(constants, values, strict=True):
+        size = float(value if value == node.value else f"{value:.3g}")
+        if constant := named.get(_end(node)):
+            size = abs(min(max(math.copysign(size, constant.value), constant.low), constant.high))
+        texts.append((node, repr(size)))
+    return replace_nodes(source, texts)
+
+
+def _named(source: str) -> dict[tuple[int, int | None], Constant | None]:
+    return {_end(node): constant for constant, node in named_numbers(source)}
+
+
+def _end(node: ast.expr) -> tuple[int, int | None]:
+    """Where a number ends, which is the same with or without its sign."""
+    return node.lineno, node.end_col_offset
 
 
 def tune(source: str, objective: Callable[[str], float], evaluations: int, seed: int) -> str:

@@ -131,9 +131,8 @@ class Controller:
         return min(STEPS_BETWEEN_AUDITS[0] + entries // 8, STEPS_BETWEEN_AUDITS[1])
 
     def _at_returns(self, reason: str) -> str:
-        acts = [
-            node for node in ast.parse(self._source).body if isinstance(node, ast.FunctionDef) and node.name == "act"
-        ]
+        functions = [node for node in ast.parse(self._source).body if isinstance(node, ast.FunctionDef)]
+        acts = [function for function in functions if function.name == "act"]
         body = [part for act in acts for part in act.body if not isinstance(part, ast.FunctionDef)]
         lines = sorted(node.lineno for part in body for node in ast.walk(part) if isinstance(node, ast.Return))
         lines = lines or [act.lineno for act in acts]

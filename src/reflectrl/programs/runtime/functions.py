@@ -44,11 +44,12 @@ def _nested(object: Any, *_: Any, **__: Any) -> float:
 
 
 # The entries that each makes, from its arguments under NumPy's names for them.
-_SIZES: dict[str, Callable[..., float]] = {
+_NUMPY_SIZES: dict[str, Callable[..., float]] = {
     **dict.fromkeys(["zeros", "ones", "full"], lambda shape, *_, **__: _cells(shape)),
     **dict.fromkeys(["zeros_like", "ones_like", "full_like"], lambda a, *_, shape=0, **__: np.size(a) + _cells(shape)),
     **dict.fromkeys(["concatenate", "stack", "hstack", "vstack", "column_stack", "block"], _joined),
-    **dict.fromkeys(["add", "subtract", "multiply", "divide", "power", "maximum", "minimum", "hypot"], _spread),
+    **{name: _spread for name in MODULES["numpy"] if getattr(getattr(np, name, None), "nin", 1) > 1},
+    **dict.fromkeys(["where", "isclose", "allclose"], _spread),
     **dict.fromkeys(["dot", "matmul", "inner"], lambda a, b, *_, **__: product_entries(a, b)),
     "array": _nested,
     "arange": _steps,
@@ -66,6 +67,8 @@ _SIZES: dict[str, Callable[..., float]] = {
     "convolve": lambda a, v, mode="full": np.size(a) * np.size(v) / 1000,  # for its time
     "polyfit": lambda x, y, deg, *_, **__: np.size(x) * (deg + 1),
     "meshgrid": lambda *axes, **_: len(axes) * _cells([np.size(axis) for axis in axes]),
+}
+_OTHER_SIZES: dict[str, Callable[..., float]] = {
     "product": lambda *lists, repeat=1: _cells([len(each) for each in lists]) ** min(repeat, 64),
     **dict.fromkeys(["factorial", "comb"], lambda n, k=0: n * 1000),  # whole numbers of thousands of digits
 }
@@ -104,7 +107,8 @@ def bounded_extend(method: Callable[[Any], None]) -> Callable[[Any], None]:
 def _module(name: str) -> SimpleNamespace:
     real = importlib.import_module(name)
     members = {key: getattr(real, key) for key in MODULES[name] if hasattr(real, key)}
-    members.update({key: _sized(members[key], _SIZES[key]) for key in members.keys() & _SIZES.keys()})
+    sizes = _NUMPY_SIZES if name == "numpy" else _OTHER_SIZES
+    members.update({key: _sized(members[key], sizes[key]) for key in members.keys() & sizes.keys()})
     if name == "numpy":
         members.update(linalg=_module("numpy.linalg"), empty=members["zeros"], empty_like=members["zeros_like"])
     return SimpleNamespace(**members)

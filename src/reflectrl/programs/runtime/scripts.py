@@ -15,9 +15,9 @@ def run_script(code: CodeType, file: str, names: dict[str, Any]) -> dict[str, An
     So nothing is left from an earlier episode, and another folder's modules of the same names are not disturbed.
     """
     folder = Path(file).parent
-    neighbours = {path.stem for path in folder.glob("*.py")} | {
-        path.parent.name for path in folder.glob("*/__init__.py")
-    }
+    neighbours = {path.stem for path in folder.glob("*.py")}
+    neighbours |= {path.parent.name for path in folder.glob("*/__init__.py")}
+    neighbours -= {"__main__", "numpy"}  # which cannot be imported twice
 
     def take_out_neighbours() -> dict[str, ModuleType]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in neighbours}

@@ -1,4 +1,4 @@
-"""The functions that a reward may call, each for a whole batch of transitions.
+"""The commonest functions of the library, each for a whole batch of transitions.
 
 A value's last axis is the batch, of size 1 for a constant. NumPy aligns shapes from the right, so
 broadcasting between such values is just what it is between the values of a single transition.
@@ -18,6 +18,10 @@ class Rejection(ValueError):
     """Why a program cannot be used, in words for the model that wrote it."""
 
 
+class Unsupported(Exception):
+    """A batch cannot do this. Python will, one transition at a time, or will say what is wrong with it."""
+
+
 def array(value: Any) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
@@ -26,7 +30,7 @@ def array(value: Any) -> np.ndarray:
         return np.stack(np.broadcast_arrays(*map(array, value)))
     if isinstance(value, int | float):
         return np.array([value], bool if isinstance(value, bool) else float)
-    raise Rejection("a number or an array of numbers is needed here")
+    raise Unsupported("a number or an array of numbers is needed here")
 
 
 def number(value: Any) -> np.ndarray:
@@ -36,7 +40,7 @@ def number(value: Any) -> np.ndarray:
 def scalar(value: Any) -> np.ndarray:
     value = array(value)
     if math.prod(value.shape[:-1]) != 1:
-        raise Rejection(f"one number is needed here, not an array of shape {value.shape[:-1]}")
+        raise Unsupported(f"one number is needed here, not an array of shape {value.shape[:-1]}")
     return value.ravel()
 
 
@@ -47,19 +51,19 @@ def truth(value: Any) -> np.ndarray:
 def whole(value: Any) -> int:
     value = scalar(value)
     if len(value) > 1 or value[0] % 1:
-        raise Rejection("an index, size or count must be a whole number that does not depend on the inputs")
+        raise Unsupported("an index, size or count must be a whole number that does not depend on the inputs")
     return int(value[0])
 
 
 def items(value: Any) -> list[Any]:
     if isinstance(value, list | dict) or array(value).ndim > 1:
         return list(value)
-    raise Rejection("a list or an array is needed here, not one number")
+    raise Unsupported("a list or an array is needed here, not one number")
 
 
 def require_size(entries: int) -> int:
     if entries > MAX_ENTRIES:
-        raise Rejection(f"arrays and loops are limited to {MAX_ENTRIES} entries")
+        raise Unsupported(f"arrays and loops are limited to {MAX_ENTRIES} entries")
     return entries
 
 
@@ -72,7 +76,7 @@ def dot(left: Any, right: Any) -> np.ndarray:
     if 1 in (left.ndim, right.ndim):
         return left * right
     if left.shape[-2] != right.shape[0]:
-        raise Rejection(f"cannot multiply the shapes {left.shape[:-1]} and {right.shape[:-1]}")
+        raise Unsupported(f"cannot multiply the shapes {left.shape[:-1]} and {right.shape[:-1]}")
     rows, columns = "i" * (left.ndim - 2), "k" * (right.ndim - 2)
     return np.einsum(f"{rows}j...,j{columns}...->{rows}{columns}...", left, right)
 
@@ -80,7 +84,7 @@ def dot(left: Any, right: Any) -> np.ndarray:
 def _elementwise(function: Callable[..., Any], count: int = 1) -> Callable[..., np.ndarray]:
     def apply(*values: Any) -> np.ndarray:
         if len(values) != count:  # NumPy would write its result into one more
-            raise Rejection(f"this function takes {count} arguments")
+            raise Unsupported(f"this function takes {count} arguments")
         return function(*map(number, values))
 
     return apply
@@ -151,6 +155,27 @@ def _diag(entries: Any) -> np.ndarray:
     return np.eye(len(entries))[:, :, None] * number(entries)
 
 
+def _eye(size: Any) -> np.ndarray:
+    require_size(whole(size) ** 2)
+    return np.eye(whole(size))[:, :, None]
+
+
+def _interp(x: Any, xp: Any, fp: Any) -> np.ndarray:
+    return np.interp(number(x), number(xp).squeeze(-1), number(fp).squeeze(-1))
+
+
+def _vector(value: Any) -> np.ndarray:
+    """A stand-in, to ask about its type. A batch does not know the types of numbers, nor lists from tuples."""
+    if not isinstance(value, np.ndarray) or value.ndim < 2:
+        raise Unsupported("only an array's type is known")
+    return value
+
+
+def _isinstance(value: Any, types: Any) -> np.ndarray:
+    listed = types if isinstance(types, list) else [types]
+    return array(any(each is type(_vector(value)) for each in listed))
+
+
 _SHARED_UNARY = [
     "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "exp", "expm1", "log1p", "log2", "log10",
     "sqrt", "cbrt", "fabs", "floor", "ceil", "trunc", "degrees", "radians", "isfinite", "isnan", "isinf",
@@ -179,11 +204,13 @@ _ARRAY_FUNCTIONS = _REDUCTIONS | {
     "copy": array,
 }
 
-MODULES: dict[str, dict[str, Any]] = {
-    "math": _SHARED | {"log": _log, "tau": array(math.tau)},
-    "numpy.linalg": {"norm": _norm},
-}
-MODULES["numpy"] = {
+
+class Module(dict[str, Any]):
+    """Unlike a program's own dict, its entries are read as attributes."""
+
+
+MODULES = {"math": Module(_SHARED, log=_log, tau=array(math.tau)), "numpy.linalg": Module(norm=_norm)}
+_NUMPY = {
     **_SHARED,
     **{name: _elementwise(getattr(np, name)) for name in _NUMPY_UNARY},
     **{name: _elementwise(getattr(np, name), 2) for name in _NUMPY_BINARY},
@@ -194,6 +221,9 @@ MODULES["numpy"] = {
     "concatenate": lambda parts: array([entry for part in parts for entry in items(part)]),
     "diag": _diag,
     "diff": lambda value: np.diff(number(value), axis=-2),
+    "eye": _eye,
+    "interp": _interp,
+    "ndarray": np.ndarray,
     "linalg": MODULES["numpy.linalg"],
     "nan_to_num": lambda x, **fills: np.nan_to_num(number(x), **{key: array(v).item() for key, v in fills.items()}),
     "ones": _filled(1.0),
@@ -201,13 +231,16 @@ MODULES["numpy"] = {
     "where": lambda condition, yes, no: np.where(array(condition), array(yes), array(no)),
     "zeros": _filled(0.0),
 }
+MODULES["numpy"] = Module(_NUMPY)
 METHODS: dict[str, Any] = _ARRAY_FUNCTIONS | {"astype": _convert, "flatten": _flat, "item": scalar}
 PROPERTIES: dict[str, Any] = {
     "shape": lambda value: [array(size) for size in value.shape[:-1]],
     "size": lambda value: array(math.prod(value.shape[:-1])),
     "ndim": lambda value: array(value.ndim - 1),
 }
-VIEWS: dict[str, Any] = {  # of a dict
+LIST_METHODS: dict[str, Any] = {"append": list.append, "extend": lambda values, more: values.extend(items(more))}
+DICT_METHODS: dict[str, Any] = {
+    "get": dict.get,
     "keys": list,
     "values": lambda table: list(table.values()),
     "items": lambda table: [list(pair) for pair in table.items()],
@@ -217,11 +250,15 @@ BUILTINS: dict[str, Any] = {
     "all": lambda values: _REDUCTIONS["all"](items(values)),
     "any": lambda values: _REDUCTIONS["any"](items(values)),
     "bool": lambda value: array(value).astype(bool),
+    "dict": lambda **entries: entries,
     "enumerate": lambda values: [[array(index), item] for index, item in enumerate(items(values))],
     "float": number,
+    "hasattr": lambda value, name: array(hasattr(_vector(value), name)),
+    "isinstance": _isinstance,
     "int": _elementwise(np.trunc),
     "len": lambda values: array(len(items(values))),
     "list": items,
+    "map": lambda function, *lists: list(map(function, *map(items, lists))),
     "max": _extreme(np.maximum),
     "min": _extreme(np.minimum),
     "pow": _elementwise(power, 2),

@@ -55,7 +55,7 @@ class Sandbox:
         self.process: subprocess.Popen[bytes] | None = None
 
     def returns(self, source: str, sample: str, verify: bool = False) -> Returns:
-        """With `verify`, the reward must also vary, and give the same numbers in plain Python."""
+        """With `verify`, the reward must also vary."""
         return Returns(**self._ask("verdict" if verify else "returns", source, sample))
 
     def rewards(self, source: str, sample: str) -> np.ndarray:

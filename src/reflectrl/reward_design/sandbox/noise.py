@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # obs, action and next_obs, each (entries, transitions)
+from reflectrl.reward_design.programs.evaluation import Batch
 
 
 class NoisyCopies:

@@ -1,25 +1,23 @@
 """The child process. It is sent the transitions once, and then answers for one program at a time."""
 
-import ast
 import faulthandler
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from reflectrl.reward_design.programs.evaluation import Batch, Reward
 from reflectrl.reward_design.programs.functions import Rejection
-from reflectrl.reward_design.programs.interpreter import run_program
-from reflectrl.reward_design.programs.subset import check_program, entries_read
-from reflectrl.reward_design.sandbox.noise import Batch, NoisyCopies
+from reflectrl.reward_design.sandbox.noise import NoisyCopies
 from reflectrl.reward_design.sandbox.wire import receive, send
 
 BATCH_NUMBERS = 400_000  # small enough for the processor's cache, large enough to hide the interpreter
 NOISE_CACHE_BYTES = 600_000_000
 PROGRAM_BYTES = 1_000_000_000
-CROSS_CHECKS = 100
 
 
 class Sample:
@@ -39,18 +37,20 @@ class Sample:
             for index, (episode, count) in enumerate(zip(episodes, self._counts, strict=True))
         ]
 
-    def rewards(self, tree: ast.Module) -> np.ndarray:
-        return self._evaluate(tree, self._data, "a transition of the data")
+    def rewards(self, reward: Reward) -> np.ndarray:
+        evaluate = partial(self._evaluate, reward, self._data, "a transition of the data")
+        rewards = evaluate()
+        return rewards if reward.verify(self._data, rewards) else evaluate()
 
-    def returns(self, tree: ast.Module, verify: bool) -> dict[str, np.ndarray]:
-        rewards = self.rewards(tree)
-        if verify:
-            self._verify(tree, rewards)
-        experts = np.add.reduceat(self._evaluate(tree, self._experts, "an expert transition"), self._expert_starts)
+    def returns(self, reward: Reward, must_vary: bool) -> dict[str, np.ndarray]:
+        rewards = self.rewards(reward)
+        if must_vary and np.ptp(rewards) <= 1e-12 * np.abs(rewards).max():
+            raise Rejection("the reward is the same for every transition of the data; make it depend on the inputs")
+        experts = np.add.reduceat(self._evaluate(reward, self._experts, "an expert transition"), self._expert_starts)
         copies = [
-            _finite_rewards(tree, batch, "a noisy copy of the expert").reshape(-1, count).sum(axis=0)
+            _finite_rewards(reward, batch, "a noisy copy of the expert").reshape(-1, count).sum(axis=0)
             for noisy in self._copies
-            for count, batch in noisy.batches(self._batch_size, entries_read(tree))
+            for count, batch in noisy.batches(self._batch_size, reward.entries_read)
         ]
         return {
             "experts": experts,
@@ -59,35 +59,17 @@ class Sample:
             "originals": np.repeat(experts, self._counts),
         }
 
-    def _verify(self, tree: ast.Module, rewards: np.ndarray) -> None:
-        """Require a reward that varies, and that plain Python gives the same numbers: reward.py will be run so."""
-        if np.ptp(rewards) <= 1e-12 * np.abs(rewards).max():
-            raise Rejection("the reward is the same for every transition of the data; make it depend on the inputs")
-        rows = [rewards.argmin(), rewards.argmax(), *np.linspace(0, len(rewards) - 1, CROSS_CHECKS, dtype=int)]
-        inputs = [part[:, rows].T.astype(float) for part in self._data]
-        for part in inputs:
-            part.flags.writeable = False
-        namespace: dict[str, Any] = {}
-        try:
-            with np.errstate(all="ignore"):
-                exec(compile(tree, "reward.py", "exec"), namespace)
-                plain = [float(namespace["reward"](*transition)) for transition in zip(*inputs, strict=True)]
-        except Exception as error:
-            raise Rejection(f"Python raises {type(error).__name__}: {error}") from None
-        if not np.allclose(plain, rewards[rows], rtol=1e-3, atol=1e-4 * rewards.std()):
-            raise Rejection("the result depends on types; use float(...) on comparisons and np.array(...) on lists")
-
-    def _evaluate(self, tree: ast.Module, transitions: Batch, what: str) -> np.ndarray:
+    def _evaluate(self, reward: Reward, transitions: Batch, what: str) -> np.ndarray:
         rewards = np.empty(transitions[0].shape[1])
         for start in range(0, len(rewards), self._batch_size):
             rows = slice(start, start + self._batch_size)
             obs, action, next_obs = (part[:, rows].astype(float, copy=False) for part in transitions)
-            rewards[rows] = _finite_rewards(tree, (obs, action, next_obs), what)
+            rewards[rows] = _finite_rewards(reward, (obs, action, next_obs), what)
         return rewards
 
 
-def _finite_rewards(tree: ast.Module, batch: Batch, what: str) -> np.ndarray:
-    rewards = run_program(tree, *batch)
+def _finite_rewards(reward: Reward, batch: Batch, what: str) -> np.ndarray:
+    rewards = reward(batch)
     if not (usable := np.abs(rewards) < 1e30).all():
         row = usable.argmin()
         obs, action = (np.round(part[:20, row], 4).tolist() for part in batch[:2])
@@ -124,10 +106,10 @@ def _deadline(seconds: float) -> Iterator[None]:
 
 def _answer(request: dict[str, Any], sample: Sample) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     try:
-        tree = check_program(request["source"])
+        reward = Reward(request["source"])
         if request["want"] == "rewards":
-            return {}, {"rewards": sample.rewards(tree)}
-        return {}, sample.returns(tree, verify=request["want"] == "verdict")
+            return {}, {"rewards": sample.rewards(reward)}
+        return {}, sample.returns(reward, must_vary=request["want"] == "verdict")
     except Rejection as rejection:
         return {"rejection": str(rejection)[:1000]}, {}
     except MemoryError:
