@@ -40,7 +40,7 @@ def controller(body, top="import numpy as np"):
         ("x: print('hello') = 1", "plain type hints"),
         ("act.total = 0", "attributes cannot be changed"),
         ("class Pid: pass", "classes are not allowed"),
-        ("with obs: pass", "`with` is not allowed"),
+        ("async def wait(): pass", "is not allowed"),
         ("yield 1", "`yield` is not allowed"),
         ("return f'{obs[0]:999999999}'", "format must be short"),
         ("return velocity", "`velocity` is not defined"),

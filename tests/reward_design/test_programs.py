@@ -151,6 +151,7 @@ def test_a_batch_gives_what_python_gives(body):
     "body",
     [
         "x = abs(obs[0]) + 1\nwhile x > 0.1:\n    x /= 2\nreturn x",
+        "with np.errstate(over='ignore'):\n    return np.exp(obs[0])",
         "x = np.zeros(2)\nx[0] = obs[0]\ny = x\ny += 1\nreturn x.sum()",
         "x = obs * 2\ny = x\ny += 1\nreturn x.sum()",
         "return [1.0, 2.0][int(action[0] > 0)] + np.outer(obs, action)[1, 0] + np.median(obs) + sorted(obs)[1]",

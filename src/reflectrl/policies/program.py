@@ -63,7 +63,7 @@ class ProgramForm(PolicyForm):
             return step(memory, values)
         except Exception as error:
             if (instead := getattr(error, "instead", None)) is None:
-                raise InputError(f"The program failed at {error}") from None
+                raise InputError(f"The program failed: {error}") from None
             return np.asarray(instead)
 
     def fork(self, memory: Memory) -> Memory:

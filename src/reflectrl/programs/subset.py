@@ -20,7 +20,7 @@ CONTROLLER = "def act(obs, memory)"
 STATEMENTS = (
     ast.FunctionDef, ast.Return, ast.Assign, ast.AugAssign, ast.AnnAssign, ast.If, ast.Match, ast.For, ast.While,
     ast.Break, ast.Continue, ast.Try, ast.Pass, ast.Expr, ast.Delete, ast.Assert, ast.Raise, ast.Import,
-    ast.ImportFrom, ast.Global, ast.Nonlocal,
+    ast.ImportFrom, ast.Global, ast.Nonlocal, ast.With,
 )  # fmt: skip
 EXPRESSIONS = (
     ast.Constant, ast.Name, ast.Attribute, ast.Subscript, ast.Slice, ast.Starred, ast.BinOp, ast.UnaryOp, ast.BoolOp,

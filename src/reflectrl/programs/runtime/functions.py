@@ -53,7 +53,7 @@ _NUMPY_SIZES: dict[str, Callable[..., float]] = {
     **dict.fromkeys(["dot", "matmul", "inner"], lambda a, b, *_, **__: product_entries(a, b)),
     "array": _nested,
     "arange": _steps,
-    "linspace": lambda start, stop, num=50, *_, **__: num * np.size(start),
+    **dict.fromkeys(["linspace", "logspace"], lambda start, stop, num=50, *_, **__: num * np.size(start)),
     "eye": lambda N, M=None, *_, **__: N * (M or N),
     "identity": lambda n, *_, **__: n * n,
     "diag": lambda v, k=0: (len(v) + abs(k)) ** 2,
@@ -64,13 +64,16 @@ _NUMPY_SIZES: dict[str, Callable[..., float]] = {
     "insert": lambda arr, obj, values, axis=None: np.size(arr) + np.size(values),
     "bincount": lambda x, weights=None, minlength=0: max(np.max(x, initial=0), minlength),
     "outer": lambda a, b, out=None: np.size(a) * np.size(b),
+    "kron": lambda a, b: np.size(a) * np.size(b),
+    **dict.fromkeys(["cov", "corrcoef"], lambda x, *_, **__: max(np.shape(x)) ** 2 if np.ndim(x) > 1 else 0),
     "convolve": lambda a, v, mode="full": np.size(a) * np.size(v) / 1000,  # for its time
     "polyfit": lambda x, y, deg, *_, **__: np.size(x) * (deg + 1),
     "meshgrid": lambda *axes, **_: len(axes) * _cells([np.size(axis) for axis in axes]),
 }
 _OTHER_SIZES: dict[str, Callable[..., float]] = {
     "product": lambda *lists, repeat=1: _cells([len(each) for each in lists]) ** min(repeat, 64),
-    **dict.fromkeys(["factorial", "comb"], lambda n, k=0: n * 1000),  # whole numbers of thousands of digits
+    "factorial": lambda n: n * 1000,  # for its digits
+    "comb": lambda n, k: n * 1000,
 }
 
 

@@ -22,10 +22,11 @@ MODULES = {
     """),
     "numpy": _names("""
         e inf nan newaxis pi linalg ndarray bool_ float32 float64 floating generic int8 int32 int64 integer number finfo
+        double errstate int_
         array asarray atleast_1d atleast_2d arange copy diag empty empty_like eye full full_like identity linspace
-        meshgrid ones ones_like zeros zeros_like
+        logspace meshgrid ones ones_like zeros zeros_like
         append block column_stack concatenate delete expand_dims flip hstack insert ndim pad ravel repeat reshape roll
-        shape size squeeze stack take tile transpose tril triu vstack
+        shape size split squeeze stack take tile transpose tril triu vstack
         abs absolute acos arccos arccosh arcsin arcsinh arctan arctanh around asin atan cbrt ceil cos cosh deg2rad
         degrees exp exp2 expm1 fabs floor imag isfinite isinf isnan isscalar log log10 log1p log2 logical_not nan_to_num
         negative rad2deg radians real reciprocal rint round sign sin sinc sinh sqrt square tan tanh trunc unwrap
@@ -34,7 +35,7 @@ MODULES = {
         all amax amin any argmax argmin argsort average bincount count_nonzero cumprod cumsum diff digitize flatnonzero
         gradient max mean median min nanmax nanmean nanmin nansum nonzero percentile prod ptp quantile searchsorted
         sort std sum trace unique unravel_index var
-        convolve cross dot inner interp matmul outer polyfit polyval
+        convolve corrcoef cov cross dot inner interp kron matmul outer polyfit polyval
     """),
     "numpy.linalg": _names("LinAlgError cholesky det eig eigh eigvals inv lstsq matrix_power norm pinv solve"),
     "collections": _names("defaultdict deque"),

@@ -139,8 +139,8 @@ class _Interpreter:
                     module = alias.name if alias.asname else alias.name.partition(".")[0]
                     frame.names[alias.asname or module] = functions.MODULES.get(module)
             case ast.ImportFrom(module=str(module), names=aliases):
-                for alias in aliases:
-                    frame.names[alias.asname or alias.name] = functions.MODULES.get(module, {}).get(alias.name)
+                members = functions.MODULES.get(module, functions.Module())
+                frame.names.update({alias.asname or alias.name: members.get(alias.name) for alias in aliases})
             case ast.Expr(value=value):
                 self._value(value, frame)
             case ast.Assert(test=test):
