@@ -11,7 +11,7 @@ import gymnasium as gym
 
 from reflectrl import jobs
 from reflectrl.errors import InputError
-from reflectrl.policy_search.rig import Rig, Trial
+from reflectrl.rollouts.rig import Rig, Trial
 
 
 @dataclass(frozen=True)

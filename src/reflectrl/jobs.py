@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # Settings that say where work is done, not what is done, and so may change when a run is resumed.
 MOVABLE_SETTINGS = frozenset(
     {"base_url", "api_key_env", "critic_base_url", "critic_api_key_env", "timeout", "workers", "ray", "device"}
-    | {"parallel", "batch_tokens", "gradient_checkpointing"}
+    | {"python", "parallel", "batch_tokens", "gradient_checkpointing"}
 )
 
 
@@ -41,7 +41,7 @@ class Job:
 
 
 JOBS = {
-    "search": Job("policy_search", "SearchSettings", ("policy.json",)),
+    "search": Job("policy_search", "SearchSettings", ("policy.json", "earlier")),
     "reward": Job("reward_design", "RewardSettings", ("reward.py", "relabelled.npz", "policy.json", "checkpoints")),
     "explore": Job(
         "prompt_exploration", "ExploreSettings", ("pool.json", "policy.safetensors", "frames", "checkpoints")
@@ -80,7 +80,12 @@ def start(job: str, values: dict[str, Any], out: str | Path | None, callback: Ca
     _assist_if_not_first(job, settings)
     folder = fresh_folder(job) if out is None else Path(out).expanduser()
     with locked(folder):
-        write_record(folder, job, settings.model_dump(mode="json"), JOBS[job].outputs)
+        try:
+            write_record(folder, job, settings.model_dump(mode="json"), JOBS[job].outputs)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {folder}: {error.strerror}. Make room, or choose another --out."
+            ) from None
         try:
             return _execute(JOBS[job], settings, folder, callback)
         except InputError:
@@ -94,11 +99,16 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
 
     Pass again whatever was a Python object (`task=env`, `model=function`). Settings that only say where the
     work is done, such as `base_url` and `workers`, may be changed, and so may the folder of the task's file.
+    `episodes` gives a search a larger total budget, even a finished one.
     """
     if Path(folder, "study.json").exists():
         raise InputError(f"{folder} is a study. Go on by running `reflectrl study FILE --out {folder}` again.")
     stored = StoredRun(folder)
-    if stored.summary is not None:
+    job, is_search = JOBS[stored.job], stored.job == "search"
+    more = is_search and changes.get("episodes") not in (None, stored.settings.get("episodes"))
+    if stored.summary is not None and not more:
+        if is_search:
+            job.load("stages", "restore")(stored)
         return Result(stored.folder, stored.summary)
     objects = {key for key, value in stored.settings.items() if str(value).startswith(PYTHON_OBJECT)}
     if missing := sorted(objects - changes.keys()):
@@ -106,15 +116,16 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
         raise InputError(
             f"This run was given Python objects. Resume it in Python: reflectrl.resume('{folder}', {arguments})."
         )
-    job = JOBS[stored.job]
-    settings = job.parse(stored.settings | changes)
+    settings = job.parse(stored.settings | changes | ({"iterations": None} if more else {}))
     recorded = settings.model_dump(mode="json")
-    for key in changes.keys() - objects - MOVABLE_SETTINGS:
+    for key in changes.keys() - objects - MOVABLE_SETTINGS - ({"episodes"} if more else set()):
         has_moved = key == "task" and Path(recorded[key]).name == Path(stored.settings[key]).name
         if recorded[key] != stored.settings.get(key) and not has_moved:
             raise InputError(f"'{key}' cannot change when a run is resumed. Leave it out, or start a new run.")
     _assist_if_not_first(stored.job, settings)
     with locked(stored.folder):
+        if more:
+            job.load("stages", "raise_budget")(stored, recorded["episodes"])
         return _execute(job, settings, stored.folder, callback)
 
 
@@ -139,6 +150,13 @@ def _execute(job: Job, settings: Settings, folder: Path, callback: Callback | No
         raise RunError(f"{error} {remedy}") from error
     except OSError as error:
         raise RunError(f"The system refused the run: {error}. Check disk space and permissions. {remedy}") from error
+    except (KeyError, TypeError) as error:
+        if not run.last_replayed:
+            raise
+        raise InputError(
+            f"Line {run.last_replayed} of {run.journal.path}, or one just before it, is damaged ({error!r}). Restore "
+            "the file from a backup, or delete that line and all after it to go on from there."
+        ) from None
     if callback:
         callback(Event("finished", summary))
     return Result(folder, summary)

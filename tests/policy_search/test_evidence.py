@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl.models.tokens import estimate_tokens
-from reflectrl.policy_search.evidence import (
+from reflectrl.policy_search.prompting.evidence import (
     count_successes,
     derive_tau,
     describe_episodes,

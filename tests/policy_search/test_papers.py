@@ -26,17 +26,22 @@ def test_each_method_learns_and_one_seed_gives_one_result(search, method):
 
 
 def test_proposal_and_revision_meet_the_same_fresh_seeds(search):
-    seen = []
+    seen, marks = [], {}
 
     class Watched(Setpoint):
         def reset(self, *, seed=None, options=None):
             seen.append(seed)
             return super().reset(seed=seed)
 
-    search(Watched(), method="r2po", model=guesser, iterations=2, rollouts=2, warmup=0, heldout_episodes=3)
-    a, b, c, d = np.reshape(seen[2:10], (4, 2)).tolist()  # after the two of the preflight
+    def mark(event):
+        marks[event.kind] = len(seen)
+
+    options = {"method": "r2po", "model": guesser, "iterations": 2, "rollouts": 2, "warmup": 0, "heldout_episodes": 3}
+    search(Watched(), callback=mark, **options)
+    searched, heldout = seen[marks["task"] : marks["evaluation"]], seen[marks["evaluation"] : marks["heldout"]]
+    a, b, c, d = np.reshape(searched[:8], (4, 2)).tolist()
     assert a == b and c == d and not set(a) & set(c)
-    assert not set(seen[-3:]) & set(seen[:-3])
+    assert len(set(heldout)) == 3 and not set(heldout) & set(searched)
 
 
 @pytest.mark.parametrize(("method", "kept"), [("r2po", "search"), ("always-critic", "critic")])

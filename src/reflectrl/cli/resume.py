@@ -9,10 +9,12 @@ from reflectrl.jobs import resume
 
 def command(
     folder: FolderArgument,
+    episodes: Annotated[int | None, typer.Option(help="A larger total budget for a search, finished or not.")] = None,
     task: Annotated[str | None, typer.Option(help="The task's file, if it has moved.")] = None,
     base_url: Annotated[str | None, typer.Option(help="The model server's new address.")] = None,
     api_key_env: Annotated[str | None, typer.Option(help="Environment variable that holds the key.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds to wait for one reply.")] = None,
+    python: Annotated[str | None, typer.Option(help="The interpreter that runs the simulator.")] = None,
     workers: WorkersFlag = None,
     ray: RayFlag = None,
     device: Annotated[str | None, typer.Option(help="The torch device.")] = None,
@@ -23,7 +25,7 @@ def command(
 ) -> None:
     """Finish an interrupted run, repeating no finished call."""
     flags: dict[str, Any] = {"base_url": base_url, "api_key_env": api_key_env, "timeout": timeout}
-    flags |= {"workers": workers, "ray": ray, "device": device, "task": task}
+    flags |= {"workers": workers, "ray": ray, "device": device, "task": task, "episodes": episodes, "python": python}
     flags |= {"parallel": parallel, "batch_tokens": batch_tokens, "gradient_checkpointing": gradient_checkpointing}
     changes = {name: value for name, value in flags.items() if value is not None}
     run_and_print(lambda callback: resume(folder, callback=callback, **changes), as_json)

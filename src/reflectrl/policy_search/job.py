@@ -1,76 +1,116 @@
 """`reflectrl search`: check the task, run the chosen method, and score its policy on held-out seeds."""
 
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from logging import getLogger
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from reflectrl.errors import InputError, command
-from reflectrl.models.adviser import open_adviser
+from reflectrl.errors import InputError, RunError, command
+from reflectrl.models.adviser import Adviser, open_adviser
 from reflectrl.models.budget import Budget
-from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
 from reflectrl.policies.kinds import choose_form
-from reflectrl.policies.storage import save_policy
-from reflectrl.policy_search.auto import AutoSearch
-from reflectrl.policy_search.baselines import run_baseline
-from reflectrl.policy_search.coordinates import Coordinates
-from reflectrl.policy_search.judge import MODEL_PROPOSERS, Candidate, Judge
-from reflectrl.policy_search.papers import PaperSearch
-from reflectrl.policy_search.plan import Plan, plan
-from reflectrl.policy_search.prompting import Prompter, PromptTooLong
-from reflectrl.policy_search.rig import Rig
-from reflectrl.policy_search.settings import NUMERIC_METHODS, SearchSettings
+from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.storage import policy_to_json, save_policy
+from reflectrl.policy_search.core.budget import plan
+from reflectrl.policy_search.core.candidate import START
+from reflectrl.policy_search.core.credit import Credit
+from reflectrl.policy_search.core.loop import Loop
+from reflectrl.policy_search.core.objective import Objective
+from reflectrl.policy_search.core.proposer import Context
+from reflectrl.policy_search.core.seeds import Seeds
+from reflectrl.policy_search.core.standing import Standing
+from reflectrl.policy_search.core.warm_start import Inheritance, load_start
+from reflectrl.policy_search.methods import find_method
+from reflectrl.policy_search.settings import MAX_HELDOUT, SearchSettings
+from reflectrl.policy_search.signoff.heldout import check_scenarios, score_search
+from reflectrl.policy_search.spaces.projected import Coordinates
+from reflectrl.policy_search.stages import open_stage
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.check import preflight
-from reflectrl.rollouts.scoring import heldout_seeds, mean_interval
-from reflectrl.runs.run import Run
-from reflectrl.tasks.loading import load_task
+from reflectrl.rollouts.episodes import Backend
+from reflectrl.rollouts.rig import Rig
+from reflectrl.rollouts.scoring import heldout_seeds
+from reflectrl.runs.run import Run, derive_seed, fingerprint
+from reflectrl.runs.stored import StoredRun
+from reflectrl.tasks.limits import Limits
+from reflectrl.tasks.loading import task_of_run
+from reflectrl.tasks.scenarios import Scenario, read_scenarios
 from reflectrl.tasks.task import Task
 
-_log = getLogger(__name__)
+
+class Problem(NamedTuple):
+    settings: SearchSettings  # with the task file's keys folded in
+    task: Task
+    limits: Limits
+    scenarios: list[Scenario]
 
 
 def task_of(settings: SearchSettings) -> Task:
     """The task, with what the flags say about it."""
-    told = ("description", "observation_names", "action_names", "hint", "max_steps", "optimum", "target", "tau_c")
-    stepped = not isinstance(settings.task, Rig)
-    reference = settings.task if stepped else settings.task.task
-    return load_task(reference, stepped, kwargs=settings.env_kwargs, **{name: getattr(settings, name) for name in told})
+    rig = settings.task if isinstance(settings.task, Rig) else None
+    return task_of_run(dict(settings), rig and rig.task, stepped=not rig)
+
+
+def prepare(settings: SearchSettings) -> Problem:
+    """A flag replaces the task file's key of the same name, but limits and scenarios add up."""
+    task = task_of(settings)
+    written = task.facts.model_dump(include={"policy", "start", "robust", "max_env_steps", "failure_return"})
+    settings = settings.model_copy(update={key: each for key, each in written.items() if dict(settings)[key] is None})
+    in_file = [task.facts.limit] if isinstance(task.facts.limit, str) else task.facts.limit
+    limits = Limits([*in_file, *settings.limit], task.observation, task.action)
+    scenarios = read_scenarios(settings.scenario, task.facts.scenario)
+    if isinstance(settings.task, Rig):
+        rig = replace(settings.task, info_keys=limits.info_keys, needs_steps=bool(limits or settings.max_env_steps))
+        settings = settings.model_copy(update={"task": rig})
+    return Problem(settings, replace(task, info_keys=limits.info_keys), limits, scenarios)
 
 
 def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
-    task = task_of(settings)
-    form = choose_form(task.observation, task.action, settings.policy, settings.hidden)
-    coordinates = Coordinates(form, settings.projection, settings.seed)
-    spending = plan(settings, task)
-    rig = settings.task if isinstance(settings.task, Rig) else None
-    placement: dict[str, Any] = settings.model_dump(include={"workers", "ray", "episode_timeout"})
-    with closing(rig or open_backend(task, **placement)) as backend:
-        for doubt in [] if rig else preflight(backend, task, form):
-            _log.warning(doubt)
-        auto_cap = {"max_calls": spending.calls} if settings.method == "auto" else {}
-        budget = Budget(settings.model_copy(update=auto_cap), run)
-        roles = _open_roles(settings, run, budget, task, coordinates) if spending.calls else None
-        model = roles[0].adviser.name if roles else "none"
-        _announce(run, task, settings, model, spending, backend.name)
-        judge = Judge(backend, run, spending, settings.seed, singly=rig is not None)
-        if settings.method == "auto":
-            winner, stop_reason = AutoSearch(task, form, judge, budget, roles, settings).run()
-        elif settings.method in NUMERIC_METHODS:
-            winner, stop_reason = run_baseline(coordinates, judge, budget, settings, task.facts.target)
-        else:
-            assert roles is not None
-            winner, stop_reason = PaperSearch(task, coordinates, judge, *roles, settings).run()
+    settings, task, limits, scenarios = prepare(settings)
+    start = load_start(settings.start, task, run) if settings.start else None
+    settings, form = _choose_class(settings, task, start)
+    Coordinates(form, settings.projection)  # refuses one that cannot be made
+    played = [each for each in scenarios if not each.heldout_only]
+    standing = Standing(plan(settings, task, len(played) or 1))
+    auto_cap = {"max_calls": standing.plan.calls} if settings.method == "auto" else {}
+    budget, method = Budget(settings.model_copy(update=auto_cap), run), find_method(settings)
+
+    with ExitStack() as stack:
+        backends = _open_backends(stack, Problem(settings, task, limits, played), form, run)
+        check_scenarios(task, scenarios, form, settings)
+        _check_unchanged(run, key := _problem_key(task, limits, scenarios))
+        stage, entries = open_stage(run, method.REVISION, task.source_hash)
+        earlier = Inheritance.read(entries, task, standing, budget)
+        seed = derive_seed("stage", settings.seed, stage) if stage else settings.seed
+        objective, starts = Objective(worst=settings.robust == "worst"), earlier.starts(start)
+        context = Context(task, form, settings, limits, objective, standing, seed, Seeds(seed), run, starts)
+        adviser, critic = _open_models(settings, run, budget) if standing.plan.calls else (None, None)
+        context = replace(context, earlier=earlier.found, unread=earlier.unread, adviser=adviser, critic=critic)
+        credit = Credit(context, earlier.new_bests)
+        loop = Loop(method.method(context), context, backends, budget, credit)
+
+        model, backend = adviser.name if adviser else "none", next(iter(backends.values())).name
+        run.emit("plan", text=f"{settings.method} on {task.name} with model {model}: {standing.plan}.")
+        run.recall("task", key, lambda: _facts(task, backend))
+        if start:
+            run.record(START, policy=policy_to_json(start))
+        winner, stop_reason = loop.run()
         if winner is None:
             raise InputError(
                 f"The search stopped ({stop_reason}) without one working policy. `{command('report', run.folder)}` "
                 "shows what failed. Fix that or raise the budget, then start a new run."
             )
-        judge.enter(winner)
+        credit.enter(winner)
         save_policy(winner.policy, run.folder)
-        run.progress("episodes", judge.episodes, judge.episodes, iteration=judge.iteration, best=winner.mean)
-        heldout = _score_heldout(judge, winner, settings)
+        best = objective.mean(winner)
+        run.progress("episodes", standing.episodes, standing.episodes, iteration=standing.iteration, best=best)
+        # Each stage is scored on seeds of its own, since whoever raised the budget has seen the earlier score.
+        seeds = (heldout_seeds(settings.seed, settings.heldout_episodes) + stage * MAX_HELDOUT).tolist()
+        heldout = score_search(run, backends, task, scenarios, limits, winner.policy, start, seeds, settings)
+        run.record("result", id=winner.id)
 
     return {
         "task": task.name,
@@ -78,74 +118,85 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         "model": model,
         "seed": settings.seed,
         **heldout,
-        "search_return": winner.mean,
+        "heldout_first_seed": next(iter(seeds), None),
+        "search_return": best,
         "policy_class": winner.policy.form.kind,
         "params": winner.policy.params.tolist(),
-        "found_by": winner.proposer,
+        **credit.summary(winner),
         "stop_reason": stop_reason,
-        "iterations": judge.iteration,
-        "episodes": judge.episodes,
-        "steps": judge.steps,
+        "iterations": standing.iteration,
+        "episodes": standing.episodes,
+        "steps": standing.steps,
         **budget.summary(),
-        "contribution": _contribution(judge) if roles else None,
-        "backend": backend.name,
+        "contribution": credit.contribution(winner) if adviser else None,
+        "backend": backend,
     }
 
 
-def _open_roles(
-    settings: SearchSettings, run: Run, budget: Budget, task: Task, coordinates: Coordinates
-) -> tuple[Prompter, Prompter] | None:
+def _choose_class(settings: SearchSettings, task: Task, start: Policy | None) -> tuple[SearchSettings, PolicyForm]:
+    """The settings with the class that a start implies, and the form of a policy without memory."""
+    kind = settings.policy or (start.form.kind if start else None)
+    if kind == "program" and settings.method != "auto":
+        raise InputError(f"--method {settings.method} searches numbers, not programs. Leave it out.")
+    if kind == "program":
+        return settings.model_copy(update={"policy": kind}), choose_form(task.observation, task.action)
+    form = choose_form(task.observation, task.action, kind, (start and start.form.hidden) or settings.hidden)
+    if start and start.form != form:
+        raise InputError(f"The start is a {start.form.kind} policy, not a {kind} one. Leave out --policy.")
+    return settings, form
+
+
+def _open_backends(stack: ExitStack, problem: Problem, form: PolicyForm, run: Run) -> dict[str, Backend]:
+    """One for each scenario that the search plays, each tried before anything is spent."""
+    settings, task, _, scenarios = problem
+    backends: dict[str, Backend] = {}
+    doubts: dict[str, None] = {}
+    for scenario in scenarios or [Scenario("")]:
+        if isinstance(settings.task, Rig):
+            backends[scenario.name] = settings.task.for_scenario(scenario.name)
+            continue
+        variant, placement = scenario.apply(task), settings.model_dump(include={"workers", "ray", "episode_timeout"})
+        try:
+            backends[scenario.name] = backend = stack.enter_context(closing(open_backend(variant, **placement)))
+            doubts |= dict.fromkeys(preflight(backend, variant, form, seconds=settings.max_seconds))
+        except InputError as error:
+            # What worked when the run began is down, not wrong.
+            kind = RunError if run.replaying else InputError
+            raise kind(f"In the scenario '{scenario.name}': {error}" if scenarios else str(error)) from None
+    for doubt in doubts:
+        getLogger(__name__).warning(doubt)
+    return backends
+
+
+def _open_models(settings: SearchSettings, run: Run, budget: Budget) -> tuple[Adviser | None, Adviser | None]:
     """The searcher and the critic."""
-    prompts = Prompts("reflectrl.policy_search", settings.prompts)
-    critic_settings = settings.for_critic()
-    if critic_settings:
+    if critic_settings := settings.for_critic():
         find_model(critic_settings)
     searcher = open_adviser(settings, run, budget=budget)
-    assert searcher is not None
-    critic = (critic_settings and open_adviser(critic_settings, run, budget=budget)) or searcher
-    try:
-        return Prompter(searcher, prompts, task, coordinates, settings), Prompter(
-            critic, prompts, task, coordinates, settings
+    return searcher, (critic_settings and open_adviser(critic_settings, run, budget=budget)) or searcher
+
+
+def _problem_key(task: Task, limits: Limits, scenarios: Sequence[Scenario]) -> list[Any]:
+    """What may not change while a run lasts. A factory's file may move."""
+    key = [Path(task.facts.env).name, task.max_steps, task.facts.model_dump(mode="json", include={"kwargs"})]
+    return [*key, limits.texts, [repr(each) for each in scenarios]] if limits or scenarios else key
+
+
+def _check_unchanged(run: Run, key: list[Any]) -> None:
+    first = next(StoredRun(run.folder).entries("task"), None)
+    if first and first.get("key") != fingerprint(key):
+        raise InputError(
+            "The task's environment, arguments, step cap, limits or scenarios have changed since this run began. "
+            f"Restore them, or begin a new run with --start {run.folder}. Nothing was overwritten."
         )
-    except PromptTooLong:
-        if settings.method != "auto":
-            raise
-        _log.warning(f"{coordinates.size} parameters do not fit a prompt for {searcher.name}, so it is not used.")
-        return None
 
 
-def _announce(run: Run, task: Task, settings: SearchSettings, model: str, spending: Plan, backend: str) -> None:
-    run.emit("plan", text=f"{settings.method} on {task.name} with model {model}: {spending}.")
-    facts = {
+def _facts(task: Task, backend: str) -> dict[str, Any]:
+    return {
         "name": task.name,
         "max_steps": task.max_steps,
         "backend": backend,
         **task.facts.model_dump(include={"optimum", "tau_c", "target"}),
         "observation": task.observation.to_json(),
         "action": task.action.to_json(),
-    }
-    # The key stops a resumed run whose task file has been edited since. A factory's file may have moved.
-    problem = [Path(task.facts.env).name, task.max_steps, task.facts.model_dump(mode="json", include={"kwargs"})]
-    run.recall("task", problem, lambda: facts)
-
-
-def _score_heldout(judge: Judge, winner: Candidate, settings: SearchSettings) -> dict[str, Any]:
-    score: dict[str, Any] = {"heldout_return": None, "heldout_ci": None, "heldout_episodes": settings.heldout_episodes}
-    if settings.heldout_episodes:
-        seeds = heldout_seeds(settings.seed, settings.heldout_episodes).tolist()
-        [result] = judge.roll_out("heldout", [winner], [seeds])
-        if result["failure"]:
-            _log.warning(f"The policy has no held-out score, because {result['failure']}.")
-            return score | {"heldout_failure": result["failure"]}
-        score["heldout_return"], score["heldout_ci"] = mean_interval(result["returns"])
-    return score
-
-
-def _contribution(judge: Judge) -> dict[str, int]:
-    """What the model's proposals cost, and how many of the run's new bests they were."""
-    return {
-        "proposals": sum(judge.proposals[role] for role in MODEL_PROPOSERS),
-        "episodes": sum(judge.episodes_by_proposer[role] for role in (*MODEL_PROPOSERS, "evidence")),
-        "new_bests": sum(judge.wins[role] for role in MODEL_PROPOSERS),
-        "all_new_bests": judge.wins.total(),
     }

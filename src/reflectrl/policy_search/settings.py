@@ -1,8 +1,11 @@
 """The flags of `reflectrl search`."""
 
-from typing import Any, Literal, Self
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from reflectrl.models.settings import BaseUrl, ModelSettings, ModelSpec, VariableName
 from reflectrl.runs.settings import Reference
@@ -13,6 +16,27 @@ Method = Literal[
 ]  # fmt: skip
 NUMERIC_METHODS = ("random", "cma", "ars")
 DEFAULT_EPISODES = 4000
+MAX_EPISODES, MAX_HELDOUT = 10**8, 10**6
+
+
+def _as_texts(value: Any) -> Any:
+    """One text stands for a list of one, and a mapping of scenarios for their flags."""
+    if isinstance(value, Mapping):
+        try:
+            return [f"{name}={json.dumps(table)}" for name, table in value.items()]
+        except TypeError:
+            raise ValueError("a scenario's arguments are numbers, text, lists and tables") from None
+    return [value] if isinstance(value, str) else value
+
+
+def _absolute(text: str) -> str:
+    """Links are kept, since a virtual environment's python is one."""
+    return str(Path(text).expanduser().absolute())
+
+
+Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
+Location = Annotated[str, BeforeValidator(str), AfterValidator(_absolute)]
+Executable = Annotated[str, BeforeValidator(str), AfterValidator(lambda text: _absolute(text) if "/" in text else text)]
 
 
 class SearchSettings(ModelSettings):
@@ -21,13 +45,22 @@ class SearchSettings(ModelSettings):
     episodes: int | None = Field(
         None,
         ge=1,
-        le=10**8,
+        le=MAX_EPISODES,
         description=f"Budget of episodes. Default: {DEFAULT_EPISODES}, or what the papers' iterations take.",
     )
     iterations: int | None = Field(None, ge=1, description="Stop after this many iterations.")
     seed: int = Field(0, ge=0, description="One seed gives one result.")
     target: float | None = Field(None, description="auto, random, cma and ars stop once this mean is confirmed.")
-    policy: Literal["linear", "table", "mlp"] | None = Field(None, description="Fix the class of policy.")
+    policy: Literal["linear", "table", "mlp", "program"] | None = Field(
+        None, description="The class of policy. A program has memory and tuned constants."
+    )
+    start: Location | None = Field(None, description="Begin from your controller's .py file, or from a run's folder.")
+    limit: Texts = Field((), description='What must hold at every step, such as "T <= 330" or "info.cost == 0".')
+    scenario: Texts = Field((), description="""A variant of the plant, such as 'heavy={"mass": 2}'.""")
+    robust: Literal["mean", "worst"] | None = Field(None, description="What counts over scenarios. Default: mean.")
+    failure_return: float | None = Field(None, description="What an episode earns if the simulator fails in it.")
+    max_env_steps: int | None = Field(None, ge=1, description="Budget of simulator steps.")
+    python: Executable | None = Field(None, description="The interpreter that runs the simulator, if it is not ours.")
     hidden: int = Field(8, ge=1, le=256, description="Hidden units of an MLP policy.")
     projection: int | None = Field(None, ge=1, description="Search this many random directions, as ProPS does.")
     description: str | None = Field(None, description="What the task is, in words, for the model.")
@@ -47,7 +80,7 @@ class SearchSettings(ModelSettings):
     critic_model: ModelSpec = Field(None, description="The critic's model, if it is not --model.")
     critic_base_url: BaseUrl | None = Field(None, description="Address of the critic's server.")
     critic_api_key_env: VariableName | None = Field(None, description="Variable that holds the critic's key.")
-    heldout_episodes: int = Field(100, ge=0, le=10**6, description="Fresh episodes that score the final policy.")
+    heldout_episodes: int = Field(100, ge=0, le=MAX_HELDOUT, description="Fresh episodes that score the final policy.")
     workers: int | None = Field(None, ge=1, le=4096, description="Processes for rollouts. Default: as many as pay.")
     ray: str | None = Field(None, description="Run rollouts on the Ray cluster at this address.")
     episode_timeout: float = Field(600, gt=0, description="Seconds after which a hung episode fails its policy.")

@@ -45,6 +45,13 @@ class Episodes:
     def failed(cls, reason: str, by_policy: bool = False) -> "Episodes":
         return cls(np.empty(0), np.empty(0, np.int64), failure=reason, by_policy=by_policy)
 
+    def without_failures(self) -> "Episodes":
+        if not self.failures:
+            return self
+        kept = [place for place in range(len(self.returns)) if place not in self.failures]
+        paths = [self.trajectories[place] for place in kept] if self.trajectories else []
+        return Episodes(self.returns[kept], self.lengths[kept], paths, terminated=self.terminated[kept])
+
 
 def join(parts: Sequence[Episodes]) -> Episodes:
     """One policy's episodes from consecutive stretches of seeds. As in a plain loop, the first failure counts."""

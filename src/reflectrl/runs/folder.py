@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from reflectrl.errors import InputError, command
 from reflectrl.files import write_json
-from reflectrl.runs.stored import FORMAT_VERSION, JOURNAL, RECORD, SUMMARY
+from reflectrl.runs.stored import FORMAT_VERSION, JOURNAL, RECORD, SUMMARY, read_json
 
 LOCK = ".lock"
 RECORDED_LIBRARIES = (
@@ -61,6 +61,10 @@ def write_record(folder: Path, job: str, settings: dict[str, Any], outputs: Iter
             raise InputError(f"The run would overwrite {folder / name}. Move it, or choose another --out.")
     record = {"format": FORMAT_VERSION, "job": job, "settings": settings, "versions": _library_versions()}
     write_json(folder / RECORD, record)
+
+
+def update_record(folder: Path, **changes: Any) -> None:
+    write_json(folder / RECORD, read_json(folder / RECORD) | changes | {"format": FORMAT_VERSION})
 
 
 def discard_unused(folder: Path) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +47,7 @@ class Run:
         self._callback = callback
         self._started = time.monotonic()
         self._clock_checks = 0
+        self.last_replayed: int | None = None  # the line that gave the latest entry, unless that was computed
 
     @property
     def replaying(self) -> bool:
@@ -66,6 +67,7 @@ class Run:
         """
         key = fingerprint(request)
         replayed = self.replaying
+        self.last_replayed = self.journal.length + 1 if replayed else None
         if replayed:
             entry = self._take(kind, key)
         else:
@@ -74,6 +76,16 @@ class Run:
         if self._callback:
             self._callback(Event(kind, entry["data"], replayed))
         return cast(T, entry["data"])
+
+    def pass_over(self, count: int) -> Iterator[Entry]:
+        """Hand out the journal's first entries as history, where `recall` would have to ask for each again."""
+        while self.journal.length < count:
+            if not self.replaying:
+                raise InputError(f"{self.journal.path} has lost lines that the run needs. Restore it from a backup.")
+            self.last_replayed = self.journal.length + 1
+            entry = self.journal.take()
+            self._started = time.monotonic() - entry["seconds"]
+            yield entry
 
     def record(self, kind: str, /, **data: Any) -> None:
         """Store a fact for reports and callbacks."""

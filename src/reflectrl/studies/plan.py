@@ -13,10 +13,10 @@ from reflectrl.jobs import JOBS, MOVABLE_SETTINGS
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
 from reflectrl.policies.kinds import choose_form
-from reflectrl.policy_search.coordinates import Coordinates
-from reflectrl.policy_search.job import task_of
-from reflectrl.policy_search.plan import plan as plan_search
+from reflectrl.policy_search.core.budget import plan as plan_search
+from reflectrl.policy_search.job import prepare
 from reflectrl.policy_search.settings import DEFAULT_EPISODES
+from reflectrl.policy_search.spaces.projected import Coordinates
 from reflectrl.runs.run import fingerprint
 from reflectrl.runs.settings import name_of
 from reflectrl.runs.stored import SUMMARY
@@ -113,11 +113,11 @@ def _check(cell: Cell, study: StudySettings) -> Assignment | str:
 
 
 def _check_search(settings: Any) -> tuple[int, int]:
-    task = task_of(settings)
+    settings, task, _, scenarios = prepare(settings)
     Coordinates(choose_form(task.observation, task.action, settings.policy, settings.hidden), settings.projection)
     if critic := settings.for_critic():
         find_model(critic)
-    spending = plan_search(settings, task)
+    spending = plan_search(settings, task, sum(not each.heldout_only for each in scenarios) or 1)
     return spending.episodes, spending.calls
 
 

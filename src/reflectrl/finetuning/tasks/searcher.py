@@ -13,15 +13,13 @@ import numpy as np
 from reflectrl.errors import InputError
 from reflectrl.models.chat import BadReply, VectorFormat
 from reflectrl.models.local.grammars import vector_grammar
-from reflectrl.models.prompts import Prompts
 from reflectrl.models.replies import read_vector
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
-from reflectrl.policy_search.coordinates import Coordinates
-from reflectrl.policy_search.history import History
-from reflectrl.policy_search.judge import Candidate
-from reflectrl.policy_search.prompting import Prompter
+from reflectrl.policy_search.prompting.history import History
+from reflectrl.policy_search.prompting.vectors import Prompter
 from reflectrl.policy_search.settings import SearchSettings
+from reflectrl.policy_search.spaces.projected import Coordinates
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.tasks.loading import load_task
 
@@ -35,6 +33,12 @@ def searcher_reward(proposed: float, shown: float) -> float:
     """ProPS's terms for quality and improvement, on returns scaled to [0, 1]; halved, so that 1 is the most."""
     improvement = proposed if shown == 0 else min(max(proposed * (proposed - shown) / shown, 0.0), 1.0)
     return (proposed + improvement) / 2
+
+
+@dataclass
+class Scored:
+    policy: Policy
+    mean: float | None
 
 
 @dataclass
@@ -59,7 +63,7 @@ class Searcher:
         self.grammar = vector_grammar(self._format)
         reader: Any = SimpleNamespace(name="the trained model", embedded=True, context_tokens=10**6)
         settings = SearchSettings.parse(task=env, method="props", model="local")
-        self._prompter = Prompter(reader, Prompts("reflectrl.policy_search"), task, Coordinates(self._form), settings)
+        self._prompter = Prompter(reader, task, Coordinates(self._form), settings)
         self._backend = open_backend(task, workers=1)
         self._shown = cache(self._draw)
         # ProPS scales returns from a fixed range for its one task. Here the range comes from the task itself.
@@ -73,8 +77,8 @@ class Searcher:
 
     def reset(self, problem: int) -> tuple[Question, str]:
         shown, history = self._shown(problem), History()
-        history.add(shown.policy.params, shown)
-        return Question(problem, shown.rank()), self._prompter.search_prompt(history)
+        history.add(shown.policy.params, shown.mean, ROLLOUTS)
+        return Question(problem, -np.inf if shown.mean is None else shown.mean), self._prompter.search_prompt(history)
 
     def step(self, state: Question, reply: str) -> tuple[str, float, bool]:
         try:
@@ -95,15 +99,15 @@ class Searcher:
     def close(self) -> None:
         self._backend.close()
 
-    def _draw(self, problem: int) -> Candidate:
+    def _draw(self, problem: int) -> Scored:
         rng, size, choices = np.random.default_rng(problem), self._form.size, self._format.choices
         params = rng.uniform(-SPREAD, SPREAD, size).round(1) if choices is None else rng.choice(choices, size)
         return self._scored(Policy(self._form, params), list(range(problem * ROLLOUTS, (problem + 1) * ROLLOUTS)))
 
-    def _scored(self, policy: Policy, seeds: list[int]) -> Candidate:
+    def _scored(self, policy: Policy, seeds: list[int]) -> Scored:
         [episodes] = self._backend.evaluate([policy], seeds)
-        scores = dict(zip(seeds, episodes.returns.tolist(), strict=False))
-        return Candidate(policy, "searcher", scores=scores, failure=episodes.failure)
+        failed = episodes.failure or episodes.failures
+        return Scored(policy, None if failed else sum(episodes.returns.tolist()) / len(seeds))
 
     def _scaled(self, value: float) -> float:
         return min(max((value - self._worst) / (self._best - self._worst), 0.0), 1.0)

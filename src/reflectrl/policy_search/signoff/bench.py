@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from reflectrl.policies.policy import Policy
-from reflectrl.policy_search.rig import Rig
 from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.policy_search.signoff.playing import Played, Watch, play
 from reflectrl.policy_search.signoff.scorecard import UNNAMED, Scorecard
 from reflectrl.policy_search.signoff.traces import StepTable
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.episodes import Backend
+from reflectrl.rollouts.rig import Rig
 from reflectrl.tasks.limits import Limits
 from reflectrl.tasks.scenarios import Scenario
 from reflectrl.tasks.task import Task

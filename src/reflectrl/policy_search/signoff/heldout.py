@@ -9,7 +9,6 @@ import numpy as np
 from reflectrl.errors import InputError
 from reflectrl.policies.kinds import idle_policy
 from reflectrl.policies.policy import Policy, PolicyForm
-from reflectrl.policy_search.rig import Rig
 from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.policy_search.signoff import wording
 from reflectrl.policy_search.signoff.bench import IDLE, RESULT, START, Bench
@@ -17,6 +16,7 @@ from reflectrl.policy_search.signoff.playing import Played
 from reflectrl.policy_search.signoff.scorecard import UNNAMED, Figures, Scorecard
 from reflectrl.rollouts.check import preflight
 from reflectrl.rollouts.episodes import Backend
+from reflectrl.rollouts.rig import Rig
 from reflectrl.rollouts.scoring import heldout_seeds
 from reflectrl.runs.run import Run
 from reflectrl.runs.stored import StoredRun

@@ -9,16 +9,20 @@ from typing import Any
 import numpy as np
 
 from reflectrl.models.adviser import open_adviser
-from reflectrl.models.prompts import Prompts
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import policy_from_json
-from reflectrl.policy_search.coordinates import Coordinates
-from reflectrl.policy_search.history import History
-from reflectrl.policy_search.job import task_of
-from reflectrl.policy_search.judge import Candidate, Judge
-from reflectrl.policy_search.plan import Plan
-from reflectrl.policy_search.prompting import Prompter
+from reflectrl.policy_search.core.budget import Plan
+from reflectrl.policy_search.core.candidate import Candidate
+from reflectrl.policy_search.core.evaluator import Evaluator
+from reflectrl.policy_search.core.objective import Objective
+from reflectrl.policy_search.core.proposer import Batch, Context
+from reflectrl.policy_search.core.seeds import Seeds
+from reflectrl.policy_search.core.standing import Standing
+from reflectrl.policy_search.job import prepare
+from reflectrl.policy_search.prompting.history import History
+from reflectrl.policy_search.prompting.vectors import Prompter
+from reflectrl.policy_search.spaces.projected import Coordinates
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.runs.run import Run
 from reflectrl.runs.stored import StoredRun
@@ -28,28 +32,30 @@ from reflectrl.tasks.task import Task
 
 
 def execute(settings: SalienceSettings, run: Run) -> dict[str, Any]:
-    task = task_of(settings)
+    _, task, limits, _ = prepare(settings)
     policies = _proposals(StoredRun(run.folder.parent / settings.source), task, settings.proposals)
     form = choose_form(task.observation, task.action, settings.policy, settings.hidden)
     coordinates = Coordinates(form, settings.projection, settings.seed)
     adviser = open_adviser(settings.for_critic() or settings, run)
     assert adviser is not None
-    critic = Prompter(adviser, Prompts("reflectrl.policy_search", settings.prompts), task, coordinates, settings)
+    critic = Prompter(adviser, task, coordinates, settings)
+    objective, standing = Objective(), Standing(Plan(settings.planned_episodes, settings.planned_calls))
+    context = Context(task, form, settings, limits, objective, standing, settings.seed, Seeds(settings.seed), run)
     with closing(open_backend(task, workers=settings.workers, episode_timeout=settings.episode_timeout)) as backend:
-        judge = Judge(backend, run, Plan(settings.planned_episodes, settings.planned_calls, None, 0, 0), settings.seed)
+        evaluator = Evaluator({"": backend}, context)
         for policy in policies:
-            proposal, seeds = Candidate(policy, "search"), judge.fresh_seeds(settings.rollouts)
-            judge.evaluate([proposal], seeds, lambda episodes: critic.evidence(episodes, "three"))
-            if proposal.failure or not has_outlier(proposal.returns):
+            proposal, seeds = Candidate(policy, "search"), context.seeds.fresh(settings.rollouts)
+            evaluator.play(Batch([proposal], seeds, lambda episodes: critic.evidence(episodes, "three")))
+            if (mean := objective.mean(proposal)) is None or not has_outlier(objective.returns(proposal)):
                 continue
             evidence = [proposal.digest, without_worst(proposal.digest)]
             tried = [coordinates.vector(policy).tolist()]
-            shown, hidden = (critic.criticise(proposal, text, History(), None, tried) for text in evidence)
+            shown, hidden = (critic.criticise(proposal, mean, text, History(), None, tried) for text in evidence)
             if shown and hidden:
-                judge.evaluate([shown, hidden], seeds)
-                run.record("pair", proposal=proposal.mean, shown=shown.mean, hidden=hidden.mean)
+                evaluator.play(Batch([shown, hidden], seeds))
+                run.record("pair", proposal=mean, shown=objective.mean(shown), hidden=objective.mean(hidden))
     identity = {"task": task.name, "method": settings.method, "model": adviser.name, "seed": settings.seed}
-    return identity | {"episodes": judge.episodes, **adviser.budget.summary()}
+    return identity | {"episodes": standing.episodes, **adviser.budget.summary()}
 
 
 def without_worst(evidence: str) -> str:

@@ -1,0 +1,1 @@
+"""The one search loop, and what it needs: candidates, their ranking, the budget and the journal."""

@@ -1,0 +1,166 @@
+"""The one place where a search plays episodes: it counts them, journals them and hands them to their candidates."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from logging import getLogger
+from typing import Any
+
+import numpy as np
+
+from reflectrl.errors import InputError
+from reflectrl.policies.storage import policy_to_json
+from reflectrl.policy_search.core.candidate import Candidate, Outcome
+from reflectrl.policy_search.core.proposer import Batch, Context, Digest
+from reflectrl.rollouts.episodes import Backend, Episodes
+from reflectrl.rollouts.rig import Rig
+
+FAILURES_BEFORE_GIVING_UP = 200
+LUCKIEST_KEPT = 8
+
+Result = dict[str, Any]  # one policy's episodes in one scenario, as the journal holds them
+
+
+class BudgetSpent(Exception):
+    """The episodes asked for would pass the cap."""
+
+
+class Evaluator:
+    def __init__(self, backends: Mapping[str, Backend], context: Context) -> None:
+        """There is a back end for each scenario, or one named "" if there are none."""
+        self._backends, self._context, self._standing = backends, context, context.standing
+        # A rig's episodes are precious: each policy's are journalled as soon as they are in, with its parameters.
+        self._on_rig = any(isinstance(backend, Rig) for backend in backends.values())
+        self._failures = 0
+        self._forfeits: dict[int, float] = {}  # by seed, so that a seed on which all fail favours nobody
+        self.luckiest: list[Candidate] = []  # the latest holders of the best single return, newest first
+
+    def top_up(self, candidates: Sequence[Candidate], seeds: Sequence[int]) -> None:
+        """Play each candidate on those of the seeds that it has not met."""
+        for candidate in candidates:
+            self.play(Batch([candidate], [seed for seed in seeds if seed not in candidate.outcomes]))
+
+    def play(self, batch: Batch) -> None:
+        """Play every candidate that has not failed."""
+        rows: Sequence[Any] = batch.seeds if np.ndim(batch.seeds) == 2 else [batch.seeds] * len(batch.candidates)
+        pairs = [(each, list(row)) for each, row in zip(batch.candidates, rows, strict=True) if not each.failure]
+        standing, scenarios = self._standing, len(self._backends)
+        episodes = scenarios * sum(len(row) for _, row in pairs)
+        if not episodes:
+            return
+        if standing.episodes + episodes > standing.episode_limit:
+            raise BudgetSpent
+        watched = {each for each, _ in pairs[: batch.watched]} if batch.digest else set()
+        if not self._steps_allow(episodes):
+            parts = [[(each, [seed])] for each, row in pairs for seed in row]
+        else:
+            parts = [[pair] for pair in pairs] if self._on_rig else [pairs]
+        for part in parts:
+            if not self._steps_allow(scenarios):
+                raise BudgetSpent
+            by_scenario = [self._recall(name, part, batch.digest, watched) for name in self._backends]
+            for (candidate, seeds), *results in zip(part, *by_scenario, strict=True):
+                self._charge(candidate, seeds, results)
+
+    def _steps_allow(self, episodes: int) -> bool:
+        return self._standing.steps + episodes * self._context.task.max_steps <= self._standing.step_limit
+
+    def _recall(
+        self, scenario: str, pairs: list[tuple[Candidate, list[int]]], digest: Digest | None, watched: set[Candidate]
+    ) -> list[Result]:
+        candidates, seeds = [each for each, _ in pairs], [row for _, row in pairs]
+        policies = [each.policy for each in candidates]
+
+        def compute() -> dict[str, Any]:
+            played = self._backends[scenario].evaluate(policies, np.array(seeds), bool(digest or self._context.limits))
+            results = [
+                self._result(episodes, len(seeds[0]), digest if candidate in watched else None)
+                for candidate, episodes in zip(candidates, played, strict=True)
+            ]
+            entry: dict[str, Any] = {"proposers": [each.proposer for each in candidates], "results": results}
+            entry |= {"episodes": len(seeds) * len(seeds[0])} | ({"scenario": scenario} if scenario else {})
+            return entry | ({"policies": [*map(policy_to_json, policies)], "seeds": seeds} if self._on_rig else {})
+
+        # Single precision forgives the last bits in which two machines' linear algebra differs.
+        checksums = [zlib.crc32(policy.params.astype(np.float32).tobytes()) for policy in policies]
+        key = [checksums, seeds, scenario] if scenario else [checksums, seeds]
+        results: list[Result] = self._context.run.recall("evaluation", key, compute)["results"]
+        return results
+
+    def _result(self, episodes: Episodes, count: int, digest: Digest | None) -> Result:
+        """`failure` ends the policy. An episode in which only the simulator failed has no return, and a `fault`."""
+        if episodes.failure and episodes.by_policy:
+            return {"returns": [], "lengths": [], "failure": episodes.failure}
+        if episodes.failure:
+            return {"returns": [None] * count, "lengths": [0] * count, "failure": None, "fault": episodes.failure}
+        result: Result = {
+            "returns": [None if math.isnan(value) else value for value in episodes.returns.tolist()],
+            "lengths": episodes.lengths.tolist(),
+            "failure": None,
+            "terminated": episodes.terminated.astype(int).tolist(),
+        }
+        if episodes.failures:
+            result["fault"] = next(iter(episodes.failures.values()))
+        if limits := self._context.limits:
+            paths = episodes.trajectories
+            result["limits"] = [limits.measure(path.observations, path.actions, path.info) for path in paths]
+        if digest and (working := episodes.without_failures()).returns.size:
+            result["digest"] = digest(working)
+        return result
+
+    def _charge(self, candidate: Candidate, seeds: list[int], results: list[Result]) -> None:
+        standing = self._standing
+        standing.proposals[candidate.proposer] += not candidate.outcomes and candidate.id is None
+        steps = sum(sum(result["lengths"]) for result in results)
+        standing.charge(candidate.proposer, len(seeds) * len(results), steps)
+        failure = next((result["failure"] for result in results if result["failure"]), None)
+        if not failure and (earned := [value for each in results for value in each["returns"] if value is not None]):
+            standing.worst_return = min(standing.worst_return, *earned)
+            if max(earned) > standing.best_return:
+                standing.best_return, self.luckiest = max(earned), [candidate, *self.luckiest][:LUCKIEST_KEPT]
+        if not failure:
+            candidate.outcomes.update((seed, self._outcome(seed, place, results)) for place, seed in enumerate(seeds))
+            failure = self._fatal_fault(candidate, results)
+        if failure:
+            self._end(candidate, failure)
+        elif watched := [result for result in results if "digest" in result]:
+            # There is most to learn from the scenario that goes worst.
+            candidate.digest = max(watched, key=_badness)["digest"]
+
+    def _outcome(self, seed: int, place: int, results: list[Result]) -> Outcome:
+        returns = [result["returns"][place] for result in results]
+        measured = [result["limits"][place] for result in results if "limits" in result]
+        return Outcome(
+            tuple(self._forfeit(seed) if value is None else value for value in returns),
+            sum(result["lengths"][place] for result in results),
+            sum(result["terminated"][place] for result in results if "terminated" in result),
+            returns.count(None),
+            sum(violation for violation, _ in measured),
+            tuple(map(min, zip(*(margins for _, margins in measured), strict=True))),
+        )
+
+    def _forfeit(self, seed: int) -> float:
+        """What a failed episode earns: --failure-return, or else the worst return seen."""
+        given, worst = self._context.settings.failure_return, self._standing.worst_return
+        if given is not None:
+            return given
+        return self._forfeits.setdefault(seed, worst) if worst < math.inf else 0.0
+
+    def _fatal_fault(self, candidate: Candidate, results: list[Result]) -> str | None:
+        """A simulator's rare failure only costs that episode. A policy is out once half of its episodes failed."""
+        fault = next((result["fault"] for result in results if "fault" in result), None)
+        outcomes = candidate.outcomes.values()
+        return fault if fault and 2 * sum(each.failed for each in outcomes) >= len(outcomes) * len(results) else None
+
+    def _end(self, candidate: Candidate, reason: str) -> None:
+        candidate.failure = reason
+        self._failures += 1
+        if self._failures == 1:
+            getLogger(__name__).warning(f"A policy failed, and the search goes on without it: {reason}.")
+        if self._failures >= FAILURES_BEFORE_GIVING_UP and not self.luckiest:
+            raise InputError(f"Every policy failed: {reason}. Fix the environment, then start a new run.")
+
+
+def _badness(result: Result) -> tuple[int, float, float]:
+    returns = result["returns"]
+    return returns.count(None), sum(violation for violation, _ in result.get("limits", ())), -sum(filter(None, returns))

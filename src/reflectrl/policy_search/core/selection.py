@@ -1,0 +1,97 @@
+"""Who leads a search, and which policy it returns. The leaders' own means are lucky maxima, so fresh seeds decide."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from reflectrl.policy_search.core.candidate import START, Candidate
+from reflectrl.policy_search.core.evaluator import BudgetSpent, Evaluator
+from reflectrl.policy_search.core.objective import standard_error
+from reflectrl.policy_search.core.proposer import Batch, Context
+from reflectrl.policy_search.core.seeds import Stream
+
+MAX_LEADERS = 8
+MIN_EPISODES_EACH = 4
+MIN_CONFIRMING, MAX_CONFIRMING = 50, 200  # episodes
+CLEAR_LEAD = 2.5  # standard errors, by which a trusted finalist must be beaten
+
+
+class Selection:
+    """Leaders by the episodes that each has played anyway, as the papers and the baselines keep them."""
+
+    def __init__(self, context: Context, evaluator: Evaluator, target: float | None) -> None:
+        self._evaluator, self._target = evaluator, target
+        self._objective, self._standing, self._seeds = context.objective, context.standing, context.seeds
+        self.confirmed = False  # whether the incumbent has met the target on enough fresh episodes
+
+    def admits(self, batch: Batch) -> bool:
+        """Whether the turn that ended with this batch may challenge the incumbent."""
+        return True
+
+    def challenge(self, candidate: Candidate) -> bool:
+        """Whether the candidate became the incumbent."""
+        standing = self._standing
+        self.confirmed = self._confirms(candidate)
+        ranked = self._objective.ranked([candidate] if self.confirmed else [*standing.leaders, candidate])
+        # A single episode is too little to beat a mean of several.
+        standing.leaders = sorted(ranked, key=lambda each: len(each.outcomes) <= 1)[:MAX_LEADERS]
+        standing.incumbent = next(iter(standing.leaders), None)
+        return standing.incumbent is candidate
+
+    def retest(self, finalists: Sequence[Candidate]) -> Candidate | None:
+        """Successive halving with the episodes kept back. `finalists` come best first, which settles ties."""
+        standing, distinct = self._standing, {each.policy.identity: each for each in reversed(finalists)}
+        standing.open_reserve()
+        standby = sorted((each for each in distinct.values() if not each.failure), key=finalists.index)
+        field = list(standby)
+        while len(field) > 1 and standing.remaining < MIN_EPISODES_EACH * len(field) * _rounds(field):
+            optional = [each for each in field[1:] if each.proposer != START]
+            if not optional and standing.remaining >= len(field):
+                break
+            field.remove((optional or field)[-1])
+        seeds: list[int] = []
+        with suppress(BudgetSpent):
+            if len(field) == 1 and not field[0].outcomes:  # unopposed, but the summary wants its return
+                self._play_fresh(field, min(MIN_EPISODES_EACH, standing.remaining), Stream.RETEST)
+            while len(field) > 1 and (count := standing.remaining // _rounds(field) // len(field)):
+                seeds += self._play_fresh(field, count, Stream.RETEST)
+                field = self._better_half(field, seeds)
+        # If every finalist broke the simulation here, a policy that never has is better than none.
+        return next((each for each in [*field, *standby, *self._evaluator.luckiest] if each.has_score), None)
+
+    def _better_half(self, field: list[Candidate], seeds: list[int]) -> list[Candidate]:
+        """A trusted finalist and the user's start stay to the last round: rare disasters take long to show."""
+        ranked = self._objective.ranked(field, seeds)
+        if len(ranked) > 2:
+            ranked.sort(key=lambda each: not (each.trusted or each.proposer == START))
+        elif len(ranked) == 2:
+            # All the seeds that both have met count here, since a small budget keeps few back.
+            common = [seed for seed in ranked[0].outcomes if seed in ranked[1].outcomes]
+            if any(each.proposer == START for each in ranked):
+                ranked = self._objective.ranked(ranked, common)
+            elif ranked[1].trusted:
+                margin, error = self._objective.lead(ranked[0], ranked[1], seeds)
+                ranked = ranked if margin > CLEAR_LEAD * error else ranked[::-1]
+        return ranked[: math.ceil(len(field) / 2)]
+
+    def _confirms(self, candidate: Candidate) -> bool:
+        """Whether fresh episodes put the mean two standard errors above the target. Gives up once it is below."""
+        target, seeds = self._target, list[int]()
+        while target is not None and self._objective.reaches(candidate, target):
+            if len(seeds) >= MIN_CONFIRMING:
+                returns = self._objective.returns(candidate, seeds)
+                if returns.mean() - 2 * standard_error(returns) >= target - 1e-9 * abs(target):
+                    return True
+            count = min(len(seeds) // 3 + 1, max(MIN_CONFIRMING - len(seeds), 0) or MIN_CONFIRMING // 2)
+            if len(seeds) >= MAX_CONFIRMING or count > self._standing.remaining:
+                break
+            seeds += self._play_fresh([candidate], count, Stream.CONFIRM)
+        return False
+
+    def _play_fresh(self, candidates: list[Candidate], count: int, stream: Stream) -> list[int]:
+        self._evaluator.play(Batch(candidates, seeds := self._seeds.fresh(count, stream)))
+        return seeds
+
+
+def _rounds(field: list[Candidate]) -> int:
+    return math.ceil(math.log2(len(field)))

@@ -1,0 +1,30 @@
+"""`auto`: the model, when it is due, and a numeric search propose. One race decides."""
+
+from logging import getLogger
+
+from reflectrl.policies.linear import LinearForm
+from reflectrl.policies.table import TableForm
+from reflectrl.policy_search.core.loop import Method
+from reflectrl.policy_search.core.proposer import Context, Proposer
+from reflectrl.policy_search.methods.evolution import Evolution
+from reflectrl.policy_search.prompting.vectors import PromptTooLong
+from reflectrl.policy_search.proposers.llm import LlmProposer
+from reflectrl.policy_search.proposers.tabular.planner import TabularPlanner
+
+REVISION = 2
+
+
+def method(context: Context) -> Method:
+    form, proposers = context.form, list[Proposer]()
+    if isinstance(form, TableForm):
+        proposers.append(TabularPlanner(context, form))
+    else:
+        assert isinstance(form, LinearForm)
+        proposers.append(evolution := Evolution(context, form))
+    if context.adviser:
+        try:
+            proposers.insert(0, LlmProposer(context, lambda: "" if form.choices else evolution.whitening.describe()))
+        except PromptTooLong:
+            message = f"{form.size} parameters do not fit a prompt for {context.adviser.name}, so it is not used."
+            getLogger(__name__).warning(message)
+    return Method(proposers)

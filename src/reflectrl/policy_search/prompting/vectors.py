@@ -1,0 +1,148 @@
+"""The model's two roles, search and critic: what each is told, and how its reply becomes a candidate."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from reflectrl.errors import InputError
+from reflectrl.models.adviser import Adviser
+from reflectrl.models.chat import BadReply, Request, VectorFormat
+from reflectrl.models.prompts import Prompts
+from reflectrl.models.replies import read_vector, strip_thoughts
+from reflectrl.models.tokens import estimate_tokens
+from reflectrl.policy_search.core.candidate import Candidate
+from reflectrl.policy_search.prompting.evidence import describe_episodes
+from reflectrl.policy_search.prompting.history import History, vector_text
+from reflectrl.policy_search.settings import SearchSettings
+from reflectrl.policy_search.spaces.projected import Coordinates
+from reflectrl.policy_search.variants import VARIANTS, EvidenceMode, Variant
+from reflectrl.rollouts.episodes import Episodes
+from reflectrl.tasks.task import Task
+
+# Room for history and evidence together, beside the fixed text.
+EMBEDDED_ROOM = 600
+CRITIC_ROOM = 2000
+HISTORY_ONLY_ROOM = 8000
+MIN_HISTORY_LINES = 16
+EVIDENCE_SHARE = 0.55
+TOKENS_PER_NUMBER = 6
+MAX_MAGNITUDE = 1e12
+AUTO = Variant("critic", "median", knows_task=True)
+
+
+class PromptTooLong(InputError):
+    """Not even one earlier policy fits beside the fixed text."""
+
+
+class Prompter:
+    """Builds one model's prompts and reads its replies."""
+
+    def __init__(self, adviser: Adviser, task: Task, coordinates: Coordinates, settings: SearchSettings) -> None:
+        self.adviser, self._task, self._coordinates = adviser, task, coordinates
+        self._prompts = Prompts("reflectrl.policy_search", settings.prompts)
+        self._full = settings.evidence == "full"
+        variant = VARIANTS.get(settings.method, AUTO)
+        form, on_grid = coordinates.form, variant is not AUTO
+        self._format = VectorFormat(coordinates.size, choices=form.choices)
+        if not on_grid:
+            self._format = replace(self._format, low=-50.0, high=50.0)
+        projected = coordinates.basis is not None
+        self._facts: dict[str, Any] = {
+            "size": coordinates.size,
+            "choices": self._format.choices,
+            "on_grid": on_grid,
+            "step": task.facts.step if on_grid else None,
+            "optimum": task.facts.optimum if on_grid else task.facts.target,
+            "knows_task": variant.knows_task,
+            "self_critique": variant.self_critique,
+            "description": task.facts.description,
+            "hint": task.facts.hint if settings.hints or settings.hint else "",
+            "max_steps": task.max_steps,
+            "policy": "" if projected else form.describe(),
+            "observation_names": task.observation.names,
+            "embedded": adviser.embedded,
+        }
+        self._room = self._choose_room(settings, variant)
+
+    def evidence(self, episodes: Episodes, mode: EvidenceMode) -> str:
+        share = 0.85 if self._full else EVIDENCE_SHARE
+        return describe_episodes(episodes, self._task, mode, int(share * self._room), self._full)
+
+    def search(self, history: History, tried: Sequence[Sequence[float]], **context: Any) -> Candidate | None:
+        """`context` fills the template: progress, evidence, first_try and scales."""
+        return self._ask("search", self.search_prompt(history, **context), replace(self._format, tried=tried))
+
+    def criticise(
+        self,
+        proposal: Candidate,
+        mean: float,
+        evidence: str,
+        history: History,
+        tau: float | None,
+        tried: Sequence[Sequence[float]] = (),
+    ) -> Candidate | None:
+        vector = vector_text(self._coordinates.vector(proposal.policy))
+        prompt = self._critic_prompt(vector, mean, evidence, history, tau)
+        return self._ask("critic", prompt, replace(self._format, tried=tried), proposal)
+
+    def search_prompt(
+        self, history: History, progress: str = "", evidence: str = "", first_try: str = "", scales: str = ""
+    ) -> str:
+        lines = history.text(self._room - estimate_tokens(evidence + first_try + scales))
+        return self._prompts.render(
+            "search",
+            **self._facts,
+            history=lines,
+            progress=progress,
+            evidence=evidence,
+            first_try=first_try,
+            scales=scales,
+        )
+
+    def _critic_prompt(self, vector: str, mean: float, evidence: str, history: History, tau: float | None) -> str:
+        lines = history.text(self._room - estimate_tokens(evidence))
+        return self._prompts.render(
+            "critic", **self._facts, proposal=vector, mean=mean, evidence=evidence, history=lines, tau=tau
+        )
+
+    def _choose_room(self, settings: SearchSettings, variant: Variant) -> int:
+        """Tokens for history and evidence. Rendering here also finds a broken template before any call."""
+        line = TOKENS_PER_NUMBER * self._coordinates.size
+        self._room = 0
+        fixed = estimate_tokens(self.search_prompt(History()))
+        if variant.second_call == "critic":
+            fixed = max(fixed, estimate_tokens(self._critic_prompt("", 0.0, "", History(), 0.0)) + line)
+        fixed += 60  # headings, and the figures in the instructions
+        context = self.adviser.context_tokens
+        available = min(context - max(context // 4, line + 100), settings.prompt_tokens or context) - fixed
+        if available < line:
+            raise PromptTooLong(
+                f"A prompt about {self._coordinates.size} parameters needs over {fixed + line:,} tokens, more than "
+                f"fits for {self.adviser.name}. Raise --context-tokens or --prompt-tokens, or use --projection."
+            )
+        if self._full or settings.prompt_tokens:
+            return available
+        if self.adviser.embedded:
+            return min(available, max(EMBEDDED_ROOM, 3 * line))
+        return min(available, max(CRITIC_ROOM if variant.second_call else HISTORY_ONLY_ROOM, MIN_HISTORY_LINES * line))
+
+    def reread(self, calls: Sequence[dict[str, Any]]) -> list[Candidate]:
+        """The usable replies among journalled calls."""
+        candidates = []
+        for call in calls:
+            with suppress(BadReply):
+                candidates.append(self._read(call["role"], strip_thoughts(call["text"])))
+        return candidates
+
+    def _read(self, role: str, text: str, parent: Candidate | None = None) -> Candidate:
+        vector, reason = read_vector(text, self._format)
+        if max(map(abs, vector)) > MAX_MAGNITUDE:
+            raise BadReply(f"Keep every number below {MAX_MAGNITUDE:g} in size.")
+        return Candidate(self._coordinates.policy(np.array(vector)), role, reason, parent)
+
+    def _ask(self, role: str, prompt: str, wanted: VectorFormat, parent: Candidate | None = None) -> Candidate | None:
+        request = Request([{"role": "user", "content": prompt}], vector=wanted)
+        return self.adviser.ask(role, request, lambda text: self._read(role, text, parent))

@@ -1,0 +1,1 @@
+"""Sources of candidates. Each is a `core.proposer.Proposer`, and plays no episode itself."""

@@ -1,0 +1,134 @@
+"""Plain numeric optimisers to compare with: random search, CMA-ES and augmented random search (ARS).
+
+Each keeps its textbook form, and shares only the budget, the target and the final re-test with the other methods.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from reflectrl.policies.linear import LinearForm
+from reflectrl.policies.policy import Policy
+from reflectrl.policy_search.core.candidate import Candidate
+from reflectrl.policy_search.core.proposer import Batch, Context, Digest, Script
+from reflectrl.policy_search.proposers.cma import cma_optimiser
+from reflectrl.policy_search.spaces.projected import Coordinates
+from reflectrl.rollouts.episodes import Episodes
+
+CENTRE_EPISODES, CENTRE_EVERY = 5, 5  # how the centre of a search is scored: episodes, and iterations between
+RANDOM_BATCH = 16
+CMA_SIGMA = 0.5
+ARS_DIRECTIONS, ARS_BEST, ARS_NOISE, ARS_STEP = 8, 4, 0.03, 0.02  # within the ranges of Mania et al. (2018)
+
+
+class RandomSearch(Script):
+    """The papers' warm-up, continued."""
+
+    name, centre_every = "random", 1
+    digest: Digest | None = None
+
+    def __init__(self, context: Context, coordinates: Coordinates) -> None:
+        self._context, self._coordinates, self._random = context, coordinates, np.random.default_rng(context.seed)
+        self._origin: Candidate | None = None  # the start from which the other two take their steps
+        # They search a table through one score for each state and action.
+        self._size = coordinates.size * len(coordinates.form.choices or [0])
+        self._turns = 0
+
+    def turn(self) -> Iterator[Batch]:
+        context = self._context
+        batch = [Candidate(policy, self.name, parent=self._origin) for policy in self._sample()]
+        yield Batch(batch[: context.standing.remaining], context.seeds.fresh(1), self.digest)
+        self._answer = Candidate(self._learn(batch), self.name, parent=self._origin)
+        if self._turns % self.centre_every == 0:
+            yield Batch([self._answer], context.seeds.fresh(CENTRE_EPISODES))
+        self._turns += 1
+
+    def recommend(self) -> list[Candidate]:
+        return [self._answer] if self._answer.has_score else []
+
+    def adopt(self, incumbent: Candidate) -> None:
+        if not self._turns and incumbent.policy.form == self._coordinates.form and self.name != "random":
+            self._origin = incumbent
+
+    def _sample(self) -> list[Policy]:
+        return [self._coordinates.draw(self._random) for _ in range(RANDOM_BATCH)]
+
+    def _learn(self, batch: list[Candidate]) -> Policy:
+        """Returns the current answer."""
+        return self._context.objective.best(batch).policy
+
+    def _policy(self, vector: np.ndarray) -> Policy:
+        form, origin = self._coordinates.form, self._origin
+        if form.choices is None:
+            return Policy(form, self._step(vector).params + (origin.policy.params if origin else 0))
+        scores = vector.reshape(form.size, -1) + (origin.policy.params[:, None] == form.choices if origin else 0)
+        return Policy(form, scores.argmax(axis=1) + form.choices.start)
+
+    def _step(self, vector: np.ndarray) -> Policy:
+        return self._coordinates.policy(vector)
+
+
+class CmaSearch(RandomSearch):
+    """CMA-ES on the raw parameters (Hansen, arXiv 1604.00772), started again when it has converged."""
+
+    name, centre_every = "cma", CENTRE_EVERY
+
+    def __init__(self, context: Context, coordinates: Coordinates) -> None:
+        super().__init__(context, coordinates)
+        self._optimiser = cma_optimiser(self._size, CMA_SIGMA, None, context.seed % 2**32)
+
+    def _sample(self) -> list[Policy]:
+        if self._optimiser.should_stop():
+            self._optimiser = cma_optimiser(self._size, CMA_SIGMA, None, int(self._random.integers(2**32)))
+        self._points = [self._optimiser.ask() for _ in range(self._optimiser.population_size)]
+        return [self._policy(point) for point in self._points]
+
+    def _learn(self, batch: list[Candidate]) -> Policy:
+        self._optimiser.tell(list(zip(self._points, -self._context.objective.fitness(batch), strict=True)))
+        return self._policy(self._optimiser.mean)
+
+
+class ArsSearch(RandomSearch):
+    """ARS V2-t (Mania et al., arXiv 1803.07055): the best antithetic directions, on standardised observations."""
+
+    name, centre_every = "ars", CENTRE_EVERY
+
+    def __init__(self, context: Context, coordinates: Coordinates) -> None:
+        super().__init__(context, coordinates)
+        self._centre = np.zeros(self._size)
+        self._moments: Any = 0  # count, sum and sum of squares of each input
+        self.digest = self._moments_of
+
+    def _sample(self) -> list[Policy]:
+        self._directions = self._random.normal(size=(ARS_DIRECTIONS, self._size))
+        return [self._policy(self._centre + sign * ARS_NOISE * each) for each in self._directions for sign in (1, -1)]
+
+    def _learn(self, batch: list[Candidate]) -> Policy:
+        pairs = self._context.objective.fitness(batch).reshape(-1, 2)
+        worked = [plus.has_score and minus.has_score for plus, minus in zip(batch[::2], batch[1::2], strict=True)]
+        best = [place for place in np.argsort(-pairs.max(axis=1), kind="stable") if worked[place]][:ARS_BEST]
+        if best and (spread := pairs[best].std()):
+            gains = pairs[best, 0] - pairs[best, 1]
+            self._centre = self._centre + ARS_STEP / (len(best) * spread) * gains @ self._directions[best]
+        self._moments += sum(np.array(each.digest) for each in batch if each.digest)
+        return self._policy(self._centre)
+
+    def _moments_of(self, episodes: Episodes) -> Any:
+        form = self._coordinates.form
+        if not isinstance(form, LinearForm) or not episodes.trajectories:
+            return None
+        features = form.features(episodes.trajectories[0].observations).clip(-1e100, 1e100)
+        return [(features**power).sum(axis=0).tolist() for power in range(3)]
+
+    def _step(self, vector: np.ndarray) -> Policy:
+        policy = super()._step(vector)
+        if isinstance(policy.form, LinearForm) and np.any(self._moments):
+            count, total, squares = self._moments
+            mean = total / count
+            variance = squares / count - mean**2
+            layers = policy.form.layers(policy.params)
+            for weights, bias in ((layers.weights, layers.bias), (layers.hidden_weights, layers.hidden_bias)):
+                weights /= np.sqrt(np.where(variance > 1e-8, variance, np.inf))[:, None]
+                bias -= mean @ weights
+        return policy

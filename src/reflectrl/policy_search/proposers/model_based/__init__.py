@@ -1,0 +1,1 @@
+"""Model-based planning, for tasks that need more than one mode of control."""

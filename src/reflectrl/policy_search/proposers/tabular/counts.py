@@ -1,0 +1,96 @@
+"""A model of a finite task, made by counting the transitions in its trajectories."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from reflectrl.policies.table import TableForm
+from reflectrl.rollouts.episodes import Episodes
+
+MAX_SWEEPS = 300
+BONUS = 0.5  # standard errors of optimism
+
+
+def _best(worth: np.ndarray) -> np.ndarray:
+    """Each state's value; 0 where no action has been tried."""
+    values = worth.max(axis=1)
+    return np.where(values == -np.inf, 0.0, values)
+
+
+class Counts:
+    """The empirical model. A pair is state * actions + action; termination leads to the extra state `states`."""
+
+    def __init__(self, form: TableForm) -> None:
+        self._form = form
+        self.states, self.actions = form.size, len(form.choices)
+        self.visits = np.zeros(self.states * self.actions)
+        self.starts = np.zeros(self.states)
+        self._reward_sums = np.zeros_like(self.visits)
+        self._reward_squares = np.zeros_like(self.visits)
+        self._moves: dict[int, int] = {}  # pair * (states + 1) + next state -> count
+        self._pairs = self._successors = np.empty(0, np.int64)
+        self._shares = np.empty(0)
+
+    def digest(self, episodes: Episodes) -> dict[str, Any] | None:
+        if not episodes.trajectories:
+            return None
+        moves, starts = [], []
+        for path in episodes.trajectories:
+            states = self._form.observation.index(path.observations)
+            starts.append(int(states[0]))
+            if path.terminated:
+                states[-1] = self.states
+            pairs = states[:-1] * self.actions + self._form.action.index(path.actions)
+            moves.append(pairs * (self.states + 1) + states[1:])
+        rewards = np.concatenate([path.rewards for path in episodes.trajectories])
+        distinct, places, counts = np.unique(np.concatenate(moves), return_inverse=True, return_counts=True)
+        return {
+            "starts": starts,
+            "moves": distinct.tolist(),
+            "counts": counts.tolist(),
+            "rewards": np.bincount(places, rewards).tolist(),
+            "squares": np.bincount(places, rewards**2).tolist(),
+        }
+
+    def update(self, digests: Sequence[dict[str, Any] | None]) -> None:
+        for digest in filter(None, digests):
+            pairs = np.array(digest["moves"]) // (self.states + 1)
+            np.add.at(self.starts, digest["starts"], 1)
+            np.add.at(self.visits, pairs, digest["counts"])
+            np.add.at(self._reward_sums, pairs, digest["rewards"])
+            np.add.at(self._reward_squares, pairs, digest["squares"])
+            for move, count in zip(digest["moves"], digest["counts"], strict=True):
+                self._moves[move] = self._moves.get(move, 0) + count
+        self._pairs, self._successors = np.divmod(np.fromiter(self._moves, np.int64), self.states + 1)
+        self._shares = np.fromiter(self._moves.values(), float) / self.visits[self._pairs]
+
+    def _expected(self, values: np.ndarray) -> np.ndarray:
+        """For each pair, the mean of `values` over the states that followed it."""
+        return np.bincount(self._pairs, self._shares * np.append(values, 0)[self._successors], len(self.visits))
+
+    def _solve(self, rewards: np.ndarray, carry: np.ndarray | float, horizon: int) -> np.ndarray:
+        """Value iteration. The discount makes a table, which cannot count steps, prefer to finish in time."""
+        sweeps = min(3 * horizon, MAX_SWEEPS)
+        discount = 1 - 1 / max(horizon, 20)
+        values = np.zeros(self.states)
+        for _ in range(sweeps):
+            worth = (rewards + discount * carry * self._expected(values)).reshape(self.states, self.actions)
+            previous, values = values, _best(worth)
+            if np.abs(values - previous).max() <= 1e-6 * np.abs(values).max():
+                break
+        return np.asarray(worth)
+
+    def action_values(self, horizon: int) -> tuple[np.ndarray, np.ndarray]:
+        """By state and action: what the counts promise, and what they cannot yet rule out."""
+        tried, visits = self.visits > 0, np.maximum(self.visits, 1)
+        rewards = self._reward_sums / visits
+        plain = self._solve(np.where(tried, rewards, -np.inf), 1.0, horizon)
+        values = _best(plain)
+        span = max(np.ptp(np.append(values, 0)), np.ptp(rewards)) or 1.0
+        variance = self._expected(values**2) - self._expected(values) ** 2 + self._reward_squares / visits - rewards**2
+        bonus = BONUS * np.sqrt(np.maximum(variance, 0) / visits)
+        # Each pair is credited with one imagined visit that led somewhere better than anything known.
+        trust = self.visits / (self.visits + 1 / np.sqrt(visits))
+        hoped = trust * (rewards + bonus) + (1 - trust) * (max(values.max(), 0) + span)
+        return plain, self._solve(hoped, trust, horizon)

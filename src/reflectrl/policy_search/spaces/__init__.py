@@ -1,0 +1,1 @@
+"""What a vector of the search means for a policy."""

@@ -1,0 +1,66 @@
+"""A run goes on in a new stage when it gets more budget, or when its method's revision has changed.
+
+A stage begins from what the journal holds before it. Within a stage, a run resumes exactly.
+"""
+
+import shutil
+from collections.abc import Iterator
+from logging import getLogger
+
+from reflectrl.errors import InputError
+from reflectrl.policies.storage import POLICY, policy_from_json, save_policy
+from reflectrl.runs.folder import update_record
+from reflectrl.runs.journal import Entry
+from reflectrl.runs.run import Run
+from reflectrl.runs.stored import SUMMARY, StoredRun
+from reflectrl.tasks.spaces import Layout
+
+EARLIER = "earlier"  # the folder that keeps each finished stage's result
+
+
+def open_stage(run: Run, revision: int, source_hash: str | None) -> tuple[int, Iterator[Entry]]:
+    """The number of the present stage, from 0, and the entries before it. Read them all before going on."""
+    stored, log = StoredRun(run.folder), getLogger(__name__)
+    record, stages = stored.record, stored.record.get("stages", [])
+    if not run.replaying:
+        update_record(run.folder, revision=revision, source_hash=source_hash)
+    elif (recorded := record.get("revision", 1)) != revision:
+        log.warning(
+            f"This run began under revision {recorded} of its method, and this is revision {revision}. It goes on "
+            "from the policies and replies in its journal, and what it has spent still counts."
+        )
+        stages = [*stages, sum(1 for _ in stored.entries())]
+        update_record(run.folder, revision=revision, stages=stages)
+    if run.replaying and source_hash and record.get("source_hash") not in (None, source_hash):
+        log.warning("The simulator's source has changed since this run began. Its earlier episodes still count.")
+    return len(stages), run.pass_over(stages[-1] if stages else 0)
+
+
+def raise_budget(stored: StoredRun, episodes: int) -> None:
+    """Begin a stage with this total of episodes. The result so far, if there is one, moves to `earlier/N`."""
+    stages, summary = stored.record.get("stages", []), stored.summary
+    spent = max((each["data"]["episodes"] for each in stored.entries("iteration")), default=0)
+    if episodes <= (spent := summary["episodes"] if summary else spent):
+        raise InputError(f"--episodes is the run's total, and it has spent {spent:,} already. Give a larger number.")
+    if summary:
+        restore(stored)
+        kept = stored.folder / EARLIER / str(len(stages) + 1)
+        kept.mkdir(parents=True, exist_ok=True)
+        shutil.copy(stored.folder / POLICY, kept)
+        (stored.folder / SUMMARY).replace(kept / SUMMARY)
+    settings = stored.settings | {"episodes": episodes, "iterations": None}
+    update_record(stored.folder, settings=settings, stages=[*stages, sum(1 for _ in stored.entries())])
+
+
+def restore(stored: StoredRun) -> None:
+    """Write a finished run's policy.json again, if it is gone."""
+    summary = stored.summary
+    if summary is None or (stored.folder / POLICY).exists():
+        return
+    found = [each["data"] for each in stored.entries("task", "candidate")]
+    matches = [each["policy"] for each in found if "policy" in each and each["policy"]["params"] == summary["params"]]
+    if not matches:
+        raise InputError(f"{stored.folder} has lost {POLICY}, and its journal does not hold it. Restore a backup.")
+    layouts = [Layout.from_json(found[0][role]) for role in ("observation", "action")]
+    save_policy(policy_from_json(matches[-1], *layouts), stored.folder)
+    getLogger(__name__).warning(f"{POLICY} was missing, and has been written again from the journal.")
