@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -75,3 +76,16 @@ def spawn(tmp_path):
     for process in started:
         process.kill()
         process.communicate()
+
+
+@pytest.fixture
+def plant(tmp_path, monkeypatch):
+    """A working directory with tank.toml, and the controllers slow.py and fast.py."""
+    import toy_tank
+
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(toy_tank.__file__, "tank.py")
+    (tmp_path / "tank.toml").write_text(toy_tank.TASK.format(path="tank.py"))
+    for name, gain in (("slow", 0.5), ("fast", 0.6)):
+        (tmp_path / f"{name}.py").write_text(toy_tank.CONTROLLER.format(gain=gain))
+    return tmp_path

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from reflectrl.jobs import resume as resume
     from reflectrl.policies.export import export as export
     from reflectrl.policies.storage import load_policy as load_policy
+    from reflectrl.policy_search.signoff.comparison import compare as compare
     from reflectrl.policy_search.signoff.evaluation import evaluate as evaluate
     from reflectrl.prompt_exploration.task import PromptTask as PromptTask
     from reflectrl.reward_design.recording import record as record
@@ -38,6 +39,7 @@ _HOMES = {
     "Result": "jobs",
     "AskTell": "interactive",
     "evaluate": "policy_search.signoff.evaluation",
+    "compare": "policy_search.signoff.comparison",
     "export": "policies.export",
     "load_policy": "policies.storage",
     "check": "rollouts.check",

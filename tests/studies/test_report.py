@@ -6,9 +6,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectrl import RunError, search
+from reflectrl import RunError, compare, search
+from reflectrl.policy_search.report import curve
 from reflectrl.policy_search.report.iterations import shorten
-from reflectrl.runs.blocks import Chart, Code, Columns, Figures, Fold, Paragraph, Picture, Section, Series, Table
+from reflectrl.policy_search.signoff import traces
+from reflectrl.runs.blocks import (
+    Alert,
+    Chart,
+    Code,
+    Columns,
+    Figures,
+    Fold,
+    Paragraph,
+    Picture,
+    Section,
+    Series,
+    Stack,
+    Table,
+)
 from reflectrl.studies.page.render import Page, render
 from reflectrl.studies.report import report
 from reflectrl.studies.study import study
@@ -60,7 +75,7 @@ def test_a_runs_page_in_a_browser(browser, cartpole):
     page = visit(browser, report(cartpole.folder))
     assert page.locator("dt").first.inner_text() == "Held-out return"
     assert float(page.locator("dd").first.inner_text()) == pytest.approx(cartpole.heldout_return, rel=1e-3)
-    assert page.locator(".legend li").all_inner_texts() == [
+    assert page.locator("section", has_text="Learning curve").locator(".legend li").all_inner_texts() == [
         "model, searching",
         "model, as critic",
         "warm-up",
@@ -72,6 +87,39 @@ def test_a_runs_page_in_a_browser(browser, cartpole):
         assert part in text
     assert "Median episode" in text
     assert f"{cartpole.cost:.4g}" in text
+
+
+def test_a_controller_at_work_in_a_browser(browser, plant):
+    scenario = {"tight": {}, TAG: {"leak": 0.2}}
+    options = {"limit": "level <= 2.5", "scenario": scenario, "model": "none", "episodes": 200, "heldout_episodes": 9}
+    result = search("tank.toml", start="slow.py", **options)
+    page = visit(browser, report(result.folder))
+    assert page.locator("h2").all_inner_texts()[:2] == ["Result", "The controller at work"]
+    median, worst = page.locator(".stack").all()[:2]
+    assert median.locator("figcaption").all_inner_texts() == ["level", "valve", "reward"]
+    assert worst.locator(".legend").first.inner_text().split() == ["start", "result", "level_setpoint", "limit"]
+    assert (
+        worst.bounding_box()["y"] > median.bounding_box()["y"]
+        and median.locator(".frame").first.bounding_box()["width"] > 220
+    )
+    page.set_viewport_size({"width": 1280, "height": 800})
+    assert worst.bounding_box()["y"] == median.bounding_box()["y"]
+    text = page.inner_text("main")
+    for part in (TAG, "minutes", "Time in saturation", "Sensitivity", "1. the start", "Score against size", "GAIN"):
+        assert part in text
+
+    pair = visit(browser, report(result.folder, "fast.py", episodes=5))
+    assert compare(result.folder, "fast.py", episodes=5)["verdict"] in pair.inner_text("main")
+    own = visit(browser, report("fast.py", task="tank.toml", limit="level <= 1", episodes=5))
+    assert own.locator(".warning").inner_text().startswith("The limits were not kept: 5 of 5")
+
+
+def test_a_trace_keeps_its_peaks_and_a_curve_its_top():
+    values = np.random.default_rng(0).random(100_000)
+    values[54_321] = 7
+    kept = traces._thinned(values, 0)
+    assert len(kept["steps"]) < 500 and kept["values"][kept["steps"].index(54_321)] == 7
+    assert -20 < curve._floor(np.array([-1e9, -1e6, -5, -4, -3, -2, -1]), [-1]) < -5
 
 
 def test_a_studys_page_in_a_browser(browser, study_file, out, guesser):
@@ -86,6 +134,7 @@ def test_a_studys_page_in_a_browser(browser, study_file, out, guesser):
 def test_every_block_escapes_its_text():
     charts = [Chart(TAG, TAG, TAG, [Series(TAG, x, [1], style)] * 2) for x, style in (([TAG], "bars"), ([1], "line"))]
     code = [Code(TAG, TAG), Code(f"+{TAG}", diff=True)]
+    code += [Alert(TAG), Stack(TAG, [])]
     blocks = [Paragraph(TAG), Figures({TAG: TAG}), Table([TAG], [[TAG]], TAG), Picture(b"", TAG), *charts, *code]
     html = render(Page(TAG, TAG, {TAG: TAG}, [Section(TAG, [Fold(TAG, [Columns(blocks)])])], TAG))
     assert "<script" not in html

@@ -41,7 +41,7 @@ def test_a_scenario_lays_its_arguments_over_the_tasks():
     [
         (["hot"], "JSON object"),
         (["hot={feed: 1}"], "JSON object"),
-        (["hot=3"], "table of keyword"),
+        ({"hot": 3}, "table of keyword"),
         (["={}"], "needs a name"),
         (["a={}", "a={}"], "Two scenarios"),
         ({"a": {"ranges": {"m": [2, 1]}}}, "low, high"),

@@ -6,27 +6,30 @@ from typing import Annotated
 import typer
 
 import reflectrl
-from reflectrl.cli.display import print_summary
-from reflectrl.cli.flags import FolderArgument, JsonFlag, RayFlag, WorkersFlag, decode_json
+from reflectrl.cli import scoring
+from reflectrl.cli.display import print_result
+from reflectrl.cli.flags import JsonFlag, RayFlag, WorkersFlag
 
 
 def command(
-    folder: FolderArgument,
-    episodes: Annotated[int, typer.Option(help="How many episodes.")] = 100,
-    seed: Annotated[int, typer.Option(help="Episode i starts from reset(seed=SEED+i).")] = 0,
-    task: Annotated[str | None, typer.Option(help="Another task with the same spaces.")] = None,
-    env_kwargs: Annotated[
-        str | None, typer.Option(metavar="JSON", help="Keyword arguments of the environment. Default: the run's.")
-    ] = None,
+    path: Annotated[Path, typer.Argument(metavar="DIR|FILE.py", help="A search's run folder, or a controller.")],
+    episodes: scoring.EpisodesFlag = 100,
+    seed: scoring.SeedFlag = 0,
+    task: scoring.TaskFlag = None,
+    env_kwargs: scoring.EnvKwargsFlag = None,
+    limit: scoring.LimitFlag = None,
+    scenario: scoring.ScenarioFlag = None,
+    failure_return: scoring.FailureReturnFlag = None,
+    trace: Annotated[Path | None, typer.Option(help="Also write every step into this CSV file.")] = None,
     video: Annotated[Path | None, typer.Option(help="Also draw the first episode into this GIF file.")] = None,
+    python: scoring.PythonFlag = None,
     workers: WorkersFlag = None,
     ray: RayFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Score a search's policy on episodes that the search never saw."""
-    kwargs = None if env_kwargs is None else decode_json("env_kwargs", env_kwargs)
+    """Score a search's policy, or your own controller, on fresh episodes."""
+    plant = scoring.given(env_kwargs, task=task, limit=limit, scenario=scenario, failure_return=failure_return)
+    placement = scoring.given(python=python, workers=workers, ray=ray)
     with redirect_stdout(sys.stderr):
-        score = reflectrl.evaluate(
-            folder, episodes=episodes, seed=seed, task=task, env_kwargs=kwargs, video=video, workers=workers, ray=ray
-        )
-    print_summary(score, as_json)
+        score = reflectrl.evaluate(path, episodes=episodes, seed=seed, trace=trace, video=video, **plant, **placement)
+    print_result(score if as_json else score | {"returns": None}, as_json)

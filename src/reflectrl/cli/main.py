@@ -16,6 +16,7 @@ COMMANDS = [
     "search",
     "resume",
     "eval",
+    "compare",
     "export",
     "report",
     "study",

@@ -57,7 +57,7 @@ class Chart:
     y_label: str
     series: Sequence[Series]
     strip: bool = False  # a low chart, to stack with others on one time axis
-    x_span: tuple[float, float] | None = None  # the least that the axis covers
+    span: tuple[float, float] | None = None  # the least that the horizontal axis covers
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,14 @@ from reflectrl.studies.settings import AnalysisSettings, StudySettings
 MAX_RUNS = 100_000
 CRITIC_METHODS = ("r2po", "rep-traj", "three-traj", "always-critic")
 # These make another problem, so they are the same for every method, and a list of them adds rows, not columns.
-TASK_KEYS = {"episodes", "heldout_episodes", "max_steps", "env_kwargs", "dimensions", "threshold"}
+TASK_KEYS = {
+    "episodes", "max_env_steps", "heldout_episodes", "max_steps", "env_kwargs", "limit", "scenario", "failure_return",
+    "python", "dimensions", "threshold",
+}  # fmt: skip
+# A list of these is one value, and no sweep.
+LIST_KEYS = {"observation_names", "action_names", "limit", "scenario"}
+# A baseline heeds none of these, so it would be solving another problem than the searches beside it.
+SEARCH_ONLY_KEYS = ("limit", "scenario", "python", "max_env_steps")
 MODEL_KEYS = set(ModelSettings.model_fields) - {"max_seconds"} | {
     "description", "hint", "hints", "optimum", "tau_c", "history", "evidence", "prompt_tokens", "critic_model",
     "critic_base_url", "critic_api_key_env",
@@ -46,6 +53,7 @@ class Cell:
     values: dict[str, Any]  # the job's settings, but for the seed
     swept: dict[str, Any]
     analysis: AnalysisSettings
+    demands: tuple[str, ...]  # which of SEARCH_ONLY_KEYS the study gives its task
 
 
 def read_grid(table: dict[str, Any]) -> tuple[StudySettings, list[Cell]]:
@@ -95,7 +103,7 @@ def _cells(shared: dict[str, Any], task: dict[str, Any], method: dict[str, Any])
     if unused := sorted(method.keys() - used - {"method", "label"}):
         raise InputError(f"The method {name} has no use for '{unused[0]}'. Remove it from that method's table.")
     given = {key: value for key, value in (shared | task | method).items() if key in used}
-    lists = {key: value for key, value in given.items() if isinstance(value, list) and key != "observation_names"}
+    lists = {key: value for key, value in given.items() if isinstance(value, list) and key not in LIST_KEYS}
     if empty := [key for key, values in lists.items() if not values]:
         raise InputError(f"The list of '{empty[0]}' is empty. Add a value.")
     for choice in itertools.product(*lists.values()):
@@ -120,6 +128,7 @@ def _cells(shared: dict[str, Any], task: dict[str, Any], method: dict[str, Any])
                 key: value if isinstance(value, str | int | float) else _text(value) for key, value in swept.items()
             },
             analysis=analysis,
+            demands=tuple(key for key in SEARCH_ONLY_KEYS if (shared | task).get(key)),
         )
 
 

@@ -76,6 +76,13 @@ def episodes_to_threshold(curve: list[tuple[int, float]], threshold: float) -> i
 def _read(run: StoredRun, listing: Listing) -> Outcome:
     summary = run.summary or {}
     figures = {name: summary[name] for name in _FROM_SUMMARY if name in summary}
+    if summary.get("heldout_violation_rate") is not None:
+        figures["heldout_violation_rate"] = summary["heldout_violation_rate"]
+    if by_scenario := summary.get("heldout_by_scenario"):
+        figures["heldout_worst"] = min(by_scenario.values())
+        figures |= {f"heldout_return:{name}": mean for name, mean in by_scenario.items()}
+    if summary.get("heldout_failures"):
+        figures["heldout_failed"] = summary["heldout_failures"]["count"]
     if summary.get("heldout_failure"):
         return Outcome(listing, "failed", f"Its policy failed on a held-out seed: {summary['heldout_failure']}.")
     entries = list(run.entries("iteration", "candidate", "call", "step", "pair"))

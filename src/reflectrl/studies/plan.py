@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from reflectrl.errors import InputError, require_extra
-from reflectrl.files import read_toml
+from reflectrl.files import read_text, read_toml
 from reflectrl.jobs import JOBS, MOVABLE_SETTINGS
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
@@ -21,7 +21,7 @@ from reflectrl.runs.run import fingerprint
 from reflectrl.runs.settings import name_of
 from reflectrl.runs.stored import SUMMARY
 from reflectrl.studies.baselines.environment import mismatch
-from reflectrl.studies.grid import Cell
+from reflectrl.studies.grid import SEARCH_ONLY_KEYS, Cell
 from reflectrl.studies.manifest import Listing
 from reflectrl.studies.salience.settings import SalienceSettings
 from reflectrl.studies.settings import StudySettings
@@ -99,6 +99,9 @@ def _check(cell: Cell, study: StudySettings) -> Assignment | str:
         task = load_task(settings.task, kwargs=settings.env_kwargs, max_steps=settings.max_steps)
         marks = (threshold, task.facts.tau_c, task.facts.target, task.facts.optimum)
         threshold = next((mark for mark in marks if mark is not None), None)
+        demands = [key for key in SEARCH_ONLY_KEYS if key in cell.demands or getattr(task.facts, key)]
+        if cell.job == "baseline" and demands:
+            return f"a task without `{demands[0]}`"
         if cell.job == "baseline" and (lack := mismatch(settings.method, task)):
             return lack
         episodes, calls = _check_search(settings) if cell.job == "search" else _check_baseline(settings)
@@ -133,6 +136,8 @@ def _folder(settings: Any, taken: Counter[str]) -> str:
     decisive = settings.model_dump(mode="json", exclude_defaults=True, exclude={*MOVABLE_SETTINGS, *PRICES})
     if isinstance(settings.task, str) and settings.task.lower().endswith(".toml"):
         decisive["task file"] = str(sorted(read_toml(Path(settings.task)).items()))
+    if isinstance(start := decisive.get("start"), str) and Path(start).is_file():
+        decisive["start file"] = read_text(start)
     task = re.sub(r"\W+", "-", Path(name_of(settings.task)).name, flags=re.ASCII).strip("-")[:40] or "task"
     name = f"{task}-{settings.method}-seed{settings.seed}-{fingerprint(sorted(decisive.items()))[:8]}"
     taken[name] += 1

@@ -1,31 +1,34 @@
-"""`reflectrl report`: one HTML file for a run, several runs or a study."""
+"""`reflectrl report`: one HTML file for a run, a controller file, several of those, or a study."""
 
 from pathlib import Path
+from typing import Any
 
 from reflectrl.errors import InputError
 from reflectrl.files import write_atomically
+from reflectrl.policy_search.signoff.entrants import is_controller_file
 from reflectrl.runs.stored import StoredRun
 from reflectrl.studies.manifest import MANIFEST, Manifest
 from reflectrl.studies.outcomes import read_outcomes
 from reflectrl.studies.page.render import Page, render
-from reflectrl.studies.run_page import comparison_page, run_page
+from reflectrl.studies.run_page import comparison_page, controller_page, run_page
 
 REPORT = "report.html"
 _SIGNATURE = b'<meta name="generator" content="reflectrl'
 
 
-def report(*folders: str | Path, out: str | Path | None = None) -> Path:
+def report(*folders: str | Path, out: str | Path | None = None, **plant: Any) -> Path:
     """Write a self-contained page and return its path.
 
-    By default that is report.html in the folder or, for several folders, in the working directory.
+    By default that is report.html in the one folder given, or else in the working directory. A controller file, and
+    two policies, are played for the page: `plant` takes `episodes` and the other arguments of `compare`.
     """
     paths = [Path(folder).expanduser() for folder in folders]
     if not paths:
         raise InputError("There is nothing to report on. Give the folder of a run or a study.")
-    target = Path(out).expanduser() if out else (paths[0] if len(paths) == 1 else Path()) / REPORT
+    target = Path(out).expanduser() if out else (paths[0] if len(paths) == 1 and paths[0].is_dir() else Path()) / REPORT
     if target.is_dir():
         target /= REPORT
-    page = _page(paths)
+    page = _page(paths, plant)
     try:
         if target.exists() and target.stat().st_size:
             _refuse_foreign(target)
@@ -36,11 +39,14 @@ def report(*folders: str | Path, out: str | Path | None = None) -> Path:
     return target
 
 
-def _page(paths: list[Path]) -> Page:
+def _page(paths: list[Path], plant: dict[str, Any]) -> Page:
     if not any((path / MANIFEST).exists() for path in paths):
-        runs = [StoredRun(path) for path in paths]
-        return run_page(runs[0]) if len(runs) == 1 else comparison_page(runs)
-    if len(paths) > 1:
+        if len(paths) > 1:
+            return comparison_page(paths, plant)
+        return (
+            controller_page(paths[0], plant) if is_controller_file(paths[0]) else run_page(StoredRun(paths[0]), plant)
+        )
+    if len(paths) > 1 or plant:
         raise InputError("A study has a page of its own. Give its folder alone.")
     from reflectrl.studies.study_page import study_page  # SciPy's statistics are slow to import
 

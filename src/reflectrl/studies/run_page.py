@@ -1,4 +1,4 @@
-"""The page of one run, or of several side by side."""
+"""The page of one run or controller file, or of several side by side."""
 
 import json
 from collections import defaultdict
@@ -8,29 +8,58 @@ from typing import Any
 
 from reflectrl.errors import InputError, command
 from reflectrl.jobs import JOBS
+from reflectrl.policy_search.report.replayed import controller_sections, pair_sections
+from reflectrl.policy_search.signoff.entrants import is_controller_file
 from reflectrl.runs.blocks import Block, Fold, Section, Table
 from reflectrl.runs.stored import StoredRun
 from reflectrl.studies.page.render import Page
 
 
-def run_page(run: StoredRun) -> Page:
+def run_page(run: StoredRun, plant: dict[str, Any]) -> Page:
+    if unused := sorted(plant.keys() - ({"task", "python"} if run.job == "search" else set())):
+        raise InputError(
+            f"A run's page shows the episodes that the run played, so it has no use for '{unused[0]}'. Leave that "
+            "out, or give a second policy to compare it with."
+        )
     known = run.settings | (run.summary or {})
     facts = {name: str(known[name]) for name in ("method", "model", "seed") if known.get(name) is not None}
     title = Path(str(known.get("task") or known.get("data") or run.folder.resolve())).name
     unfinished = f"This run is unfinished. If it has stopped, go on with: {command('resume', run.folder)}"
-    return Page(run.job, title, facts, _sections(run), "" if run.summary else unfinished)
+    return Page(run.job, title, facts, _sections(run, **plant), "" if run.summary else unfinished)
 
 
-def comparison_page(runs: Sequence[StoredRun]) -> Page:
+def controller_page(path: Path, plant: dict[str, Any]) -> Page:
+    return Page("controller", path.name, {}, controller_sections(path, **plant))
+
+
+def comparison_page(paths: Sequence[Path], plant: dict[str, Any]) -> Page:
+    """Two policies are played on common seeds. Runs that cannot be are still set side by side."""
+    runs = [StoredRun(path) for path in paths if not is_controller_file(path)]
+    must_play = bool(plant) or len(runs) < len(paths)
+    if len(paths) > 2 and must_play:
+        raise InputError("Policies are played against each other in pairs. Give two.")
+    paired, warning = [], ""
+    if len(paths) == 2 and (must_play or all(run.job == "search" for run in runs)):
+        try:
+            paired = pair_sections(paths, **plant)
+        except InputError as error:
+            if must_play:
+                raise
+            warning = f"The two were not played on common seeds. {error}"
+    title = " against ".join(path.resolve().name for path in paths) if paired else f"{len(runs)} runs"
+    sections = [*paired, *(_side_by_side(runs) if len(runs) > 1 else ())]
+    sections += [Section(str(run.folder), [Fold(one.title, one.blocks) for one in _sections(run)]) for run in runs]
+    return Page("comparison", title, {}, sections, warning)
+
+
+def _side_by_side(runs: Sequence[StoredRun]) -> list[Section]:
     summaries = [run.summary or {"stop_reason": "unfinished"} for run in runs]
     names = {
         name: None for summary in summaries for name, value in summary.items() if isinstance(value, str | int | float)
     }
     heldout_first = sorted(names, key=lambda name: not name.startswith("heldout"))
     rows = [[name.replace("_", " "), *(summary.get(name) for summary in summaries)] for name in heldout_first]
-    sections = [Section("Side by side", [Table(["", *(str(run.folder) for run in runs)], rows)])]
-    sections += [Section(str(run.folder), [Fold(one.title, one.blocks) for one in _sections(run)]) for run in runs]
-    return Page("comparison", f"{len(runs)} runs", {}, sections)
+    return [Section("Side by side", [Table(["", *(str(run.folder) for run in runs)], rows)])]
 
 
 def _record(record: dict[str, Any]) -> list[Block]:
@@ -42,10 +71,10 @@ def _record(record: dict[str, Any]) -> list[Block]:
     ]
 
 
-def _sections(run: StoredRun) -> list[Section]:
+def _sections(run: StoredRun, **plant: Any) -> list[Section]:
     if run.job not in JOBS:
         raise InputError(f"{run.folder} holds a '{run.job}' run, which this release does not know. Upgrade reflectrl.")
-    own: list[Section] = JOBS[run.job].load("sections", "sections")(run)
+    own: list[Section] = JOBS[run.job].load("sections", "sections")(run, **plant)
     return [*own, *_spending(run), Section("Record", _record(run.record))]
 
 

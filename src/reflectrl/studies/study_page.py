@@ -20,7 +20,11 @@ def study_page(manifest: Manifest, outcomes: Sequence[Outcome]) -> Page:
     missing = [outcome for outcome in outcomes if outcome.status != "finished"]
     tests = tables.significance(results, manifest.reference, results.measure)
     sections: dict[str, Sequence[Block]] = {
-        "Result": [tables.overview(results, results.measure), *map(Paragraph, manifest.skipped)],
+        "Result": [
+            tables.overview(results, results.measure),
+            *tables.sign_off(results),
+            *map(Paragraph, manifest.skipped),
+        ],
         "Missing runs": _missing(missing),
         "Learning curves": _curves(results),
         "Final values" if results.minimises else "The papers' measures": _papers(results, manifest.reference),

@@ -13,6 +13,9 @@ from reflectrl.studies.statistics import holm, interquartile_mean, welch
 
 NAMES = {
     "heldout_return": "held-out return",
+    "heldout_violation_rate": "share of held-out episodes that broke a limit",
+    "heldout_worst": "held-out return in the worst scenario",
+    "heldout_failed": "held-out episodes in which the simulator failed, in the runs that had any",
     "mean_reward": "mean reward",
     "best_reward": "mean best reward",
     "stability_gap": "stability gap",
@@ -60,6 +63,12 @@ def overview(results: Results, name: str) -> Table:
     over = f"mean ± standard deviation over {results.seeds} seeds" if results.seeds > 1 else "one seed, so no spread"
     direction = " Lower is better." if results.minimises else ""
     return results.by_task(cell, f"{NAMES[name].capitalize()}: {over}.{direction} {results.credit}")
+
+
+def sign_off(results: Results) -> list[Block]:
+    """What a return alone does not show, where the study has it."""
+    names = ("heldout_violation_rate", "heldout_worst", "heldout_failed")
+    return [overview(results, name) for name in names if any(results.values(*cell, name) for cell in results.runs)]
 
 
 def side_by_side(results: Results) -> Table:

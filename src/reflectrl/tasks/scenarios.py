@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,8 +26,9 @@ class Scenario:
         """The task with this scenario's arguments laid over its own."""
         if is_live(task.source) and (self.kwargs or self.ranges):
             raise InputError("A scenario cannot change an environment that already exists. Pass its factory instead.")
+        ranges = {key: span for key, span in task.ranges.items() if key not in self.kwargs} | self.ranges
         facts = task.facts.model_copy(update={"kwargs": task.facts.kwargs | self.kwargs})
-        return replace(task, facts=facts, ranges=self.ranges) if self.ranges else replace(task, facts=facts)
+        return replace(task, facts=facts, ranges=ranges)
 
 
 def read_scenarios(flag_values: Any = None, task_file_value: Any = None) -> list[Scenario]:
@@ -62,8 +64,8 @@ def _tables(given: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(item, Mapping) and "name" in item:  # TOML's [[scenario]]
             yield str(item["name"]), {key: value for key, value in item.items() if key != "name"}
             continue
-        name, _, text = str(item).partition("=")
         try:
+            name, text = re.split(r"=(?=\s*\{)", str(item), maxsplit=1)
             table = json.loads(text)
         except (ValueError, RecursionError):
             raise InputError(

@@ -1,42 +1,33 @@
-"""The page of a search: the result, the learning curve, the policy and each iteration."""
+"""The page of a search: the result, the controller at work, the policy, and how it was found."""
 
-import re
 from collections import defaultdict
-from statistics import fmean
 from typing import Any
 
-from reflectrl.errors import InputError
+from reflectrl.errors import ReflectRLError
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import load_policy, policy_from_json
-from reflectrl.policies.table import TableForm
-from reflectrl.policy_search.report.iterations import iteration_blocks, shorten
-from reflectrl.rollouts.scoring import animation, heldout_seeds
-from reflectrl.runs.blocks import Block, Chart, Code, Columns, Figures, Paragraph, Picture, Section, Series, Table
+from reflectrl.policy_search.report.at_work import at_work
+from reflectrl.policy_search.report.curve import learning_curve, proposer_name
+from reflectrl.policy_search.report.iterations import iteration_blocks
+from reflectrl.policy_search.report.policy import film, lineage, policy_text
+from reflectrl.policy_search.report.result import details, headline
+from reflectrl.policy_search.report.sensitivity import sensitivity
+from reflectrl.policy_search.signoff.bench import RESULT, START
+from reflectrl.policy_search.signoff.entrants import load_bench
+from reflectrl.policy_search.signoff.heldout import stored_scorecards
+from reflectrl.rollouts.scoring import heldout_seeds
+from reflectrl.runs.blocks import Block, Columns, Figures, Paragraph, Picture, Section
 from reflectrl.runs.numbers import show
 from reflectrl.runs.settings import PYTHON_OBJECT
 from reflectrl.runs.stored import StoredRun
-from reflectrl.tasks.loading import load_task
 from reflectrl.tasks.spaces import Layout
 
-PAGE_BYTES = 8_500_000  # for the animation and the iterations together
-MAX_ANIMATION_BYTES = 4_000_000
-MAX_FORMULA_BYTES = 100_000
-MAX_TABLE_ROWS = 1000
-# The order fixes the colours, so that they mean the same on every page.
-PROPOSERS = {
-    "search": "model, searching",
-    "critic": "model, as critic",
-    "cma": "CMA-ES",
-    "ars": "ARS",
-    "planner": "planner",
-    "warm-up": "warm-up",
-    "random": "random",
-    "nes": "natural evolution",
-    "evidence": "replayed for the critic",
-}
+PAGE_BYTES = 7_000_000  # for the animation and the iterations together
+REPLAYED_SEEDS = 20
 
 
-def sections(run: StoredRun) -> list[Section]:
+def sections(run: StoredRun, **plant: Any) -> list[Section]:
+    """`plant` gives the task again for the replays, where the run cannot name it or it has moved."""
     entries: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for entry in run.entries("task", "candidate", "iteration"):
         entries[entry["kind"]].append(entry["data"])
@@ -50,40 +41,51 @@ def sections(run: StoredRun) -> list[Section]:
     leader = max(scored, key=lambda one: (one["count"] > 1, one["mean"]), default=None)
     summary = run.summary
     policy = load_policy(run.folder) if summary else leader and leader["policy"]
-    film = _film(run, policy) if policy else None
-    room = PAGE_BYTES - (len(film.content) * 4 // 3 if isinstance(film, Picture) else 0)
 
-    found = [
-        Section("Result", _result(summary) if summary else _so_far(leader, entries["iteration"])),
-        Section("Learning curve", [_curve(run)]),
-    ]
-    if policy and film:
-        shown = [Columns([_formula(policy), film])] if isinstance(film, Picture) else [_formula(policy), film]
-        found.append(Section("Policy" if summary else "Best policy so far", shown))
-    return [*found, Section("Iterations", iteration_blocks(run, entries["iteration"], candidates, room))]
+    found = _finished(run, summary) if summary else {"Result": _so_far(leader, entries["iteration"])}
+    room = PAGE_BYTES
+    if policy:
+        replays = _replays(run, policy, plant)
+        shown = [policy_text(policy), *replays]
+        if isinstance(picture := replays[0], Picture):
+            room -= len(picture.content) * 4 // 3
+            shown[:2] = [Columns(shown[:2])]
+        found |= {"Policy" if summary else "Best policy so far": shown, "Lineage": lineage(policy, candidates)}
+    found["Learning curve"] = learning_curve(run)
+    found["Iterations"] = iteration_blocks(run, entries["iteration"], candidates, room)
+    return [Section(title, blocks) for title, blocks in found.items() if blocks]
 
 
-def _result(summary: dict[str, Any]) -> list[Block]:
-    interval = summary["heldout_ci"]
-    figures = {
-        "Held-out return": show(summary["heldout_return"]),
-        "95% interval": " to ".join(map(show, interval)) if interval else show(None),
-        "Search's own estimate": show(summary["search_return"]),
-        "Episodes": f"{summary['episodes']:,}",
-        "Model calls": f"{summary['model_calls']:,}",
-        "Found by": PROPOSERS.get(summary["found_by"], summary["found_by"]),
-    }
+def _finished(run: StoredRun, summary: dict[str, Any]) -> dict[str, list[Block]]:
+    found = {"Result": [*headline(summary, "Held-out return"), Paragraph(_account(summary))]}
+    if summary["heldout_return"] is None:
+        return found
+    stored = stored_scorecards(run)
+    cards = {role: stored[role] for role in (RESULT, START) if role in stored and not stored[role].failure}
+    if not cards:  # the journal was not kept
+        return found
+    return found | {"The controller at work": at_work(cards), "Held-out episodes": details(summary, cards)}
+
+
+def _account(summary: dict[str, Any]) -> str:
     if summary["heldout_return"] is None:
         words = f"There is no held-out score: {summary.get('heldout_failure', 'no held-out episodes were asked for')}."
     else:
-        words = f"Held out: the mean of {summary['heldout_episodes']:,} episodes on seeds that the search never saw."
-    words += f" Stop reason: {summary['stop_reason']}."
+        each = " in each scenario" if summary.get("heldout_by_scenario") else ""
+        words = f"Held out: the mean of {summary['heldout_episodes']:,} episodes{each}, on seeds the search never saw."
+    words += (
+        f" The search took {summary['episodes']:,} episodes and {summary['model_calls']:,} model calls (stop reason: "
+        f"{summary['stop_reason']}); its own estimate was {show(summary['search_return'])}. "
+        f"Proposed by: {proposer_name(summary.get('proposed_by') or summary['found_by'])}."
+    )
+    if refiners := summary.get("refined_by"):
+        words += f" Refined by: {'; '.join(map(proposer_name, refiners))}."
     if share := summary.get("contribution"):
         words += (
             f" The model proposed {share['proposals']:,} policies, which took {share['episodes']:,} episodes and gave "
             f"{share['new_bests']:,} of the run's {share['all_new_bests']:,} new bests."
         )
-    return [Figures(figures), Paragraph(words)]
+    return words
 
 
 def _so_far(leader: dict[str, Any] | None, iterations: list[dict[str, Any]]) -> list[Block]:
@@ -95,51 +97,14 @@ def _so_far(leader: dict[str, Any] | None, iterations: list[dict[str, Any]]) -> 
     return [Figures(figures), Paragraph("The search's own estimate is the best of many noisy means, so it runs high.")]
 
 
-def _curve(run: StoredRun) -> Chart:
-    points: dict[str, list[tuple[int, float]]] = {proposer: [] for proposer in PROPOSERS}
-    best: list[tuple[int, float]] = []
-    episodes = 0
-    for entry in run.entries("evaluation", "iteration"):
-        data = entry["data"]
-        if entry["kind"] == "iteration":
-            episodes = data["episodes"]  # also counts the episodes of failed policies, which have no returns
-            best += [] if data["best"] is None else [(episodes, data["best"])]
-            continue
-        for proposer, result in zip(data["proposers"], data["results"], strict=True):
-            if result["returns"]:
-                episodes += len(result["returns"])
-                points.setdefault(proposer, []).append((episodes, fmean(result["returns"])))
-    series = [
-        Series(PROPOSERS.get(proposer, proposer), [x for x, _ in pairs], [y for _, y in pairs], "points")
-        for proposer, pairs in points.items()
-    ]
-    series.append(Series("best so far", [x for x, _ in best], [y for _, y in best], "steps"))
-    return Chart("Each evaluation, by who proposed the policy", "episodes", "mean return", series)
-
-
-def _formula(policy: Policy) -> Block:
-    form = policy.form
-    if not isinstance(form, TableForm):
-        # One term to a line.
-        formula = re.sub(r" (?=[-+] \d)|(?<= =) ", "\n    ", policy.describe())
-        return Code(shorten(formula, MAX_FORMULA_BYTES), f"{form.kind}, {form.size:,} parameters")
-    rows = [
-        [form.state_name(state), form.action_name(entry)] for state, entry in enumerate(policy.params[:MAX_TABLE_ROWS])
-    ]
-    rest = f"The first {len(rows):,} of {form.size:,} states; policy.json has all." if len(rows) < form.size else ""
-    return Table(["state", "action"], rows, rest)
-
-
-def _film(run: StoredRun, policy: Policy) -> Picture | Paragraph:
-    if run.settings["task"].startswith(PYTHON_OBJECT):
-        return Paragraph("There is no animation, because the task was a Python object.")
+def _replays(run: StoredRun, policy: Policy, plant: dict[str, Any]) -> list[Block]:
+    """The film and the sensitivities: all that needs the simulator."""
+    lacking = "There is no animation and no sensitivity."
+    if "task" not in plant and run.settings["task"].startswith(PYTHON_OBJECT):
+        return [Paragraph(f"{lacking} The task was a Python object: give it again with --task, or task= in Python.")]
+    seeds = heldout_seeds(run.settings["seed"], REPLAYED_SEEDS).tolist()
     try:
-        task = load_task(run.settings["task"], kwargs=run.settings["env_kwargs"], max_steps=run.settings["max_steps"])
-        content = animation(task, policy, int(heldout_seeds(run.settings["seed"], 1)[0]))
-    except InputError as error:
-        return Paragraph(f"There is no animation. {error}")
-    if content is None:
-        return Paragraph("There is no animation, because the task gave no frames.")
-    if len(content) > MAX_ANIMATION_BYTES:
-        return Paragraph("The animation is too large for this page. `reflectrl eval --video` writes it to a file.")
-    return Picture(content, "The first held-out episode.", "image/gif")
+        bench = load_bench({str(run.folder): (run, policy)}, **plant)[0]
+        return [film(bench.first_task, policy, seeds[0]), *(sensitivity(bench, policy, seeds) if run.summary else ())]
+    except ReflectRLError as error:
+        return [Paragraph(f"{lacking} {error}")]

@@ -1,6 +1,5 @@
-"""Scoring a stored search's policy again."""
+"""`reflectrl eval`: scoring a search's policy, or a controller file, on fresh episodes."""
 
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +7,13 @@ import numpy as np
 
 from reflectrl.errors import InputError
 from reflectrl.files import write_atomically
-from reflectrl.policies.storage import load_policy
-from reflectrl.policy_search.job import task_of
-from reflectrl.policy_search.settings import SearchSettings
-from reflectrl.rollouts.backends import open_backend
-from reflectrl.rollouts.scoring import animation, mean_interval
-from reflectrl.runs.settings import PYTHON_OBJECT
-from reflectrl.runs.stored import StoredRun
-from reflectrl.tasks.task import is_live
+from reflectrl.policy_search.signoff import wording
+from reflectrl.policy_search.signoff.bench import RESULT
+from reflectrl.policy_search.signoff.entrants import load_entrants, seed_range
+from reflectrl.policy_search.signoff.traces import StepTable
+from reflectrl.rollouts.scoring import animation
 
-MAX_EPISODES = 10_000_000
+MAX_TRACED_EPISODES = 10_000
 
 
 def evaluate(
@@ -27,57 +23,54 @@ def evaluate(
     seed: int = 0,
     task: Any = None,
     env_kwargs: dict[str, Any] | None = None,
+    limit: Any = None,
+    scenario: Any = None,
+    failure_return: float | None = None,
+    trace: str | Path | None = None,
     video: str | Path | None = None,
+    python: str | None = None,
     workers: int | None = None,
     ray: str | None = None,
 ) -> dict[str, Any]:
-    """Score a search's policy. Episode i starts from `reset(seed=seed + i)`.
+    """Score a search's run folder or a controller file. Episode i of each scenario starts from `reset(seed=seed + i)`.
 
-    `task` replaces the run's own, and must have the same spaces. The run's `env_kwargs` hold unless others are given,
-    or the task is an environment object. `video` is a GIF file for the first episode.
+    A file needs `task`. For a run, `task`, `env_kwargs`, `limit` and `scenario` replace its own. `trace` is a CSV file
+    for every step, and `video` a GIF file for the first episode.
     """
-    if not 1 <= episodes <= MAX_EPISODES or not 0 <= seed < 2**62 or (workers is not None and workers < 1):
-        raise InputError(f"Give 1 to {MAX_EPISODES:,} episodes, a seed of 0 or more, and 1 or more workers.")
-    if video and Path(video).suffix.lower() != ".gif":
-        raise InputError("The video is a GIF. Give a file name that ends in .gif.")
-    stored = StoredRun(folder)
-    if stored.job != "search":
-        raise InputError(f"{folder} is a run of `{stored.job}`, whose score is in its summary. `eval` takes a search.")
-    policy = load_policy(folder)
-    if task is None and stored.settings["task"].startswith(PYTHON_OBJECT):
-        raise InputError("This run's task was a Python object. Give it again with --task, or task= in Python.")
-    kept = stored.settings if task is None else {"task": task, "max_steps": stored.settings["max_steps"]}
-    if env_kwargs is None:
-        env_kwargs = {} if is_live(task) else stored.settings["env_kwargs"]
-    kept = kept | {"env_kwargs": env_kwargs}
-    settings = SearchSettings.parse(**kept | {"model": "none", "method": "auto", "projection": None})
-    loaded = task_of(settings)
-    form = policy.form
-    if (loaded.observation.counts, loaded.action.parts) != (form.observation.counts, form.action.parts):
-        raise InputError(
-            f"The spaces of {loaded.name} are not those of this policy. Give the task that it was found on."
-        )
-    with closing(open_backend(loaded, workers=workers, ray=ray, episode_timeout=settings.episode_timeout)) as backend:
-        [result] = backend.evaluate([policy], seed + np.arange(episodes))
-    if result.failure:
-        raise InputError(f"The policy cannot be scored: {result.failure}. Fix that in the environment.")
+    seeds = seed_range(seed, episodes)
+    for flag, path, suffix in (("--video", video, ".gif"), ("--trace", trace, ".csv")):
+        if path and Path(path).suffix.lower() != suffix:
+            raise InputError(f"{flag} writes a {suffix[1:].upper()}. Give a file name that ends in {suffix}.")
+    if trace and episodes > MAX_TRACED_EPISODES:
+        raise InputError(f"--trace takes at most {MAX_TRACED_EPISODES:,} episodes. Ask for fewer.")
+    plant = {"task": task, "env_kwargs": env_kwargs, "limit": limit, "scenario": scenario, "python": python}
+    entrants = load_entrants([folder], **plant, failure_return=failure_return, workers=workers, ray=ray)
+    bench, [policy] = entrants.bench, entrants.policies
+    steps = StepTable(bench.task, bench.limits) if trace else None
+    card = bench.score({RESULT: policy}, seeds, steps=steps)[RESULT]
+    card.require_score(folder)
+    if trace and steps:
+        _write(Path(trace), steps.text(), "--trace")
     if video:
-        _write_video(Path(video), animation(loaded, policy, seed))
-    mean, interval = mean_interval(result.returns)
+        if not (film := animation(bench.first_task, policy, seed)):
+            raise InputError('The task gave no frames. It must accept render_mode="rgb_array"; or leave out --video.')
+        _write(Path(video), film, "--video")
+    score = card.figures()
+    warnings = wording.announced([*wording.warnings(score, {}), *entrants.warnings, *card.notes])
     return {
-        "task": loaded.name,
-        "mean_return": mean,
-        "ci": interval,
+        "task": bench.task.name,
+        "mean_return": score.pop("return"),
+        **score,
         "episodes": episodes,
-        "steps": int(result.lengths.sum()),
+        "steps": card.steps,
+        "returns": [None if np.isnan(earned) else earned for earned in card.returns.ravel().tolist()],
+        "warnings": warnings,
     }
 
 
-def _write_video(path: Path, content: bytes | None) -> None:
-    if content is None:
-        raise InputError('The task gave no frames. It must accept render_mode="rgb_array"; or leave out --video.')
+def _write(path: Path, content: str | bytes, flag: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --video.") from None
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another {flag}.") from None

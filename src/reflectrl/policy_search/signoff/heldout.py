@@ -9,6 +9,7 @@ import numpy as np
 from reflectrl.errors import InputError
 from reflectrl.policies.kinds import idle_policy
 from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.program import ProgramForm
 from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.policy_search.signoff import wording
 from reflectrl.policy_search.signoff.bench import IDLE, RESULT, START, Bench
@@ -114,7 +115,7 @@ def _reference(result: Scorecard, other: Scorecard, robust: str) -> Figures | No
 
 
 def _program(policy: Policy) -> dict[str, Any]:
-    if policy.form.kind != "program":
+    if not isinstance(policy.form, ProgramForm):
         return {"program": None, "constants": None}
     values = zip(policy.form.constants, policy.params.tolist(), strict=True)
     return {

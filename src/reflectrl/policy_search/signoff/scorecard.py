@@ -88,6 +88,8 @@ class Scorecard:
         if np.isnan(leads).all(axis=1).any():
             return None
         difference, interval = mean_over_scenarios(leads)
+        reach = np.nanmax([self.returns, other.returns]) - np.nanmin([self.returns, other.returns])
+        interval = interval and np.clip(interval, -reach, reach).tolist()
         counts = {"wins": leads > 0, "losses": leads < 0, "ties": leads == 0}
         return {"difference": difference, "ci": interval} | {name: int(each.sum()) for name, each in counts.items()}
 

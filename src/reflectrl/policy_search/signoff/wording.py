@@ -16,15 +16,16 @@ def warnings(score: Figures, references: dict[str, Figures]) -> list[str]:
     found = []
     if score["violation_rate"]:
         broken = [text for text, margin in score["violations"]["margins"].items() if margin is not None and margin < 0]
-        found.append(f"The limits were not kept: {_count(score['violations'])} broke {'; '.join(broken)}.")
+        found.append(
+            f"The limits were not kept: {_count(score['violations'])} broke {' and '.join(map(_quoted, broken))}."
+        )
     if score["failures"]:
         found.append(f"The simulator failed in {failures(score['failures'])}.")
     if idle := references.get("doing_nothing"):
         if _ends_early(score, idle):
             found.append(
-                f"The policy ends {score['terminated_rate']:.0%} of its episodes early, and so stops paying costs: "
-                f"they last {show(score['length'])} steps, and {show(idle['length'])} when doing nothing. Unless "
-                "ending is the goal, add a --limit or make the ending cost more."
+                f"The policy avoids costs by ending {score['terminated_rate']:.0%} of episodes early (mean length "
+                f"{show(score['length'])}; {show(idle['length'])} doing nothing). Unless that is the goal, add a limit."
             )
         if not _is_safer(score, idle) and _gain_range(idle)[0] <= 0:
             found.append(f"The result is no better than doing nothing: it gains {gain(idle)}.")
@@ -102,7 +103,7 @@ def reference(figures: Figures) -> str:
 
 
 def violations(tally: Figures) -> str:
-    margins = ", ".join(f"{show(margin)} on {text}" for text, margin in tally["margins"].items())
+    margins = ", ".join(f"{show(margin)} on {_quoted(text)}" for text, margin in tally["margins"].items())
     bound = f"at most {show(round(100 * tally['upper_bound'], 2))}%, with 95% confidence"
     return f"{_count(tally)} ({bound}); least margin {margins}{_where(tally)}"
 
@@ -114,13 +115,19 @@ def failures(tally: Figures) -> str:
     return f"{_count(tally)}, {treatment}{_where(tally)}; first cause: {tally['cause'] or 'a return was not finite'}"
 
 
+def _quoted(limit: str) -> str:
+    return f'"{limit}"'
+
+
 def _count(tally: Figures) -> str:
     return f"{tally['count']:,} of {tally['episodes']:,} episodes"
 
 
 def _where(tally: Figures) -> str:
     scenarios = ", ".join(f"{count:,} in {name}" for name, count in tally.get("by_scenario", {}).items() if count)
-    seeds = ", ".join(map(str, tally["seeds"][:MAX_NAMED_SEEDS])) + ", ..." * (len(tally["seeds"]) > MAX_NAMED_SEEDS)
+    seeds = ", ".join(map(str, tally["seeds"][:MAX_NAMED_SEEDS])) + " and more" * (
+        len(tally["seeds"]) > MAX_NAMED_SEEDS
+    )
     return (f"; {scenarios}" if scenarios else "") + (f"; seeds {seeds}" if seeds else "")
 
 

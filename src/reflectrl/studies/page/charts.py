@@ -44,7 +44,7 @@ def lay_out(chart: Chart) -> dict[str, Any] | None:
         return None
     legend = list(dict.fromkeys((colour, one.style, one.label) for colour, one in drawn))
     are_bars = any(one.style == "bars" for _, one in drawn)
-    return {"legend": legend, **(_bars(drawn) if are_bars else _plot(drawn, chart))}
+    return {"legend": legend, **(_bars(drawn, chart) if are_bars else _plot(drawn, chart))}
 
 
 def _floats(values: Any) -> np.ndarray:
@@ -56,7 +56,7 @@ def _heights(drawn: Sequence[tuple[int, Series]]) -> np.ndarray:
 
 
 def _plot(drawn: Sequence[tuple[int, Series]], chart: Chart) -> dict[str, Any]:
-    xs = np.concatenate([chart.x_span or (), *(_floats(one.x) for _, one in drawn)])
+    xs = np.concatenate([chart.span or (), *(_floats(one.x) for _, one in drawn)])
     across, up = Axis.around(xs, 0.015), Axis.around(_heights(drawn), 0.06)
 
     def place(one: Series, heights: Any) -> np.ndarray:
@@ -95,9 +95,9 @@ def _line(points: np.ndarray) -> str:
     return "M" + " ".join(f"{x} {y}" for x, y in points)
 
 
-def _bars(drawn: Sequence[tuple[int, Series]]) -> dict[str, Any]:
+def _bars(drawn: Sequence[tuple[int, Series]], chart: Chart) -> dict[str, Any]:
     """Bars lie on their side, grouped by name, which leaves room for long names."""
-    axis = Axis.around(np.append(_heights(drawn), 0), 0)
+    axis = Axis.around(np.append(_heights(drawn), chart.span or 0), 0)
 
     def span(first: float, second: float) -> str:
         return f"left:{100 * axis.share(min(first, second)):.1f}%;width:{100 * abs(first - second) / size:.1f}%"
