@@ -1,3 +1,4 @@
+import functools
 import tracemalloc
 
 import gymnasium as gym
@@ -8,7 +9,9 @@ from gymnasium.envs.toy_text import FrozenLakeEnv
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from reflectrl.rollouts.compiled.rules import read_table
 from reflectrl.rollouts.compiled.seeding import open_generator, reseed
+from reflectrl.tasks.loading import load_task
 
 SEEDS = st.integers(0, 2**63 - 1)
 TOLERANCES = {
@@ -124,6 +127,17 @@ class LakeWithBonus(FrozenLakeEnv):
         return state, reward + (state == 14), *rest
 
 
+class LateLake(FrozenLakeEnv):
+    """Follows its table for longer than any probe would look."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        state, reward, *rest = super().step(action)
+        return state, reward + (self.steps > 10**9), *rest
+
+
 def lake_with_another_step():
     env = FrozenLakeEnv()
     env.step = lambda action: (1, 2.0, True, False, {})
@@ -143,6 +157,7 @@ def heavy_cart_pole():
         ("reflectrl/Maze-v0", {"size": 5}, "compiled"),
         (OwnLake, {}, "compiled"),
         (LakeWithBonus, {}, "workers"),
+        (LateLake, {}, "workers"),
         (lake_with_another_step, {}, "workers"),
         (lambda: gym.wrappers.TransformReward(OwnLake(), lambda reward: reward - 1), {}, "workers"),
         (lambda: gym.wrappers.TimeLimit(OwnLake(), 3), {}, "workers"),
@@ -155,3 +170,10 @@ def test_what_a_kernel_does_not_model_takes_the_general_path(bench, reference, k
     under_test = bench(reference, kwargs=kwargs, max_steps=30)
     assert under_test.backend.name == backend
     under_test.assert_agrees(under_test.random_policies(), range(5))
+
+
+def test_a_patched_class_is_not_taken_to_follow_its_table(monkeypatch):
+    task, step = load_task("FrozenLake"), FrozenLakeEnv.step
+    assert read_table(FrozenLakeEnv(), task.observation, task.action, 100)
+    monkeypatch.setattr(FrozenLakeEnv, "step", functools.wraps(step)(lambda self, action: step(self, 0)))
+    assert not read_table(FrozenLakeEnv(), task.observation, task.action, 100)

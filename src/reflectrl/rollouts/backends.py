@@ -127,9 +127,11 @@ def _table_kernel(environment: Any, task: Task) -> Any:
     bare = _bare(environment, task)
     if not (hasattr(bare, "P") and hasattr(bare, "initial_state_distrib")):
         return None
+    from reflectrl.rollouts.compiled.rules import read_table
     from reflectrl.rollouts.compiled.tables import table_kernel
 
-    return table_kernel(bare, task)
+    plain = read_table(bare, task.observation, task.action, task.max_steps)
+    return plain and table_kernel(plain, task)
 
 
 def _registered_class(environment: Any, task: Task) -> tuple[str, np.ndarray] | None:

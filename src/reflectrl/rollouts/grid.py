@@ -15,18 +15,21 @@ class Grid:
         self.seeds, self.record = seed_rows(policies, seeds), record
         (self.policies, self.width), self.size = self.seeds.shape, self.seeds.size
         self.returns, self.lengths = np.empty(self.size), np.empty(self.size, np.int64)
+        self.terminated = np.empty(self.size, bool)
         self.trajectories: dict[int, Trajectory] = {}
 
-    def keep(self, number: int, rows: np.ndarray, observation_size: int, terminated: bool) -> None:
+    def keep(self, number: int, rows: np.ndarray, observation_size: int) -> None:
         """Copy out a trajectory. A row is an observation, the action taken on it and the reward for that."""
         observations, actions, rewards = rows[:, :observation_size], rows[:-1, observation_size:-1], rows[:-1, -1]
+        terminated = bool(self.terminated[number])
         self.trajectories[number] = Trajectory(observations.copy(), actions.copy(), rewards.copy(), terminated)
 
     def episodes(self) -> list[Episodes]:
         returns, lengths = self.returns.reshape(self.seeds.shape), self.lengths.reshape(self.seeds.shape)
+        terminated = self.terminated.reshape(self.seeds.shape)
         finite = np.all(np.isfinite(returns), axis=1)
         return [
-            Episodes(returns[row], lengths[row], self._recorded(row))
+            Episodes(returns[row], lengths[row], self._recorded(row), terminated=terminated[row])
             if finite[row]
             else self._failed(row, returns[row])
             for row in range(self.policies)
@@ -39,12 +42,3 @@ class Grid:
     def _failed(self, row: int, returns: np.ndarray) -> Episodes:
         seed = self.seeds[row, np.isfinite(returns).argmin()]
         return Episodes.failed(f"the simulation gave a number that is not finite (seed {seed})")
-
-
-def join(parts: Sequence[Episodes]) -> Episodes:
-    """One policy's episodes from consecutive stretches of seeds. As in a plain loop, the first failure counts."""
-    if failed := [part for part in parts if part.failure]:
-        return failed[0]
-    returns = np.concatenate([np.empty(0), *(part.returns for part in parts)])
-    lengths = np.concatenate([np.empty(0, np.int64), *(part.lengths for part in parts)])
-    return Episodes(returns, lengths, [trajectory for part in parts for trajectory in part.trajectories])

@@ -31,6 +31,9 @@ class Compiled:
             self._runners.put(Runner(task, kernel))
         self._pool = ThreadPoolExecutor(threads)
 
+    def accepts(self, policy: Policy) -> bool:
+        return not policy.form.has_memory
+
     def evaluate(
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes]:
@@ -77,7 +80,7 @@ class Runner:
             steps = min(budget, len(self._tape) // 2 if grid.record else STRETCH_STEPS)
             reached = self._drive(
                 first, numbers.stop, int(steps), grid.record, self._max_steps, self._constants, *inputs,
-                grid.returns, grid.lengths,
+                grid.returns, grid.lengths, grid.terminated,
                 self._rng, self._memory, *self._scratch, units, self._tape,
             )  # fmt: skip
             if reached == first:
@@ -93,7 +96,7 @@ class Runner:
     def _read_tape(self, grid: Grid, first: int, stop: int) -> None:
         row = 0
         for number, length in enumerate(grid.lengths[first:stop].tolist(), first):
-            grid.keep(number, self._tape[row : row + length + 1], self._size, bool(self._tape[row + length, -1]))
+            grid.keep(number, self._tape[row : row + length + 1], self._size)
             row += length + 1
 
 

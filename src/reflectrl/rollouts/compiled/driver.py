@@ -37,12 +37,12 @@ class Kernel:
 @cache
 def compile_driver(reset: Reset, step: Step, spaces: Spaces, tabular: bool) -> Any:
     def drive(  # type: ignore[no-untyped-def]
-        first, stop, budget, record, max_steps, constants, params, hidden, seeds, returns, lengths,
+        first, stop, budget, record, max_steps, constants, params, hidden, seeds, returns, lengths, ended,
         rng, memory, states, lanes, totals, observation, action, units, tape,
     ):  # fmt: skip
         """Run episodes `first` to `stop`, or until `budget` steps are spent or the tape is full. Returns the next one.
 
-        A row of the tape is an observation, an action and a reward. An episode's last row has `terminated` there.
+        A row of the tape is an observation, an action and a reward.
         """
         upcoming, row, busy, (owner, place) = first, 0, 0, divmod(first, seeds.shape[1])
         lanes[:, EPISODE] = IDLE
@@ -77,12 +77,12 @@ def compile_driver(reset: Reset, step: Step, spaces: Spaces, tabular: bool) -> A
                     if row == len(tape):
                         return lane[EPISODE]
                     observe(spaces, state, tape[row])
-                    tape[row, -1] = terminated
                 row += 1
                 if terminated or lane[LENGTH] == max_steps:
                     for entry in range(len(spaces.inputs)):
                         totals[index] = totals[index] if math.isfinite(state[entry]) else math.nan
                     returns[lane[EPISODE]], lengths[lane[EPISODE]] = totals[index], lane[LENGTH]
+                    ended[lane[EPISODE]] = terminated
                     lane[EPISODE], busy = IDLE, busy - 1
         return upcoming
 

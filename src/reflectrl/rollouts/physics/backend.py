@@ -40,6 +40,9 @@ class MujocoBatch:
         # Rows as `Grid.keep` reads them. Untouched pages cost nothing.
         self._tape = np.empty((WAVE, FIRST_TAPE_STEPS, task.observation.size + task.action.size + 1))
 
+    def accepts(self, policy: Policy) -> bool:
+        return not policy.form.has_memory
+
     def evaluate(
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes]:
@@ -70,11 +73,11 @@ class MujocoBatch:
                 break
             with suppress(SimulationError):  # `advance` reads it from the batch's status
                 self._batch.step(running[:count], substeps)
-        grid.returns[numbers], grid.lengths[numbers] = returns, lengths
+        grid.returns[numbers], grid.lengths[numbers], grid.terminated[numbers] = returns, lengths, terminated
         if grid.record:
             for sim, number in enumerate(numbers.tolist()):
                 rows = self._tape[sim, : lengths[sim] + 1]
-                grid.keep(number, rows, self._task.observation.size, bool(terminated[sim]))
+                grid.keep(number, rows, self._task.observation.size)
 
     def _start(self, seeds: np.ndarray) -> None:
         environment, (distinct, copies) = self._environment, np.unique(seeds, return_inverse=True)
