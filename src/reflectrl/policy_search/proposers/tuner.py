@@ -1,0 +1,115 @@
+"""Tuning one program's constants on few episodes: a sweep of long steps, then Bayesian optimisation near the best."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from reflectrl.policies.policy import Policy
+from reflectrl.policies.program import ProgramForm
+from reflectrl.policy_search.core.candidate import Candidate
+from reflectrl.policy_search.core.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposers.tuning.local_search import GENERATION, LocalSearch
+from reflectrl.policy_search.proposers.tuning.sweep import Sweep
+from reflectrl.policy_search.spaces.constants import ConstantSpace
+
+TUNER = "tuner"
+WINDOW = 100  # trials that the surrogate sees: the latest, so that it narrows as the search does
+SEEDS_GROW_EVERY = 20  # episodes for each constant, after which a trial gets one more seed
+PROGRESS = 0.2  # standard deviations of the window's scores
+PATIENCE = 12  # generations without progress, and two more for each constant
+
+
+class Trial(NamedTuple):
+    candidate: Candidate
+    seeds: list[int]
+
+    def as_played(self) -> Candidate:
+        """Without the episodes that races have added since."""
+        outcomes = self.candidate.outcomes
+        return replace(self.candidate, outcomes={seed: outcomes[seed] for seed in self.seeds if seed in outcomes})
+
+
+class Tuner(Script):
+    def __init__(self, context: Context, start: Candidate) -> None:
+        form = start.policy.form
+        assert isinstance(form, ProgramForm)
+        self._context, self._form, self.start, self.best = context, form, start, start
+        self._space = ConstantSpace(form.constants, start.policy.params, [form.action, form.observation])
+        self._search = LocalSearch(self._space, context.random(f"{TUNER} {form.text(start.policy.params)}"))
+        self._sweep, self._sweep_seeds = Sweep(self._space), context.seeds.fresh(1)
+        self._known = {start.policy.params.tobytes(): start}
+        self._trials: list[Trial] = []
+        self._milestone, self._stalled = start, 0  # the best at the last progress, and generations since
+        self.spent = 0
+
+    @property
+    def converged(self) -> bool:
+        return not self._space.size or self._stalled > PATIENCE + 2 * self._space.size
+
+    def sensitivity(self) -> dict[str, float]:
+        """How much each constant matters near the best: 1 for the one that matters most, 0 if nothing is known."""
+        if not self._sweep.is_over:
+            self._fit()
+        losses = self._search.losses(self.best.policy.params)
+        shares = losses / (losses.max(initial=0) or 1)
+        return {each.name: float(share) for each, share in zip(self._form.constants, shares, strict=True)}
+
+    def turn(self) -> Iterator[Batch]:
+        """A step of the sweep while that lasts, and then a generation. Steps that need no episode do not count."""
+        before = self.spent
+        while self.spent == before and self._context.standing.remaining and not self.converged:
+            yield from self._generation() if self._sweep.is_over else self._sweep_step()
+
+    def recommend(self) -> list[Candidate]:
+        return [self.best]
+
+    def finalists(self) -> list[Candidate]:
+        return [self.best]
+
+    def _sweep_step(self) -> Iterator[Batch]:
+        sweep, seeds = self._sweep, self._sweep_seeds
+        candidates = yield from self._play(np.vstack([sweep.best, sweep.probes]), seeds)
+        scores = self._context.objective.fitness([Trial(each, seeds).as_played() for each in candidates])
+        sweep.tell(scores[1:] - scores[0])
+        self.best = candidates[scores.argmax()]
+        if sweep.is_over:
+            self._learn()
+
+    def _generation(self) -> Iterator[Batch]:
+        count = 1 + self.spent // (SEEDS_GROW_EVERY * (self._space.size + 2))
+        seeds = self._context.seeds.fresh(min(count, max(self._context.standing.remaining // GENERATION, 1)))
+        yield from self._play(self._search.propose(self.best.policy.params), seeds)
+        self._learn()
+
+    def _play(self, rows: np.ndarray, seeds: list[int]) -> Generator[Batch, None, list[Candidate]]:
+        """Each row's candidate. Those that are new to the seeds play them, as far as the budget goes."""
+        candidates = [self._candidate(row) for row in rows]
+        due = [each for each in dict.fromkeys(candidates) if not each.failure and seeds[0] not in each.outcomes]
+        if due := due[: self._context.standing.remaining // len(seeds)]:
+            self.spent += len(due) * len(seeds)
+            yield Batch(due, seeds)
+            self._trials = [*self._trials, *(Trial(each, seeds) for each in due)][-WINDOW:]
+        return candidates
+
+    def _candidate(self, values: np.ndarray) -> Candidate:
+        fresh = Candidate(Policy(self._form, values), TUNER, "Tuned the constants.", self.start)
+        return self._known.setdefault(values.tobytes(), fresh)
+
+    def _learn(self) -> None:
+        self._stalled += 1
+        if working := {each: worth for each, worth in self._fit() if not each.failure}:
+            self.best = max(working, key=working.__getitem__)
+            if working[self.best] > self._search.worth(self._milestone.policy.params) + PROGRESS:
+                self._milestone, self._stalled = self.best, 0
+
+    def _fit(self) -> list[tuple[Candidate, float]]:
+        """Each trial's candidate, and what the surrogate thinks it is worth. Empty while all seem alike."""
+        candidates = [trial.candidate for trial in self._trials]
+        values = np.array([each.policy.params for each in candidates])
+        scores = self._context.objective.fitness([trial.as_played() for trial in self._trials])
+        groups, counts = [each.seeds[0] for each in self._trials], [len(each.seeds) for each in self._trials]
+        if not self._search.learn(values, scores, np.array(groups), np.array(counts)):
+            return []
+        return list(zip(candidates, self._search.worth(values), strict=True))

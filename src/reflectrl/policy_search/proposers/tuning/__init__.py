@@ -1,0 +1,1 @@
+"""The numerical side of the tuner. It sees constants and scores, and knows nothing of programs or episodes."""
