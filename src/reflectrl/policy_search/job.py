@@ -88,7 +88,8 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         objective, starts = Objective(worst=settings.robust == "worst"), earlier.starts(start)
         context = Context(task, form, settings, limits, objective, standing, seed, Seeds(seed), run, starts)
         adviser, critic = _open_models(settings, run, budget) if standing.plan.calls else (None, None)
-        context = replace(context, earlier=earlier.found, unread=earlier.unread, adviser=adviser, critic=critic)
+        context = replace(context, earlier=earlier.found, unread=earlier.unread, scenarios=list(backends))
+        context = replace(context, adviser=adviser, critic=critic)
         credit = Credit(context, earlier.new_bests)
         loop = Loop(method.method(context), context, backends, budget, credit)
 

@@ -16,7 +16,7 @@ from reflectrl.models.local.grammars import vector_grammar
 from reflectrl.models.replies import read_vector
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
-from reflectrl.policy_search.prompting.history import History
+from reflectrl.policy_search.prompting.history import History, score_text
 from reflectrl.policy_search.prompting.vectors import Prompter
 from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.policy_search.spaces.projected import Coordinates
@@ -77,7 +77,7 @@ class Searcher:
 
     def reset(self, problem: int) -> tuple[Question, str]:
         shown, history = self._shown(problem), History()
-        history.add(shown.policy.params, shown.mean, ROLLOUTS)
+        history.add(shown.policy.params, shown.mean, score_text(shown.mean, ROLLOUTS))
         return Question(problem, -np.inf if shown.mean is None else shown.mean), self._prompter.search_prompt(history)
 
     def step(self, state: Question, reply: str) -> tuple[str, float, bool]:

@@ -30,6 +30,7 @@ class Candidate:
     trusted: bool = False  # has more behind it than a final re-test can show, so it loses only clearly
     outcomes: dict[int, Outcome] = field(default_factory=dict)  # by seed
     failure: str | None = None  # why it is out of the search
+    fault: str | None = None  # why the simulator last failed under it
     digest: Any = None  # of its latest episodes
     id: int | None = None  # set once it is in the journal
 

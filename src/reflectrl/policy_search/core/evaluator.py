@@ -113,6 +113,11 @@ class Evaluator:
         standing.proposals[candidate.proposer] += not candidate.outcomes and candidate.id is None
         steps = sum(sum(result["lengths"]) for result in results)
         standing.charge(candidate.proposer, len(seeds) * len(results), steps)
+        for result in results:
+            standing.longest = max(standing.longest, *result["lengths"], 0)
+            endings = zip(result["lengths"], result.get("terminated", ()), result["returns"], strict=False)
+            ran_out = [length for length, terminated, value in endings if not terminated and value is not None]
+            standing.time_limit = max(standing.time_limit, *ran_out, 0)
         failure = next((result["failure"] for result in results if result["failure"]), None)
         if not failure and (earned := [value for each in results for value in each["returns"] if value is not None]):
             standing.worst_return = min(standing.worst_return, *earned)
@@ -149,6 +154,7 @@ class Evaluator:
     def _fatal_fault(self, candidate: Candidate, results: list[Result]) -> str | None:
         """A simulator's rare failure only costs that episode. A policy is out once half of its episodes failed."""
         fault = next((result["fault"] for result in results if "fault" in result), None)
+        candidate.fault = fault or candidate.fault
         outcomes = candidate.outcomes.values()
         return fault if fault and 2 * sum(each.failed for each in outcomes) >= len(outcomes) * len(results) else None
 

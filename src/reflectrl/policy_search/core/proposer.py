@@ -37,6 +37,7 @@ class Context:
     starts: Sequence[Candidate] = ()  # the user's start, and the best of what the run had found before it went on
     earlier: Sequence[tuple[Candidate, float | None, int]] = ()  # all that it had found, with mean and episodes
     unread: Sequence[dict[str, Any]] = ()  # a call that was paid for, but whose reply never became a candidate
+    scenarios: Sequence[str] = ()  # the names of those that the search plays
     adviser: Adviser | None = None
     critic: Adviser | None = None
 

@@ -21,6 +21,7 @@ class Standing:
         self.episodes_by_proposer: Counter[str] = Counter()
         self.proposals: Counter[str] = Counter()
         self.worst_return, self.best_return = math.inf, -math.inf
+        self.longest = self.time_limit = 0  # steps of the longest episode, and of the longest that was not terminated
         self.episode_limit = plan.episodes - plan.retest
         self.step_limit = (1 - RETEST_SHARE) * plan.steps
         self._length = 0.0

@@ -14,6 +14,11 @@ def vector_text(vector: np.ndarray) -> str:
     return f"[{', '.join([f'{value + 0:.4g}' for value in vector.tolist()])}]"
 
 
+def score_text(mean: float | None, episodes: int) -> str:
+    """As the papers give it."""
+    return "the simulation failed" if mean is None else f"{mean:.5g}" + (" (one episode)" if episodes == 1 else "")
+
+
 @dataclass(frozen=True)
 class Line:
     place: int
@@ -31,17 +36,12 @@ class History:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def add(self, vector: np.ndarray, mean: float | None, episodes: int, note: str = "") -> None:
-        self._lines.append(line := self.line(vector, mean, episodes, note))
+    def add(self, vector: np.ndarray, mean: float | None, score: str, note: str = "") -> None:
+        """`mean` ranks the line, and `score` is what it says."""
+        text = f"{vector_text(vector)} -> {score}" + (f"\n{note}" if note else "")
+        line = Line(len(self._lines), -math.inf if mean is None else mean, text, estimate_tokens(text) + 1)
+        self._lines.append(line)
         bisect.insort(self._best_first, line, key=lambda each: -each.score)
-
-    def line(self, vector: np.ndarray, mean: float | None, episodes: int, note: str = "") -> Line:
-        if mean is None:
-            outcome = "the simulation failed"
-        else:
-            outcome = f"{mean:.5g}" + (" (one episode)" if episodes == 1 else "")
-        text = f"{vector_text(vector)} -> {outcome}" + (f"\n{note}" if note else "")
-        return Line(len(self._lines), -math.inf if mean is None else mean, text, estimate_tokens(text) + 1)
 
     def text(self, tokens: int) -> str:
         """Oldest first. When not all fit, the best get half of the room and the latest get the rest."""

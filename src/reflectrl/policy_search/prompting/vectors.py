@@ -40,7 +40,14 @@ class PromptTooLong(InputError):
 class Prompter:
     """Builds one model's prompts and reads its replies."""
 
-    def __init__(self, adviser: Adviser, task: Task, coordinates: Coordinates, settings: SearchSettings) -> None:
+    def __init__(
+        self,
+        adviser: Adviser,
+        task: Task,
+        coordinates: Coordinates,
+        settings: SearchSettings,
+        limits: Sequence[str] = (),
+    ) -> None:
         self.adviser, self._task, self._coordinates = adviser, task, coordinates
         self._prompts = Prompts("reflectrl.policy_search", settings.prompts)
         self._full = settings.evidence == "full"
@@ -64,16 +71,23 @@ class Prompter:
             "policy": "" if projected else form.describe(),
             "observation_names": task.observation.names,
             "embedded": adviser.embedded,
+            "facts": [f"An episode lasts at most {task.max_steps} steps."],
+            "limits": limits,
+            **dict.fromkeys(("progress", "evidence", "first_try", "scales", "author", "score", "calls_left"), ""),
+            "has_failures": True,
         }
         self._room = self._choose_room(settings, variant)
 
-    def evidence(self, episodes: Episodes, mode: EvidenceMode) -> str:
-        share = 0.85 if self._full else EVIDENCE_SHARE
-        return describe_episodes(episodes, self._task, mode, int(share * self._room), self._full)
+    @property
+    def evidence_tokens(self) -> int:
+        return int((0.85 if self._full else EVIDENCE_SHARE) * self._room)
 
-    def search(self, history: History, tried: Sequence[Sequence[float]], **context: Any) -> Candidate | None:
-        """`context` fills the template: progress, evidence, first_try and scales."""
-        return self._ask("search", self.search_prompt(history, **context), replace(self._format, tried=tried))
+    def evidence(self, episodes: Episodes, mode: EvidenceMode) -> str:
+        return describe_episodes(episodes, self._task, mode, self.evidence_tokens, self._full)
+
+    def search(self, history: History, tried: Sequence[Sequence[float]], **facts: Any) -> Candidate | None:
+        """`facts` fill the template, as they do in `criticise`."""
+        return self._ask("search", self.search_prompt(history, **facts), replace(self._format, tried=tried))
 
     def criticise(
         self,
@@ -83,30 +97,19 @@ class Prompter:
         history: History,
         tau: float | None,
         tried: Sequence[Sequence[float]] = (),
+        **facts: Any,
     ) -> Candidate | None:
         vector = vector_text(self._coordinates.vector(proposal.policy))
-        prompt = self._critic_prompt(vector, mean, evidence, history, tau)
+        prompt = self._prompt("critic", history, proposal=vector, mean=mean, evidence=evidence, tau=tau, **facts)
         return self._ask("critic", prompt, replace(self._format, tried=tried), proposal)
 
-    def search_prompt(
-        self, history: History, progress: str = "", evidence: str = "", first_try: str = "", scales: str = ""
-    ) -> str:
-        lines = history.text(self._room - estimate_tokens(evidence + first_try + scales))
-        return self._prompts.render(
-            "search",
-            **self._facts,
-            history=lines,
-            progress=progress,
-            evidence=evidence,
-            first_try=first_try,
-            scales=scales,
-        )
+    def search_prompt(self, history: History, **facts: Any) -> str:
+        return self._prompt("search", history, **facts)
 
-    def _critic_prompt(self, vector: str, mean: float, evidence: str, history: History, tau: float | None) -> str:
-        lines = history.text(self._room - estimate_tokens(evidence))
-        return self._prompts.render(
-            "critic", **self._facts, proposal=vector, mean=mean, evidence=evidence, history=lines, tau=tau
-        )
+    def _prompt(self, template: str, history: History, **facts: Any) -> str:
+        facts = self._facts | facts
+        lines = history.text(self._room - estimate_tokens(facts["evidence"] + facts["first_try"] + facts["scales"]))
+        return self._prompts.render(template, **facts, history=lines)
 
     def _choose_room(self, settings: SearchSettings, variant: Variant) -> int:
         """Tokens for history and evidence. Rendering here also finds a broken template before any call."""
@@ -114,7 +117,9 @@ class Prompter:
         self._room = 0
         fixed = estimate_tokens(self.search_prompt(History()))
         if variant.second_call == "critic":
-            fixed = max(fixed, estimate_tokens(self._critic_prompt("", 0.0, "", History(), 0.0)) + line)
+            fixed = max(
+                fixed, estimate_tokens(self._prompt("critic", History(), proposal="", mean=0.0, tau=0.0)) + line
+            )
         fixed += 60  # headings, and the figures in the instructions
         context = self.adviser.context_tokens
         available = min(context - max(context // 4, line + 100), settings.prompt_tokens or context) - fixed

@@ -1,19 +1,21 @@
 """The LLM proposer: when `auto` asks the model for numbers, and what it shows it. Calls follow their yield."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from typing import Any
 
+from reflectrl.policies.kinds import idle_policy
 from reflectrl.policy_search.core.candidate import Candidate
 from reflectrl.policy_search.core.objective import standard_error
 from reflectrl.policy_search.core.proposer import Batch, Context, Script
 from reflectrl.policy_search.core.race import MIN_DEPTH
-from reflectrl.policy_search.core.seeds import Stream
+from reflectrl.policy_search.prompting import review
 from reflectrl.policy_search.prompting.history import History
 from reflectrl.policy_search.prompting.vectors import Prompter
 from reflectrl.policy_search.spaces.projected import Coordinates
+from reflectrl.tasks.loading import DEFAULT_MAX_STEPS
 
-EVIDENCE_EPISODES = 3
 FIRST_PATIENCE = 150  # episodes without a new incumbent that count as a plateau
+REASON_CHARACTERS = 300
 
 
 class LlmProposer(Script):
@@ -22,28 +24,28 @@ class LlmProposer(Script):
     def __init__(self, context: Context, scales: Callable[[], str]) -> None:
         assert context.adviser and context.critic
         self._context, self._scales, self._budget = context, scales, context.adviser.budget
-        self._searcher = Prompter(context.adviser, context.task, Coordinates(context.form), context.settings)
-        self._critic = Prompter(context.critic, context.task, Coordinates(context.form), context.settings)
-        self._history = History(context.settings.history)
-        self._tried: list[list[float]] = []
+        self._searcher, self._critic = (
+            Prompter(adviser, context.task, Coordinates(context.form), context.settings, context.limits.texts)
+            for adviser in (context.adviser, context.critic)
+        )
         self._unread = self._searcher.reread(context.unread)
         self._latest: Candidate | None = None
         self._rival: Candidate | None = None  # the incumbent when the latest pair of calls began
         self._critic_is_next = False
         self._patience = self._asked_at = 0
-        for candidate, mean, count in context.earlier:
-            if candidate.is_from_model and count:
-                self._remember(candidate, mean, count)
+        self._known: dict[bytes, Candidate] = {}  # by parameters, so that no vector has two scores
+        self._note(*(each for each, _, _ in context.earlier if each.is_from_model))
 
     def turn(self) -> Iterator[Batch]:
         standing = self._context.standing
         critic_is_next, self._critic_is_next = self._critic_is_next, False
+        is_due = standing.spent - max(self._asked_at, standing.crowned_at) >= self._patience
         if self._unread:
             yield self._proposal(self._unread.pop(), "proposal")
         elif critic_is_next and (subject := self._worth_criticising()) and not self._budget.exhausted():
             yield from self._criticise(subject)
-        elif standing.spent - max(self._asked_at, standing.crowned_at) >= self._patience:
-            yield from () if self._budget.exhausted() else self._search()
+        elif is_due and not self._budget.exhausted():
+            yield from self._search()
 
     def recommend(self) -> list[Candidate]:
         return [self._latest] if self._latest else []
@@ -53,25 +55,30 @@ class LlmProposer(Script):
             self._patience = 0
 
     def _search(self) -> Iterator[Batch]:
-        self._rival = self._context.standing.incumbent
-        self._asked_at, self._patience = self._context.standing.spent, max(FIRST_PATIENCE, 2 * self._patience)
-        self._note(self._latest, self._rival)
-        proposal = self._searcher.search(self._history, self._tried, scales=self._scales())
+        context, standing = self._context, self._context.standing
+        if not standing.spent and context.task.max_steps == DEFAULT_MAX_STEPS and standing.remaining > 1:
+            # That may be our own cap, and only an episode can tell how long one really lasts.
+            idle = Candidate(idle_policy(context.task.observation, context.task.action), review.EVIDENCE)
+            yield Batch([idle], context.seeds.panel[:1])
+        self._rival, self._asked_at = standing.incumbent, standing.spent
+        self._patience = max(FIRST_PATIENCE, 2 * self._patience)
+        self._note(self._rival)
+        proposal = self._searcher.search(self._history(), self._tried(), scales=self._scales(), **self._facts())
         self._critic_is_next = proposal is not None
         yield self._proposal(proposal, "proposal")
 
     def _criticise(self, subject: Candidate) -> Iterator[Batch]:
-        objective = self._context.objective
-        self._note(self._latest)
+        context, objective = self._context, self._context.objective
         self._latest = None
-        watched = Candidate(subject.policy, "evidence")  # a copy, so that the incumbent's own digest stays
-        seeds = self._context.seeds.fresh(EVIDENCE_EPISODES, Stream.EVIDENCE)
-        yield Batch([watched], seeds, partial(self._critic.evidence, mode="median"))
-        if (mean := objective.mean(watched)) is not None:
-            revision = self._critic.criticise(subject, mean, watched.digest, self._history, None, self._tried)
+        watched = yield from review.watch(subject, context, self._critic.evidence_tokens)
+        if watched.has_score:
+            facts = self._facts() | {"author": review.author(subject), "has_failures": review.has_failures(subject)}
+            facts["score"] = review.describe_score(subject, context)
+            evidence, mean = watched.digest or "", objective.value(subject)
+            revision = self._critic.criticise(subject, mean, evidence, self._history(), None, self._tried(), **facts)
             batch = self._proposal(revision, "revision")
             batch.story |= {"proposal": subject, "proposal_returns": objective.returns(watched).tolist()}
-            batch.story |= {"evidence": watched.digest, "evidence_mode": "median"}
+            batch.story |= {"evidence": evidence, "evidence_mode": "median"}
             yield batch
 
     def _proposal(self, candidate: Candidate | None, role: str) -> Batch:
@@ -79,25 +86,41 @@ class LlmProposer(Script):
         self._latest = candidate
         if candidate is None:
             return Batch([], story={"proposer": None, "reward": None, "verdict": "no usable reply"})
+        self._note(candidate)
         return Batch([candidate], listed=True, decisive=True, story={role: candidate})
 
     def _worth_criticising(self) -> Candidate | None:
         """The incumbent, unless the model cannot write its kind or its returns cannot be told from the target."""
         context, incumbent = self._context, self._context.standing.incumbent
-        if incumbent is None or incumbent.policy.form != context.form:
+        if incumbent is None or not incumbent.has_score or incumbent.policy.form != context.form:
             return None
         target, returns = context.task.facts.target, context.objective.returns(incumbent)
-        at_target = (
+        is_close = (
             target is not None and len(returns) >= MIN_DEPTH and returns.mean() + standard_error(returns) >= target
         )
-        return None if at_target else incumbent
+        return None if is_close and not context.objective.violation(incumbent) else incumbent
 
     def _note(self, *candidates: Candidate | None) -> None:
         for each in filter(None, candidates):
-            self._remember(each, self._context.objective.mean(each), len(each.outcomes))
+            if each.policy.form == self._context.form:
+                known = self._known.setdefault(key := each.policy.params.tobytes(), each)
+                self._known[key] = each if each is self._context.standing.incumbent else known
 
-    def _remember(self, candidate: Candidate, mean: float | None, count: int) -> None:
-        params = candidate.policy.params
-        if candidate.policy.form == self._context.form and params.tolist() not in self._tried:
-            self._history.add(params, mean, count)
-            self._tried.append(params.tolist())
+    def _tried(self) -> list[list[float]]:
+        return [each.policy.params.tolist() for each in self._known.values()]
+
+    def _history(self) -> History:
+        """Written anew for each call, since races add episodes."""
+        context, history = self._context, History(self._context.settings.history)
+        earlier = {each: mean for each, mean, _ in context.earlier if mean is not None}
+        for each in self._known.values():
+            is_old = each in earlier and not each.outcomes
+            score = f"{earlier[each]:.5g}" if is_old else review.describe_score(each, context)
+            gave_reason = each.reason and not self._searcher.adviser.embedded
+            note = f"  {review.author(each)}" + (f": {each.reason[:REASON_CHARACTERS]}" if gave_reason else "")
+            history.add(each.policy.params, earlier[each] if is_old else context.objective.mean(each), score, note)
+        return history
+
+    def _facts(self) -> dict[str, Any]:
+        calls_left = self._context.standing.plan.calls - self._budget.calls
+        return {"facts": review.task_facts(self._context), "calls_left": calls_left}

@@ -8,7 +8,8 @@ import numpy as np
 from reflectrl.policy_search.core.candidate import Candidate
 from reflectrl.policy_search.core.proposer import Batch, Context, Script
 from reflectrl.policy_search.prompting.evidence import derive_tau, describe_path
-from reflectrl.policy_search.prompting.history import History
+from reflectrl.policy_search.prompting.history import History, score_text, vector_text
+from reflectrl.policy_search.prompting.review import describe_breach
 from reflectrl.policy_search.prompting.vectors import Prompter
 from reflectrl.policy_search.spaces.projected import Coordinates
 from reflectrl.policy_search.variants import VARIANTS
@@ -23,8 +24,8 @@ class Reflection(Script):
         settings = context.settings
         self._context, self._objective, self._variant = context, context.objective, VARIANTS[settings.method]
         self._coordinates = Coordinates(context.form, settings.projection, settings.seed)
-        self._searcher = Prompter(context.adviser, context.task, self._coordinates, settings)
-        self._critic = Prompter(context.critic, context.task, self._coordinates, settings)
+        self._searcher = Prompter(context.adviser, context.task, self._coordinates, settings, context.limits.texts)
+        self._critic = Prompter(context.critic, context.task, self._coordinates, settings, context.limits.texts)
         self._shows_paths = settings.method == "props+" and context.form.choices is not None
         self._history = History(settings.history)
         self._tried: list[list[float]] = []
@@ -46,7 +47,7 @@ class Reflection(Script):
         known = context.earlier or [(each, self._objective.mean(each), len(each.outcomes)) for each in context.starts]
         for candidate, mean, count in known:
             if candidate.policy.form == context.form:
-                self._history.add(self._vector(candidate), mean, count)
+                self._history.add(self._vector(candidate), mean, score_text(mean, count))
         count = 0 if context.earlier else min(context.standing.plan.warmup, context.standing.remaining)
         drawn = [Candidate(self._coordinates.draw(random), "warm-up") for _ in range(count)]
         yield self._batch(drawn, context.seeds.fresh(1), watch=self._shows_paths or self._variant.self_critique)
@@ -82,9 +83,7 @@ class Reflection(Script):
             case "search":
                 return self._search()
             case "informed search":
-                return self._search(
-                    first_try=self._history.line(self._vector(proposal), mean, len(proposal.outcomes)).text
-                )
+                return self._search(first_try=f"{vector_text(self._vector(proposal))} -> {self._score(proposal)}")
         return None
 
     def _tau(self) -> float | None:
@@ -103,11 +102,14 @@ class Reflection(Script):
     def _observe(self, episodes: Episodes) -> str:
         if self._shows_paths:
             return describe_path(episodes.trajectories[0], self._context.task) if episodes.trajectories else ""
-        return self._critic.evidence(episodes, self._variant.evidence)
+        evidence = self._critic.evidence(episodes, self._variant.evidence)
+        return "\n\n".join(
+            filter(None, [evidence, describe_breach(episodes, self._context, self._critic.evidence_tokens // 2)])
+        )
 
     def _keep(self, candidate: Candidate) -> None:
         note = candidate.digest if self._shows_paths else ""
-        self._history.add(self._vector(candidate), self._objective.mean(candidate), len(candidate.outcomes), note)
+        self._history.add(self._vector(candidate), self._objective.mean(candidate), self._score(candidate), note)
         self._kept.append(candidate)
         if self._variant.self_critique:
             self._latest_evidence = candidate.digest or ""
@@ -129,6 +131,11 @@ class Reflection(Script):
             "evidence_mode": self._variant.evidence if criticised else "none",
             "shows_worst": self._variant.evidence == "three",
         }
+
+    def _score(self, candidate: Candidate) -> str:
+        broken = sum(each.violation > 0 for each in candidate.outcomes.values())
+        note = f", but broke a limit on {broken} of {len(candidate.outcomes)} seeds" if broken else ""
+        return score_text(self._objective.mean(candidate), len(candidate.outcomes)) + note
 
     def _vector(self, candidate: Candidate) -> np.ndarray:
         return self._coordinates.vector(candidate.policy)
