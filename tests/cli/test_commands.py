@@ -80,3 +80,11 @@ def test_a_short_demo_with_the_real_embedded_model(cli, method):
     summary = cli("search", "CartPole", "--method", method, "--model", model, "--max-calls", 2, "--json").json
     assert summary["model_calls"] == summary["contribution"]["proposals"] == 2
     assert summary["completion_tokens"] > 20 and summary["heldout_return"] >= (490 if method == "auto" else 8)
+
+
+def test_the_help_of_search_groups_every_flag_and_begins_with_the_few(cli):
+    from reflectrl.policy_search.settings import SearchSettings
+
+    text = cli("search", "--help").stdout
+    assert all(f"--{name.replace('_', '-')}" in text for name in SearchSettings.model_fields if name != "task")
+    assert text.index("To begin with") < text.index("--start") < text.index("R2PO and ProPS:") < text.index("--tau-c")

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
+from typer.core import TyperCommand
 
 from reflectrl.cli.display import run_and_print
 from reflectrl.errors import InputError
@@ -23,8 +24,30 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print only the summary, 
 OutFlag = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one under ./runs.")]
 
 
-def job_command(function: Callable[..., Result], settings: type[Settings], argument: str, text: str) -> Any:
-    """A command with `argument` as its positional and a flag for every other field of `settings`."""
+class GroupedHelp(TyperCommand):
+    """Lists a command's flags under the headings that `job_command` was given."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, tuple[str, ...]] = getattr(self.callback, "groups", {})
+        if not groups:
+            return super().format_options(ctx, formatter)
+        records = {each.name: each.get_help_record(ctx) for each in self.get_params(ctx)}
+        for heading, names in groups.items():
+            with formatter.section(heading):
+                formatter.write_dl([records[name] for name in names])
+
+
+def job_command(
+    function: Callable[..., Result],
+    settings: type[Settings],
+    argument: str,
+    text: str,
+    groups: dict[str, str] | None = None,
+) -> Any:
+    """A command with `argument` as its positional and a flag for every other field of `settings`.
+
+    `groups` gives each heading of the help with the names of its flags.
+    """
 
     def command(out: Path | None, as_json: bool, **flags: Any) -> None:
         given = {name: _decode(name, value, settings) for name, value in flags.items() if value not in (None, [], ())}
@@ -48,6 +71,7 @@ def job_command(function: Callable[..., Result], settings: type[Settings], argum
     )
     command.__annotations__ = {}
     command.__doc__ = text
+    command.groups = {heading: tuple(names.split()) for heading, names in (groups or {}).items()}  # type: ignore[attr-defined]
     return command
 
 

@@ -9,6 +9,7 @@ import typer
 
 from reflectrl import __version__
 from reflectrl.cli.display import NoticeHandler, say
+from reflectrl.cli.flags import GroupedHelp
 from reflectrl.errors import InputError, RunError
 
 # Each is a module of this package with a function `command`.
@@ -30,7 +31,7 @@ COMMANDS = [
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in COMMANDS:
-    app.command(_name)(importlib.import_module(f"reflectrl.cli.{_name}").command)
+    app.command(_name, cls=GroupedHelp)(importlib.import_module(f"reflectrl.cli.{_name}").command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,132 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from toy_tasks import GOOD_CARTPOLE, Setpoint, guesser, reply
+
+from reflectrl import AskTell, InputError
+from reflectrl.policies.policy import Policy
+from reflectrl.policy_search.core.candidate import Candidate, Outcome
+from reflectrl.policy_search.core.objective import Objective
+from reflectrl.policy_search.core.proposer import Batch, Proposer
+from reflectrl.policy_search.methods import auto
+from reflectrl.runs.stored import StoredRun
+
+
+class Doubler(Proposer):
+    """The example of docs/architecture.md: tries each new incumbent with twice its gains."""
+
+    def __init__(self, context):
+        self.context, self.waiting = context, []
+
+    def adopt(self, incumbent):
+        policy = Policy(incumbent.policy.form, 2 * incumbent.policy.params)
+        self.waiting = [Candidate(policy, "doubler", parent=incumbent)]
+
+    def ask(self):
+        self.tried, self.waiting = self.waiting, []
+        return Batch(self.tried, self.context.seeds.fresh(2), decisive=True) if self.tried else None
+
+    def recommend(self):
+        return self.tried
+
+
+def test_a_proposer_from_outside_the_package_joins_the_race(search, monkeypatch):
+    def method(context, ours=auto.method):
+        return replace(made := ours(context), proposers=[Doubler(context), *made.proposers])
+
+    monkeypatch.setattr(auto, "method", method)
+    result = search(Setpoint(), model=lambda _: reply([-0.25, 0]), max_calls=1, episodes=60)
+    assert result.params == [-2, 0]  # which settles in one step
+    assert (result.proposed_by, result.refined_by, result.found_by) == ("search", ["doubler"], "doubler")
+
+
+def test_a_proposal_that_nothing_improves_keeps_its_credit(search):
+    result = search(Setpoint(), model=lambda _: reply([-2, 0]), episodes=280)
+    assert (result.params, result.found_by, result.proposed_by, result.refined_by) == ([-2, 0], "search", "search", [])
+    assert result.contribution["new_bests"] == 1
+
+
+def test_a_critic_that_changes_nothing_has_found_nothing(search):
+    result = search("CartPole", method="r2po", model=lambda _: reply(GOOD_CARTPOLE), iterations=1, warmup=0)
+    assert (result.found_by, result.refined_by) == ("search", [])
+
+
+@pytest.mark.parametrize("options", [{}, {"method": "ars"}, {"method": "props", "model": guesser, "rollouts": 2}])
+def test_a_budget_of_steps_is_kept_and_used(search, options):
+    result = search("MountainCar", max_env_steps=30_000, **options)
+    assert 24_000 < result.steps <= 30_000 and result.stop_reason == "max_env_steps"
+
+
+def test_a_budget_of_steps_too_small_for_an_episode_is_refused(search):
+    with pytest.raises(InputError, match="--max-env-steps"):
+        search("MountainCar", max_env_steps=100)
+
+
+def test_a_rig_that_reports_only_returns_survives_many_failures(tmp_path):
+    rig, failures = Setpoint(), 0
+    spaces = rig.observation_space, rig.action_space
+    with AskTell(spaces, method="random", episodes=800, heldout_episodes=0, out=tmp_path) as session:
+        for trial in session:
+            gain = trial.policy.params[0]
+            failures += gain > 0
+            session.tell(None if gain > 0 else [-abs(gain + 2)] * len(trial.seeds))
+    assert failures > 200 and session.result.params[0] == pytest.approx(-2, abs=0.3)
+
+
+def test_a_rig_is_asked_for_each_scenario_and_for_what_the_limits_need(tmp_path):
+    rig, asked = Setpoint(), set()
+    options = {"limit": "info.load <= 0.5", "scenario": {"a": {}, "b": {}}, "episodes": 200, "heldout_episodes": 4}
+    with AskTell((rig.observation_space, rig.action_space), model="none", out=tmp_path, **options) as session:
+        with pytest.raises(InputError, match="whole episodes"):
+            session.tell([0.0] * len(session.ask().seeds))
+        for trial in session:
+            asked.add(trial.scenario)
+            push = trial.policy.act([0.0])
+            episode = {"observations": [[0.0], [0.0]], "actions": [push], "rewards": push, "info": [{"load": push[0]}]}
+            session.tell([episode] * len(trial.seeds))
+    assert asked == {"a", "b"} and 0.3 < session.result.heldout_return <= 0.5
+
+
+def test_a_seed_on_which_the_simulator_always_fails_costs_only_its_episodes(search):
+    class Flaky(Setpoint):
+        def reset(self, *, seed=None, options=None):
+            if seed % 10 == 7:
+                raise ArithmeticError("no convergence")
+            return super().reset(seed=seed)
+
+    result = search(Flaky(), episodes=280)
+    assert result.heldout_return > -0.4
+    assert any(
+        None in one["returns"]
+        for each in StoredRun(result.folder).entries("evaluation")
+        for one in each["data"]["results"]
+    )
+
+
+def candidate_with(rows):
+    return Candidate(None, "test", outcomes={seed: Outcome(row) for seed, row in enumerate(rows)})
+
+
+def test_the_worst_scenario_is_the_one_with_the_lowest_mean():
+    candidate = candidate_with([(0.0, 3.0), (6.0, 1.0)])
+    assert (Objective().value(candidate), Objective(worst=True).value(candidate)) == (2.5, 2.0)
+
+
+@given(st.lists(st.tuples(st.integers(-9, 9), st.sampled_from([0, 0, 1, 2, None])), min_size=1, max_size=8))
+def test_fitness_never_contradicts_the_ranking(rows):
+    objective = Objective()
+    batch = [
+        Candidate(None, "test", failure="broke")
+        if violation is None
+        else Candidate(None, "test", outcomes={0: Outcome((value,), violation=violation, margins=(-violation or 1,))})
+        for value, violation in rows
+    ]
+    fitness = dict(zip(batch, objective.fitness(batch), strict=True))
+    ranked = [*objective.ranked(batch), *(each for each in batch if each.failure)]
+    assert np.isfinite([*fitness.values()]).all() and (np.diff([fitness[each] for each in ranked]) <= 0).all()
+    assert [each.outcomes[0].violation for each in objective.ranked(batch)] == sorted(
+        v for _, v in rows if v is not None
+    )
