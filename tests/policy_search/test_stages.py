@@ -127,12 +127,12 @@ def test_a_lost_policy_is_written_again_and_a_damaged_line_is_named(search):
 
 # If one of these changes, the method decides otherwise: raise its REVISION, then put the new pair here.
 GOLDEN = [
-    ("Nim", {}, 2, "x"),
-    ("CartPole", {"model": guesser}, 2, "x"),
-    (Setpoint(), {"episodes": 200}, 2, "x"),
-    (Copycat(), {"method": "ars", "episodes": 100}, 1, "x"),
-    ("CartPole", {"method": "r2po", "model": guesser, "iterations": 3}, 1, "x"),
-    ("Nim", {"method": "props+", "model": guesser, "iterations": 2}, 1, "x"),
+    ("Nim", {}, 2, "b0ad4b1ffda3"),
+    (Setpoint(), {"model": guesser, "episodes": 100}, 2, "8061dfc700f5"),
+    (Setpoint(), {"episodes": 200}, 2, "b85195255aa1"),
+    (Copycat(), {"method": "ars", "episodes": 100}, 1, "a14e48660bcc"),
+    ("CartPole", {"method": "r2po", "model": guesser, "iterations": 3}, 1, "529df9042340"),
+    ("Nim", {"method": "props+", "model": guesser, "iterations": 2}, 1, "478c49a3f376"),
 ]
 
 
