@@ -38,15 +38,16 @@ class Tuner(Script):
         self._context, self._form, self.start, self.best = context, form, start, start
         self._space = ConstantSpace(form.constants, start.policy.params, [form.action, form.observation])
         self._search = LocalSearch(self._space, context.random(f"{TUNER} {form.text(start.policy.params)}"))
-        self._sweep, self._sweep_seeds = Sweep(self._space), context.seeds.fresh(1)
+        self._sweep, self._sweep_seeds = Sweep(self._space, self._space.start), context.seeds.fresh(1)
         self._known = {start.policy.params.tobytes(): start}
         self._trials: list[Trial] = []
         self._milestone, self._stalled = start, 0  # the best at the last progress, and generations since
+        self._patience = PATIENCE + 2 * form.size
         self.spent = 0
 
     @property
     def converged(self) -> bool:
-        return not self._space.size or self._stalled > PATIENCE + 2 * self._space.size
+        return not self._space.size or self._stalled > self._patience
 
     def sensitivity(self) -> dict[str, float]:
         """How much each constant matters near the best: 1 for the one that matters most, 0 if nothing is known."""
@@ -72,8 +73,8 @@ class Tuner(Script):
         sweep, seeds = self._sweep, self._sweep_seeds
         candidates = yield from self._play(np.vstack([sweep.best, sweep.probes]), seeds)
         scores = self._context.objective.fitness([Trial(each, seeds).as_played() for each in candidates])
-        sweep.tell(scores[1:] - scores[0])
-        self.best = candidates[scores.argmax()]
+        sweep.tell(scores[0], scores[1:])
+        self.best = self._candidate(sweep.best)
         if sweep.is_over:
             self._learn()
 
@@ -82,6 +83,9 @@ class Tuner(Script):
         seeds = self._context.seeds.fresh(min(count, max(self._context.standing.remaining // GENERATION, 1)))
         yield from self._play(self._search.propose(self.best.policy.params), seeds)
         self._learn()
+        if self._stalled == self._patience // 2:  # a constant may have drifted to where it has no effect
+            self._sweep = Sweep(self._space, self.best.policy.params)
+            self._sweep_seeds = self._context.seeds.fresh(len(seeds))
 
     def _play(self, rows: np.ndarray, seeds: list[int]) -> Generator[Batch, None, list[Candidate]]:
         """Each row's candidate. Those that are new to the seeds play them, as far as the budget goes."""

@@ -1,6 +1,6 @@
-"""The opening of a tuning: long steps along one constant at a time, on one seed.
+"""Long steps along one constant at a time, all on the same seeds. A tuning opens with this.
 
-It mends gains that are off by a factor or a sign, and finds the offsets, which no such step can do anything but harm.
+It mends gains that are off by a factor or a sign, and finds the offsets, for which any such step is far too long.
 """
 
 from collections.abc import Generator
@@ -12,18 +12,20 @@ from reflectrl.policy_search.spaces.constants import ConstantSpace
 STEP = 1.5  # a factor of 4.5 for a gain
 MAX_STRIDES = 3  # after a first step that paid
 MAX_ZOOMS, ZOOM = 3, 4
+SLIGHT = 0.03  # of the best score: following a smaller lead would wander about a plateau
 
 Probes = Generator[np.ndarray, np.ndarray, None]  # yields probes, and is sent their leads
 
 
 class Sweep:
-    def __init__(self, space: ConstantSpace) -> None:
-        self._space, self.best, self._script = space, space.start, self._run()
+    def __init__(self, space: ConstantSpace, start: np.ndarray) -> None:
+        self._space, self.best, self._script = space, start, self._run()
         self.is_over = not space.size
         self.probes = next(self._script, np.empty((0, 0)))  # the rows of constants to try next
 
-    def tell(self, leads: np.ndarray) -> None:
-        """How far each of the probes is ahead of the best."""
+    def tell(self, best_score: float, scores: np.ndarray) -> None:
+        leads = scores - best_score
+        leads[abs(leads) <= SLIGHT * abs(best_score)] = 0
         if leads.max() > 0:
             self.best = self.probes[leads.argmax()]
         try:
@@ -43,18 +45,23 @@ class Sweep:
                 yield from self._stride(axis, before)
 
     def _bracket(self, axis: int) -> Generator[np.ndarray, np.ndarray, bool]:
-        """Step both ways, and closer while that loses nearly as much. Returns whether the full step paid."""
-        space, before, wider_loss = self._space, self.best, np.inf
+        """Step both ways: further if nothing changes, closer while both lose. Returns whether a long step paid."""
+        space, before = self._space, self.best
         both_ways = np.outer([STEP, -STEP], np.arange(space.size) == axis)
-        for zooms in range(MAX_ZOOMS + 1):
-            probes = space.moved(before, both_ways / ZOOM**zooms)
-            loss = -(yield probes).mean()
-            if self.best is not before or not loss or (zooms and loss < wider_loss / 2):
+        leads = yield space.moved(before, both_ways)
+        if is_flat := not leads.any():
+            yield space.moved(before, 2 * both_ways)
+        if is_flat or self.best is not before:
+            return self.best is not before
+        for zooms in range(1, MAX_ZOOMS + 1):
+            wider_loss, probes = -leads.mean(), space.moved(before, both_ways / ZOOM**zooms)
+            leads = yield probes
+            if self.best is not before or -leads.mean() < wider_loss / 2:
                 break
-            wider_loss = loss
+        # Near a smooth peak, a step of a quarter loses a sixteenth. This peak is far narrower than a gain's.
         if zooms > 1 and (unit := np.ptp(probes[:, axis]) / 2):
             space.narrow(axis, self.best[axis], unit)
-        return self.best is not before and not zooms
+        return False
 
     def _stride(self, axis: int, before: np.ndarray) -> Probes:
         """Go on in the direction that paid. A gain that wants to shrink may have the wrong sign."""
