@@ -1,0 +1,110 @@
+"""An FMU as a Gymnasium environment."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from reflectrl.runs.run import derive_seed
+from reflectrl.tasks.fmu.archive import read_model
+from reflectrl.tasks.fmu.simulation import Simulation, SolverFailure
+from reflectrl.tasks.fmu.wiring import CLOCKS, FmuKeys, Wiring
+
+MAX_CHOICES = 16  # a whole-numbered input with more values is a quantity, and is rounded
+
+
+class FmuPlant(gym.Env[np.ndarray, Any]):
+    """A step holds the action and the signals for `step_seconds`. All that it returns is as at the step's end."""
+
+    def __init__(self, fmu_file: str, fmu_keys: dict[str, Any], **overrides: Any) -> None:
+        self._model, self._keys = read_model(fmu_file), FmuKeys.parse(**fmu_keys)
+        self._wiring = wiring = Wiring(self._model, self._keys, overrides)
+        variables = self._model.variables
+        self._fed = [name for name in wiring.signals if name in variables]
+        self._varied = [name for name in self._fed if wiring.signals[name].varies]
+        # A state that was given a start value moves on from it. All else that we write stays as written.
+        self._held = [name for name in wiring.signals if name not in variables or variables[name].can_vary]
+        self._read = [name for name in wiring.needed if name in variables and name not in (*self._held, *wiring.driven)]
+        self._clocks = [name for name in CLOCKS if name not in variables and name not in wiring.signals]
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (len(wiring.observed),), np.float64)
+        self.action_space = self._action_space()
+        self._simulation = Simulation(self._model)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        wiring, variables, episode = self._wiring, self._model.variables, int(self.np_random.integers(2**62))
+        # Each signal has its own generator, so a scenario that changes one leaves the draws of the others alone.
+        self._signals: dict[str, Callable[[float], float]] = {
+            name: signal.draw(
+                np.random.default_rng([episode, derive_seed(name)]), name in variables and variables[name].is_whole
+            )
+            for name, signal in wiring.signals.items()
+        }
+        self._steps = 0
+        action = {name: float(np.clip(float(variables[name].start or 0), *span)) for name, span in wiring.driven.items()}
+        starts = {name: self._signals[name](0.0) for name in self._fed}
+        self._simulation.start(self._keys.start_seconds, self._keys.tolerance, wiring.texts | starts | action)
+        return self._observe(action)
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        wiring, keys, before = self._wiring, self._keys, self._values
+        entries = np.hstack(action) if isinstance(action, tuple) else np.ravel(action)
+        driven = {
+            name: float(round(entry) if self._model.variables[name].is_whole else entry)
+            for name, entry in zip(wiring.driven, entries.tolist(), strict=True)
+        }
+        time = keys.start_seconds + self._steps * keys.step_seconds
+        self._simulation.write(driven | {name: before[name] for name in self._varied})
+        goes_on = self._simulation.advance(time, keys.step_seconds, keys.substeps)
+        self._steps += 1
+        observation, info = self._observe(driven)
+        values = {spelt: (before if past else info)[name] for spelt, (name, past) in wiring.meanings.items()}
+        has_stopped = bool(wiring.stop and wiring.stop.value(values))
+        # Taken for a proper end, it would pay a controller whose rewards are costs to break the plant.
+        if not (goes_on or has_stopped):
+            raise SolverFailure(f"the FMU ended the simulation after {time:g} s; if that is meant, say when with `stop`")
+        return observation, float(wiring.reward.value(values)), has_stopped, False, info
+
+    def close(self) -> None:
+        self._simulation.close()
+
+    def _observe(self, driven: dict[str, float]) -> tuple[np.ndarray, dict[str, Any]]:
+        time = self._steps * self._keys.step_seconds
+        clocks = {"t": float(self._steps), "time": time}
+        self._values = self._simulation.read(self._read) | driven | {name: clocks[name] for name in self._clocks}
+        self._values |= {name: self._signals[name](time) for name in self._held}
+        info = Readings(self._values, self._simulation, self._model.variables)
+        return np.array([self._values[name] for name in self._wiring.observed]), info
+
+    def _action_space(self) -> gym.Space[Any]:
+        spans = self._wiring.driven
+        choices = {
+            name: gym.spaces.Discrete(int(high - low) + 1, start=int(low))
+            for name, (low, high) in spans.items()
+            if self._model.variables[name].is_whole and high - low < MAX_CHOICES
+        }
+        if not choices:
+            lows, highs = np.array(list(spans.values())).T
+            return gym.spaces.Box(lows, highs, dtype=np.float64)
+        parts = [choices.get(name, gym.spaces.Box(*span, (1,), np.float64)) for name, span in spans.items()]
+        return parts[0] if len(parts) == 1 else gym.spaces.Tuple(parts)
+
+
+class Readings(dict[str, Any]):
+    """A step's `info`. It has every variable of the FMU, but reads one only if it is asked for before the next step."""
+
+    def __init__(self, known: dict[str, float], simulation: Simulation, variables: dict[str, Any]) -> None:
+        super().__init__(known)
+        self._simulation, self._variables = simulation, variables
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(name) or (name in self._variables and self._variables[name].type != "String")
+
+    def __missing__(self, name: str) -> float:
+        if name not in self:
+            raise KeyError(name)
+        return self._simulation.read([name])[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401

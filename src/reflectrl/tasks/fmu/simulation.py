@@ -1,0 +1,160 @@
+"""One running FMU. The only module that knows how FMI 2 and FMI 3 differ in their calls."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import chdir, contextmanager, suppress
+from ctypes import byref
+from functools import cache
+from typing import Any
+
+import fmpy
+from fmpy import fmi2, fmi3
+from fmpy.fmi1 import FMICallException
+
+from reflectrl.errors import InputError
+from reflectrl.tasks.fmu.archive import Model
+from reflectrl.tasks.fmu.unpacking import unpacked
+
+STATUSES = {fmi2.fmi2Discard: "discard", fmi2.fmi2Error: "error", fmi2.fmi2Fatal: "fatal"}
+MAX_COMPLAINT_CHARACTERS = 300
+
+_complaints: deque[str] = deque(maxlen=3)  # the FMU's latest warnings and errors
+
+
+class SolverFailure(Exception):
+    """The FMU could not go on. Like any exception from a simulator, it fails one episode."""
+
+
+class Simulation:
+    def __init__(self, model: Model) -> None:
+        self._model, self._is_live, self._is_sound = model, False, False
+        self._arrays: dict[int, list[Any]] = {}  # FMI 3 sets an array only as a whole
+        folder, declared = unpacked(model), model.declared
+        kind = fmi2.FMU2Slave if model.is_fmi2 else fmi3.FMU3Slave
+        try:
+            with chdir("."):  # FMPy leaves the working folder, and does not come back if loading fails
+                self._fmu = kind(
+                    guid=declared.guid, modelIdentifier=declared.coSimulation.modelIdentifier, unzipDirectory=str(folder)
+                )
+        except Exception as error:
+            raise InputError(
+                f"The binary of {model.path} does not load: {str(error).rpartition('. ')[2].replace(str(folder), '')}. "
+                "Install what it needs, or export it again for this system."
+            ) from None
+
+    def start(self, time: float, tolerance: float | None, values: Mapping[str, Any]) -> None:
+        """Begin again, on a new instance where the FMU allows one: not every FMU's reset forgets everything."""
+        _complaints.clear()
+        self._arrays.clear()
+        with self._reporting("while starting"):
+            if self._is_sound and self._model.declared.coSimulation.canBeInstantiatedOnlyOncePerProcess:
+                self._fmu.reset()
+            else:
+                self.close()
+                self._instantiate()
+            self.write(values)
+            if self._model.is_fmi2:
+                self._fmu.setupExperiment(tolerance, time)
+                self._fmu.enterInitializationMode()
+            else:
+                self._fmu.enterInitializationMode(tolerance, time)
+            # Some tools overwrite their inputs on entering that mode.
+            self.write({name: x for name, x in values.items() if self._model.variables[name].causality == "input"})
+            self._fmu.exitInitializationMode()
+
+    def advance(self, time: float, seconds: float, substeps: int) -> bool:
+        """Simulate from `time` on. False if the FMU ends the simulation of its own accord."""
+        length = seconds / substeps
+        with self._reporting(f"at {time:g} s"):
+            return all(self._do_step(time + done * length, length) for done in range(substeps))
+
+    def read(self, names: Iterable[str]) -> dict[str, float]:
+        values, scalars = {}, defaultdict(list)
+        with self._reporting("while being read"):
+            for variable in map(self._model.variables.__getitem__, names):
+                if variable.size == 1:
+                    scalars[variable.type].append(variable)
+                else:
+                    array = getattr(self._fmu, f"get{variable.type}")([variable.reference], variable.size)
+                    values[variable.name] = float(array[variable.place])
+            for kind, variables in scalars.items():
+                numbers = getattr(self._fmu, f"get{kind}")([variable.reference for variable in variables])
+                values |= {variable.name: float(x) for variable, x in zip(variables, numbers, strict=True)}
+        return values
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            variable = self._model.variables[name]
+            array = [value] if variable.size == 1 else self._array(name)
+            array[variable.place] = value
+            with self._reporting(f"on being given {name} = {value}"):
+                setter = getattr(self._fmu, f"set{variable.type}")
+                setter([variable.reference], [round(x) for x in array] if variable.is_whole else array)
+
+    def close(self) -> None:
+        """The library stays loaded: many crash on being unloaded."""
+        if self._is_sound:
+            with suppress(FMICallException):
+                self._fmu.terminate()
+        if self._is_live:
+            (self._fmu.fmi2FreeInstance if self._model.is_fmi2 else self._fmu.fmi3FreeInstance)(self._fmu.component)
+        self._is_live = self._is_sound = False
+
+    def _instantiate(self) -> None:
+        try:
+            self._fmu.instantiate(**{"callbacks": _fmi2_callbacks()} if self._model.is_fmi2 else {"logMessage": _log})
+        except Exception:
+            raise SolverFailure(f"the FMU refused to make an instance{_last_words()}") from None
+        self._is_live = self._is_sound = True
+
+    def _array(self, element: str) -> list[Any]:
+        model = self._model
+        starts = (model.variables[name].start or 0 for name in model.arrays[element.rpartition("[")[0]])
+        reference = model.variables[element].reference
+        return self._arrays.get(reference) or self._arrays.setdefault(reference, list(starts))
+
+    def _do_step(self, time: float, seconds: float) -> bool:
+        if not self._model.is_fmi2:
+            _, has_ended, _, _ = self._fmu.doStep(time, seconds)
+            return not has_ended
+        try:
+            self._fmu.doStep(time, seconds)
+        except FMICallException as failure:
+            with suppress(FMICallException):
+                if failure.status == fmi2.fmi2Discard and self._fmu.getBooleanStatus(fmi2.fmi2Terminated):
+                    return False
+            raise
+        return True
+
+    @contextmanager
+    def _reporting(self, when: str) -> Iterator[None]:
+        try:
+            yield
+        except FMICallException as failure:
+            self._is_sound = False
+            self._is_live &= failure.status != fmi2.fmi2Fatal  # after which no call is allowed, not even to free it
+            status = STATUSES.get(failure.status, failure.status)
+            raise SolverFailure(f"the FMU failed {when}: {failure.function} gave '{status}'{_last_words()}") from None
+
+
+def _last_words() -> str:
+    return f", and it logged: {' '.join(' '.join(_complaints).split())}" if _complaints else ""
+
+
+def _log(*arguments: Any) -> None:
+    *_, status, _, message = arguments
+    if status != fmi2.fmi2OK and message:
+        _complaints.append(message.decode(errors="replace")[-MAX_COMPLAINT_CHARACTERS:])
+
+
+@cache
+def _fmi2_callbacks() -> Any:
+    callbacks = fmi2.fmi2CallbackFunctions()
+    callbacks.logger = fmi2.fmi2CallbackLoggerTYPE(_log)
+    callbacks.allocateMemory = fmi2.fmi2CallbackAllocateMemoryTYPE(fmpy.calloc)
+    callbacks.freeMemory = fmi2.fmi2CallbackFreeMemoryTYPE(fmpy.free)
+    with suppress(OSError):  # FMPy's proxy fills in a message's %s and %g, on the platforms that it is built for
+        from fmpy.logging import addLoggerProxy
+
+        addLoggerProxy(byref(callbacks))
+    return callbacks

@@ -1,0 +1,147 @@
+"""How a task is connected to an FMU: the task file's keys, checked against the FMU's variables."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from reflectrl.errors import InputError
+from reflectrl.expressions import Expression
+from reflectrl.runs.settings import Settings
+from reflectrl.tasks.fmu.archive import Model, Variable
+from reflectrl.tasks.fmu.signals import Signal, are_numbers, by_full_name
+
+CLOCKS = ("t", "time")  # the step, from 1 as in a limit, and the seconds since the episode began
+PREVIOUS = "previous."
+
+
+class FmuKeys(Settings):
+    """The keys that a task file has only if its env is an FMU."""
+
+    observe: tuple[str, ...] = Field(min_length=1)
+    drive: dict[str, Any] = Field(min_length=1)
+    set: dict[str, Any] = Field(default_factory=dict)
+    reward: str
+    stop: str | None = None
+    step_seconds: float = Field(gt=0)
+    substeps: int = Field(1, ge=1, le=1_000_000)
+    start_seconds: float = 0.0
+    tolerance: float | None = Field(None, gt=0)
+
+
+class Wiring:
+    """`overrides` are the environment's keyword arguments, which take the place of what the file sets."""
+
+    def __init__(self, model: Model, keys: FmuKeys, overrides: Mapping[str, Any]) -> None:
+        self.model, self.keys = model, keys
+        self.driven = {
+            element: self._bounds(element, bounds)
+            for name, bounds in by_full_name(keys.drive)
+            for element in model.arrays.get(name, [name])
+        }
+        own = dict(self._by_element(keys.set))
+        self.set_points = [name for name in own if name not in model.variables]
+        given = own | dict(self._by_element(overrides))
+        for name in given.keys() - own.keys():
+            self._require_known(name)
+        self.texts = {name: value for name, value in given.items() if self._type(name) == "String"}
+        self.signals = {name: Signal.parse(name, value) for name, value in given.items() if name not in self.texts}
+        for name in given.keys() - self.set_points:
+            self._check_settable(model.variables[name])
+
+        self.observed = [element for name in keys.observe for element in model.arrays.get(name, [name])]
+        places = {"obs": self.observed, "action": list(self.driven)}
+        self.aliases = {f"{role}[{i}]": name for role, names in places.items() for i, name in enumerate(names)}
+        self.aliases |= {role: names[0] for role, names in places.items() if len(names) == 1}
+        self.reward = self._formula(keys.reward)
+        self.stop = None if keys.stop is None else self._formula(keys.stop)
+        if self.stop and not self.stop.is_condition:
+            raise InputError(f'stop = "{keys.stop}" compares nothing. Write a condition, such as "level > 2".')
+        # What each name in a formula stands for, and whether that is its value a step earlier.
+        self.meanings = {name: self._meaning(name) for x in (self.reward, self.stop) if x for name in x.names}
+        self.needed = list(dict.fromkeys([*self.observed, *(name for name, _ in self.meanings.values())]))
+        self._check_needed()
+
+    def _type(self, name: str) -> str:
+        return self.model.variables[name].type if name in self.model.variables else "Real"
+
+    def _by_element(self, table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        for name, value in by_full_name(table):
+            elements = self.model.arrays.get(name, [name])
+            is_listed = name in self.model.arrays and isinstance(value, list | tuple)
+            values = np.array(value, object).ravel().tolist() if is_listed else [value] * len(elements)
+            if len(values) != len(elements):
+                raise InputError(f"'{name}' has {len(elements)} elements, but is given {len(values)}. Give one each.")
+            yield from zip(elements, values, strict=True)
+
+    def _bounds(self, name: str, written: Any) -> tuple[float, float]:
+        variable = self.model.variable(name)
+        if not variable.can_vary or variable.type == "String":
+            inputs = ", ".join(each.name for each in self.model.with_causality("input")[:30]) or "none"
+            raise InputError(f"'{name}' cannot be driven. Drive a tunable parameter, or an input: {inputs}.")
+        match written or [variable.low, variable.high]:
+            case [low, high] if are_numbers([low, high]) and low < high:
+                self._check_within(variable, low, high)
+                return float(low), float(high)
+        raise InputError(f'Give the least and the greatest value of \'{name}\', as in drive."{name}" = [0, 1].')
+
+    def _check_settable(self, variable: Variable) -> None:
+        name = variable.name
+        if name in self.driven:
+            raise InputError(f"'{name}' is both driven and set. Choose one.")
+        if not variable.can_start:
+            raise InputError(
+                f"'{name}' cannot be set: it is not an input, a parameter or a state's start value. "
+                f"A set point needs a name of its own, such as {name}_setpoint."
+            )
+        if name in self.texts:
+            if not isinstance(self.texts[name], str):
+                raise InputError(f"'{name}' is a text. Put its value in quotes.")
+            return
+        signal = self.signals[name]
+        if signal.varies and not variable.can_vary:
+            raise InputError(f"'{name}' is fixed once an episode starts. Give it a number, or a range without every.")
+        self._check_within(variable, *signal.lows, *signal.highs)
+
+    def _check_within(self, variable: Variable, *values: float) -> None:
+        for value in values:
+            if not variable.low <= value <= variable.high or (variable.is_whole and value != math.floor(value)):
+                raise InputError(
+                    f"'{variable.name}' cannot be {value:g}. Give {'a whole' if variable.is_whole else 'a'} number "
+                    f"within the FMU's bounds, {variable.low:g} to {variable.high:g}."
+                )
+
+    def _require_known(self, name: str) -> None:
+        if name not in self.model.variables and name not in self.set_points:
+            remedy = self.model.suggestion(name, *self.set_points)
+            raise InputError(f"'{name}' is neither a variable of {self.model.path.name} nor a set point. {remedy}")
+
+    def _formula(self, text: str) -> Expression:
+        names = [*self.set_points, *self.observed, *self.driven, *CLOCKS]
+        # A large model has a million names, and a formula can only use those that its text holds.
+        held = [name for name in (*names, *self.model.variables, *self.aliases) if name.partition("[")[0] in text]
+        aliases = [prefix + name for name in held for prefix in ("", "info.", PREVIOUS)]
+        return Expression(text, dict.fromkeys(names), aliases=aliases)
+
+    def _meaning(self, spelt: str) -> tuple[str, bool]:
+        if spelt in self.model.variables or spelt in self.set_points:
+            return spelt, False
+        name = spelt.removeprefix(PREVIOUS).removeprefix("info.")
+        return name if name in self.model.variables else self.aliases.get(name, name), spelt.startswith(PREVIOUS)
+
+    def _check_needed(self) -> None:
+        for name in self.needed:
+            if name not in CLOCKS:
+                self._require_known(name)
+            if self._type(name) == "String":
+                raise InputError(f"'{name}' is a text, so it cannot be observed or computed with. Leave it out.")
+        if len(set(self.observed)) < len(self.observed):
+            raise InputError("observe names a variable twice. Remove one.")
+        for name in self.set_points:
+            if name not in self.needed:  # most likely a parameter's name, mistyped
+                raise InputError(
+                    f"'{name}' is set, but is no variable of {self.model.path.name}, and neither observe nor the "
+                    f"reward uses it. {self.model.suggestion(name)}"
+                )
