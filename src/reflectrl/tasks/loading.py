@@ -13,6 +13,8 @@ from reflectrl.errors import InputError, require_extra
 from reflectrl.files import read_toml
 from reflectrl.runs.settings import PYTHON_OBJECT, name_of, nearest
 from reflectrl.runs.user_code import describe_exception, is_factory_reference
+from reflectrl.tasks.fmu import is_fmu
+from reflectrl.tasks.fmu.task_file import PLANT, common_keys, fmu_facts
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Source, Task, TaskFile, is_live, make_environment
 
@@ -36,7 +38,7 @@ def list_tasks() -> list[dict[str, str]]:
 
 
 def load_task(reference: Any, stepped: bool = True, **overrides: Any) -> Task:
-    """Resolve a catalogue name, Gymnasium id, `file.py:factory`, TOML file, environment or factory.
+    """Resolve a catalogue name, Gymnasium id, `file.py:factory`, TOML file, FMU, environment or factory.
 
     `overrides` are task-file keys; those that are None or empty are ignored. A real rig is not `stepped` by us.
     """
@@ -81,6 +83,8 @@ def _resolve(reference: Any, overrides: dict[str, Any]) -> tuple[Source, TaskFil
             )
         return reference, TaskFile.parse(**given)
     written = _read_task_file(Path(reference)) if reference.lower().endswith(".toml") else {"env": reference}
+    if is_fmu(written["env"]):
+        return PLANT, TaskFile.parse(**fmu_facts(written, given))
     facts = written | given | {"kwargs": written.get("kwargs", {}) | given.get("kwargs", {})}
     if known := _from_catalogue(facts["env"]):
         # Other arguments or another step cap make another task, of which the catalogue's figures say nothing.
@@ -99,12 +103,12 @@ def _resolve(reference: Any, overrides: dict[str, Any]) -> tuple[Source, TaskFil
 def _read_task_file(path: Path) -> dict[str, Any]:
     table = read_toml(path)
     try:
-        facts = TaskFile.parse(**table)
+        facts = TaskFile.parse(**common_keys(table) if is_fmu(table.get("env")) else table)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if not facts.env:
         raise InputError(f'{path} names no environment. Add env = "Pendulum-v1" or env = "file.py:factory".')
-    env = str(path.parent / facts.env) if is_factory_reference(facts.env) else facts.env
+    env = str(path.parent / facts.env) if is_factory_reference(facts.env) or is_fmu(facts.env) else facts.env
     # Paths in the file are relative to it. A bare name of an interpreter is looked for on PATH.
     paths = {"start": facts.start, "python": facts.python if "/" in (facts.python or "") else None}
     beside = {key: str(path.absolute().parent / Path(value).expanduser()) for key, value in paths.items() if value}

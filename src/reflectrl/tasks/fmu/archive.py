@@ -18,6 +18,10 @@ MAX_FILES = 100_000
 MAX_VARIABLES = 1_000_000
 DESCRIPTION = "modelDescription.xml"
 NO_BOUND = 1e30  # tools write the largest float where they mean none
+TYPE_BOUNDS = {
+    "Boolean": (0, 1), "Int8": (-128, 127), "UInt8": (0, 255), "Int16": (-32_768, 32_767), "UInt16": (0, 65_535),
+    "UInt32": (0, math.inf), "UInt64": (0, math.inf),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,9 @@ def _read(path: Path, modified: int) -> Model:
     except Exception as error:  # FMPy raises plain exceptions
         raise InputError(f"{path} is damaged, or is no FMU: {str(error).rstrip('.')}. Export it again.") from None
     variables = {variable.name: variable for group in elements.values() for variable in group}
-    arrays = {name: [each.name for each in group] for name, group in elements.items() if name not in variables and group}
+    arrays = {
+        name: [each.name for each in group] for name, group in elements.items() if name not in variables and group
+    }
     model = Model(path, declared, variables, arrays)
     _require_runnable(model, files)
     return model
@@ -147,7 +153,7 @@ def _elements(declared: Any, version: str) -> Iterator[Variable]:
         return getattr(declared, attribute) or getattr(declared.declaredType, attribute, None)
 
     low, high = _number(inherited("min")), _number(inherited("max"))
-    choices = [0, 1] if kind == "Boolean" else [int(item.value) for item in getattr(declared.declaredType, "items", ())]
+    choices = [int(item.value) for item in getattr(declared.declaredType, "items", ())] or TYPE_BOUNDS.get(kind, ())
     size = math.prod(declared.shape)
     starts = [declared.start] if kind == "String" else [_number(word) for word in (declared.start or "").split()]
     is_input = declared.causality == "input"

@@ -42,7 +42,9 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
             for name, signal in wiring.signals.items()
         }
         self._steps = 0
-        action = {name: float(np.clip(float(variables[name].start or 0), *span)) for name, span in wiring.driven.items()}
+        action = {
+            name: float(np.clip(float(variables[name].start or 0), *span)) for name, span in wiring.driven.items()
+        }
         starts = {name: self._signals[name](0.0) for name in self._fed}
         self._simulation.start(self._keys.start_seconds, self._keys.tolerance, wiring.texts | starts | action)
         return self._observe(action)
@@ -63,7 +65,9 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
         has_stopped = bool(wiring.stop and wiring.stop.value(values))
         # Taken for a proper end, it would pay a controller whose rewards are costs to break the plant.
         if not (goes_on or has_stopped):
-            raise SolverFailure(f"the FMU ended the simulation after {time:g} s; if that is meant, say when with `stop`")
+            raise SolverFailure(
+                f"the FMU ended the simulation after {time:g} s; if that is meant, say when with `stop`"
+            )
         return observation, float(wiring.reward.value(values)), has_stopped, False, info
 
     def close(self) -> None:

@@ -38,7 +38,9 @@ class Signal:
                 rows = [[0, low, high]]
             case {"schedule": [_, *_] as schedule, **options} if options.keys() <= {"ramp"}:
                 rows = schedule
-        is_valid = rows and all(isinstance(row, list | tuple) and len(row) in (2, 3) and are_numbers(row) for row in rows)
+        is_valid = rows and all(
+            isinstance(row, list | tuple) and len(row) in (2, 3) and are_numbers(row) for row in rows
+        )
         every, ramp = options.get("every"), options.get("ramp", False)
         if not is_valid or not isinstance(ramp, bool) or not (every is None or (are_numbers([every]) and every > 0)):
             raise InputError(f"Cannot read the value of '{name}'. Give {FORMS}.")
@@ -74,7 +76,9 @@ class Signal:
         return lambda time: float(values[max(bisect_right(self.times, time + SLACK * time) - 1, 0)])
 
     def __str__(self) -> str:
-        values = [f"{a:g}" if a == b else f"drawn from {a:g} to {b:g}" for a, b in zip(self.lows, self.highs, strict=True)]
+        values = [
+            f"{a:g}" if a == b else f"drawn from {a:g} to {b:g}" for a, b in zip(self.lows, self.highs, strict=True)
+        ]
         if len(values) == 1:
             return values[0] + (f" every {self.every:g} s" if self.every else "")
         points = [f"{value} at {time:g} s" for time, value in zip(self.times, values, strict=True)]

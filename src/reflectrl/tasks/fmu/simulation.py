@@ -34,7 +34,9 @@ class Simulation:
         try:
             with chdir("."):  # FMPy leaves the working folder, and does not come back if loading fails
                 self._fmu = kind(
-                    guid=declared.guid, modelIdentifier=declared.coSimulation.modelIdentifier, unzipDirectory=str(folder)
+                    guid=declared.guid,
+                    modelIdentifier=declared.coSimulation.modelIdentifier,
+                    unzipDirectory=str(folder),
                 )
         except Exception as error:
             raise InputError(

@@ -83,7 +83,7 @@ def default_timing(model: Model) -> tuple[float, int]:
 
 def _bounds(variable: Variable) -> tuple[list[float], str]:
     start = float(variable.start or 0)
-    reach = max(abs(start) / 10, 1)
+    reach = abs(start) / 10 or 1
     low = variable.low if math.isfinite(variable.low) else min(start, variable.high) - reach
     high = variable.high if math.isfinite(variable.high) else max(start, variable.low) + reach
     remark = "" if (low, high) == (variable.low, variable.high) else "a guess: the FMU gives no bounds"

@@ -20,6 +20,14 @@ MAX_DESCRIBED = 60
 FMU_ONLY_KEYS = FmuKeys.model_fields.keys() - TaskFile.model_fields.keys()
 
 
+def common_keys(table: dict[str, Any]) -> dict[str, Any]:
+    """The keys that any task file may have. One that is of neither sort is refused."""
+    known = [*FmuKeys.model_fields, *TaskFile.model_fields]
+    if unknown := [key for key in table if key not in known]:
+        raise InputError(f"Unknown setting '{unknown[0]}'. {nearest(unknown[0], known)}")
+    return {key: value for key, value in table.items() if key not in FMU_ONLY_KEYS}
+
+
 def fmu_facts(written: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The task's keys, with `PLANT`'s arguments as its kwargs. `given` are the keys that flags override."""
     model = read_model(written["env"])
@@ -39,15 +47,12 @@ def fmu_facts(written: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         facts |= {f"{role}_names": names, f"{role}_units": [_unit(model, name) for name in names]}
     if model.experiment("stopTime"):
         facts["max_steps"] = max(round(math.prod(default_timing(model)) / keys.step_seconds), 1)
-    facts |= {key: value for key, value in table.items() if key not in FMU_ONLY_KEYS}
+    facts |= common_keys(table) | {"env": str(model.path)}
     arguments = {"fmu_file": str(model.path), "fmu_keys": keys.model_dump(mode="json")}
     return facts | {"description": description[:MAX_DESCRIPTION_CHARACTERS], "kwargs": overrides | arguments}
 
 
 def _read_keys(table: dict[str, Any], model: Model) -> FmuKeys:
-    known = FmuKeys.model_fields.keys() | TaskFile.model_fields.keys()
-    if unknown := [key for key in table if key not in known]:
-        raise InputError(f"Unknown setting '{unknown[0]}'. {nearest(unknown[0], sorted(known))}")
     if "step" in table and "step_seconds" not in table:
         raise InputError("`step` is the size of a search's moves. Give the time between two actions as step_seconds.")
     keys = {key: value for key, value in table.items() if key in FmuKeys.model_fields}

@@ -20,7 +20,7 @@ PREVIOUS = "previous."
 class FmuKeys(Settings):
     """The keys that a task file has only if its env is an FMU."""
 
-    observe: tuple[str, ...] = Field(min_length=1)
+    observe: tuple[str, ...] = ()  # by default, the outputs and the set points
     drive: dict[str, Any] = Field(min_length=1)
     set: dict[str, Any] = Field(default_factory=dict)
     reward: str
@@ -51,7 +51,9 @@ class Wiring:
         for name in given.keys() - self.set_points:
             self._check_settable(model.variables[name])
 
-        self.observed = [element for name in keys.observe for element in model.arrays.get(name, [name])]
+        outputs = [output.name for output in model.with_causality("output") if output.type != "String"]
+        observed = keys.observe or [*outputs, *self.set_points]
+        self.observed = [element for name in observed for element in model.arrays.get(name, [name])]
         places = {"obs": self.observed, "action": list(self.driven)}
         self.aliases = {f"{role}[{i}]": name for role, names in places.items() for i, name in enumerate(names)}
         self.aliases |= {role: names[0] for role, names in places.items() if len(names) == 1}
@@ -85,7 +87,7 @@ class Wiring:
             case [low, high] if are_numbers([low, high]) and low < high:
                 self._check_within(variable, low, high)
                 return float(low), float(high)
-        raise InputError(f'Give the least and the greatest value of \'{name}\', as in drive."{name}" = [0, 1].')
+        raise InputError(f"Give the least and the greatest value of '{name}', as in drive.\"{name}\" = [0, 1].")
 
     def _check_settable(self, variable: Variable) -> None:
         name = variable.name
