@@ -3,6 +3,8 @@
 pythonfmu build --file heated_tank.py      writes HeatedTank.fmu
 """
 
+from xml.etree.ElementTree import Element
+
 from pythonfmu import DefaultExperiment, Fmi2Causality, Fmi2Slave, Fmi2Variability, Real
 
 WATER = 4.18  # kJ/(kg K)
@@ -45,4 +47,7 @@ class HeatedTank(Fmi2Slave):
         root = super().to_xml(model_options or {})
         for variable in root.iter("ScalarVariable"):
             variable.find("Real").attrib.update(VARIABLES[variable.get("name")][3])
+        units = Element("UnitDefinitions")
+        units.extend(Element("Unit", name=name) for name in sorted({each[3]["unit"] for each in VARIABLES.values()}))
+        root.insert(1, units)
         return root

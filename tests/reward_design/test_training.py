@@ -10,13 +10,7 @@ torch = pytest.importorskip("torch")
 SMALL = {"hidden": 32, "batch_size": 64, "learning_rate": 3e-3, "target_rate": 0.1, "discount": 0.9, "device": "cpu"}
 # Standing still returns -40, and the best policy about -6. TD3+BC stays near the logged actions by design.
 
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 @pytest.fixture

@@ -52,8 +52,8 @@ def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
         run.recall("data", [data.digest(), experts.digest()], lambda: facts)
     except InputError:
         raise InputError(
-            "The logs no longer read as they did when this run began: either a file has changed, or an earlier "
-            "release misread it. Restore the file, or start a new run. Nothing was overwritten."
+            "The logs have changed since this run began, or an earlier release read them differently. Restore the "
+            "files, or start a new run. Nothing was overwritten."
         ) from None
     summary: dict[str, Any] = {"method": settings.method, "model": "none", "seed": settings.seed, **facts}
 

@@ -17,6 +17,7 @@ PLANT = "reflectrl/Fmu-v0"
 MAX_DEFAULT_SUBSTEPS = 1000
 MAX_DESCRIPTION_CHARACTERS = 20_000
 MAX_DESCRIBED = 60
+MODELICA_INTERVALS = 500  # of an experiment that names no step
 FMU_ONLY_KEYS = FmuKeys.model_fields.keys() - TaskFile.model_fields.keys()
 
 
@@ -61,12 +62,20 @@ def _read_keys(table: dict[str, Any], model: Model) -> FmuKeys:
         keys["drive"] = dict.fromkeys(map(str, keys["drive"]))
     defaults: dict[str, Any] = {"start_seconds": model.experiment("startTime") or 0.0}
     defaults["tolerance"] = model.experiment("tolerance") or None
-    if own_step := model.experiment("stepSize"):
-        # Some FMUs take one Euler step for each call, so they are called as often as their own experiment does.
-        step = keys.setdefault("step_seconds", default_timing(model)[0])
-        if are_numbers([step]):
-            defaults["substeps"] = max(math.ceil(min(step / own_step - 1e-9, MAX_DEFAULT_SUBSTEPS)), 1)
+    if model.experiment("stepSize"):
+        keys.setdefault("step_seconds", default_timing(model)[0])
+    # Some FMUs take one Euler step for each call, so they are called as often as their own experiment does.
+    if (own_step := _own_step(model)) and are_numbers([step := keys.get("step_seconds")]):
+        defaults["substeps"] = max(math.ceil(min(step / own_step - 1e-9, MAX_DEFAULT_SUBSTEPS)), 1)
     return FmuKeys.parse(**defaults | keys)
+
+
+def _own_step(model: Model) -> float | None:
+    interface = model.declared.coSimulation
+    if model.experiment("stepSize") or not model.experiment("stopTime"):
+        return model.experiment("stepSize")
+    is_free = interface.canHandleVariableCommunicationStepSize and not getattr(interface, "fixedInternalStepSize", None)
+    return math.prod(default_timing(model)) / MODELICA_INTERVALS if is_free else None
 
 
 def _unit(model: Model, name: str) -> str:
