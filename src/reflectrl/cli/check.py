@@ -1,6 +1,6 @@
 import sys
 from contextlib import redirect_stdout
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,16 +19,24 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Try a task's environment and name what is wrong with it. No model is called."""
-    prints_task_file = is_fmu(task) and not as_json
-    if prints_task_file:
-        from reflectrl.tasks.fmu.archive import read_model
-        from reflectrl.tasks.fmu.starter import listing, starter_task_file
-
-        print(listing(read_model(task)))
-        print(starter_task_file(read_model(task)), end="", flush=True)
+    about_fmu = _introduce_fmu(task, as_json) if is_fmu(task) else {}
     with redirect_stdout(sys.stderr):
         findings = reflectrl.check(task, env_kwargs=decode_json("env_kwargs", env_kwargs), max_steps=max_steps)
     for warning in findings["warnings"]:
         say(f"Note: {warning}")
-    with redirect_stdout(sys.stderr if prints_task_file else sys.stdout):  # so that `> plant.toml` gives a task file
-        print_summary(findings if as_json else findings | {"warnings": None, "verdict": "ready for search"}, as_json)
+    with redirect_stdout(sys.stderr if about_fmu and not as_json else sys.stdout):
+        print_summary(
+            findings | about_fmu if as_json else findings | {"warnings": None, "verdict": "ready for search"}, as_json
+        )
+
+
+def _introduce_fmu(path: str, as_json: bool) -> dict[str, Any]:
+    """Print its variables and a task file. Nothing else goes to stdout, so `> plant.toml` keeps a valid one."""
+    from reflectrl.tasks.fmu.archive import read_model
+    from reflectrl.tasks.fmu.starter import listing, starter_task_file, survey
+
+    model = read_model(path)
+    if not as_json:
+        print(listing(model))
+        print(starter_task_file(model), end="", flush=True)
+    return {"fmu": survey(model), "task_file": starter_task_file(model)}

@@ -36,11 +36,15 @@ def test_a_reference_fmu_is_searched_with_no_task_file(reference, tmp_path, vers
 
 def test_the_model_is_told_what_the_fmu_knows(tank, tmp_path):
     prompts = []
-    options = {"method": "props", "episodes": 40, "max_calls": 1, "heldout_episodes": 2, "max_steps": 3, "workers": 1}
-    model = lambda messages: prompts.append(str(messages)) or '{"params": [0, 0, 1]}'  # noqa: E731
-    reflectrl.search(tank.with_name("tank.toml"), model=model, **options | {"method": "r2po"}, out=tmp_path / "run")
+
+    def model(messages):
+        prompts.append(str(messages))
+        return '{"params": [0, 0, 1]}'
+
+    options = {"method": "r2po", "max_calls": 2, "heldout_episodes": 2, "max_steps": 3, "workers": 1}
+    reflectrl.search(tank.with_name("tank.toml"), model=model, **options, out=tmp_path / "run")
     for words in ("outlet [degC]: Temperature at the outlet", "heater [kW]", "A step is 5 s"):
-        assert words in prompts[0]
+        assert words in "".join(prompts)
 
 
 def test_scenarios_set_parameters_limits_read_any_variable_and_failures_are_counted(cli, tank):

@@ -51,7 +51,13 @@ class Columns:
 
     def knows(self, name: str) -> bool:
         """Whether a cell with this plain name shows that its row is the header."""
-        patterns = [*ACTION, *OBSERVATION, CLOCK, "t", *(each for role in BOOKKEEPING.values() for each in role)]
+        patterns = [
+            *ACTION,
+            *OBSERVATION,
+            CLOCK.pattern,
+            "t",
+            *(each for role in BOOKKEEPING.values() for each in role),
+        ]
         chosen = map(plain_name, (*self.observations, *self.actions))
         return bool(name) and (name in chosen or any(re.fullmatch(pattern, name) for pattern in patterns))
 

@@ -18,7 +18,7 @@ MAX_FILES = 100_000
 MAX_VARIABLES = 1_000_000
 DESCRIPTION = "modelDescription.xml"
 NO_BOUND = 1e30  # tools write the largest float where they mean none
-TYPE_BOUNDS = {
+TYPE_BOUNDS: dict[str, tuple[float, ...]] = {
     "Boolean": (0, 1), "Int8": (-128, 127), "UInt8": (0, 255), "Int16": (-32_768, 32_767), "UInt16": (0, 65_535),
     "UInt32": (0, math.inf), "UInt64": (0, math.inf),
 }  # fmt: skip

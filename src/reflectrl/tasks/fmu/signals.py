@@ -30,7 +30,7 @@ class Signal:
     @classmethod
     def parse(cls, name: str, written: Any) -> "Signal":
         rows: Any = None
-        options: dict[str, Any] = {}
+        options: dict[Any, Any] = {}
         match written:
             case int() | float():
                 rows = [[0, written]]

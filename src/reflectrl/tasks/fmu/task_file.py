@@ -65,7 +65,7 @@ def _read_keys(table: dict[str, Any], model: Model) -> FmuKeys:
     if model.experiment("stepSize"):
         keys.setdefault("step_seconds", default_timing(model)[0])
     # Some FMUs take one Euler step for each call, so they are called as often as their own experiment does.
-    if (own_step := _own_step(model)) and are_numbers([step := keys.get("step_seconds")]):
+    if (own_step := _own_step(model)) and are_numbers([step := keys.get("step_seconds", "")]):
         defaults["substeps"] = max(math.ceil(min(step / own_step - 1e-9, MAX_DEFAULT_SUBSTEPS)), 1)
     return FmuKeys.parse(**defaults | keys)
 
