@@ -1,0 +1,30 @@
+"""`auto` for programs. The user's start, general blocks and plain feedback begin lineages, which one rule tunes."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from reflectrl.policy_search.core.loop import Method
+from reflectrl.policy_search.core.proposer import Context
+from reflectrl.policy_search.methods import auto
+from reflectrl.policy_search.proposers.lineages import Lineages
+from reflectrl.policy_search.proposers.memoryless import Memoryless
+from reflectrl.policy_search.proposers.structures.search import StructureSearch
+from reflectrl.policy_search.proposers.structures.transcription import as_program
+from reflectrl.programs.subset import OutsideSubset
+
+REVISION = 1
+LEAST_FOR_PLAIN = 400  # episodes; with fewer, the blocks' own linear designs must do
+TABLE_TURNS = 16
+
+
+def method(context: Context) -> Method:
+    lineages, plain = Lineages(context), None
+    for start in context.starts:
+        lineages.add(start if start.policy.form.has_memory else replace(start, policy=as_program(start.policy)))
+    if context.form.choices or context.standing.remaining >= LEAST_FOR_PLAIN:
+        with suppress(OutsideSubset):
+            plain = Memoryless(context, lambda own: auto.method(own).proposers[0])
+    if plain and context.form.choices:  # on a finite observation, a table is far likelier to win than blocks are
+        lineages.enter(plain, plain.best, TABLE_TURNS)
+        plain = None
+    return Method([StructureSearch(context, lineages, plain), lineages])

@@ -1,0 +1,115 @@
+"""Which program is tuned next. A lineage is one structure, with the tuner of its constants.
+
+The rule: a newcomer first gets a share of its own. After that, each lineage gets a third as many episodes as the one
+ranked above it, and none once it has converged, once a program made from it is ahead, or when the end is near.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from reflectrl.policy_search.core.candidate import START, Candidate
+from reflectrl.policy_search.core.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposers.memoryless import Memoryless
+from reflectrl.policy_search.proposers.tuner import Tuner
+
+RATIO = 3
+MAX_RUNNING = 4
+TURN = 1 / 32  # of the budget
+LEAST_TURN = 10  # episodes
+FIRST_TURNS = {START: 5, "search": 2, "critic": 2}  # by who proposed the program; any other gets one
+LAST_PART = 0.15  # of the budget, for the leader alone
+PANEL = 8  # seeds on which lineages are ranked
+
+
+@dataclass(eq=False)
+class Lineage:
+    start: Candidate
+    search: Tuner | Memoryless
+    first_turns: int
+    is_ranked: bool = False
+    charged: float = 0.0  # episodes, each weighed by the rank at which it was spent
+
+
+class Lineages(Script):
+    def __init__(self, context: Context) -> None:
+        self._context, self._standing = context, context.standing
+        self._lineages: list[Lineage] = []  # best first, then those that have had no turn
+        self._recommended: list[Candidate] = []
+
+    def add(self, candidate: Candidate) -> None:
+        self.enter(Tuner(self._context, candidate), candidate, FIRST_TURNS.get(candidate.proposer, 1))
+
+    def enter(self, search: Tuner | Memoryless, start: Candidate, first_turns: int) -> None:
+        charged = min((each.charged for each in self._running()[:MAX_RUNNING]), default=0.0)
+        self._lineages.append(Lineage(start, search, first_turns, charged=charged))
+
+    @property
+    def tuners(self) -> list[Tuner]:
+        """Of the programs that work, best first."""
+        return [each.search for each in self._working() if isinstance(each.search, Tuner)]
+
+    @property
+    def has_newcomer(self) -> bool:
+        return any(each.first_turns for each in self._running())
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._running()
+
+    def share(self, tuner: Tuner) -> float:
+        """Beside the leader's share of 1."""
+        return RATIO ** -float([each.search for each in self._working()].index(tuner))
+
+    def turn(self) -> Iterator[Batch]:
+        standing = self._standing
+        while running := self._running():
+            contenders = running[: MAX_RUNNING if standing.remaining > LAST_PART * standing.limit else 1]
+            newcomers = [each for each in running if each.first_turns]
+            lineage = newcomers[0] if newcomers else min(contenders, key=lambda each: each.charged)
+            began = standing.spent
+            yield from self._tune(lineage.search)
+            lineage.charged += 0 if newcomers else (standing.spent - began) * RATIO ** running.index(lineage)
+            lineage.first_turns, lineage.is_ranked = max(lineage.first_turns - 1, 0), True
+            yield from self._rank()
+            if standing.spent > began or not lineage.search.converged:
+                return
+
+    def recommend(self) -> list[Candidate]:
+        leaders = [each.search.best for each in self._working()[:1]]
+        fresh, self._recommended = [each for each in leaders if each not in self._recommended], leaders
+        return fresh
+
+    def finalists(self) -> list[Candidate]:
+        leader, rest = self._working()[:1], self._working()[1:2]
+        return [one for each in leader for one in (*each.search.finalists(), each.search.best)] + [
+            each.search.best for each in rest
+        ]
+
+    def _tune(self, search: Tuner | Memoryless) -> Iterator[Batch]:
+        standing = self._standing
+        until = standing.spent + max(TURN * standing.limit, LEAST_TURN)
+        while standing.spent < until and standing.remaining and not search.converged and (batch := search.ask()):
+            while batch:
+                yield batch
+                batch = search.tell(batch)
+
+    def _rank(self) -> Iterator[Batch]:
+        """On the races' own seeds, so that the races need not play them again."""
+        seeds = self._context.seeds.panel[: min(PANEL, max(self._standing.plan.episodes // 100, 2))]
+        ranked = [each for each in self._lineages if each.is_ranked]
+        if len(ranked) < 2:
+            return
+        for best in (each.search.best for each in ranked):
+            yield Batch([best], [seed for seed in seeds if seed not in best.outcomes])
+        ranked.sort(key=lambda each: self._context.objective.key(each.search.best, seeds), reverse=True)
+        self._lineages = ranked + [each for each in self._lineages if not each.is_ranked]
+
+    def _working(self) -> list[Lineage]:
+        return [each for each in self._lineages if not each.search.best.failure]
+
+    def _running(self) -> list[Lineage]:
+        running, outgrown = [], set[Candidate]()
+        for each in self._working():
+            running += [] if each.search.converged or each.start in outgrown else [each]
+            outgrown.update(each.start.lineage())
+        return running

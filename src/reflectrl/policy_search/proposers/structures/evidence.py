@@ -1,0 +1,182 @@
+"""What the probes, the names and the units say about a plant."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from reflectrl.policy_search.proposers.structures.cycles import clock, find_period
+from reflectrl.policy_search.proposers.structures.dynamics import Dynamics, is_driven
+from reflectrl.policy_search.proposers.structures.goals import find_goals, named_pairs
+from reflectrl.policy_search.proposers.structures.regression import fit
+from reflectrl.policy_search.proposers.structures.signals import Actuator, Cycle, Error, Reading, Signal
+from reflectrl.policy_search.proposers.structures.structure import Structure
+from reflectrl.policy_search.proposers.structures.writer import rounded
+from reflectrl.rollouts.episodes import Trajectory
+from reflectrl.rollouts.history import history_helps
+from reflectrl.tasks.spaces import Layout
+from reflectrl.tasks.task import Task
+
+MAX_SIGNALS = 24  # a longer observation is left to plain feedback, but for its first entries
+LEAST_STEPS = 12  # fewer say nothing
+MAX_UNORDERED = 8  # more choices than this are a quantity
+
+
+class Evidence:
+    """Without probes, as on a rig that reports only returns, the bounds stand in for them and nothing is measured."""
+
+    def __init__(
+        self, task: Task, actuators: Sequence[Actuator], probes: Sequence[Trajectory], earlier: "Evidence | None" = None
+    ) -> None:
+        """Probes under feedback cannot tell cause from effect, so they take that from the `earlier` evidence."""
+        self.observation, self.action = task.observation, task.action
+        self.is_measured = sum(len(each.rewards) for each in probes) >= LEAST_STEPS
+        self.actuators = tuple(
+            _ordered(each, probes) if self.is_measured and not earlier else each for each in actuators
+        )
+        self.episodes = self.in_ranks(probes) if self.is_measured else [_stand_in(task, actuators)]
+        self.steps = max(len(each.rewards) for each in self.episodes)
+        self._seen = np.vstack([each.observations for each in self.episodes])
+        self.hides_state = history_helps(probes)
+        named = named_pairs(task.observation, task.facts.observation_units)
+
+        used = self._distinct(first=[index for pair in named for index in (pair.index, pair.reference or 0)])
+        self._clocks = {index: found for index in used if (found := clock(self.episodes, index))}
+        modelled = [index for index in used if index not in self._clocks]
+        references = {pair.reference for pair in named}
+        if earlier:
+            driven = [i for i in modelled if earlier.dynamics and Reading(i) not in earlier.outside]
+        else:
+            driven = [i for i in modelled if self.is_measured and is_driven(self.episodes, self.actuators, i)]
+        self.dynamics = Dynamics(self.episodes, self.actuators, modelled, driven) if driven else None
+        driven = driven or [index for index in modelled if index not in references]
+        readings = readings_in(self.episodes, used)
+        self.driven = [each for each in readings if each.index in driven]  # what the commands move
+        self.outside = [each for each in readings if each.index not in driven]  # references, disturbances, clocks
+        self.clocks = [each for each in readings if each.index in self._clocks]
+
+        constants = np.flatnonzero(np.ptp(self._seen, axis=0) == 0)[:MAX_SIGNALS].tolist()
+        others = [index for index in modelled if index not in driven] + constants
+        self.goals = find_goals(self.episodes, driven, others, named, most=len(actuators) + 3)
+        self.goals = self.goals or {pair: 1.0 for pair in named if pair.index in driven}
+        stocks = {each: self._stock(each, modelled) for each in self.actuators if self.dynamics}
+        self.stocks = {actuator: stock for actuator, stock in stocks.items() if stock}
+
+    def blank(self) -> Structure:
+        return Structure(self.observation, self.action, self.actuators)
+
+    def in_ranks(self, episodes: Sequence[Trajectory]) -> list[Trajectory]:
+        """With each discrete action as the command that chooses it."""
+        ranked = [replace(each, actions=each.actions.copy()) for each in episodes]
+        for episode in ranked:
+            for each in self.actuators:
+                if each.choices:
+                    taken = episode.actions[:, each.index].astype(int) - min(each.choices)
+                    episode.actions[:, each.index] = np.argsort(each.choices)[taken]
+        return ranked
+
+    def spread(self, signal: Signal) -> float:
+        return float(signal.series(self._seen).std()) or 1.0
+
+    def pull(self, actuator: Actuator, signal: Signal) -> float:
+        """How far, in spreads, a command at the end of its reach moves a signal; 0 if that is not known."""
+        return float(self._response(actuator, signal).mean()) * actuator.reach / self.spread(signal)
+
+    def lag(self, actuator: Actuator, signal: Signal) -> int:
+        """The steps that pass before a command moves a signal at half its full speed."""
+        speed = abs(np.diff(self._response(actuator, signal), prepend=0))
+        return int(np.argmax(speed >= speed.max() / 2))
+
+    def cycles(self, episodes: Sequence[Trajectory]) -> list[Cycle]:
+        """Those of the clocks that wrap, or else a period in an outside signal, a goal or the rewards."""
+        wrapping = [cycle for _, cycle in self._clocks.values() if cycle]
+        if wrapping or not self.is_measured:
+            return wrapping
+        signals = [*(each for each in self.outside if each not in self.clocks), *self.goals]
+        series = [[signal.series(each.observations) for each in episodes] for signal in signals]
+        # A price that is not observed shows in what a command earns.
+        series.append([each.rewards * np.sign(each.actions[:, 0] - self.actuators[0].centre) for each in episodes])
+        period = next(filter(None, map(find_period, series)), None)
+        index, (tick, _) = next(iter(self._clocks.items()), (None, (1.0, None)))
+        return [Cycle(index, float(f"{period * abs(tick):.5g}"))] if period else []
+
+    def _response(self, actuator: Actuator, signal: Signal) -> np.ndarray:
+        steps = min(max(self.steps // 2, 2), 60)
+        return self.dynamics.step_response(actuator, signal, steps) if self.dynamics else np.zeros(steps)
+
+    def _distinct(self, first: Sequence[int]) -> list[int]:
+        """The observations that vary and are no copy of another, with a preference for the `first`."""
+        kept: dict[int, np.ndarray] = {}
+        for index in dict.fromkeys([*first, *range(self.observation.size)]):
+            values = self._seen[:, index]
+            if len(kept) < MAX_SIGNALS and np.ptp(values):
+                shape = (values - values.mean()) / values.std()
+                if all(abs(shape @ other) < 0.99999 * len(shape) for other in kept.values()):
+                    kept[index] = shape
+        return sorted(kept)
+
+    def _stock(self, actuator: Actuator, modelled: Sequence[int]) -> Error | None:
+        """A sum of observations that grows by what the actuator sends, as goods do on their way through a chain."""
+        indices = np.array(modelled)
+        changes = np.vstack([np.diff(each.observations[:, indices], axis=0) for each in self.episodes])
+        sent = np.concatenate([each.actions[:, actuator.index] for each in self.episodes])
+        columns, rows = np.column_stack([changes, np.ones(len(sent))]), np.ones(len(sent), bool)
+        for _ in range(6):  # without the steps at which less was delivered than asked for
+            weights, left = fit(columns[rows], sent[rows])
+            shortfalls = sent - columns @ weights
+            rows = shortfalls <= np.quantile(shortfalls, 0.7)
+        signs = np.where(abs(abs(weights[:-1]) - 1) < 0.35, np.sign(weights[:-1]), 0)
+        added, subtracted = indices[signs > 0].tolist(), indices[signs < 0].tolist()
+        if len(added) < 2 or left.var() > sent.var() / 4:
+            return None
+        stock = Error(tuple(added), tuple(subtracted))
+        # The intercept is what leaves in a step, and each place in the chain should hold about that much.
+        target = weights[-1] * len(added) if weights[-1] > 0.01 * sent.std() else -_usual(self.episodes, stock)
+        return replace(stock, target=rounded(target, self.spread(stock)), leeway=self.spread(stock))
+
+
+def readings_in(episodes: Sequence[Trajectory], indices: Sequence[int]) -> list[Reading]:
+    """Each observation, less its usual value in these episodes unless that is next to nothing."""
+    spreads = np.vstack([each.observations for each in episodes]).std(axis=0)
+    readings = []
+    for index in indices:
+        usual, spread = _usual(episodes, Reading(index)), spreads[index]
+        readings.append(Reading(index, rounded(usual, spread or abs(usual)) if abs(usual) > spread / 2 else 0.0))
+    return readings
+
+
+def _usual(episodes: Sequence[Trajectory], signal: Signal) -> float:
+    """The signal's mean over the better half of the steps, which lies nearer to where a good controller works."""
+    rewards = np.concatenate([each.rewards for each in episodes])
+    values = np.concatenate([signal.series(each.observations[1:]) for each in episodes])
+    return float(values[rewards >= np.median(rewards)].mean())
+
+
+def _ordered(actuator: Actuator, probes: Sequence[Trajectory]) -> Actuator:
+    """With its choices in the order of their effect, if that is clearly not the order of their numbers."""
+    taken = np.concatenate([each.actions[:, actuator.index] for each in probes])
+    if not 2 < len(actuator.choices) <= MAX_UNORDERED or len(set(taken)) < len(actuator.choices):
+        return actuator
+    changes = np.vstack([np.diff(each.observations, axis=0) for each in probes])
+    changes = (changes - changes.mean(axis=0)) / (changes.std(axis=0) + 1e-300)
+    effects = np.linalg.svd([changes[taken == each].mean(axis=0) for each in actuator.choices], full_matrices=False)
+    scores = effects.U[:, 0] * effects.S[0]
+    doubt = 4 * np.sqrt(len(scores) / len(taken))
+    if np.diff(scores).min() > -doubt or np.diff(scores).max() < doubt:
+        return actuator
+    return replace(actuator, choices=tuple(actuator.choices[place] for place in np.argsort(scores)))
+
+
+def _stand_in(task: Task, actuators: Sequence[Actuator]) -> Trajectory:
+    """Values from all over the bounds, which give each block a scale."""
+    steps, random = min(task.max_steps, 200) + 1, np.random.default_rng(0)
+    middle, half = _middle_and_half(task.observation)
+    draws = random.uniform(-1, 1, (steps + 1, task.observation.size))
+    commands = np.column_stack([each.centre + each.reach * random.uniform(-1, 1, steps) for each in actuators])
+    return Trajectory(middle + half / 2 * (draws - draws.mean(axis=0)), commands, np.zeros(steps), False)
+
+
+def _middle_and_half(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    is_bounded = np.isfinite(layout.high - layout.low)
+    low, high = np.where(is_bounded, layout.low, -2), np.where(is_bounded, layout.high, 2)
+    return (low + high) / 2, (high - low) / 2

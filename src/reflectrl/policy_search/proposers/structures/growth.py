@@ -1,0 +1,171 @@
+"""The ways in which a structure can grow by one term, each sized by episodes of that structure at work."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement, product
+
+import numpy as np
+
+from reflectrl.policy_search.proposers.structures.blocks import (
+    Block,
+    Delayed,
+    Integral,
+    Latch,
+    Level,
+    Limited,
+    Pending,
+    Product,
+    Rate,
+    Recent,
+    Resonance,
+    Threshold,
+    Wave,
+    Window,
+)
+from reflectrl.policy_search.proposers.structures.cycles import find_period
+from reflectrl.policy_search.proposers.structures.evidence import Evidence, readings_in
+from reflectrl.policy_search.proposers.structures.signals import Actuator, Error, Signal
+from reflectrl.policy_search.proposers.structures.structure import Structure, Term
+from reflectrl.policy_search.proposers.structures.writer import rounded
+from reflectrl.rollouts.episodes import Trajectory
+
+MAX_ACTUATORS = 6  # that grow; with more, a short program has no room for it
+
+
+@dataclass(frozen=True)
+class Move:
+    """A term to try with either sign, or to put in the place of another, whose gain it takes."""
+
+    term: Term
+    rarity: float  # 0 for what most controllers have; rarer moves wait for later rounds
+    replaces: Term | None = None
+
+
+class Growth:
+    def __init__(self, evidence: Evidence, structure: Structure, episodes: Sequence[Trajectory]) -> None:
+        self._evidence, self.structure, self._episodes = evidence, structure, episodes
+        self._actuators = evidence.actuators[:MAX_ACTUATORS]
+        self._driven = readings_in(episodes, [each.index for each in evidence.driven])
+        self._outside = readings_in(episodes, [each.index for each in evidence.outside])
+        errors = dict.fromkeys([*evidence.goals, *evidence.stocks.values()])
+        self._errors = [replace(e, target=structure.values[e]) if e in structure.values else e for e in errors]
+        self._cycles = evidence.cycles(episodes)
+
+    def moves(self) -> list[Move]:
+        everything = [*self._linear(), *self.waves(), *self._switching(), *self._reshaping()]
+        return [move for move in everything if move.term not in self.structure.gains]
+
+    def variants(self, move: Move, step: float, onto: Structure | None = None) -> list[Structure]:
+        """The structure after the move. A new term swings the command by `step` times its present swing."""
+        structure, (actuator, block) = onto or self.structure, move.term
+        if move.replaces:
+            return [structure.plus({move.replaces: 0, move.term: self.structure.gains[move.replaces]})]
+        values = self._series(block)
+        size = math.hypot(values.std(), values.mean() if isinstance(block, Integral) else 0)
+        if not size > 1e-9 * abs(values).max():
+            return []
+        gain = step * self._swing(actuator) / size
+        # The bias makes up for the term's mean, so that the trial tests the term alone.
+        mean = 0 if isinstance(block, Integral) or abs(values.mean()) < 0.1 * size else values.mean()
+        signs = self._signs(move.term)
+        return [structure.plus({move.term: sign * gain}, {actuator: -sign * gain * mean}) for sign in signs]
+
+    def together(self, moves: Sequence[Move], step: float, onto: Structure | None = None) -> Iterator[Structure]:
+        """The structure after all these moves, with each combination of their signs."""
+        structure = onto or self.structure
+        for each in self.variants(moves[0], step, structure) or [structure]:
+            yield from self.together(moves[1:], step, each) if moves[1:] else [each]
+
+    def waves(self) -> Iterator[Move]:
+        for harmonic, actuator, cycle in product((1, 2, 3), self._actuators, self._cycles):
+            for peak in (0.0, cycle.period / harmonic / 4):
+                yield Move(Term(actuator, Wave(cycle, harmonic, rounded(peak, cycle.period))), (harmonic - 1) / 2)
+
+    def _linear(self) -> Iterator[Move]:
+        evidence = self._evidence
+        aimed = {each.index for each in self._errors if isinstance(each, Error) and each.reference is None}
+        blend = self.structure.values.get(Rate, 0.6)
+        for actuator in self._actuators:
+            blocks: list[tuple[Block, float]] = [(Recent(actuator, 0.9), 0), (Recent(actuator, 0.25), 0.5)]
+            for error in self._errors:
+                lag = evidence.lag(actuator, error)
+                # Among several loops, each minds its own error first.
+                rarity = 0 if not self.structure.gains or self._uses(actuator, error) else 0.7
+                blocks += [(Level(error), rarity), (Integral(error), 1.5 * rarity)]
+                blocks += [(Pending(actuator, lag), rarity)] if lag > 1 else []
+                blocks += [(Delayed(each, lag), 1.5) for each in self._outside if lag > 1]
+                if period := evidence.is_measured and find_period(
+                    [error.series(e.observations) for e in self._episodes]
+                ):
+                    blocks += [(Resonance(error, period, shift), 0.3) for shift in (0.0, 1.57)]
+                    blocks += [(Delayed(e, round(period / 4)), 1) for e in self._driven if e.index == error.index]
+            for reading in self._driven:
+                rarity = 0 if self._uses(actuator, reading) or len(self._actuators) == 1 else 0.7
+                blocks += [(Rate(reading, blend), rarity)]
+                blocks += [(Level(reading), rarity + 0.2)] if reading.index not in aimed else []
+                blocks += [(Integral(reading), 1)] if not self._errors else []
+            for reading in self._outside:
+                blocks += [(Level(reading), 0.1)] + [(Rate(reading, blend), 0.8)] * (reading not in evidence.clocks)
+            yield from (Move(Term(actuator, block), rarity) for block, rarity in blocks)
+
+    def _switching(self) -> Iterator[Move]:
+        clocks = [each for each in self._outside if each in self._evidence.clocks]
+        signals = [*dict.fromkeys([*self._errors, *self._outside, *self._driven])]
+        for actuator in self._actuators:
+            for cycle, part in product(self._cycles, range(6)):
+                start, length = (rounded(cycle.period * share, cycle.period) for share in (part / 6, 1 / 5))
+                yield Move(Term(actuator, Window(cycle, start, length)), 1.2)
+            for signal, above in product(signals, (True, False)):
+                threshold = self._threshold(signal, above, 0.8 if above else 0.2)
+                yield Move(Term(actuator, threshold), 1.0 if signal in clocks else 1.5)
+            for error in self._errors:
+                yield Move(Term(actuator, Latch(error, 0.0, self._spread(error))), 1.5)
+            for one, other in combinations_with_replacement(signals[:6], 2):
+                yield Move(Term(actuator, Product(one, other)), 2)
+
+    def _reshaping(self) -> Iterator[Move]:
+        for term in self.structure.gains:
+            actuator, block = term
+            if type(block) is Level:
+                signal = next((each for each in self._errors if each == block.signal), block.signal)
+                limit = float(f"{np.quantile(abs(self._series(Level(signal))), 0.85):.2g}")
+                others: list[Block] = [Limited(signal, limit)] if limit else []
+                if signal in self._errors:  # a dead band on one side, like a reorder point
+                    others += [self._threshold(signal, True, 0.6, signal), self._threshold(signal, False, 0.4, signal)]
+                others += [self._threshold(c, False, 0.85, signal) for c in self._outside if c in self._evidence.clocks]
+                yield from (Move(Term(actuator, other), 0.9, replaces=term) for other in others)
+            if isinstance(block, Pending | Delayed):
+                change = max(block.steps // 5, 1)
+                for steps in {max(block.steps - change, 1), block.steps + change}:
+                    yield Move(Term(actuator, replace(block, steps=steps)), 0.5, replaces=term)
+
+    def _threshold(self, signal: Signal, above: bool, quantile: float, passed: Signal | None = None) -> Threshold:
+        spread = self._spread(signal)
+        return Threshold(
+            signal, above, rounded(np.quantile(self._series(Level(signal)), quantile), spread), spread, passed
+        )
+
+    def _signs(self, term: Term) -> tuple[float, ...]:
+        """An integral must push against its error, where the probes have shown which way that is."""
+        pull = isinstance(term.block, Integral) and self._evidence.pull(term.actuator, term.block.signal)
+        return (-math.copysign(1, pull),) if pull and len(self._actuators) == len(self._errors) == 1 else (1, -1)
+
+    def _swing(self, actuator: Actuator) -> float:
+        """How much the command varies. Where it mostly sits at a bound, its largest term says more."""
+        commands = np.concatenate([each.actions[:, actuator.index] for each in self._episodes])
+        swings = [commands.std(), actuator.reach / 20]
+        if np.isin(commands, (actuator.low, actuator.high)).mean() > 0.7:
+            gains = self.structure.gains.items()
+            swings += [abs(gain) * self._series(t.block).std() / 2 for t, gain in gains if t.actuator == actuator]
+        return float(max(swings))
+
+    def _uses(self, actuator: Actuator, signal: Signal) -> bool:
+        blocks = [term.block for term in self.structure.gains if term.actuator == actuator]
+        return any(isinstance(block, Level) and block.signal.index == signal.index for block in blocks)
+
+    def _series(self, block: Block) -> np.ndarray:
+        return np.concatenate([block.series(each) for each in self._episodes])
+
+    def _spread(self, signal: Signal) -> float:
+        return float(self._series(Level(signal)).std()) or self._evidence.spread(signal)

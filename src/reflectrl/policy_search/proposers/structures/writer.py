@@ -1,0 +1,124 @@
+"""The text of a program as it is being written: safe names, named constants, and the lines of `act`."""
+
+import builtins
+import keyword
+import math
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import groupby
+
+from reflectrl.tasks.spaces import Layout
+
+MAX_UNPACKED = 8  # a longer observation is read by index
+MAX_NAME = 40
+_RESERVED = {*dir(builtins), *keyword.kwlist, "act", "obs", "memory", "math", "np"}
+
+
+def number(value: float) -> str:
+    """A float literal with enough digits for a small difference on a large offset."""
+    return repr(float(f"{value:.6g}") + 0.0)
+
+
+def rounded(value: float, scale: float) -> float:
+    """`value` to the second significant digit of `scale`."""
+    return round(float(value), 1 - math.floor(math.log10(scale)))
+
+
+def less(expression: str, offset: float) -> str:
+    return f"({expression} {'-' if offset > 0 else '+'} {number(abs(offset))})" if offset else expression
+
+
+class Writer:
+    """Whatever is asked for twice under one key is written once. `values` overrides a constant's default."""
+
+    def __init__(
+        self, observation: Layout, action: Layout, values: Mapping[Hashable, float], taken: Iterable[str] = ()
+    ) -> None:
+        self._values, self._taken = values, _RESERVED | set(taken)
+        self._names: dict[Hashable, str] = {}
+        self._stems = [self._claim(name) for name in observation.names]
+        self._is_named = [name != f"obs[{place}]" for place, name in enumerate(observation.names)]
+        self._read: set[int] = set()
+        self.commands = [self._claim(name) for name in action.names]
+        self.keys: dict[str, Hashable] = {}  # of each constant, by its name
+        self.constants: list[str] = []
+        self.lines: list[str] = []
+        self.updates: list[str] = []  # lines that need the commands
+
+    def stem(self, index: int) -> str:
+        """What to call things that are made from an observation."""
+        return self._stems[index]
+
+    def reading(self, index: int) -> str:
+        if not self._is_named[index]:
+            return f"obs[{index}]"
+        self._read.add(index)
+        return self._stems[index]
+
+    def readings(self, indices: Sequence[int]) -> list[str]:
+        """The parts of a sum, in which a long run of neighbours is one slice."""
+        runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0])]
+        sums = [[f"sum(obs[{run[0]}:{run[-1] + 1}])"] if len(run) > 3 else [*map(self.reading, run)] for run in runs]
+        return [part for parts in sums for part in parts]
+
+    def step(self) -> str:
+        return self.variable("step", "step", '@ = memory.get("@", 0.0)', 'memory["@"] = @ + 1')
+
+    def constant(self, key: Hashable, wish: str, default: float, bounds: tuple[float, float] | None = None) -> str:
+        if key not in self._names:
+            name = self._names[key] = self._claim(wish.upper())
+            self.keys[name] = key
+            mark = f"  # in [{number(bounds[0])}, {number(bounds[1])}]" if bounds else ""
+            self.constants.append(f"{name} = {number(self._values.get(key, default))}{mark}")
+        return self._names[key]
+
+    def position(self, key: Hashable, wish: str, default: float, reach: float) -> str:
+        """A constant that is a place on a scale and not a gain. The tuner may move it by `reach` either way."""
+        value = self._values.get(key, default)
+        return self.constant(key, wish, value, (rounded(value - reach, reach), rounded(value + reach, reach)))
+
+    def constant_list(self, wish: str, values: Mapping[Hashable, float]) -> None:
+        """Write several constants on one line. `constant` then gives each one's entry."""
+        name = self._claim(wish.upper())
+        for place, key in enumerate(values):
+            self._names[key] = f"{name}[{place}]"
+            self.keys[f"{name}[{place}]"] = key
+        self.constants.append(f"{name} = [{', '.join(map(number, values.values()))}]")
+
+    def variable(self, key: Hashable, wish: str, *lines: str, update: str | None = None) -> str:
+        """Name a quantity, and write the lines that compute it, in which `@` stands for the name."""
+        if key not in self._names:
+            name = self._names[key] = self._claim(wish)
+            self.lines += [line.replace("@", name) for line in lines]
+            self.updates += [update.replace("@", name)] if update else []
+        return self._names[key]
+
+    def program(self, returned: Sequence[str], commands: Sequence[str] = (), prelude: str = "") -> str:
+        """The whole text. `commands` are the lines between those that read and those that remember."""
+        result = returned[0] if len(returned) == 1 else f"[{', '.join(returned)}]"
+        body = [*self._unpacking(), *self.lines, *commands, *self.updates, f"return {result}"]
+        needs_math = any("math." in line for line in body) and not re.search(r"(?m)^import math$", prelude)
+        paragraphs = [
+            "import math" if needs_math else "",
+            prelude,
+            "\n".join(self.constants),
+            "\n    ".join(["def act(obs, memory):", *body]),
+        ]
+        return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+    def _unpacking(self) -> list[str]:
+        read = sorted(self._read)
+        if read and 1 < len(self._stems) <= MAX_UNPACKED:
+            return [f"{', '.join(self._stems)} = obs"]
+        names, entries = (self._stems[index] for index in read), (f"obs[{index}]" for index in read)
+        return [f"{', '.join(names)} = {', '.join(entries)}"] if read else []
+
+    def _claim(self, wish: str) -> str:
+        stem = "_".join(re.findall(r"[A-Za-z0-9]+", re.sub(r"\[(\d+)]", r"\1", wish)))[:MAX_NAME].rstrip("_")
+        stem = stem if stem[:1].isalpha() else f"x{stem}"
+        name, copies = stem, 1
+        while name in self._taken:
+            copies += 1
+            name = f"{stem}_{copies}"
+        self._taken.add(name)
+        return name
