@@ -1,0 +1,111 @@
+"""The ways to leave something out of a program: a constant, a term or a branch, with all that then is dead."""
+
+import ast
+import textwrap
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from reflectrl.policy_search.proposers.simplifying.dead_code import without_dead_code
+from reflectrl.policy_search.proposers.simplifying.text import segment, spliced
+from reflectrl.programs.constants import find_constants
+
+MAX_WORK = 200_000  # cuts considered, times the program's characters
+MAX_QUOTED = 60  # characters of code in a reason
+
+
+class Cut(NamedTuple):
+    source: str
+    reason: str
+
+
+def size(source: str) -> int:
+    return sum(isinstance(node, ast.expr | ast.stmt) for node in ast.walk(ast.parse(source)))
+
+
+def cuts(source: str) -> list[Cut]:
+    """Those that take a constant or a line with them, shortest program first."""
+    found: dict[str, Cut] = {}
+    for text, reason in islice(_rough_cuts(source), MAX_WORK // len(source)):
+        text = without_dead_code(text)
+        if len(find_constants(text)) < len(find_constants(source)) or text.count("\n") < source.count("\n"):
+            found.setdefault(text, Cut(text, reason))
+    return sorted(found.values(), key=lambda cut: size(cut.source))
+
+
+def _rough_cuts(source: str) -> Iterator[Cut]:
+    yield Cut(source, "Removed code that had no effect.")
+    for constant in find_constants(source):
+        if constant.low <= 0 <= constant.high and not constant.integer:
+            yield Cut(_folded(source, constant.name), f"Dropped {constant.name}.")
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as operator, right=right):
+                yield Cut(spliced(source, node, segment(source, left)), f"Dropped {_quoted(right)}.")
+                rest = _negated(source, right) if isinstance(operator, ast.Sub) else segment(source, right)
+                yield Cut(spliced(source, node, rest), f"Dropped {_quoted(left)}.")
+            case ast.AugAssign():
+                yield Cut(spliced(source, node, "pass"), f"Dropped {_quoted(node)}.")
+            case ast.IfExp(test=test, body=body, orelse=orelse):
+                yield Cut(spliced(source, node, segment(source, orelse)), f"Dropped the case {_quoted(test)}.")
+                yield Cut(spliced(source, node, segment(source, body)), f"Kept only the case {_quoted(test)}.")
+            case ast.If(test=test, body=body, orelse=orelse):
+                yield Cut(_only(source, node, orelse), f"Dropped the case {_quoted(test)}.")
+                yield Cut(_only(source, node, body), f"Kept only the case {_quoted(test)}.")
+
+
+def _folded(source: str, name: str) -> str:
+    """With zero for the constant, and the arithmetic on that zero worked out."""
+    while True:
+        rewrites = ((node, _simpler(source, node, name)) for node in ast.walk(ast.parse(source)))
+        node, text = next((pair for pair in rewrites if pair[1]), (None, None))
+        if not (text and isinstance(node, ast.expr | ast.stmt)):
+            return source
+        source = spliced(source, node, text)
+
+
+def _simpler(source: str, node: ast.AST, name: str) -> str | None:
+    match node:
+        case ast.Name(ctx=ast.Load()) | ast.Subscript(ctx=ast.Load()) if ast.unparse(node) == name:
+            return "0.0"
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=0)):
+            return "0.0"
+        case ast.BinOp(left=ast.Constant(value=0), op=ast.Mult() | ast.Div()):
+            return "0.0"
+        case ast.BinOp(op=ast.Mult(), right=ast.Constant(value=0)):
+            return "0.0"
+        case ast.BinOp(left=kept, op=ast.Add() | ast.Sub(), right=ast.Constant(value=0)):
+            return segment(source, kept)
+        case ast.BinOp(left=ast.Constant(value=0), op=ast.Add(), right=kept):
+            return segment(source, kept)
+        case ast.BinOp(left=ast.Constant(value=1), op=ast.Mult(), right=kept):
+            return segment(source, kept)
+        case ast.BinOp(left=ast.Constant(value=0), op=ast.Sub(), right=kept):
+            return _negated(source, kept)
+        case ast.AugAssign(op=ast.Add() | ast.Sub(), value=ast.Constant(value=0)):
+            return "pass"
+    return None
+
+
+def _only(source: str, branching: ast.If, block: list[ast.stmt]) -> str:
+    """With one of its blocks in the place of an `if` or an `elif`."""
+    indent = " " * branching.col_offset
+    lines = source.split("\n")[block[0].lineno - 1 : block[-1].end_lineno] if block else ["pass"]
+    if block:
+        lines[0] = " " * block[0].col_offset + lines[0].encode()[block[0].col_offset :].decode()
+    text = textwrap.dedent("\n".join(lines))
+    if not segment(source, branching).startswith("elif"):
+        text = text.removeprefix("el") if text.startswith("elif ") else text
+    elif not text.startswith("elif "):
+        text = "else:\n" + textwrap.indent(text, "    ")
+    return spliced(source, branching, textwrap.indent(text, indent).lstrip())
+
+
+def _negated(source: str, node: ast.expr) -> str:
+    is_sum = isinstance(node, ast.BinOp) and not isinstance(node.op, ast.Mult | ast.Div)
+    is_plain = isinstance(node, ast.Name | ast.Subscript | ast.Call | ast.BinOp) and not is_sum
+    return f"-{segment(source, node)}" if is_plain else f"-({segment(source, node)})"
+
+
+def _quoted(node: ast.AST) -> str:
+    return f"`{textwrap.shorten(ast.unparse(node), MAX_QUOTED, placeholder=' ...')}`"
