@@ -8,6 +8,7 @@ from reflectrl.policy_search.core.proposer import Context
 from reflectrl.policy_search.methods import auto
 from reflectrl.policy_search.proposers.lineages import Lineages
 from reflectrl.policy_search.proposers.memoryless import Memoryless
+from reflectrl.policy_search.proposers.simplifier import Simplifier
 from reflectrl.policy_search.proposers.structures.search import StructureSearch
 from reflectrl.policy_search.proposers.structures.transcription import as_program
 from reflectrl.programs.subset import OutsideSubset
@@ -27,4 +28,6 @@ def method(context: Context) -> Method:
     if plain and context.form.choices:  # on a finite observation, a table is far likelier to win than blocks are
         lineages.enter(plain, plain.best, TABLE_TURNS)
         plain = None
-    return Method([StructureSearch(context, lineages, plain), lineages])
+    # The simplifier gets the last part of the budget, or what is left when the others have converged.
+    on_time, early = Simplifier(context, lineages.finalists), Simplifier(context, lineages.finalists, part=1.0)
+    return Method([on_time, StructureSearch(context, lineages, plain), lineages, early])

@@ -27,7 +27,7 @@ Test = Generator[Batch, None, bool]
 
 class Simplifier(Script):
     def __init__(self, context: Context, leaders: Callable[[], list[Candidate]], part: float = LAST_PART) -> None:
-        """It takes one turn, in the last `part` of the budget. The first of `leaders` may be newer than the incumbent."""
+        """One turn, in the last `part` of the budget. The first of `leaders` may be newer than the incumbent."""
         self._objective, self._standing, self._panel = context.objective, context.standing, context.seeds.panel
         self._leaders, self._part = leaders, part
         self._versions: list[Candidate] = []  # the program as it was found, then each simpler one

@@ -19,22 +19,37 @@ class Cut(NamedTuple):
     reason: str
 
 
-def size(source: str) -> int:
-    return sum(isinstance(node, ast.expr | ast.stmt) for node in ast.walk(ast.parse(source)))
+class Size(NamedTuple):
+    nodes: int
+    statements: int
+    constants: int  # times that one is read
+    empty_blocks: int
+
+    @classmethod
+    def of(cls, source: str) -> "Size":
+        nodes = [*ast.walk(ast.parse(source))]
+        return cls(
+            len(nodes),
+            sum(isinstance(node, ast.stmt) for node in nodes),
+            sum(isinstance(node, ast.Name) and node.id.isupper() for node in nodes),
+            sum(isinstance(node, ast.Pass) for node in nodes),
+        )
 
 
 def cuts(source: str) -> list[Cut]:
-    """Those that take a constant or a line with them, shortest program first."""
-    found: dict[str, Cut] = {}
-    for text, reason in islice(_rough_cuts(source), MAX_WORK // len(source)):
-        text = without_dead_code(text)
-        if len(find_constants(text)) < len(find_constants(source)) or text.count("\n") < source.count("\n"):
-            found.setdefault(text, Cut(text, reason))
-    return sorted(found.values(), key=lambda cut: size(cut.source))
+    """Those that take a constant or a statement with them, shortest program first."""
+    clean, found = without_dead_code(source), dict[str, str]()
+    before = Size.of(clean)
+    for rough, reason in islice(_rough_cuts(clean), MAX_WORK // len(source)):
+        after = Size.of(text := without_dead_code(rough))
+        is_shorter = after.statements < before.statements or after.constants < before.constants
+        if is_shorter and after.empty_blocks <= before.empty_blocks:
+            found.setdefault(text, reason)
+    tidied = [Cut(clean, "Removed code that had no effect.")] if before != Size.of(source) else []
+    return tidied + sorted(map(Cut._make, found.items()), key=lambda cut: Size.of(cut.source))
 
 
 def _rough_cuts(source: str) -> Iterator[Cut]:
-    yield Cut(source, "Removed code that had no effect.")
     for constant in find_constants(source):
         if constant.low <= 0 <= constant.high and not constant.integer:
             yield Cut(_folded(source, constant.name), f"Dropped {constant.name}.")
