@@ -1,5 +1,7 @@
 """Reinforcement learning in which a language model reads what happened and says what to try next."""
 
+from __future__ import annotations
+
 import importlib
 from typing import TYPE_CHECKING, Any
 

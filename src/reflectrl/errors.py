@@ -1,5 +1,10 @@
 """The two ways a job fails. A bad candidate or a bad reply is data, never one of these."""
 
+from __future__ import annotations
+
+import difflib
+import traceback
+from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 from shlex import quote
@@ -20,6 +25,22 @@ class RunError(ReflectRLError, RuntimeError):
 def command(verb: str, folder: str | Path) -> str:
     """For a remedy, ready to paste into a shell."""
     return f"reflectrl {verb} {quote(str(folder))}"
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A remedy for a mistyped name: the nearest choice, or all of them."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    if close:
+        return f"Did you mean '{by_lower_case[close[0]]}'?"
+    return f"Choose from: {', '.join(by_lower_case.values())}."
+
+
+def describe_exception(error: BaseException) -> str:
+    """One line: the exception and where it was raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else place}"
 
 
 def require_extra(extra: str, *modules: str) -> None:

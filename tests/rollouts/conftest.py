@@ -1,4 +1,6 @@
+import shutil
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,7 +8,7 @@ import pytest
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.backends import open_backend
-from reflectrl.rollouts.stepping import InProcess
+from reflectrl.rollouts.workers.pool import Workers
 from reflectrl.tasks.loading import load_task
 
 
@@ -17,7 +19,7 @@ class Bench:
         self.task = load_task(reference, **facts)
         backend = open_backend(self.task, workers=workers, episode_timeout=episode_timeout)
         self.backend = stack.enter_context(closing(backend))
-        self.plain = stack.enter_context(closing(InProcess(self.task)))
+        self.plain = stack.enter_context(closing(Workers(self.task)))
 
     def policy(self, params, kind=None, hidden=8):
         return Policy(choose_form(self.task.observation, self.task.action, kind, hidden), params)
@@ -55,3 +57,12 @@ class Bench:
 def bench():
     with ExitStack() as stack:
         yield lambda *arguments, **options: Bench(stack, *arguments, **options)
+
+
+@pytest.fixture
+def plant(tmp_path, monkeypatch):
+    """Names a simulator of plant.py, copied into a folder beside the current one."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my plant").mkdir()
+    file = shutil.copy(Path(__file__).with_name("plant.py"), tmp_path / "my plant")
+    return lambda name: f"{file}:{name}"

@@ -83,20 +83,21 @@ def hung_pids(notes):
     return [pid for note in notes.glob("* *") for pid in note.name.split()]
 
 
-@pytest.mark.parametrize("workers", [None, 3])
-def test_a_fault_fails_only_its_policy(bench, tmp_path, capfd, workers):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_fault_fails_only_its_episode(bench, tmp_path, capfd, workers):
     children = psutil.Process().children()
-    under_test = bench(Fragile, kwargs={"notes": str(tmp_path)}, max_steps=1, workers=workers, episode_timeout=3)
-    policies = choosing(under_test, SEGFAULT, FINE, EXIT, HANG, RAISE, FINE, NAN, FINE)
-    results = under_test.backend.evaluate(policies, range(8))
+    under_test = bench(Fragile, kwargs={"notes": str(tmp_path)}, max_steps=1, workers=workers, episode_timeout=2)
+    results = under_test.backend.evaluate(choosing(under_test, FINE, SEGFAULT, EXIT, HANG, RAISE, NAN), range(4))
     under_test.backend.close()
-    failures = [result.failure for result in results]
-    assert failures[0] == "the environment crashed (Segmentation fault) (seed 2)"
-    assert failures[2] == "the environment exited with status 0 (seed 2)"
-    assert failures[3] == "the environment hung for over 3 s, the limit set by --episode-timeout (seed 2)"
-    assert "ValueError: jammed" in failures[4] and failures[6] == "the reward is nan at step 1 (seed 2)"
-    for fine in (1, 5, 7):
-        assert results[fine].returns.tolist() == [np.random.default_rng(seed).random() for seed in range(8)]
+    assert [list(result.failures) for result in results] == [[], [2], [2], [2], [2], [2]]
+    crashed, exited, hung, raised, not_a_number = (result.failures[2] for result in results[1:])
+    assert crashed == "the environment crashed (Segmentation fault) (seed 2)"
+    assert exited == "the environment exited with status 0 (seed 2)"
+    assert hung == "the environment hung for over 2 s, the limit set by --episode-timeout (seed 2)"
+    assert "ValueError: jammed" in raised and not_a_number == "the reward is nan at step 1 (seed 2)"
+    wanted = [np.nan if seed == 2 else np.random.default_rng(seed).random() for seed in range(4)]
+    for result in results[1:]:
+        np.testing.assert_array_equal(result.returns, wanted)
     assert hung_pids(tmp_path) and eventually(lambda: all(map(is_gone, hung_pids(tmp_path))))
     assert psutil.Process().children() == children
     printed = capfd.readouterr()
@@ -111,7 +112,7 @@ def test_results_do_not_depend_on_the_workers(bench, name):
 
 
 def test_workers_persist_multiply_only_once_they_pay_and_close_their_environments(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr("reflectrl.rollouts.backends._cores", lambda: 2)
+    monkeypatch.setattr("reflectrl.rollouts.routing.cores", lambda: 2)
     monkeypatch.setattr(pool, "PAYING_SECONDS", np.inf)
     under_test = bench(Fragile, kwargs={"notes": str(tmp_path)}, max_steps=1, workers=None)
     seen = pids(under_test) | pids(under_test)
@@ -123,7 +124,7 @@ def test_workers_persist_multiply_only_once_they_pay_and_close_their_environment
 
 
 def test_gymnasiums_own_environments_stay_in_process_until_workers_pay(bench, monkeypatch):
-    monkeypatch.setattr("reflectrl.rollouts.backends._cores", lambda: 2)
+    monkeypatch.setattr("reflectrl.rollouts.routing.cores", lambda: 2)
     monkeypatch.setattr(pool, "PAYING_SECONDS", np.inf)
     children = psutil.Process().children()
     under_test = bench("Pendulum-v1", max_steps=5, workers=None)
@@ -148,7 +149,7 @@ def test_a_task_file_edited_during_a_run_does_not_change_it(bench, tmp_path):
     under_test = bench(f"{file}:Fragile", max_steps=1)
     file.write_text(file.read_text().replace("self.np_random.random()", "-1"))
     crashed, fine = under_test.backend.evaluate(choosing(under_test, EXIT, FINE), BAD_SEEDS)
-    assert crashed.failure and fine.returns.min() > 0
+    assert crashed.failures and fine.returns.min() > 0
 
 
 def test_what_cannot_be_sent_stays_in_process(bench, caplog, capsys):

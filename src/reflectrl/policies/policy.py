@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from reflectrl.errors import InputError
 from reflectrl.policies.actions import ActionRange
+from reflectrl.tasks.simulator.stepping import builder
 from reflectrl.tasks.spaces import Layout
 
 Memory = dict[Any, Any]
@@ -138,7 +139,7 @@ class Policy:
 
     @cached_property
     def _step(self) -> Step:
-        return _builder(self.form.runner)(self.params)
+        return builder(self.form.runner)(self.params)
 
     def _memories(self, count: int, state: Any, episode_start: Any) -> list[Memory]:
         if state is None or not self.form.has_memory:
@@ -166,10 +167,3 @@ class Policy:
 
     def __repr__(self) -> str:
         return f"<{self.form.kind} policy with {self.form.size} parameters>"
-
-
-@lru_cache(maxsize=256)
-def _builder(runner: str) -> Callable[[np.ndarray], Step]:
-    namespace: dict[str, Any] = {}
-    exec(compile(runner, "<runner>", "exec"), namespace)
-    return namespace["build"]

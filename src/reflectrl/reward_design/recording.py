@@ -1,6 +1,7 @@
 """Recording a data set of mixed quality from the policies that a search tried."""
 
 from contextlib import closing
+from logging import getLogger
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,12 @@ from pydantic import Field
 
 from reflectrl.errors import InputError, command
 from reflectrl.files import write_atomically
-from reflectrl.policies.policy import Memory, Policy
+from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import policy_from_json
 from reflectrl.reward_design.data.formats import write_npz
 from reflectrl.rollouts.episodes import Trajectory
-from reflectrl.rollouts.stepping import InProcess
+from reflectrl.rollouts.noise import noisy
+from reflectrl.rollouts.routing import open_general
 from reflectrl.runs.run import derive_seed
 from reflectrl.runs.settings import Settings
 from reflectrl.runs.stored import StoredRun
@@ -29,26 +31,6 @@ class RecordSettings(Settings):
     experts: int = Field(ge=1)
     noise: float = Field(ge=0, le=1)
     seed: int = Field(ge=0)
-
-
-class NoisyPolicy(Policy):
-    """Adds Gaussian noise to a continuous action, and now and then replaces a discrete one."""
-
-    def __init__(self, policy: Policy, noise: float, generator: np.random.Generator) -> None:
-        super().__init__(policy.form, policy.params)
-        self._noise, self._generator = noise, generator
-        action = policy.form.action
-        self._radius = np.nan_to_num((action.high - action.low) / 2, posinf=1.0)
-        self._counts = np.array(action.counts)
-
-    def step(self, memory: Memory, values: np.ndarray) -> np.ndarray:
-        action, chosen = self.form.action, super().step(memory, values)
-        shaken = chosen + self._noise * self._radius * self._generator.standard_normal(action.size)
-        if self._counts.any():
-            swap, pick = self._generator.random((2, action.size))
-            swapped = np.where(swap < self._noise, action.low + np.floor(pick * self._counts), chosen)
-            shaken = np.where(self._counts, swapped, shaken)
-        return np.clip(shaken, action.low, action.high)
 
 
 def record(
@@ -111,16 +93,18 @@ def _mixed_policies(stored: StoredRun, task: Task, count: int) -> list[Policy]:
 
 
 def _play(task: Task, policies: list[Policy], settings: RecordSettings) -> list[Trajectory]:
-    generator = np.random.default_rng(derive_seed(settings.seed, "recording"))
-    trajectories: list[Trajectory] = []
-    with closing(InProcess(task)) as backend:
-        for index in generator.permutation(len(policies)):
-            noisy = NoisyPolicy(policies[index], settings.noise, generator)
-            (played,) = backend.evaluate([noisy], [derive_seed(settings.seed, "recording", int(index))], record=True)
-            if played.failure:
-                raise InputError(f"Recording {task.name} failed: {played.failure}. Try `reflectrl check` on the task.")
-            trajectories += played.trajectories
-    return trajectories
+    """An episode for each policy, in a random order. Those in which the simulator fails are left out."""
+    order = np.random.default_rng(derive_seed(settings.seed, "recording")).permutation(len(policies)).tolist()
+    players = [noisy(policies[index], settings.noise, derive_seed(settings.seed, "noise", index)) for index in order]
+    seeds = np.array([[derive_seed(settings.seed, "recording", index)] for index in order])
+    with closing(open_general(task)) as backend:
+        played = backend.play(players, seeds, record=True)
+    failures = [one.failure or one.failures[0] for one in played if one.failure or one.failures]
+    if len(played) - len(failures) <= settings.experts:
+        raise InputError(f"Recording {task.name} failed: {failures[0]}. Try `reflectrl check` on the task.")
+    if failures:
+        getLogger(__name__).warning(f"{len(failures)} of {len(played)} episodes are left out: {failures[0]}.")
+    return [one.trajectories[0] for one in played if not (one.failure or one.failures)]
 
 
 def _arrays(trajectories: list[Trajectory], task: Task) -> dict[str, np.ndarray]:

@@ -9,23 +9,35 @@ from reflectrl.errors import InputError
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.rollouts.backends import open_backend
-from reflectrl.rollouts.episodes import Backend, Episodes
-from reflectrl.tasks.loading import load_task
+from reflectrl.rollouts.episodes import Backend
+from reflectrl.rollouts.noise import noisy
+from reflectrl.rollouts.repeats import doubt, try_episode
+from reflectrl.rollouts.routing import Routed
+from reflectrl.rollouts.workers.call import Episode, Player
+from reflectrl.rollouts.workers.pool import Workers
+from reflectrl.tasks.loading import LEAST_OPENING_SECONDS, load_task
+from reflectrl.tasks.simulator.stepping import Outcome
 from reflectrl.tasks.task import Task
 
 TRIAL_POLICIES = 4
+TRIAL_STEPS = 20
+RANDOM_WALKS = 16  # two mazes may differ only far from the start
 
 
-def check(task: Any, *, env_kwargs: dict[str, Any] | None = None, max_steps: int | None = None) -> dict[str, Any]:
+def check(
+    task: Any, *, env_kwargs: dict[str, Any] | None = None, max_steps: int | None = None, python: str | None = None
+) -> dict[str, Any]:
     """Run a few whole episodes of a task. Raises InputError on a fault; lesser findings are under `warnings`."""
-    loaded = load_task(task, kwargs=env_kwargs, max_steps=max_steps)
+    loaded = load_task(task, kwargs=env_kwargs, max_steps=max_steps, python=python)
     form = choose_form(loaded.observation, loaded.action)
     with closing(open_backend(loaded)) as backend:
-        policies = _trial_policies(form)
-        results = backend.evaluate(policies, [0, 0], record=True)
-        _refuse_failures(loaded, [result for result in results if result.failure])
-        name = backend.name
-    warnings = _doubts(loaded, results)
+        policies, outcomes = _trial_policies(form), []
+        for policy in policies:
+            outcomes.append(try_episode(backend.general.first, Episode(Player.of(policy), 0), loaded.max_steps))
+            if outcomes[-1].failure:
+                raise _refusal(loaded, outcomes[-1])
+            if len(outcomes) == 1:
+                warnings = _doubts(backend.general, policies, loaded.max_steps, outcomes[0])
     if not loaded.facts.description:
         warnings.append("There is no description, so a model knows nothing of the goal. Add one in a TOML task file.")
     return {
@@ -35,22 +47,39 @@ def check(task: Any, *, env_kwargs: dict[str, Any] | None = None, max_steps: int
         "policy": form.kind,
         "parameters": form.size,
         "max_steps": loaded.max_steps,
-        "backend": name,
-        "random_return": float(np.mean([result.returns[0] for result in results])),
+        "backend": backend.name,
+        "random_return": float(np.mean([outcome.total for outcome in outcomes])),
         "warnings": warnings,
     }
 
 
 def preflight(backend: Backend, task: Task, form: PolicyForm, seconds: float | None = None) -> list[str]:
-    """A few steps before a search. Refuses a task that fails under every policy; returns lesser findings."""
-    failures = []
-    for policy in _trial_policies(form):
-        [result] = backend.evaluate([policy], [0, 0], record=True)
-        if not result.failure:
-            return _doubts(task, [result])
-        failures.append(result)
-    _refuse_failures(task, failures)
-    return []
+    """A few steps before a search. Refuses a task that fails under every policy; returns lesser findings.
+
+    `seconds` is the time that the whole run may take.
+    """
+    if not isinstance(backend, Routed):
+        return []
+    general, max_steps = backend.general, min(task.max_steps, TRIAL_STEPS)
+    worker, timeout, failures = general.first, general.first.timeout, []
+    worker.timeout = min(timeout, max(seconds or timeout, LEAST_OPENING_SECONDS))
+    try:
+        # A program's own faults are not the environment's.
+        for policy in _trial_policies(choose_form(task.observation, task.action) if form.has_memory else form):
+            episode = Episode(Player.of(policy), 0)
+            outcome = try_episode(worker, episode, max_steps)
+            if not outcome.failure:
+                general.diagnosis.note(episode, max_steps, outcome)
+                return _doubts(general, [policy], max_steps, outcome)
+            if outcome.culprit == "hang" and worker.timeout < timeout:
+                raise InputError(
+                    f"{task.name} hung: {max_steps} steps took over {worker.timeout:g} s. "
+                    "Fix that in the environment, or raise --max-seconds."
+                )
+            failures.append(outcome)
+    finally:
+        worker.timeout = timeout
+    raise _refusal(task, failures[0])
 
 
 def _trial_policies(form: PolicyForm) -> list[Policy]:
@@ -58,19 +87,13 @@ def _trial_policies(form: PolicyForm) -> list[Policy]:
     return [Policy(form, form.random_params(random, scale)) for scale in np.linspace(0, 1, TRIAL_POLICIES)]
 
 
-def _refuse_failures(task: Task, failures: list[Episodes]) -> None:
-    if failures:
-        raise InputError(f"{task.name} does not work: {failures[0].failure}. Fix that in the environment.")
+def _refusal(task: Task, failed: Outcome) -> InputError:
+    return InputError(f"{task.name} does not work: {failed.failure}. Fix that in the environment.")
 
 
-def _doubts(task: Task, results: list[Episodes]) -> list[str]:
-    doubts = []
-    pairs = [result.trajectories for result in results]
-    if not all(
-        np.array_equal(a.observations, b.observations) and np.array_equal(a.rewards, b.rewards) for a, b in pairs
-    ):
-        doubts.append(
-            f"{task.name} gave two different episodes from one seed, so runs will not repeat. "
-            "Call super().reset(seed=seed), and draw only from self.np_random."
-        )
-    return doubts
+def _doubts(general: Workers, policies: list[Policy], max_steps: int, first: Outcome) -> list[str]:
+    episodes = [Episode(Player.of(policy), 0) for policy in policies]
+    if general.task.observation.combinations:
+        episodes += [Episode(noisy(policies[0], 1.0, seed), seed) for seed in range(RANDOM_WALKS)]
+    note = doubt(general, episodes, max_steps, first)
+    return [note] if note else []

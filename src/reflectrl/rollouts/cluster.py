@@ -1,6 +1,7 @@
 """Batches of episodes on a Ray cluster. Each is a pure function of its arguments, so a lost one is simply run again."""
 
 import hashlib
+import importlib
 import itertools
 import logging
 import math
@@ -9,25 +10,30 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
+import gymnasium as gym
 import numpy as np
 
 import reflectrl
 from reflectrl.errors import InputError, ReflectRLError, RunError, require_extra
 from reflectrl.policies.policy import Policy
-from reflectrl.rollouts.backends import open_backend
-from reflectrl.rollouts.episodes import Backend, Episodes, join, seed_rows
-from reflectrl.rollouts.stepping import InProcess
-from reflectrl.rollouts.workers.parcel import Parcel, Undeliverable, pack, unpack
+from reflectrl.rollouts.episodes import HOPELESS, Episodes, join, seed_rows
+from reflectrl.rollouts.routing import Routed, open_locally
+from reflectrl.rollouts.workers.diagnosis import KnownGood
+from reflectrl.rollouts.workers.pool import Workers
+from reflectrl.runs.settings import name_of
+from reflectrl.tasks.payload import by_value
+from reflectrl.tasks.simulator.stepping import Fault
 from reflectrl.tasks.task import Task
 
 BATCHES_PER_SLOT = 2
 RETRIES = 10  # of a batch whose node or process was lost
 CONNECT_SECONDS = 10
 
-_open_here: dict[str, Backend] = {}  # in a Ray worker: the back end of the task that it last served
+_open_here: dict[str, Routed] = {}  # in a Ray worker: the back end of the task that it last served
 
 
 @contextmanager
@@ -72,36 +78,49 @@ class Cluster:
 
     name = "ray"
 
-    def __init__(self, task: Task, address: str, slots: int | None, timeout: float) -> None:
-        try:
-            parcel = pack(task)
-        except Undeliverable as error:
-            raise InputError(f"{task.name} cannot be sent to a cluster: {error}. Use a file.py:factory.") from None
+    def __init__(self, local: Workers, address: str, slots: int | None, timeout: float) -> None:
+        """`local` plays what is checked on this machine, and so knows an episode that works."""
+        self._local, task = local, local.task
+        if task.payload is None:
+            raise InputError(f"{task.name} cannot be sent to a cluster. Use a file.py:factory.")
+        if task.spare:
+            task.spare.close()  # a node may need its licence
+        # The payload holds any Python factory, which is for the simulator's process alone to unpickle.
+        sent = by_value(replace(task, source=name_of(task.source), spare=None))
         with ExitStack() as stack:
             self._ray = ray = stack.enter_context(connected(address))
             self._slots, self._remote = slots, ray.remote(num_cpus=1, max_retries=RETRIES)(_serve)
-            key = hashlib.sha256(b"".join(parcel) + str(timeout).encode()).hexdigest()
-            self._order = (reflectrl.__version__, key, ray.put(parcel), timeout)
+            key = hashlib.sha256(sent + str(timeout).encode()).hexdigest()
+            self._order = (reflectrl.__version__, key, ray.put(sent), timeout)
             if not ray.cluster_resources().get("CPU"):
                 logging.getLogger(__name__).warning(f"The cluster at {address} has no CPU yet. Waiting for a node.")
             self._run([([], np.empty(0, np.int64), False)], 1)  # shows early whether a node can make the task
             self._connection = stack.pop_all()
+
+    def accepts(self, policy: Policy) -> bool:
+        return True
 
     def evaluate(
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes]:
         if not policies:
             return []
+        self._local.close()
         slots = self._slots or max(1, int(self._ray.cluster_resources().get("CPU", 0)))
         groups = np.array_split(np.arange(len(policies)), min(len(policies), BATCHES_PER_SLOT * slots))
         rows = seed_rows(policies, seeds)
-        cuts = min(rows.shape[1], math.ceil(BATCHES_PER_SLOT * slots / len(groups)))
+        # A policy's first episodes stay together, since they decide whether it has failed as a whole.
+        cuts = min(rows.shape[1] // HOPELESS, math.ceil(BATCHES_PER_SLOT * slots / len(groups)))
         blocks = list(itertools.product(groups, np.array_split(rows, max(cuts, 1), axis=1)))
         batches = [([policies[owner] for owner in owners], stretch[owners], record) for owners, stretch in blocks]
         parts: list[list[Episodes]] = [[] for _ in policies]
         for (owners, _), results in zip(blocks, self._run(batches, slots), strict=True):
             for owner, episodes in zip(owners, results, strict=True):
                 parts[owner].append(episodes)
+        # Later episodes do not: the few policies whose later stretch began badly are played again in one piece.
+        for owner, each in enumerate(parts):
+            if not each[0].failure and any(part.failure and not part.by_policy for part in each):
+                parts[owner] = self._run([([policies[owner]], rows[owner], record)], 1)[0]
         return [join(each) for each in parts]
 
     def _run(self, batches: list[tuple[list[Policy], np.ndarray, bool]], slots: int) -> list[list[Episodes]]:
@@ -111,7 +130,7 @@ class Cluster:
                 for batch in batches:
                     if len(under_way) == slots:
                         _, under_way = ray.wait(under_way)
-                    sent.append(self._remote.remote(*self._order, *batch))
+                    sent.append(self._remote.remote(*self._order, self._local.diagnosis.known_good, *batch))
                     under_way.append(sent[-1])
                 answers = [pickle.loads(answer) for answer in ray.get(sent)]
         except ray.exceptions.RayError as error:
@@ -128,7 +147,7 @@ class Cluster:
         self._connection.close()
 
 
-def _serve(version: str, key: str, parcel: Parcel, timeout: float, *batch: Any) -> bytes:
+def _serve(version: str, key: str, sent: bytes, timeout: float, known_good: KnownGood | None, *batch: Any) -> bytes:
     """Runs on a node. Answers with bytes, because arrays would be read-only views that die with the connection."""
     node = socket.gethostname()
     try:
@@ -137,11 +156,21 @@ def _serve(version: str, key: str, parcel: Parcel, timeout: float, *batch: Any) 
         if key not in _open_here:
             while _open_here:
                 _open_here.popitem()[1].close()
-            task, environment = unpack(parcel)
-            InProcess(task, environment).close()
-            _open_here[key] = open_backend(task, workers=1, episode_timeout=timeout)
+            _open_here[key] = _open(pickle.loads(sent), timeout, node)
+        diagnosis = _open_here[key].general.diagnosis
+        diagnosis.known_good = diagnosis.known_good or known_good
         return pickle.dumps(_open_here[key].evaluate(*batch))
-    except Undeliverable as error:
-        return pickle.dumps(InputError(f"The node {node} cannot make the task: {error}. Install what it needs there."))
     except ReflectRLError as error:
         return pickle.dumps(error)
+
+
+def _open(task: Task, timeout: float, node: str) -> Routed:
+    importlib.import_module("reflectrl.tasks.envs")  # registers our environments
+    if task.source not in gym.registry:  # an id that the caller registered is known only to the payload
+        task = replace(task, is_trusted=False)
+    try:
+        backend = open_locally(task, 1, timeout)
+        backend.general.first.opened()
+    except (InputError, Fault) as error:
+        raise RunError(f"The node {node} cannot make the task. {error} Install what it needs there.") from None
+    return backend

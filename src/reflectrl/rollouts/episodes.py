@@ -8,6 +8,8 @@ import numpy as np
 
 from reflectrl.policies.policy import Policy
 
+HOPELESS = 3  # episodes that fail from the start, after which a policy has failed as a whole
+
 
 @dataclass(frozen=True)
 class Trajectory:
@@ -57,10 +59,18 @@ def join(parts: Sequence[Episodes]) -> Episodes:
     """One policy's episodes from consecutive stretches of seeds. As in a plain loop, the first failure counts."""
     if failed := [part for part in parts if part.failure]:
         return failed[0]
-    returns = np.concatenate([np.empty(0), *(part.returns for part in parts)])
-    lengths = np.concatenate([np.empty(0, np.int64), *(part.lengths for part in parts)])
-    terminated = np.concatenate([np.empty(0, bool), *(part.terminated for part in parts)])
-    return Episodes(returns, lengths, [path for part in parts for path in part.trajectories], terminated=terminated)
+    starts = np.cumsum([0, *(len(part.returns) for part in parts)]).tolist()
+    return Episodes(
+        np.concatenate([np.empty(0), *(part.returns for part in parts)]),
+        np.concatenate([np.empty(0, np.int64), *(part.lengths for part in parts)]),
+        [path for part in parts for path in part.trajectories],
+        terminated=np.concatenate([np.empty(0, bool), *(part.terminated for part in parts)]),
+        failures={
+            start + place: why
+            for start, part in zip(starts, parts, strict=False)
+            for place, why in part.failures.items()
+        },
+    )
 
 
 def seed_rows(policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray) -> np.ndarray:

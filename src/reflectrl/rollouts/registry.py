@@ -1,5 +1,7 @@
 """Kernels that users write for their own environments."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +16,11 @@ class UserKernel(NamedTuple):
 
 
 USER_KERNELS: dict[type, UserKernel] = {}
+
+
+def full_name(owner: type) -> str:
+    """The same for a class in every process."""
+    return f"{owner.__module__}.{owner.__name__}"
 
 
 def register_kernel(

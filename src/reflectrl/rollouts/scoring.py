@@ -2,15 +2,17 @@
 
 import io
 import os
+from contextlib import closing
+from dataclasses import replace
 from logging import getLogger
 from typing import Any
 
 import numpy as np
 
-from reflectrl.policies.policy import Policy
+from reflectrl.policies.policy import Memory, Policy
+from reflectrl.rollouts.remote import RemoteEnvironment
 from reflectrl.runs.run import derive_seed
-from reflectrl.runs.user_code import describe_exception
-from reflectrl.tasks.task import Task, is_live
+from reflectrl.tasks.task import Task
 
 # Three ranges that never meet: `eval` counts up from 0, a search draws from the second, held-out scores from the third.
 SEARCH_SEEDS = range(10**8, 10**9)
@@ -36,43 +38,38 @@ def mean_interval(returns: Any) -> tuple[float, list[float] | None]:
 
 def animation(task: Task, policy: Policy, seed: int) -> bytes | None:
     """One episode as a GIF, or None, with a notice, where the task does not render."""
+    # Frames need no screen or speaker, and SDL complains where there is none.
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    kwargs = task.facts.kwargs if task.is_live else task.facts.kwargs | {"render_mode": "rgb_array"}
+    rendering = replace(task, facts=task.facts.model_copy(update={"kwargs": kwargs}))
     try:
-        return _film(task, policy, seed)
+        with closing(RemoteEnvironment(rendering)) as environment:
+            return _film(environment, policy, int(seed), task.max_steps)
     except Exception as error:  # renderers raise all kinds of errors on a machine without a display
-        lacks_mode = isinstance(error, TypeError) and "render_mode" in str(error)
-        cause = "it takes no render_mode." if lacks_mode else describe_exception(error)
+        cause = "it takes no render_mode." if "TypeError" in str(error) and "render_mode" in str(error) else error
         getLogger(__name__).warning(f"{task.name} cannot be drawn here: {cause}")
         return None
 
 
-def _film(task: Task, policy: Policy, seed: int) -> bytes:
+def _film(environment: RemoteEnvironment, policy: Policy, seed: int, max_steps: int) -> bytes:
     from PIL import Image
 
-    # Frames need no screen or speaker, and SDL complains where there is none.
-    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    environment = task.make() if is_live(task.source) else task.make(render_mode="rgb_array")
     frames: list[Image.Image] = []
-    stride = 1
-    try:
-        observation, _ = environment.reset(seed=int(seed))
-        over = False
-        for step in range(task.max_steps + 1):
-            if over or step % stride == 0:
-                frames.append(Image.fromarray(np.asarray(environment.render(), np.uint8)))
-                frames[-1].thumbnail((FRAME_SIDE, FRAME_SIDE))
-            if over or step == task.max_steps:
-                break
-            if len(frames) > MAX_FRAMES:
-                frames, stride = frames[::2], stride * 2
-            observation, _, terminated, truncated, _ = environment.step(policy.act(observation))
-            over = terminated or truncated
-        milliseconds = 1000 * stride / (environment.metadata.get("render_fps") or 30)
-    finally:
-        if not is_live(task.source):
-            environment.close()
-    file = io.BytesIO()
-    frames[0].save(
-        file, "GIF", save_all=True, append_images=frames[1:], duration=np.clip(milliseconds, 30, 250), loop=0
-    )
+    observation, memory, stride, over = environment.reset(seed), Memory(), 1, False
+    for step in range(max_steps + 1):
+        if over or step % stride == 0:
+            frame, rate = environment.render()
+            if frame is None:
+                raise ValueError("its render() gives no picture.")
+            frames.append(Image.fromarray(frame))
+            frames[-1].thumbnail((FRAME_SIDE, FRAME_SIDE))
+        if over or step == max_steps:
+            break
+        if len(frames) > MAX_FRAMES:
+            frames, stride = frames[::2], stride * 2
+        observation, _, terminated, truncated = environment.step(policy.step(memory, observation))
+        over = terminated or truncated
+    file, milliseconds = io.BytesIO(), np.clip(1000 * stride / (rate or 30), 30, 250)
+    frames[0].save(file, "GIF", save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
     return file.getvalue()

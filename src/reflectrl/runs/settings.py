@@ -1,13 +1,11 @@
 """The base of every command's settings: one class gives its defaults, flags and recorded configuration."""
 
-import difflib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError
 
-from reflectrl.errors import InputError
+from reflectrl.errors import InputError, nearest
 
 PYTHON_OBJECT = "python:"
 
@@ -36,15 +34,6 @@ def name_of(value: Any) -> Any:
 # Text on the command line; in Python also a live object, which `resume` must then be given again.
 Reference = Annotated[Any, BeforeValidator(_resolve_file_reference), PlainSerializer(name_of)]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
-
-
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """A remedy for a mistyped name: the nearest choice, or all of them."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
-    if close:
-        return f"Did you mean '{by_lower_case[close[0]]}'?"
-    return f"Choose from: {', '.join(by_lower_case.values())}."
 
 
 class Settings(BaseModel):

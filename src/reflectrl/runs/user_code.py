@@ -2,27 +2,18 @@
 
 import importlib.util
 import sys
-import traceback
 from collections.abc import Callable
 from logging import getLogger
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError
+from reflectrl.errors import InputError, describe_exception, nearest
 from reflectrl.files import read_text
 from reflectrl.runs.run import fingerprint
-from reflectrl.runs.settings import nearest
 
 
 def is_factory_reference(text: str) -> bool:
     return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
-
-
-def describe_exception(error: BaseException) -> str:
-    """One line: the exception and where it was raised."""
-    frames = traceback.extract_tb(error.__traceback__)
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else place}"
 
 
 def close_or_warn(thing: Any, name: str) -> None:
@@ -34,14 +25,21 @@ def close_or_warn(thing: Any, name: str) -> None:
         getLogger(__name__).warning("Closing %s failed with %s.", name, describe_exception(error))
 
 
-def load_factory(reference: str) -> Callable[..., Any]:
-    """Import `file.py` as Python would run it, beside its neighbours, and return the named callable."""
+def split_reference(reference: str) -> tuple[Path, str]:
+    """The file of `file.py:factory`, once it is known to be readable, and the factory's name."""
     if reference.endswith(".py"):
         raise InputError(f"Name the function or class to call, as in {reference}:make.")
     file, _, name = reference.rpartition(":")
     path = Path(file).resolve()
     if not path.is_file():
         raise InputError(f"There is no file {file}. Check the path.")
+    read_text(path)
+    return path, name
+
+
+def load_factory(reference: str) -> Callable[..., Any]:
+    """Import `file.py` into this process, beside its neighbours, and return the named callable."""
+    path, name = split_reference(reference)
     source = read_text(path)
     # Keyed by content, so that an edited file is loaded again in a notebook.
     module_name = f"reflectrl_user_{fingerprint([str(path), source])}"
@@ -49,7 +47,7 @@ def load_factory(reference: str) -> Callable[..., Any]:
         _import(path, source, module_name)
     members = {key: value for key, value in vars(sys.modules[module_name]).items() if callable(value)}
     if name not in members:
-        raise InputError(f"{file} defines no function or class '{name}'. {nearest(name, members)}")
+        raise InputError(f"{path} defines no function or class '{name}'. {nearest(name, members)}")
     factory: Callable[..., Any] = members[name]
     return factory
 

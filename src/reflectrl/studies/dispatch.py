@@ -1,6 +1,5 @@
 """Doing a study's runs, several at a time, under one allowance."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -12,14 +11,15 @@ import gymnasium as gym
 
 from reflectrl.errors import InputError
 from reflectrl.jobs import MOVABLE_SETTINGS
-from reflectrl.rollouts.backends import STOCK
 from reflectrl.rollouts.cluster import connected
+from reflectrl.rollouts.routing import cores as local_cores
 from reflectrl.runs.settings import PYTHON_OBJECT
 from reflectrl.studies.allowance import Allowance
 from reflectrl.studies.plan import Assignment
 from reflectrl.studies.service import Message
 from reflectrl.studies.settings import StudySettings
 from reflectrl.studies.workers import InProcess, Process, RayActor, Worker
+from reflectrl.tasks.payload import STOCK
 
 # Told of each run that ends, with what stopped it; and of nothing, about once a second.
 Observer = Callable[[Assignment | None, str | None], None]
@@ -47,7 +47,7 @@ class Dispatcher:
             if self._study.ray:
                 cores = int(stack.enter_context(connected(self._study.ray)).cluster_resources().get("CPU", 1))
             else:
-                cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+                cores = local_cores()
             # The embedded model uses every core by itself, and each copy of it takes memory.
             embedded = not self._study.ray and any(one.listing.model.startswith("local") for one in assignments)
             count = min(self._study.workers or (1 if embedded else cores), len(chains))

@@ -1,16 +1,18 @@
 """The side of a study that does a run. It asks the study before each model call."""
 
-import json
 import logging.handlers
 import os
 import queue
+import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from reflectrl.errors import ReflectRLError, RunError
 from reflectrl.jobs import resume, start
+from reflectrl.processes.wire import Channel
 from reflectrl.runs.run import Event
 from reflectrl.runs.stored import RECORD
 from reflectrl.runs.user_code import describe_exception
@@ -59,20 +61,12 @@ def serve(receive: Callable[[], Any], send: Callable[[Message], None]) -> None:
         order = ask({"kind": "done", "error": error, "notices": [notices.get().msg for _ in range(notices.qsize())]})
 
 
-def serve_parent() -> None:
-    """Serve over standard input and output, and end as soon as the parent does, even inside a run."""
-    incoming, outgoing = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # what a run prints must not land among the messages
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-    def listen() -> None:
-        for line in incoming:
-            inbox.put(json.loads(line))
-        os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
-    serve(inbox.get, lambda message: print(json.dumps(message), file=outgoing, flush=True))
+def serve_parent(channel: Channel) -> None:
+    """Serve until the study interrupts us or ends."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        serve(channel.receive, channel.send)
+    os._exit(0)  # without waiting for a thread that waits for a model
 
 
 class Actor:

@@ -1,20 +1,12 @@
 """The places where a study's runs are done: this process, processes of its own, or a Ray cluster."""
 
-import json
 import os
-import subprocess
-import sys
-from contextlib import suppress
 from logging import getLogger
 from typing import Any, Protocol
 
+from reflectrl.processes.child import Child, Gone
 from reflectrl.studies.service import Actor, Listener, Message, carry_out
-
-# Ctrl-C reaches the whole process group, and it is the study's to handle.
-_CHILD = (
-    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "
-    "from reflectrl.studies.service import serve_parent; serve_parent()"
-)
+from reflectrl.tasks.hosts import CLOSING_SECONDS
 
 
 class Worker(Protocol):
@@ -38,34 +30,31 @@ class Process:
     """A process that does one run after another. If a run kills it, the next run gets a new one."""
 
     def __init__(self, threads: int) -> None:
-        self._environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-        self._process: Any = None
+        self._environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
+        self._child: Child | None = None
 
     def run(self, order: Message, listener: Listener) -> str | None:
-        pipe = subprocess.PIPE
-        self._process = self._process or subprocess.Popen(
-            [sys.executable, "-P", "-c", _CHILD], stdin=pipe, stdout=pipe, text=True, env=self._environment
-        )
-        process: Any = self._process
+        child = self._child = self._child or Child("reflectrl.studies.service:serve_parent", self._environment)
 
         def exchange(message: Any) -> Any:
-            print(json.dumps(message), file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline())
+            child.send(message)
+            return child.receive()
 
         try:
             return _converse(exchange, order, listener)
-        except (OSError, ValueError):
+        except (Gone, ValueError) as error:  # the second if the study has closed it meanwhile
             self.close()
-            return f"Its process died with status {process.wait()}: a crash in the simulator, or too little memory."
+            return f"Its process died: it {error}, perhaps for want of memory."
 
     def close(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            process.kill()
-            process.wait()
-            for pipe in (process.stdin, process.stdout):
-                with suppress(OSError):
-                    pipe.close()
+        """A run that is under way first closes its simulators."""
+        child, self._child = self._child, None
+        if child:
+            try:
+                child.interrupt()
+                child.wait(CLOSING_SECONDS)
+            finally:
+                child.kill()
 
 
 class RayActor:

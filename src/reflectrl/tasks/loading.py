@@ -12,13 +12,18 @@ import gymnasium as gym
 from reflectrl.errors import InputError, require_extra
 from reflectrl.files import read_toml
 from reflectrl.runs.settings import PYTHON_OBJECT, name_of, nearest
-from reflectrl.runs.user_code import describe_exception, is_factory_reference
+from reflectrl.runs.user_code import is_factory_reference
 from reflectrl.tasks.fmu import is_fmu
 from reflectrl.tasks.fmu.task_file import PLANT, common_keys, fmu_facts
+from reflectrl.tasks.opening import Opening, open_first, source_hash
+from reflectrl.tasks.payload import is_stock
+from reflectrl.tasks.simulator.making import UnknownId
 from reflectrl.tasks.spaces import Layout
-from reflectrl.tasks.task import Source, Task, TaskFile, is_live, make_environment
+from reflectrl.tasks.task import Source, Spare, Task, TaskFile, is_live
 
 DEFAULT_MAX_STEPS = 1000
+OPENING_SECONDS = 600
+LEAST_OPENING_SECONDS = 10  # however short the run: Python itself must start
 # The settings of a run that override the task file's keys of the same name.
 OVERRIDES = (
     "description", "observation_names", "action_names", "hint", "max_steps", "optimum", "target", "tau_c", "python",
@@ -37,29 +42,36 @@ def list_tasks() -> list[dict[str, str]]:
     return [task.model_dump(include={"name", "env", "description"}) for task in catalogue().values()]
 
 
-def load_task(reference: Any, stepped: bool = True, **overrides: Any) -> Task:
+def load_task(reference: Any, stepped: bool = True, seconds: float | None = None, **overrides: Any) -> Task:
     """Resolve a catalogue name, Gymnasium id, `file.py:factory`, TOML file, FMU, environment or factory.
 
     `overrides` are task-file keys; those that are None or empty are ignored. A real rig is not `stepped` by us.
+    `seconds` is the time that the whole run may take.
     """
     source, facts = _resolve(reference, overrides)
     name = facts.name or name_of(source).removeprefix(PYTHON_OBJECT)
-    environment = _make(source, facts, name)
-    try:
-        observation = Layout.of(environment.observation_space, "observation")
-        action = Layout.of(environment.action_space, "action")
-        max_steps = facts.max_steps or _own_step_limit(environment)
-    finally:
-        if not is_live(source) and hasattr(environment, "close"):
-            environment.close()
+    opening = _open(source, facts, name, OPENING_SECONDS if seconds is None else max(seconds, LEAST_OPENING_SECONDS))
+    max_steps = facts.max_steps or opening.description["step_limit"]
+    spare = opening.process and Spare(opening.process, facts, max_steps or DEFAULT_MAX_STEPS)
+    if spare and not stepped:
+        spare.close()
     if max_steps is None and stepped:
         getLogger(__name__).warning(
             f"{name} declares no time limit, so episodes are cut at {DEFAULT_MAX_STEPS} steps. "
             "Set --max-steps to change that."
         )
-    observation = observation.named(facts.observation_names, "observation_names")
-    action = action.named(facts.action_names, "action_names")
-    return Task(name, source, facts, max_steps or DEFAULT_MAX_STEPS, observation, action)
+    return Task(
+        name,
+        source,
+        facts,
+        max_steps or DEFAULT_MAX_STEPS,
+        Layout.from_json(opening.description["observation"]).named(facts.observation_names, "observation_names"),
+        Layout.from_json(opening.description["action"]).named(facts.action_names, "action_names"),
+        source_hash=source_hash(opening.payload, facts),
+        is_trusted=is_stock(source) and not facts.python,
+        payload=opening.payload,
+        spare=spare,
+    )
 
 
 def task_of_run(settings: Mapping[str, Any], reference: Any = None, stepped: bool = True) -> Task:
@@ -67,9 +79,8 @@ def task_of_run(settings: Mapping[str, Any], reference: Any = None, stepped: boo
     reference = settings["task"] if reference is None else reference
     if isinstance(reference, str) and reference.startswith(PYTHON_OBJECT):
         raise InputError("This run's task was a Python object. Give it again with --task, or task= in Python.")
-    return load_task(
-        reference, stepped, kwargs=settings.get("env_kwargs"), **{key: settings.get(key) for key in OVERRIDES}
-    )
+    overrides = {key: settings.get(key) for key in OVERRIDES}
+    return load_task(reference, stepped, settings.get("max_seconds"), kwargs=settings.get("env_kwargs"), **overrides)
 
 
 def _resolve(reference: Any, overrides: dict[str, Any]) -> tuple[Source, TaskFile]:
@@ -120,35 +131,13 @@ def _from_catalogue(reference: str) -> TaskFile | None:
     return next((task for task in catalogue().values() if plain == task.name.lower() or reference == task.env), None)
 
 
-def _make(source: Source, facts: TaskFile, name: str) -> gym.Env[Any, Any]:
-    if is_live(source) and facts.kwargs:
-        raise InputError("env_kwargs cannot change an environment that already exists. Pass its factory instead.")
-    registered = gym.registry.get(source) if isinstance(source, str) else None
+def _open(source: Source, facts: TaskFile, name: str, patience: float) -> Opening:
+    registered = gym.registry.get(source) if isinstance(source, str) and not facts.python else None
     if registered and "gymnasium.envs.mujoco" in str(registered.entry_point):
         require_extra("mujoco", "mujoco")
     try:
-        environment = make_environment(source, facts.kwargs)
-    except InputError:
-        raise
-    except gym.error.DeprecatedEnv as error:
-        raise InputError(str(error)) from None
-    except gym.error.UnregisteredEnv:
+        return open_first(source, facts, name, patience)
+    except UnknownId:
         guess = nearest(str(source), [*catalogue(), *gym.registry])
         remedy = guess if guess.startswith("Did") else "`reflectrl tasks` lists ours; file.py:factory loads your own."
         raise InputError(f"There is no task '{source}'. {remedy}") from None
-    except Exception as error:
-        raise InputError(f"Making {name} failed with {describe_exception(error)}. Check it and its kwargs.") from error
-    for attribute in ("observation_space", "action_space", "reset", "step"):
-        if getattr(environment, attribute, None) is None:
-            raise InputError(
-                f"{name} gave a {type(environment).__name__} without `{attribute}`. Return a gymnasium.Env that has it."
-            )
-    return environment
-
-
-def _own_step_limit(environment: Any) -> int | None:
-    while isinstance(environment, gym.Wrapper):
-        if isinstance(environment, gym.wrappers.TimeLimit):
-            return int(environment._max_episode_steps)
-        environment = environment.env
-    return None

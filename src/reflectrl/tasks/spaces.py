@@ -1,22 +1,27 @@
-"""The one place that knows Gymnasium's spaces. A `Layout` lays any of them out as a flat vector of values."""
+"""The one place that knows Gymnasium's spaces. A `Layout` lays any of them out as a flat vector of values.
+
+It also runs beside the simulator, so it imports neither Gymnasium nor Gym, and needs only Python 3.8.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Tuple, Union
 
 import numpy as np
-from gymnasium import spaces
 
 from reflectrl.errors import InputError
 
 MAX_VALUES = 4096
 MAX_NESTING = 16
+GYMS = ("gymnasium", "gym")
 # An observed category with more values than this is read as a quantity, since it is nearly always a count.
 MAX_ONE_HOT = 64
 
-Path = tuple[str | int, ...]  # dict keys and tuple positions
+Path = Tuple[Union[str, int], ...]  # dict keys and tuple positions
 
 
 @dataclass(frozen=True)
@@ -50,14 +55,14 @@ class Layout:
     choice_names: tuple[str, ...] = ()  # of a single discrete entry
 
     @classmethod
-    def of(cls, space: spaces.Space[Any], role: Literal["observation", "action"]) -> "Layout":
+    def of(cls, space: Any, role: Literal["observation", "action"]) -> Layout:
         parts: list[Part] = []
         template = _collect(space, (), parts, role)
         if not 0 < sum(part.size for part in parts) <= MAX_VALUES:
             raise _too_large(role, sum(part.size for part in parts))
         return cls(tuple(parts), tuple(name for part in parts for name in _default_names(part, role)), template)
 
-    def named(self, names: Sequence[str], setting: str) -> "Layout":
+    def named(self, names: Sequence[str], setting: str) -> Layout:
         """With a name for each entry or, if the space is one discrete entry, for each of its values."""
         if self.size == 1 and len(names) == self.counts[0] > 1:
             return replace(self, choice_names=tuple(names))
@@ -87,7 +92,7 @@ class Layout:
     @cached_property
     def counts(self) -> tuple[int, ...]:
         """How many values each entry can take; 0 for a Box entry."""
-        spans = zip(self.kinds, self.high - self.low, strict=True)
+        spans = zip(self.kinds, self.high - self.low)
         return tuple(0 if kind == "box" else int(span) + 1 for kind, span in spans)
 
     @cached_property
@@ -112,12 +117,23 @@ class Layout:
             return np.array(element, np.float64).ravel()
         return np.concatenate([np.asarray(_pick(element, part.path), np.float64).ravel() for part in self.parts])
 
+    def fitted_values(self, element: Any) -> np.ndarray:
+        """As `values`, but raises ValueError for an array whose entries would land in other places than its space's."""
+        if self.template is None:
+            return _fitted(self.parts[0], element)
+        return np.concatenate([_fitted(part, _pick(element, part.path)) for part in self.parts])
+
+    def as_held(self, rows: np.ndarray) -> np.ndarray:
+        """Rows of values, rounded as the space's types hold them."""
+        pieces = np.split(rows, np.cumsum([part.size for part in self.parts])[:-1], axis=1)
+        return np.hstack([_typed(part, piece) for part, piece in zip(self.parts, pieces)]).astype(np.float64)
+
     def unbatch(self, element: Any) -> list[Any] | None:
         """The single elements of a batch, as vector environments stack them; None if it is not a batch."""
         arrays = [np.asarray(_pick(element, part.path)) for part in self.parts]
         if arrays[0].ndim <= len(self.parts[0].shape):
             return None
-        return [nest(self.template, iter(row)) for row in zip(*arrays, strict=True)]
+        return [nest(self.template, iter(row)) for row in zip(*arrays)]
 
     def element(self, values: np.ndarray) -> Any:
         """The inverse of `values`."""
@@ -130,7 +146,7 @@ class Layout:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Layout":
+    def from_json(cls, stored: dict[str, Any]) -> Layout:
         parts = tuple(
             Part(
                 tuple(part["path"]),
@@ -145,6 +161,11 @@ class Layout:
         return cls(parts, tuple(stored["names"]), stored["template"], tuple(stored["choice_names"]))
 
 
+def is_gym(thing: Any, name: str) -> bool:
+    """Whether it is an instance of the class of that name in Gymnasium or in Gym, of any version."""
+    return any(base.__name__ == name and base.__module__.split(".")[0] in GYMS for base in type(thing).__mro__)
+
+
 def nest(template: Any, leaves: Iterator[Any]) -> Any:
     """Arrange `leaves` in the tuples and dicts of a layout's template."""
     if template is None:
@@ -157,7 +178,23 @@ def nest(template: Any, leaves: Iterator[Any]) -> Any:
 def _cast(part: Part, values: np.ndarray) -> Any:
     if part.kind == "discrete" and not part.shape:
         return int(values[0])
-    return (np.rint(values) if part.is_whole else values).astype(part.dtype).reshape(part.shape)
+    return _typed(part, values).reshape(part.shape)
+
+
+def _typed(part: Part, values: np.ndarray) -> np.ndarray:
+    return (np.rint(values) if part.is_whole else values).astype(part.dtype)
+
+
+def _fitted(part: Part, leaf: Any) -> np.ndarray:
+    array = np.array(leaf, np.float64)
+    if array.shape != part.shape:
+        subject = f"its part {list(part.path)}" if part.path else "it"
+        if array.size != part.size:
+            raise ValueError(f"{subject} has {array.size} entries, but observation_space has {part.size}")
+        theirs, ours = ([length for length in shape if length > 1] for shape in (array.shape, part.shape))
+        if theirs != ours and len(theirs) > 1:
+            raise ValueError(f"{subject} has the shape {array.shape}, but observation_space has {part.shape}")
+    return array.ravel()
 
 
 def _pick(element: Any, path: Path) -> Any:
@@ -166,29 +203,30 @@ def _pick(element: Any, path: Path) -> Any:
     return element
 
 
-def _collect(space: spaces.Space[Any], path: Path, parts: list[Part], role: str) -> Any:
+def _collect(space: Any, path: Path, parts: list[Part], role: str) -> Any:
     if len(path) > MAX_NESTING:
         raise InputError(f"The {role} space is nested more than {MAX_NESTING} deep. Flatten it with a wrapper.")
-    if isinstance(space, spaces.Tuple):
+    if is_gym(space, "Tuple"):
         return [_collect(item, (*path, place), parts, role) for place, item in enumerate(space.spaces)]
-    if isinstance(space, spaces.Dict):
+    if is_gym(space, "Dict"):
         return {"dict": [[key, _collect(item, (*path, key), parts, role)] for key, item in space.spaces.items()]}
     parts.append(_part(space, path, role))
     return None
 
 
-def _part(space: spaces.Space[Any], path: Path, role: str) -> Part:
+def _part(space: Any, path: Path, role: str) -> Part:
     kind: Literal["box", "discrete", "binary"]
     low: Any
     high: Any
-    if isinstance(space, spaces.Box):
+    start = getattr(space, "start", 0)  # early versions of Gym have none, and no dtype
+    if is_gym(space, "Box"):
         kind, low, high = "box", space.low, space.high
-    elif isinstance(space, spaces.Discrete):
-        kind, low, high = "discrete", space.start, space.start + space.n - 1
-    elif isinstance(space, spaces.MultiDiscrete):
-        kind, low, high = "discrete", space.start, space.start + space.nvec - 1
-    elif isinstance(space, spaces.MultiBinary):
-        kind, low, high = "binary", np.zeros(space.shape), np.ones(space.shape)
+    elif is_gym(space, "Discrete"):
+        kind, low, high = "discrete", start, start + space.n - 1
+    elif is_gym(space, "MultiDiscrete") and hasattr(space, "nvec"):
+        kind, low, high = "discrete", start + 0 * space.nvec, start + space.nvec - 1
+    elif is_gym(space, "MultiBinary"):
+        kind, low, high = "binary", np.zeros(space.n), np.ones(space.n)
     else:
         place = f" at {list(path)}" if path else ""
         raise InputError(
@@ -197,7 +235,8 @@ def _part(space: spaces.Space[Any], path: Path, role: str) -> Part:
         )
     if np.size(low) > MAX_VALUES:
         raise _too_large(role, np.size(low))
-    return Part(path, kind, tuple(np.shape(low)), np.dtype(space.dtype).name, _bounds(low), _bounds(high))
+    dtype = np.dtype(getattr(space, "dtype", np.float64 if kind == "box" else np.int64))
+    return Part(path, kind, tuple(np.shape(low)), dtype.name, _bounds(low), _bounds(high))
 
 
 def _bounds(array: Any) -> tuple[float | None, ...]:

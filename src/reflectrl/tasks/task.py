@@ -1,5 +1,6 @@
 """A task: how to make an environment, and what is known about it."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,7 +10,12 @@ from pydantic import Field
 
 from reflectrl.runs.settings import Settings
 from reflectrl.runs.user_code import is_factory_reference, load_factory
+from reflectrl.tasks.hosts import Here, Host, Process
+from reflectrl.tasks.payload import Payload
+from reflectrl.tasks.simulator.making import make
 from reflectrl.tasks.spaces import Layout
+
+LEAST_MAKING_SECONDS = 120  # however short the limit on an episode
 
 Source = str | Callable[..., Any] | gym.Env[Any, Any]  # an id or file.py:factory; a factory; a live environment
 
@@ -43,20 +49,35 @@ class TaskFile(Settings):
     action_units: tuple[str, ...] = ()
 
 
-def make_environment(source: Source, kwargs: dict[str, Any], max_steps: int | None = None) -> gym.Env[Any, Any]:
-    if isinstance(source, str) and not is_factory_reference(source):
-        import reflectrl.tasks.envs  # noqa: F401  (registers our environments)
-
-        return gym.make(source, max_episode_steps=max_steps, disable_env_checker=True, **kwargs)
-    if isinstance(source, str):
-        source = load_factory(source)
-    environment: gym.Env[Any, Any] = source if is_live(source) else source(**kwargs)  # type: ignore[operator,assignment]
-    return environment
+def make_environment(source: Any, kwargs: dict[str, Any], max_steps: int | None, name: str) -> Any:
+    """In this process."""
+    if is_live(source):
+        return make(lambda: source, {}, None, name)
+    is_file = isinstance(source, str) and is_factory_reference(source)
+    return make(load_factory(source) if is_file else source, kwargs, max_steps, name)
 
 
 def is_live(source: Any) -> bool:
     """Whether `source` is an environment itself, which belongs to the caller and exists only once."""
     return hasattr(source, "step") and not isinstance(source, type)
+
+
+class Spare:
+    """The process that gave a task's spaces, kept for the first that needs one. It ends with the task."""
+
+    def __init__(self, process: Process, facts: TaskFile, max_steps: int) -> None:
+        self._process, self._made_with = process, (facts.kwargs, max_steps)
+        self._closing = weakref.finalize(self, process.close)
+
+    def take(self, task: "Task") -> Process | None:
+        """Once only. It is closed if it was made for other arguments."""
+        # By their text, since comparing arrays gives no single answer.
+        if repr(self._made_with) != repr((task.facts.kwargs, task.max_steps)) or not self._process.is_fit:
+            return self._closing()
+        return self._process if self._closing.detach() else None
+
+    def close(self) -> None:
+        self._closing()
 
 
 @dataclass(frozen=True)
@@ -70,6 +91,35 @@ class Task:
     info_keys: tuple[str, ...] = ()  # the entries of `info` that a recorded episode keeps
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # kwargs drawn from each episode's seed
     source_hash: str | None = None  # of the simulator's own source files
+    is_trusted: bool = False  # one of Gymnasium's environments or ours, which may be stepped in this process
+    payload: Payload | None = field(default=None, repr=False)  # None if it cannot leave this process
+    spare: Spare | None = field(default=None, repr=False, compare=False)
 
-    def make(self, **extra_kwargs: Any) -> gym.Env[Any, Any]:
-        return make_environment(self.source, self.facts.kwargs | extra_kwargs, self.max_steps)
+    @property
+    def is_live(self) -> bool:
+        return is_live(self.source)
+
+    def make(self, **extra_kwargs: Any) -> Any:
+        """An instance in this process, with no protection. `open` gives one where it belongs."""
+        return make_environment(self.source, self.facts.kwargs | extra_kwargs, self.max_steps, self.name)
+
+    def open(self, timeout: float, here: bool = False) -> Host:
+        """An instance that takes requests, each within `timeout`. Raises InputError or Fault if it cannot be made."""
+        host: Host | None = Here(self.make, not self.is_live) if here or not self.payload else None
+        host = host or (self.spare and self.spare.take(self))
+        host = self.prepare(host or Process.start(self._message(), max(timeout, LEAST_MAKING_SECONDS)))
+        host.patience = timeout
+        return host
+
+    def start_process(self, timeout: float) -> Process:
+        """Without waiting for it. Once it has answered, `prepare` it."""
+        return Process(self._message(), max(timeout, LEAST_MAKING_SECONDS))
+
+    def prepare(self, host: Host) -> Host:
+        layouts = {"observation": self.observation.to_json(), "action": self.action.to_json()}
+        host.send("prepare", **layouts, info_keys=self.info_keys, ranges=self.ranges)
+        return host.settled()
+
+    def _message(self) -> dict[str, Any]:
+        assert self.payload
+        return self.payload.message(self.name, self.facts.kwargs, self.max_steps)

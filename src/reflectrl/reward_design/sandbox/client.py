@@ -1,20 +1,17 @@
 """The parent's side of the sandbox. A program that kills the child is rejected, and the next gets a new one."""
 
 import os
-import subprocess
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from reflectrl.errors import RunError
+from reflectrl.processes.child import Child, Gone
 from reflectrl.reward_design.data.transitions import Transitions
 from reflectrl.reward_design.dominance import Returns
 from reflectrl.reward_design.programs.functions import Rejection
-from reflectrl.reward_design.sandbox.wire import receive, send
 
 INHERITED_VARIABLES = ("SYSTEMROOT", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")  # what Python needs to start
 # Without these, glibc returns each batch's arrays to the system and faults them in again.
@@ -52,7 +49,7 @@ class Sandbox:
     def __init__(self, samples: Mapping[str, Sample], seconds: float) -> None:
         self._samples = samples
         self._seconds = seconds
-        self.process: subprocess.Popen[bytes] | None = None
+        self.process: Child | None = None
 
     def returns(self, source: str, sample: str, verify: bool = False) -> Returns:
         """With `verify`, the reward must also vary."""
@@ -65,43 +62,32 @@ class Sandbox:
         if self.process is not None:
             process, self.process = self.process, None
             process.kill()
-            with suppress(OSError), process:
-                pass
 
     def _ask(self, want: str, source: str, sample: str) -> dict[str, np.ndarray]:
-        if self.process is None:
-            self._start()
-        assert self.process and self.process.stdin and self.process.stdout
+        process = self.process or self._start()
         try:
-            send(self.process.stdin, {"want": want, "source": source, "sample": sample}, {})
-            facts, arrays = receive(self.process.stdout)
-        except (EOFError, BrokenPipeError):
+            process.send({"want": want, "source": source, "sample": sample})
+            reply = process.receive()
+        except Gone:
             self.close()
             raise Rejection(
                 f"the program was stopped at its limit of {self._seconds:g} seconds, or for its use of memory"
             ) from None
-        if "rejection" in facts:
-            raise Rejection(facts["rejection"])
-        return arrays
+        if "rejection" in reply:
+            raise Rejection(reply["rejection"])
+        return dict(reply)
 
-    def _start(self) -> None:
+    def _start(self) -> Child:
         environment = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
         environment |= ALLOCATOR | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
-        self.process = process = subprocess.Popen(
-            [sys.executable, "-P", "-W", "ignore", "-m", "reflectrl.reward_design.sandbox.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=environment,
-            start_new_session=True,  # Ctrl-C is for the parent, and must not look like a failed program
-        )
-        assert process.stdin and process.stdout
+        self.process = process = Child("reflectrl.reward_design.sandbox.worker:serve", environment)
         all_copies = sum(sample.copies for sample in self._samples.values())
+        process.send({"samples": list(self._samples), "seconds": self._seconds})
+        for sample in self._samples.values():
+            process.send([{"seed": sample.seed, "cache_share": sample.copies / all_copies}, sample.arrays()])
         try:
-            send(process.stdin, {"samples": list(self._samples), "seconds": self._seconds}, {})
-            for sample in self._samples.values():
-                facts: dict[str, Any] = {"seed": sample.seed, "cache_share": sample.copies / all_copies}
-                send(process.stdin, facts, sample.arrays())
-            receive(process.stdout)
-        except (EOFError, BrokenPipeError):
+            process.receive()
+        except Gone:
             self.close()
             raise RunError("The process that runs reward code did not start. Is there memory for the data?") from None
+        return process

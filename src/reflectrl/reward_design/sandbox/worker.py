@@ -3,17 +3,18 @@
 import faulthandler
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from reflectrl.processes.wire import Channel
 from reflectrl.reward_design.programs.evaluation import Batch, Reward
 from reflectrl.reward_design.programs.functions import Rejection
 from reflectrl.reward_design.sandbox.noise import NoisyCopies
-from reflectrl.reward_design.sandbox.wire import receive, send
 
 BATCH_NUMBERS = 400_000  # small enough for the processor's cache, large enough to hide the interpreter
 NOISE_CACHE_BYTES = 600_000_000
@@ -104,35 +105,33 @@ def _deadline(seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _answer(request: dict[str, Any], sample: Sample) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def _answer(request: dict[str, Any], sample: Sample) -> dict[str, Any]:
     try:
         reward = Reward(request["source"])
         if request["want"] == "rewards":
-            return {}, {"rewards": sample.rewards(reward)}
-        return {}, sample.returns(reward, must_vary=request["want"] == "verdict")
+            return {"rewards": sample.rewards(reward)}
+        return sample.returns(reward, must_vary=request["want"] == "verdict")
     except Rejection as rejection:
-        return {"rejection": str(rejection)[:1000]}, {}
+        return {"rejection": str(rejection)[:1000]}
     except MemoryError:
-        return {"rejection": "the program ran out of memory; keep arrays and numbers small"}, {}
+        return {"rejection": "the program ran out of memory; keep arrays and numbers small"}
 
 
-def serve() -> None:
-    requests, answers = sys.stdin.buffer, sys.stdout.buffer
-    limits, _ = receive(requests)
-    samples, size = {}, 0
-    for name in limits["samples"]:
-        facts, arrays = receive(requests)
-        samples[name] = Sample(facts, arrays)
-        size += sum(array.nbytes for array in arrays.values())
-    _limit_resources(2 * size)
-    send(answers, {}, {})
-    with suppress(EOFError), redirect_stdout(sys.stderr):
+def serve(channel: Channel) -> None:
+    warnings.simplefilter("ignore")
+    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        limits = channel.receive()
+        samples, size = {}, 0
+        for name in limits["samples"]:
+            facts, arrays = channel.receive()
+            for array in arrays.values():
+                array.flags.writeable = False  # no program may change what the next is scored on
+            samples[name] = Sample(facts, arrays)
+            size += sum(array.nbytes for array in arrays.values())
+        _limit_resources(2 * size)
+        channel.send(None)
         while True:
-            request, _ = receive(requests)
+            request = channel.receive()
             with _deadline(limits["seconds"]):
                 answer = _answer(request, samples[request["sample"]])
-            send(answers, *answer)
-
-
-if __name__ == "__main__":
-    serve()
+            channel.send(answer)

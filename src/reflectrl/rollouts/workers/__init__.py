@@ -1,1 +1,1 @@
-"""Any environment, in processes of its own, so that a crash or a hang costs one policy and no more."""
+"""The general back end: any environment and any policy, with the simulator's failures told from the policy's."""

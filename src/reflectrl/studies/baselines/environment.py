@@ -1,14 +1,13 @@
 """Any task in the spaces that Stable-Baselines3 takes."""
 
-import math
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from reflectrl.errors import RunError
-from reflectrl.tasks.task import Task, is_live
+from reflectrl.rollouts.remote import RemoteEnvironment
+from reflectrl.tasks.task import Task
 
 MAX_CHOICES = 4096
 
@@ -30,12 +29,18 @@ class FlatEnvironment(gym.Env[np.ndarray, Any]):
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._inner = task.make()
+        self._inner = RemoteEnvironment(task)
         self._return, self._steps = 0.0, 0
         self.returns: list[float] = []  # of the finished episodes
         self.total_steps = 0
-        size, action = spaces.flatdim(self._inner.observation_space), task.action
-        self.observation_space = spaces.Box(-np.inf, np.inf, (size,))
+        observation, action = task.observation, task.action
+        # As Gymnasium flattens: a discrete entry is one-hot.
+        is_discrete = np.array(observation.kinds) == "discrete"
+        widths = np.where(is_discrete, observation.counts, 1)
+        self._entry = np.repeat(np.arange(observation.size), widths)
+        self._is_one_hot = is_discrete[self._entry]
+        self._value = observation.low[self._entry] + np.concatenate([np.arange(width) for width in widths])
+        self.observation_space = spaces.Box(-np.inf, np.inf, self._entry.shape)
         if action.combinations:
             self.action_space = spaces.Discrete(action.combinations)
         else:
@@ -45,27 +50,24 @@ class FlatEnvironment(gym.Env[np.ndarray, Any]):
         super().reset(seed=seed)
         self._return, self._steps = 0.0, 0
         # Every episode gets a seed, as in a search, since some environments reseed at every reset.
-        observation, _ = self._inner.reset(seed=int(self.np_random.integers(2**31)) if seed is None else seed)
+        observation = self._inner.reset(int(self.np_random.integers(2**31)) if seed is None else seed)
         return self._flat(observation), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         layout = self._task.action
         values = layout.values_at(int(action)) if layout.combinations else np.asarray(action, float)
-        observation, paid, terminated, truncated, _ = self._inner.step(layout.element(values))
-        flat, reward = self._flat(observation), np.asarray(paid, float).item()
+        observation, reward, terminated, truncated = self._inner.step(values)
         self._return += reward
         self._steps += 1
         self.total_steps += 1
-        if not (math.isfinite(reward) and np.isfinite(flat).all()):
-            raise RunError(f"{self._task.name} gave a reward or observation that is not finite at step {self._steps}.")
         truncated = truncated or self._steps >= self._task.max_steps
         if terminated or truncated:
             self.returns.append(self._return)
-        return flat, reward, bool(terminated), bool(truncated), {}
+        return self._flat(observation), reward, terminated, truncated, {}
 
     def close(self) -> None:
-        if not is_live(self._task.source) and hasattr(self._inner, "close"):
-            self._inner.close()
+        self._inner.close()
 
-    def _flat(self, observation: Any) -> np.ndarray:
-        return np.asarray(spaces.flatten(self._inner.observation_space, observation), np.float32)
+    def _flat(self, values: np.ndarray) -> np.ndarray:
+        spread = values[self._entry]
+        return np.where(self._is_one_hot, spread == self._value, spread).astype(np.float32)

@@ -1,0 +1,34 @@
+"""The script that every child starts from: `python boot.py SEARCH_PATH MODULE:FUNCTION`.
+
+It needs no reflectrl installed. Unlike multiprocessing it never imports the user's script, which so needs no guard.
+"""
+
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+UNFIT = 86  # the exit status of an interpreter that is too old, or has no NumPy
+
+
+def main() -> None:
+    search_path, service = json.loads(sys.argv[1]), sys.argv[2]
+    here = Path(__file__).resolve().parent
+    sys.path[:] = search_path or [entry for entry in sys.path if entry != str(here)]
+    if sys.version_info < (3, 8) or not importlib.util.find_spec("numpy"):
+        sys.exit(UNFIT)
+    # By its location, since the folder that holds it may hold other versions of the child's packages.
+    spec = importlib.util.spec_from_file_location("reflectrl", here.parent / "__init__.py")
+    assert spec and spec.loader
+    package = sys.modules["reflectrl"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+
+    from reflectrl.processes.wire import Channel
+
+    channel = Channel.to_parent()
+    module, _, function = service.partition(":")
+    getattr(importlib.import_module(module), function)(channel)
+
+
+if __name__ == "__main__":
+    main()

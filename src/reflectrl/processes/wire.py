@@ -1,0 +1,68 @@
+"""A message is a line of JSON, then the raw content of its arrays and bytes. Reading one runs no code."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+START = b"\x1e"  # tells a message from whatever an interpreter prints as it starts
+MAX_LINE_BYTES = 64_000_000
+
+
+class Channel(NamedTuple):
+    incoming: IO[bytes]
+    outgoing: IO[bytes]
+
+    @classmethod
+    def to_parent(cls) -> Channel:
+        """Take over standard input and output. From now on, what this process prints goes to standard error."""
+        channel = cls(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        return channel
+
+    def send(self, message: Any) -> None:
+        """Send JSON that may hold arrays of numbers, and bytes. Tuples arrive as lists."""
+        attachments: list[Any] = []
+
+        def attach(value: Any) -> Any:
+            if isinstance(value, np.generic):
+                return value.item()
+            if isinstance(value, bytes):
+                attachments.append(value)
+                return {"$bytes": len(value)}
+            attachments.append(_raw(np.ascontiguousarray(value)))
+            return {"$array": [value.dtype.str, value.shape]}
+
+        self.outgoing.write(START + json.dumps(message, default=attach).encode() + b"\n")
+        self.outgoing.writelines(attachments)
+        self.outgoing.flush()
+
+    def receive(self) -> Any:
+        """Raise EOFError if the other process has gone."""
+        line = b""
+        while START not in line:
+            line = self.incoming.readline(MAX_LINE_BYTES)
+            if not line.endswith(b"\n"):
+                raise EOFError
+        return json.loads(line.rpartition(START)[2], object_hook=self._detach)
+
+    def _detach(self, entry: dict[str, Any]) -> Any:
+        if "$bytes" in entry:
+            return self._read(np.empty(entry["$bytes"], np.uint8)).tobytes()
+        if "$array" in entry:
+            dtype, shape = entry["$array"]
+            return self._read(np.empty(shape, dtype))
+        return entry
+
+    def _read(self, array: np.ndarray) -> np.ndarray:
+        if self.incoming.readinto(_raw(array)) < array.nbytes:  # type: ignore[attr-defined]
+            raise EOFError
+        return array
+
+
+def _raw(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

@@ -1,0 +1,43 @@
+"""An environment in its own process, stepped from this one: for what needs each step as it happens."""
+
+from typing import Any
+
+import numpy as np
+
+from reflectrl.errors import RunError
+from reflectrl.tasks.simulator.stepping import Fault
+from reflectrl.tasks.task import Task
+
+STEP_SECONDS = 600
+
+
+class RemoteEnvironment:
+    """Observations and actions are flat values. Any failure of the simulator is a RunError."""
+
+    def __init__(self, task: Task) -> None:
+        self._name = task.name
+        try:
+            self._host = task.open(STEP_SECONDS, here=task.is_trusted)
+        except Fault as fault:
+            raise RunError(f"{self._name} failed: {fault}.") from None
+
+    def reset(self, seed: int) -> np.ndarray:
+        return np.asarray(self._call("reset", seed=seed))
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
+        observation, reward, terminated, truncated = self._call("step", action=action)
+        return observation, reward, terminated, truncated
+
+    def render(self) -> tuple[np.ndarray | None, float | None]:
+        """A frame, if there is one, and the frames a second."""
+        frame, rate = self._call("render")
+        return frame, rate
+
+    def close(self) -> None:
+        self._host.close()
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        try:
+            return self._host.call(method, **arguments)
+        except Fault as fault:
+            raise RunError(f"{self._name} failed: {fault}.") from None

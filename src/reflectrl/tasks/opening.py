@@ -1,0 +1,80 @@
+"""Making a task's environment for the first time, to learn its spaces."""
+
+import hashlib
+import os
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from logging import getLogger
+from pathlib import Path
+from typing import Any
+
+from reflectrl.errors import InputError
+from reflectrl.runs.user_code import is_factory_reference
+from reflectrl.tasks.hosts import Here, Lost, Process
+from reflectrl.tasks.payload import Payload, is_stock, pack
+from reflectrl.tasks.simulator.stepping import Fault
+from reflectrl.tasks.task import Source, TaskFile, is_live, make_environment
+
+
+@dataclass(frozen=True)
+class Opening:
+    description: dict[str, Any]  # `Simulator.describe`'s
+    payload: Payload | None = None
+    process: Process | None = None  # still holds the environment
+
+
+def open_first(source: Source, facts: TaskFile, name: str, patience: float) -> Opening:
+    """In a process of its own, unless the environment is one that we trust or that cannot leave this one."""
+    if is_live(source) and facts.kwargs:
+        raise InputError("env_kwargs cannot change an environment that already exists. Pass its factory instead.")
+    if facts.python and os.name != "posix":
+        raise InputError("--python needs Linux or macOS. On Windows, use WSL.")
+    if not facts.python and (is_live(source) or os.name != "posix"):
+        return Opening(_describe_here(source, facts, name))
+    if not facts.python and is_stock(source):
+        return Opening(_describe_here(source, facts, name), pack(source, None))
+    try:
+        return _in_process(pack(source, facts.python), facts, name, patience)
+    except InputError as error:
+        # A Python object, or an id that the caller registered, may need something that only this process has.
+        if facts.python or (isinstance(source, str) and (":" in source or is_factory_reference(source))):
+            raise
+        description = _describe_here(source, facts, name)
+        getLogger(__name__).warning(
+            f"{name} runs in this process, where a crash or a hang ends the run, because it cannot be made in "
+            f"another. {error}"
+        )
+        return Opening(description)
+    except Fault as fault:
+        is_hang = isinstance(fault, Lost) and fault.hung
+        remedy = "Fix that, or raise --max-seconds" if is_hang else "Check that it runs by itself"
+        raise InputError(f"Making {name} failed: {fault}. {remedy}.") from None
+
+
+def source_hash(payload: Payload | None, facts: TaskFile) -> str | None:
+    """Of the user's modules that making the environment imported, and of a model file. Moving them changes nothing."""
+    contents = [content for _, content in payload.sources.values()] if payload else []
+    if Path(facts.env).suffix and Path(facts.env).is_file():
+        contents.append(Path(facts.env).read_bytes())
+    digests = sorted(hashlib.sha256(content).digest() for content in contents)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if digests else None
+
+
+def _in_process(payload: Payload, facts: TaskFile, name: str, patience: float) -> Opening:
+    process = Process.start(payload.message(name, facts.kwargs, facts.max_steps), patience)
+    with ExitStack() as unless_described:
+        unless_described.callback(process.close)
+        opening = Opening(process.call("describe"), replace(payload, sources=process.call("sources")), process)
+        unless_described.pop_all()
+    return opening
+
+
+def _describe_here(source: Source, facts: TaskFile, name: str) -> dict[str, Any]:
+    make = partial(make_environment, source, facts.kwargs, facts.max_steps, name)
+    with closing(Here(make, owned=not is_live(source))) as host:
+        try:
+            description: dict[str, Any] = host.call("describe")
+        except Fault as fault:
+            raise InputError(f"The spaces of {name} cannot be read: {fault}. Fix that.") from None
+    return description

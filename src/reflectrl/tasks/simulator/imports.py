@@ -1,0 +1,86 @@
+"""Importing the user's code as `python sim.py` would, and the same code in every process of a run."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, Callable
+
+import reflectrl
+from reflectrl.errors import InputError, describe_exception, nearest
+
+NEVER_OWN = ("reflectrl", "gymnasium", "numpy")  # even from a clone
+
+
+class Snapshot:
+    """Imports the modules that a run started with, though their files have been edited or are on another machine."""
+
+    def __init__(self, sources: dict[str, Any]) -> None:
+        self._sources = sources  # by module: its file, and the file's content
+
+    def find_spec(self, name: str, *unused: Any) -> ModuleSpec | None:
+        return _spec(name, *self._sources[name]) if name in self._sources else None
+
+
+class _ContentLoader(SourceFileLoader):
+    def __init__(self, name: str, file: str, content: bytes) -> None:
+        super().__init__(name, file)
+        self._content = content
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self._content, self.path, "exec", dont_inherit=True)
+
+
+def _spec(name: str, file: str, content: bytes) -> ModuleSpec | None:
+    return spec_from_file_location(name, file, loader=_ContentLoader(name, file, content))
+
+
+def own_modules() -> dict[str, ModuleType]:
+    """The loaded Python files that no installed package holds."""
+    not_own = (sysconfig.get_path("stdlib"), f"{Path(reflectrl.__file__).parent}{os.sep}")
+    own = {}
+    for name, module in list(sys.modules.items()):
+        file = str(vars(module).get("__file__")) if type(module) is ModuleType else ""
+        installed = "-packages" in file or file.startswith(not_own) or name.split(".")[0] in NEVER_OWN
+        if file.endswith(".py") and not installed and module.__name__ == name:
+            own[name] = module
+    return own
+
+
+def own_sources() -> dict[str, tuple[str, bytes]]:
+    """What a `Snapshot` is made from."""
+    files = {name: Path(str(module.__file__)) for name, module in own_modules().items()}
+    return {name: (str(file), file.read_bytes()) for name, file in files.items() if file.is_file()}
+
+
+def put_first(folder: Path) -> None:
+    """Let the modules in `folder` beat all others of their names, those that we have imported too."""
+    sys.path.insert(0, str(folder))
+    names = {name.split(".")[0] for name in sys.modules} - {"__main__", *NEVER_OWN}
+    beaten = {name for name in names if (folder / f"{name}.py").exists() or (folder / name / "__init__.py").exists()}
+    for name in [name for name in sys.modules if name.split(".")[0] in beaten]:
+        del sys.modules[name]
+
+
+def run_file(file: Path, factory: str, sources: dict[str, Any]) -> Callable[..., Any]:
+    """Run `file` as the main script, but for its `__main__` block, and return the factory that it defines."""
+    put_first(file.parent)
+    sys.argv[:] = [str(file)]
+    # Under its own name, by which neighbours and multiprocessing's children import it.
+    name = f"{file.stem}_" if file.stem in sys.modules else file.stem
+    spec = _spec(name, str(file), sources[name][1] if name in sources else file.read_bytes())
+    assert spec and spec.loader
+    module = sys.modules[name] = sys.modules["__main__"] = module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Importing {file} failed with {describe_exception(error)}. Fix the file.") from None
+    factories = {key: value for key, value in vars(module).items() if callable(value)}
+    if factory not in factories:
+        raise InputError(f"{file} defines no function or class '{factory}'. {nearest(factory, factories)}")
+    return factories[factory]

@@ -1,0 +1,72 @@
+"""Making an environment from an id or a factory, and seeing through its wrappers."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.util import find_spec
+from typing import Any
+
+from reflectrl.errors import InputError, describe_exception
+from reflectrl.tasks.simulator.old_gym import OldGym
+from reflectrl.tasks.spaces import is_gym
+
+REQUIRED = ("observation_space", "action_space", "reset", "step")
+
+
+class UnknownId(InputError):
+    """No environment is registered under the id."""
+
+
+def make(source: Any, kwargs: dict[str, Any], max_steps: int | None, name: str, any_age: bool = False) -> Any:
+    """The environment of an id or a factory. Old Gym's is adapted; with `any_age`, whatever has its interface is."""
+    try:
+        environment = _from_id(source, kwargs, max_steps) if isinstance(source, str) else source(**kwargs)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:  # the user's code may raise anything
+        if is_gym(error, "DeprecatedEnv"):
+            raise InputError(str(error)) from None
+        if is_gym(error, "UnregisteredEnv") and isinstance(source, str):
+            raise UnknownId(f"There is no task '{source}'. {error}") from None
+        raise InputError(f"Making {name} failed with {describe_exception(error)}. Check it and its kwargs.") from error
+    for attribute in REQUIRED:
+        if getattr(environment, attribute, None) is None:
+            raise InputError(
+                f"{name} gave a {type(environment).__name__} without `{attribute}`. Return a gymnasium.Env that has it."
+            )
+    libraries = {base.__module__.split(".")[0] for base in type(environment).__mro__}
+    has_old_spaces = type(environment.action_space).__module__.startswith("gym.")
+    is_old = "gymnasium" not in libraries and (any_age or has_old_spaces or "gym" in libraries)
+    return OldGym(environment, layers(environment)[-1]) if is_old else environment
+
+
+def layers(environment: Any) -> list[Any]:
+    """The wrappers from the outside in, then the environment itself."""
+    found = [environment]
+    while is_gym(found[-1], "Wrapper") or isinstance(found[-1], OldGym):
+        found.append(found[-1].env)
+    return found
+
+
+def step_limit(environment: Any) -> int | None:
+    limits = [layer._max_episode_steps for layer in layers(environment) if is_gym(layer, "TimeLimit")]
+    return int(limits[0]) if limits and limits[0] else None
+
+
+def _from_id(reference: str, kwargs: dict[str, Any], max_steps: int | None) -> Any:
+    module, _, name = reference.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    if find_spec("gymnasium"):
+        import gymnasium
+
+        if name.startswith("reflectrl/"):
+            importlib.import_module("reflectrl.tasks.envs")  # registers our environments
+        if name in gymnasium.registry or "gym" not in sys.modules:
+            return gymnasium.make(name, max_episode_steps=max_steps, disable_env_checker=True, **kwargs)
+    environment = importlib.import_module("gym").make(name, **kwargs)
+    for layer in layers(environment):
+        if max_steps and is_gym(layer, "TimeLimit"):
+            layer._max_episode_steps = max_steps
+    return environment

@@ -1,0 +1,196 @@
+"""An environment that answers requests, and the loop of a process that serves one."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+import random
+import signal
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Callable
+
+import numpy as np
+
+from reflectrl.errors import InputError, describe_exception
+from reflectrl.processes.wire import Channel
+from reflectrl.tasks.simulator import imports, making
+from reflectrl.tasks.simulator.stepping import Outcome, Stepper, builder, describe_failure
+from reflectrl.tasks.spaces import Layout
+
+# What the process says, a byte at a time, while it is too busy to answer.
+EPISODE_BEGUN, CLOSING, CLOSED = b".", b"(", b")"
+
+
+class Simulator:
+    """Each public method is a request. Arguments and results are plain data."""
+
+    def __init__(self, make: Callable[..., Any], owned: bool = True, pulse: Callable[[bytes], Any] = len) -> None:
+        """An environment that is not `owned` is the caller's, and is never closed."""
+        self._make, self._owned, self._pulse = make, owned, pulse
+        self._environment = make()
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "observation": Layout.of(self._environment.observation_space, "observation").to_json(),
+            "action": Layout.of(self._environment.action_space, "action").to_json(),
+            "step_limit": making.step_limit(self._environment),
+        }
+
+    def sources(self) -> dict[str, tuple[str, bytes]]:
+        return imports.own_sources()
+
+    def prepare(self, observation: Any, action: Any, info_keys: list[str], ranges: dict[str, Any]) -> None:
+        """Comes before all the requests below."""
+        self._layouts = Layout.from_json(observation), Layout.from_json(action)
+        self._info_keys, self._ranges = info_keys, ranges
+        self._stepper = Stepper(self._environment, *self._layouts, info_keys)
+
+    def play(self, runners: list[str], episodes: list[Any], max_steps: int, record: bool) -> list[Outcome]:
+        """Each episode is (its runner's place, parameters, seed). The first that fails is the last to be played."""
+        outcomes: list[Outcome] = []
+        for runner, params, seed in episodes:
+            self._pulse(EPISODE_BEGUN)
+            outcomes.append(self._play(runners[runner], params, seed, max_steps, record))
+            if outcomes[-1].failure:
+                break
+        return outcomes
+
+    def reset(self, seed: int) -> np.ndarray:
+        self._draw(seed)
+        return self._stepper.reset(seed)
+
+    def step(self, action: np.ndarray) -> Any:
+        return self._stepper.step(action)[:4]
+
+    def render(self) -> tuple[np.ndarray | None, float | None]:
+        """A frame, if there is one, and the frames a second."""
+        frame, metadata = self._environment.render(), getattr(self._environment, "metadata", {})
+        return None if frame is None else np.asarray(frame, np.uint8), metadata.get("render_fps")
+
+    def ask(self, question: str, arguments: dict[str, Any]) -> Any:
+        """The result of `module:function(environment, observation layout, action layout, **arguments)`."""
+        module, _, function = question.partition(":")
+        return getattr(importlib.import_module(module), function)(self._environment, *self._layouts, **arguments)
+
+    def unsteady_wrapper(self, actions: np.ndarray, seed: int) -> str | None:
+        """The innermost wrapper that answers these actions in two ways, if all that it wraps repeats itself."""
+        layers = making.layers(self._environment)
+        first, second = (self._tap(layers, actions, seed) for _ in range(2))
+        unsteady = [layer for layer, one, other in zip(layers, first, second) if one != other]
+        return type(unsteady[-1]).__name__ if unsteady and unsteady[-1] is not layers[-1] else None
+
+    def close(self) -> None:
+        environment, self._environment = self._environment, None
+        if self._owned:
+            with suppress(Exception):  # its episodes stand, whatever happens now
+                environment.close()
+
+    def _play(self, runner: str, params: np.ndarray, seed: int, max_steps: int, record: bool) -> Outcome:
+        try:
+            policy = builder(runner)(params)
+        except Exception as error:
+            return Outcome(failure=str(error), culprit="policy")
+        try:
+            self._draw(seed)
+        except InputError as error:
+            return Outcome(failure=f"{str(error).rpartition('. ')[0]} (seed {seed})")
+        return self._stepper.play(policy, seed, max_steps, record)
+
+    def _draw(self, seed: int) -> None:
+        """Make the environment anew, with this episode's arguments. Python's generator never changes its draws."""
+        if self._ranges:
+            self.close()
+            drawn = {key: random.Random(f"{key} {seed}").uniform(*span) for key, span in self._ranges.items()}
+            self._environment = self._make(**drawn)
+            self._stepper = Stepper(self._environment, *self._layouts, self._info_keys)
+
+    def _tap(self, layers: list[Any], actions: np.ndarray, seed: int) -> list[list[bytes]]:
+        """The observations and rewards that each layer passes on in one episode."""
+        heard: list[list[bytes]] = [[] for _ in layers]
+        replaced = [vars(layer).get("step") for layer in layers]
+        for layer, log in zip(layers, heard):
+            layer.step = _logged(layer.step, log)
+        try:
+            self._stepper.reset(seed)
+            for action in actions:
+                if any(self._stepper.step(action)[2:4]):
+                    break
+        finally:
+            for layer, own_step in zip(layers, replaced):
+                del layer.step
+                if own_step:
+                    layer.step = own_step
+        return heard
+
+
+def _logged(step: Callable[[Any], Any], log: list[bytes]) -> Callable[[Any], Any]:
+    def logged_step(action: Any) -> Any:
+        outcome = step(action)
+        log.append(pickle.dumps(outcome[:2]))
+        return outcome
+
+    return logged_step
+
+
+def answer(request: Callable[[], Any]) -> dict[str, Any]:
+    """The reply to a request: its result, a refusal of the user's input, or the simulator's fault."""
+    try:
+        return {"result": request()}
+    except InputError as error:
+        return {"refusal": str(error)}
+    except (Exception, SystemExit) as error:  # the user's code may raise anything
+        return {"fault": describe_failure(error)}
+
+
+def serve(channel: Channel) -> None:
+    """Make the environment of the first message, a payload, then answer requests. However that ends, close it."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    opened: list[Simulator] = []
+    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        payload = channel.receive()
+        os.set_inheritable(payload["pulse"], False)
+
+        def pulse(sign: bytes) -> None:
+            os.write(payload["pulse"], sign)
+
+        channel.send(answer(lambda: opened.append(Simulator(_maker(payload), pulse=pulse))))
+        while opened:
+            method, arguments = channel.receive()
+            channel.send(answer(lambda: getattr(opened[0], method)(**arguments)))  # noqa: B023
+    signal.signal(signal.SIGINT, lambda *unused: None)
+    for simulator in opened:
+        with suppress(BrokenPipeError):
+            pulse(CLOSING)
+        simulator.close()
+        with suppress(BrokenPipeError):
+            pulse(CLOSED)
+
+
+def _maker(payload: dict[str, Any]) -> Callable[..., Any]:
+    """Import the user's code. The payload's entries are described in tasks/payload.py."""
+    sys.argv[:] = [""]
+    sys.meta_path.insert(0, imports.Snapshot(payload["sources"]))
+    source, specs = _unpickle(payload["objects"])
+    if specs:
+        warnings.filterwarnings("ignore", ".*Overriding environment")  # imports register the same ids again
+        importlib.import_module("gymnasium").registry.update(specs)
+    if payload["file"]:
+        source = imports.run_file(Path(payload["file"]), source, payload["sources"])
+    elif isinstance(source, str) and ":" in source:
+        imports.put_first(Path.cwd())
+    name, max_steps, is_foreign = payload["name"], payload["max_steps"], bool(payload["python"])
+    # Unpickled each time, so that no instance sees what another did to its arguments.
+    return lambda **more: making.make(source, {**_unpickle([payload["kwargs"]]), **more}, max_steps, name, is_foreign)
+
+
+def _unpickle(ways: list[bytes]) -> Any:
+    for way in ways:
+        try:
+            return pickle.loads(way)
+        except Exception as error:  # a user's object may raise anything
+            reason = describe_exception(error)
+    raise InputError(f"The task could not be copied into its process: {reason}. Give a file.py:factory.")

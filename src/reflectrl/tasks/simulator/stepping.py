@@ -1,0 +1,157 @@
+"""The plain Gymnasium loop, which defines the answers that the faster back ends must give."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any, Callable, NamedTuple, Sequence
+
+import numpy as np
+
+from reflectrl.errors import describe_exception
+from reflectrl.tasks.spaces import Layout
+
+RESET_SIGNATURE = "reset(self, *, seed=None, options=None) must return (observation, info)"
+STEP_SIGNATURE = "step(self, action) must return (observation, reward, terminated, truncated, info)"
+LARGEST = 1e100  # of a reward or an observation: squares of larger numbers would soon overflow
+
+
+class Fault(Exception):
+    """The simulator failed, or broke its contract."""
+
+
+class PolicyFault(Exception):
+    """The policy's own code raised."""
+
+
+class Outcome(NamedTuple):
+    """One episode, as it crosses from the simulator's process."""
+
+    total: float = math.nan
+    length: int = 0
+    terminated: bool = False
+    tape: Any = None  # if recorded: the observations, actions, rewards and asked-for entries of info
+    failure: str | None = None
+    culprit: str = "simulator"  # or "policy"; or "crash" or "hang" if the process was lost
+
+
+class Stepper:
+    """An environment in flat values, with all that it returns checked."""
+
+    def __init__(self, environment: Any, observation: Layout, action: Layout, info_keys: Sequence[str]) -> None:
+        self._environment, self._observation, self._action = environment, observation, action
+        self._info_keys, self._steps = info_keys, 0
+
+    def reset(self, seed: int) -> np.ndarray:
+        self._steps = 0
+        try:
+            outcome = self._environment.reset(seed=seed)
+        except TypeError as error:
+            if "unexpected keyword argument" not in str(error):
+                raise
+            raise Fault(f"{RESET_SIGNATURE}, and {STEP_SIGNATURE}") from None
+        if not (isinstance(outcome, (tuple, list)) and len(outcome) == 2 and isinstance(outcome[1], dict)):
+            raise Fault(RESET_SIGNATURE)
+        return self._values(outcome[0])
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Any]:
+        self._steps += 1
+        outcome = self._environment.step(self._action.element(action))  # a copy, which it may change
+        if not isinstance(outcome, (tuple, list)) or len(outcome) != 5:
+            raise Fault(STEP_SIGNATURE)
+        observation, reward, terminated, truncated, info = outcome
+        return self._values(observation), self._reward(reward), bool(terminated), bool(truncated), info
+
+    def play(self, policy: Callable[..., np.ndarray], seed: int, max_steps: int, record: bool) -> Outcome:
+        """`policy(memory, values)` gives each action. A failure is an outcome too, with the steps before it."""
+        observations: list[np.ndarray] = []
+        actions: list[np.ndarray] = []
+        rewards: list[float] = []
+        infos: list[list[float]] = []
+        memory: dict[Any, Any] = {}
+        total, length, terminated, truncated, failure, culprit = 0.0, 0, False, False, None, "simulator"
+        try:
+            values = self.reset(seed)
+            observations.append(values)
+            while length < max_steps and not (terminated or truncated):
+                try:
+                    action = policy(memory, values)
+                except Exception as error:
+                    raise PolicyFault(error) from None
+                values, reward, terminated, truncated, info = self.step(action)
+                asked = [self._entry(info, key) for key in self._info_keys]
+                total, length = total + reward, length + 1
+                if record:
+                    observations.append(values)
+                    actions.append(action)
+                    rewards.append(reward)
+                    infos.append(asked)
+        except PolicyFault as fault:
+            failure, culprit = str(fault), "policy"
+        except (Exception, SystemExit) as error:  # the user's code may raise anything
+            failure = describe_failure(error)
+        tape = self._tape(observations, actions, rewards, infos) if record else None
+        if failure is None:
+            return Outcome(total, length, terminated, tape)
+        return Outcome(math.nan, length, False, tape, f"{failure} (seed {seed})", culprit)
+
+    def _tape(self, observations: Any, actions: Any, rewards: Any, infos: Any) -> list[np.ndarray] | None:
+        if not observations:
+            return None
+        taken = self._action.as_held(np.array(actions, float).reshape(len(rewards), self._action.size))
+        asked = np.array(infos, float).reshape(len(rewards), len(self._info_keys))
+        return [np.array(observations), taken, np.array(rewards, float), asked]
+
+    def _values(self, observation: Any) -> np.ndarray:
+        layout, step = self._observation, self._steps
+        try:
+            values = layout.fitted_values(observation)
+        except (KeyError, IndexError, TypeError) as error:
+            raise Fault(f"the observation at step {step} does not fit observation_space: {error!r}") from None
+        except ValueError as error:
+            raise Fault(f"the observation at step {step} does not fit observation_space: {error}") from None
+        if layout.combinations or not np.vdot(values, values) < LARGEST:  # one quick call clears nearly every step
+            valid = (values >= layout.low) & (values <= layout.high) if layout.combinations else abs(values) < LARGEST
+            if not valid.all():
+                entry = int(valid.argmin())
+                raise Fault(f"the observation '{layout.names[entry]}' is {values[entry]:g} at step {step}")
+        return values
+
+    def _reward(self, reward: Any) -> float:
+        number = _number(reward)
+        if number is None:
+            raise Fault(f"the reward at step {self._steps} is a {type(reward).__name__}, not one number")
+        if not abs(number) < LARGEST:
+            raise Fault(f"the reward is {number:g} at step {self._steps}")
+        return number
+
+    def _entry(self, info: Any, key: str) -> float:
+        entries = info if isinstance(info, dict) else {}
+        number = _number(entries.get(key))
+        if number is None:
+            numbers = [str(name) for name, value in entries.items() if _number(value) is not None]
+            raise Fault(
+                f"the info of step {self._steps} has no number '{key}'; its numbers are: {', '.join(numbers) or 'none'}"
+            )
+        return number
+
+
+def describe_failure(error: BaseException) -> str:
+    return str(error) if isinstance(error, Fault) else f"the environment raised {describe_exception(error)}"
+
+
+@lru_cache(maxsize=256)
+def builder(runner: str) -> Callable[[np.ndarray], Callable[..., np.ndarray]]:
+    """The `build(params) -> step(memory, values)` that a runner's text defines."""
+    namespace: dict[str, Any] = {}
+    exec(compile(runner, "<runner>", "exec", dont_inherit=True), namespace)
+    return namespace["build"]
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value.item() if isinstance(value, np.ndarray) else value)
+    except OverflowError:
+        return math.inf
+    except (TypeError, ValueError):
+        return None
