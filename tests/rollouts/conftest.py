@@ -60,9 +60,9 @@ def bench():
 
 
 @pytest.fixture
-def plant(tmp_path, monkeypatch):
-    """Names a simulator of plant.py, copied into a folder beside the current one."""
+def awkward(tmp_path, monkeypatch):
+    """Names a simulator of awkward.py, copied into a folder beside the current one."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my plant").mkdir()
-    file = shutil.copy(Path(__file__).with_name("plant.py"), tmp_path / "my plant")
+    file = shutil.copy(Path(__file__).with_name("awkward.py"), tmp_path / "my plant")
     return lambda name: f"{file}:{name}"

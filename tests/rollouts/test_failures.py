@@ -25,18 +25,18 @@ def go_down(after, steps):
 
 
 @pytest.mark.parametrize("after", [300, 650])  # in the search, and in its held-out episodes
-def test_an_outage_stops_the_run_and_resuming_gives_the_unbroken_result(plant, after):
-    unbroken = reflectrl.search(plant("Licensed"), **SMALL, out="unbroken")
+def test_an_outage_stops_the_run_and_resuming_gives_the_unbroken_result(awkward, after):
+    unbroken = reflectrl.search(awkward("Licensed"), **SMALL, out="unbroken")
     go_down(after, 10**6)
     with pytest.raises(RunError, match=r"has stopped working.*licence server"):
-        reflectrl.search(plant("Licensed"), **SMALL, out="run")
+        reflectrl.search(awkward("Licensed"), **SMALL, out="run")
     Path("down").unlink()
     assert reflectrl.resume("run").summary == unbroken.summary
 
 
 @pytest.mark.parametrize(("steps", "killed"), [(1, False), (2, False), (1, True)])
-def test_an_outage_that_ends_first_or_a_killed_worker_leaves_no_trace(plant, bench, steps, killed):
-    under_test = bench(plant("Licensed"), max_steps=10)
+def test_an_outage_that_ends_first_or_a_killed_worker_leaves_no_trace(awkward, bench, steps, killed):
+    under_test = bench(awkward("Licensed"), max_steps=10)
     policies = [under_test.policy([-1, 0]), under_test.policy([0, 1])]
     unbroken = under_test.backend.evaluate(policies, range(6), record=True)
     go_down(35, steps)
@@ -46,24 +46,26 @@ def test_an_outage_that_ends_first_or_a_killed_worker_leaves_no_trace(plant, ben
     assert Path("down").read_text() == "0"
 
 
-def test_a_study_tries_again_what_an_outage_stopped(plant):
-    Path("trial.toml").write_text(f'tasks = ["{plant("Licensed")}"]\nmethods = ["random"]\nepisodes = 30\nseeds = [0]')
+def test_a_study_tries_again_what_an_outage_stopped(awkward):
+    Path("trial.toml").write_text(
+        f'tasks = ["{awkward("Licensed")}"]\nmethods = ["random"]\nepisodes = 30\nseeds = [0]'
+    )
     go_down(200, 10**6)
     assert reflectrl.study("trial.toml", out="out", max_steps=10).failed == 1
     Path("down").unlink()
     assert reflectrl.study("trial.toml", out="out", max_steps=10).finished == 1
 
 
-def test_an_instance_that_a_failure_has_spoilt_plays_no_more(plant, bench):
-    under_test, sound = bench(plant("Poisoned"), max_steps=10), bench(plant("Cart"), max_steps=10)
+def test_an_instance_that_a_failure_has_spoilt_plays_no_more(awkward, bench):
+    under_test, sound = bench(awkward("Poisoned"), max_steps=10), bench(awkward("Cart"), max_steps=10)
     [got], [wanted] = (each.backend.evaluate([each.policy([-1, 0])], range(4), True) for each in (under_test, sound))
     assert list(got.failures) == [1] and len(got.trajectories[1].rewards) == 0
     assert got.returns[[0, 2, 3]].tolist() == wanted.returns[[0, 2, 3]].tolist()
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-def test_a_policy_fails_as_a_whole_by_its_own_code_or_its_first_three_episodes(plant, bench, workers):
-    under_test = bench(plant("Extreme"), max_steps=10, workers=workers)
+def test_a_policy_fails_as_a_whole_by_its_own_code_or_its_first_three_episodes(awkward, bench, workers):
+    under_test = bench(awkward("Extreme"), max_steps=10, workers=workers)
     source = "def act(obs, memory):\n    return obs[5]"
     policies = [under_test.policy([0, 0])] * 2 + [
         program_policy(source, under_test.task.observation, under_test.task.action)
@@ -74,13 +76,13 @@ def test_a_policy_fails_as_a_whole_by_its_own_code_or_its_first_three_episodes(p
     assert "line 2" in broken.failure and broken.by_policy
 
 
-def test_a_huge_output_stays_in_an_unbounded_space_of_whole_numbers(plant, bench):
-    under_test = bench(plant("Orders"), max_steps=3)
+def test_a_huge_output_stays_in_an_unbounded_space_of_whole_numbers(awkward, bench):
+    under_test = bench(awkward("Orders"), max_steps=3)
     [result] = under_test.backend.evaluate([under_test.policy([0, 1e300])], [0])
     assert not result.failures
 
 
 @pytest.mark.parametrize(("name", "message"), [("Turned", r"shape \(3, 2\)"), ("Swapped", r"\['a'\] has 1 entries")])
-def test_check_names_an_observation_whose_entries_are_misplaced(plant, name, message):
+def test_check_names_an_observation_whose_entries_are_misplaced(awkward, name, message):
     with pytest.raises(InputError, match=message):
-        reflectrl.check(plant(name), max_steps=3)
+        reflectrl.check(awkward(name), max_steps=3)

@@ -35,28 +35,28 @@ def plain_returns(reference, policy):
         ("Worn", "change as they are used"),
     ],
 )
-def test_state_that_outlives_an_episode_is_named_and_kept_out_of_the_score(plant, bench, name, cause):
-    under_test = bench(plant(name), max_steps=10)
+def test_state_that_outlives_an_episode_is_named_and_kept_out_of_the_score(awkward, bench, name, cause):
+    under_test = bench(awkward(name), max_steps=10)
     policy = under_test.policy([-1, 0])
     warnings = preflight(under_test.backend, under_test.task, policy.form)
     assert name == "Worn" or (cause in warnings[0] and "Remove the wrapper" in warnings[0])
     under_test.backend.evaluate([under_test.policy([0, 1])], range(20))
     episodes, [note] = play_verified(under_test.backend, under_test.task, policy, SEEDS)
-    assert cause in note and episodes.returns.tolist() == pytest.approx(plain_returns(plant(name), policy))
+    assert cause in note and episodes.returns.tolist() == pytest.approx(plain_returns(awkward(name), policy))
 
 
 @pytest.mark.parametrize("name", ["Unique", "shifting_lake"])
-def test_check_says_that_two_instances_differ(plant, name):
+def test_check_says_that_two_instances_differ(awkward, name):
     Path("lakes").write_text("1")
-    assert "Two instances" in reflectrl.check(plant(name), max_steps=10)["warnings"][0]
+    assert "Two instances" in reflectrl.check(awkward(name), max_steps=10)["warnings"][0]
 
 
-def test_a_sound_simulator_gets_no_note_though_it_has_one_seat(plant, bench):
-    under_test = bench(plant("Seat"), max_steps=10)
+def test_a_sound_simulator_gets_no_note_though_it_has_one_seat(awkward, bench):
+    under_test = bench(awkward("Seat"), max_steps=10)
     policy = under_test.policy([-1, 0])
     assert preflight(under_test.backend, under_test.task, policy.form) == []
     episodes, notes = play_verified(under_test.backend, under_test.task, policy, SEEDS, record=True)
-    assert notes == [] and episodes.returns.tolist() == plain_returns(plant("Cart"), policy)
+    assert notes == [] and episodes.returns.tolist() == plain_returns(awkward("Cart"), policy)
 
 
 def test_a_fast_back_end_that_parts_from_the_environment_is_not_believed(bench):

@@ -43,21 +43,21 @@ def write_task(folder, name, steps):
     return f"{folder}/sim.py:make"
 
 
-def test_its_folder_prints_and_single_start_are_its_own_affair(plant, cli):
+def test_its_folder_prints_and_single_start_are_its_own_affair(awkward, cli):
     path, here = list(sys.path), Path.cwd()
-    summary = cli("search", plant("Intrusive"), *FLAGS, "--out", "run", "--json").json
+    summary = cli("search", awkward("Intrusive"), *FLAGS, "--out", "run", "--json").json
     assert summary["heldout_return"] < 0 and Path("run/policy.json").exists()
     assert (sys.path, Path.cwd(), os.environ.get("ENGINE")) == (path, here, None)
 
 
-def test_what_it_prints_from_c_goes_to_stderr(plant, capfd):
-    reflectrl.check(plant("Intrusive"), max_steps=2)
+def test_what_it_prints_from_c_goes_to_stderr(awkward, capfd):
+    reflectrl.check(awkward("Intrusive"), max_steps=2)
     printed = capfd.readouterr()
     assert not printed.out and "solver ready" in printed.err
 
 
-def test_multiprocessing_can_spawn_from_its_module(plant):
-    assert reflectrl.check(plant("Spawning"), max_steps=2)["random_return"] < 0
+def test_multiprocessing_can_spawn_from_its_module(awkward):
+    assert reflectrl.check(awkward("Spawning"), max_steps=2)["random_return"] < 0
 
 
 @pytest.mark.parametrize("name", ["gains", "wave", "json"])
@@ -79,26 +79,26 @@ def test_the_hash_follows_a_neighbours_content_but_not_its_folder(tmp_path):
     assert load_task("CartPole").source_hash is None
 
 
-def test_the_process_that_gave_the_spaces_is_reused_or_ends_with_the_task(plant):
+def test_the_process_that_gave_the_spaces_is_reused_or_ends_with_the_task(awkward):
     before = psutil.Process().children()
-    task = load_task(plant("Seat"), max_steps=2)
+    task = load_task(awkward("Seat"), max_steps=2)
     started = psutil.Process().children()
     with closing(open_backend(task)):
         assert psutil.Process().children() == started != before
-    task = load_task(plant("Seat"), max_steps=2)
+    task = load_task(awkward("Seat"), max_steps=2)
     del task
     assert psutil.Process().children() == before and not Path("seat").exists()
 
 
-def test_a_single_seat_serves_two_back_ends_in_turn(plant, bench):
-    slow, fast = (bench(plant("Seat"), kwargs={"gain": gain}, max_steps=3) for gain in (0.1, 0.3))
+def test_a_single_seat_serves_two_back_ends_in_turn(awkward, bench):
+    slow, fast = (bench(awkward("Seat"), kwargs={"gain": gain}, max_steps=3) for gain in (0.1, 0.3))
     returns = [each.backend.evaluate([each.policy([-1, 0])], [0])[0].returns[0] for each in (slow, fast, slow)]
     assert returns[0] == returns[2] < returns[1]
 
 
-def test_ctrl_c_lets_it_close_however_slowly(plant, spawn):
+def test_ctrl_c_lets_it_close_however_slowly(awkward, spawn):
     Path("hold").touch()
-    search = spawn("search", plant("Seat"), *FLAGS, "--out", "run")
+    search = spawn("search", awkward("Seat"), *FLAGS, "--out", "run")
     while not Path("held").exists():
         assert search.poll() is None
         time.sleep(0.02)
@@ -113,20 +113,20 @@ def test_a_crash_while_it_is_made_is_a_message(tmp_path):
         load_task(f"{tmp_path}/sim.py:make")
 
 
-def test_max_seconds_ends_a_hang_in_the_opening_check(plant, monkeypatch):
+def test_max_seconds_ends_a_hang_in_the_opening_check(awkward, monkeypatch):
     monkeypatch.setattr("reflectrl.rollouts.check.LEAST_OPENING_SECONDS", 0)
     with pytest.raises(InputError, match=r"hung.*--max-seconds"):
-        reflectrl.search(plant("Stuck"), **SMALL, max_seconds=0.2, out="run")
+        reflectrl.search(awkward("Stuck"), **SMALL, max_seconds=0.2, out="run")
 
 
-def test_a_recording_holds_the_actions_as_they_were_given(plant):
-    reflectrl.search(plant("Scaling"), **SMALL, out="run")
+def test_a_recording_holds_the_actions_as_they_were_given(awkward):
+    reflectrl.search(awkward("Scaling"), **SMALL, out="run")
     reflectrl.record("run", out="logs", episodes=5, noise=0)
     assert 0 < abs(np.load("logs/data.npz")["actions"]).max() <= 1
 
 
-def test_arguments_are_drawn_from_the_seed_and_info_is_kept(plant, bench):
-    under_test = bench(plant("Cart"), max_steps=3)
+def test_arguments_are_drawn_from_the_seed_and_info_is_kept(awkward, bench):
+    under_test = bench(awkward("Cart"), max_steps=3)
     task = replace(under_test.task, ranges={"gain": (1, 2)}, info_keys=("gain",))
     with closing(open_backend(task)) as backend:
         [result] = backend.evaluate([under_test.policy([0, 0])], [0, 1, 0], record=True)

@@ -8,7 +8,7 @@ import math
 import time
 from typing import NamedTuple
 
-from reflectrl.errors import RunError
+from reflectrl.errors import InputError, RunError
 from reflectrl.rollouts.workers.call import Episode
 from reflectrl.rollouts.workers.worker import UNMADE, Worker
 from reflectrl.tasks.simulator.stepping import Outcome
@@ -41,6 +41,8 @@ class Diagnosis:
         if failed.culprit == "hang" and self._can_hang:  # waiting twice for every hang would cost too much
             return failed
         again = worker.play(episode, max_steps, record)
+        if again.culprit == UNMADE and worker.host is None:  # it never could be
+            raise InputError(f"{again.failure}. Check it and its kwargs.")
         if again.culprit == UNMADE:
             raise RunError(f"{self._name} can no longer be made. {again.failure}. Fix that.")
         if again.failure and again.culprit != "policy":
