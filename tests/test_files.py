@@ -12,6 +12,8 @@ from reflectrl.files import read_toml
         (r'env = "C:\temp\new.py:Oven"', "Line 2 .* Windows path"),
         (r'env = "fmus\tank.fmu"', "Line 2 .* Windows path"),
         ("env = \N{LEFT DOUBLE QUOTATION MARK}Oven\N{RIGHT DOUBLE QUOTATION MARK}", "straight quotes"),
+        ("```", "backticks"),
+        ("step =\N{NO-BREAK SPACE}2", "no-break space"),
         ("env = Oven", "straight quotes"),
         ('env = "Oven', "Close each quote"),
         ("name = 'again'", "given twice"),

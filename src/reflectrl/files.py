@@ -16,6 +16,8 @@ ESCAPED_PATH = re.compile(r'^[\w -]+= *"(?:[A-Za-z]:|[\w./-]*)\\[btnfr][^"\n]*\.
 TOML_REMEDIES = (  # what the parser's message and the line hold, and what to do
     ("Unescaped|hex value|Unicode", "", f"Is this a Windows path, or a formula, in double quotes? {BACKSLASH_REMEDY}"),
     ("overwrite|twice|Duplicate", "", "A key or a table is given twice. Remove one."),
+    ("", "^```", "Remove the lines of backticks round the text."),
+    ("", r"^[^\"'#]*[^\S \t]", "The line holds a no-break space, as text from a web page may. Type a plain one."),
     ("", r"=\s*(True|False|TRUE|FALSE)\b", "Write true and false in lower case."),
     ("", r"=\s*[-+]?(\d+,\d|\.\d|\d+\.(?!\d))", "Write numbers as 0.5 and 1000, with a digit on each side of a point."),
     ("Unterminated|Unclosed|Illegal character '.n'|Expected \"'", "", "Close each quote and bracket."),
