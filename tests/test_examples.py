@@ -16,4 +16,4 @@ def test_a_search_example_balances_the_pole(name, tmp_path, monkeypatch, capsys)
 def test_the_oven_learns_to_follow_its_setpoint(cli):
     summary = cli("search", EXAMPLES / "oven.toml", "--model", "none", "--episodes", 1000, "--json").json
     # Heating up at full power costs about 14; the best constant power scores about -37.
-    assert summary["heldout_return"] > -20
+    assert summary["heldout_return"] > -17

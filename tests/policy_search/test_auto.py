@@ -26,11 +26,11 @@ def test_auto_learns_and_one_seed_gives_one_result(search, task, episodes, good)
 
 
 @pytest.mark.parametrize("method", ["random", "cma", "ars"])
-@pytest.mark.parametrize(("task", "good"), [("CartPole", 200), (Copycat(), 4.9)])  # chance: 22 and 1.7
-def test_each_baseline_learns_and_one_seed_gives_one_result(search, method, task, good):
-    result = search(task, method=method, episodes=800)
+@pytest.mark.parametrize(("task", "episodes", "good"), [("CartPole", 2000, 400), (Copycat(), 800, 4.9)])
+def test_each_baseline_learns_and_one_seed_gives_one_result(search, method, task, episodes, good):
+    result = search(task, method=method, episodes=episodes)  # chance: 22 and 1.7; `random` needs this many
     assert result.heldout_return > good and result.found_by == method
-    assert search(task, method=method, episodes=800).summary == result.summary
+    assert search(task, method=method, episodes=episodes).summary == result.summary
 
 
 @pytest.mark.parametrize("units", [{}, {"unit": 1e-6, "force": 1e4}, {"unit": 1e3, "centre": 1e6, "force": 1e-3}])
@@ -63,7 +63,7 @@ def test_a_stalled_linear_policy_grows_unless_the_class_is_fixed(search):
     runs = [search(Valley(), seed=seed) for seed in range(3)]
     assert all(run.policy_class == "mlp" and run.heldout_return > -0.5 for run in runs)
     fixed = search(Valley(), policy="linear")
-    assert fixed.policy_class == "linear" and fixed.heldout_return < -0.8
+    assert fixed.policy_class == "linear" and fixed.heldout_return < -0.9
 
 
 def test_the_planner_learns_from_trajectories_when_the_table_is_out_of_reach(search):
@@ -108,7 +108,8 @@ def test_a_poor_opening_move_earns_the_model_no_credit(search):
 
 
 def test_a_nearly_right_proposal_recentres_the_numeric_search(search):
-    nearly = [0.92, -0.92, *FOLLOW_THE_BALL[2:]]  # misses the target by itself
+    # This misses the target by itself. At 0.8 the best of 16 random policies often beats it, so it is not near.
+    nearly = [0.92, -0.92, *FOLLOW_THE_BALL[2:]]
     advised = [search("Pong", model=lambda _: reply(nearly), seed=seed, heldout_episodes=0) for seed in range(6)]
     assert sum(result.episodes for result in advised) < 0.5 * total_episodes(search, "Pong", "none", 6)
     assert any(result.found_by in ("cma", "nes") for result in advised)

@@ -10,6 +10,7 @@ from reflectrl.policy_search.core.proposer import Batch, Context
 from reflectrl.policy_search.core.seeds import Stream
 from reflectrl.policy_search.prompting.traces import describe_trace
 from reflectrl.rollouts.episodes import Episodes
+from reflectrl.tasks.loading import DEFAULT_MAX_STEPS
 
 EVIDENCE = "evidence"  # the proposer to which the episodes that a model is shown are charged
 EVIDENCE_EPISODES = 3
@@ -20,12 +21,10 @@ AUTHORS = {"search": "you", "critic": "you", "start": "the user"}
 def task_facts(context: Context) -> list[str]:
     """Sentences on what the task's own description leaves out."""
     task, standing, names = context.task, context.standing, context.scenarios
-    if standing.time_limit:
-        facts = [f"An episode lasts at most {standing.time_limit} steps."]
-    elif standing.longest:
-        facts = [f"The longest episode so far had {standing.longest} steps, and none may pass {task.max_steps}."]
-    else:
-        facts = []
+    if standing.time_limit or task.max_steps != DEFAULT_MAX_STEPS:
+        facts = [f"An episode lasts at most {standing.time_limit or task.max_steps} steps."]
+    else:  # the cap may be only ours
+        facts = [f"The longest episode so far had {standing.longest} steps."] if standing.longest else []
     if task.facts.step_seconds:
         facts.append(f"A step is {task.facts.step_seconds:g} s.")
     sides = (task.observation.names, task.facts.observation_units), (task.action.names, task.facts.action_units)

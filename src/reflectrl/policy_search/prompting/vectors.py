@@ -25,6 +25,7 @@ from reflectrl.tasks.task import Task
 # Room for history and evidence together, beside the fixed text.
 EMBEDDED_ROOM = 600
 CRITIC_ROOM = 2000
+AUTO_ROOM = 4500  # it makes a tenth as many calls
 HISTORY_ONLY_ROOM = 8000
 MIN_HISTORY_LINES = 16
 EVIDENCE_SHARE = 0.55
@@ -132,7 +133,8 @@ class Prompter:
             return available
         if self.adviser.embedded:
             return min(available, max(EMBEDDED_ROOM, 3 * line))
-        return min(available, max(CRITIC_ROOM if variant.second_call else HISTORY_ONLY_ROOM, MIN_HISTORY_LINES * line))
+        room = AUTO_ROOM if variant is AUTO else CRITIC_ROOM if variant.second_call else HISTORY_ONLY_ROOM
+        return min(available, max(room, MIN_HISTORY_LINES * line))
 
     def reread(self, calls: Sequence[dict[str, Any]]) -> list[Candidate]:
         """The usable replies among journalled calls."""
