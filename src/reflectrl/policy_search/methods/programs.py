@@ -1,4 +1,4 @@
-"""`auto` for programs. The user's start, general blocks and plain feedback begin lineages, which one rule tunes."""
+"""`auto` for programs. The user's start, the model, general blocks and plain feedback begin lineages to tune."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -8,6 +8,7 @@ from reflectrl.policy_search.core.proposer import Context
 from reflectrl.policy_search.methods import auto
 from reflectrl.policy_search.proposers.lineages import Lineages
 from reflectrl.policy_search.proposers.memoryless import Memoryless
+from reflectrl.policy_search.proposers.program_writer import ProgramWriter
 from reflectrl.policy_search.proposers.simplifier import Simplifier
 from reflectrl.policy_search.proposers.structures.search import StructureSearch
 from reflectrl.policy_search.proposers.structures.transcription import as_program
@@ -30,4 +31,5 @@ def method(context: Context) -> Method:
         plain = None
     # The simplifier gets the last part of the budget, or what is left when the others have converged.
     on_time, early = Simplifier(context, lineages.finalists), Simplifier(context, lineages.finalists, part=1.0)
-    return Method([on_time, StructureSearch(context, lineages, plain), lineages, early])
+    writers = [ProgramWriter(context, lineages)] if context.adviser and not context.adviser.embedded else []
+    return Method([on_time, *writers, StructureSearch(context, lineages, plain), lineages, early])

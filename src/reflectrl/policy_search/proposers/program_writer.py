@@ -41,7 +41,8 @@ class ProgramWriter(Script):
 
     def turn(self) -> Iterator[Batch]:
         standing, context = self._standing, self._context
-        is_due = standing.spent >= self._due_at or self._lineages.is_idle
+        is_tuned = standing.spent >= self._due_at and not self._lineages.has_newcomer
+        is_due = is_tuned or self._lineages.is_idle or not self._due_at
         if not is_due or standing.remaining <= 3 * TRIAL_SEEDS or not (self._unread or self._may_call()):
             return
         program = self._reread() or (yield from self._ask())
