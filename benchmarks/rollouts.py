@@ -35,9 +35,10 @@ CORES = len(os.sched_getaffinity(0))
 ROUNDS = 3
 SECONDS = 0.25  # of one timing, roughly
 POLICIES = 32
-CLASSIC = ["CartPole", "MountainCar", "MountainCarContinuous"]
+CLASSIC = ["CartPole", "MountainCar", "MountainCarContinuous", "Pendulum-v1", "Acrobot-v1"]
 COMPILED = [*CLASSIC, "Pong", "Navigation", "FrozenLake", "CliffWalking", "Maze", "Nim"]
-MUJOCO = ["InvertedPendulum", "InvertedDoublePendulum", "Reacher", "Swimmer", "Hopper", "Walker2d"]
+MUJOCO = ["InvertedPendulum", "InvertedDoublePendulum", "Reacher", "Swimmer", "Hopper", "Walker2d", "HalfCheetah-v5"]
+LONG_EPISODES = ("Swimmer", "HalfCheetah-v5", "Ant-v5")  # the plain loop plays fewer policies
 PEERS = ("plain", "vector", "envpool", "processes")
 BALANCING = np.array([0, 0.5, 0, 1, 0, 5, 0, 2, 0, 0])
 
@@ -87,7 +88,7 @@ def throughput(name, envpool):
     else:
         weights = random.normal(size=(POLICIES, form.inputs + 1, form.outputs))
         policies = [Policy(form, each.ravel()) for each in weights]
-        loop = partial(peers.plain_loop, env, weights[: 4 if name == "Swimmer" else None])  # its episodes are long
+        loop = partial(peers.plain_loop, env, weights[: 4 if name in LONG_EPISODES else None])
     with closing(open_backend(task)) as backend:
         ours = partial(steps_of, backend, policies)
         ours([0])

@@ -8,8 +8,8 @@ CASES = pytest.mark.parametrize(
     [
         ("CartPole", 2, "compiled"),
         ("Reacher", 2, "mujoco"),
-        ("Pendulum-v1", 2, "workers"),
-        ("Pendulum-v1", 1, "gymnasium"),
+        ("Blackjack-v1", 2, "workers"),
+        ("Blackjack-v1", 1, "gymnasium"),
     ],
 )
 

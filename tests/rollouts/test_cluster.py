@@ -67,8 +67,9 @@ with closing(open_backend(task, ray=cluster.address)) as backend:
     (notes / "hold").touch()
     threading.Thread(target=kill_node_once_it_is_stepping).start()
     report[backend.name] = outcome(backend)
-    with closing(open_backend(load_task("Pendulum-v1", max_steps=5), ray=cluster.address, workers=1)) as second:
-        form = choose_form(load_task("Pendulum-v1").observation, load_task("Pendulum-v1").action)
+    pendulum = load_task("Pendulum-v1", kwargs={"g": 9.0}, max_steps=5)
+    with closing(open_backend(pendulum, ray=cluster.address, workers=1)) as second:
+        form = choose_form(pendulum.observation, pendulum.action)
         report["lengths"] = second.evaluate([Policy(form, [0] * 4)], [0, 1, 2])[0].lengths.tolist()
 pathlib.Path("report.json").write_text(json.dumps(report))  # Ray prints its notice of the lost node when it likes
 """

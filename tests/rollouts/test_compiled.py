@@ -16,7 +16,8 @@ from reflectrl.tasks.loading import load_task
 SEEDS = st.integers(0, 2**63 - 1)
 TOLERANCES = {
     **dict.fromkeys(["FrozenLake", "CliffWalking", "Maze", "Nim", "Taxi-v4", "Pong"], 0.0),
-    **dict.fromkeys(["CartPole", "MountainCar", "MountainCarContinuous", "Navigation"], 1e-9),
+    **dict.fromkeys(["CartPole", "MountainCar", "MountainCarContinuous", "Navigation", "Pendulum-v1"], 1e-9),
+    "Acrobot-v1": 1e-7,  # the last float32 bit of the first observation
 }
 BALANCING = [0, 0.1, 0, 0.5, 0, 5, 0, 1, 0, 0]
 
@@ -56,6 +57,7 @@ def test_random_policies_get_gymnasiums_episodes(bench, name):
         ("CartPole", BALANCING, 500),
         ("MountainCar", [0, 0, 0, -1, 0, 1, 0, 0, 0], -199),
         ("MountainCarContinuous", [0, 500, 0], 80),
+        ("Acrobot-v1", [0] * 15 + [-1, 0, 1, 0, 0, 0], -200),
         ("Pong", [1, -1, 0, 0, 0, 0, -1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0], 3),
         ("Maze", [1, 0, 0, 1, 0, 0, 2, 2, 0], 0.96),
         ("Nim", [1, 1, 1, 2, 3, 1, 1, 2, 3, 1, 1], 1),
@@ -65,6 +67,17 @@ def test_good_policies_agree_too(bench, name, params, least_return):
     under_test = bench(name)
     [episodes] = under_test.assert_agrees([under_test.policy(params)], range(4), TOLERANCES[name])
     assert episodes.returns.min() >= least_return
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "Acrobot-v1"])
+def test_swinging_keeps_every_bit_of_a_long_episode(bench, name):
+    under_test = bench(name, max_steps=2000)
+    policies = under_test.random_policies(scale=0.5)
+    ours, theirs = (each.evaluate(policies, [1, 2], record=True) for each in (under_test.backend, under_test.plain))
+    for got, wanted in zip(ours, theirs, strict=True):
+        for trajectory, real in zip(got.trajectories, wanted.trajectories, strict=True):
+            assert np.array_equal(trajectory.observations[1:], real.observations[1:])
+            assert np.array_equal(trajectory.rewards, real.rewards)
 
 
 def test_a_table_entry_out_of_range_is_read_as_in_the_plain_loop(bench):

@@ -6,9 +6,14 @@ from hypothesis import strategies as st
 
 mujoco = pytest.importorskip("mujoco")
 
-TASKS = ["InvertedPendulum", "InvertedDoublePendulum", "Reacher", "Swimmer", "Hopper", "Walker2d"]
+TASKS = ["InvertedPendulum", "InvertedDoublePendulum", "Reacher", "Swimmer", "HalfCheetah-v5", "Hopper", "Walker2d"]
 TOLERANCE = 1e-9
 SEEDS = st.integers(0, 2**63 - 1)
+
+
+@pytest.fixture(autouse=True)
+def folder_for_mujocos_log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -45,8 +50,7 @@ def test_one_worker_is_one_thread(bench):
     assert psutil.Process().num_threads() <= before
 
 
-def test_a_policy_that_is_not_finite_fails_alone(bench, tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
+def test_a_policy_that_is_not_finite_fails_alone(bench, tmp_path, capfd):
     under_test = bench("InvertedPendulum")
     bad, good = under_test.backend.evaluate([under_test.policy([np.nan] * 5), under_test.policy([0] * 5)], [0])
     assert "not finite" in bad.failure and good.returns > 0

@@ -104,9 +104,9 @@ def test_a_fault_fails_only_its_episode(bench, tmp_path, capfd, workers):
     assert not printed.out and "low-level chatter" in printed.err
 
 
-@pytest.mark.parametrize("name", ["Pendulum-v1", "Blackjack-v1"])
-def test_results_do_not_depend_on_the_workers(bench, name):
-    under_test = bench(name, max_steps=10, workers=2)
+@pytest.mark.parametrize(("name", "kwargs"), [("Pendulum-v1", {"g": 9.0}), ("Blackjack-v1", {})])
+def test_results_do_not_depend_on_the_workers(bench, name, kwargs):
+    under_test = bench(name, kwargs=kwargs, max_steps=10, workers=2)
     assert under_test.backend.name == "workers"
     under_test.assert_agrees(under_test.random_policies(), range(30))
 
@@ -127,7 +127,7 @@ def test_gymnasiums_own_environments_stay_in_process_until_workers_pay(bench, mo
     monkeypatch.setattr("reflectrl.rollouts.routing.cores", lambda: 2)
     monkeypatch.setattr(pool, "PAYING_SECONDS", np.inf)
     children = psutil.Process().children()
-    under_test = bench("Pendulum-v1", max_steps=5, workers=None)
+    under_test = bench("Pendulum-v1", kwargs={"g": 9.0}, max_steps=5, workers=None)
     under_test.assert_agrees(under_test.random_policies(), range(20))
     assert psutil.Process().children() == children
     monkeypatch.setattr(pool, "PAYING_SECONDS", 0)

@@ -72,6 +72,12 @@ def swimmer(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
 
 
 @inlined
+def half_cheetah(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+    _observe_joints(now, observation, 1, math.inf)
+    return now.speed - _control_cost(now, 0.1), False
+
+
+@inlined
 def hopper(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
     healthy = now.qpos[1] > 0.7 and abs(now.qpos[2]) < 0.2
     for joint in range(len(now.qvel)):
@@ -121,6 +127,7 @@ RULES: dict[str, tuple[Rule, str]] = {
     ),
     "gymnasium.envs.mujoco.reacher_v5:ReacherEnv": (reacher, "xpos"),
     "gymnasium.envs.mujoco.swimmer_v5:SwimmerEnv": (swimmer, "xpos"),
+    "gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv": (half_cheetah, "xpos"),
     "gymnasium.envs.mujoco.hopper_v5:HopperEnv": (hopper, "xpos"),
     "gymnasium.envs.mujoco.walker2d_v5:Walker2dEnv": (walker, "xpos"),
 }
