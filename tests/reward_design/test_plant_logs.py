@@ -193,6 +193,8 @@ def test_numbers_as_they_are_shown(read, cells, numbers):
         (["1.300", "2,5"], "Line 3 .* ambiguous"),
         (["2,694.9", "2,5"], "Line 3 .* ambiguous"),
         (["900 kW", "1.1 MW"], "Line 3 .* Earlier rows are in kW"),
+        (["900", "1.1k"], "Line 3 .* Earlier rows are plain numbers"),
+        (["50%", "0.6"], "Line 3 .* Earlier rows are in %"),
         (["1", "1.2.3"], "Line 3 .* plain number"),
         (["1", "Bad Input"], "Line 3 .* 'Bad Input' in the column 'level'"),
     ],

@@ -1,13 +1,15 @@
 """Numbers as plants and spreadsheets write them: `2,694.9`, `2.694,9`, `50%`, `21.5 °C`, `ON`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 import numpy as np
 
 from reflectrl.errors import InputError
 from reflectrl.tabular import Table
 
+EARLY_ROWS = 100  # from which a column's kind and unit are told
 SWITCHES = dict.fromkeys(("1", "1.0", "true", "yes", "on", "open", "running"), 1.0)
 SWITCHES |= dict.fromkeys(("0", "0.0", "false", "no", "off", "closed", "stopped"), 0.0)
 WORDS = SWITCHES | dict.fromkeys(("", "-", "na", "nan", "n/a", "#n/a", "null", "none"), np.nan)
@@ -35,10 +37,12 @@ class NumberReader:
     def __init__(self, table: Table, places: Sequence[int]) -> None:
         self._table, self._places = table, places
         self._mark = self._decimal_mark()
-        self._units: dict[int, str] = {}
+        early = [cells for _, cells in islice(table.rows(), EARLY_ROWS)]
+        self._units = {place: _first_unit(cells[place] for cells in early) for place in places}
+        self._is_plain = self._mark == "." and not any(self._units.values())
 
     def row(self, cells: list[str], line: int) -> list[float]:
-        if self._mark == ".":
+        if self._is_plain:
             try:
                 return [float(cells[place]) for place in self._places]
             except ValueError:
@@ -48,13 +52,14 @@ class NumberReader:
     def _cell(self, cell: str, line: int, place: int) -> float:
         if cell.lower() in WORDS:
             return WORDS[cell.lower()]
-        found = CELL.fullmatch(re.sub(r"^\((.*)\)$", r"-\1", cell))  # accountants write -5 as (5)
+        found = _parts(cell)
         if found and DIGITS[self._mark].fullmatch(found["digits"]):
-            unit = found["currency"] + (found["unit"] or "")
-            if unit and self._units.setdefault(place, unit) != unit:
-                raise self._refusal(cell, line, place, f"Earlier rows are in {self._units[place]}. Use one unit.")
             digits = re.sub(rf"[^\d{self._mark}]", "", found["digits"]).replace(",", ".")
-            return float((found["sign"] + digits + (found["exponent"] or "")).replace(_MINUS, "-"))
+            number = float((found["sign"] + digits + (found["exponent"] or "")).replace(_MINUS, "-"))
+            if number and _unit(found) != self._units[place]:
+                earlier = f"in {self._units[place]}" if self._units[place] else "plain numbers"
+                raise self._refusal(cell, line, place, f"Earlier rows are {earlier}. Write a column in one unit.")
+            return number
         try:
             return float(cell)
         except ValueError:
@@ -89,3 +94,15 @@ class NumberReader:
         return InputError(
             f"Line {line} of {table.path} has '{cell[:40]}' in the column '{table.header[place]}'. {remedy}"
         )
+
+
+def _parts(cell: str) -> re.Match[str] | None:
+    return CELL.fullmatch(re.sub(r"^\((.*)\)$", r"-\1", cell))  # accountants write -5 as (5)
+
+
+def _unit(parts: re.Match[str]) -> str:
+    return parts["currency"] + (parts["unit"] or "")
+
+
+def _first_unit(cells: Iterable[str]) -> str:
+    return next((_unit(parts) for parts in map(_parts, cells) if parts and parts[0] != "0"), "")

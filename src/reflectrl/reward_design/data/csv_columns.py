@@ -8,13 +8,12 @@ from itertools import groupby, islice
 import numpy as np
 
 from reflectrl.errors import InputError
-from reflectrl.reward_design.data.csv_cells import SWITCHES, looks_like_number
+from reflectrl.reward_design.data.csv_cells import EARLY_ROWS, SWITCHES, looks_like_number
 from reflectrl.reward_design.data.csv_clocks import is_date, is_time_of_day
 from reflectrl.reward_design.data.dataset import SPELLINGS, notice
 from reflectrl.runs.settings import nearest
 from reflectrl.tabular import Table, plain_name
 
-EARLY_ROWS = 100
 MAX_LISTED = 40
 
 # Patterns of plain names. Where a role has several, the first that any column matches decides.
