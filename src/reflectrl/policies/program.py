@@ -51,6 +51,10 @@ class ProgramForm(PolicyForm):
     def size(self) -> int:
         return len(self.constants)
 
+    def values(self, params: np.ndarray) -> list[float]:
+        """The constants as the program sees them."""
+        return [round(x) if each.integer else x for each, x in zip(self.constants, params.tolist(), strict=True)]
+
     def as_written(self) -> Policy:
         return Policy(self, [constant.value for constant in self.constants])
 

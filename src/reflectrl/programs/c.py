@@ -1,0 +1,243 @@
+"""The IR as C99 that needs only math.h, under the program's own names."""
+
+import math
+import textwrap
+from collections.abc import Iterable
+
+import numpy as np
+
+from reflectrl.programs.c_names import Names
+from reflectrl.programs.ir import (
+    Assign,
+    Expr,
+    For,
+    Home,
+    If,
+    Jump,
+    Kind,
+    Literal,
+    Load,
+    Op,
+    Program,
+    Return,
+    Statement,
+    Variable,
+    loads,
+    variables_of,
+    walk,
+)
+
+INDENT = "    "
+CHOICE, OR, AND, RELATION, SUM, PRODUCT, UNARY, ATOM = range(8)  # from the loosest to the tightest
+INFIX = {
+    "or": ("||", OR), "and": ("&&", AND), "lt": ("<", RELATION), "le": ("<=", RELATION), "gt": (">", RELATION),
+    "ge": (">=", RELATION), "eq": ("==", RELATION), "ne": ("!=", RELATION), "add": ("+", SUM), "sub": ("-", SUM),
+    "mul": ("*", PRODUCT), "div": ("/", PRODUCT), "quot": ("/", PRODUCT), "rem": ("%", PRODUCT),
+}  # fmt: skip
+# math.h's fmin and fmax treat NaN as neither Python nor NumPy does.
+HELPERS = {
+    "smaller": "static {real} smaller({real} a, {real} b) {{ return b < a ? b : a; }}",
+    "larger": "static {real} larger({real} a, {real} b) {{ return b > a ? b : a; }}",
+    "minimum": "static {real} minimum({real} a, {real} b) {{ return b < a || b != b ? b : a; }}",
+    "maximum": "static {real} maximum({real} a, {real} b) {{ return b > a || b != b ? b : a; }}",
+    "fewer": "static long long fewer(long long a, long long b) {{ return b < a ? b : a; }}",
+    "more": "static long long more(long long a, long long b) {{ return b > a ? b : a; }}",
+    "magnitude": "static long long magnitude(long long a) {{ return a < 0 ? -a : a; }}",
+}
+HELPER_FOR = {
+    Kind.REAL: {"min": "smaller", "max": "larger", "minimum": "minimum", "maximum": "maximum"},
+    Kind.INT: {"min": "fewer", "max": "more", "abs": "magnitude"},
+}
+WHOLE_TYPES = {"int": 2**15, "long": 2**31, "long long": math.inf}  # with what each holds on any processor
+
+
+def real_text(value: float, real: str) -> str:
+    """A constant of type `real` that reads back as the same number."""
+    with np.errstate(over="ignore"):
+        number = np.float32(value) if real == "float" else float(value)
+    if math.isnan(number):
+        return "NAN" if real == "float" else "(double)NAN"
+    if math.isinf(number):
+        return "-" * bool(number < 0) + ("INFINITY" if real == "float" else "HUGE_VAL")
+    return f"{number!s}{'f' * (real == 'float')}"
+
+
+def braces(entries: Iterable[str]) -> str:
+    line = ", ".join(entries)
+    if len(line) <= 60:
+        return f"{{{line}}}"
+    return (
+        "{\n"
+        + textwrap.fill(line, 116, initial_indent=INDENT, subsequent_indent=INDENT, break_on_hyphens=False)
+        + "\n}"
+    )
+
+
+class CText:
+    """The pieces of `int act(state, obs, action)`, for a file that uses the names in `taken` itself."""
+
+    def __init__(self, program: Program, real: str, taken: Iterable[str] = ()) -> None:
+        self._real, self._helpers, self._texts = real, set[str](), dict[int, str]()
+        self._program, self._scope = program, Names([*taken, *HELPERS, "state", "obs", "action"])
+        members = Names(taken)
+        self._names = {each: f"state->{members.new(each.name, 'key')}" for each in program.at(Home.MEMORY)}
+        self._names |= {each: each.name for each in program.at(Home.OBSERVATION) + program.at(Home.ACTION)}
+        self._names |= {each: self._scope.new(each.name) for each in program.at(Home.CONSTANT)}
+        self._undeclared = set(program.at(Home.LOCAL))
+        self._counters = {each.counter for each in walk(program.body) if isinstance(each, For)}
+        self._free_counters: list[str] = []
+
+        self.members = [self._declared(each).replace("state->", "") + ";" for each in program.at(Home.MEMORY)]
+        unused = {"state": Home.MEMORY, "obs": Home.OBSERVATION}
+        self.body = [f"(void){name};" for name, home in unused.items() if not program.at(home)]
+        self.body += self._block(program.body)
+        constants = program.at(Home.CONSTANT)
+        is_tunable = {each: any(value.parameter is not None for value in each.values) for each in constants}
+        self.tunable = [self._constant(each) for each in constants if is_tunable[each]]
+        self.fixed = [self._constant(each) for each in constants if not is_tunable[each]]
+        if self._texts:
+            self.fixed.append(f"enum {braces(f'{name} = {number}' for number, name in sorted(self._texts.items()))};")
+        self.helpers = [text.format(real=real) for name, text in HELPERS.items() if name in self._helpers]
+
+    def _type(self, kind: Kind, largest: float) -> str:
+        return (
+            self._real
+            if kind == Kind.REAL
+            else next(n for n, most in WHOLE_TYPES.items() if not largest >= most < math.inf)
+        )
+
+    def _type_of(self, value: Expr) -> str:
+        return self._type(value.type.kind, max(-value.type.low, value.type.high))
+
+    def _declared(self, variable: Variable) -> str:
+        size = f"[{variable.size}]" if variable.size else ""
+        return f"{self._type(variable.kind, variable.largest)} {self._names[variable]}{size}"
+
+    def _constant(self, variable: Variable) -> str:
+        is_real = variable.kind == Kind.REAL
+        texts = [real_text(each.value, self._real) if is_real else str(int(each.value)) for each in variable.values]
+        return f"static const {self._declared(variable)} = {braces(texts) if variable.size else texts[0]};"
+
+    # Statements
+
+    def _block(self, body: list[Statement]) -> list[str]:
+        """Each local is declared as late and as far inside as it can be."""
+        lines, uses = [], [variables_of([statement]) for statement in body]
+        last_use = {variable: place for place, used in enumerate(uses) for variable in used}
+        for place, statement in enumerate(body):
+            new = [each for each in uses[place] if each in self._undeclared and each not in self._counters]
+            if isinstance(statement, If | For):
+                new = [each for each in new if last_use[each] > place or not _stays_inside(each, statement)]
+            is_defined = isinstance(statement, Assign) and statement.variable in new and _defines(statement)
+            for variable in new:
+                self._undeclared.remove(variable)
+                self._names[variable] = self._scope.new(variable.name)
+                if not (is_defined and variable is statement.variable):
+                    lines.append(f"{self._declared(variable)} = {'{0}' if variable.size else '0'};")
+            lines += self._statement(statement, is_defined)
+        return lines
+
+    def _statement(self, statement: Statement, declares: bool) -> list[str]:
+        match statement:
+            case Assign(variable, index, value):
+                target = self._declared(variable) if declares else self._element(variable, index)
+                return [f"{target} = {self._text(value)};"]
+            case If(test, [Return() | Jump() as jump], []):
+                return [f"if ({self._text(test)}) {self._statement(jump, False)[0]}"]
+            case If(test, first, second):
+                lines = [f"if ({self._text(test)}) {{", *self._indented(first)]
+                if len(second) == 1 and isinstance(second[0], If):
+                    chained = self._block(second)
+                    if chained[0].startswith("if") and chained[0].endswith("{"):
+                        return [*lines, f"}} else {chained[0]}", *chained[1:]]
+                    return [*lines, "} else {", *(INDENT + line for line in chained), "}"]
+                return lines + (["} else {", *self._indented(second), "}"] if second else ["}"])
+            case For(counter, count, inner):
+                free = [name for name in self._free_counters if name.startswith(counter.name)]
+                name = self._names[counter] = free[0] if free else self._scope.new(counter.name)
+                self._free_counters = [each for each in self._free_counters if each != name]
+                head = f"for ({self._declared(counter)} = 0; {name} < {self._text(count, SUM)}; {name}++) {{"
+                lines = [head, *self._indented(inner), "}"]
+                self._free_counters.insert(0, name)
+                return lines
+            case Return(line):
+                return [f"return {line};"]
+        return [f"{statement.value};"]
+
+    def _indented(self, body: list[Statement]) -> list[str]:
+        return [INDENT + line for line in self._block(body)]
+
+    # Expressions
+
+    def _element(self, variable: Variable, index: Expr | None) -> str:
+        return self._names[variable] + (f"[{self._text(index)}]" if index else "")
+
+    def _text(self, value: Expr, tightness: int = CHOICE) -> str:
+        """In parentheses, if it binds less tightly than that."""
+        text, own = self._expression(value)
+        return text if own >= tightness else f"({text})"
+
+    def _expression(self, value: Expr) -> tuple[str, int]:
+        kind = value.type.kind
+        match value:
+            case Literal(number) if kind == Kind.TEXT:
+                if number not in self._texts:
+                    self._texts[int(number)] = self._scope.new(self._program.texts[int(number)].upper(), "TEXT")
+                return self._texts[int(number)], ATOM
+            case Literal(number):
+                text = real_text(number, self._real) if kind == Kind.REAL else str(int(number))
+                return text, UNARY if text.startswith("-") else ATOM
+            case Load(variable, index):
+                is_as_stored = (kind == Kind.REAL) == (variable.kind == Kind.REAL)
+                return (f"({self._type_of(value)})" * (not is_as_stored) + self._element(variable, index)), ATOM - (
+                    not is_as_stored
+                )
+        return self._operation(value)
+
+    def _operation(self, op: Op) -> tuple[str, int]:
+        name, first, last = op.name, op.operands[0], op.operands[-1]
+        if name in INFIX:
+            sign, tightness = INFIX[name]
+            # Compilers warn about && within ||, and about comparisons of comparisons.
+            least = {OR: RELATION, RELATION: SUM}.get(tightness, tightness)
+            left = self._text(first, OR if name == getattr(first, "name", "") == "or" else least)
+            if op.type.kind == Kind.INT and all(
+                len(self._type_of(each)) < len(self._type_of(op)) for each in op.operands
+            ):
+                left = f"({self._type_of(op)}){self._text(first, UNARY)}"
+            return f"{left} {sign} {self._text(last, max(least, tightness + 1))}", tightness
+        match name:
+            case "choose":
+                return " ".join(
+                    [self._text(first, OR), "?", self._text(op.operands[1], OR), ":", self._text(last)]
+                ), CHOICE
+            case "not" if isinstance(first, Op) and first.name in ("eq", "ne"):
+                return self._operation(Op("eq" if first.name == "ne" else "ne", first.operands, op.type))
+            case "not" | "neg":
+                return {"not": "!", "neg": "-"}[name] + self._text(first, ATOM), UNARY
+            case "convert":
+                return f"({self._type_of(op)}){self._text(first, UNARY)}", UNARY
+            case "single":
+                return f"({self._real})(float){self._text(first, UNARY)}", UNARY
+        if function := HELPER_FOR[first.type.kind].get(name):
+            self._helpers.add(function)
+        function = function or ("fabs" if name == "abs" else name) + "f" * (
+            self._real == "float" and name != "isfinite"
+        )
+        text = f"{function}({', '.join(map(self._text, op.operands))})"
+        return (f"{text} != 0", RELATION) if name == "isfinite" else (text, ATOM)
+
+
+def _defines(statement: Assign) -> bool:
+    """Whether it gives the whole variable its value, without reading it."""
+    return not statement.index and all(load.variable is not statement.variable for load in loads(statement.value))
+
+
+def _stays_inside(variable: Variable, statement: If | For) -> bool:
+    """Whether a variable that nothing later uses can be declared within this statement."""
+    if isinstance(statement, If):
+        parts = [[If(statement.test, [], [])], statement.body, statement.otherwise]
+        return [variable in variables_of(part) for part in parts] in ([False, True, False], [False, False, True])
+    first = next((each for each in statement.body if variable in variables_of([each])), None)
+    is_set_first = isinstance(first, Assign) and first.variable is variable and _defines(first)
+    return is_set_first and all(load.variable is not variable for load in loads(statement.count))

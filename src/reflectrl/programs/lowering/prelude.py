@@ -1,0 +1,174 @@
+"""Library functions written in the subset itself, to be inlined where a program uses them.
+
+They are lowered like any program, so they must keep to what can be. None changes its arguments.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+
+def quot(dividend: int, divisor: int) -> int:
+    """The IR's own division of whole numbers, towards zero."""
+    raise NotImplementedError
+
+
+def rem(dividend: int, divisor: int) -> int:
+    """What `quot` leaves."""
+    raise NotImplementedError
+
+
+def mod_whole(dividend: int, divisor: int) -> int:
+    rest = rem(dividend, divisor)
+    if rest < 0 if divisor > 0 else rest > 0:
+        rest += divisor
+    return rest
+
+
+def floordiv_whole(dividend: int, divisor: int) -> int:
+    return quot(dividend - dividend % divisor, divisor)
+
+
+def mod_real(dividend: float, divisor: float) -> float:
+    rest = np.fmod(dividend, divisor)
+    if rest < 0 if divisor > 0 else rest > 0:
+        rest += divisor
+    return math.copysign(rest, divisor)
+
+
+def floordiv_real(dividend: float, divisor: float) -> float:
+    """As CPython: the quotient is rebuilt from the exact remainder, so that 1 // 0.1 is 9."""
+    rest = np.fmod(dividend, divisor)
+    quotient = np.rint((dividend - rest) / divisor)
+    if rest < 0 if divisor > 0 else rest > 0:
+        quotient -= 1
+    return quotient if divisor != 0 else np.divide(dividend, divisor)
+
+
+def round_decimal(value: float, scale: float) -> float:
+    """As Python, which rounds the exact value: 0.15 is a little under a half, though 0.15 * 10 is 1.5."""
+    scaled = value * scale
+    rounded = np.rint(scaled)
+    if abs(scaled - rounded) == 0.5:
+        high = value * 134217729.0 - (value * 134217729.0 - value)  # Veltkamp's split, for an exact product
+        excess = high * scale - scaled + (value - high) * scale
+        if excess != 0:
+            rounded = scaled + math.copysign(0.5, excess)
+    return rounded / scale
+
+
+def total(values: Any, start: Any) -> Any:
+    total = start
+    for term in values:
+        total = total + term
+    return total
+
+
+def folded(values: Any, combine: Any) -> Any:
+    best = values[0]
+    for value in values:
+        best = combine(best, value)
+    return best
+
+
+def first_largest(values: Any, sign: int, nan_wins: bool) -> int:
+    best, largest = 0, values[0]
+    for i, value in enumerate(values):
+        if (value > largest if sign > 0 else value < largest) or (nan_wins and value != value and largest == largest):
+            best, largest = i, value
+    return best
+
+
+def count(values: Any, wanted: Any) -> int:
+    found = 0
+    for value in values:
+        if value == wanted:
+            found += 1
+    return found
+
+
+def contains(values: Any, wanted: Any) -> bool:
+    return count(values, wanted) > 0
+
+
+def index(values: Any, wanted: Any) -> int:
+    found = -1
+    for i, value in enumerate(values):
+        if value == wanted:
+            found = i
+            break
+    assert found >= 0
+    return found
+
+
+def ordered(values: Any) -> Any:
+    """Insertion sort, which is stable."""
+    ordered = list(values)
+    for i in range(1, len(values)):
+        for j in range(i, 0, -1):
+            assert ordered[j] == ordered[j] and ordered[j - 1] == ordered[j - 1]  # sorts differ on where NaN goes
+            if ordered[j - 1] <= ordered[j]:
+                break
+            ordered[j - 1], ordered[j] = ordered[j], ordered[j - 1]
+    return ordered
+
+
+def mean(values: Any) -> Any:
+    return np.sum(values) / len(values)
+
+
+def median(values: Any) -> Any:
+    ranked = np.sort(values)
+    return (ranked[(len(ranked) - 1) // 2] + ranked[len(ranked) // 2]) / 2
+
+
+def var(values: Any) -> Any:
+    return np.mean(np.square(values - np.mean(values)))
+
+
+def std(values: Any) -> Any:
+    return np.sqrt(np.var(values))
+
+
+def norm(values: Any) -> Any:
+    return np.sqrt(np.sum(np.square(values * 1.0)))
+
+
+def ptp(values: Any) -> Any:
+    return np.max(values) - np.min(values)
+
+
+def cumsum(values: Any) -> Any:
+    sums = np.ravel(values) + 0
+    for i in range(1, len(sums)):
+        sums[i] += sums[i - 1]
+    return sums
+
+
+def diff(values: Any) -> Any:
+    return np.subtract(values[1:], values[:-1])
+
+
+def outer(left: Any, right: Any) -> Any:
+    return np.array([np.multiply(value, np.ravel(right)) for value in np.ravel(left)])
+
+
+def polyval(coefficients: Any, x: Any) -> Any:
+    result = np.multiply(x, 0.0)
+    for coefficient in coefficients:
+        result = result * x + coefficient
+    return result
+
+
+def interp(x: float, knots: Any, heights: Any) -> Any:
+    assert len(knots) == len(heights)
+    height = x if x != x else heights[0]
+    for i in range(1, len(knots)):
+        assert knots[i - 1] <= knots[i]  # otherwise NumPy's answer depends on its search
+        if x >= knots[i]:
+            height = heights[i]
+        elif x >= knots[i - 1]:
+            slope = np.divide(heights[i] - heights[i - 1], knots[i] - knots[i - 1])
+            height = slope * (x - knots[i - 1]) + heights[i - 1]
+    return np.float64(height)

@@ -1,0 +1,180 @@
+"""Lowering a whole controller: its top level, then `act`, until what the memory may hold is steady."""
+
+import ast
+import inspect
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial, reduce
+from operator import or_
+
+from reflectrl.programs.ir import Expr, Home, Kind, Literal, Origin, Program, Type, Variable
+from reflectrl.programs.lowering import prelude
+from reflectrl.programs.lowering.places import Place, Table, freeze_places, rows_of, view, write
+from reflectrl.programs.lowering.scalars import FALSE, ZERO, Unsupported, compare, literal
+from reflectrl.programs.lowering.scopes import Closure, Scope, assigned_names, own_nodes
+from reflectrl.programs.lowering.state import State, Unreachable
+from reflectrl.programs.lowering.statements import Statements
+from reflectrl.programs.lowering.tidy import tidied
+from reflectrl.programs.lowering.values import Named, Sort, Value, Vector, as_array, flattened
+from reflectrl.programs.subset import OutsideSubset
+
+MAX_PASSES = 10_000  # of a loop's body in one step
+
+
+class NotCompilable(OutsideSubset):
+    """A program that Python can run, but that has no IR."""
+
+
+def lower(
+    template: str,
+    inputs: int,
+    outputs: int,
+    values: Sequence[float] = (),
+    pinned: Collection[int] = (),
+    max_passes: int = MAX_PASSES,
+) -> Program:
+    """The IR of a checked program in which `__values__[i]` stands for constant i.
+
+    The IR holds for any value of a constant, unless that is `pinned`.
+    """
+    free = [Literal(value, Type(Kind.REAL), place) for place, value in enumerate(values)]
+    parameters = [literal(each.value) if each.parameter in pinned else each for each in free]
+    lowering = Lowering(ast.parse(template), inputs, outputs, parameters, max_passes)
+    try:
+        return lowering.program()
+    except Unsupported as error:
+        raise NotCompilable(f"this cannot be compiled: {error}", lowering.line) from None
+    except RecursionError:
+        raise NotCompilable("this cannot be compiled: it is nested too deeply", lowering.line) from None
+
+
+def lower_pinning(
+    template: str, inputs: int, outputs: int, values: Sequence[float], pinned: frozenset[int] = frozenset()
+) -> tuple[Program, frozenset[int]]:
+    """Also pin the constants that must be: whole numbers, and any that a size depends on, as in int(DELAY)."""
+    attempt = partial(lower, template, inputs, outputs, values)
+    surely = pinned | {place for place, value in enumerate(values) if isinstance(value, int)}
+    with suppress(NotCompilable):
+        return attempt(surely), surely
+    pinned = frozenset(range(len(values)))
+    program = attempt(pinned)
+    for place in sorted(pinned - surely):
+        with suppress(NotCompilable):
+            program, pinned = attempt(pinned - {place}), pinned - {place}
+    return program, pinned
+
+
+class Lowering(Statements):
+    def __init__(self, tree: ast.Module, inputs: int, outputs: int, parameters: list[Literal], max_passes: int) -> None:
+        super().__init__(max_passes)
+        self.parameters, self.calls, self._tree, counts = parameters, [], tree, assigned_names(*tree.body)
+        simple = [each for each in tree.body if not isinstance(each, ast.If | ast.For | ast.While)]
+        self._constants = {name for name in assigned_names(*simple) if counts[name] == 1}
+        self._observation = Variable("obs", Home.OBSERVATION, inputs, Kind.REAL)
+        self._action, self._memory = Variable("action", Home.ACTION, outputs, Kind.REAL), Place("", Home.MEMORY)
+        self._prelude = Scope(self, None, [])
+        self._prelude.is_prelude = True
+        self._prelude.direct = {name: Closure(node, self._prelude, {}) for name, node in _prelude_functions().items()}
+        self._prelude.direct |= {name: Named(f"prelude.{name}") for name in ("quot", "rem")}
+        self._prelude.direct |= {"np": Named("numpy"), "math": Named("math")}
+        self.scope = self._top = Scope(self, None, counts)
+
+    def program(self) -> Program:
+        with suppress(Unreachable):
+            self.run(self._tree.body)
+            freeze_places(self, list(self.state.contents))
+            start, remembered = self.state, State()
+            while True:
+                keys = len(list(_places_in(self._memory)))
+                self.state, self.returns = start | remembered, []
+                step = self.arm(self._act)
+                ends = [end.remembered() for end in self.returns]
+                empty = State({place.bound: FALSE.type for place in _places_in(self._memory)})
+                wider = reduce(or_, ends, remembered | empty)
+                if keys == len(empty.types) and remembered.covers(wider):
+                    break
+                remembered = remembered.widened(wider, self.lengths, self.thresholds)
+            if ends:
+                return tidied(self.statements + step.statements, self.texts)
+        raise Unsupported("it fails on every first step")
+
+    def _act(self) -> None:
+        act = self._top.look_up(self, "act")
+        if not isinstance(act, Closure) or not isinstance(act.node, ast.FunctionDef):
+            raise Unsupported("`act` must be a plain function")
+        entry = Type(Kind.REAL, origin=Origin.NUMPY)
+        obs = Vector(Sort.ARRAY, literal(self._observation.size or 0), view(self._observation, entry, (), ZERO))
+        # The step has a copy of its own only if it changes it.
+        name = act.node.args.args[0].arg
+        targets = [
+            node.value
+            for node in own_nodes(act.node.body)
+            if isinstance(getattr(node, "ctx", None), ast.Store) and isinstance(node, ast.Subscript)
+        ]
+        is_changed = name in assigned_names(*act.node.body) or any(
+            getattr(each, "id", None) == name for each in targets
+        )
+        self.scope = self.enter(act, act.node.body, [replace(obs, frozen=not is_changed), Table(self._memory)], {})
+        self.run(act.node.body)
+        self.fail()  # it returns None
+
+    def give_action(self, value: Value) -> None:
+        if value is None:
+            self.fail()
+        numbers = flattened(as_array(self.definite(value), Kind.REAL))
+        self.check(compare("eq", numbers.length, literal(self._action.size or 0)))
+        write(self, self._action, ZERO, replace(numbers, length=literal(self._action.size or 0)))
+        self.finish()
+
+    def helper(self, name: str, *arguments: Value) -> Value:
+        return self.call(self._prelude.direct[name], arguments, {})
+
+    def name(self, name: str, value: Value) -> None:
+        if self.scope is self._top and name in self._constants:
+            with suppress(Unsupported):
+                self.scope.direct[name] = self._constant(name, value)
+                return
+        super().name(name, value)
+
+    def _constant(self, name: str, value: Value) -> Value:
+        """A top-level value that is only numbers, under its own name."""
+        if isinstance(value, Closure | Named) or value is None:
+            return value
+        if isinstance(value, dict):
+            return {key: self._constant(f"{name}_{key}", entry) for key, entry in value.items()}
+        numbers = list(_numbers_in(value))
+        if not numbers or not all(isinstance(each, Literal) for each in numbers):
+            raise Unsupported
+        entry = reduce(or_, (each.type for each in numbers))
+        if entry.kind > Kind.REAL:
+            return value if isinstance(value, Expr) else replace(value, frozen=True)
+        size = len(numbers) if isinstance(value, Vector) else None
+        variable = Variable(name, Home.CONSTANT, size, entry.kind, max(-entry.low, entry.high), numbers)
+        self.state.types[variable] = entry
+        if not isinstance(value, Vector):
+            return self.load(variable)
+        rows = {rows_of(each) for each in value.entries or ()}
+        if len(rows) > 1:
+            raise Unsupported
+        return Vector(value.sort, value.length, view(variable, entry, rows.pop(), ZERO), frozen=True)
+
+
+def _numbers_in(value: Value) -> Iterator[Value]:
+    if isinstance(value, Vector) and value.entries is not None:
+        for entry in value.entries:
+            yield from _numbers_in(entry)
+    else:
+        yield value
+
+
+def _places_in(place: Place) -> Iterator[Place]:
+    for inner in place.parts.values():
+        yield inner
+        yield from _places_in(inner)
+
+
+@cache
+def _prelude_functions() -> dict[str, ast.FunctionDef]:
+    body = ast.parse(inspect.getsource(prelude)).body
+    return {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
