@@ -112,11 +112,10 @@ def test_threads_and_batching_change_nothing(bench, name):
     one.assert_same(many.backend.evaluate(policies, seeds, record=True), alone)
 
 
-def test_a_policy_that_is_not_finite_fails_alone(bench):
+def test_a_policy_that_is_not_finite_is_passed_on_alone(bench):
     under_test = bench("MountainCarContinuous")
     bad, good = under_test.backend.evaluate([under_test.policy([np.nan, 0, 0]), under_test.policy([0, 0, 0])], [5])
-    assert "not finite (seed 5)" in bad.failure
-    assert good.returns == [0]
+    assert bad.returns == good.returns == [0]  # the plain loop gives it the idle action
 
 
 def test_memory_holds_only_the_results(bench):

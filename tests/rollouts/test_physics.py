@@ -50,10 +50,10 @@ def test_one_worker_is_one_thread(bench):
     assert psutil.Process().num_threads() <= before
 
 
-def test_a_policy_that_is_not_finite_fails_alone(bench, tmp_path, capfd):
+def test_a_policy_that_is_not_finite_is_passed_on_alone(bench, tmp_path, capfd):
     under_test = bench("InvertedPendulum")
     bad, good = under_test.backend.evaluate([under_test.policy([np.nan] * 5), under_test.policy([0] * 5)], [0])
-    assert "not finite" in bad.failure and good.returns > 0
+    assert bad.returns == good.returns > 0  # the plain loop gives it the idle action
     assert not capfd.readouterr().out and not list(tmp_path.iterdir())  # MuJoCo would print, and write a log
 
 

@@ -24,21 +24,18 @@ class Grid:
         terminated = bool(self.terminated[number])
         self.trajectories[number] = Trajectory(observations.copy(), actions.copy(), rewards.copy(), terminated)
 
-    def episodes(self) -> list[Episodes]:
+    def episodes(self) -> list[Episodes | None]:
+        """None for a policy with a return that is not finite: the plain loop has to say what went wrong."""
         returns, lengths = self.returns.reshape(self.seeds.shape), self.lengths.reshape(self.seeds.shape)
         terminated = self.terminated.reshape(self.seeds.shape)
         finite = np.all(np.isfinite(returns), axis=1)
         return [
             Episodes(returns[row], lengths[row], self._recorded(row), terminated=terminated[row])
             if finite[row]
-            else self._failed(row, returns[row])
+            else None
             for row in range(self.policies)
         ]
 
     def _recorded(self, row: int) -> list[Trajectory]:
         count = self.width if self.record else 0
         return [self.trajectories[number] for number in range(row * count, (row + 1) * count)]
-
-    def _failed(self, row: int, returns: np.ndarray) -> Episodes:
-        seed = self.seeds[row, np.isfinite(returns).argmin()]
-        return Episodes.failed(f"the simulation gave a number that is not finite (seed {seed})")

@@ -11,6 +11,7 @@ from reflectrl.policies.policy import Policy
 from reflectrl.policies.table import TableForm
 from reflectrl.rollouts.compiled.driver import LANE_WORDS, LANES, Kernel, compile_driver
 from reflectrl.rollouts.compiled.network import Spaces, stack
+from reflectrl.rollouts.compiled.programs import Codes, can_hold
 from reflectrl.rollouts.compiled.seeding import open_generator
 from reflectrl.rollouts.episodes import Episodes
 from reflectrl.rollouts.grid import Grid
@@ -32,20 +33,21 @@ class Compiled:
         self._pool = ThreadPoolExecutor(threads)
 
     def accepts(self, policy: Policy) -> bool:
-        return not policy.form.has_memory
+        return can_hold(policy)
 
     def evaluate(
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
-    ) -> list[Episodes]:
+    ) -> list[Episodes | None]:
         if self._kernel.tabular:
-            policies = [_as_table(policy) for policy in policies]
+            policies = [policy if policy.form.has_memory else _as_table(policy) for policy in policies]
         rows = np.require(np.atleast_2d(seeds), np.int64, ["C", "W"])  # one type of array, or Numba compiles again
-        grid, inputs = Grid(policies, seeds, record), (*stack(policies), rows)
+        grid, codes = Grid(policies, seeds, record), Codes(policies)
+        inputs = (*stack(policies), codes.addresses, rows)
 
         def run(numbers: range, budget: float = np.inf) -> int:
             runner = self._runners.get()
             try:
-                return runner.run(grid, inputs, numbers, budget)
+                return runner.run(grid, inputs, codes.memory_words, numbers, budget)
             finally:
                 self._runners.put(runner)
 
@@ -67,21 +69,21 @@ class Runner:
         self._drive = compile_driver(kernel.reset, kernel.step, Spaces.of(task), kernel.tabular)
         self._constants, self._max_steps = kernel.constants, int(min(task.max_steps, kernel.horizon))
         self._size = task.observation.size
-        self._rng, self._memory = open_generator()
+        self._rng, self._generator = open_generator()
         states, lanes = _unshared(LANES, kernel.state_size), _unshared(LANES, LANE_WORDS).view(np.int64)
         self._scratch = (states, lanes, _unshared(LANES), _unshared(self._size), _unshared(task.action.size))
         self._tape = np.empty((SOLO_STEPS, self._size + task.action.size + 1))
 
-    def run(self, grid: Grid, inputs: tuple[np.ndarray, ...], numbers: range, budget: float) -> int:
+    def run(self, grid: Grid, inputs: tuple[np.ndarray, ...], memory_words: int, numbers: range, budget: float) -> int:
         """Run these episodes, or as many as begin within `budget` steps. Returns the number of the next."""
-        first, units = numbers.start, _unshared(inputs[0].shape[1])
+        first, units, memories = numbers.start, _unshared(inputs[0].shape[1]), _unshared(LANES, memory_words)
         while first < numbers.stop:
             # Half the tape is kept for the episode that crosses the budget.
             steps = min(budget, len(self._tape) // 2 if grid.record else STRETCH_STEPS)
             reached = self._drive(
                 first, numbers.stop, int(steps), grid.record, self._max_steps, self._constants, *inputs,
                 grid.returns, grid.lengths, grid.terminated,
-                self._rng, self._memory, *self._scratch, units, self._tape,
+                self._rng, self._generator, *self._scratch, units, memories, self._tape,
             )  # fmt: skip
             if reached == first:
                 self._tape = np.empty((4 * len(self._tape), self._tape.shape[1]))

@@ -55,9 +55,9 @@ def _jit(function: Any) -> Any:
     return numba.njit(getattr(function, "py_func", function), boundscheck=True, error_model="numpy", _nrt=True)
 
 
-def _difference(got: Episodes, wanted: Episodes, max_steps: int) -> str | None:
-    if got.failure or wanted.failure:
-        return got.failure or wanted.failure
+def _difference(got: Episodes | None, wanted: Episodes, max_steps: int) -> str | None:
+    if got is None or wanted.failure:
+        return wanted.failure or "it gave a number that is not finite"
     for seed, ours, theirs in zip(TRIAL_SEEDS, got.trajectories, wanted.trajectories, strict=True):
         if not theirs.terminated and len(theirs.rewards) < max_steps:
             return f"the environment truncates itself at step {len(theirs.rewards)}; make that --max-steps"

@@ -10,6 +10,7 @@ import numpy as np
 
 from reflectrl.rollouts.compiled.jit import compile_closure, inlined
 from reflectrl.rollouts.compiled.network import Spaces, respond
+from reflectrl.rollouts.compiled.programs import run_program
 from reflectrl.rollouts.compiled.seeding import GENERATOR_WORDS, reseed, restore, save
 
 # Each step of an episode waits for the one before. Taking turns among a few episodes lets the processor overlap them.
@@ -30,15 +31,16 @@ class Kernel:
     step: Step  # returns (reward, terminated)
     state_size: int
     constants: Any = field(default_factory=lambda: np.empty(0))
-    tabular: bool = False  # the last entry of the state is its number, and every policy is a table
+    tabular: bool = False  # the last entry of the state is its number, and a policy without memory is a table
     horizon: float = math.inf  # the environment's own limit on steps
 
 
 @cache
 def compile_driver(reset: Reset, step: Step, spaces: Spaces, tabular: bool) -> Any:
     def drive(  # type: ignore[no-untyped-def]
-        first, stop, budget, record, max_steps, constants, params, hidden, seeds, returns, lengths, ended,
-        rng, memory, states, lanes, totals, observation, action, units, tape,
+        first, stop, budget, record, max_steps, constants, params, hidden, addresses, seeds,
+        returns, lengths, ended,
+        rng, generator, states, lanes, totals, observation, action, units, memories, tape,
     ):  # fmt: skip
         """Run episodes `first` to `stop`, or until `budget` steps are spent or the tape is full. Returns the next one.
 
@@ -50,13 +52,20 @@ def compile_driver(reset: Reset, step: Step, spaces: Spaces, tabular: bool) -> A
             for index in range(1 if record else LANES):
                 lane, state, terminated = lanes[index], states[index], False
                 if lane[EPISODE] != IDLE:
-                    if tabular:
+                    if addresses[lane[POLICY]]:
+                        observe(spaces, state, observation)
+                        owned = params[lane[POLICY]]
+                        if not run_program(
+                            spaces, addresses[lane[POLICY]], owned, observation, memories[index], action
+                        ):
+                            totals[index], terminated = math.nan, True
+                    elif tabular:
                         action[0] = params[lane[POLICY], int(state[-1])]
                     else:
                         observe(spaces, state, observation)
                         respond(spaces, params[lane[POLICY]], hidden[lane[POLICY]], observation, units, action)
-                    restore(memory, lane[GENERATOR:])
-                    reward, terminated = step(state, action, constants, rng)
+                    restore(generator, lane[GENERATOR:])
+                    reward, terminated = (0.0, True) if terminated else step(state, action, constants, rng)
                     totals[index] += reward
                     lane[LENGTH] += 1
                     if record:
@@ -65,14 +74,15 @@ def compile_driver(reset: Reset, step: Step, spaces: Spaces, tabular: bool) -> A
                         tape[row - 1, -1] = reward
                 elif upcoming < stop and row < budget:
                     lane[EPISODE], lane[POLICY], lane[LENGTH], totals[index] = upcoming, owner, 0, 0.0
-                    reseed(memory, np.uint64(seeds[owner if len(seeds) > 1 else 0, place]))
+                    reseed(generator, np.uint64(seeds[owner if len(seeds) > 1 else 0, place]))
                     state[:] = 0.0
+                    memories[index, :] = 0.0
                     reset(state, constants, rng)
                     upcoming, busy = upcoming + 1, busy + 1
                     owner, place = (owner, place + 1) if place + 1 < seeds.shape[1] else (owner + 1, 0)
                 else:
                     continue
-                save(memory, lane[GENERATOR:])
+                save(generator, lane[GENERATOR:])
                 if record:
                     if row == len(tape):
                         return lane[EPISODE]

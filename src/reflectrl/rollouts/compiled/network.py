@@ -1,10 +1,11 @@
 """`Policy.step` for compiled code: a linear or MLP policy from a Box to a Box or to one discrete action."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from reflectrl.policies.actions import ActionRange
 from reflectrl.policies.mlp import LEAK
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.compiled.jit import inlined
@@ -24,15 +25,15 @@ class Spaces(NamedTuple):
 
     @classmethod
     def of(cls, task: Task) -> "Spaces":
-        observation, action = task.observation, task.action
+        observation, action, (low, high, _) = task.observation, task.action, ActionRange.of(task.action)
         return cls(
             tuple(range(observation.size)),
             tuple(range(action.combinations or action.size)),
             action.combinations > 0,
             observation.parts[0].dtype == "float32",
             action.parts[0].dtype == "float32",
-            tuple(action.low.tolist()),
-            tuple(action.high.tolist()),
+            tuple(low.tolist()),
+            tuple(high.tolist()),
         )
 
 
@@ -59,13 +60,18 @@ def respond(
         if hidden:
             score += _from_units(units, hidden, params, (inputs + 1) * (outputs + hidden) + output, outputs)
         if not spaces.discrete:
-            low, high = spaces.low[output], spaces.high[output]
-            value = low if score < low else high if score > high else score
-            action[output] = np.float32(value) if spaces.float32_action else value
+            action[output] = clipped(spaces, output, score)
         elif score > best:
             best, choice = score, output
     if spaces.discrete:
         action[0] = spaces.low[0] + choice
+
+
+@inlined
+def clipped(spaces: Spaces, entry: int, value: float) -> Any:
+    low, high = spaces.low[entry], spaces.high[entry]
+    value = low if value < low else high if value > high else value
+    return np.float32(value) if spaces.float32_action else value
 
 
 @inlined

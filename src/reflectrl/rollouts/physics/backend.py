@@ -15,6 +15,7 @@ from mujoco.batch import Batch, SimulationError
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.compiled.jit import compile_closure
 from reflectrl.rollouts.compiled.network import Spaces, respond, stack
+from reflectrl.rollouts.compiled.programs import Codes, can_hold, run_program
 from reflectrl.rollouts.episodes import Episodes
 from reflectrl.rollouts.grid import Grid
 from reflectrl.rollouts.physics.rules import Moment, Rule
@@ -41,27 +42,28 @@ class MujocoBatch:
         self._tape = np.empty((WAVE, FIRST_TAPE_STEPS, task.observation.size + task.action.size + 1))
 
     def accepts(self, policy: Policy) -> bool:
-        return not policy.form.has_memory
+        return can_hold(policy)
 
     def evaluate(
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
-    ) -> list[Episodes]:
-        grid, (params, hidden) = Grid(policies, seeds, record), stack(policies)
+    ) -> list[Episodes | None]:
+        grid, (params, hidden), codes = Grid(policies, seeds, record), stack(policies), Codes(policies)
         with _without_timers():
             for first in range(0, grid.size, WAVE):
                 # Seed by seed, so that one reset serves many policies.
                 places, owners = np.divmod(np.arange(first, min(first + WAVE, grid.size)), grid.policies)
-                self._run_wave(grid, owners, places, params, hidden)
+                self._run_wave(grid, owners, places, params, hidden, codes)
         return grid.episodes()
 
     def _run_wave(
-        self, grid: Grid, owners: np.ndarray, places: np.ndarray, params: np.ndarray, hidden: np.ndarray
+        self, grid: Grid, owners: np.ndarray, places: np.ndarray, params: np.ndarray, hidden: np.ndarray, codes: Codes
     ) -> None:
         numbers = owners * grid.width + places
         self._start(grid.seeds[owners, places])
         returns, lengths = np.empty(len(numbers)), np.empty(len(numbers), np.int64)
         terminated, last_x, units = np.zeros(len(numbers), bool), np.empty(len(numbers)), np.empty(hidden.max())
-        wave = (*self._fields, owners, params, hidden, units, last_x, returns, lengths, terminated)
+        stacked = owners, params, hidden, units, codes.addresses, np.zeros((len(numbers), codes.memory_words))
+        wave = (*self._fields, *stacked, last_x, returns, lengths, terminated)
         running, count = np.arange(len(numbers), dtype=np.int32), len(numbers)
         max_steps, seconds, substeps = self._task.max_steps, self._environment.dt, self._environment.frame_skip
         for step in range(max_steps + 1):
@@ -102,7 +104,8 @@ class MujocoBatch:
 def _compile(rule: Rule, spaces: Spaces) -> Any:
     def advance(  # type: ignore[no-untyped-def]
         running, count, step, last, seconds, tape, row,
-        qpos, qvel, places, forces, ctrl, status, owners, params, hidden, units, last_x, returns, lengths, terminated,
+        qpos, qvel, places, forces, ctrl, status, owners, params, hidden, units, addresses, memories,
+        last_x, returns, lengths, terminated,
     ):  # fmt: skip
         """Score the step just taken and set the next controls. Keeps in `running` those that go on, and counts them."""
         kept = 0
@@ -119,8 +122,11 @@ def _compile(rule: Rule, spaces: Spaces) -> Any:
                 returns[sim] += np.nan if status[sim] else reward
             lengths[sim] = step
             if not (last or terminated[sim] or np.isnan(returns[sim])):
-                action = tape[sim, row, len(spaces.inputs) :]
-                respond(spaces, params[owners[sim]], hidden[owners[sim]], observation, units, action)
+                action, owner = tape[sim, row, len(spaces.inputs) :], owners[sim]
+                if not addresses[owner]:
+                    respond(spaces, params[owner], hidden[owner], observation, units, action)
+                elif not run_program(spaces, addresses[owner], params[owner], observation, memories[sim], action):
+                    returns[sim] = np.nan
                 for entry in range(len(spaces.outputs)):
                     ctrl[sim, entry] = action[entry]
                     if np.isnan(action[entry]):  # MuJoCo would warn, and carry on without it
