@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from reflectrl.api import train as train
     from reflectrl.errors import InputError as InputError
     from reflectrl.errors import RunError as RunError
+    from reflectrl.exporting.export import export as export
     from reflectrl.interactive import AskTell as AskTell
     from reflectrl.jobs import Result as Result
     from reflectrl.jobs import resume as resume
-    from reflectrl.policies.export import export as export
     from reflectrl.policies.storage import load_policy as load_policy
     from reflectrl.policy_search.signoff.comparison import compare as compare
     from reflectrl.policy_search.signoff.evaluation import evaluate as evaluate
@@ -42,7 +42,7 @@ _HOMES = {
     "AskTell": "interactive",
     "evaluate": "policy_search.signoff.evaluation",
     "compare": "policy_search.signoff.comparison",
-    "export": "policies.export",
+    "export": "exporting.export",
     "load_policy": "policies.storage",
     "check": "rollouts.check",
     "list_tasks": "tasks.loading",

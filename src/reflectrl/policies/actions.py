@@ -26,9 +26,13 @@ class ActionRange(NamedTuple):
         least, most = np.array([_type_limits(part) for part in action.parts for _ in range(part.size)]).T
         low, high = np.clip(action.low, least, most), np.clip(action.high, least, most)
         middle = np.where((low > least) & (high < most), (low + high) / 2, np.clip(0.0, low, high))
-        middle = np.where([part.is_whole for part in action.parts for _ in range(part.size)], np.rint(middle), middle)
+        middle = np.where(whole_entries(action), np.rint(middle), middle)
         idle = np.where((low <= 0) & (high >= 0), 0.0, middle)
         return cls(low, high, np.where(action.counts, low, idle))
+
+
+def whole_entries(action: Layout) -> list[bool]:
+    return [part.is_whole for part in action.parts for _ in range(part.size)]
 
 
 def _type_limits(part: Part) -> tuple[float, float]:

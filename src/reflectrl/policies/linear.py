@@ -67,11 +67,11 @@ class LinearForm(PolicyForm):
         """The inputs, for one observation's values or a batch of them."""
         if not any(self.one_hot):
             return values
-        entry, value, spread = self._feature_sources
+        entry, value, spread = self.feature_sources
         return np.where(spread, values[..., entry] == value, values[..., entry])
 
     @cached_property
-    def _feature_sources(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def feature_sources(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         entry = np.repeat(np.arange(self.observation.size), self.feature_widths)
         value = self.observation.low[entry] + np.concatenate([np.arange(width) for width in self.feature_widths])
         spread = np.array(self.one_hot)[entry]
@@ -104,12 +104,12 @@ class LinearForm(PolicyForm):
         parameters = {name.upper(): layer for name, layer, (start, end, _) in named if end > start}
         body = self._output_lines()
         if any(self.one_hot):
-            fixed |= zip(("ENTRY", "VALUE", "ONE_HOT"), self._feature_sources, strict=True)
+            fixed |= zip(("ENTRY", "VALUE", "ONE_HOT"), self.feature_sources, strict=True)
             body.insert(0, "x = np.where(ONE_HOT, x[ENTRY] == VALUE, x[ENTRY])")
         if "discrete" in self.action.kinds:
             body.append("scores = np.fmax(y, -np.inf)  # NaN loses")
         if any(self.action.counts):
-            body.append(f"y = np.array([{', '.join(self._entry_expressions())}], float)")
+            body.append(f"y = np.array([{', '.join(self.entry_expressions())}], float)")
         if "box" not in self.action.kinds:
             return step_text(parameters, fixed, [*body, "return y"])
         fixed |= zip(("LOW", "HIGH", "IDLE"), self.action_range, strict=True)
@@ -120,7 +120,8 @@ class LinearForm(PolicyForm):
         # Products are summed by NumPy, not by BLAS, so that close scores tie the same way on every machine.
         return ["y = np.add.reduce(x[:, None] * WEIGHTS) + BIAS"]
 
-    def _entry_expressions(self) -> list[str]:
+    def entry_expressions(self) -> list[str]:
+        """Each entry of the action, as Python, from the outputs `y` and the `scores`."""
         expressions, start = [], 0
         for kind, width, low in zip(self.action.kinds, self.output_widths, self.action.low, strict=True):
             if kind == "discrete":

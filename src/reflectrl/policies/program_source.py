@@ -4,6 +4,7 @@ import ast
 import re
 from typing import TYPE_CHECKING
 
+from reflectrl.policies.actions import whole_entries
 from reflectrl.policies.source import HEADER, array_text, element_text, flat_text
 from reflectrl.programs.bundle import runtime_text
 
@@ -25,7 +26,7 @@ __name__ = "reflectrl_runner"
 build = Controller(
     template={form.template!r},
     integers={[constant.integer for constant in form.constants]},
-    actions=Actions({low}, {high}, {idle}, {_whole_entries(form)}),
+    actions=Actions({low}, {high}, {idle}, {whole_entries(form.action)}),
     adapt=_adapt,
     file={form.file!r},
     remembers_globally={form.remembers_globally},
@@ -101,12 +102,8 @@ def _adapter(form: "ProgramForm") -> str:
 
 def _action_lines(form: "ProgramForm") -> str:
     low, high, idle = map(array_text, form.action_range)
-    whole = _whole_entries(form)
+    whole = whole_entries(form.action)
     lines = [f"y = np.clip(np.asarray(result, float).reshape({form.action.size}), {low}, {high})"]
     if any(whole):
         lines.append("y = np.rint(y)" if all(whole) else f"y = np.where({whole}, np.rint(y), y)")
     return "\n".join(f"    {line}" for line in [*lines, f"return np.where(np.isnan(y), {idle}, y)"])
-
-
-def _whole_entries(form: "ProgramForm") -> list[bool]:
-    return [part.is_whole for part in form.action.parts for _ in range(part.size)]

@@ -1,0 +1,131 @@
+"""The text of an exported policy in C: its header, its source, and its self-check."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from reflectrl.errors import InputError
+from reflectrl.exporting.as_program import lowered
+from reflectrl.exporting.vectors import Vectors
+from reflectrl.policies.actions import whole_entries
+from reflectrl.policies.policy import Policy
+from reflectrl.policies.words import describe_range, exact_number
+from reflectrl.programs.c import CText, braces, real_text
+from reflectrl.programs.c_names import Names, comment_lines, identifier
+from reflectrl.tasks.spaces import Layout
+
+MARK = "/* A policy exported by reflectrl."  # how each of these files begins
+TOLERANCES = {"double": 1e-9, "float": 1e-3}  # of an action entry's largest value; errors add up in memory
+MAX_NAMED_ENTRIES = 64
+MAX_DESCRIBED_LINES = 400
+OWN_NAMES = ("act", "failed_line", "LOW", "HIGH", "IDLE", "WHOLE")
+
+
+@dataclass(frozen=True)
+class CFiles:
+    policy: Policy
+    stem: str  # of the files' names
+    prefix: str  # of every public symbol
+    real: str
+
+    def __post_init__(self) -> None:
+        if self.real not in TOLERANCES:
+            raise InputError(f"The precision is double or float, not '{self.real}'.")
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,39}", self.prefix):
+            raise InputError("The prefix must be a C name: up to 40 ASCII letters, digits and _, from a letter on.")
+        if not re.fullmatch(r"[\w][\w .+-]*", self.stem) or self.stem.lower() == "math":
+            raise InputError(f"C cannot include a header named '{self.stem}.h'. Choose a plainer name for --out.")
+        self._code  # noqa: B018 (a program that cannot become C is refused now)
+
+    def texts(self, vectors: Vectors) -> dict[str, str]:
+        """By file name."""
+        recorded = {
+            "firsts": braces(map(str, vectors.firsts)),
+            "observations": self._rows(vectors.observations),
+            "actions": self._rows(vectors.actions),
+            "tolerances": self._numbers(TOLERANCES[self.real] * np.abs(vectors.actions).max(axis=0).clip(1e-6)),
+        }
+        return {
+            f"{self.stem}.c": self.render("policy.c"),
+            f"{self.stem}.h": self.render("policy.h"),
+            f"{self.stem}_check.c": self.render("check.c", origin=vectors.origin, **recorded),
+        }
+
+    def render(self, template: str, **more: Any) -> str:
+        form, (low, high, idle) = self.policy.form, self.policy.form.action_range
+        whole = whole_entries(form.action)
+        return render(
+            template,
+            mark=MARK,
+            stem=self.stem,
+            prefix=self.prefix,
+            PREFIX=self.prefix.upper(),
+            real=self.real,
+            f="f" * (self.real == "float"),
+            code=self._code,
+            description=comment_lines(self.policy.describe().rstrip())[:MAX_DESCRIBED_LINES],
+            sizes=(form.observation.size, form.action.size),
+            entries=self._entries,
+            bounds={"LOW": self._numbers(low), "HIGH": self._numbers(high), "IDLE": self._numbers(idle)},
+            whole=braces(str(int(each)) for each in whole) if any(whole) else None,
+            **more,
+        )
+
+    @cached_property
+    def _public(self) -> list[str]:
+        lower = (f"{self.prefix}_{name}" for name in ("state", "reset", "step", "self_check"))
+        return [*lower, *(f"{self.prefix.upper()}_{name}" for name in ("H", "OBSERVATION_SIZE", "ACTION_SIZE"))]
+
+    @cached_property
+    def _entries(self) -> dict[str, list[tuple[str, str]]]:
+        """For the observation and for the action, each entry's name in C and its description."""
+        names, form = Names(self._public), self.policy.form
+        return {
+            role: [
+                (names.new(f"{self.prefix}_{_symbol(role, name, place)}".upper()), _described(layout, place))
+                for place, name in enumerate(layout.names if layout.size <= MAX_NAMED_ENTRIES else ())
+            ]
+            for role, layout in (("observation", form.observation), ("action", form.action))
+        }
+
+    @cached_property
+    def _code(self) -> CText:
+        entries = [name for each in self._entries.values() for name, _ in each]
+        return CText(lowered(self.policy), self.real, [*OWN_NAMES, *self._public, *entries])
+
+    def _numbers(self, values: Iterable[float]) -> str:
+        return braces(real_text(value, self.real) for value in values)
+
+    def _rows(self, rows: Sequence[np.ndarray] | np.ndarray) -> list[str]:
+        return [f"{{{', '.join(real_text(value, self.real) for value in row)}}}" for row in rows]
+
+
+def _symbol(role: str, name: str, place: int) -> str:
+    plain, short = identifier(name, "").strip("_") or str(place), role.removesuffix("ervation")
+    return plain if plain.startswith(short) else f"{short}_{plain}"
+
+
+def _described(layout: Layout, place: int) -> str:
+    choices = ", ".join(f"{layout.low[0] + offset:g} is {name}" for offset, name in enumerate(layout.choice_names))
+    bounds = f": {choices}" if choices else describe_range(layout.low[place], layout.high[place], exact_number)
+    return " ".join(comment_lines(layout.names[place] + bounds))[:400]
+
+
+def render(template: str, **facts: Any) -> str:
+    return _templates().get_template(f"{template}.jinja").render(facts)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("reflectrl.exporting"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )

@@ -1,0 +1,98 @@
+"""Trying exported C before it is handed over: its self-check, and its score on the real simulator beside Python's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reflectrl.errors import InputError, ReflectRLError
+from reflectrl.exporting.c_files import CFiles
+from reflectrl.exporting.library import LibraryForm, build_library, with_state_size, wrong_steps
+from reflectrl.exporting.vectors import EPISODES, Vectors
+from reflectrl.policies.policy import Policy
+from reflectrl.policy_search.signoff.bench import Bench
+from reflectrl.policy_search.signoff.entrants import load_entrants, seed_range
+from reflectrl.policy_search.signoff.scorecard import Scorecard
+from reflectrl.rollouts.scoring import heldout_seeds
+from reflectrl.runs.numbers import show
+from reflectrl.runs.stored import RECORD, StoredRun
+
+DEFAULT_EPISODES = 100
+
+
+@dataclass
+class Findings:
+    notes: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)  # ways in which the C is not the policy
+
+
+@dataclass(frozen=True)
+class Simulator:
+    bench: Bench
+    seeds: Sequence[int]
+
+    def observations(self, policy: Policy) -> list[np.ndarray]:
+        """Of the first few episodes."""
+        with self.bench.opened(self.bench.variants[0]) as backend:
+            [episodes] = backend().evaluate([policy], self.seeds[:EPISODES], record=True)
+        return [path.observations[:-1] for path in episodes.trajectories if len(path.rewards)]
+
+
+def find_simulator(source: Path, episodes: int | None, plant: dict[str, Any], findings: Findings) -> Simulator | None:
+    """The run's own, with its held-out seeds. It may be gone, which only a `task` that was asked for makes an error."""
+    run = StoredRun(source) if (source / RECORD).exists() else None
+    summary = (run and run.summary) or {}
+    episodes = (summary.get("heldout_episodes") or DEFAULT_EPISODES) if episodes is None else episodes
+    if not episodes:
+        return None
+    seeds = seed_range(0, episodes)
+    if run and run.job == "search":
+        first = summary.get("heldout_first_seed") or int(heldout_seeds(run.settings["seed"], 1)[0])
+        seeds = seed_range(first, episodes)
+    try:
+        entrants = load_entrants([source], **plant)
+    except ReflectRLError as error:
+        if plant:
+            raise
+        findings.notes.append(f"The simulator was not run: {error}")
+        return None
+    findings.notes += entrants.warnings
+    return Simulator(entrants.bench, seeds)
+
+
+def try_out(
+    files: CFiles, vectors: Vectors, simulator: Simulator | None, compiler: list[str], folder: Path, findings: Findings
+) -> None:
+    library = build_library(compiler, files.texts(vectors) | with_state_size(files.stem, files.prefix), folder)
+    wrong, steps = wrong_steps(library, files.prefix), len(vectors.firsts)
+    if wrong:
+        findings.faults.append(f"The C differs from Python on {wrong} of {steps} test vectors.")
+    else:
+        findings.notes.append(f"Compiled with {compiler[0]}: it matches Python on all {steps} test vectors.")
+    if simulator:
+        form = files.policy.form
+        in_c = Policy(LibraryForm(form.observation, form.action, str(library), files.prefix, files.real), [])
+        _compare(simulator.bench.score({"C": in_c, "Python": files.policy}, simulator.seeds), findings)
+
+
+def _compare(cards: dict[str, Scorecard], findings: Findings) -> None:
+    in_c, in_python = cards["C"], cards["Python"]
+    if in_python.failure:
+        raise InputError(f"the policy has no score in Python, because {in_python.failure}")
+    if in_c.failure:
+        findings.faults.append(f"The C has no score, because {in_c.failure}.")
+        return
+    figures = {name: card.figures() for name, card in cards.items()}
+    scores = ", ".join(f"{name} {each['return']:.6g}" for name, each in figures.items())
+    findings.notes.append(f"Held-out return over {in_c.returns.size} episodes of the simulator: {scores}.")
+    if in_c.limits:
+        shares = ", ".join(f"{name} {each['violation_rate']:.0%}" for name, each in figures.items())
+        findings.notes.append(f"Episodes that break a limit: {shares}.")
+    lead = in_c.against(in_python)
+    # Rounding alone may move a score a little, or, in a chaotic plant, anywhere within its noise.
+    if lead and lead["ci"] and not lead["ci"][0] <= 0 <= lead["ci"][1]:
+        spread = max(abs(figures["Python"]["return"]), float(np.nanstd(in_python.returns)))
+        if abs(lead["difference"]) > 1e-3 * spread:
+            findings.faults.append(f"The C's return differs from Python's by {show(lead['difference'])}.")
