@@ -15,8 +15,10 @@ from reflectrl.policy_search.proposers.structures.blocks import (
     Pending,
     Rate,
     Recent,
+    Resonance,
     Threshold,
 )
+from reflectrl.policy_search.proposers.structures.cycles import find_period
 from reflectrl.policy_search.proposers.structures.evidence import Evidence, readings_in
 from reflectrl.policy_search.proposers.structures.growth import Growth
 from reflectrl.policy_search.proposers.structures.regression import fit, select
@@ -41,6 +43,7 @@ def designs(evidence: Evidence, random: np.random.Generator) -> Iterator[Structu
         _base_stocks(evidence),
         _schedules(evidence),
         _switches(evidence),
+        _repeaters(evidence),
     ]
     for each in zip_longest(*families):
         yield from filter(None, each)
@@ -173,6 +176,21 @@ def _switches(evidence: Evidence) -> Iterator[Structure]:
             gains[Term(actuator, Latch(signal, 0.0, band * evidence.spread(signal)))] = 2 * sign * actuator.reach
             shifts[actuator] = -sign * actuator.reach
         yield evidence.blank().plus(gains, shifts)
+
+
+def _repeaters(evidence: Evidence) -> Iterator[Structure]:
+    """Loops that learn to cancel a periodic disturbance, at each of a few phases."""
+    pairing = _pairings(evidence)[0] if evidence.goals and evidence.dynamics else {}
+    periods = {
+        each: find_period([each.series(e.observations) for e in evidence.episodes]) for each, _ in pairing.values()
+    }
+    for shift in (0.8, 1.6, 2.4, 0.0, 3.1, 4.7) if any(periods.values()) else ():
+        gains = {}
+        for actuator, (signal, sign) in pairing.items():
+            gain = gains[Term(actuator, Level(signal))] = sign * 0.2 * actuator.reach / evidence.spread(signal)
+            if period := periods[signal]:
+                gains[Term(actuator, Resonance(signal, period, shift))] = 4 * gain / period
+        yield evidence.blank().plus(gains)
 
 
 def _schedules(evidence: Evidence) -> Iterator[Structure]:

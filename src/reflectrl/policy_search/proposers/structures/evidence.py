@@ -75,6 +75,11 @@ class Evidence:
                     episode.actions[:, each.index] = np.argsort(each.choices)[taken]
         return ranked
 
+    def progress(self, value: float, steps: float) -> float:
+        """Where the return of that many steps lies between the probes' mean reward, 0, and their best, 1."""
+        rewards = np.concatenate([each.rewards for each in self.episodes])
+        return float((value / steps - rewards.mean()) / (rewards.max() - rewards.mean())) if np.ptp(rewards) else 0.0
+
     def spread(self, signal: Signal) -> float:
         return float(signal.series(self._seen).std()) or 1.0
 

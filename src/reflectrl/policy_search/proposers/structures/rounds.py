@@ -154,7 +154,7 @@ class Rounds:
     def _heat(self, field: list[Candidate], seeds: list[int], count: int) -> Round[list[Candidate]]:
         """Play `count` more seeds, which join `seeds`, and rank the field on them all."""
         fresh = self._seeds.fresh(count)
-        yield Batch(field, fresh)
+        yield Batch(field, fresh, story={"proposer": NAME})
         seeds += fresh
         return self._objective.ranked(field, seeds)
 

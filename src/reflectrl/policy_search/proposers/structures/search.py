@@ -9,44 +9,54 @@ from reflectrl.policy_search.proposers.memoryless import Memoryless
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
 from reflectrl.policy_search.proposers.structures.rounds import Round, Rounds
 
-LEAST_FOR_A_ROUND = 150  # episodes left; fewer are better spent on the constants of what there is
-LEAST_TO_REDESIGN = 600
-PLAIN_TURNS = 6  # it starts from nothing, so it needs longer to show what it can do
-TUNING_PER_ROUND = 2  # episodes of tuning for each that a round took
+# Episodes that must be left for a round. Fewer are better spent on the constants of the programs that there are.
+LEAST_TO_GROW, LEAST_TO_DESIGN, LEAST_TO_REDESIGN = 200, 300, 600
+TUNING_BETWEEN_ROUNDS = 0.08  # of the budget
+PLAIN_TURNS = 5  # it starts from nothing, so it needs longer to show what it can do
+WELL_CONTROLLED = 0.75  # of the way from the probes' mean reward to their best
 
 
 class StructureSearch(Script):
     def __init__(self, context: Context, lineages: Lineages, plain: Memoryless | None) -> None:
-        """The `plain` search gets a lineage only if the probes show no need for memory."""
-        self._plain = plain
-        self._standing, self._lineages, self._rounds = context.standing, lineages, Rounds(context)
+        self._objective, self._standing = context.objective, context.standing
+        self._lineages, self._plain, self._rounds = lineages, plain, Rounds(context)
         self._evidence: Evidence | None = None
         self._has_redesigned = False
-        self._ended = self._cost = 0  # of the last round
+        self._ended = 0  # what had been spent when the last round ended
         self._winners: list[Candidate] = []
 
     def turn(self) -> Iterator[Batch]:
         if not self._is_due():
             return
-        began = self._standing.spent
+        if self._plain and self._evidence:
+            plain, self._plain = self._plain, None
+            if self._may_do_without_memory(self._evidence):
+                self._lineages.enter(plain, plain.best, PLAIN_TURNS)
+                return
         self._winners = yield from self._round()
-        self._ended, self._cost = self._standing.spent, self._standing.spent - began
+        self._ended = self._standing.spent
         for winner in self._winners:
             self._lineages.add(winner)
-        if self._plain and self._evidence and not self._evidence.hides_state:
-            self._lineages.enter(self._plain, self._plain.best, PLAIN_TURNS)
-        self._plain = None
 
     def recommend(self) -> list[Candidate]:
         return self._winners[:1]
 
     def _is_due(self) -> bool:
         lineages, standing = self._lineages, self._standing
-        if lineages.is_idle or not lineages.tuners:
+        if lineages.is_idle or not (lineages.tuners or lineages.has_newcomer):
             return True
-        if lineages.has_newcomer or standing.remaining < LEAST_FOR_A_ROUND:
+        if lineages.has_newcomer or standing.remaining < (LEAST_TO_GROW if self._evidence else LEAST_TO_DESIGN):
             return False
-        return (standing.spent - self._ended) * lineages.share(lineages.tuners[0]) >= TUNING_PER_ROUND * self._cost
+        tuned = (standing.spent - self._ended) * lineages.share(lineages.tuners[0])
+        return not self._evidence or tuned >= TUNING_BETWEEN_ROUNDS * standing.limit
+
+    def _may_do_without_memory(self, evidence: Evidence) -> bool:
+        """Whether the observation seems to show the whole state, and the programs so far leave much to gain."""
+        leader = self._standing.incumbent
+        if not leader or not leader.has_score or not leader.steps:
+            return True
+        steps = leader.steps / sum(len(outcome.returns) for outcome in leader.outcomes.values())
+        return not evidence.hides_state and evidence.progress(self._objective.value(leader), steps) < WELL_CONTROLLED
 
     def _round(self) -> Round[list[Candidate]]:
         rounds, tuners = self._rounds, self._lineages.tuners

@@ -36,8 +36,9 @@ class Writer:
     ) -> None:
         self._values, self._taken = values, _RESERVED | set(taken)
         self._names: dict[Hashable, str] = {}
-        self._stems = [self._claim(name) for name in observation.names]
-        self._is_named = [name != f"obs[{place}]" for place, name in enumerate(observation.names)]
+        names = ["obs[0]"] if observation.names == ("obs",) else observation.names
+        self._stems = [self._claim(name) for name in names]
+        self._is_named = [name != f"obs[{place}]" for place, name in enumerate(names)]
         self._read: set[int] = set()
         self.commands = [self._claim(name) for name in action.names]
         self.keys: dict[str, Hashable] = {}  # of each constant, by its name

@@ -1,0 +1,184 @@
+"""Evidence, designs and growth, on plants small enough that the right answer is known."""
+
+import ast
+import math
+from itertools import islice
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from toy_plants import Chain, Pipe, Store, Thermostat, play
+
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy
+from reflectrl.policies.program import program_policy
+from reflectrl.policy_search.proposers.structures import blocks, probing
+from reflectrl.policy_search.proposers.structures.cycles import find_period
+from reflectrl.policy_search.proposers.structures.designs import designs
+from reflectrl.policy_search.proposers.structures.evidence import Evidence
+from reflectrl.policy_search.proposers.structures.goals import named_pairs
+from reflectrl.policy_search.proposers.structures.growth import Growth
+from reflectrl.policy_search.proposers.structures.signals import Cycle, Error, Reading
+from reflectrl.policy_search.proposers.structures.structure import Structure, Term
+from reflectrl.policy_search.proposers.structures.transcription import as_program
+from reflectrl.rollouts.episodes import Episodes, Trajectory
+from reflectrl.tasks.loading import load_task
+from reflectrl.tasks.spaces import Layout
+
+
+def probed(plant, count=10):
+    task, random = load_task(plant, max_steps=plant.STEPS), np.random.default_rng(0)
+    probes = [probing.probe(task.observation, task.action, 1.0, number, random) for number in range(count)]
+    return Evidence(task, probing.actuators(task.action), [play(plant, each, seed) for seed, each in enumerate(probes)])
+
+
+def blank(observation, action, names=()):
+    action = Layout.of(action, "action")
+    return Structure(Layout.of(observation, "observation").named(names, "names"), action, probing.actuators(action))
+
+
+def test_probes_show_the_pair_its_sign_and_its_dead_time_among_distractors():
+    evidence = probed(Pipe())
+    error, [heater] = Error((2,), reference=0), evidence.actuators
+    assert list(evidence.goals) == [error]
+    assert [each.index for each in evidence.driven] == [2]
+    assert evidence.pull(heater, error) < 0
+    assert evidence.lag(heater, error) == Pipe.DELAY
+    assert evidence.hides_state
+
+
+def test_probes_show_a_clock_a_stock_and_the_order_of_choices():
+    store = probed(Store())
+    assert store.cycles(store.episodes) == [Cycle(2, 12.0)]
+    [stock] = probed(Chain()).stocks.values()
+    assert (stock.added, stock.subtracted) == ((0, 1, 2), ())
+    assert stock.target == pytest.approx(3 * Chain.DEMAND, rel=0.2)
+    assert probed(Thermostat()).actuators[0].choices in [(1, 0, 2), (2, 0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("names", "units", "pair"),
+    [
+        (["Ca", "T", "Ca_setpoint"], [], (0, 2)),
+        (["speedRef", "torque", "speed"], [], (2, 0)),
+        (["flow", "target", "depth"], ["l/s", "m", "m"], (2, 1)),
+    ],
+)
+def test_names_and_units_pair_signals(names, units, pair):
+    layout = Layout.of(Box(-1, 1, (3,)), "observation").named(names, "names")
+    assert named_pairs(layout, units) == [Error((pair[0],), reference=pair[1])]
+
+
+def test_a_period_is_found_under_noise_and_not_in_a_drift():
+    random, steps = np.random.default_rng(0), np.arange(120)
+    assert (
+        find_period([np.sin(2 * math.pi * steps / 17 + each) + random.normal(0, 0.5, 120) for each in range(6)]) == 17
+    )
+    assert find_period([random.normal(size=120) for _ in range(6)]) is None
+    assert find_period([np.exp(-steps / 30.0)] * 6) is None
+
+
+def test_the_record_of_an_episode_reads_back():
+    episode = play(Pipe(), probing.probe(*spaces_of(Pipe()), 1.0, 0, np.random.default_rng(0)), 0)
+    [back] = probing.recall(probing.record(Episodes(np.zeros(1), np.zeros(1), [episode])))
+    for name in ("observations", "actions", "rewards"):
+        assert getattr(back, name) == pytest.approx(getattr(episode, name), rel=1e-6)
+
+
+def spaces_of(plant):
+    return Layout.of(plant.observation_space, "observation"), Layout.of(plant.action_space, "action")
+
+
+@pytest.mark.parametrize("plant", [Pipe(), Store(), Chain(), Thermostat()], ids=lambda each: type(each).__name__)
+def test_every_design_and_every_move_is_a_program_in_the_subset_that_runs(plant):
+    evidence = probed(plant, 6)
+    structures = list(islice(designs(evidence, np.random.default_rng(0)), 30))
+    growth = Growth(evidence, structures[0], evidence.episodes)
+    structures += [each for move in growth.moves() for each in growth.variants(move, 0.4)[:1]]
+    assert len(structures) > 45
+    for structure in structures:
+        policy, memory = structure.policy(), {}
+        for observation in evidence.episodes[0].observations[:3]:
+            assert plant.action_space.contains(policy.form.action.element(policy.step(memory, observation)))
+        assert structure.tuned(policy).source == structure.source
+
+
+READING, ERROR, CYCLE = Reading(0, 0.3), Error((0,), reference=1), Cycle(None, 7.0)
+ACTUATOR = probing.actuators(Layout.of(Box(-np.inf, np.inf), "action"))[0]
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        blocks.Level(Error((0, 1), (2,), target=2.0, leeway=1.0)),
+        blocks.Limited(ERROR, 0.5),
+        blocks.Rate(READING, 0.4),
+        blocks.Delayed(READING, 3),
+        blocks.Threshold(READING, False, 0.2, 1.0, ERROR),
+        blocks.Latch(READING, 0.1, 0.8),
+        blocks.Product(READING, ERROR),
+        blocks.Pending(ACTUATOR, 3),
+        blocks.Recent(ACTUATOR, 0.3),
+        blocks.Wave(CYCLE, 2, 1.0),
+        blocks.Window(CYCLE, 5.0, 3.0),
+        probing.Dither(123),
+    ],
+    ids=lambda block: type(block).__name__,
+)
+def test_a_block_computes_on_a_record_what_its_text_computes(block):
+    structure = blank(Box(-9, 9, (3,)), Box(-np.inf, np.inf)).plus({Term(ACTUATOR, blocks.Level(Reading(2))): 1.0})
+    policy, memory = structure.plus({Term(ACTUATOR, block): 0.25}).policy(), {}
+    observations = np.random.default_rng(0).normal(size=(31, 3))
+    actions = np.array([policy.step(memory, each) for each in observations[:-1]])
+    expected = observations[:-1, 2] + 0.25 * block.series(Trajectory(observations, actions, np.zeros(30), False))
+    assert actions[:, 0] == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_integral_does_not_wind_up():
+    structure = blank(Box(-9, 9, (2,)), Box(-1, 1))
+    [valve] = structure.actuators
+    gains = {Term(valve, blocks.Level(ERROR)): 1.0, Term(valve, blocks.Integral(ERROR)): 0.2}
+    policy, memory = structure.plus(gains).policy(), {}
+    assert [policy.step(memory, np.array([0.0, 0.1]))[0] for _ in range(3)] == pytest.approx([0.1, 0.12, 0.14])
+    for _ in range(500):
+        policy.step(memory, np.array([0.0, 5.0]))
+    assert policy.step(memory, np.array([0.5, 0.0]))[0] < 0.6
+
+
+def test_any_names_become_safe_and_distinct_identifiers():
+    names = ["class", "max", "__import__('os')", "2 nd\nline", "Füllstand", "Füllstand", "水位", "BIAS"]
+    structure = blank(Box(-9, 9, (8,)), Box(-np.inf, np.inf), names)
+    policy = structure.plus({Term(ACTUATOR, blocks.Level(Reading(i))): 2.0**i for i in range(8)}).policy()
+    assert policy.step({}, np.ones(8)) == [255]
+    assert not any(isinstance(node, ast.Call | ast.Import) for node in ast.walk(ast.parse(policy.form.source)))
+
+
+@pytest.mark.parametrize("result", ["GAIN * obs[0]", "[GAIN * obs[0]]", "np.array([GAIN * obs[0]])"])
+def test_a_term_is_added_to_anothers_program_whatever_it_returns(result):
+    structure = blank(Box(-9, 9, (2,)), Box(-np.inf, np.inf))
+    source = f"GAIN = 2.0\nK_OBS1 = 7.0\n\ndef act(obs, memory):\n    return {result}\n"
+    theirs = program_policy(source, structure.observation, structure.action)
+    grown = structure.around(theirs, np.zeros(2)).plus({Term(ACTUATOR, blocks.Level(Reading(1))): 10.0})
+    assert grown.policy().step({}, np.array([1.0, 3.0])) == [32]
+    retuned = grown.tuned(Policy(grown.policy().form, [5.0, 7.0, 1.0]))
+    assert retuned.policy().step({}, np.array([1.0, 3.0])) == [8]
+
+
+@pytest.mark.parametrize(
+    ("observation", "action", "kind"),
+    [
+        (Box(-2, 2, (3,)), Box(-1, 1, (2,)), "linear"),
+        (Box(-2, 2, (3,)), Discrete(3, start=-1), "mlp"),
+        (gym.spaces.Tuple([Discrete(3, start=1), Box(-1, 1)]), gym.spaces.MultiBinary(2), "mlp"),
+        (MultiDiscrete([3, 4], start=[1, -2]), MultiDiscrete([2, 3]), "table"),
+        (Discrete(5), Discrete(3, start=2), "table"),
+    ],
+)
+def test_a_policy_without_memory_acts_the_same_as_a_program(observation, action, kind):
+    form = choose_form(Layout.of(observation, "observation"), Layout.of(action, "action"), kind)
+    policy = Policy(form, form.random_params(np.random.default_rng(0)))
+    program = as_program(policy)
+    observation.seed(0)
+    for values in (form.observation.values(observation.sample()) for _ in range(30)):
+        assert program.step({}, values) == pytest.approx(policy.step({}, values), abs=1e-6)
