@@ -37,8 +37,17 @@ SECONDS = 0.25  # of one timing, roughly
 POLICIES = 32
 CLASSIC = ["CartPole", "MountainCar", "MountainCarContinuous", "Pendulum-v1", "Acrobot-v1"]
 COMPILED = [*CLASSIC, "Pong", "Navigation", "FrozenLake", "CliffWalking", "Maze", "Nim"]
-MUJOCO = ["InvertedPendulum", "InvertedDoublePendulum", "Reacher", "Swimmer", "Hopper", "Walker2d", "HalfCheetah-v5"]
-LONG_EPISODES = ("Swimmer", "HalfCheetah-v5", "Ant-v5")  # the plain loop plays fewer policies
+MUJOCO = [
+    "InvertedPendulum",
+    "InvertedDoublePendulum",
+    "Reacher",
+    "Swimmer",
+    "Hopper",
+    "Walker2d",
+    "HalfCheetah-v5",
+    "Ant-v5",
+]
+LONG_EPISODES = ("Swimmer", "HalfCheetah-v5")  # the plain loop plays fewer policies
 PEERS = ("plain", "vector", "envpool", "processes")
 BALANCING = np.array([0, 0.5, 0, 1, 0, 5, 0, 2, 0, 0])
 

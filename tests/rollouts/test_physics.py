@@ -6,7 +6,16 @@ from hypothesis import strategies as st
 
 mujoco = pytest.importorskip("mujoco")
 
-TASKS = ["InvertedPendulum", "InvertedDoublePendulum", "Reacher", "Swimmer", "HalfCheetah-v5", "Hopper", "Walker2d"]
+TASKS = [
+    "InvertedPendulum",
+    "InvertedDoublePendulum",
+    "Reacher",
+    "Swimmer",
+    "Hopper",
+    "Walker2d",
+    "HalfCheetah-v5",
+    "Ant-v5",
+]
 TOLERANCE = 1e-9
 SEEDS = st.integers(0, 2**63 - 1)
 
@@ -27,6 +36,13 @@ def test_random_policies_get_gymnasiums_episodes(bench, name):
         under_test.assert_agrees(under_test.random_policies(policy_seed, scale), seeds, TOLERANCE)
 
     agrees()
+
+
+@pytest.mark.parametrize("name", ["HalfCheetah-v5", "Ant-v5"])
+def test_a_whole_episode_on_the_floor_keeps_every_bit(bench, name):
+    under_test = bench(name, workers=2)
+    results = under_test.assert_agrees(under_test.random_policies(scale=0.01)[1:3], [0])
+    assert max(episodes.lengths[0] for episodes in results) == 1000
 
 
 def test_an_episode_may_be_longer_than_the_tape(bench):

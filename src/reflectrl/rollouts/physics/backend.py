@@ -1,16 +1,11 @@
 """Episodes in lockstep on `mujoco.batch`. One compiled call between steps scores them all and chooses their actions."""
 
-import copy
-import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import mujoco
 import numpy as np
-from mujoco.batch import Batch, SimulationError
 
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.compiled.jit import compile_closure
@@ -18,13 +13,12 @@ from reflectrl.rollouts.compiled.network import Spaces, respond, stack
 from reflectrl.rollouts.compiled.programs import Codes, can_hold, run_program
 from reflectrl.rollouts.episodes import Episodes
 from reflectrl.rollouts.grid import Grid
-from reflectrl.rollouts.physics.rules import Moment, Rule
+from reflectrl.rollouts.physics.rules import NEED_CONTACT_FORCES, Moment, Rule
+from reflectrl.rollouts.physics.simulations import Simulations, without_timers
 from reflectrl.tasks.task import Task
 
 WAVE = 256  # episodes that start together
 FIRST_TAPE_STEPS = 1024
-# `mujoco.set_mjcb_time(None)` only puts the default timer back, so we go to the C library's variable.
-TIMER = ctypes.c_void_p.in_dll(ctypes.CDLL(str(next(Path(mujoco.__file__).parent.glob("*mujoco.*")))), "mjcb_time")
 
 
 class MujocoBatch:
@@ -34,10 +28,12 @@ class MujocoBatch:
         self._task = task
         environment: Any = task.make().unwrapped
         self._environment = environment  # gives the start states
-        self._batch = Batch(_without_idle_collisions(environment.model), WAVE, threads)
+        self._simulations = Simulations(environment, WAVE, threads, rule in NEED_CONTACT_FORCES)
+        self._batch = self._simulations.batch
         self._advance = _compile(rule, Spaces.of(task))
-        fields = ("qpos", "qvel", places, "qfrc_constraint", "ctrl")
-        self._fields = (*(self._batch.bind(field).reshape(WAVE, -1) for field in fields), self._batch.status)
+        names = ("qpos", "qvel", places, "qfrc_constraint", "ctrl")
+        bound = [self._batch.bind(name).reshape(WAVE, -1) for name in names]
+        self._fields = (*bound, self._simulations.contact_forces, self._batch.status)
         # Rows as `Grid.keep` reads them. Untouched pages cost nothing.
         self._tape = np.empty((WAVE, FIRST_TAPE_STEPS, task.observation.size + task.action.size + 1))
 
@@ -48,7 +44,7 @@ class MujocoBatch:
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes | None]:
         grid, (params, hidden), codes = Grid(policies, seeds, record), stack(policies), Codes(policies)
-        with _without_timers():
+        with without_timers():
             for first in range(0, grid.size, WAVE):
                 # Seed by seed, so that one reset serves many policies.
                 places, owners = np.divmod(np.arange(first, min(first + WAVE, grid.size)), grid.policies)
@@ -65,7 +61,7 @@ class MujocoBatch:
         stacked = owners, params, hidden, units, codes.addresses, np.zeros((len(numbers), codes.memory_words))
         wave = (*self._fields, *stacked, last_x, returns, lengths, terminated)
         running, count = np.arange(len(numbers), dtype=np.int32), len(numbers)
-        max_steps, seconds, substeps = self._task.max_steps, self._environment.dt, self._environment.frame_skip
+        max_steps, seconds = self._task.max_steps, self._environment.dt
         for step in range(max_steps + 1):
             if grid.record and step == self._tape.shape[1]:
                 self._lengthen_tape(len(numbers))
@@ -73,8 +69,7 @@ class MujocoBatch:
             count = self._advance(running, count, step, step == max_steps, seconds, self._tape, row, *wave)
             if not count:
                 break
-            with suppress(SimulationError):  # `advance` reads it from the batch's status
-                self._batch.step(running[:count], substeps)
+            self._simulations.step(running[:count])
         grid.returns[numbers], grid.lengths[numbers], grid.terminated[numbers] = returns, lengths, terminated
         if grid.record:
             for sim, number in enumerate(numbers.tolist()):
@@ -104,7 +99,7 @@ class MujocoBatch:
 def _compile(rule: Rule, spaces: Spaces) -> Any:
     def advance(  # type: ignore[no-untyped-def]
         running, count, step, last, seconds, tape, row,
-        qpos, qvel, places, forces, ctrl, status, owners, params, hidden, units, addresses, memories,
+        qpos, qvel, places, forces, ctrl, contacts, status, owners, params, hidden, units, addresses, memories,
         last_x, returns, lengths, terminated,
     ):  # fmt: skip
         """Score the step just taken and set the next controls. Keeps in `running` those that go on, and counts them."""
@@ -113,10 +108,11 @@ def _compile(rule: Rule, spaces: Spaces) -> Any:
             sim = running[place]
             observation = tape[sim, row]
             if step == 0:
-                returns[sim] = 0.0
+                returns[sim], last_x[sim] = 0.0, qpos[sim, 0]
             else:
-                speed = (qpos[sim, 0] - last_x[sim]) / seconds
-                now = Moment(qpos[sim], qvel[sim], places[sim], forces[sim], ctrl[sim], speed)
+                now = Moment(
+                    qpos[sim], qvel[sim], places[sim], forces[sim], contacts[sim], ctrl[sim], seconds, last_x[sim:]
+                )
                 reward, terminated[sim] = rule(now, observation)
                 tape[sim, max(row - 1, 0), -1] = reward
                 returns[sim] += np.nan if status[sim] else reward
@@ -131,27 +127,8 @@ def _compile(rule: Rule, spaces: Spaces) -> Any:
                     ctrl[sim, entry] = action[entry]
                     if np.isnan(action[entry]):  # MuJoCo would warn, and carry on without it
                         returns[sim] = np.nan
-                last_x[sim] = qpos[sim, 0]
                 running[kept] = sim
                 kept += not np.isnan(returns[sim])
         return kept
 
     return compile_closure(advance, f"{rule.__name__} {spaces}")
-
-
-def _without_idle_collisions(model: mujoco.MjModel) -> mujoco.MjModel:
-    """MuJoCo looks for contacts even in a model where nothing can touch."""
-    model = copy.copy(model)
-    if not model.npair and not (model.geom_contype[:, None] & model.geom_conaffinity).any():
-        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONTACT
-    return model
-
-
-@contextmanager
-def _without_timers() -> Iterator[None]:
-    """The Python bindings keep MuJoCo's profiler on, which takes a quarter of a small model's step."""
-    timer, TIMER.value = TIMER.value, None
-    try:
-        yield
-    finally:
-        TIMER.value = timer

@@ -6,13 +6,14 @@ and precision, because these systems amplify the last bit.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from reflectrl.rollouts.compiled.jit import inlined
 
 REACHER_FINGERTIP, REACHER_TARGET = 3 * 3, 4 * 3  # where these bodies start in the flattened xpos
+ANT_TORSO = 1 * 3
 
 
 class Moment(NamedTuple):
@@ -22,8 +23,10 @@ class Moment(NamedTuple):
     qvel: np.ndarray
     places: np.ndarray  # x, y and z of each body or site
     constraint_forces: np.ndarray
+    contact_forces: np.ndarray  # six on each body, for the rules in NEED_CONTACT_FORCES
     action: np.ndarray
-    speed: float  # along x, over the step
+    seconds: float  # that the step took
+    last_x: np.ndarray  # one number, which `_speed` keeps up
 
 
 Rule = Callable[[Moment, np.ndarray], tuple[float, bool]]
@@ -68,13 +71,13 @@ def reacher(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
 @inlined
 def swimmer(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
     _observe_joints(now, observation, 2, math.inf)
-    return now.speed - _control_cost(now, 1e-4), False
+    return _speed(now, now.qpos[0]) - _control_cost(now, 1e-4), False
 
 
 @inlined
 def half_cheetah(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
     _observe_joints(now, observation, 1, math.inf)
-    return now.speed - _control_cost(now, 0.1), False
+    return _speed(now, now.qpos[0]) - _control_cost(now, 0.1), False
 
 
 @inlined
@@ -91,9 +94,20 @@ def walker(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
 
 
 @inlined
+def ant(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+    _observe_joints(now, observation, 2, math.inf)
+    shown = len(now.qpos) - 2 + len(now.qvel)
+    for entry in range(6, len(now.contact_forces)):  # the first body is the world
+        observation[shown + entry - 6] = _clip(now.contact_forces[entry], 1.0)
+    healthy = 0.2 <= now.qpos[2] <= 1.0
+    costs = _control_cost(now, 0.5) + 5e-4 * _sum_of_squares(now.contact_forces, np.float64)
+    return _speed(now, now.places[ANT_TORSO]) + (1.0 if healthy else 0.0) - costs, not healthy
+
+
+@inlined
 def _run(now: Moment, observation: np.ndarray, healthy: bool) -> tuple[float, bool]:
     _observe_joints(now, observation, 1, 10.0)
-    return now.speed + (1.0 if healthy else 0.0) - _control_cost(now, 1e-3), not healthy
+    return _speed(now, now.qpos[0]) + (1.0 if healthy else 0.0) - _control_cost(now, 1e-3), not healthy
 
 
 @inlined
@@ -106,11 +120,38 @@ def _observe_joints(now: Moment, observation: np.ndarray, skipped: int, top_spee
 
 
 @inlined
+def _speed(now: Moment, x: float) -> float:
+    speed: float = (x - now.last_x[0]) / now.seconds
+    now.last_x[0] = x
+    return speed
+
+
+@inlined
 def _control_cost(now: Moment, weight: float) -> float:
-    total = np.float32(0)
-    for value in now.action:
-        total += np.float32(value) * np.float32(value)
-    return float(np.float32(weight) * total)
+    return float(np.float32(weight) * _sum_of_squares(now.action, np.float32))
+
+
+@inlined
+def _sum_of_squares(values: np.ndarray, real: Any) -> Any:
+    """Of values clipped to [-1, 1], in NumPy's order: eight running sums, added in pairs, and then the remainder."""
+    whole = len(values) // 8 * 8
+    total = _four_sums(values[:whole], real) + _four_sums(values[4:whole], real)
+    return _add_squares(total, values[whole:], real)
+
+
+@inlined
+def _four_sums(values: np.ndarray, real: Any) -> Any:
+    first, second = _add_squares(real(0), values[0::8], real), _add_squares(real(0), values[1::8], real)
+    third, fourth = _add_squares(real(0), values[2::8], real), _add_squares(real(0), values[3::8], real)
+    return (first + second) + (third + fourth)
+
+
+@inlined
+def _add_squares(total: Any, values: np.ndarray, real: Any) -> Any:
+    for value in values:
+        clipped = real(_clip(value, 1.0))
+        total += clipped * clipped
+    return total
 
 
 @inlined
@@ -130,4 +171,6 @@ RULES: dict[str, tuple[Rule, str]] = {
     "gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv": (half_cheetah, "xpos"),
     "gymnasium.envs.mujoco.hopper_v5:HopperEnv": (hopper, "xpos"),
     "gymnasium.envs.mujoco.walker2d_v5:Walker2dEnv": (walker, "xpos"),
+    "gymnasium.envs.mujoco.ant_v5:AntEnv": (ant, "xpos"),
 }
+NEED_CONTACT_FORCES = {ant}
