@@ -97,7 +97,7 @@ def test_a_seed_on_which_the_simulator_always_fails_costs_only_its_episodes(sear
                 raise ArithmeticError("no convergence")
             return super().reset(seed=seed)
 
-    result = search(Flaky(), episodes=280)
+    result = search(Flaky(), episodes=600, policy="linear")
     assert result.heldout_return > -0.4
     assert any(
         None in one["returns"]

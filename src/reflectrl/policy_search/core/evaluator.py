@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from reflectrl.errors import InputError
+from reflectrl.policies.kinds import idle_policy
 from reflectrl.policies.storage import policy_to_json
 from reflectrl.policy_search.core.candidate import Candidate, Outcome
 from reflectrl.policy_search.core.proposer import Batch, Context, Digest
@@ -17,6 +18,7 @@ from reflectrl.rollouts.rig import Rig
 
 FAILURES_BEFORE_GIVING_UP = 200
 LUCKIEST_KEPT = 8
+TOLERATED = 0.05  # the share of a policy's episodes in which it may break the simulator
 
 Result = dict[str, Any]  # one policy's episodes in one scenario, as the journal holds them
 
@@ -33,6 +35,8 @@ class Evaluator:
         self._on_rig = any(isinstance(backend, Rig) for backend in backends.values())
         self._failures = 0
         self._forfeits: dict[int, float] = {}  # by seed, so that a seed on which all fail favours nobody
+        self._passable: set[int] = set()  # seeds that some policy has played to the end
+        self._tried_idly: set[int] = set()
         self.luckiest: list[Candidate] = []  # the latest holders of the best single return, newest first
 
     def top_up(self, candidates: Sequence[Candidate], seeds: Sequence[int]) -> None:
@@ -61,6 +65,9 @@ class Evaluator:
             by_scenario = [self._recall(name, part, batch.digest, watched) for name in self._backends]
             for (candidate, seeds), *results in zip(part, *by_scenario, strict=True):
                 self._charge(candidate, seeds, results)
+        for candidate, _ in pairs:
+            if candidate.fault and not candidate.failure and self._breaks_the_simulator(candidate):
+                self._end(candidate, candidate.fault)
 
     def _steps_allow(self, episodes: int) -> bool:
         return self._standing.steps + episodes * self._context.task.max_steps <= self._standing.step_limit
@@ -125,7 +132,8 @@ class Evaluator:
                 standing.best_return, self.luckiest = max(earned), [candidate, *self.luckiest][:LUCKIEST_KEPT]
         if not failure:
             candidate.outcomes.update((seed, self._outcome(seed, place, results)) for place, seed in enumerate(seeds))
-            failure = self._fatal_fault(candidate, results)
+            self._passable.update(seed for seed in seeds if not candidate.outcomes[seed].failed)
+            candidate.fault = next((result["fault"] for result in results if "fault" in result), candidate.fault)
         if failure:
             self._end(candidate, failure)
         elif watched := [result for result in results if "digest" in result]:
@@ -151,12 +159,22 @@ class Evaluator:
             return given
         return self._forfeits.setdefault(seed, worst) if worst < math.inf else 0.0
 
-    def _fatal_fault(self, candidate: Candidate, results: list[Result]) -> str | None:
-        """A simulator's rare failure only costs that episode. A policy is out once half of its episodes failed."""
-        fault = next((result["fault"] for result in results if "fault" in result), None)
-        candidate.fault = fault or candidate.fault
-        outcomes = candidate.outcomes.values()
-        return fault if fault and 2 * sum(each.failed for each in outcomes) >= len(outcomes) * len(results) else None
+    def _breaks_the_simulator(self, candidate: Candidate) -> bool:
+        """A rare failure only costs its episode. A policy is out if it fails mostly, or where others get through."""
+        failed = [seed for seed, each in candidate.outcomes.items() if each.failed]
+        count = len(candidate.outcomes)
+        if 2 * len(failed) > count:
+            return True
+        is_priced = self._context.settings.failure_return is not None
+        return not is_priced and sum(map(self._is_passable, failed)) > TOLERATED * count
+
+    def _is_passable(self, seed: int) -> bool:
+        """If no policy has got through a seed yet, doing nothing tries it once. On a rig, seeds mean nothing."""
+        task, can_try = self._context.task, self._standing.remaining > 0 and not self._on_rig
+        if can_try and seed not in self._passable and seed not in self._tried_idly:
+            self._tried_idly.add(seed)
+            self.play(Batch([Candidate(idle_policy(task.observation, task.action), "idle")], [seed]))
+        return seed in self._passable or seed not in self._tried_idly
 
     def _end(self, candidate: Candidate, reason: str) -> None:
         candidate.failure = reason

@@ -115,7 +115,7 @@ def _describe_episodes(episodes: Episodes, context: Context, tokens: int) -> str
     order = np.lexsort((returns, np.negative(violations)))
     worst, median = order[0], order[len(order) // 2]
     shown = {"Median" if len(paths) > 1 else "One": median}
-    is_alike = paths[worst].terminated == paths[median].terminated and np.isclose(*returns[[worst, median]], 0.1)
+    is_alike = paths[worst].terminated == paths[median].terminated and np.isclose(returns[worst], returns[median], 0.1)
     if worst != median and (violations[worst] or not is_alike):
         shown["Worst"] = worst
     room = tokens // len(shown)

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from difflib import SequenceMatcher
 from typing import Any
 
 from reflectrl.models.chat import BadReply, Request
@@ -19,6 +20,7 @@ from reflectrl.programs.subset import OutsideSubset
 TRIAL_SEEDS = 2  # on which a program must run before it is tuned
 LEAST_WAIT = 20  # episodes of tuning between two calls
 CALLING_PART = 0.8  # of the budget; a later program could not be tuned
+KINSHIP = 0.4  # the share of words in common, from which a program counts as a revision of one that was shown
 EVIDENCE_TOKENS = 3000
 SHOWN_ATTEMPTS = 10
 REASON_CHARACTERS = 500
@@ -75,13 +77,14 @@ class ProgramWriter(Script):
         """A reply that was paid for before the run went on."""
         with suppress(BadReply, IndexError):
             call = self._unread.pop()
-            return self._read(call["role"], strip_thoughts(call["text"]), None)
+            return self._read(call["role"], strip_thoughts(call["text"]), [])
         return None
 
     def _ask(self) -> Generator[Batch, None, Candidate | None]:
         context, task = self._context, self._context.task
         tuners, latest = self._lineages.tuners, next(iter(self._written[-1:]), None)
-        subjects = list(dict.fromkeys([*tuners[:1], *filter(None, [latest and self._tuner_of(latest)])]))
+        own = self._tuner_of(latest) if latest else None
+        subjects = [each for place, each in enumerate(tuners) if not place or each is own]
         programs, idle = [], None
         for tuner in subjects:
             tokens = self._room if tuner is subjects[0] else self._room // 2
@@ -96,18 +99,22 @@ class ProgramWriter(Script):
             nothing = Candidate(idle_policy(task.observation, task.action), review.EVIDENCE)
             watched = yield from review.watch(nothing, context, self._room // 2, most=1)
             idle = {"score": review.describe_score(watched, context), "evidence": watched.digest or ""}
-        role, parent = ("critic", subjects[0].best) if subjects else ("search", None)
+        role, shown = "critic" if subjects else "search", [tuner.best for tuner in subjects]
         failing = any(review.has_failures(tuner.best) for tuner in subjects if tuner.best.has_score)
         prompt = self._prompt(programs, idle, failing)
         request = Request([{"role": "user", "content": prompt}], max_tokens=REPLY_TOKENS)
-        return self._advisers[role].ask(role, request, lambda text: self._read(role, text, parent))
+        return self._advisers[role].ask(role, request, lambda text: self._read(role, text, shown))
 
-    def _read(self, role: str, text: str, parent: Candidate | None) -> Candidate:
+    def _read(self, role: str, text: str, shown: list[Candidate]) -> Candidate:
         source, reason = read_program(text)
         try:
             policy = program_policy(source, self._context.task.observation, self._context.task.action)
         except OutsideSubset as fault:
             raise BadReply(str(fault)) from None
+        likeness = {
+            each: SequenceMatcher(None, source.split(), each.policy.describe().split()).ratio() for each in shown
+        }
+        parent = max((each for each in shown if likeness[each] >= KINSHIP), key=likeness.__getitem__, default=None)
         return Candidate(policy, role, reason, parent)
 
     def _tuner_of(self, written: Candidate) -> Tuner | None:
