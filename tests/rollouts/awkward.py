@@ -92,7 +92,12 @@ class Seat(Cart):
 
 
 class Licensed(Cart):
-    """A file named `down` says how many steps fail, and how; `after` says how many work before that."""
+    """A file named `down` says how many steps fail; `after` says how many work before that."""
+
+    def __init__(self):
+        super().__init__()
+        if Path("refuse").exists():
+            raise ConnectionError("no licence")
 
     def pay(self, reward):
         if Path("down").exists() and not countdown("after") and countdown("down"):
@@ -118,6 +123,21 @@ class Poisoned(Cart):
             Poisoned.is_poisoned = True
             raise ArithmeticError("diverged")
         return reward - Poisoned.is_poisoned
+
+
+class Lagging(Cart):
+    """A push takes effect two steps later."""
+
+    def reset(self, **options):
+        self.line = [0.0, 0.0]
+        return super().reset(**options)
+
+    def push(self, action):
+        self.line.append(float(action[0]))
+        return self.line.pop(0)
+
+    def step(self, action):
+        return *super().step(action)[:3], False, {}
 
 
 class Stuck(Cart):

@@ -30,7 +30,10 @@ def test_an_outage_stops_the_run_and_resuming_gives_the_unbroken_result(awkward,
     go_down(after, 10**6)
     with pytest.raises(RunError, match=r"has stopped working.*licence server"):
         reflectrl.search(awkward("Licensed"), **SMALL, out="run")
-    Path("down").unlink()
+    Path("down").rename("refuse")
+    with pytest.raises(RunError, match="no licence"):
+        reflectrl.resume("run")
+    Path("refuse").unlink()
     assert reflectrl.resume("run").summary == unbroken.summary
 
 

@@ -64,3 +64,8 @@ def test_a_fast_back_end_that_parts_from_the_environment_is_not_believed(bench):
     policy = calm.policy(np.zeros(10))
     episodes, [note] = play_verified(Routed(calm.backend.general, windy.backend.fast), calm.task, policy, SEEDS)
     assert episodes.returns.tolist() == [-1] * 8 and "compiled back end" in note
+
+
+def test_check_suggests_memory_only_where_the_observation_hides_a_state(awkward):
+    lagging, plain = (reflectrl.check(awkward(name), max_steps=40)["warnings"][0] for name in ("Lagging", "Cart"))
+    assert "--policy program" in lagging and "no description" in plain

@@ -17,13 +17,18 @@ def command(
     env_kwargs: Annotated[str, typer.Option(metavar="JSON", help="Keyword arguments of the environment.")] = "{}",
     max_steps: Annotated[int | None, typer.Option(help="Cap on an episode's steps.")] = None,
     python: Annotated[str | None, typer.Option(metavar="PATH", help="The interpreter that runs the simulator.")] = None,
+    episode_timeout: Annotated[float, typer.Option(help="Seconds after which an episode counts as hung.")] = 120,
     as_json: JsonFlag = False,
 ) -> None:
     """Try a task's environment and name what is wrong with it. No model is called."""
     about_fmu = _introduce_fmu(task, as_json) if is_fmu(task) else {}
     with redirect_stdout(sys.stderr):
         findings = reflectrl.check(
-            task, env_kwargs=decode_json("env_kwargs", env_kwargs), max_steps=max_steps, python=python
+            task,
+            env_kwargs=decode_json("env_kwargs", env_kwargs),
+            max_steps=max_steps,
+            python=python,
+            episode_timeout=episode_timeout,
         )
     for warning in findings["warnings"]:
         say(f"Note: {warning}")

@@ -29,7 +29,7 @@ from reflectrl.policy_search.signoff.heldout import check_scenarios, score_searc
 from reflectrl.policy_search.spaces.projected import Coordinates
 from reflectrl.policy_search.stages import open_stage
 from reflectrl.rollouts.backends import open_backend
-from reflectrl.rollouts.check import preflight
+from reflectrl.rollouts.check import memory_hint, preflight
 from reflectrl.rollouts.episodes import Backend
 from reflectrl.rollouts.rig import Rig
 from reflectrl.rollouts.scoring import heldout_seeds
@@ -38,6 +38,7 @@ from reflectrl.runs.stored import StoredRun
 from reflectrl.tasks.limits import Limits
 from reflectrl.tasks.loading import task_of_run
 from reflectrl.tasks.scenarios import Scenario, read_scenarios
+from reflectrl.tasks.simulator.making import Unmade
 from reflectrl.tasks.task import Task
 
 
@@ -69,7 +70,10 @@ def prepare(settings: SearchSettings) -> Problem:
 
 
 def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
-    settings, task, limits, scenarios = prepare(settings)
+    try:
+        settings, task, limits, scenarios = prepare(settings)
+    except Unmade as error:  # what worked when the run began is down, not wrong
+        raise RunError(error) if run.replaying else error from None
     start = load_start(settings.start, task, run) if settings.start else None
     settings, form = _choose_class(settings, task, start)
     Coordinates(form, settings.projection)  # refuses one that cannot be made
@@ -112,6 +116,8 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         seeds = (heldout_seeds(settings.seed, settings.heldout_episodes) + stage * MAX_HELDOUT).tolist()
         heldout = score_search(run, backends, task, scenarios, limits, winner.policy, start, seeds, settings)
         run.record("result", id=winner.id)
+        if seeds and settings.policy != "program":
+            heldout["warnings"] += _memory_advice(run, next(iter(backends.values())), task)
 
     return {
         "task": task.name,
@@ -167,6 +173,13 @@ def _open_backends(stack: ExitStack, problem: Problem, form: PolicyForm, run: Ru
     for doubt in doubts:
         getLogger(__name__).warning(doubt)
     return backends
+
+
+def _memory_advice(run: Run, backend: Backend, task: Task) -> list[str]:
+    hint = run.recall("advice", None, lambda: {"memory": memory_hint(backend, task)})["memory"]
+    if hint:
+        getLogger(__name__).warning(hint)
+    return [hint] if hint else []
 
 
 def _open_models(settings: SearchSettings, run: Run, budget: Budget) -> tuple[Adviser | None, Adviser | None]:

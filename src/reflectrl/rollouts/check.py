@@ -1,6 +1,7 @@
 """Trying an environment briefly, so that its faults are named before a model is paid."""
 
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,27 +11,42 @@ from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.episodes import Backend
-from reflectrl.rollouts.noise import noisy
+from reflectrl.rollouts.history import MAX_SIZE, history_helps
+from reflectrl.rollouts.noise import wandering
 from reflectrl.rollouts.repeats import doubt, try_episode
 from reflectrl.rollouts.routing import Routed
 from reflectrl.rollouts.workers.call import Episode, Player
 from reflectrl.rollouts.workers.pool import Workers
+from reflectrl.tasks.limits import Limits
 from reflectrl.tasks.loading import LEAST_OPENING_SECONDS, load_task
+from reflectrl.tasks.scenarios import read_scenarios
 from reflectrl.tasks.simulator.stepping import Outcome
 from reflectrl.tasks.task import Task
 
 TRIAL_POLICIES = 4
 TRIAL_STEPS = 20
 RANDOM_WALKS = 16  # two mazes may differ only far from the start
+HINT_EPISODES, HINT_HOLD = 8, 3
+CHECK_TIMEOUT = 120.0
 
 
 def check(
-    task: Any, *, env_kwargs: dict[str, Any] | None = None, max_steps: int | None = None, python: str | None = None
+    task: Any,
+    *,
+    env_kwargs: dict[str, Any] | None = None,
+    max_steps: int | None = None,
+    python: str | None = None,
+    episode_timeout: float = CHECK_TIMEOUT,
 ) -> dict[str, Any]:
     """Run a few whole episodes of a task. Raises InputError on a fault; lesser findings are under `warnings`."""
-    loaded = load_task(task, kwargs=env_kwargs, max_steps=max_steps, python=python)
+    if not episode_timeout > 0:
+        raise InputError("--episode-timeout is in seconds. Give a positive number.")
+    loaded = load_task(task, seconds=episode_timeout, kwargs=env_kwargs, max_steps=max_steps, python=python)
+    texts = [loaded.facts.limit] if isinstance(loaded.facts.limit, str) else loaded.facts.limit
+    loaded = replace(loaded, info_keys=Limits(texts, loaded.observation, loaded.action).info_keys)
+    read_scenarios(None, loaded.facts.scenario)  # refuses a slip in one
     form = choose_form(loaded.observation, loaded.action)
-    with closing(open_backend(loaded)) as backend:
+    with closing(open_backend(loaded, episode_timeout=episode_timeout)) as backend:
         policies, outcomes = _trial_policies(form), []
         for policy in policies:
             outcomes.append(try_episode(backend.general.first, Episode(Player.of(policy), 0), loaded.max_steps))
@@ -38,6 +54,8 @@ def check(
                 raise _refusal(loaded, outcomes[-1])
             if len(outcomes) == 1:
                 warnings = _doubts(backend.general, policies, loaded.max_steps, outcomes[0])
+        if not warnings and (hint := memory_hint(backend, loaded)):
+            warnings.append(hint)
     if not loaded.facts.description:
         warnings.append("There is no description, so a model knows nothing of the goal. Add one in a TOML task file.")
     return {
@@ -82,6 +100,24 @@ def preflight(backend: Backend, task: Task, form: PolicyForm, seconds: float | N
     raise _refusal(task, failures[0])
 
 
+def memory_hint(backend: Backend, task: Task) -> str | None:
+    """Advice to search programs, if a few episodes of random actions show a state that the observation hides.
+
+    An environment object is spared, since it may drive a real plant.
+    """
+    is_small = task.observation.size + task.action.size <= MAX_SIZE
+    if not (isinstance(backend, Routed) and is_small) or task.is_live or task.is_trusted:
+        return None
+    players = [wandering(task.action, seed, HINT_HOLD) for seed in range(HINT_EPISODES)]
+    played = backend.general.play(players, np.arange(HINT_EPISODES)[:, None], record=True)
+    if not history_helps([path for episodes in played for path in episodes.trajectories]):
+        return None
+    return (
+        f"The past of {task.name} tells more of its next observation than the present does, so a controller with "
+        "memory may do better. Try --policy program."
+    )
+
+
 def _trial_policies(form: PolicyForm) -> list[Policy]:
     random = np.random.default_rng(0)
     return [Policy(form, form.random_params(random, scale)) for scale in np.linspace(0, 1, TRIAL_POLICIES)]
@@ -94,6 +130,6 @@ def _refusal(task: Task, failed: Outcome) -> InputError:
 def _doubts(general: Workers, policies: list[Policy], max_steps: int, first: Outcome) -> list[str]:
     episodes = [Episode(Player.of(policy), 0) for policy in policies]
     if general.task.observation.combinations:
-        episodes += [Episode(noisy(policies[0], 1.0, seed), seed) for seed in range(RANDOM_WALKS)]
+        episodes += [Episode(wandering(general.task.action, seed), seed) for seed in range(RANDOM_WALKS)]
     note = doubt(general, episodes, max_steps, first)
     return [note] if note else []

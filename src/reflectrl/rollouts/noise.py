@@ -1,9 +1,10 @@
-"""Any policy, with noise in its actions."""
+"""Players whose actions are partly or wholly random."""
 
 import numpy as np
 
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.workers.call import Player
+from reflectrl.tasks.spaces import Layout
 
 NOISY_BUILD = """
 import numpy as np
@@ -25,6 +26,23 @@ def build(params):
 
     return step
 """
+WANDERING = """
+import numpy as np
+
+
+def build(params):
+    random, hold = np.random.default_rng(params[0]), params[1]
+    low, high, counts = map(np.array, {constants})
+
+    def step(memory, values):
+        memory["steps"] = memory.get("steps", -1) + 1
+        if memory["steps"] % hold == 0:
+            share = random.random(len(low))
+            memory["action"] = low + np.where(counts, np.floor(share * counts), share * (high - low))
+        return memory["action"]
+
+    return step
+"""
 
 
 def noisy(policy: Policy, noise: float, seed: int) -> Player:
@@ -33,3 +51,10 @@ def noisy(policy: Policy, noise: float, seed: int) -> Player:
     radius = np.nan_to_num((action.high - action.low) / 2, posinf=1.0)
     constants = low.tolist(), high.tolist(), radius.tolist(), action.counts
     return Player(policy.form.runner + NOISY_BUILD.format(constants=constants), np.append(policy.params, [noise, seed]))
+
+
+def wandering(action: Layout, seed: int, hold: int = 1) -> Player:
+    """Actions drawn evenly from the space, each held for `hold` steps. Without bounds they span 2."""
+    low = np.where(np.isfinite(action.low), action.low, np.minimum(action.high, 1.0) - 2)
+    high = np.where(np.isfinite(action.high), action.high, low + 2)
+    return Player(WANDERING.format(constants=(low.tolist(), high.tolist(), action.counts)), np.array([seed, hold]))

@@ -14,6 +14,7 @@ from typing import Any, Self
 from reflectrl.errors import InputError, RunError
 from reflectrl.processes.boot import UNFIT
 from reflectrl.processes.child import Child, Gone
+from reflectrl.tasks.simulator.making import Unmade
 from reflectrl.tasks.simulator.service import CLOSED, CLOSING, EPISODE_BEGUN, Simulator, answer
 from reflectrl.tasks.simulator.stepping import Fault
 
@@ -50,7 +51,7 @@ class Host:
         reply = self._reply()
         self.busy = False
         if "refusal" in reply:
-            raise InputError(reply["refusal"])
+            raise (Unmade if reply["unmade"] else InputError)(reply["refusal"])
         if "fault" in reply:
             raise Fault(reply["fault"])
         return reply["result"]

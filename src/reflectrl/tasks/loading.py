@@ -52,7 +52,7 @@ def load_task(reference: Any, stepped: bool = True, seconds: float | None = None
     name = facts.name or name_of(source).removeprefix(PYTHON_OBJECT)
     opening = _open(source, facts, name, OPENING_SECONDS if seconds is None else max(seconds, LEAST_OPENING_SECONDS))
     max_steps = facts.max_steps or opening.description["step_limit"]
-    spare = opening.process and Spare(opening.process, facts, max_steps or DEFAULT_MAX_STEPS)
+    spare = Spare(opening.process, facts, max_steps or DEFAULT_MAX_STEPS) if opening.process else None
     if spare and not stepped:
         spare.close()
     if max_steps is None and stepped:

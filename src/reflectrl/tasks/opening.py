@@ -11,8 +11,9 @@ from typing import Any
 
 from reflectrl.errors import InputError
 from reflectrl.runs.user_code import is_factory_reference
-from reflectrl.tasks.hosts import Here, Lost, Process
+from reflectrl.tasks.hosts import Here, Process
 from reflectrl.tasks.payload import Payload, is_stock, pack
+from reflectrl.tasks.simulator.making import Unmade
 from reflectrl.tasks.simulator.stepping import Fault
 from reflectrl.tasks.task import Source, TaskFile, is_live, make_environment
 
@@ -47,9 +48,7 @@ def open_first(source: Source, facts: TaskFile, name: str, patience: float) -> O
         )
         return Opening(description)
     except Fault as fault:
-        is_hang = isinstance(fault, Lost) and fault.hung
-        remedy = "Fix that, or raise --max-seconds" if is_hang else "Check that it runs by itself"
-        raise InputError(f"Making {name} failed: {fault}. {remedy}.") from None
+        raise Unmade(f"Making {name} failed: {fault}. Check that it runs by itself.") from None
 
 
 def source_hash(payload: Payload | None, facts: TaskFile) -> str | None:

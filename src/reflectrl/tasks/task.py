@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import gymnasium as gym
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from reflectrl.runs.settings import Settings
 from reflectrl.runs.user_code import is_factory_reference, load_factory
@@ -47,6 +47,11 @@ class TaskFile(Settings):
     step_seconds: float | None = Field(None, gt=0)
     observation_units: tuple[str, ...] = ()
     action_units: tuple[str, ...] = ()
+
+    @field_validator("policy", "robust", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
 
 
 def make_environment(source: Any, kwargs: dict[str, Any], max_steps: int | None, name: str) -> Any:
@@ -106,7 +111,7 @@ class Task:
     def open(self, timeout: float, here: bool = False) -> Host:
         """An instance that takes requests, each within `timeout`. Raises InputError or Fault if it cannot be made."""
         host: Host | None = Here(self.make, not self.is_live) if here or not self.payload else None
-        host = host or (self.spare and self.spare.take(self))
+        host = host or (self.spare.take(self) if self.spare else None)
         host = self.prepare(host or Process.start(self._message(), max(timeout, LEAST_MAKING_SECONDS)))
         host.patience = timeout
         return host

@@ -13,6 +13,7 @@ from typing import Any, Callable
 
 import reflectrl
 from reflectrl.errors import InputError, describe_exception, nearest
+from reflectrl.tasks.simulator.making import Unmade
 
 NEVER_OWN = ("reflectrl", "gymnasium", "numpy")  # even from a clone
 
@@ -79,7 +80,7 @@ def run_file(file: Path, factory: str, sources: dict[str, Any]) -> Callable[...,
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        raise InputError(f"Importing {file} failed with {describe_exception(error)}. Fix the file.") from None
+        raise Unmade(f"Importing {file} failed with {describe_exception(error)}. Fix the file.") from None
     factories = {key: value for key, value in vars(module).items() if callable(value)}
     if factory not in factories:
         raise InputError(f"{file} defines no function or class '{factory}'. {nearest(factory, factories)}")

@@ -18,6 +18,10 @@ class UnknownId(InputError):
     """No environment is registered under the id."""
 
 
+class Unmade(InputError):
+    """The user's code failed, which may pass: it need not be a slip in the input."""
+
+
 def make(source: Any, kwargs: dict[str, Any], max_steps: int | None, name: str, any_age: bool = False) -> Any:
     """The environment of an id or a factory. Old Gym's is adapted; with `any_age`, whatever has its interface is."""
     try:
@@ -29,7 +33,7 @@ def make(source: Any, kwargs: dict[str, Any], max_steps: int | None, name: str, 
             raise InputError(str(error)) from None
         if is_gym(error, "UnregisteredEnv") and isinstance(source, str):
             raise UnknownId(f"There is no task '{source}'. {error}") from None
-        raise InputError(f"Making {name} failed with {describe_exception(error)}. Check it and its kwargs.") from error
+        raise Unmade(f"Making {name} failed with {describe_exception(error)}. Check it and its kwargs.") from error
     for attribute in REQUIRED:
         if getattr(environment, attribute, None) is None:
             raise InputError(
