@@ -108,3 +108,16 @@ def test_a_dict_s_entries_are_matched_by_key(tmp_path, monkeypatch):
     assert design_reward(**options, env=keyed("position", "noise"), out=tmp_path / "a").heldout_return > -10
     with pytest.raises(InputError, match="holds noise, position, but the environment's holds place, noise"):
         design_reward(**options, env=keyed("place", "noise"), out=tmp_path / "b")
+
+
+def test_episodes_in_which_the_simulator_fails_are_counted_beside_the_score(logs, tmp_path, caplog):
+    class Brittle(Point):
+        def reset(self, *, seed=None, options=None):
+            if seed % 10 == 7:
+                raise ArithmeticError("no convergence")
+            return super().reset(seed=seed)
+
+    options = logs | SMALL | {"method": "bc", "updates": 1, "env": Brittle(), "heldout_episodes": 20}
+    result = design_reward(**options, out=tmp_path / "run")
+    assert result.heldout_return < 0 and [seed % 10 for seed in result.heldout_failures["seeds"]] == [7, 7]
+    assert "failed in 2 of 20 episodes" in caplog.text

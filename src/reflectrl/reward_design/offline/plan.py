@@ -19,6 +19,7 @@ from reflectrl.reward_design.data.transitions import Transitions
 from reflectrl.reward_design.settings import RewardSettings
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.check import preflight
+from reflectrl.rollouts.fresh import play_verified
 from reflectrl.rollouts.scoring import heldout_seeds, mean_interval
 from reflectrl.runs.run import Run
 from reflectrl.tabular import distinct_names
@@ -146,9 +147,20 @@ def _check_order(role: str, logged: Sequence[str], expected: Sequence[str]) -> N
 
 
 def _score(policy: Policy, task: Task, settings: RewardSettings) -> dict[str, Any]:
+    seeds = heldout_seeds(settings.seed, settings.heldout_episodes)
     with closing(open_backend(task)) as backend:
-        (episodes,) = backend.evaluate([policy], heldout_seeds(settings.seed, settings.heldout_episodes))
-    if episodes.failure:
-        raise RunError(f"The policy is saved, but {task.name} could not score it: {episodes.failure}.")
-    mean, interval = mean_interval(episodes.returns)
-    return {"heldout_return": mean, "heldout_ci": interval}
+        episodes, notes = play_verified(backend, task, policy, seeds)
+    earned = episodes.returns[np.isfinite(episodes.returns)]
+    if not len(earned):
+        cause = episodes.failure or next(iter(episodes.failures.values()), "no return was finite")
+        raise RunError(f"The policy is saved, but {task.name} could not score it: {cause}.")
+    mean, interval = mean_interval(earned)
+    summary: dict[str, Any] = {"heldout_return": mean, "heldout_ci": interval}
+    if failed := episodes.failures:
+        cause = next(iter(failed.values()))
+        notes.append(f"The simulator failed in {len(failed)} of {len(seeds)} episodes, left out of the score: {cause}.")
+        tally = {"count": len(failed), "episodes": len(seeds), "seeds": seeds[sorted(failed)[:20]].tolist()}
+        summary["heldout_failures"] = tally | {"cause": cause}
+    for note in notes:
+        notice(note)
+    return summary | ({"warnings": notes} if notes else {})
