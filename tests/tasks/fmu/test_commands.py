@@ -60,7 +60,7 @@ def test_scenarios_set_parameters_limits_read_any_variable_and_failures_are_coun
 def test_a_crash_of_the_binary_ends_only_its_worker(cli, repacked):
     boiling, crash = b"if self.water >= 100:", b"if current_time >= 10 and not __import__('os').abort():"
     refused = cli("check", repacked(lambda name, content: content.replace(boiling, crash)))
-    assert refused.status == 2 and "SIGABRT" in refused.stderr
+    assert refused.status == 2 and "the environment crashed" in refused.stderr
 
 
 def test_no_unpacked_fmu_is_left_behind(tank, tmp_path):

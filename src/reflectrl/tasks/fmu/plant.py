@@ -14,14 +14,17 @@ from reflectrl.tasks.fmu.wiring import CLOCKS, FmuKeys, Wiring
 MAX_CHOICES = 16  # a whole-numbered input with more values is a quantity, and is rounded
 
 
+def make(render_mode: str | None = None, **arguments: Any) -> "FmuPlant":
+    """What Gymnasium calls. Given the class, it would warn of a render mode before that could be refused."""
+    if render_mode:
+        raise TypeError("an FMU takes no render_mode")
+    return FmuPlant(**arguments)
+
+
 class FmuPlant(gym.Env[np.ndarray, Any]):
     """A step holds the action and the signals for `step_seconds`. All that it returns is as at the step's end."""
 
-    metadata: dict[str, Any] = {}  # noqa: RUF012  (with no list of render modes, Gymnasium leaves refusing one to us)
-
     def __init__(self, fmu_file: str, fmu_keys: dict[str, Any], **overrides: Any) -> None:
-        if "render_mode" in overrides:
-            raise TypeError("an FMU takes no render_mode")
         self._model, self._keys = read_model(fmu_file), FmuKeys.parse(**fmu_keys)
         self._wiring = wiring = Wiring(self._model, self._keys, overrides)
         variables = self._model.variables
