@@ -13,12 +13,13 @@ from reflectrl.policies.program import ProgramForm
 from reflectrl.policy_search.core.candidate import Candidate
 from reflectrl.policy_search.core.proposer import Batch, Context, Script
 from reflectrl.policy_search.proposers.simplifying.cuts import cuts
+from reflectrl.programs.constants import find_constants
 from reflectrl.programs.subset import OutsideSubset
 
 SIMPLIFIER = "simplifier"
-LAST_PART = 0.08  # of the budget
-MOST_SEEDS = 48  # of the last check; a single change gets a sixth of that, once it has survived the first two
-LEAST_SEEDS_TO_CUT = 4
+LAST_PART = 0.1  # of the budget
+LEAST_TO_CUT = 20  # episodes; with fewer, constants are only rounded
+LEAST_SEEDS, MOST_SEEDS, CONFIRMING_SEEDS = 3, 8, 48  # for a single change, and for all of them together
 FOR_CUTS, FOR_ROUNDING = 0.55, 0.75  # how much of its episodes may be gone when each ends
 OF_SPREAD, OF_RETURN = 0.05, 0.001  # a loss is none if it is within either share
 
@@ -38,11 +39,11 @@ class Simplifier(Script):
             return
         self._began, self._allowance = standing.spent, min(standing.remaining, round(LAST_PART * standing.limit))
         self._seeds = sorted(self._panel, key=lambda seed: seed not in incumbent.outcomes)
-        self._depth = min(max(self._allowance // 16, 2), MOST_SEEDS // 6)
+        self._depth = min(max(self._allowance // 16, LEAST_SEEDS), MOST_SEEDS)
         self._versions = [(yield from self._choose(incumbent))]
         form = self._versions[0].policy.form
         if isinstance(form, ProgramForm):
-            if form.in_subset and self._depth >= LEAST_SEEDS_TO_CUT:
+            if form.in_subset and self._allowance >= LEAST_TO_CUT:
                 yield from self._cut()
             yield from self._round()
             yield from self._confirm()
@@ -59,14 +60,20 @@ class Simplifier(Script):
         return leader if margin > (-error if leader.policy.form == incumbent.policy.form else error) else incumbent
 
     def _cut(self) -> Iterator[Batch]:
-        tried, options = set[str](), cuts(self._versions[-1].policy.describe())
+        """Each cut gets one try, and none if it takes away a constant that has proved to be needed."""
+        found, tried, needed = self._versions[0].policy, set[str](), set[str]()
+        options = cuts(found.describe())
         while options and self._has_left(FOR_CUTS):
-            (source, reason), form = options.pop(0), self._versions[-1].policy.form
-            if reason not in tried:
-                tried.add(reason)
-                with suppress(OutsideSubset):
-                    if (yield from self._try(ProgramForm(form.observation, form.action, source).as_written(), reason)):
-                        options = cuts(source)
+            source, reason, constant = options.pop(0)
+            if reason in tried or needed - {each.name for each in find_constants(source)}:
+                continue
+            tried.add(reason)
+            with suppress(OutsideSubset):
+                policy = ProgramForm(found.form.observation, found.form.action, source).as_written()
+                if (yield from self._try(policy, reason)):
+                    options = cuts(source)
+                elif constant:
+                    needed.add(constant)
 
     def _round(self) -> Iterator[Batch]:
         """All constants at once, and by halves where that loses."""
@@ -88,7 +95,7 @@ class Simplifier(Script):
         """A rare loss takes more seeds to show. Go back by one change for as long as one does."""
         while len(self._versions) > 1:
             left = self._began + self._allowance - self._standing.spent
-            if (yield from self._holds(self._versions[-1], min(self._depth + left // 2, MOST_SEEDS))):
+            if (yield from self._holds(self._versions[-1], min(self._depth + max(left, 0) // 2, CONFIRMING_SEEDS))):
                 self._versions[-1].trusted = True
                 return
             self._versions.pop()
@@ -103,13 +110,14 @@ class Simplifier(Script):
     def _holds(self, candidate: Candidate, depth: int) -> Test:
         """Whether it is as good as the program that was found. One that is clearly not gets few episodes."""
         objective, found = self._objective, self._versions[0]
-        for count in sorted({2, min(4, depth), depth}):
+        for count in sorted({1, LEAST_SEEDS, depth}):
             seeds = self._seeds[:count]
             if not (yield from self._play([candidate, found], seeds)):
                 return False
             margin, error = objective.lead(candidate, found, seeds)
-            slack = max(OF_SPREAD * objective.returns(found).std(), OF_RETURN * abs(objective.value(found)))
-            if margin < -slack - (error if count < depth else 0):
+            spread = objective.returns(found).std()
+            slack = max(OF_SPREAD * spread, OF_RETURN * abs(objective.value(found)))
+            if margin < -slack - (min(error, spread) if count < depth else 0):
                 return False
         return True
 

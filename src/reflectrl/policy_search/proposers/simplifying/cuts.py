@@ -17,6 +17,7 @@ MAX_QUOTED = 60  # characters of code in a reason
 class Cut(NamedTuple):
     source: str
     reason: str
+    constant: str = ""  # if the cut is to set one to zero
 
 
 class Size(NamedTuple):
@@ -37,22 +38,22 @@ class Size(NamedTuple):
 
 
 def cuts(source: str) -> list[Cut]:
-    """Those that take a constant or a statement with them, shortest program first."""
-    clean, found = without_dead_code(source), dict[str, str]()
+    """Those that take a constant or a statement with them. Those of a constant come first, then the largest."""
+    clean, found = without_dead_code(source), dict[str, Cut]()
     before = Size.of(clean)
-    for rough, reason in islice(_rough_cuts(clean), MAX_WORK // len(source)):
-        after = Size.of(text := without_dead_code(rough))
+    for cut in islice(_rough_cuts(clean), MAX_WORK // len(source)):
+        after = Size.of(text := without_dead_code(cut.source))
         is_shorter = after.statements < before.statements or after.constants < before.constants
         if is_shorter and after.empty_blocks <= before.empty_blocks:
-            found.setdefault(text, reason)
+            found.setdefault(text, cut._replace(source=text))
     tidied = [Cut(clean, "Removed code that had no effect.")] if before != Size.of(source) else []
-    return tidied + sorted(map(Cut._make, found.items()), key=lambda cut: Size.of(cut.source))
+    return tidied + sorted(found.values(), key=lambda cut: (not cut.constant, Size.of(cut.source)))
 
 
 def _rough_cuts(source: str) -> Iterator[Cut]:
     for constant in find_constants(source):
         if constant.low <= 0 <= constant.high and not constant.integer:
-            yield Cut(_folded(source, constant.name), f"Dropped {constant.name}.")
+            yield Cut(_folded(source, constant.name), f"Dropped {constant.name}.", constant.name)
     for node in ast.walk(ast.parse(source)):
         match node:
             case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as operator, right=right):
