@@ -69,3 +69,9 @@ def test_a_fast_back_end_that_parts_from_the_environment_is_not_believed(bench):
 def test_check_suggests_memory_only_where_the_observation_hides_a_state(awkward):
     lagging, plain = (reflectrl.check(awkward(name), max_steps=40)["warnings"][0] for name in ("Lagging", "Cart"))
     assert "--policy program" in lagging and "no description" in plain
+
+
+def test_instances_that_differ_share_the_scored_episodes(awkward, bench):
+    under_test = bench(awkward("Unique"), max_steps=10)
+    episodes, [note] = play_verified(under_test.backend, under_test.task, under_test.policy([-1, 0]), [0, 0, 0])
+    assert "Two instances" in note and "3 fresh instances" in note and len(set(episodes.returns)) == 3

@@ -109,7 +109,7 @@ def memory_hint(backend: Backend, task: Task) -> str | None:
     if not (isinstance(backend, Routed) and is_small) or task.is_live or task.is_trusted:
         return None
     players = [wandering(task.action, seed, HINT_HOLD) for seed in range(HINT_EPISODES)]
-    played = backend.general.play(players, np.arange(HINT_EPISODES)[:, None], record=True)
+    played = backend.general.play(players, np.arange(HINT_EPISODES)[:, None], record=True, alone=True)
     if not history_helps([path for episodes in played for path in episodes.trajectories]):
         return None
     return (
@@ -131,5 +131,5 @@ def _doubts(general: Workers, policies: list[Policy], max_steps: int, first: Out
     episodes = [Episode(Player.of(policy), 0) for policy in policies]
     if general.task.observation.combinations:
         episodes += [Episode(wandering(general.task.action, seed), seed) for seed in range(RANDOM_WALKS)]
-    note = doubt(general, episodes, max_steps, first)
-    return [note] if note else []
+    general.doubt = doubt(general, episodes, max_steps, first)
+    return [general.doubt.note] if general.doubt else []

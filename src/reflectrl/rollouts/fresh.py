@@ -5,14 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from reflectrl.policies.policy import Policy
-from reflectrl.rollouts.episodes import Backend, Episodes
+from reflectrl.rollouts.episodes import Backend, Episodes, join
 from reflectrl.rollouts.repeats import doubt, try_episode
 from reflectrl.rollouts.routing import Routed
 from reflectrl.rollouts.workers.call import Episode, Player
+from reflectrl.rollouts.workers.pool import Doubt
 from reflectrl.tasks.task import Task
 
 REPLAYS = 5
 REPLAYS_OF_A_KERNEL = 200  # that mirrors the user's code, and may part from it only in rare states
+INSTANCES = 10  # that share the episodes, where no two are alike
 TOLERANCE = 1e-6
 
 
@@ -21,33 +23,34 @@ def play_verified(
 ) -> tuple[Episodes, list[str]]:
     """The policy's episodes, and notes on whatever makes them doubtful.
 
-    Some are played again on a fresh instance. If any differs, all are, and those are the ones returned.
+    Some are played again on a fresh instance. If any differs, or the opening check had a doubt, all are, and those are
+    the ones returned.
     """
     seeds = np.asarray(seeds, np.int64)
-    [claimed] = backend.evaluate([policy], seeds, record)
-    if not isinstance(backend, Routed) or not len(seeds) or (claimed.failure and not backend.fast):
-        return claimed, []
+    if not isinstance(backend, Routed) or not len(seeds):
+        return backend.evaluate([policy], seeds, record)[0], []
     general, player = backend.general, Player.of(policy)
 
     def replay(chosen: np.ndarray, record: bool) -> Episodes:
         general.close()
         return general.play([player], chosen[None], record, alone=True)[0]
 
-    if claimed.failure:  # a fast back end cannot count failures by episode
-        return replay(seeds, record), []
-    is_users_kernel = backend.name == "compiled" and not task.is_trusted
-    places = _telling_places(claimed, REPLAYS_OF_A_KERNEL if is_users_kernel else REPLAYS)
-    if (place := _first_difference(claimed, places, replay(seeds[places], False))) is None:
-        return claimed, []
+    if (found := general.doubt) is None:
+        [claimed] = backend.evaluate([policy], seeds, record)
+        if claimed.failure:  # a fast back end cannot count failures by episode
+            return replay(seeds, record) if backend.fast else claimed, []
+        is_users_kernel = backend.name == "compiled" and not task.is_trusted
+        places = _telling_places(claimed, REPLAYS_OF_A_KERNEL if is_users_kernel else REPLAYS)
+        if (place := _first_difference(claimed, places, replay(seeds[places], False))) is None:
+            return claimed, []
+        found = _explain(backend, task, Episode(player, int(seeds[place])))
 
-    episode = Episode(player, int(seeds[place]))
-    general.close()
-    first = try_episode(general.first, episode, task.max_steps)
-    cause = None if first.failure else doubt(general, [episode], task.max_steps, first)
     if task.is_live:
-        return claimed, [cause or _disagreement(backend, task), "The score is this object's: another may earn less."]
-    score = "The score is that of one fresh instance of the environment, and the search may have been misled."
-    return replay(seeds, record), [f"{cause or _disagreement(backend, task)} {score}"]
+        return replay(seeds, record), [f"{found.note} The score is this object's, and another may earn less."]
+    stretches = np.array_split(seeds, min(INSTANCES, len(seeds)) if found.instances_differ else 1)
+    scored = f"{len(stretches)} fresh instances" if len(stretches) > 1 else "one fresh instance"
+    note = f"{found.note} The score is that of {scored}, and the search may have been misled."
+    return join([replay(stretch, record) for stretch in stretches]), [note]
 
 
 def _telling_places(episodes: Episodes, count: int) -> np.ndarray:
@@ -68,7 +71,13 @@ def _first_difference(claimed: Episodes, places: np.ndarray, replayed: Episodes)
     return None if same.all() else int(places[same.argmin()])
 
 
-def _disagreement(backend: Routed, task: Task) -> str:
+def _explain(backend: Routed, task: Task, episode: Episode) -> Doubt:
+    """Why this episode came out in two ways."""
+    general = backend.general
+    general.close()
+    first = try_episode(general.first, episode, task.max_steps)
+    if not first.failure and (found := doubt(general, [episode], task.max_steps, first)):
+        return found
     if backend.fast:
-        return f"The {backend.name} back end and {task.name} itself gave different returns for one seed."
-    return f"{task.name} gave two different returns for one seed: its instances differ, or change as they are used."
+        return Doubt(f"The {backend.name} back end and {task.name} itself gave different returns for one seed.")
+    return Doubt(f"{task.name} gave two returns for one seed: its instances differ, or change as they are used.")

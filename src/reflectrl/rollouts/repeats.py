@@ -5,7 +5,7 @@ from contextlib import suppress
 import numpy as np
 
 from reflectrl.rollouts.workers.call import Episode
-from reflectrl.rollouts.workers.pool import Workers
+from reflectrl.rollouts.workers.pool import Doubt, Workers
 from reflectrl.rollouts.workers.worker import Worker
 from reflectrl.tasks.simulator.stepping import Fault, Outcome
 
@@ -20,8 +20,8 @@ def try_episode(worker: Worker, episode: Episode, max_steps: int) -> Outcome:
     return outcome
 
 
-def doubt(general: Workers, episodes: list[Episode], max_steps: int, first: Outcome) -> str | None:
-    """A note on why the task does not repeat itself, if it does not.
+def doubt(general: Workers, episodes: list[Episode], max_steps: int, first: Outcome) -> Doubt | None:
+    """Why the task does not repeat itself, if it does not.
 
     `first` is what the first of `episodes` has just come to. The others help to tell two instances apart.
     """
@@ -29,7 +29,7 @@ def doubt(general: Workers, episodes: list[Episode], max_steps: int, first: Outc
     again = try_episode(worker, episodes[0], max_steps)
     is_steady = is_same(first, again) or again.failure is not None
     if not is_steady and (wrapper := _unsteady_wrapper(worker, episodes[0].seed, first)):
-        return (
+        return Doubt(
             f"The wrapper {wrapper} of {task.name} carries state from one episode to the next, so a policy earns "
             "something else on a fresh instance than in the search. Remove the wrapper, since the search scales "
             "observations and rewards by itself, or give it fixed statistics."
@@ -43,14 +43,15 @@ def doubt(general: Workers, episodes: list[Episode], max_steps: int, first: Outc
     if is_steady and is_alike:
         return None
     if is_steady:
-        return (
+        return Doubt(
             f"Two instances of {task.name} differ: they gave different episodes from one seed, so a policy found on "
-            "one may fail on the next. Draw what varies in reset(), from self.np_random, or fix it in the factory."
+            "one may fail on the next. Draw what varies in reset(), from self.np_random, or fix it in the factory.",
+            instances_differ=True,
         )
     remedy = "Call super().reset(seed=seed), and draw only from self.np_random."
     if is_alike:
         remedy = "It carries state from one episode to the next: clear all of it in reset()."
-    return f"{task.name} gave two different episodes from one seed, so runs will not repeat. {remedy}"
+    return Doubt(f"{task.name} gave two different episodes from one seed, so runs will not repeat. {remedy}")
 
 
 def is_same(a: Outcome, b: Outcome) -> bool:

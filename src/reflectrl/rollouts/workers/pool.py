@@ -30,6 +30,13 @@ class Share(NamedTuple):
     sent: float
 
 
+class Doubt(NamedTuple):
+    """Why an environment does not repeat itself."""
+
+    note: str
+    instances_differ: bool = False
+
+
 class Workers:
     """Up to `limit` workers: as many as a call can use if `eager`, else one until more pay.
 
@@ -39,6 +46,7 @@ class Workers:
     def __init__(self, task: Task, limit: int = 1, timeout: float = 600, *, eager: bool = False, here: bool = True):
         self.name = "gymnasium" if here else "workers"
         self.task, self.diagnosis = task, Diagnosis(task.name)
+        self.doubt: Doubt | None = None  # once a check has found one
         self._limit, self._timeout, self._eager = limit, timeout, eager
         self._seconds, self._episodes = 0.0, 0
         self._workers = [Worker(task, timeout, here)]

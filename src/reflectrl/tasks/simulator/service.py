@@ -174,6 +174,7 @@ def _maker(payload: dict[str, Any]) -> Callable[..., Any]:
     """Import the user's code. The payload's entries are described in tasks/payload.py."""
     sys.argv[:] = [""]
     sys.meta_path.insert(0, imports.Snapshot(payload["sources"]))
+    warnings.filterwarnings("ignore", ".*not in the possible render_modes")  # we find that out, and say so
     source, specs = _unpickle(payload["objects"])
     if specs:
         warnings.filterwarnings("ignore", ".*Overriding environment")  # imports register the same ids again
