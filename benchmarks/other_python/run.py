@@ -41,7 +41,7 @@ def beside_its_reference(name, python):
     reference = run_there(python, name, *range(first, first + result.heldout_episodes))
     low, high = result.heldout_ci
     print(f"{name}: {result.heldout_return:.4g} ({low:.4g} to {high:.4g}) after {result.episodes} episodes")
-    print(f"  the package's controller: {np.mean(reference):.4g}; doing nothing: {result.idle['return']:.4g}")
+    print(f"  the package's controller: {np.mean(reference):.4g}; doing nothing: {result.doing_nothing['return']:.4g}")
 
 
 def processor_seconds():

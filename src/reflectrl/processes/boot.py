@@ -3,15 +3,18 @@
 It needs no reflectrl installed. Unlike multiprocessing it never imports the user's script, which so needs no guard.
 """
 
-import importlib.util
-import json
+import signal
 import sys
-from pathlib import Path
 
 UNFIT = 86  # the exit status of an interpreter that is too old, or has no NumPy
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # with nothing yet to tidy up, end without a traceback
+    import importlib.util
+    import json
+    from pathlib import Path
+
     search_path, service = json.loads(sys.argv[1]), sys.argv[2]
     here = Path(__file__).resolve().parent
     sys.path[:] = search_path or [entry for entry in sys.path if entry != str(here)]

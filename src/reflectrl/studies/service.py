@@ -63,7 +63,7 @@ def serve(receive: Callable[[], Any], send: Callable[[Message], None]) -> None:
 
 def serve_parent(channel: Channel) -> None:
     """Serve until the study interrupts us or ends."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         serve(channel.receive, channel.send)
     os._exit(0)  # without waiting for a thread that waits for a model

@@ -148,7 +148,7 @@ def answer(request: Callable[[], Any]) -> dict[str, Any]:
 
 def serve(channel: Channel) -> None:
     """Make the environment of the first message, a payload, then answer requests. However that ends, close it."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     opened: list[Simulator] = []
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         payload = channel.receive()
