@@ -40,7 +40,9 @@ MARGINS: dict[type, Callable[[Any], Any]] = {
     ast.NotEq: lambda gap: np.where(gap == 0, -HAIR, np.abs(gap)),
 }
 OPPOSITES = {ast.LtE: ast.Gt, ast.GtE: ast.Lt, ast.Eq: ast.NotEq, ast.Lt: ast.GtE, ast.Gt: ast.LtE, ast.NotEq: ast.Eq}
-TYPOGRAPHY = str.maketrans({"≤": "<=", "≥": ">=", "≠": "!=", "\N{MINUS SIGN}": "-", "\N{NO-BREAK SPACE}": " "})
+TYPOGRAPHY = str.maketrans(
+    {"≤": "<=", "≥": ">=", "≠": "!=", "\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{NO-BREAK SPACE}": " "}
+)
 
 
 class Expression:

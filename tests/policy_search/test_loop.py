@@ -10,6 +10,7 @@ from reflectrl import AskTell, InputError
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.core.candidate import Candidate, Outcome
 from reflectrl.policy_search.core.objective import Objective
+from reflectrl.policy_search.core.prices import Prices
 from reflectrl.policy_search.core.proposer import Batch, Proposer
 from reflectrl.policy_search.methods import auto
 from reflectrl.runs.stored import StoredRun
@@ -116,8 +117,8 @@ def test_the_worst_scenario_is_the_one_with_the_lowest_mean():
 
 
 @given(st.lists(st.tuples(st.integers(-9, 9), st.sampled_from([0, 0, 1, 2, None])), min_size=1, max_size=8))
-def test_fitness_never_contradicts_the_ranking(rows):
-    objective = Objective()
+def test_results_rank_by_violation_and_fitness_follows_merit(rows):
+    objective, by_merit = Objective(prices=Prices(1)), Objective(by_merit=True, prices=Prices(1))
     batch = [
         Candidate(None, "test", failure="broke")
         if violation is None
@@ -125,7 +126,7 @@ def test_fitness_never_contradicts_the_ranking(rows):
         for value, violation in rows
     ]
     fitness = dict(zip(batch, objective.fitness(batch), strict=True))
-    ranked = [*objective.ranked(batch), *(each for each in batch if each.failure)]
+    ranked = [*by_merit.ranked(batch), *(each for each in batch if each.failure)]
     assert np.isfinite([*fitness.values()]).all() and (np.diff([fitness[each] for each in ranked]) <= 0).all()
     assert [each.outcomes[0].violation for each in objective.ranked(batch)] == sorted(
         v for _, v in rows if v is not None

@@ -17,6 +17,7 @@ def command(
     seed: scoring.SeedFlag = 0,
     task: scoring.TaskFlag = None,
     env_kwargs: scoring.EnvKwargsFlag = None,
+    max_steps: scoring.MaxStepsFlag = None,
     limit: scoring.LimitFlag = None,
     scenario: scoring.ScenarioFlag = None,
     failure_return: scoring.FailureReturnFlag = None,
@@ -28,7 +29,9 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a search's policy, or your own controller, on fresh episodes."""
-    plant = scoring.given(env_kwargs, task=task, limit=limit, scenario=scenario, failure_return=failure_return)
+    plant = scoring.given(
+        env_kwargs, task=task, max_steps=max_steps, limit=limit, scenario=scenario, failure_return=failure_return
+    )
     placement = scoring.given(python=python, workers=workers, ray=ray)
     with redirect_stdout(sys.stderr):
         score = reflectrl.evaluate(path, episodes=episodes, seed=seed, trace=trace, video=video, **plant, **placement)

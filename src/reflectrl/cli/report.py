@@ -19,6 +19,7 @@ def command(
     episodes: Annotated[int | None, typer.Option(help="For a file or a pair: how many episodes. Default: 100.")] = None,
     task: scoring.TaskFlag = None,
     env_kwargs: scoring.EnvKwargsFlag = None,
+    max_steps: scoring.MaxStepsFlag = None,
     limit: scoring.LimitFlag = None,
     scenario: scoring.ScenarioFlag = None,
     failure_return: scoring.FailureReturnFlag = None,
@@ -27,7 +28,9 @@ def command(
     """Write one HTML page that shows what happened, finished or not. Two policies are compared on common seeds."""
     from reflectrl.studies.report import report
 
-    plant = scoring.given(env_kwargs, task=task, limit=limit, scenario=scenario, failure_return=failure_return)
+    plant = scoring.given(
+        env_kwargs, task=task, max_steps=max_steps, limit=limit, scenario=scenario, failure_return=failure_return
+    )
     with redirect_stdout(sys.stderr):
         page = report(*paths, out=out, **plant, **scoring.given(episodes=episodes, python=python))
     print(page)

@@ -12,6 +12,7 @@ TaskFlag = Annotated[str | None, typer.Option(help="The task of a controller fil
 EnvKwargsFlag = Annotated[
     str | None, typer.Option(metavar="JSON", help="Keyword arguments of the environment. Default: the run's.")
 ]
+MaxStepsFlag = Annotated[int | None, typer.Option(help="Cap on an episode's steps. Default: the run's.")]
 LimitFlag = Annotated[
     list[str] | None, typer.Option(metavar="EXPR", help="Must hold at every step; repeatable. Default: the run's.")
 ]

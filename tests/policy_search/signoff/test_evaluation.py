@@ -39,7 +39,7 @@ def test_a_trace_has_every_step_and_its_text_stays_text(cli):
 
 
 def test_failed_episodes_are_counted_and_earn_what_the_user_says():
-    options = {"task": lambda: Tank(fails_every=10), "episodes": 20}
+    options = {"task": "tank.toml", "env_kwargs": {"fails_every": 10}, "episodes": 20}
     finished = [by_hand(proportional(0.5), seed)[0] for seed in range(20) if seed % 10 != 9]
     score = reflectrl.evaluate("slow.py", **options)
     assert (score["failures"]["count"], score["failures"]["seeds"], score["returns"][9]) == (2, [9, 19], None)

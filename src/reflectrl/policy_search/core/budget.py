@@ -11,6 +11,7 @@ from reflectrl.tasks.task import Task
 PAPER_CALLS = 200
 AUTO_CALLS = 20
 RETEST_SHARE = 0.05
+LIMITS_SHARE = 0.25  # in its place: a rare violation takes many episodes to show
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ def plan(settings: SearchSettings, task: Task, scenarios: int = 1) -> Plan:
         episodes = settings.episodes or (MAX_EPISODES if settings.max_env_steps else DEFAULT_EPISODES)
         calls = AUTO_CALLS if settings.max_calls is None else settings.max_calls
         uses_model = settings.method == "auto" and settings.model != "none"
-        planned = Plan(episodes, calls if uses_model else 0, settings.iterations, 0, int(RETEST_SHARE * episodes))
+        share = LIMITS_SHARE if settings.limit or task.facts.limit else RETEST_SHARE
+        planned = Plan(episodes, calls if uses_model else 0, settings.iterations, 0, int(share * episodes))
     steps = settings.max_env_steps or math.inf
     if planned.episodes - planned.retest < scenarios:
         raise InputError(f"One policy plays {scenarios} scenarios, which is more than the budget. Raise --episodes.")

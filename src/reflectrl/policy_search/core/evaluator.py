@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import deque
 from collections.abc import Mapping, Sequence
 from logging import getLogger
 from typing import Any
@@ -17,7 +18,7 @@ from reflectrl.rollouts.episodes import Backend, Episodes
 from reflectrl.rollouts.rig import Rig
 
 FAILURES_BEFORE_GIVING_UP = 200
-LUCKIEST_KEPT = 8
+LUCKIEST_KEPT, RECENT_KEPT = 8, 200
 TOLERATED = 0.05  # the share of a policy's episodes in which it may break the simulator
 
 Result = dict[str, Any]  # one policy's episodes in one scenario, as the journal holds them
@@ -38,6 +39,7 @@ class Evaluator:
         self._passable: set[int] = set()  # seeds that some policy has played to the end
         self._tried_idly: set[int] = set()
         self.luckiest: list[Candidate] = []  # the latest holders of the best single return, newest first
+        self.recent: deque[tuple[Candidate, list[int]]] = deque(maxlen=RECENT_KEPT)  # what was played, on which seeds
 
     def top_up(self, candidates: Sequence[Candidate], seeds: Sequence[int]) -> None:
         """Play each candidate on those of the seeds that it has not met."""
@@ -119,6 +121,7 @@ class Evaluator:
         standing = self._standing
         standing.proposals[candidate.proposer] += not candidate.outcomes and candidate.id is None
         steps = sum(sum(result["lengths"]) for result in results)
+        self.recent.append((candidate, seeds))
         standing.charge(candidate.proposer, len(seeds) * len(results), steps)
         for result in results:
             standing.longest = max(standing.longest, *result["lengths"], 0)

@@ -68,6 +68,7 @@ class Loop:
             self._record(batches, before, is_iteration)
             raise
         self._record(batches, before, is_iteration)
+        self._selection.revise_prices()
         return True
 
     def _challenge(self, candidate: Candidate) -> None:

@@ -1,12 +1,18 @@
-"""The one place where episodes become a ranking: failures last, then by violation of the limits, then by return."""
+"""The one place where episodes become a ranking: failures last, then by violation of the limits, then by return.
+
+That order chooses every result. On the way there, optimisers and `auto`'s races go by merit, which puts a price on
+the limits instead.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
 from reflectrl.policy_search.core.candidate import Candidate, Outcome
+from reflectrl.policy_search.core.prices import Prices
 
 Seeds = Sequence[int] | None  # None stands for all that a candidate has met
 
@@ -15,9 +21,11 @@ def standard_error(samples: np.ndarray) -> float:
     return float(samples.std(ddof=1) / math.sqrt(len(samples))) if len(samples) > 1 else math.inf
 
 
-@dataclass(frozen=True)
+@dataclass
 class Objective:
     worst: bool = False  # whether the worst scenario counts, or the mean of all
+    by_merit: bool = False  # whether `key` and `lead` go by merit too, and not only `fitness`
+    prices: Prices = field(default_factory=Prices)
 
     def returns(self, candidate: Candidate, seeds: Seeds = None) -> np.ndarray:
         """One for each seed."""
@@ -42,8 +50,14 @@ class Objective:
         outcomes = _outcomes(candidate, seeds)
         return sum(outcome.violation for outcome in outcomes) / len(outcomes)
 
+    def margins(self, candidate: Candidate, seeds: Seeds = None) -> np.ndarray:
+        """A row for each seed, with the least margin of each limit."""
+        return np.array([outcome.margins for outcome in _outcomes(candidate, seeds) if outcome.margins], ndmin=2)
+
     def key(self, candidate: Candidate, seeds: Seeds = None) -> tuple[float, float]:
         """Higher is better."""
+        if self.by_merit and candidate.has_score:
+            return 0.0, self._merit(candidate, seeds)
         return -self.violation(candidate, seeds), self.value(candidate, seeds)
 
     def ranked(self, candidates: Iterable[Candidate], seeds: Seeds = None) -> list[Candidate]:
@@ -55,27 +69,45 @@ class Objective:
         return max(candidates, key=lambda each: self.key(each, seeds))
 
     def reaches(self, candidate: Candidate, target: float | None) -> bool:
-        return target is not None and self.key(candidate) >= (0.0, target)
+        return target is not None and not self.violation(candidate) and self.value(candidate) >= target
 
     def lead(self, candidate: Candidate, rival: Candidate, seeds: Sequence[int]) -> tuple[float, float]:
         """How far `candidate` is ahead on common seeds, and the standard error. Infinite where the limits decide."""
-        if gap := self.violation(rival, seeds) - self.violation(candidate, seeds):
+        if not self.by_merit and (gap := self.violation(rival, seeds) - self.violation(candidate, seeds)):
             return math.copysign(math.inf, gap), 0.0
         differences = self.returns(candidate, seeds) - self.returns(rival, seeds)
+        if self.by_merit:
+            differences -= self._charges(candidate, seeds) - self._charges(rival, seeds)
         return float(differences.mean()), standard_error(differences)
 
     def fitness(self, candidates: Sequence[Candidate], seeds: Seeds = None, step_cost: float = 0.0) -> np.ndarray:
-        """Finite numbers in the order of `key`, for an optimiser. `step_cost` is taken off for each step."""
-        scores = np.array([self.value(each, seeds) - step_cost * _length(each) for each in candidates])
-        violations = np.array([self.violation(each, seeds) for each in candidates])
+        """Finite merits for an optimiser, with failures last. `step_cost` is taken off for each step."""
+        scores = np.array([self._merit(each, seeds) - step_cost * _length(each) for each in candidates])
         worked = np.isfinite(scores)
         if not worked.any():
             return np.zeros(len(scores))
-        floor, span = scores[worked].min(), np.ptp(scores[worked]) or 1.0
-        broke = violations > 0  # failures too, whose violation is infinite
-        levels, places = np.unique(violations[broke], return_inverse=True)
-        scores[broke] = floor - span * (places + 1) / len(levels)
-        return scores
+        return np.where(worked, scores, scores[worked].min() - (np.ptp(scores[worked]) or 1.0))
+
+    def rescale_prices(self, trials: Iterable[tuple[Candidate, list[int]]], span: float) -> None:
+        """From the latest trials with their seeds, and the span of all returns seen."""
+        rows = [
+            (seeds, np.append(self.value(each, seeds), self.margins(each, seeds).mean(axis=0)))
+            for each, seeds in trials
+            if each.has_score
+        ]
+        if gaps := [one - other for (seeds, one), (others, other) in pairwise(rows) if seeds == others]:
+            self.prices.rescale(np.array(gaps), span)
+
+    def _merit(self, candidate: Candidate, seeds: Seeds) -> float:
+        """The mean return, less the price of coming near the limits."""
+        value = self.value(candidate, seeds)
+        return value - float(np.mean(self._charges(candidate, seeds))) if candidate.has_score else value
+
+    def _charges(self, candidate: Candidate, seeds: Seeds) -> np.ndarray | float:
+        if not (margins := self.margins(candidate, seeds)).size:
+            return 0.0
+        violations = np.array([outcome.violation for outcome in _outcomes(candidate, seeds)])
+        return self.prices.charges(margins, violations)
 
     def _returns(self, candidate: Candidate, seeds: Seeds) -> list[float]:
         rows = [outcome.returns for outcome in _outcomes(candidate, seeds)]

@@ -17,6 +17,7 @@ SHARE = 0.08  # of all episodes, for routine challenges; three times that near t
 class Race(Selection):
     def __init__(self, context: Context, evaluator: Evaluator, target: float | None) -> None:
         super().__init__(context, evaluator, target)
+        self._objective.by_merit = bool(context.limits)
         self._past: list[Candidate] = []
         self._spent = SHARE * context.standing.spent  # a run that goes on has no savings from before
 
@@ -33,6 +34,7 @@ class Race(Selection):
         # One that has played many episodes of its own is not dismissed on the luck of a few.
         proven = len(candidate.outcomes) > 4 * MIN_DEPTH
         won = self.confirmed or self._outruns(candidate, order, 3 * MIN_DEPTH if proven else 1)
+        self._remember_if_safe(candidate)
         if won:
             standing.incumbent, standing.crowned_at = candidate, standing.spent
             self._past += [] if candidate in self._past else [candidate]

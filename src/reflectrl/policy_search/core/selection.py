@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from reflectrl.policy_search.core.candidate import START, Candidate
+from reflectrl.policy_search.core.clearance import Clearance
 from reflectrl.policy_search.core.evaluator import BudgetSpent, Evaluator
 from reflectrl.policy_search.core.objective import standard_error
+from reflectrl.policy_search.core.prices import Prices
 from reflectrl.policy_search.core.proposer import Batch, Context
 from reflectrl.policy_search.core.seeds import Stream
 
 MAX_LEADERS = 8
+PRICE_REVISIONS = 12
+WATCH_SHARE = 0.08  # of the budget, for the incumbent's margins at those revisions
 MIN_EPISODES_EACH = 4
 MIN_CONFIRMING, MAX_CONFIRMING = 50, 200  # episodes
 CLEAR_LEAD = 2.5  # standard errors, by which a trusted finalist must be beaten
@@ -20,13 +24,29 @@ class Selection:
     """Leaders by the episodes that each has played anyway, as the papers and the baselines keep them."""
 
     def __init__(self, context: Context, evaluator: Evaluator, target: float | None) -> None:
-        self._evaluator, self._target = evaluator, target
+        self._context, self._evaluator, self._target = context, evaluator, target
         self._objective, self._standing, self._seeds = context.objective, context.standing, context.seeds
+        self._revised = 1  # the first stretch is left to find what controls the plant
+        self._objective.prices = Prices(len(context.limits))
+        self._safest: list[Candidate] = []  # the best that has never broken a limit, if there is one
         self.confirmed = False  # whether the incumbent has met the target on enough fresh episodes
 
     def admits(self, batch: Batch) -> bool:
         """Whether the turn that ended with this batch may challenge the incumbent."""
         return True
+
+    def revise_prices(self) -> None:
+        """After each turn. The incumbent is looked at a fixed number of times, whatever the budget."""
+        objective, standing, incumbent = self._objective, self._standing, self._standing.incumbent
+        if not self._context.limits:
+            return
+        objective.rescale_prices(self._evaluator.recent, standing.best_return - standing.worst_return)
+        due = PRICE_REVISIONS * standing.spent // max(standing.limit, 1)
+        if due > self._revised and incumbent and incumbent.has_score:
+            self._revised = due
+            count = min(max(int(WATCH_SHARE * standing.limit / PRICE_REVISIONS), 1), standing.remaining)
+            self._play_fresh([incumbent], count, Stream.CONFIRM)
+            objective.prices.revise(objective.margins(incumbent))
 
     def challenge(self, candidate: Candidate) -> bool:
         """Whether the candidate became the incumbent."""
@@ -44,6 +64,11 @@ class Selection:
         standing.open_reserve()
         standby = sorted((each for each in distinct.values() if not each.failure), key=finalists.index)
         field = list(standby)
+        self._objective.by_merit = False
+        if self._context.limits and field:
+            starts = [each for each in field if each.proposer == START]
+            others = [each for each in dict.fromkeys([*field[1:3], *starts, *self._safest]) if each is not field[0]]
+            field = Clearance(self._context, self._evaluator, field[0]).finalists(others)
         while len(field) > 1 and standing.remaining < MIN_EPISODES_EACH * len(field) * _rounds(field):
             optional = [each for each in field[1:] if each.proposer != START]
             if not optional and standing.remaining >= len(field):
@@ -58,6 +83,12 @@ class Selection:
                 field = self._better_half(field, seeds)
         # If every finalist broke the simulation here, a policy that never has is better than none.
         return next((each for each in [*field, *standby, *self._evaluator.luckiest] if each.has_score), None)
+
+    def _remember_if_safe(self, candidate: Candidate) -> None:
+        safe = [each for each in (*self._safest, candidate) if not self._objective.violation(each)]
+        self._safest = sorted(
+            safe, key=lambda each: (len(each.outcomes) >= MIN_EPISODES_EACH, self._objective.value(each))
+        )[-1:]
 
     def _better_half(self, field: list[Candidate], seeds: list[int]) -> list[Candidate]:
         """A trusted finalist and the user's start stay to the last round: rare disasters take long to show."""

@@ -50,7 +50,7 @@ class Evolution(Proposer):
         self._active, self._recommended = Proposer(), list[Candidate]()
 
     def ask(self) -> Batch | None:
-        is_due = self._planner.is_due(self.whitening, stalled=self._plateaus > 0)
+        is_due = not self._context.limits and self._planner.is_due(self.whitening, stalled=self._plateaus > 0)
         turn = self._planner if is_due else next(self._turns)
         self._active = turn if isinstance(turn, Proposer) else Proposer()
         return turn.ask() if isinstance(turn, Proposer) else turn

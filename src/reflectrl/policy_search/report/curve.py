@@ -20,8 +20,9 @@ PROPOSERS = {
     "nes": ("NES", 9),
     "evidence": ("replayed for the critic", 8),
     "start": ("the start", 8),
-    "structures": ("building blocks", 4),
+    "blocks": ("building blocks", 4),
     "tuner": ("tuner", 2),
+    "clearance": ("move to clear the limits", 6),
     "simplifier": ("simplifier", 3),
 }
 OTHER_COLOUR, BEST_COLOUR = 5, 7

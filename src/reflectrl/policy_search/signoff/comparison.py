@@ -16,7 +16,7 @@ def compare(a: str | Path, b: str | Path, *, episodes: int = 100, seed: int = 0,
     """Play two runs or controller files on the same seeds. `difference` is A's mean return less B's, within `ci`.
 
     The plant is that of the first run among them, unless `plant` says otherwise. It takes these arguments of
-    `evaluate`: task, env_kwargs, limit, scenario, failure_return, python, workers and ray.
+    `evaluate`: task, env_kwargs, max_steps, limit, scenario, failure_return, python, workers and ray.
     """
     seeds = seed_range(seed, episodes)
     return play_pair(load_entrants([a, b], **plant), seeds)[0]

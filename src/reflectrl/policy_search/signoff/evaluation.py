@@ -23,6 +23,7 @@ def evaluate(
     seed: int = 0,
     task: Any = None,
     env_kwargs: dict[str, Any] | None = None,
+    max_steps: int | None = None,
     limit: Any = None,
     scenario: Any = None,
     failure_return: float | None = None,
@@ -44,7 +45,9 @@ def evaluate(
     if trace and episodes > MAX_TRACED_EPISODES:
         raise InputError(f"--trace takes at most {MAX_TRACED_EPISODES:,} episodes. Ask for fewer.")
     plant = {"task": task, "env_kwargs": env_kwargs, "limit": limit, "scenario": scenario, "python": python}
-    entrants = load_entrants([folder], **plant, failure_return=failure_return, workers=workers, ray=ray)
+    entrants = load_entrants(
+        [folder], **plant, max_steps=max_steps, failure_return=failure_return, workers=workers, ray=ray
+    )
     bench, [policy] = entrants.bench, entrants.policies
     steps = StepTable(bench.task, bench.limits) if trace else None
     card = bench.score({RESULT: policy}, seeds, steps=steps)[RESULT]

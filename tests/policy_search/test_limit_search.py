@@ -1,0 +1,48 @@
+import json
+
+import numpy as np
+import pytest
+from toy_tank import STEPS, Tank
+
+import reflectrl
+from reflectrl.policy_search.core.prices import Prices
+from reflectrl.policy_search.core.tails import RARE, backoff
+
+
+def test_the_backoff_reaches_a_normal_samples_rare_quantile():
+    samples = np.random.default_rng(0).normal(10, 2, (200, 100))
+    assert np.mean([each.min() - backoff(each) for each in samples]) == pytest.approx(10 - 2 * RARE, abs=0.2)
+    assert backoff(np.full(20, 0.5)) == backoff(np.array([-1.0, 0, 0, 0, 0])) == 0
+
+
+def test_an_unsafe_incumbent_raises_the_charge_for_nearness_but_never_past_the_ceiling():
+    prices, near, disaster = Prices(1), np.array([[0.1]]), np.array([[-1e9]])
+    prices.rescale(np.array([[3.0, 1.0]]), span=10)
+    assert prices.charges(near, np.zeros(1)) == 0
+    prices.revise(np.linspace(-0.5, 2, 20)[:, None])
+    assert 0 < prices.charges(near, np.zeros(1)) < prices.charges(disaster, np.array([1e9])) <= 20
+
+
+@pytest.mark.parametrize(
+    ("limit", "options", "least"),
+    [
+        ("obs[0] <= 2.9", {"policy": "linear"}, -4),
+        ("info.flow <= 0.6", {"start": "slow.py"}, -7),
+        ("t <= 2 or abs(action[0]) < 0.5", {"method": "cma"}, -8),
+    ],
+)
+def test_a_limit_that_binds_is_kept_on_fresh_episodes_without_giving_up(plant, search, limit, options, least):
+    result = search(Tank(), max_steps=STEPS, limit=limit, episodes=1200, heldout_episodes=300, **options)
+    assert result.heldout_violations["count"] <= 1
+    assert result.heldout_return > least and result.doing_nothing["return"] < -19
+    assert result.episodes <= 1200
+
+
+def test_a_search_with_limits_resumes_exactly(search):
+    result = search(Tank(), max_steps=STEPS, limit="obs[0] <= 2.5", episodes=300, heldout_episodes=5)
+    journal = result.folder / "journal.jsonl"
+    lines = journal.read_text().splitlines(keepends=True)
+    last = max(place for place, line in enumerate(lines) if json.loads(line)["kind"] == "evaluation")
+    journal.write_text("".join(lines[: last - 2]))
+    (result.folder / "summary.json").unlink()
+    assert reflectrl.resume(result.folder, task=Tank()).summary == result.summary
