@@ -95,7 +95,7 @@ def test_every_design_and_every_move_is_a_program_in_the_subset_that_runs(plant)
     evidence = probed(plant, 6)
     structures = list(islice(designs(evidence, np.random.default_rng(0)), 30))
     growth = Growth(evidence, structures[0], evidence.episodes)
-    structures += [each for move in growth.moves() for each in growth.variants(move, 0.4)[:1]]
+    structures += [growth.after(growth.sized(move, 0.4)[:1]) for move in growth.moves()]
     assert len(structures) > 45
     for structure in structures:
         policy, memory = structure.policy(), {}
@@ -114,6 +114,7 @@ ACTUATOR = probing.actuators(Layout.of(Box(-np.inf, np.inf), "action"))[0]
         blocks.Level(Error((0, 1), (2,), target=2.0, leeway=1.0)),
         blocks.Limited(ERROR, 0.5),
         blocks.Rate(READING, 0.4),
+        blocks.Deviation(READING, 0.1),
         blocks.Delayed(READING, 3),
         blocks.Threshold(READING, False, 0.2, 1.0, ERROR),
         blocks.Latch(READING, 0.1, 0.8),

@@ -1,5 +1,6 @@
 """The first structures: whole controllers, each at several strengths, with constants worked out from the evidence."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product, zip_longest
@@ -9,6 +10,7 @@ from scipy.optimize import linear_sum_assignment
 
 from reflectrl.policy_search.proposers.structures.blocks import (
     Block,
+    Deviation,
     Integral,
     Latch,
     Level,
@@ -20,7 +22,7 @@ from reflectrl.policy_search.proposers.structures.blocks import (
 )
 from reflectrl.policy_search.proposers.structures.cycles import find_period
 from reflectrl.policy_search.proposers.structures.evidence import Evidence, readings_in
-from reflectrl.policy_search.proposers.structures.growth import Growth
+from reflectrl.policy_search.proposers.structures.growth import SLOW_BLEND, Growth, Move
 from reflectrl.policy_search.proposers.structures.regression import fit, select
 from reflectrl.policy_search.proposers.structures.signals import Actuator, Error, Signal
 from reflectrl.policy_search.proposers.structures.structure import Structure, Term
@@ -31,6 +33,8 @@ from reflectrl.rollouts.episodes import Trajectory
 EFFORTS = (0.1, 1.0, 0.01, 10.0, 0.001)  # the regulator's price of a command, beside that of the goals
 STRENGTHS = (2.0, 0.6, 6.0, 0.2, 20.0)  # reaches of command for one spread of error
 RESETS = (0.15, 0.04)  # an integral's time, as a share of the episode
+LEAD = 0.03  # a rate's time, likewise
+LOOP_TIMES = ((RESETS[0], 0), (math.inf, LEAD), (RESETS[1], 0), (RESETS[0], LEAD))
 BLENDS = (1.0, 0.5, 0.2)
 MAX_TERMS = 12  # of a design, shared among the actuators
 
@@ -140,22 +144,18 @@ def _pairings(evidence: Evidence) -> list[dict[Actuator, tuple[Signal, float]]]:
 
 
 def _loops(evidence: Evidence) -> Iterator[Structure]:
-    """A P, PI or PD loop for each actuator. They need no more than a sign from the model."""
+    """A PI, PD or PID loop for each actuator. They need no more than a sign from the model."""
+    readings = {each.index: each for each in evidence.driven}
     for strength, pairing in product(STRENGTHS, _pairings(evidence)):
-        proportional, rates = {}, {}
-        for actuator, (signal, sign) in pairing.items():
-            gain = proportional[Term(actuator, Level(signal))] = (
-                sign * strength * actuator.reach / evidence.spread(signal)
-            )
-            lead = max(0.03 * evidence.steps, 1) * (-1 if isinstance(signal, Error) else 1)
-            rates |= {
-                Term(actuator, Rate(each, 0.6)): gain * lead for each in evidence.driven if each.index == signal.index
-            }
-        for reset in RESETS if evidence.goals else ():
-            steps = max(reset * evidence.steps, 2)
-            integrals = {Term(a, Integral(s)): proportional[Term(a, Level(s))] / steps for a, (s, _) in pairing.items()}
-            yield evidence.blank().plus(proportional | integrals)
-        yield evidence.blank().plus(proportional | rates)
+        for reset, lead in LOOP_TIMES if evidence.goals else [(math.inf, LEAD)]:
+            gains = {}
+            for actuator, (signal, sign) in pairing.items():
+                gain = sign * strength * actuator.reach / evidence.spread(signal)
+                damping = lead and gain * max(lead * evidence.steps, 1) * (-1 if isinstance(signal, Error) else 1)
+                gains[Term(actuator, Level(signal))] = gain
+                gains[Term(actuator, Integral(signal))] = gain / max(reset * evidence.steps, 2)
+                gains[Term(actuator, Rate(readings[signal.index], 0.6))] = damping
+            yield evidence.blank().plus(gains)
 
 
 def _base_stocks(evidence: Evidence) -> Iterator[Structure]:
@@ -197,7 +197,7 @@ def _schedules(evidence: Evidence) -> Iterator[Structure]:
     """Commands that follow a cycle, or that go one way when a signal from outside is high and back when it is low."""
     growth = Growth(evidence, evidence.blank(), evidence.episodes)
     for move in growth.waves():
-        yield from growth.variants(move, step=1.5)
+        yield from (growth.after([each]) for each in growth.sized(move, 1.5))
     references = {signal.reference for signal in evidence.goals if isinstance(signal, Error)}
     signals = [each for each in evidence.outside if each.index not in references and each not in evidence.clocks]
     for signal, actuator, sign in product(signals[:4], evidence.actuators, (-1, 1)):
@@ -209,6 +209,7 @@ def _schedules(evidence: Evidence) -> Iterator[Structure]:
             Term(actuator, Threshold(signal, False, low, spread)): -sign * actuator.reach,
         }
         yield evidence.blank().plus(gains)
+        yield growth.after([Move(Term(actuator, Deviation(signal, SLOW_BLEND)), step=sign)])
 
 
 def _guess(evidence: Evidence, random: np.random.Generator) -> Structure:

@@ -1,7 +1,7 @@
 """The ways in which a structure can grow by one term, each sized by episodes of that structure at work."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations_with_replacement, product
 
@@ -10,6 +10,7 @@ import numpy as np
 from reflectrl.policy_search.proposers.structures.blocks import (
     Block,
     Delayed,
+    Deviation,
     Integral,
     Latch,
     Level,
@@ -30,6 +31,7 @@ from reflectrl.policy_search.proposers.structures.structure import Structure, Te
 from reflectrl.policy_search.proposers.structures.writer import rounded
 from reflectrl.rollouts.episodes import Trajectory
 
+SLOW_BLEND = 0.06
 MAX_ACTUATORS = 6  # that grow; with more, a short program has no room for it
 
 
@@ -38,8 +40,9 @@ class Move:
     """A term to try with either sign, or to put in the place of another, whose gain it takes."""
 
     term: Term
-    rarity: float  # 0 for what most controllers have; rarer moves wait for later rounds
+    rarity: float = 0.0  # 0 for what most controllers have; rarer moves wait for later rounds
     replaces: Term | None = None
+    step: float = 0.0  # how far the term swings the command, beside its present swing
 
 
 class Growth:
@@ -56,26 +59,30 @@ class Growth:
         everything = [*self._linear(), *self.waves(), *self._switching(), *self._reshaping()]
         return [move for move in everything if move.term not in self.structure.gains]
 
-    def variants(self, move: Move, step: float, onto: Structure | None = None) -> list[Structure]:
-        """The structure after the move. A new term swings the command by `step` times its present swing."""
-        structure, (actuator, block) = onto or self.structure, move.term
+    def sized(self, move: Move, step: float) -> list[Move]:
+        """The move at this size, with each sign that it may take."""
+        actuator, block = move.term
         if move.replaces:
-            return [structure.plus({move.replaces: 0, move.term: self.structure.gains[move.replaces]})]
-        values = self._series(block)
-        size = math.hypot(values.std(), values.mean() if isinstance(block, Integral) else 0)
-        if not size > 1e-9 * abs(values).max():
-            return []
-        gain = step * self._swing(actuator) / size
-        # The bias makes up for the term's mean, so that the trial tests the term alone.
-        mean = 0 if isinstance(block, Integral) or abs(values.mean()) < 0.1 * size else values.mean()
-        signs = self._signs(move.term)
-        return [structure.plus({move.term: sign * gain}, {actuator: -sign * gain * mean}) for sign in signs]
+            return [move]
+        # An integral must push against its error, where the probes have shown which way that is.
+        is_single_loop = len(self._actuators) == len(self._errors) == 1
+        pull = self._evidence.pull(actuator, block.signal) if isinstance(block, Integral) and is_single_loop else 0
+        return [replace(move, step=each) for each in ([-math.copysign(step, pull)] if pull else [step, -step])]
 
-    def together(self, moves: Sequence[Move], step: float, onto: Structure | None = None) -> Iterator[Structure]:
-        """The structure after all these moves, with each combination of their signs."""
-        structure = onto or self.structure
-        for each in self.variants(moves[0], step, structure) or [structure]:
-            yield from self.together(moves[1:], step, each) if moves[1:] else [each]
+    def after(self, moves: Iterable[Move]) -> Structure:
+        """The structure after these moves. One whose block never varies is left out."""
+        structure = self.structure
+        for move in moves:
+            (actuator, block), values = move.term, self._series(move.term.block)
+            size = math.hypot(values.std(), values.mean() if isinstance(block, Integral) else 0)
+            if move.replaces:
+                structure = structure.plus({move.replaces: 0, move.term: self.structure.gains[move.replaces]})
+            elif size > 1e-9 * abs(values).max():
+                gain = move.step * self._swing(actuator) / size
+                # The bias makes up for the term's mean, so that the trial tests the term alone.
+                mean = 0 if isinstance(block, Integral) or abs(values.mean()) < 0.1 * size else values.mean()
+                structure = structure.plus({move.term: gain}, {actuator: -gain * mean})
+        return structure
 
     def waves(self) -> Iterator[Move]:
         for harmonic, actuator, cycle in product((1, 2, 3), self._actuators, self._cycles):
@@ -106,7 +113,8 @@ class Growth:
                 blocks += [(Level(reading), rarity + 0.2)] if reading.index not in aimed else []
                 blocks += [(Integral(reading), 1)] if not self._errors else []
             for reading in self._outside:
-                blocks += [(Level(reading), 0.1)] + [(Rate(reading, blend), 0.8)] * (reading not in evidence.clocks)
+                changes = [(Rate(reading, blend), 0.8), (Deviation(reading, SLOW_BLEND), 0.6)]
+                blocks += [(Level(reading), 0.1), *(() if reading in evidence.clocks else changes)]
             yield from (Move(Term(actuator, block), rarity) for block, rarity in blocks)
 
     def _switching(self) -> Iterator[Move]:
@@ -145,11 +153,6 @@ class Growth:
         return Threshold(
             signal, above, rounded(np.quantile(self._series(Level(signal)), quantile), spread), spread, passed
         )
-
-    def _signs(self, term: Term) -> tuple[float, ...]:
-        """An integral must push against its error, where the probes have shown which way that is."""
-        pull = isinstance(term.block, Integral) and self._evidence.pull(term.actuator, term.block.signal)
-        return (-math.copysign(1, pull),) if pull and len(self._actuators) == len(self._errors) == 1 else (1, -1)
 
     def _swing(self, actuator: Actuator) -> float:
         """How much the command varies. Where it mostly sits at a bound, its largest term says more."""

@@ -1,9 +1,9 @@
 """The episodes that the search over structures plays: probes, a race of whole designs, and trials of single terms."""
 
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 from typing import TypeVar
 
 from reflectrl.policies.policy import Policy, PolicyForm
@@ -35,6 +35,7 @@ class Rounds:
         self._random = context.random(NAME)
         self._structures: dict[PolicyForm, Structure] = {}
         self._trials: Counter[Term] = Counter()
+        self._exhausted: set[PolicyForm] = set()  # of programs on which every move has had all its trials
 
     def probe(self) -> Round[Evidence]:
         """Random commands: first of falling size, to find what the plant bears, and then of that size."""
@@ -54,8 +55,8 @@ class Rounds:
             return evidence
         probes = []
         for salts in self._random.integers(100, 1000, (DITHERED_PROBES, len(evidence.actuators))).tolist():
-            moves = [Move(Term(each, probing.Dither(salts[each.index])), 0) for each in evidence.actuators]
-            probes.append(next(growth.together(moves, DITHER)).policy())
+            moves = [Move(Term(each, probing.Dither(salts[each.index])), step=DITHER) for each in evidence.actuators]
+            probes.append(growth.after(moves).policy())
         records = yield from self._record(probes, self._seeds.rows(len(probes)))
         return Evidence(self._context.task, evidence.actuators, [each for found in records for each in found], evidence)
 
@@ -63,7 +64,8 @@ class Rounds:
         """Successive halving of up to `most` designs. The winners, up to `kept`, are made of different blocks."""
         remaining = self._context.standing.remaining
         found = {each.source: each for each in islice(designs(evidence, self._random), self._share(0.2, 6, most))}
-        field = [self._candidate(each, each.describe()) for each in found.values() if each.is_short]
+        short = [each for each in found.values() if each.is_short] or [evidence.blank()]
+        field = [self._candidate(each, f"Built from {each.describe()}.") for each in short]
         field = [*self._consult(Growth(evidence, evidence.blank(), evidence.episodes), None), *field][:remaining]
         seeds: list[int] = []
         field = yield from self._heat(field, seeds, 1 if remaining < 1000 else 2)
@@ -73,49 +75,51 @@ class Rounds:
         return self._varied(field, self._share(1 / 450, 1, kept), 1)
 
     def grow(self, evidence: Evidence, leader: Candidate) -> Round[list[Candidate]]:
-        """Try terms on the leader and resize the best of them. The winner must be clearly ahead of the leader."""
+        """Try terms on the leader, then the best at other sizes and together. The winner must clearly beat it."""
         parent, seeds = replace(leader, outcomes={}), self._seeds.fresh(2)
-        growth = yield from self._watch(evidence, parent, seeds)
+        growth = None if leader.policy.form in self._exhausted else (yield from self._watch(evidence, parent, seeds))
         if growth is None:
             return []
-        origins: dict[Candidate, tuple[Move, float, int]] = {}  # the move, its step, and which of its signs
-
-        def offspring(move: Move, step: float) -> list[Candidate]:
-            reason = f"{'now with' if move.replaces else 'adds'} {growth.structure.describe_term(move.term)}"
-            variants = enumerate(growth.variants(move, step))
-            made = {
-                self._candidate(each, reason, leader): (move, step, sign) for sign, each in variants if each.is_short
-            }
-            origins.update(made)
-            return list(made)
-
-        room, field = self._share(1 / 25, 6, 36), list[Candidate]()
-        for move in self._in_order(growth):
-            field += offspring(move, STEPS[self._trials[move.term] % len(STEPS)]) if len(field) < room else []
-        self._trials.update({origins[each][0].term for each in field})
-        yield Batch(field := [*self._consult(growth, leader), *field], seeds)
+        room = self._share(1 / 25, 6, 36)
+        plans = ([each] for move in self._in_order(growth) for each in growth.sized(move, self._step(move)))
+        tried = dict(islice(self._children(growth, leader, plans), room))
+        if not tried:
+            self._exhausted.add(leader.policy.form)
+            return []
+        self._trials.update({move.term for [move] in tried.values()})
+        yield Batch(field := [*self._consult(growth, leader), *tried], seeds)
 
         field = self._objective.ranked(field, seeds)[: room // 4 + 1]
-        resized = [
-            each
-            for move, step, sign in (origins[each] for each in field[: len(field) // 2 + 1] if each in origins)
-            for factor in (() if move.replaces else RESIZES)
-            for each in offspring(move, step * factor)[sign : sign + 1]
-        ]
-        yield Batch(resized, seeds)
-        field = self._objective.ranked(field + resized, seeds)[: len(field)]
-        for count, more in ((len(field), 3), (3, 5)):
-            field = yield from self._heat(
-                [*[each for each in field if each is not parent][:count], parent], seeds, more
-            )
-        if not field or field[0] is parent:
-            return []
-        margin, error = (1.0, 0.0) if parent.failure else self._objective.lead(field[0], parent, seeds[2:])
+        best = [move for each in field[: room // 8 + 1] for move in tried.get(each, ())]
+        resized = [[replace(move, step=move.step * factor)] for move in best if move.step for factor in RESIZES]
+        variants = dict(
+            self._children(growth, leader, [*resized, *(best[:count] for count in (2, 3)[: len(best) - 1])])
+        )
+        yield Batch(list(variants), seeds)
+        field = self._objective.ranked([*field, *variants], seeds)[: len(field)]
+        for more in (3, 5):
+            ranked = yield from self._heat([*field, parent], seeds, more)
+            field = [each for each in ranked if each is not parent][:3]
+
+        margin, error = self._objective.lead(field[0], parent, seeds[2:]) if field and not parent.failure else (0, 0)
         if margin <= CLEAR_LEAD * error:
             return []
-        for each in field:  # the runners-up get another chance, on the grown program
-            self._trials.pop(origins[each][0].term if each in origins else None, None)
+        for move in best:  # the runners-up get another chance, on the grown program
+            del self._trials[move.term]
         return field[:1]
+
+    def _children(
+        self, growth: Growth, parent: Candidate | None, plans: Iterable[Sequence[Move]]
+    ) -> Iterator[tuple[Candidate, Sequence[Move]]]:
+        """A candidate for each plan that changes the program and leaves it short."""
+        for moves in plans:
+            structure = growth.after(moves)
+            if structure is not growth.structure and structure.is_short:
+                terms = " and ".join(structure.describe_term(move.term) for move in moves)
+                yield self._candidate(structure, f"Now with {terms}.", parent), moves
+
+    def _step(self, move: Move) -> float:
+        return STEPS[self._trials[move.term] % len(STEPS)]
 
     def _in_order(self, growth: Growth) -> list[Move]:
         """Each trial of a move counts against it as much as being rarer by one."""
@@ -129,10 +133,8 @@ class Rounds:
             return []
         options = [move for move in self._in_order(growth) if not move.replaces]
         moves, reason = choose_moves(adviser, self._context.task, growth.structure, options)
-        structures = growth.together(moves, STEPS[0] if parent else STEPS[-1]) if moves else ()
-        return [
-            replace(self._candidate(each, reason, parent), proposer="search") for each in structures if each.is_short
-        ]
+        plans = product(*(growth.sized(move, STEPS[0] if parent else STEPS[-1]) for move in moves))
+        return [replace(each, proposer="search", reason=reason) for each, _ in self._children(growth, parent, plans)]
 
     def _watch(self, evidence: Evidence, leader: Candidate, seeds: list[int]) -> Round[Growth | None]:
         """How the leader's program could grow, if it can."""

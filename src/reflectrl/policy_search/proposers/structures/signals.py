@@ -69,6 +69,8 @@ class Error:
             aim = writer.reading(self.reference)
         measured = " - ".join([" + ".join(writer.readings(self.added)), *writer.readings(self.subtracted)])
         measured = f"({measured})" if " " in measured else measured
+        if writer.is_compact and " " not in measured:
+            return f"({aim} - {measured})"
         return writer.variable((self, "value"), f"{stem}_error", f"@ = {aim} - {measured}")
 
     def describe(self, observation: Layout) -> str:

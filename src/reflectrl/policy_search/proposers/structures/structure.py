@@ -21,6 +21,7 @@ from reflectrl.programs.subset import OutsideSubset
 from reflectrl.tasks.spaces import Layout
 
 MAX_LINES, LINE_LENGTH = 25, 110
+LINES_EACH = 6  # for each actuator, where there are too many for MAX_LINES
 UNWIND_RANGE = (0.001, 1.0)  # the share of a command's excess over its bounds that is taken off its integral
 
 
@@ -79,7 +80,7 @@ class Structure:
 
     @property
     def is_short(self) -> bool:
-        return self.source.count("\n") - self.base.count("\n") <= MAX_LINES
+        return self._fits(self.source)
 
     def policy(self) -> Policy:
         return program_policy(self.source, self.observation, self.action)
@@ -94,30 +95,33 @@ class Structure:
 
     @cached_property
     def _program(self) -> tuple[str, dict[str, Hashable]]:
-        """The source, and the key of each constant. Gains get a line each while there is room."""
-        source, keys = self._write(lists_gains=False)
-        return (source, keys) if source.count("\n") - self.base.count("\n") <= MAX_LINES else self._write(True)
+        """The source, and the key of each constant. Gains and errors get a line each while there is room."""
+        source, keys = self._write(is_compact=False)
+        return (source, keys) if self._fits(source) else self._write(is_compact=True)
 
-    def _write(self, lists_gains: bool) -> tuple[str, dict[str, Hashable]]:
-        writer = Writer(self.observation, self.action, self.values, re.findall(r"\w+", self.base))
+    def _fits(self, source: str) -> bool:
+        return source.count("\n") - self.base.count("\n") <= max(MAX_LINES, LINES_EACH * len(self.actuators))
+
+    def _write(self, is_compact: bool) -> tuple[str, dict[str, Hashable]]:
+        writer = Writer(self.observation, self.action, self.values, re.findall(r"\w+", self.base), is_compact)
         base = writer.variable("base", "base") if self.base else ""
         start = base and writer.variable("start", "start", f"@ = {base}(obs, memory)")
-        commands = [line for each in self.actuators for line in self._command(each, start, lists_gains, writer)]
+        commands = [line for each in self.actuators for line in self._command(each, start, writer)]
         returned = [_choice(each, writer.commands[each.index]) for each in self.actuators]
         prelude = re.sub(r"(?m)^def\s+act\b", f"def {base}", self.base).strip("\n")
         return writer.program(returned, commands, prelude), writer.keys
 
-    def _command(self, actuator: Actuator, start: str, lists_gains: bool, writer: Writer) -> list[str]:
+    def _command(self, actuator: Actuator, start: str, writer: Writer) -> list[str]:
         command = writer.commands[actuator.index]
         owner = f"{command}_" if len(self.actuators) > 1 else ""
         gains = {term: gain for term, gain in self.gains.items() if term.actuator == actuator}
         parts = [start if self.base_gives_number else f"{start}[{actuator.index}]"] if start else []
-        if self._tunes_bias(actuator, gains):
+        if self._tunes_bias(actuator, gains, writer.is_compact):
             parts.append(writer.position(actuator, f"{owner}bias", self.bias(actuator), actuator.reach))
         elif self.bias(actuator):
             parts.append(number(self.bias(actuator)))
-        if lists_gains and gains:
-            writer.constant_list(f"{owner}gains", dict(gains.items()))
+        if writer.is_compact and gains:
+            writer.constant_list(f"{owner}gains", gains)
         increments: list[str] = []
         for term, gain in gains.items():
             name = writer.constant(term, owner + term.block.gain_name(writer), gain)
@@ -134,20 +138,20 @@ class Structure:
             return [*_sum(command, parts), f'memory["{integral}"] += {" + ".join(increments)}']
         # Anti-windup by back-calculation: what the bounds cut off the command comes off the integral.
         wanted = writer.variable((actuator, "wanted"), f"{owner}wanted")
-        unwind = writer.constant((actuator, "unwind"), f"{owner}unwind", _unwinding(gains), UNWIND_RANGE)
+        unwind = writer.constant("unwind", "unwind", _unwinding(gains), UNWIND_RANGE)
         return [
             *_sum(wanted, parts),
             f"{command} = {_bounded(actuator, wanted)}",
             f'memory["{integral}"] += {" + ".join(increments)} + {unwind} * ({command} - {wanted})',
         ]
 
-    def _tunes_bias(self, actuator: Actuator, gains: Mapping[Term, float]) -> bool:
-        """A tuned target does a bias's work, unless an integral needs the target for itself."""
+    def _tunes_bias(self, actuator: Actuator, gains: Mapping[Term, float], is_compact: bool) -> bool:
+        """A tuned target does a bias's work, unless an integral needs the target. The integral does most of it too."""
         if self.base:
             return bool(self.bias(actuator))
         blocks = [term.block for term in gains]
         aims = any(type(b) is Level and isinstance(b.signal, Error) and b.signal.reference is None for b in blocks)
-        return not aims or any(isinstance(block, Integral) for block in blocks)
+        return not is_compact if any(isinstance(block, Integral) for block in blocks) else not aims
 
 
 def _sum(name: str, parts: Sequence[str]) -> list[str]:

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 from reflectrl.tasks.spaces import Layout
 
@@ -32,8 +33,14 @@ class Writer:
     """Whatever is asked for twice under one key is written once. `values` overrides a constant's default."""
 
     def __init__(
-        self, observation: Layout, action: Layout, values: Mapping[Hashable, float], taken: Iterable[str] = ()
+        self,
+        observation: Layout,
+        action: Layout,
+        values: Mapping[Hashable, float],
+        taken: Iterable[str] = (),
+        is_compact: bool = False,
     ) -> None:
+        self.is_compact = is_compact  # whether lines are scarce
         self._values, self._taken = values, _RESERVED | set(taken)
         self._names: dict[Hashable, str] = {}
         names = ["obs[0]"] if observation.names == ("obs",) else observation.names
@@ -78,7 +85,7 @@ class Writer:
         value = self._values.get(key, default)
         return self.constant(key, wish, value, (rounded(value - reach, reach), rounded(value + reach, reach)))
 
-    def constant_list(self, wish: str, values: Mapping[Hashable, float]) -> None:
+    def constant_list(self, wish: str, values: Mapping[Any, float]) -> None:
         """Write several constants on one line. `constant` then gives each one's entry."""
         name = self._claim(wish.upper())
         for place, key in enumerate(values):
