@@ -22,19 +22,25 @@ def _commands(episode: Trajectory, actuators: Sequence[Actuator]) -> np.ndarray:
     return (episode.actions - [each.centre for each in actuators]) / [each.reach for each in actuators]
 
 
-def is_driven(episodes: Sequence[Trajectory], actuators: Sequence[Actuator], index: int) -> bool:
-    """Whether past commands help to predict an observation. An F-test will do, since the probes are random."""
-    series = [each.observations[:, [index]] - each.observations[0, index] for each in episodes]
-    changes = np.concatenate([np.diff(values[:, 0]) for values in series])
-    starts = np.concatenate([[[1, each.observations[0, index]]] * len(each.rewards) for each in episodes])
-    own = np.hstack([starts, np.vstack([lagged(values[:-1], 3, 0) for values in series])])
-    alone = (fit(own, changes)[1] ** 2).sum()
-    for actuator, lags in product(actuators, (2, 8, 32)):
-        past = [lagged(_commands(each, [*actuators])[:, [actuator.index]], lags, 0) for each in episodes]
-        left, freedom = (fit(np.hstack([own, np.vstack(past)]), changes)[1] ** 2).sum(), len(changes) - lags - 5
-        if freedom > 0 and fdtrc(lags, freedom, (alone - left) / lags / (left / freedom + 1e-300)) < SIGNIFICANCE:
-            return True
-    return False
+def find_driven(episodes: Sequence[Trajectory], actuators: Sequence[Actuator], indices: Sequence[int]) -> list[int]:
+    """The observations that past commands help to predict. An F-test will do, since the probes are random."""
+    commands = [_commands(each, actuators) for each in episodes]
+    pasts = [np.vstack([lagged(each[:, [one.index]], 32, 0) for each in commands]) for one in actuators]
+
+    def is_driven(index: int) -> bool:
+        series = [each.observations[:, [index]] - each.observations[0, index] for each in episodes]
+        changes = np.concatenate([np.diff(values[:, 0]) for values in series])
+        starts = np.concatenate([[[1, each.observations[0, index]]] * len(each.rewards) for each in episodes])
+        own = np.hstack([starts, np.vstack([lagged(values[:-1], 3, 0) for values in series])])
+        alone = (fit(own, changes)[1] ** 2).sum()
+        for past, lags in product(pasts, (2, 8, 32)):
+            left = (fit(np.hstack([own, past[:, :lags]]), changes)[1] ** 2).sum()
+            freedom = len(changes) - lags - own.shape[1]
+            if freedom > 0 and left and fdtrc(lags, freedom, (alone - left) / lags / (left / freedom)) < SIGNIFICANCE:
+                return True
+        return False
+
+    return list(filter(is_driven, indices))
 
 
 class Dynamics:
@@ -72,7 +78,8 @@ class Dynamics:
         The regulator minimises the sum of `cost * signal**2` and `effort * commands**2`. Also returns the commands
         that it wanted, before dither and bounds.
         """
-        feedback = self._feedback(sum(cost * np.outer(self._row(s), self._row(s)) for s, cost in costs.items()), effort)
+        rows = np.array([np.sqrt(cost) * self._row(signal) for signal, cost in costs.items()])
+        feedback = self._feedback(rows.T @ rows, effort)
         low, high, centre, reach = np.array([(a.low, a.high, a.centre, a.reach) for a in self._actuators]).T
         low, high = (low - centre) / reach, (high - centre) / reach
         replays, wanted = [], []

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from reflectrl.policy_search.proposers.structures.cycles import clock, find_period
-from reflectrl.policy_search.proposers.structures.dynamics import Dynamics, is_driven
+from reflectrl.policy_search.proposers.structures.dynamics import Dynamics, find_driven
 from reflectrl.policy_search.proposers.structures.goals import find_goals, named_pairs
 from reflectrl.policy_search.proposers.structures.regression import fit
 from reflectrl.policy_search.proposers.structures.signals import Actuator, Cycle, Error, Reading, Signal
@@ -18,12 +18,16 @@ from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Task
 
 MAX_SIGNALS = 24  # a longer observation is left to plain feedback, but for its first entries
+MAX_MODELLED_ACTUATORS = 8
 LEAST_STEPS = 12  # fewer say nothing
 MAX_UNORDERED = 8  # more choices than this are a quantity
 
 
 class Evidence:
     """Without probes, as on a rig that reports only returns, the bounds stand in for them and nothing is measured."""
+
+    dynamics: Dynamics | None
+    outside: list[Reading]
 
     def __init__(
         self, task: Task, actuators: Sequence[Actuator], probes: Sequence[Trajectory], earlier: "Evidence | None" = None
@@ -47,7 +51,8 @@ class Evidence:
         if earlier:
             driven = [i for i in modelled if earlier.dynamics and Reading(i) not in earlier.outside]
         else:
-            driven = [i for i in modelled if self.is_measured and is_driven(self.episodes, self.actuators, i)]
+            is_modelled = self.is_measured and len(actuators) <= MAX_MODELLED_ACTUATORS
+            driven = find_driven(self.episodes, self.actuators, modelled) if is_modelled else []
         self.dynamics = Dynamics(self.episodes, self.actuators, modelled, driven) if driven else None
         driven = driven or [index for index in modelled if index not in references]
         readings = readings_in(self.episodes, used)
@@ -57,7 +62,7 @@ class Evidence:
 
         constants = np.flatnonzero(np.ptp(self._seen, axis=0) == 0)[:MAX_SIGNALS].tolist()
         others = [index for index in modelled if index not in driven] + constants
-        self.goals = find_goals(self.episodes, driven, others, named, most=len(actuators) + 3)
+        self.goals = find_goals(self.episodes, driven, others, named, most=min(len(actuators) + 3, 8))
         self.goals = self.goals or {pair: 1.0 for pair in named if pair.index in driven}
         stocks = {each: self._stock(each, modelled) for each in self.actuators if self.dynamics}
         self.stocks = {actuator: stock for actuator, stock in stocks.items() if stock}

@@ -52,7 +52,9 @@ class Growth:
         self._driven = readings_in(episodes, [each.index for each in evidence.driven])
         self._outside = readings_in(episodes, [each.index for each in evidence.outside])
         errors = dict.fromkeys([*evidence.goals, *evidence.stocks.values()])
-        self._errors = [replace(e, target=structure.values[e]) if e in structure.values else e for e in errors]
+        self._errors = [
+            replace(e, target=structure.values.get(e, e.target)) if isinstance(e, Error) else e for e in errors
+        ]
         self._cycles = evidence.cycles(episodes)
 
     def moves(self) -> list[Move]:

@@ -1,7 +1,7 @@
 """The first episodes, in which random commands show how the plant answers, and the record that is kept of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +66,7 @@ def actuators(action: Layout, share: float = 1.0) -> tuple[Actuator, ...]:
         choices = tuple(range(int(low), int(high) + 1)) if count else ()
         low, high = (0.0, count - 1.0) if count else (low, high)
         reach = share * (high - low if math.isfinite(high - low) else UNBOUNDED_RANGE) / 2
-        reach = max(reach, min(count - 1, 2) / 2, 1e-9)
+        reach = max(reach, min(count - 1, 2) / 2) or 1.0  # an entry may have only one value
         idle = 0.0 if low <= 0 <= high or not math.isfinite(high - low) else (low + high) / 2
         centre = min(max(idle, low + reach), high - reach)
         found.append(Actuator(index, low, high, float(f"{centre:.6g}"), reach, choices))
@@ -86,7 +86,7 @@ def probe(observation: Layout, action: Layout, share: float, number: int, random
     return program_policy(source, observation, action)
 
 
-def bearable_share(action: Layout, trials: dict[float, Sequence[Trajectory]]) -> float:
+def bearable_share(action: Layout, trials: Mapping[float, Sequence[Trajectory]]) -> float:
     """The largest share that neither cuts episodes short nor, where the bounds may be mere formality, ruins them."""
     lengths = {share: np.mean([len(each.rewards) for each in tried]) for share, tried in trials.items() if tried}
     lasting = [share for share, length in lengths.items() if length >= max(lengths.values()) / 3]

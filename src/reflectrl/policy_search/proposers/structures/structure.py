@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Structure:
     action: Layout
     actuators: tuple[Actuator, ...]
     gains: Mapping[Term, float] = field(default_factory=dict)
-    values: Mapping[Hashable, float] = field(default_factory=dict)
+    values: Mapping[Any, float] = field(default_factory=dict)
     base: str = ""
     base_gives_number: bool = False  # and not a sequence
 
@@ -69,7 +69,7 @@ class Structure:
     def tuned(self, policy: Policy) -> "Structure":
         """With the constants of `policy`, which is this structure's after tuning."""
         by_name = dict(zip((each.name for each in find_constants(self.source)), policy.params.tolist(), strict=True))
-        by_key = {key: by_name.pop(name) for name, key in self._program[1].items()}
+        by_key = {key: by_name.pop(name) for name, key in self._program[1].items() if name in by_name}
         gains = {term: by_key.pop(term) for term in self.gains}
         base = self.base and with_values(self.base, list(by_name.values()))
         return replace(self, gains=gains, values={**self.values, **by_key}, base=base)

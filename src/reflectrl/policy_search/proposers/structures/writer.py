@@ -17,7 +17,7 @@ _RESERVED = {*dir(builtins), *keyword.kwlist, "act", "obs", "memory", "math", "n
 
 def number(value: float) -> str:
     """A float literal with enough digits for a small difference on a large offset."""
-    return repr(float(f"{value:.6g}") + 0.0)
+    return repr(float(f"{value:.7g}") + 0.0)
 
 
 def rounded(value: float, scale: float) -> float:

@@ -1,5 +1,6 @@
 """What every block can do."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -11,7 +12,7 @@ from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.tasks.spaces import Layout
 
 
-class Block(Protocol):
+class Block(Hashable, Protocol):
     def series(self, episode: Trajectory) -> np.ndarray:
         """Its value at each step, by which its gain is fitted or scaled."""
         ...
