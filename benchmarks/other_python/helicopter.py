@@ -5,10 +5,12 @@ Run as a script with seeds, it prints the returns of the package's LQG controlle
 
 import json
 import sys
+import warnings
 
 import controlgym
 
 STEPS = 100
+warnings.simplefilter("ignore")  # importing the package turns every warning into an error, its own too
 
 
 def make():

@@ -31,6 +31,7 @@ def main() -> None:
     channel = Channel.to_parent()
     module, _, function = service.partition(":")
     getattr(importlib.import_module(module), function)(channel)
+    channel.close()
 
 
 if __name__ == "__main__":

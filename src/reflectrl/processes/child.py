@@ -87,9 +87,7 @@ class Child:
 
     def hang_up(self) -> None:
         """Close the channel, which asks the child to end."""
-        for pipe in self._channel:
-            with suppress(OSError):
-                pipe.close()
+        self._channel.close()
 
     def wait(self, seconds: float) -> bool:
         """Whether it has ended within this time."""

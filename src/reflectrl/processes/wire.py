@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -49,6 +50,11 @@ class Channel(NamedTuple):
             if not line.endswith(b"\n"):
                 raise EOFError
         return json.loads(line.rpartition(START)[2], object_hook=self._detach)
+
+    def close(self) -> None:
+        for pipe in self:
+            with suppress(OSError):  # the other has gone
+                pipe.close()
 
     def _detach(self, entry: dict[str, Any]) -> Any:
         if "$bytes" in entry:

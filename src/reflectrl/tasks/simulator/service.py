@@ -10,6 +10,7 @@ import signal
 import sys
 import warnings
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Callable
 
@@ -148,26 +149,26 @@ def answer(request: Callable[[], Any]) -> dict[str, Any]:
 
 def serve(channel: Channel) -> None:
     """Make the environment of the first message, a payload, then answer requests. However that ends, close it."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        payload = channel.receive()
+    except EOFError:
+        return
+    os.set_inheritable(payload["pulse"], False)
+    pulse = partial(os.write, payload["pulse"])
     opened: list[Simulator] = []
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
-        payload = channel.receive()
-        os.set_inheritable(payload["pulse"], False)
-
-        def pulse(sign: bytes) -> None:
-            os.write(payload["pulse"], sign)
-
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         channel.send(answer(lambda: opened.append(Simulator(_maker(payload), pulse=pulse))))
         while opened:
             method, arguments = channel.receive()
-            channel.send(answer(lambda: getattr(opened[0], method)(**arguments)))  # noqa: B023
+            channel.send(answer(partial(getattr(opened[0], method), **arguments)))
     signal.signal(signal.SIGINT, lambda *unused: None)
+    with suppress(BrokenPipeError):  # the parent may be gone
+        pulse(CLOSING)
     for simulator in opened:
-        with suppress(BrokenPipeError):
-            pulse(CLOSING)
         simulator.close()
-        with suppress(BrokenPipeError):
-            pulse(CLOSED)
+    with suppress(BrokenPipeError):
+        pulse(CLOSED)
 
 
 def _maker(payload: dict[str, Any]) -> Callable[..., Any]:
