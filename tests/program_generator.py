@@ -80,6 +80,7 @@ GRAMMAR = {
         'mode = memory.setdefault("mode", "rest")\nif mode == "rest" and {t}:\n    memory["mode"] = "run"\n'
         'elif mode != "rest":\n    a = {r}',
         'memory["filter"] = 0.8 * memory.get("filter", np.zeros(3)) + 0.2 * np.tanh({v})\nv = memory["filter"] + 0',
+        'past = memory.setdefault("past", [])\npast.append({r})\nif len(past) > N:\n    b = past[-N - 1]',
         'if {t}:\n    memory.pop("sum", None)',
     ],
 }  # fmt: skip

@@ -206,6 +206,57 @@ def pid(state, error, gains):
         return np.concatenate([[first + best], np.linspace(0, 1, 5)[obs[[1, 2]].argmin() + 1 :][:1]])
     """),
     controller("""
+        first = obs[0] < 9 and memory.get("t", 0) == 0
+        memory["t"] = memory.get("t", 0) + 1
+        if obs[0] < 9 and memory.get("u", 0) == 0:
+            first = 5.0
+        memory["u"] = 1
+        a, b = [], [1.0]
+        a, b = b, a
+        b.append(2.0)
+        return [first * 1.0 + len(a), np.prod(obs) + np.stack([obs, obs]).var()]
+    """),
+    controller("""
+        line = memory.setdefault("line", deque([0.0] * 2, maxlen=5))
+        line.appendleft(obs[0])
+        spare = list(line)
+        spare[1:2] = [7.0, 8.0]
+        spare.reverse()
+        spare += sorted(spare, reverse=True)[::2]
+        total, rest = divmod(spare.index(7.0), 2)
+        return [spare[-1] + spare[2] + total - rest, np.append(line, obs).reshape(-1)[3] + (8.0 in spare)]
+    """),
+    controller(
+        """
+        if not memory:
+            memory.update(sent=[0.0] * 8)
+        sent, delay = memory["sent"], int(DELAY)
+        sent.append(sent[-1] / 2 + obs[0])
+        seen = memory["seen"] = memory.get("seen", []) + [obs[1]]
+        mean = sum(seen[-3:]) / min(len(seen), 3)
+        return [sent[-1 - delay] + sum(sent[-4:-1]), mean if len(seen) > 6 else seen[-1]]
+        """,
+        "DELAY = 2.5",
+    ),
+    controller(
+        """
+        recent = memory.setdefault("recent", [])
+        recent.append(obs[0])
+        if len(recent) > STEPS:
+            del recent[0]
+        return [sum(recent) * STEPS, recent[0]]
+        """,
+        "WINDOW = 0.37\nSTEPS = max(1, WINDOW / 0.1)",
+    ),
+    controller("""
+        large = [0.0]
+        for x in obs:
+            if abs(x) < 0.5:
+                continue
+            large.append(x)
+        return [len(large), large[-1]]
+    """),
+    controller("""
         memory["seed"] = (memory.get("seed", 1) * 1103515245 + 12345) % 2**31
         memory["b"], memory["a"] = memory.get("a", (0, 0.0)), (memory["seed"] % 4, obs[0])
         place, value = memory["b"]
@@ -239,7 +290,9 @@ def test_they_fail_on_the_step_on_which_python_raises(tmp_path):
 @pytest.mark.parametrize(
     ("body", "line", "cause"),
     [
-        ('memory.setdefault("all", []).append(obs[0])\nreturn 0', 3, "grow without bound"),
+        ('memory.setdefault("all", []).append(obs[0])\nreturn sum(memory["all"])', 4, "without bound"),
+        ('memory.setdefault("all", []).append(obs[0])\nreturn memory["all"][0]', 4, "without bound"),
+        ('memory.setdefault("all", []).append(obs[0])\nreturn len(memory["all"])', 4, "without bound"),
         ("x = 1\ntry:\n    x = 2\nexcept ValueError:\n    pass\nreturn x", 4, "`try:`"),
         ("return np.linalg.det(np.eye(2))", 3, "numpy.linalg.det"),
         ("for i in range(int(obs[0])):\n    pass\nreturn 0", 3, "no small bound"),
@@ -249,6 +302,7 @@ def test_they_fail_on_the_step_on_which_python_raises(tmp_path):
         ("x = obs * 1\nview = x[:2]\nview[0] = 5\nreturn x[0]", 6, "may share its list"),
         ("rows = [[0.0] * 2] * 2\nrows[0][0] = 1.0\nreturn rows[1][0]", 4, "np.array for a table"),
         ("x = np.array([0, 0])\nx[0] = obs[0]\nreturn x[0]", 4, "drop the fraction"),
+        ('s = {"n": 0}\nmemory["s"] = s\nmemory["s"]["n"] += 1\nreturn s["n"]', 4, "must be made there"),
         ("KEPT.append(1)\nreturn len(KEPT)", 3, "not a global"),
         ("x = [1.0, 2.0, 3.0]\nfor y in x:\n    x[2] = y\nreturn x[2]", 5, "changes what it goes through"),
         ("return [1, 2]", 3, "fails on every first step"),
@@ -261,7 +315,7 @@ def test_what_the_ir_cannot_hold_is_refused_with_its_line(body, line, cause):
 
 
 def test_a_structure_is_compiled_once_unless_a_constant_gives_a_size():
-    body = 'line = memory["line"] = memory.get("line", [0.0] * int(DELAY))[1:] + [obs[0]]\nreturn [KP * line[0], 0]'
+    body = 'line = memory["line"] = memory.get("line", [0.0] * int(DELAY))[1:] + [obs[0]]\nreturn [KP * line[0], DELAY]'
     codes = [
         code_of(program_policy(controller(body, f"KP = {gain}\nDELAY = {delay}"), OBSERVATION, ACTION))
         for gain, delay in [(1.0, 3.2), (2.0, 3.2), (3.0, 3.9), (1.0, 4.1)]

@@ -6,7 +6,7 @@ from reflectrl.policies.mlp import LEAK
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import ProgramForm
 from reflectrl.programs.ir import Program
-from reflectrl.programs.lowering.program import lower, lower_pinning
+from reflectrl.programs.lowering.program import lower
 from reflectrl.programs.subset import OutsideSubset, check
 
 MAX_PASSES = 10**9  # the sizes of these policies are limited already
@@ -19,7 +19,7 @@ def lowered(policy: Policy) -> Program:
         return lower("\n".join(["import numpy as np", *lines]), *sizes, max_passes=MAX_PASSES)
     try:
         check(form.source)
-        return lower_pinning(form.template, *sizes, form.values(policy.params))[0]
+        return lower(form.template, *sizes, form.values(policy.params))
     except OutsideSubset as error:
         quoted = f"\n    {form.source.splitlines()[error.line - 1].strip()[:100]}" if error.line else ""
         raise InputError(

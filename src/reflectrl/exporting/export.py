@@ -69,7 +69,7 @@ def _tried(
     files: c_files.CFiles, as_fmu: bool, source: Path, episodes: int | None, plant: dict[str, Any], findings: Findings
 ) -> list[str | bytes]:
     simulator, compiler = find_simulator(source, episodes, plant, findings), find_compiler()
-    facts, seen, binary = simulator.bench.task.facts if simulator else TaskFile(), [], None
+    facts, seen, binary = simulator.bench.task.facts if simulator else TaskFile.parse(), [], None
     try:
         seen = simulator.observations(files.policy) if simulator else []
     except ReflectRLError as error:

@@ -41,7 +41,8 @@ def record_vectors(policy: Policy, episodes: Sequence[np.ndarray], real: str) ->
                 break
             rows.append((step == 0, values, action))
     firsts, observations, actions = zip(*rows, strict=True)
-    taken = np.where(whole_entries(form.action), np.rint(actions), actions)
+    taken = np.array(actions, float)
+    taken[:, whole_entries(form.action)] = np.rint(taken[:, whole_entries(form.action)])
     return Vectors([*map(int, firsts)], np.array(observations), taken, origin)
 
 

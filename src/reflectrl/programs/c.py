@@ -92,7 +92,8 @@ class CText:
         self.body = [f"(void){name};" for name, home in unused.items() if not program.at(home)]
         self.body += self._block(program.body)
         constants = program.at(Home.CONSTANT)
-        is_tunable = {each: any(value.parameter is not None for value in each.values) for each in constants}
+        assumed = {None, *(place for formula in program.assumptions for place in formula.places())}
+        is_tunable = {each: assumed.isdisjoint(value.parameter for value in each.values) for each in constants}
         self.tunable = [self._constant(each) for each in constants if is_tunable[each]]
         self.fixed = [self._constant(each) for each in constants if not is_tunable[each]]
         if self._texts:
@@ -100,14 +101,15 @@ class CText:
         self.helpers = [text.format(real=real) for name, text in HELPERS.items() if name in self._helpers]
 
     def _type(self, kind: Kind, largest: float) -> str:
-        return (
-            self._real
-            if kind == Kind.REAL
-            else next(n for n, most in WHOLE_TYPES.items() if not largest >= most < math.inf)
-        )
+        if kind == Kind.REAL:
+            return self._real
+        return next((name for name, capacity in WHOLE_TYPES.items() if largest < capacity), "long long")
 
     def _type_of(self, value: Expr) -> str:
         return self._type(value.type.kind, max(-value.type.low, value.type.high))
+
+    def _capacity(self, whole: Expr) -> float:
+        return WHOLE_TYPES[self._type_of(whole)]
 
     def _declared(self, variable: Variable) -> str:
         size = f"[{variable.size}]" if variable.size else ""
@@ -128,13 +130,13 @@ class CText:
             new = [each for each in uses[place] if each in self._undeclared and each not in self._counters]
             if isinstance(statement, If | For):
                 new = [each for each in new if last_use[each] > place or not _stays_inside(each, statement)]
-            is_defined = isinstance(statement, Assign) and statement.variable in new and _defines(statement)
+            defined = statement.variable if isinstance(statement, Assign) and _defines(statement) else None
             for variable in new:
                 self._undeclared.remove(variable)
                 self._names[variable] = self._scope.new(variable.name)
-                if not (is_defined and variable is statement.variable):
+                if variable is not defined:
                     lines.append(f"{self._declared(variable)} = {'{0}' if variable.size else '0'};")
-            lines += self._statement(statement, is_defined)
+            lines += self._statement(statement, defined in new)
         return lines
 
     def _statement(self, statement: Statement, declares: bool) -> list[str]:
@@ -201,9 +203,7 @@ class CText:
             # Compilers warn about && within ||, and about comparisons of comparisons.
             least = {OR: RELATION, RELATION: SUM}.get(tightness, tightness)
             left = self._text(first, OR if name == getattr(first, "name", "") == "or" else least)
-            if op.type.kind == Kind.INT and all(
-                len(self._type_of(each)) < len(self._type_of(op)) for each in op.operands
-            ):
+            if op.type.kind == Kind.INT and max(map(self._capacity, op.operands)) < self._capacity(op):
                 left = f"({self._type_of(op)}){self._text(first, UNARY)}"
             return f"{left} {sign} {self._text(last, max(least, tightness + 1))}", tightness
         match name:
@@ -236,7 +236,7 @@ def _defines(statement: Assign) -> bool:
 def _stays_inside(variable: Variable, statement: If | For) -> bool:
     """Whether a variable that nothing later uses can be declared within this statement."""
     if isinstance(statement, If):
-        parts = [[If(statement.test, [], [])], statement.body, statement.otherwise]
+        parts: list[list[Statement]] = [[If(statement.test, [], [])], statement.body, statement.otherwise]
         return [variable in variables_of(part) for part in parts] in ([False, True, False], [False, False, True])
     first = next((each for each in statement.body if variable in variables_of([each])), None)
     is_set_first = isinstance(first, Assign) and first.variable is variable and _defines(first)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, Flag, IntEnum, auto
 
+from reflectrl.programs.formulas import Assumptions, Formula
+
 
 class Kind(IntEnum):
     """A number converts to any later kind up to REAL. A text, such as the name of a mode, is held as its number."""
@@ -34,6 +36,7 @@ class Type:
     low: float = -math.inf
     high: float = math.inf
     origin: Origin = Origin.PYTHON
+    formula: Formula | None = None  # of a real that only the tuned constants decide
 
     @property
     def exact(self) -> float | None:
@@ -46,7 +49,9 @@ class Type:
         low, high = min(self.low, other.low), max(self.high, other.high)
         if kind == Kind.REAL and low != high:
             low, high = -math.inf, math.inf
-        return Type(kind, low, high, self.origin | other.origin)
+        return Type(
+            kind, low, high, self.origin | other.origin, self.formula if self.formula == other.formula else None
+        )
 
 
 class Home(Enum):
@@ -148,6 +153,7 @@ class Program:
     body: list[Statement]
     variables: list[Variable]  # that the body uses, in order of first use
     texts: list[str]  # by their numbers
+    assumptions: Assumptions  # it holds for all constants that keep these
 
     def at(self, home: Home) -> list[Variable]:
         return [variable for variable in self.variables if variable.home is home]

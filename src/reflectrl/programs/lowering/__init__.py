@@ -6,11 +6,13 @@ again until that state is steady. The ranges give every list its capacity, and s
 
 | file | job |
 |---|---|
-| `program` | the entry point: the top level, the step, and which constants must be compiled in |
-| `statements`, `expressions` | Python's syntax |
-| `functions`, `methods`, `operators` | built-ins, math and NumPy; methods of lists, arrays and dicts; operators |
+| `program` | the entry point: the top level, and the step |
+| `statements`, `assigning`, `expressions`, `scopes` | Python's syntax, and its names |
+| `functions`, `numpy_arrays`, `numpy_math`, `methods` | the library that a program may call |
 | `prelude` | the functions that are simplest to write in the subset itself |
-| `places` | what names and memory keys hold, and lists that go by several names |
+| `operators`, `arrays` | operators with Python's checks; indices, slices and broadcasting |
+| `places`, `contents`, `changes`, `storage` | what names and memory keys hold, and how lists are changed and laid out |
+| `histories` | lists that only grow, of which only the last items are kept |
 | `builder`, `state` | branches, loops and checks; what is known at each point |
 | `scalars`, `values` | typed operations on numbers; lists, arrays and None |
 | `tidy` | drops what is never read |

@@ -7,7 +7,8 @@ from dataclasses import replace
 from reflectrl.programs.ir import Expr, Kind, Load, Op, Type, Variable
 from reflectrl.programs.lowering import scalars
 from reflectrl.programs.lowering.builder import Builder
-from reflectrl.programs.lowering.places import Place, protected, reserve, rows_of, view, width_of, write
+from reflectrl.programs.lowering.contents import Place
+from reflectrl.programs.lowering.places import protected
 from reflectrl.programs.lowering.scalars import (
     FALSE,
     ONE,
@@ -24,6 +25,7 @@ from reflectrl.programs.lowering.scalars import (
     literal,
     multiply,
 )
+from reflectrl.programs.lowering.storage import reserve, rows_of, view, width_of, write
 from reflectrl.programs.lowering.values import (
     Sort,
     Value,
@@ -74,7 +76,7 @@ def subscript(b: Builder, items: Vector, index: Value) -> Value:
             return replace(columns, shared=items.shared, frozen=items.frozen)
     if isinstance(index, Vector) and index.sort is not Sort.TUPLE and number(index.any_item()).type.kind == Kind.INT:
         return mapped(b, Sort.ARRAY, index.length, lambda at: subscript(b, items, index.item(at)))
-    raise Unsupported("an array can be indexed by numbers, slices and lists of numbers, but not by a mask")
+    raise Unsupported("an array can be indexed by numbers, slices and lists of numbers, but not by a mask or None")
 
 
 def sliced(b: Builder, items: Vector, span: slice) -> Vector:
@@ -113,6 +115,7 @@ def mapped(b: Builder, sort: Sort, count: Expr, function: Callable[[Expr], Value
     with suppress(Unsupported):  # the loop below can still be written out
         trial = b.arm(lambda: function(unknown))
         if trial.end and not trial.statements and isinstance(trial.value, Expr | Vector):
+            b.state |= trial.end
             return Vector(sort, count, lambda index: _substituted(trial.value, unknown, index))
     results = Results(b, count)
     b.repeat(count, lambda index: results.put(index, function(index)))
@@ -156,7 +159,7 @@ def elementwise(b: Builder, function: Callable[..., Expr], *operands: Value) -> 
     depths = [len(rows_of(each.any_item())) + 1 if isinstance(each, Vector) else 0 for each in operands]
     if not any(depths):
         return as_array(function(*map(as_array, operands)))
-    arrays = [as_array(each) if depth else b.once(as_array(each)) for each, depth in zip(operands, depths, strict=True)]
+    arrays: list[Value] = [b.once(as_array(each)) for each in operands]
     outer = [each for each, depth in zip(arrays, depths, strict=True) if depth == max(depths)]
     long = [each for each in outer if each.length.type.exact != 1] or outer
     for other in long[1:]:

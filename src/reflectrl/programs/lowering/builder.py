@@ -1,5 +1,6 @@
 """Emits statements, and keeps the state in step with them through branches and loops."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from functools import reduce
 from operator import or_
 from typing import Any, NoReturn
 
+from reflectrl.programs.formulas import Assumptions, Derived
 from reflectrl.programs.ir import (
     Assign,
     Expr,
@@ -26,7 +28,7 @@ from reflectrl.programs.ir import (
 from reflectrl.programs.lowering.scalars import Unsupported, folded, literal, negate
 from reflectrl.programs.lowering.state import State, Unreachable
 
-MAX_UNROLLED = 256  # passes of a loop that has to be written out
+MAX_SINGLE_PASSES = 256  # of a loop that has to be followed pass by pass
 MAX_EFFORT = 50_000  # statements and calls, over all attempts
 
 
@@ -48,6 +50,9 @@ class Builder:
         self.returns: list[State] = []  # wherever the step ends well
         self.lengths: set[Variable] = set()
         self.thresholds: set[float] = set()  # numbers at which a list may stop growing
+        self.history_depth = 1  # how far back the program reads in lists that only grow
+        self.constants: Sequence[float] | None = None  # their values, if what follows from them may be compiled in
+        self.assumptions: Assumptions = {}
         self.texts: list[str] = []
         self._jumps: dict[Jump, list[State]] = {}
         self._effort = 0
@@ -75,6 +80,14 @@ class Builder:
         if self._effort > MAX_EFFORT:
             raise Unsupported("the program is too large once its calls and loops are written out")
 
+    def assumed(self, value: Expr, rounding: str) -> Expr | None:
+        """A real rounded as the present constants have it, if they alone decide it and may be relied on."""
+        if self.constants is None or not value.type.formula:
+            return None
+        formula = Derived(rounding, (value.type.formula,))
+        known = self.assumptions[formula] = formula.value(self.constants)
+        return None if known is None else literal(int(known))
+
     def note_bound(self, bound: Expr) -> None:
         if bound.type.kind <= Kind.REAL and bound.type.exact is not None and math.isfinite(bound.type.exact):
             self.thresholds.update(abs(int(bound.type.exact)) + offset for offset in (-1, 0, 1))
@@ -100,7 +113,7 @@ class Builder:
         self.assign(variable, value)
         return self.load(variable)
 
-    def once(self, value: Expr, name: str = "value") -> Expr:
+    def once(self, value: Any, name: str = "value") -> Any:
         """The value in a form that is cheap to mention twice."""
         return self.copy(value, name) if isinstance(value, Op) else value
 
@@ -124,8 +137,6 @@ class Builder:
         raise Unreachable
 
     def jump(self, jump: Jump) -> NoReturn:
-        if jump not in self._jumps:
-            raise Unsupported(f"this loop has to be written out, which its `{jump.value}` prevents")
         self.statements.append(jump)
         self._jumps[jump].append(self.state)
         raise Unreachable
@@ -163,23 +174,25 @@ class Builder:
         self.statements.append(If(test, first.statements, second.statements))
         self._go_on([first.end, second.end])
 
-    def repeat(self, count: Expr, body: Callable[[Expr], Any], name: str = "i") -> None:
-        """A loop. It is written out if its passes differ in more than numbers, as when each lengthens a list."""
+    def repeat(self, count: Expr, body: Callable[[Expr], Any], name: str = "i", may_jump: bool = False) -> None:
+        """A loop. If its passes differ in more than numbers, as when each lengthens a list, they are taken singly."""
         returns = len(self.returns)
         try:
             self.loop(count, body, name)
-        except Unsupported as problem:
-            if count.type.exact is None or count.type.exact > min(MAX_UNROLLED, self.passes_left):
+        except Unsupported:
+            if count.type.high > min(MAX_SINGLE_PASSES, self.passes_left):
                 raise
             del self.returns[returns:]
+            if may_jump or count.type.exact is None:
+                return self.loop(count, body, name, widens=False)
             with self._nested(int(count.type.exact), {}):
                 for number in range(int(count.type.exact)):
-                    try:
-                        body(literal(number))
-                    except Unsupported as later:
-                        raise (problem if "written out" in str(later) else later) from None
+                    body(literal(number))
+        return None
 
-    def loop(self, count: Expr, body: Callable[[Expr], Any], name: str = "i", may_run_out: bool = True) -> None:
+    def loop(
+        self, count: Expr, body: Callable[[Expr], Any], name: str = "i", may_run_out: bool = True, widens: bool = True
+    ) -> None:
         most = count.type.high
         if most <= 0:
             return
@@ -188,7 +201,7 @@ class Builder:
         count, counter = self.copy(folded(count), "count"), Variable(name, kind=Kind.INT, largest=most)
         number, entry = Load(counter, None, Type(Kind.INT, 0, int(most) - 1)), self.state
         try:
-            while True:
+            for _ in itertools.count() if widens else range(int(most)):  # by then the state covers every pass
                 jumps: dict[Jump, list[State]] = {Jump.BREAK: [], Jump.CONTINUE: []}
                 with self._nested(int(most), jumps):
                     arm = self.arm(lambda: body(number))
@@ -196,7 +209,7 @@ class Builder:
                 wider = reduce(or_, ends, self.state)
                 if self.state.covers(wider):
                     break
-                self.state = self.state.widened(wider, self.lengths, self.thresholds)
+                self.state = self.state.widened(wider, self.lengths, self.thresholds) if widens else wider
         finally:
             self.state = entry
         self.statements.append(For(counter, count, arm.statements))

@@ -6,19 +6,23 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from reflectrl.programs.ir import Expr, Kind, Literal
-from reflectrl.programs.lowering import operators
+from reflectrl.programs.lowering import numpy_math, operators  # noqa: F401 (numpy_math adds to FUNCTIONS)
 from reflectrl.programs.lowering.arrays import filtered, mapped, subscript
 from reflectrl.programs.lowering.builder import Builder
+from reflectrl.programs.lowering.changes import freeze
+from reflectrl.programs.lowering.contents import Table
 from reflectrl.programs.lowering.functions import CONSTANTS, FUNCTIONS, Function, items_of
+from reflectrl.programs.lowering.histories import look_back
 from reflectrl.programs.lowering.methods import look_up, method
-from reflectrl.programs.lowering.numpy_functions import shape_of
+from reflectrl.programs.lowering.numpy_arrays import shape_of
 from reflectrl.programs.lowering.operators import key_of, truth
-from reflectrl.programs.lowering.places import Table, conditional, freeze, kept, protected, read
+from reflectrl.programs.lowering.places import conditional, kept, protected, read
 from reflectrl.programs.lowering.scalars import FALSE, TRUE, Unsupported, literal, negate
 from reflectrl.programs.lowering.scopes import Closure, Scope, assigned_names
 from reflectrl.programs.lowering.values import (
     Maybe,
     Named,
+    NewDict,
     Sort,
     Value,
     Vector,
@@ -87,12 +91,14 @@ class Expressions(Builder):
             case ast.Tuple(elts=entries) | ast.List(elts=entries):
                 return self._display(Sort.TUPLE if isinstance(node, ast.Tuple) else Sort.LIST, entries)
             case ast.Dict(keys=keys, values=entries) if all(keys):
-                return dict(zip((key_of(self, self.operand(key)) for key in keys), self.values(entries), strict=True))
+                return NewDict(
+                    zip((key_of(self, self.operand(key)) for key in keys), self.values(entries), strict=True)
+                )
             case ast.ListComp() | ast.GeneratorExp():
                 return self._comprehension(node, node.generators)
             case ast.JoinedStr(values=pieces):
                 return self.value_of("".join(map(self._spelled, pieces)))
-        raise Unsupported(f"`{ast.unparse(node)[:40]}` is not among the expressions that can be")
+        raise Unsupported(f"`{ast.unparse(node)[:40]}` is not supported; write it with numbers, lists and arrays")
 
     def values(self, nodes: Sequence[ast.expr | None], need: Callable[[Value], Value] = lambda x: x) -> list[Value]:
         """From left to right. Each keeps the value it had, whatever the later ones assign."""
@@ -128,6 +134,8 @@ class Expressions(Builder):
     def item(self, owner: Value, index: Value) -> Value:
         if isinstance(owner, Table):
             return read(self, owner.place.part(key_of(self, index)))
+        if isinstance(owner, Vector) and owner.sort is Sort.HISTORY:
+            return look_back(self, owner, index)
         return look_up(self, owner, index) if isinstance(owner, dict) else subscript(self, vector(owner), index)
 
     def attribute(self, owner: Value, name: str) -> Value:
@@ -156,7 +164,7 @@ class Expressions(Builder):
             return self.inline(function, arguments, keywords)
         if not isinstance(function, Named) or function.name not in FUNCTIONS:
             name = function.name if isinstance(function, Named) else describe(function)
-            raise Unsupported(f"{name} is not among the functions that can be; write it with simpler ones")
+            raise Unsupported(f"{name} is not supported; write it with simpler ones")
         return self._apply(FUNCTIONS[function.name], [*map(self.definite, arguments)], keywords)
 
     def _apply(self, function: Function, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:

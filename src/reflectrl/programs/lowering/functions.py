@@ -8,6 +8,7 @@ from functools import partial, reduce
 from reflectrl.programs.ir import MATH, Expr, Kind, Origin
 from reflectrl.programs.lowering.arrays import FEW, mapped, zipped
 from reflectrl.programs.lowering.builder import Builder
+from reflectrl.programs.lowering.histories import with_lengths
 from reflectrl.programs.lowering.operators import binary, finite, to_whole, total, truth, unary
 from reflectrl.programs.lowering.scalars import (
     FALSE,
@@ -32,7 +33,9 @@ from reflectrl.programs.lowering.scalars import (
     with_origin,
 )
 from reflectrl.programs.lowering.values import (
+    HistoryLength,
     Named,
+    NewDict,
     Sort,
     Value,
     Vector,
@@ -140,7 +143,9 @@ FUNCTIONS |= {
 
 
 @defines("len")
-def _length(b: Builder, items: Value) -> Expr:
+def _length(b: Builder, items: Value) -> Value:
+    if isinstance(items, Vector) and items.sort is Sort.HISTORY:
+        return HistoryLength(items.length)
     if items_of(b, items).sort is Sort.ITERATOR:
         raise Unsupported("an iterator has no length; use list()")
     return items_of(b, items).length
@@ -194,7 +199,8 @@ def _deque(b: Builder, items: Value = None, maxlen: Value = None) -> Vector:
 
 
 def _extreme(name: str, b: Builder, first: Value, *others: Value, key: Value = None) -> Value:
-    items = listed(Sort.LIST, [first, *others]) if others else copied(vector(first), Sort.LIST)
+    first, *rest = with_lengths(b, [first, *others]) if name == "min" and key is None else (first, *others)
+    items = listed(Sort.LIST, [first, *rest]) if others else copied(vector(first), Sort.LIST)
     if key is not None:
         keys = mapped(b, Sort.LIST, items.length, lambda index: b.call(key, [items.item(index)], {}))
         return items.item(b.helper("first_largest", keys, literal(1 if name == "max" else -1), FALSE))
@@ -226,7 +232,7 @@ def holds_for(name: str, b: Builder, items: Value) -> Expr:
 FUNCTIONS |= {
     "all": partial(holds_for, "all"),
     "any": partial(holds_for, "any"),
-    "dict": lambda b, **entries: entries,
+    "dict": lambda b, **entries: NewDict(entries),
     "list": lambda b, items=None: listed(Sort.LIST, []) if items is None else copied(items_of(b, items), Sort.LIST),
     "max": partial(_extreme, "max"),
     "min": partial(_extreme, "min"),

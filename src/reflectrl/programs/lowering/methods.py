@@ -1,33 +1,16 @@
 """The methods of the memory, lists, deques and arrays, and assignment to their items."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from reflectrl.programs.ir import Expr, Kind, Load, Op, Origin
-from reflectrl.programs.lowering.arrays import elementwise, offset, position, sliced, subscript
+from reflectrl.programs.lowering.arrays import offset, position
 from reflectrl.programs.lowering.builder import Builder
+from reflectrl.programs.lowering.changes import changeable, extend_by, freeze, rewrite, set_item
+from reflectrl.programs.lowering.contents import Place, Table
 from reflectrl.programs.lowering.functions import FUNCTIONS, Function, copied
 from reflectrl.programs.lowering.operators import contains, key_of
-from reflectrl.programs.lowering.places import (
-    Place,
-    Table,
-    after_change,
-    changeable,
-    conditional,
-    extend_by,
-    freeze,
-    is_bound,
-    kept,
-    read,
-    rewrite,
-    rows_of,
-    store,
-    store_all,
-    unbind,
-    width_of,
-    write,
-)
+from reflectrl.programs.lowering.places import conditional, is_bound, kept, read, store, store_all, unbind
 from reflectrl.programs.lowering.scalars import (
     ONE,
     ZERO,
@@ -36,7 +19,6 @@ from reflectrl.programs.lowering.scalars import (
     compare,
     convert,
     literal,
-    multiply,
     negate,
     subtract,
     with_origin,
@@ -46,7 +28,6 @@ from reflectrl.programs.lowering.values import (
     Sort,
     Value,
     Vector,
-    as_array,
     backwards,
     choose,
     describe,
@@ -178,64 +159,6 @@ def pop(b: Builder, items: Vector, index: Value = literal(-1)) -> Value:  # noqa
     return entry
 
 
-def set_item(b: Builder, items: Vector, indices: Sequence[Value], value: Value) -> None:
-    """`items[i] = value`, or `items[i][j] = value` for an array."""
-    place, index = changeable(b, items), indices[-1]
-    if items.sort not in (Sort.LIST, Sort.DEQUE, Sort.ARRAY) or (len(indices) > 1 and items.sort is not Sort.ARRAY):
-        raise Unsupported(f"an item of {describe(items)} cannot be assigned here; use np.array for a table")
-    if items.sort is Sort.LIST and isinstance(index, slice) and index.step is None:
-        first = b.once(offset(items, ZERO if index.start is None else whole(index.start)))
-        rest = items_from(items, add(first, sliced(b, items, index).length))
-        return rewrite(b, place, joined(items.sort, joined(items.sort, first_items(items, first), vector(value)), rest))
-    if items.sort is Sort.ARRAY:
-        target: Value = items
-        for each in indices:
-            target = subscript(b, vector(target), each)
-        _set_in_array(b, place, target, value)
-    else:
-        rows = rows_of(items.any_item())
-        if rows_of(value) != rows:
-            raise Unsupported("the items of this list differ in shape")
-        start = multiply(position(b, items, index), width_of(rows))
-        write(b, place.items, b.copy(start) if rows else start, kept(b, value) if rows else value)
-        freeze(b, value)
-    return after_change(b, place)
-
-
-def _set_in_array(b: Builder, place: Place, target: Value, value: Value) -> None:
-    """`target` is what the same subscript reads, and so tells where each number goes."""
-
-    def put(held: Value, new: Value) -> None:
-        if not isinstance(held, Load) or held.variable is not place.items:
-            raise Unsupported("an array can be assigned to by numbers and slices")
-        if number(new).type.kind > held.type.kind:
-            raise Unsupported("this array of whole numbers would drop the fraction; make it of floats")
-        b.assign(place.items, as_array(new, held.type.kind), held.index)
-
-    if not isinstance(target, Vector):
-        return put(target, value)
-    spread = flattened(elementwise(b, lambda _, new: new, target, value))
-    slots, numbers = flattened(target), kept(b, spread, "values")
-    b.check(compare("eq", slots.length, numbers.length))
-    return b.loop(slots.length, lambda index: put(slots.item(index), numbers.item(index)))
-
-
-def assign_all(b: Builder, items: Vector, new: Value) -> None:
-    """What `+=` does to an array."""
-    if flattened(new).any_item().type.kind > flattened(items).any_item().type.kind:
-        b.fail()
-    b.check(compare("eq", items.length, new.length))
-    b.check(literal(rows_of(items.any_item()) == rows_of(new.any_item())))
-    rewrite(b, changeable(b, items), new)
-
-
-def disown(b: Builder, items: Vector) -> None:
-    """Spoil every other name of a list."""
-    place = changeable(b, items)
-    b.state.same = frozenset(pair for pair in b.state.same if place not in pair)
-    after_change(b, place)
-
-
 def _to_python(b: Builder, value: Value) -> Value:
     if isinstance(value, Vector):
         return transformed(Sort.LIST, value, partial(_to_python, b))
@@ -277,6 +200,7 @@ _OF_SORT: dict[Sort, dict[str, Function]] = {
     Sort.LIST: _OF_BOTH | _OF_LISTS,
     Sort.DEQUE: _OF_BOTH | _OF_DEQUES,
     Sort.TUPLE: _OF_TUPLES,
+    Sort.HISTORY: {"append": _append, "extend": _extend},
 }
 _OF_TYPE: dict[type, dict[str, Function]] = {
     Table: {"get": _get, "setdefault": _setdefault, "pop": _pop_key, "update": _update, "clear": _clear_keys},

@@ -4,13 +4,16 @@ import math
 from collections.abc import Hashable
 from functools import partial, reduce
 
-from reflectrl.programs.ir import Expr, Kind, Origin
+from reflectrl.programs.ir import Expr, Kind, Load, Origin
 from reflectrl.programs.lowering.arrays import FEW, elementwise, mapped, transposed
 from reflectrl.programs.lowering.builder import Builder
-from reflectrl.programs.lowering.places import Table, is_bound
+from reflectrl.programs.lowering.contents import Table
+from reflectrl.programs.lowering.histories import with_lengths
+from reflectrl.programs.lowering.places import is_bound
 from reflectrl.programs.lowering.scalars import (
     FALSE,
     LARGEST_INT,
+    ROUNDINGS,
     TRUE,
     ZERO,
     Unsupported,
@@ -28,6 +31,7 @@ from reflectrl.programs.lowering.scalars import (
     with_origin,
 )
 from reflectrl.programs.lowering.values import (
+    HistoryLength,
     Maybe,
     Sort,
     Value,
@@ -54,6 +58,8 @@ def binary(b: Builder, name: str, left: Value, right: Value) -> Value:
     sorts = {each.sort for each in lists}
     if Sort.ARRAY in sorts or sorts == {Sort.SPREAD}:
         return elementwise(b, partial(on_numbers, b, name), left, right)
+    if name == "add" and [each.sort for each in lists] == [Sort.HISTORY, Sort.LIST]:
+        return joined(Sort.HISTORY, left, right)
     if sorts in ({Sort.LIST}, {Sort.TUPLE}):
         if name == "add" and len(lists) == 2:
             return joined(left.sort, left, right)
@@ -73,7 +79,7 @@ def on_numbers(b: Builder, name: str, left: Expr, right: Expr) -> Expr:
     origin, kind = left.type.origin | right.type.origin, max(left.type.kind, right.type.kind)
     is_numpy = Origin.NUMPY in (left.type.origin, right.type.origin)
     if kind == Kind.BOOL and name in ("and_", "or_", "xor"):
-        result = {"and_": both, "or_": either, "xor": partial(compare, "ne")}[name](left, right)
+        result = compare("ne", left, right) if name == "xor" else (both if name == "and_" else either)(left, right)
         return with_origin(result, Origin.NUMPY if is_numpy else origin)
     if kind == Kind.BOOL and Origin.NUMPY in origin:
         if is_numpy and name in ("add", "mul"):
@@ -128,6 +134,7 @@ def finite(b: Builder, result: Expr) -> Expr:
 
 
 def to_whole(b: Builder, value: Expr, rounding: str = "trunc") -> Expr:
+    value = b.assumed(value, rounding) or value
     if value.type.kind == Kind.REAL:
         value = value if rounding == "trunc" else call_math(rounding, value)
         value = value if value.type.exact is not None else b.once(value)
@@ -147,6 +154,10 @@ def unary(b: Builder, name: str, value: Value) -> Value:
 
 
 def comparison(b: Builder, name: str, left: Value, right: Value) -> Value:
+    is_length = isinstance(left, HistoryLength) or (isinstance(left, Load) and left.variable in b.lengths)
+    if is_length and name in ROUNDINGS:
+        right = b.assumed(number(right), ROUNDINGS[name]) or right
+    left, right = with_lengths(b, [left, right])
     if any(isinstance(each, Vector) and each.sort is Sort.ARRAY for each in (left, right)):
         return elementwise(b, partial(compare, name), left, right)
     if name in ("eq", "ne") and not all(
@@ -201,7 +212,7 @@ def truth(b: Builder, value: Value) -> Expr:
     if isinstance(value, Vector):
         if value.sort is Sort.ARRAY and value.length.type.exact == 1:
             return truth(b, value.item(ZERO))
-        if value.sort in (Sort.LIST, Sort.TUPLE, Sort.DEQUE, Sort.RANGE):
+        if value.sort in (Sort.LIST, Sort.TUPLE, Sort.DEQUE, Sort.RANGE, Sort.HISTORY):
             return compare("gt", value.length, ZERO)
     if value is None or isinstance(value, dict):
         return TRUE if value else FALSE

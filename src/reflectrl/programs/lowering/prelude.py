@@ -67,7 +67,7 @@ def total(values: Any, start: Any) -> Any:
 
 def folded(values: Any, combine: Any) -> Any:
     best = values[0]
-    for value in values:
+    for value in values[1:]:
         best = combine(best, value)
     return best
 

@@ -2,19 +2,24 @@
 
 import ast
 import inspect
-from collections.abc import Collection, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial, reduce
+from functools import cache, reduce
 from operator import or_
 
-from reflectrl.programs.ir import Expr, Home, Kind, Literal, Origin, Program, Type, Variable
+from reflectrl.programs.formulas import Assumptions, Tuned
+from reflectrl.programs.ir import Expr, Home, Kind, Literal, Origin, Program, Statement, Type, Variable, variables_of
 from reflectrl.programs.lowering import prelude
-from reflectrl.programs.lowering.places import Place, Table, freeze_places, rows_of, view, write
+from reflectrl.programs.lowering.changes import freeze_places
+from reflectrl.programs.lowering.contents import Place, Table
+from reflectrl.programs.lowering.histories import shorten
 from reflectrl.programs.lowering.scalars import FALSE, ZERO, Unsupported, compare, literal
 from reflectrl.programs.lowering.scopes import Closure, Scope, assigned_names, own_nodes
 from reflectrl.programs.lowering.state import State, Unreachable
 from reflectrl.programs.lowering.statements import Statements
+from reflectrl.programs.lowering.storage import rows_of, view, write
 from reflectrl.programs.lowering.tidy import tidied
 from reflectrl.programs.lowering.values import Named, Sort, Value, Vector, as_array, flattened
 from reflectrl.programs.subset import OutsideSubset
@@ -23,56 +28,43 @@ MAX_PASSES = 10_000  # of a loop's body in one step
 
 
 class NotCompilable(OutsideSubset):
-    """A program that Python can run, but that has no IR."""
+    """A program that Python can run but that has no IR, for any constants that keep the `assumptions`."""
+
+    assumptions: Assumptions
 
 
 def lower(
-    template: str,
-    inputs: int,
-    outputs: int,
-    values: Sequence[float] = (),
-    pinned: Collection[int] = (),
-    max_passes: int = MAX_PASSES,
+    template: str, inputs: int, outputs: int, constants: Sequence[float] = (), max_passes: int = MAX_PASSES
 ) -> Program:
     """The IR of a checked program in which `__values__[i]` stands for constant i.
 
-    The IR holds for any value of a constant, unless that is `pinned`.
+    Whole numbers are compiled in. Floats stay parameters; if a size depends on one, as in int(DELAY), the size is
+    compiled in. The result's `assumptions` list both.
     """
-    free = [Literal(value, Type(Kind.REAL), place) for place, value in enumerate(values)]
-    parameters = [literal(each.value) if each.parameter in pinned else each for each in free]
-    lowering = Lowering(ast.parse(template), inputs, outputs, parameters, max_passes)
-    try:
-        return lowering.program()
-    except Unsupported as error:
-        raise NotCompilable(f"this cannot be compiled: {error}", lowering.line) from None
-    except RecursionError:
-        raise NotCompilable("this cannot be compiled: it is nested too deeply", lowering.line) from None
-
-
-def lower_pinning(
-    template: str, inputs: int, outputs: int, values: Sequence[float], pinned: frozenset[int] = frozenset()
-) -> tuple[Program, frozenset[int]]:
-    """Also pin the constants that must be: whole numbers, and any that a size depends on, as in int(DELAY)."""
-    attempt = partial(lower, template, inputs, outputs, values)
-    surely = pinned | {place for place, value in enumerate(values) if isinstance(value, int)}
+    tree = ast.parse(template)
     with suppress(NotCompilable):
-        return attempt(surely), surely
-    pinned = frozenset(range(len(values)))
-    program = attempt(pinned)
-    for place in sorted(pinned - surely):
-        with suppress(NotCompilable):
-            program, pinned = attempt(pinned - {place}), pinned - {place}
-    return program, pinned
+        return Lowering(tree, inputs, outputs, constants, max_passes).program()
+    lowering = Lowering(tree, inputs, outputs, constants, max_passes)
+    lowering.constants = constants
+    return lowering.program()
 
 
 class Lowering(Statements):
-    def __init__(self, tree: ast.Module, inputs: int, outputs: int, parameters: list[Literal], max_passes: int) -> None:
+    def __init__(
+        self, tree: ast.Module, inputs: int, outputs: int, constants: Sequence[float], max_passes: int
+    ) -> None:
         super().__init__(max_passes)
-        self.parameters, self.calls, self._tree, counts = parameters, [], tree, assigned_names(*tree.body)
+        self.assumptions = {Tuned(place): value for place, value in enumerate(constants) if isinstance(value, int)}
+        self.parameters = [
+            literal(value) if isinstance(value, int) else Literal(value, Type(Kind.REAL, formula=Tuned(place)), place)
+            for place, value in enumerate(constants)
+        ]
+        self.calls, self._tree, counts = [], tree, assigned_names(*tree.body)
         simple = [each for each in tree.body if not isinstance(each, ast.If | ast.For | ast.While)]
         self._constants = {name for name in assigned_names(*simple) if counts[name] == 1}
         self._observation = Variable("obs", Home.OBSERVATION, inputs, Kind.REAL)
         self._action, self._memory = Variable("action", Home.ACTION, outputs, Kind.REAL), Place("", Home.MEMORY)
+        self._histories: list[Place] = []
         self._prelude = Scope(self, None, [])
         self._prelude.is_prelude = True
         self._prelude.direct = {name: Closure(node, self._prelude, {}) for name, node in _prelude_functions().items()}
@@ -81,23 +73,42 @@ class Lowering(Statements):
         self.scope = self._top = Scope(self, None, counts)
 
     def program(self) -> Program:
+        try:
+            body = tidied(self._body())
+        except (Unsupported, RecursionError) as error:
+            reason = str(error) if isinstance(error, Unsupported) else "the program is nested too deeply"
+            refusal = NotCompilable(reason, self.line)
+            refusal.assumptions = self.assumptions
+            raise refusal from None
+        return Program(body, variables_of(body), self.texts, self.assumptions)
+
+    def _body(self) -> list[Statement]:
         with suppress(Unreachable):
             self.run(self._tree.body)
             freeze_places(self, list(self.state.contents))
-            start, remembered = self.state, State()
-            while True:
-                keys = len(list(_places_in(self._memory)))
-                self.state, self.returns = start | remembered, []
-                step = self.arm(self._act)
-                ends = [end.remembered() for end in self.returns]
-                empty = State({place.bound: FALSE.type for place in _places_in(self._memory)})
-                wider = reduce(or_, ends, remembered | empty)
-                if keys == len(empty.types) and remembered.covers(wider):
-                    break
-                remembered = remembered.widened(wider, self.lengths, self.thresholds)
-            if ends:
-                return tidied(self.statements + step.statements, self.texts)
-        raise Unsupported("it fails on every first step")
+            step, start = None, self.state
+            while step is None:
+                step = self._steady_step(start)
+            if self.returns:
+                return self.statements + step
+        raise Unsupported("the program fails on every first step")
+
+    def _steady_step(self, start: State) -> list[Statement] | None:
+        """None if it has learnt of a list that only grows, or how far back one is read, and must begin again."""
+        remembered, depth = State(), self.history_depth
+        while True:
+            known = list(_places_in(self._memory))
+            remembered |= State({place.bound: FALSE.type for place in known})  # as at the start of an episode
+            self.state, self.returns = start | remembered, []
+            step, places = self.arm(self._act), list(_places_in(self._memory))
+            wider = reduce(or_, (end.remembered() for end in self.returns), remembered)
+            if depth == self.history_depth and places == known and remembered.covers(wider):
+                return step.statements
+            remembered = remembered.widened(wider, self.lengths, self.thresholds)
+            growing = [each for each in places if remembered.types.get(each.length, FALSE.type).high == math.inf]
+            if depth != self.history_depth or not set(growing) <= set(self._histories):
+                self._histories += [each for each in growing if each not in self._histories]
+                return None
 
     def _act(self) -> None:
         act = self._top.look_up(self, "act")
@@ -125,6 +136,8 @@ class Lowering(Statements):
         numbers = flattened(as_array(self.definite(value), Kind.REAL))
         self.check(compare("eq", numbers.length, literal(self._action.size or 0)))
         write(self, self._action, ZERO, replace(numbers, length=literal(self._action.size or 0)))
+        for place in self._histories:
+            shorten(self, place)
         self.finish()
 
     def helper(self, name: str, *arguments: Value) -> Value:

@@ -2,21 +2,19 @@
 
 import math
 import operator
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from reflectrl.programs.formulas import Derived, computed
 from reflectrl.programs.ir import Expr, Kind, Literal, Op, Origin, Type
 
 LARGEST_INT = 4e18  # under half of what 64 bits hold
+ROUNDINGS = {"lt": "ceil", "ge": "ceil", "le": "floor", "gt": "floor"}  # of a real that a whole number is held against
 COMPARISONS = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}  # each with its opposite
-_EXACT: dict[str, Callable[..., float]] = {"div": operator.truediv, "min": min, "max": max, "rint": round}
 
 
 class Unsupported(Exception):
-    """The program does something that the IR cannot hold. The message completes "cannot be compiled: ..."."""
+    """The program does something that the IR cannot hold. The message is for its author."""
 
 
 def literal(value: float) -> Literal:
@@ -26,7 +24,9 @@ def literal(value: float) -> Literal:
     return Literal(value, Type(kind, value, value) if value == value else Type(kind))
 
 
-TRUE, FALSE, ZERO, ONE = literal(True), literal(False), literal(0), literal(1)
+TRUE: Expr = literal(True)
+FALSE: Expr = literal(False)
+ZERO, ONE = literal(0), literal(1)
 
 
 def with_origin(value: Expr, origin: Origin) -> Expr:
@@ -83,8 +83,9 @@ def is_finite(value: Expr) -> Expr:
 def compare(name: str, left: Expr, right: Expr) -> Expr:
     bound, origin = right.type.exact, _origin((left, right))
     if left.type.kind == Kind.INT and right.type.kind == Kind.REAL and bound is not None and abs(bound) < LARGEST_INT:
-        rounding = {"lt": math.ceil, "ge": math.ceil, "le": math.floor, "gt": math.floor}.get(name)
-        right = literal(rounding(bound)) if rounding else right  # so that the test narrows the whole number's range
+        right = (
+            convert(call_math(ROUNDINGS[name], right), Kind.INT) if name in ROUNDINGS else right
+        )  # so that the test narrows the whole number's range
     kind = max(Kind.INT, left.type.kind, right.type.kind)
     left, right = convert(left, kind), convert(right, kind)
     if kind != Kind.REAL and left == right:
@@ -164,14 +165,12 @@ def _origin(operands: tuple[Expr, ...]) -> Origin:
 
 
 def _real(name: str, operands: tuple[Expr, ...], origin: Origin) -> Expr:
-    known: list[Any] = [each.type.exact for each in operands]
-    if None not in known:
-        function = _EXACT.get(name) or getattr(math, name, None) or getattr(operator, name, None) or getattr(np, name)
-        try:
-            return Op(name, operands, replace(literal(float(function(*known))).type, origin=origin))
-        except (ArithmeticError, ValueError):
-            pass  # it is left to run time
-    return Op(name, operands, Type(Kind.REAL, origin=origin))
+    if (known := computed(name, [each.type.exact for each in operands])) is not None:
+        return Op(name, operands, replace(literal(known).type, origin=origin))
+    parts: list[Any] = [each.type.formula or each.type.exact for each in operands]
+    return Op(
+        name, operands, Type(Kind.REAL, origin=origin, formula=None if None in parts else Derived(name, (*parts,)))
+    )
 
 
 def _whole_range(name: str, left: Type, right: Type) -> tuple[float, float]:
@@ -188,7 +187,8 @@ def _whole_range(name: str, left: Type, right: Type) -> tuple[float, float]:
         case "abs":
             return max(left.low, -left.high, 0), max(-left.low, left.high)
         case "min" | "max":
-            return _EXACT[name](left.low, right.low), _EXACT[name](left.high, right.high)
+            extreme = min if name == "min" else max
+            return extreme(left.low, right.low), extreme(left.high, right.high)
     if left.low >= 0 and right.low > 0 and left.high < math.inf and right.exact:
         (low, low_rest), (high, high_rest) = divmod(left.low, right.low), divmod(left.high, right.low)
         if name == "quot" or low == high:

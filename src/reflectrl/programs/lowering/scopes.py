@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from reflectrl.programs.lowering.builder import Builder
-from reflectrl.programs.lowering.places import Place, read, unbind
+from reflectrl.programs.lowering.contents import Place
+from reflectrl.programs.lowering.places import read, unbind
 from reflectrl.programs.lowering.values import Named, Value
 
 OWN_SCOPE = ast.FunctionDef | ast.Lambda | ast.ListComp | ast.GeneratorExp
@@ -17,7 +18,8 @@ class Scope:
     """The module, one inlined call, or one comprehension."""
 
     def __init__(self, b: Builder, outer: "Scope | None", assigned: Iterable[str]) -> None:
-        self.outer, self.is_prelude = outer, bool(outer and outer.is_prelude)
+        self.outer = outer
+        self.is_prelude: bool = bool(outer and outer.is_prelude)
         self.places = {name: Place(name) for name in assigned}
         self.direct: dict[str, Value] = {}  # names that need no storage: for a value, or for another name's place
         for place in self.places.values():

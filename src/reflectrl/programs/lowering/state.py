@@ -9,7 +9,7 @@ from reflectrl.programs.ir import Expr, Home, Kind, Load, Op, Type, Variable
 from reflectrl.programs.lowering.scalars import COMPARISONS
 
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
-SLACK = 8  # entries by which a list may outgrow every bound in the program before it is taken to grow for ever
+SLACK = 3  # entries by which a list may outgrow every bound in the program before it is taken to grow for ever
 
 
 class Content(Protocol):

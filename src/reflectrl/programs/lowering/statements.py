@@ -6,23 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from reflectrl.programs.ir import Expr, Home, Jump, Load, Variable, assignments
-from reflectrl.programs.lowering import methods, operators
-from reflectrl.programs.lowering.arrays import sliced
-from reflectrl.programs.lowering.expressions import OPERATORS, Expressions
+from reflectrl.programs.lowering.assigning import Assignments
+from reflectrl.programs.lowering.contents import Place
 from reflectrl.programs.lowering.functions import CONSTANTS, FUNCTIONS, items_of
-from reflectrl.programs.lowering.operators import key_of
-from reflectrl.programs.lowering.places import (
-    Place,
-    Table,
-    kept,
-    protected,
-    store,
-    store_all,
-    value_in,
-)
-from reflectrl.programs.lowering.scalars import FALSE, TRUE, Unsupported, compare, literal, negate, subtract
-from reflectrl.programs.lowering.scopes import Closure, Scope, always_returns, assigned_names, has_return
-from reflectrl.programs.lowering.values import ANY_INDEX, Named, Sort, Value, Vector, loads_in, vector
+from reflectrl.programs.lowering.places import kept, store, store_all, value_in
+from reflectrl.programs.lowering.scalars import FALSE, TRUE, Unsupported, compare, literal, negate
+from reflectrl.programs.lowering.scopes import Closure, Scope, always_returns, assigned_names, has_return, own_nodes
+from reflectrl.programs.lowering.values import ANY_INDEX, Named, Sort, Value, Vector, loads_in
 
 MAX_CALL_DEPTH = 20
 WHILE_PASSES = 100, 1000  # that a `while` must be able to have, and that it may have before the step fails
@@ -37,14 +27,11 @@ class Call:
     loops: int = 0
 
 
-class Statements(Expressions):
+class Statements(Assignments):
     calls: list[Call]
 
     def give_action(self, value: Value) -> None:
         raise NotImplementedError
-
-    def name(self, name: str, value: Value) -> None:
-        store(self, self.scope.places[name], value)
 
     def run(self, body: Sequence[ast.stmt]) -> None:
         """The IR has no early return from a helper, so what follows one goes under a test."""
@@ -80,9 +67,9 @@ class Statements(Expressions):
                     [kept(self, self.evaluate(value))] * len(targets),
                 )
             case ast.AugAssign():
-                self._update(node)
+                self.update(node)
             case ast.Delete(targets=[ast.Subscript(value=owner, slice=index)]):
-                self._delete(*self.operands([owner, index]))
+                self.delete(*self.operands([owner, index]))
             case ast.If(test=test, body=body, orelse=other):
                 self.branch(self.test(test), partial(self.run, body), partial(self.run, other))
             case ast.For(orelse=[]):
@@ -113,86 +100,7 @@ class Statements(Expressions):
                     self.name(alias.asname or alias.name, self.attribute(Named(str(module)), alias.name))
             case _:
                 first_line = ast.unparse(node).partition("\n")[0][:40]
-                raise Unsupported(f"`{first_line}` is not among the statements that can be; use `if`, `for` and memory")
-
-    # Assignment
-
-    def bind(self, target: ast.expr, value: Value) -> None:
-        match target:
-            case ast.Name(id=name):
-                self.name(name, value)
-            case ast.Tuple(elts=targets) | ast.List(elts=targets):
-                items = items_of(self, self.definite(value))
-                parts = self._shares(targets, items)
-                inner = [each.value if isinstance(each, ast.Starred) else each for each in targets]
-                store_all(self, [partial(self.bind, each) for each in inner], parts)
-            case ast.Subscript():
-                mark = len(self.statements)
-                owner, indices = self._subscripts(target)
-                [value] = protected(self, [value], mark)
-                self._set(owner, indices, value)
-
-    def _shares(self, targets: list[ast.expr], items: Vector) -> list[Value]:
-        """What each target of an unpacking gets."""
-        star = next((place for place, each in enumerate(targets) if isinstance(each, ast.Starred)), len(targets))
-        after = max(len(targets) - star - 1, 0)
-        self.check(compare("eq" if star == len(targets) else "ge", items.length, literal(star + after)))
-        parts = [items.item(literal(index)) for index in range(star)]
-        if star < len(targets):
-            parts.append(
-                sliced(self, FUNCTIONS["list"](self, items), slice(literal(star), literal(-after) if after else None))
-            )
-        return parts + [items.item(subtract(items.length, literal(back))) for back in range(after, 0, -1)]
-
-    def _subscripts(self, target: ast.Subscript) -> tuple[Value, list[Value]]:
-        """The dict or the named list that `target` is an item of, and the indices that lead there."""
-        if not isinstance(target.value, ast.Subscript):
-            owner, index = self.operands([target.value, target.slice])
-            return owner, [index]
-        owner, indices = self._subscripts(target.value)
-        if isinstance(owner, Table):
-            owner, indices = self.definite(self.item(owner, indices[0])), []
-        mark, index = len(self.statements), self.operand(target.slice)
-        owner, *indices = protected(self, [owner, *indices], mark)
-        return owner, [*indices, index]
-
-    def _set(self, owner: Value, indices: list[Value], value: Value) -> None:
-        if isinstance(owner, Table):
-            store(self, owner.place.part(key_of(self, indices[0])), value)
-        else:
-            methods.set_item(self, vector(owner), indices, self.definite(value))
-
-    def _update(self, node: ast.AugAssign) -> None:
-        if isinstance(node.target, ast.Subscript):
-            owner, indices = self._subscripts(node.target)
-            old = owner
-            for index in indices:
-                old = self.definite(self.item(old, index))
-        else:
-            owner, indices, old = None, [], self.operand(ast.Name(getattr(node.target, "id", "")))
-        mark, change = len(self.statements), self.operand(node.value)
-        old, *indices = protected(self, [old, *indices], mark)
-        sort = (
-            old.sort
-            if isinstance(old, Vector) and not (isinstance(owner, Vector) and owner.sort is Sort.ARRAY)
-            else None
-        )
-        if sort in (Sort.LIST, Sort.DEQUE) and isinstance(node.op, ast.Add):
-            return methods.method(old, "extend")(self, old, change)
-        new = operators.binary(self, OPERATORS[type(node.op)], old, change)
-        if sort is Sort.ARRAY:
-            return methods.assign_all(self, old, new)
-        if sort not in (None, Sort.TUPLE):  # in place or not, depending on the case: no other name may notice
-            methods.disown(self, old)
-        return self._set(owner, indices, new) if indices else self.bind(node.target, new)
-
-    def _delete(self, owner: Value, index: Value) -> None:
-        if isinstance(index, slice):
-            self._set(owner, [index], FUNCTIONS["list"](self))
-        else:
-            methods.method(owner, "pop" if getattr(owner, "sort", None) is not Sort.DEQUE else "del")(
-                self, owner, index
-            )
+                raise Unsupported(f"`{first_line}` is not supported; use `if`, `for`, `while` and the memory")
 
     # Loops
 
@@ -215,8 +123,10 @@ class Statements(Expressions):
                 scope.direct = direct
                 self._require_untouched(items, index, mark)
 
+        jumps = (ast.Break, ast.Continue, ast.Return) if self.calls else (ast.Break, ast.Continue)
+        may_jump = any(isinstance(each, jumps) for each in own_nodes(node.body))
         is_counter = items.sort is Sort.RANGE and items.any_item() == ANY_INDEX
-        self.repeat(items.length, body, name if is_counter else "i")
+        self.repeat(items.length, body, name if is_counter else "i", may_jump)
 
     def _require_untouched(self, items: Vector, index: Expr, mark: int) -> None:
         for load in loads_in(items, index):
@@ -251,7 +161,9 @@ class Statements(Expressions):
         if len(self.calls) >= MAX_CALL_DEPTH:
             raise Unsupported("a function calls itself; use a loop")
         node, outer, line = function.node, self.scope, self.line
-        body = node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node)]
+        body: list[ast.stmt] = (
+            node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node)]
+        )
         self.calls.append(call := Call())
         try:
             self.scope = self.enter(function, body, arguments, keywords)

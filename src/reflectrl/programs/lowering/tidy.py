@@ -9,18 +9,16 @@ from reflectrl.programs.ir import (
     If,
     Jump,
     Load,
-    Program,
     Statement,
     Variable,
     inputs_of,
     loads,
-    variables_of,
     walk,
 )
 from reflectrl.programs.lowering.scalars import negate
 
 
-def tidied(body: list[Statement], texts: list[str]) -> Program:
+def tidied(body: list[Statement]) -> list[Statement]:
     while True:
         read = {
             load.variable
@@ -30,7 +28,7 @@ def tidied(body: list[Statement], texts: list[str]) -> Program:
         }
         shorter = _pruned(body, read)
         if len(list(walk(shorter))) == len(list(walk(body))):
-            return Program(shorter, variables_of(shorter), texts)
+            return shorter
         body = shorter
 
 

@@ -36,6 +36,7 @@ class Sort(Enum):
     ARRAY = "an array"
     RANGE = "a range"
     ITERATOR = "an iterator"
+    HISTORY = "a list that grows without bound"
     ANY = "a list in one case, and a tuple or an array in another"
     SPREAD = "a number in one case, and an array in another"  # as in memory.get("sum", 0.0)
 
@@ -77,16 +78,30 @@ class Maybe:
 
 
 @dataclass(frozen=True)
+class HistoryLength:
+    """The true length is not kept, so this can only be held against a number that the kept part exceeds."""
+
+    kept: Expr
+
+
+class NewDict(dict[Any, Value]):
+    """A dict that has no name yet."""
+
+
+@dataclass(frozen=True)
 class Named:
     """A built-in, a module, or one of its functions."""
 
     name: str
 
 
+UNBOUNDED = "this may need all of a list that grows without bound; keep a fixed number of entries, as in line[-10:]"
 ANY_INDEX = Load(Variable("i"), None, Type(Kind.INT, 0, math.inf))
 
 
 def number(value: Value) -> Expr:
+    if isinstance(value, HistoryLength):
+        raise Unsupported(UNBOUNDED)
     if not isinstance(value, Expr) or value.type.kind > Kind.REAL:
         raise Unsupported(f"this needs a number, and has {describe(value)}")
     return value
@@ -107,6 +122,8 @@ def known_whole(value: Value) -> int:
 def vector(value: Value) -> Vector:
     if not isinstance(value, Vector) or value.sort is Sort.SPREAD:
         raise Unsupported(f"this needs a list or an array, and has {describe(value)}")
+    if value.sort is Sort.HISTORY:
+        raise Unsupported(UNBOUNDED)
     return value
 
 
@@ -115,7 +132,7 @@ def describe(value: Value) -> str:
         return {Kind.TEXT: "a text", Kind.MIXED: "a text or a number"}.get(value.type.kind, "a number")
     if value is None or isinstance(value, Maybe):
         return "what may be None"
-    return value.sort.value if isinstance(value, Vector) else "a dict, a function or a module"
+    return value.sort.value if isinstance(value, Vector) else "something else"
 
 
 def listed(sort: Sort, entries: Sequence[Value]) -> Vector:
@@ -160,9 +177,9 @@ def spread(value: Value, like: Vector) -> Vector:
 
 def common_sort(first: Sort, second: Sort) -> Sort:
     sorts = {first, second}
-    if sorts == {Sort.ARRAY, Sort.SPREAD}:
-        return Sort.SPREAD
-    if len(sorts) > 1 and sorts & {Sort.SPREAD, Sort.ITERATOR, Sort.DEQUE}:
+    if sorts in ({Sort.ARRAY, Sort.SPREAD}, {Sort.LIST, Sort.HISTORY}):
+        return Sort.SPREAD if Sort.SPREAD in sorts else Sort.HISTORY
+    if len(sorts) > 1 and sorts & {Sort.SPREAD, Sort.HISTORY, Sort.ITERATOR, Sort.DEQUE}:
         raise Unsupported(f"a value is {first.value} in one case and {second.value} in another")
     return first if len(sorts) == 1 else Sort.ANY
 
@@ -254,15 +271,15 @@ def as_array(value: Value, kind: Kind | None = None) -> Value:
         return with_origin(convert(number(value), kind or value.type.kind), Origin.NUMPY)
     if value.sort is Sort.ITERATOR:
         raise Unsupported("NumPy cannot read an iterator; use list()")
-    items = replace(value, sort=Sort.ARRAY)
+    items = replace(value if value.sort is Sort.SPREAD else vector(value), sort=Sort.ARRAY)
     kind = kind or (number(flattened(items).any_item()).type.kind if value.length.type.high else Kind.REAL)
     return transformed(Sort.SPREAD if value.sort is Sort.SPREAD else Sort.ARRAY, items, lambda x: as_array(x, kind))
 
 
 def loads_in(value: Value, index: Expr = ANY_INDEX) -> Iterator[Load]:
     """What a value reads once it is used; of a list, for the item at `index`."""
-    if isinstance(value, Expr):
-        yield from loads(value)
+    if isinstance(value, Expr | HistoryLength):
+        yield from loads(value.kept if isinstance(value, HistoryLength) else value)
     elif isinstance(value, Maybe):
         yield from (*loads(value.present), *loads_in(value.value))
     elif isinstance(value, Vector):

@@ -14,8 +14,9 @@ from numba.extending import intrinsic
 
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import ProgramForm
+from reflectrl.programs.formulas import Assumptions, all_hold
 from reflectrl.programs.llvm import STEP, MachineCode, machine_code
-from reflectrl.programs.lowering.program import NotCompilable, lower_pinning
+from reflectrl.programs.lowering.program import NotCompilable, lower
 from reflectrl.rollouts.compiled.jit import inlined
 from reflectrl.rollouts.compiled.network import Spaces, clipped
 
@@ -40,35 +41,27 @@ def code_of(policy: Policy) -> MachineCode | None:
     form = policy.form
     if not isinstance(form, ProgramForm) or not form.in_subset:
         return None
-    return _structure(form).code_for(form.values(policy.params))
+    constants, variants = form.values(policy.params), _variants(form)
+    for assumptions, code in variants:
+        if all_hold(assumptions, constants):
+            return code
+    variants.append(_compiled(form, constants))
+    return variants[-1][1]
 
 
-class Structure:
-    """A program's machine code, for each set of values of the few constants that have to be compiled in."""
-
-    def __init__(self, form: ProgramForm) -> None:
-        self._source = form.template, form.observation.size, form.action.size
-        self._pinned = frozenset(place for place, constant in enumerate(form.constants) if constant.integer)
-        self._codes: dict[tuple[tuple[int, float], ...], MachineCode | None] = {}
-
-    def code_for(self, values: list[float]) -> MachineCode | None:
-        if self._key(values) not in self._codes:
-            code = self._compiled(values)
-            self._codes[self._key(values)] = code
-        return self._codes[self._key(values)]
-
-    def _key(self, values: list[float]) -> tuple[tuple[int, float], ...]:
-        return tuple((place, values[place]) for place in sorted(self._pinned))
-
-    def _compiled(self, values: list[float]) -> MachineCode | None:
-        try:
-            program, self._pinned = lower_pinning(*self._source, values, self._pinned)
-        except NotCompilable:
-            return None
-        return machine_code(program) if sum(each.size or 1 for each in program.variables) <= MAX_WORDS else None
+@lru_cache(maxsize=1024)
+def _variants(form: ProgramForm) -> list[tuple[Assumptions, MachineCode | None]]:
+    """What has been compiled of one structure: one variant, or one for each size that its constants have given."""
+    return []
 
 
-_structure = lru_cache(maxsize=1024)(Structure)
+def _compiled(form: ProgramForm, constants: list[float]) -> tuple[Assumptions, MachineCode | None]:
+    try:
+        program = lower(form.template, form.observation.size, form.action.size, constants)
+    except NotCompilable as refusal:
+        return refusal.assumptions, None
+    fits = sum(each.size or 1 for each in program.variables) <= MAX_WORDS
+    return program.assumptions, machine_code(program) if fits else None
 
 
 @inlined

@@ -1,45 +1,28 @@
-"""NumPy's functions, for numbers, vectors and tables. They join those of `functions`."""
+"""NumPy's functions that make or rearrange arrays. They join `FUNCTIONS`."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 
-from reflectrl.programs.ir import MATH, Expr, Kind, Op, Type
-from reflectrl.programs.lowering.arrays import elementwise, mapped, transposed
+from reflectrl.programs.ir import Expr, Kind, Op, Type
+from reflectrl.programs.lowering.arrays import elementwise, transposed
 from reflectrl.programs.lowering.builder import Builder
-from reflectrl.programs.lowering.functions import (
-    FUNCTIONS,
-    Function,
-    arity,
-    counted,
-    defines,
-    holds_for,
-    is_infinite,
-    is_nan,
-    to_real,
-)
-from reflectrl.programs.lowering.operators import on_numbers, product, repeated, to_whole, total, truth, unary
-from reflectrl.programs.lowering.places import rows_of
+from reflectrl.programs.lowering.functions import FUNCTIONS, Function, counted, defines, to_real
+from reflectrl.programs.lowering.operators import on_numbers, product, repeated, to_whole, truth
 from reflectrl.programs.lowering.scalars import (
     ONE,
-    TRUE,
     ZERO,
     Unsupported,
     add,
     arithmetic,
-    both,
-    call_math,
     choose_number,
     compare,
     convert,
-    either,
     folded,
-    is_finite,
     literal,
     multiply,
-    negate,
 )
+from reflectrl.programs.lowering.storage import rows_of
 from reflectrl.programs.lowering.values import (
     Named,
     Sort,
@@ -59,9 +42,6 @@ from reflectrl.programs.lowering.values import (
 
 REAL_TYPES = ("float", "numpy.float64", "numpy.float32")
 WHOLE_TYPES = ("int", "numpy.int64")
-
-
-# Making arrays
 
 
 @defines("numpy.array", "numpy.copy", "numpy.astype")
@@ -181,6 +161,8 @@ _MAKERS: dict[str, Function] = {
     "ones": lambda b, shape, dtype=None: _full(b, shape, literal(1.0), dtype),
     "zeros_like": partial(_full_like, ZERO),
     "ones_like": partial(_full_like, ONE),
+    "atleast_1d": lambda b, values: _viewed(b, values if isinstance(values, Vector) else flattened(values)),
+    "stack": lambda b, rows: as_array(vector(rows)),
     "eye": lambda b, size: _diag(b, _full(b, size, literal(1.0))),
     "float64": lambda b, values: array(b, values, Named("float")),
     "float32": lambda b, values: array(b, values, Named("numpy.float32")),
@@ -200,114 +182,4 @@ _MAKERS: dict[str, Function] = {
 }
 
 
-# Of each number
-
-
-def _sign(b: Builder, value: Expr) -> Expr:
-    value = b.once(value)
-    return choose_number(
-        compare("gt", value, ZERO), ONE, choose_number(compare("lt", value, ZERO), literal(-1), value)
-    )  # zero and NaN are their own signs
-
-
-@defines("numpy.round", "numpy.around")
-def _round(b: Builder, values: Value, decimals: Value = ZERO) -> Value:
-    if not 0 <= known_whole(decimals) <= 15:
-        raise Unsupported("np.round takes 0 to 15 decimals here")
-    scale = literal(10.0 ** known_whole(decimals))
-
-    def rounded(x: Expr) -> Expr:
-        if x.type.kind != Kind.REAL or scale.value == 1:
-            return call_math("rint", x) if x.type.kind == Kind.REAL else x
-        return arithmetic("div", call_math("rint", arithmetic("mul", x, scale)), scale)
-
-    return elementwise(b, rounded, values)
-
-
-@defines("numpy.clip")
-def _clip(b: Builder, values: Value, a_min: Value = None, a_max: Value = None) -> Value:
-    for name, bound in (("maximum", a_min), ("minimum", a_max)):
-        values = as_array(values) if bound is None else elementwise(b, partial(arithmetic, name), values, bound)
-    return values
-
-
-def _of_each(function: Function, count: int, b: Builder, *operands: Value) -> Value:
-    if len(operands) != count:
-        raise Unsupported(f"this function takes {count} arguments here")
-    return elementwise(b, partial(function, b), *operands)
-
-
-def _plain(function: Callable[..., Expr], name: str) -> Function:
-    return lambda b, *operands: function(name, *operands)
-
-
-def _operator(name: str) -> Function:
-    return lambda b, left, right: on_numbers(b, name, left, right)
-
-
-_OF_ONE: dict[str, Function] = {
-    **dict.fromkeys(["abs", "absolute"], _plain(arithmetic, "abs")),
-    **dict.fromkeys(["deg2rad", "radians"], FUNCTIONS["math.radians"]),
-    **dict.fromkeys(["rad2deg", "degrees"], FUNCTIONS["math.degrees"]),
-    "fabs": FUNCTIONS["math.fabs"],
-    "isfinite": lambda b, x: is_finite(x),
-    "isinf": is_infinite,
-    "isnan": is_nan,
-    "logical_not": lambda b, x: negate(truth(b, x)),
-    "negative": lambda b, x: unary(b, "neg", x),
-    "sign": _sign,
-    "square": lambda b, x: on_numbers(b, "pow", x, literal(2)),
-}
-_OF_TWO: dict[str, Function] = {
-    **{name: _plain(arithmetic, name) for name in ("minimum", "maximum")},
-    **{name: _operator(name) for name in ("add", "mod", "pow")},
-    "subtract": _operator("sub"),
-    "multiply": _operator("mul"),
-    "divide": _operator("truediv"),
-    "power": _operator("pow"),
-    "remainder": _operator("mod"),
-    "logical_and": lambda b, left, right: both(truth(b, left), truth(b, right)),
-    "logical_or": lambda b, left, right: either(truth(b, left), truth(b, right)),
-}
-_ELEMENTWISE: dict[str, Function] = {
-    **{name: partial(_of_each, _plain(call_math, name), arity(name)) for name in MATH},
-    **{f"arc{name[1:]}": partial(_of_each, _plain(call_math, name), arity(name)) for name in MATH if name[0] == "a"},
-    **{name: partial(_of_each, function, 1) for name, function in _OF_ONE.items()},
-    **{name: partial(_of_each, function, 2) for name, function in _OF_TWO.items()},
-    "where": partial(_of_each, lambda b, test, chosen, other: choose_number(truth(b, test), chosen, other), 3),
-}
-
-
-# Of all the numbers, or of those along an axis
-
-
-def _reduced(function: Function, b: Builder, values: Value, axis: Value = None) -> Value:
-    values = as_array(values)
-    depth = shape_of(values).fixed_length
-    if axis is not None and not -depth <= known_whole(axis) < depth <= 2:
-        raise Unsupported("the axis must be one of a vector or a table")
-    if axis is None or depth == 1:
-        return as_array(function(b, flattened(values)))
-    rows = values if known_whole(axis) % 2 else transposed(values)
-    return mapped(b, Sort.ARRAY, rows.length, lambda index: as_array(function(b, rows.item(index))))
-
-
-def _from_prelude(name: str, *settings: Value) -> Function:
-    return lambda b, values: b.helper(name, values, *settings)
-
-
-_REDUCTIONS: dict[str, Function] = {
-    **{name: _from_prelude(name) for name in ("mean", "median", "var", "std", "ptp")},
-    **dict.fromkeys(["max", "amax"], _from_prelude("folded", Named("numpy.maximum"))),
-    **dict.fromkeys(["min", "amin"], _from_prelude("folded", Named("numpy.minimum"))),
-    "all": partial(holds_for, "all"),
-    "any": partial(holds_for, "any"),
-    "argmax": _from_prelude("first_largest", ONE, TRUE),
-    "argmin": _from_prelude("first_largest", literal(-1), TRUE),
-    "prod": _from_prelude("folded", Named("numpy.multiply")),
-    "sum": total,
-}
-
-FUNCTIONS |= {f"numpy.{name}": function for name, function in (_MAKERS | _ELEMENTWISE).items()}
-FUNCTIONS |= {f"numpy.{name}": partial(_reduced, function) for name, function in _REDUCTIONS.items()}
-FUNCTIONS["numpy.linalg.norm"] = lambda b, values: _reduced(_from_prelude("norm"), b, values)
+FUNCTIONS |= {f"numpy.{name}": function for name, function in _MAKERS.items()}
