@@ -38,7 +38,7 @@ class Tuner(Script):
         self._context, self._form, self.start, self.best = context, form, start, start
         self._space = ConstantSpace(form.constants, start.policy.params, [form.action, form.observation])
         self._search = LocalSearch(self._space, context.random(f"{TUNER} {form.text(start.policy.params)}"))
-        self._sweep, self._sweep_seeds = Sweep(self._space, self._space.start), context.seeds.fresh(1)
+        self._sweep, self._sweep_seeds = Sweep(self._space, start.policy.params[None]), context.seeds.fresh(1)
         self._known = {start.policy.params.tobytes(): start}
         self._trials: list[Trial] = []
         self._milestone, self._stalled = start, 0  # the best at the last progress, and generations since
@@ -74,8 +74,10 @@ class Tuner(Script):
         candidates = yield from self._play(np.vstack([sweep.best, sweep.probes]), seeds)
         scores = self._context.objective.fitness([Trial(each, seeds).as_played() for each in candidates])
         sweep.tell(scores[0], scores[1:])
-        self.best = self._candidate(sweep.best)
+        if not self._stalled:  # a later sweep may be far from the best, so the surrogate must weigh what it finds
+            self.best = self._candidate(sweep.best)
         if sweep.is_over:
+            yield from self._play(self.best.policy.params[None], seeds)
             self._learn()
 
     def _generation(self) -> Iterator[Batch]:
@@ -83,9 +85,11 @@ class Tuner(Script):
         seeds = self._context.seeds.fresh(min(count, max(self._context.standing.remaining // GENERATION, 1)))
         yield from self._play(self._search.propose(self.best.policy.params), seeds)
         self._learn()
-        if self._stalled == self._patience // 2:  # a constant may have drifted to where it has no effect
-            self._sweep = Sweep(self._space, self.best.policy.params)
-            self._sweep_seeds = self._context.seeds.fresh(len(seeds))
+        # This may be a plateau or a lesser peak: sweep from somewhere else, and next time from here.
+        sweeps, rest = divmod(self._stalled, self._patience // 3)
+        if sweeps and not rest:
+            self._sweep = Sweep(self._space, self._search.scatter() if sweeps % 2 else self.best.policy.params[None])
+            self._sweep_seeds = self._context.seeds.fresh(min(len(seeds), 2))
 
     def _play(self, rows: np.ndarray, seeds: list[int]) -> Generator[Batch, None, list[Candidate]]:
         """Each row's candidate. Those that are new to the seeds play them, as far as the budget goes."""

@@ -9,6 +9,9 @@ GENERATION = 6  # points that share their seeds
 DRAWS, CLIMB_DRAWS, CLIMBS = 150, 40, 2
 LONGEST = 2.0  # the most that a length scale counts for, in drawing
 OPTIMISM = 1.3  # standard deviations
+FAR = 2.5  # steps from the start: a factor of 12 for a gain
+PULL = 0.05  # back from beyond that, or a constant that has ceased to matter would drift without end
+SCATTERED = 12  # points, from the best of which a stalled search starts afresh
 KNEE = 0.3  # the quantile of the shortfalls from the best score, beyond which they count by their logarithm
 
 
@@ -33,8 +36,16 @@ class LocalSearch:
         return True
 
     def worth(self, values: np.ndarray) -> np.ndarray:
-        """The surrogate's mean for each row of constants."""
-        return self._surrogate.mean(self._space.points(np.atleast_2d(values)))
+        """The surrogate's mean for each row of constants, less a little for those far from the start."""
+        points = self._space.points(np.atleast_2d(values))
+        beyond = (abs(points - self._space.points(self._space.start)) - FAR).clip(0)
+        return np.asarray(self._surrogate.mean(points) - PULL * (beyond**2).sum(axis=1))
+
+    def scatter(self) -> np.ndarray:
+        """A Latin hypercube of gains, all around the start."""
+        space = self._space
+        strata = self._random.random((SCATTERED, space.size)).argsort(axis=0)
+        return space.moved(space.start, FAR * (2 * (strata + 0.5) / SCATTERED - 1) * space.is_gain)
 
     def propose(self, best: np.ndarray) -> np.ndarray:
         """A generation of constants. The first is where the surrogate peaks."""
@@ -46,7 +57,7 @@ class LocalSearch:
             nearby = self._near(best, CLIMB_DRAWS, 0.3)
             best = nearby[self.worth(nearby).argmax()]
         nearby = self._near(best, DRAWS, 1.0)
-        return nearby[surrogate.choose(space.points(nearby), GENERATION, OPTIMISM)]
+        return nearby[surrogate.choose(space.points(nearby), self.worth(nearby), GENERATION, OPTIMISM)]
 
     def losses(self, best: np.ndarray) -> np.ndarray:
         """What the surrogate expects to lose when each constant alone is off by half a step, either way."""

@@ -57,11 +57,11 @@ class Surrogate:
         """In standard deviations of the scores."""
         return np.asarray(matern(points / self.lengths, self._seen)[0] @ self._weights)
 
-    def choose(self, points: np.ndarray, count: int, optimism: float) -> list[int]:
+    def choose(self, points: np.ndarray, mean: np.ndarray, count: int, optimism: float) -> list[int]:
         """The first point, and those most likely to beat it, each chosen as if the earlier had been measured."""
         scaled = points / self.lengths
         cross = matern(scaled, self._seen)[0]
-        mean, explained = cross @ self._weights, cross @ self._inverse
+        explained = cross @ self._inverse
 
         def covariance(place: int) -> np.ndarray:
             return np.asarray(matern(scaled, scaled[[place]])[0][:, 0] - explained @ cross[place])

@@ -18,8 +18,10 @@ Probes = Generator[np.ndarray, np.ndarray, None]  # yields probes, and is sent t
 
 
 class Sweep:
-    def __init__(self, space: ConstantSpace, start: np.ndarray) -> None:
-        self._space, self.best, self._script = space, start, self._run()
+    def __init__(self, space: ConstantSpace, starts: np.ndarray) -> None:
+        """It begins from the best row of `starts`. Only a sweep from one known place looks closely at its peaks."""
+        self._space, self.best, self._script = space, starts[0], self._run(starts[1:])
+        self._zooms = len(starts) == 1
         self.is_over = not space.size
         self.probes = next(self._script, np.empty((0, 0)))  # the rows of constants to try next
 
@@ -33,8 +35,10 @@ class Sweep:
         except StopIteration:
             self.is_over = True
 
-    def _run(self) -> Probes:
+    def _run(self, others: np.ndarray) -> Probes:
         space = self._space
+        if len(others):
+            yield others
         # A loop with several gains too high stays unstable until all of them come down.
         loop_gain = STEP * np.sign(self.best) * space.is_gain
         if np.count_nonzero(loop_gain) > 1:
@@ -51,7 +55,7 @@ class Sweep:
         leads = yield space.moved(before, both_ways)
         if is_flat := not leads.any():
             yield space.moved(before, 2 * both_ways)
-        if is_flat or self.best is not before:
+        if is_flat or self.best is not before or not self._zooms:
             return self.best is not before
         for zooms in range(1, MAX_ZOOMS + 1):
             wider_loss, probes = -leads.mean(), space.moved(before, both_ways / ZOOM**zooms)
@@ -59,7 +63,7 @@ class Sweep:
             if self.best is not before or -leads.mean() < wider_loss / 2:
                 break
         # Near a smooth peak, a step of a quarter loses a sixteenth. This peak is far narrower than a gain's.
-        if zooms > 1 and (unit := np.ptp(probes[:, axis]) / 2):
+        if zooms > 1 and (unit := np.ptp(probes[:, axis])):
             space.narrow(axis, self.best[axis], unit)
         return False
 
