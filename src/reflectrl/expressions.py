@@ -168,7 +168,7 @@ class Expression:
                 return self._comparison(ast.NotEq, node, ast.Constant(0), negated)
         return lambda values: reduce(np.minimum if needs_all else np.maximum, [part(values) for part in parts])
 
-    def _comparison(self, operator: type, left: ast.expr, right: ast.expr, negated: bool) -> Formula:
+    def _comparison(self, operator: type[ast.cmpop], left: ast.expr, right: ast.expr, negated: bool) -> Formula:
         if operator not in MARGINS:
             raise self._refusal("`in` and `is` do not compare numbers. Use ==, and join choices with or.")
         gap, grade = self._apply(np.subtract, [left, right]), MARGINS[OPPOSITES[operator] if negated else operator]

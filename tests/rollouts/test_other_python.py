@@ -112,7 +112,10 @@ def test_an_unfit_interpreter_is_named(python):
 
 
 def test_the_simulators_side_is_python_3_8_with_numpy_alone():
-    script = "import sys, reflectrl.tasks.simulator.service; print(*(getattr(m, '__file__', '') for m in sys.modules.values()), sep='\\n')"
+    script = (
+        "import sys, reflectrl.tasks.simulator.service\n"
+        "for module in sys.modules.values(): print(getattr(module, '__file__', ''))"
+    )
     files = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert not any(f"/{name}/" in files for name in ("gymnasium", "pydantic", "cloudpickle", "scipy"))
     for file in files.splitlines():

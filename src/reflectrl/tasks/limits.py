@@ -52,7 +52,7 @@ class Limits:
         for name in self._used:
             if name in self._signals:
                 role, key = self._signals[name]
-                values[name] = np.asarray(columns[role][key], float)  # type: ignore[index]
+                values[name] = np.asarray(columns[role][key], float)
         for column, expression in enumerate(self._expressions):
             margins[:, column] = expression.margin(values)
         return np.where(margins == -np.inf, UNGRADED, margins).clip(-FAR, FAR)

@@ -99,7 +99,7 @@ def describe_breach(episodes: Episodes, context: Context, tokens: int) -> str:
     if not any(violations):
         return ""
     return describe_trace(
-        "Violating", episodes.trajectories[np.argmax(violations)], context.task, context.limits, tokens
+        "Violating", episodes.trajectories[int(np.argmax(violations))], context.task, context.limits, tokens
     )
 
 

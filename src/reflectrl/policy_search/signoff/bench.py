@@ -47,9 +47,10 @@ class Bench:
         played: dict[str, dict[str, Played]] = {role: {} for role in policies}
         for scenario in self.variants:
             task, leader = self.task_in(scenario), None
+            on_steps = partial(steps.add, scenario.name) if steps else None
             with self.opened(scenario) as backend:
                 for role, policy in policies.items():
-                    watch = Watch(traces and role != IDLE, leader, steps and partial(steps.add, scenario.name))
+                    watch = Watch(traces and role != IDLE, leader, on_steps)
                     work = partial(self._play, backend, task, policy, seeds, watch)
                     played[role][scenario.name] = recall(role, scenario.name, work)
                     leader = leader or played[role][scenario.name]

@@ -63,7 +63,8 @@ def score_search(
         key = [[zlib.crc32(policies[role].params.astype(np.float32).tobytes())], [seeds], *filter(None, [scenario])]
         facts = {"proposers": [role], "scenario": scenario, "seeds": seeds, "limits": limits.texts}
         kind = "heldout" if role == RESULT else "reference"
-        return Played(**run.recall(kind, key, lambda: facts | {"results": [vars(work())]})["results"][0])
+        entry: dict[str, Any] = run.recall(kind, key, lambda: facts | {"results": [vars(work())]})
+        return Played(**entry["results"][0])
 
     bench = Bench(task, scenarios, limits, settings, backends)
     cards = bench.score(policies, seeds, traces=True, recall=recall) if seeds else {}
@@ -76,9 +77,9 @@ def summarise(cards: Mapping[str, Scorecard], robust: str) -> dict[str, Any]:
     card = cards.get(RESULT)
     counted: dict[str, Any] = {"heldout_episodes": len(card.seeds) if card else 0}
     if not card or card.failure:
-        blank = {f"heldout_{name}": value for name, value in NO_SCORE.items()} | counted | {"warnings": []}
+        blank = {f"heldout_{name}": value for name, value in NO_SCORE.items()} | counted
         if not card:
-            return blank
+            return blank | {"warnings": []}
         return blank | {"heldout_failure": card.failure, "warnings": [f"There is no held-out score: {card.failure}."]}
     score = card.figures()
     references = {role: _reference(card, cards[role], robust) for role in (START, IDLE) if role in cards}

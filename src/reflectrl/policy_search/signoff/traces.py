@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def trace_of(task: Task, limits: Limits, seed: int, path: Trajectory) -> Trace:
     return {"seed": seed, "step_seconds": facts.step_seconds, "signals": signals}
 
 
-def _thinned(values: np.ndarray, first_step: int) -> dict[str, list[float]]:
+def _thinned(values: np.ndarray, first_step: int) -> dict[str, Sequence[float]]:
     """The lowest and highest point of each stretch, so that no peak is lost."""
     places = np.flatnonzero(np.isfinite(values))
     if len(places) > MAX_POINTS:
