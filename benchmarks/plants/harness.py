@@ -21,7 +21,7 @@ from reflectrl.tasks.task import Task
 
 HERE = Path(__file__).resolve().parent
 OUT = HERE.parent / "out" / "plants"
-PLANTS = ("heater", "maglev", "coldstore", "inventory", "cartpole", "reactor", "motor")
+PLANTS = ("heater", "maglev", "coldstore", "inventory", "cartpole", "reactor", "motor", "winder", "valve")
 HELDOUT = range(7_000_000, 7_000_100)  # no search draws a seed this small
 
 
