@@ -38,6 +38,13 @@ def test_a_limit_that_binds_is_kept_on_fresh_episodes_without_giving_up(plant, s
     assert result.episodes <= 1200
 
 
+def test_a_ceiling_on_the_set_point_keeps_a_limit_without_slowing_the_loop(plant, search, cli):
+    result = search("tank.toml", start="slow.py", limit="level <= 2.5", episodes=600, heldout_episodes=300)
+    assert "obs[1] = min(obs[1], LEVEL_SETPOINT_CEILING)" in result.program
+    assert result.heldout_violations["count"] <= 1 and result.heldout_return > -2.5
+    assert "matches Python" in "".join(map(str, vars(cli("export", result.folder, "--out", "policy.c")).values()))
+
+
 def test_a_search_with_limits_resumes_exactly(search):
     result = search(Tank(), max_steps=STEPS, limit="obs[0] <= 2.5", episodes=300, heldout_episodes=5)
     journal = result.folder / "journal.jsonl"

@@ -14,6 +14,7 @@ from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
 from reflectrl.policy_search.proposers.structures import blocks, probing
+from reflectrl.policy_search.proposers.structures.clamping import clamped
 from reflectrl.policy_search.proposers.structures.cycles import find_period
 from reflectrl.policy_search.proposers.structures.designs import designs
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
@@ -118,6 +119,7 @@ ACTUATOR = probing.actuators(Layout.of(Box(-np.inf, np.inf), "action"))[0]
         blocks.Delayed(READING, 3),
         blocks.Threshold(READING, False, 0.2, 1.0, ERROR),
         blocks.Latch(READING, 0.1, 0.8),
+        blocks.Override(Reading(0), False, 0.2, 1.0),
         blocks.Product(READING, ERROR),
         blocks.Pending(ACTUATOR, 3),
         blocks.Recent(ACTUATOR, 0.3),
@@ -134,6 +136,28 @@ def test_a_block_computes_on_a_record_what_its_text_computes(block):
     actions = np.array([policy.step(memory, each) for each in observations[:-1]])
     expected = observations[:-1, 2] + 0.25 * block.series(Trajectory(observations, actions, np.zeros(30), False))
     assert actions[:, 0] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def act(x, memory): return x[0] - 325",
+        '"""Mine."""\nK = 1.0\n\n# P only\ndef act(x, memory):\n\t"""Feed-forward."""\n\treturn K * (x[0] - 325)\n',
+    ],
+)
+def test_a_set_point_gets_a_ceiling_or_a_floor_however_the_program_is_laid_out(source):
+    evidence = probed(Pipe())
+    (ceiling, _), (floor, _) = clamped(evidence, program_policy(source, evidence.observation, evidence.action))
+    low, high = np.array([326.0, 0, 0]), np.array([334.0, 0, 0])
+    assert (ceiling.act(low), ceiling.act(high)) == pytest.approx((1, ceiling.params[-1] - 325))
+    assert (floor.act(low), floor.act(high)) == pytest.approx((floor.params[-1] - 325, 9))
+
+
+def test_an_override_sets_in_before_a_limit_on_either_side():
+    evidence = probed(Pipe())
+    growth = Growth(evidence, evidence.blank(), evidence.episodes, [(2, 332.0), (2, 300.0)])
+    upper, lower = (move.term.block for move in growth.overrides())
+    assert upper.above and upper.level < 332 and not lower.above and lower.level > 300
 
 
 def test_an_integral_does_not_wind_up():

@@ -1,4 +1,4 @@
-"""R2PO, ProPS and R2PO's six ablations, as settings of the loop in papers.py."""
+"""R2PO, ProPS and R2PO's six ablations, as settings of the loop in proposers/reflection.py."""
 
 from dataclasses import dataclass
 from typing import Literal

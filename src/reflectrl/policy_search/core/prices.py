@@ -10,15 +10,17 @@ import numpy as np
 from reflectrl.policy_search.core.tails import MIN_SEEDS, backoff
 from reflectrl.tasks.limits import FAR
 
-FIRST_MARKUP, LAST_MARKUP = 2.0, 16.0  # a price, over the going rate
+MARKUPS, MILD_MARKUPS = (2.0, 16.0), (1.0, 4.0)  # the first and the last price, over the going rate
 ROOM_GAIN = 0.5  # the share of a shortfall that one revision makes up
-CEILING = 2.0  # on an episode's charge, in spans of all returns seen; beyond it, crashing at once would pay
+CEILING = 1.0  # on an episode's charge, in spans of all returns seen; beyond it, crashing at once would pay
 
 
 class Prices:
-    def __init__(self, limits: int = 0) -> None:
+    def __init__(self, limits: int = 0, is_mild: bool = False) -> None:
+        """Mild prices suit programs, whose constants can be corrected one by one at the end."""
+        first, self._last_markup = MILD_MARKUPS if is_mild else MARKUPS
         self._rates = np.ones(limits)  # the going rate: the return that trials differ by, for each unit of margin
-        self._markups = np.full(limits, FIRST_MARKUP)
+        self._markups = np.full(limits, first)
         self._room = np.zeros(limits)
         self._ceiling = np.inf
 
@@ -39,7 +41,7 @@ class Prices:
 
     def revise(self, margins: np.ndarray) -> None:
         """By the incumbent's margins."""
-        self._markups = np.where(margins.min(axis=0) < 0, 2 * self._markups, self._markups).clip(max=LAST_MARKUP)
+        self._markups = (self._markups * np.where(margins.min(axis=0) < 0, 2, 1)).clip(max=self._last_markup)
         for limit, column in enumerate(margins.T):
             if len(column := column[column < FAR]) >= MIN_SEEDS:
                 low, middle, high = np.percentile(column, [25, 50, 75])

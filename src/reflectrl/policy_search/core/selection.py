@@ -27,7 +27,7 @@ class Selection:
         self._context, self._evaluator, self._target = context, evaluator, target
         self._objective, self._standing, self._seeds = context.objective, context.standing, context.seeds
         self._revised = 1  # the first stretch is left to find what controls the plant
-        self._objective.prices = Prices(len(context.limits))
+        self._objective.prices = Prices(len(context.limits), is_mild=context.settings.policy == "program")
         self._safest: list[Candidate] = []  # the best that has never broken a limit, if there is one
         self.confirmed = False  # whether the incumbent has met the target on enough fresh episodes
 

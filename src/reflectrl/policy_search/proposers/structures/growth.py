@@ -15,6 +15,7 @@ from reflectrl.policy_search.proposers.structures.blocks import (
     Latch,
     Level,
     Limited,
+    Override,
     Pending,
     Product,
     Rate,
@@ -26,7 +27,7 @@ from reflectrl.policy_search.proposers.structures.blocks import (
 )
 from reflectrl.policy_search.proposers.structures.cycles import find_period
 from reflectrl.policy_search.proposers.structures.evidence import Evidence, readings_in
-from reflectrl.policy_search.proposers.structures.signals import Actuator, Error, Signal
+from reflectrl.policy_search.proposers.structures.signals import Actuator, Error, Reading, Signal
 from reflectrl.policy_search.proposers.structures.structure import Structure, Term
 from reflectrl.policy_search.proposers.structures.writer import rounded
 from reflectrl.rollouts.episodes import Trajectory
@@ -46,8 +47,15 @@ class Move:
 
 
 class Growth:
-    def __init__(self, evidence: Evidence, structure: Structure, episodes: Sequence[Trajectory]) -> None:
-        self._evidence, self.structure, self._episodes = evidence, structure, episodes
+    def __init__(
+        self,
+        evidence: Evidence,
+        structure: Structure,
+        episodes: Sequence[Trajectory],
+        limited: Sequence[tuple[int, float]] = (),
+    ) -> None:
+        """`limited` holds the observations that a limit compares with a number, each with that number."""
+        self._evidence, self.structure, self._episodes, self._limited = evidence, structure, episodes, limited
         self._actuators = evidence.actuators[:MAX_ACTUATORS]
         self._driven = readings_in(episodes, [each.index for each in evidence.driven])
         self._outside = readings_in(episodes, [each.index for each in evidence.outside])
@@ -58,7 +66,7 @@ class Growth:
         self._cycles = evidence.cycles(episodes)
 
     def moves(self) -> list[Move]:
-        everything = [*self._linear(), *self.waves(), *self._switching(), *self._reshaping()]
+        everything = [*self.overrides(), *self._linear(), *self.waves(), *self._switching(), *self._reshaping()]
         return [move for move in everything if move.term not in self.structure.gains]
 
     def sized(self, move: Move, step: float) -> list[Move]:
@@ -90,6 +98,16 @@ class Growth:
         for harmonic, actuator, cycle in product((1, 2, 3), self._actuators, self._cycles):
             for peak in (0.0, cycle.period / harmonic / 4):
                 yield Move(Term(actuator, Wave(cycle, harmonic, rounded(peak, cycle.period))), (harmonic - 1) / 2)
+
+    def overrides(self) -> Iterator[Move]:
+        for (index, limit), actuator in product(self._limited, self._actuators):
+            reading = Reading(index)
+            values, spread = self._series(Level(reading)), self._spread(reading)
+            above = bool(np.median(values) < limit)
+            # It sets in before the limit, and early enough to have acted in these episodes.
+            nearest = min(limit, np.quantile(values, 0.9)) if above else max(limit, np.quantile(values, 0.1))
+            level = rounded(nearest - (spread if above else -spread) / 2, spread)
+            yield Move(Term(actuator, Override(reading, above, level, 2 * spread)))
 
     def _linear(self) -> Iterator[Move]:
         evidence = self._evidence

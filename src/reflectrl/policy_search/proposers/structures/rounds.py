@@ -11,6 +11,7 @@ from reflectrl.policy_search.core.candidate import Candidate
 from reflectrl.policy_search.core.proposer import Batch, Context
 from reflectrl.policy_search.proposers.structures import probing
 from reflectrl.policy_search.proposers.structures.choosing import choose_moves
+from reflectrl.policy_search.proposers.structures.clamping import clamped
 from reflectrl.policy_search.proposers.structures.designs import designs
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
 from reflectrl.policy_search.proposers.structures.growth import Growth, Move
@@ -24,6 +25,7 @@ NAME = "blocks"
 STEPS = (0.4, 0.12, 1.2)  # a new term's size at its first, second and third trial
 RESIZES = (0.35, 2.5)  # of the terms that did best
 CLEAR_LEAD = 1.5  # standard errors, on the seeds that did not pick the term
+HARDEST = 3  # of the leader's seeds, on which guards are compared
 DITHER, DITHERED_PROBES = 0.5, 12
 
 
@@ -33,6 +35,7 @@ class Rounds:
     def __init__(self, context: Context) -> None:
         self._context, self._objective, self._seeds = context, context.objective, context.seeds
         self._random = context.random(NAME)
+        self._limited = [(int(index), level) for (role, index), level in context.limits.thresholds() if role == "obs"]
         self._structures: dict[PolicyForm, Structure] = {}
         self._trials: Counter[Term] = Counter()
         self._exhausted: set[PolicyForm] = set()  # of programs on which every move has had all its trials
@@ -108,6 +111,19 @@ class Rounds:
             del self._trials[move.term]
         return field[:1]
 
+    def guard(self, evidence: Evidence, leader: Candidate) -> Round[list[Candidate]]:
+        """The leader with a bound on a set point, or else an override: whichever best keeps the limits.
+
+        It need not be ahead yet, since the other constants were tuned to do without it.
+        """
+        seeds = sorted(leader.outcomes, key=lambda seed: min(leader.outcomes[seed].margins, default=0))[:HARDEST]
+        field = [Candidate(each, NAME, reason, leader) for each, reason in clamped(evidence, leader.policy)]
+        if not field and (growth := (yield from self._watch(evidence, replace(leader, outcomes={}), seeds))):
+            plans = ([each] for step in STEPS for move in growth.overrides() for each in growth.sized(move, step))
+            field = [each for each, _ in islice(self._children(growth, leader, plans), self._share(1 / 50, 2, 18))]
+        yield Batch(field, seeds)
+        return sorted(self._objective.ranked(field, seeds), key=lambda each: self._objective.violation(each, seeds))[:1]
+
     def _children(
         self, growth: Growth, parent: Candidate | None, plans: Iterable[Sequence[Move]]
     ) -> Iterator[tuple[Candidate, Sequence[Move]]]:
@@ -146,7 +162,8 @@ class Rounds:
         if structure is None:
             return None
         yield Batch([leader], seeds, probing.record)
-        return Growth(evidence, structure, evidence.in_ranks(probing.recall(leader.digest)) or evidence.episodes)
+        episodes = evidence.in_ranks(probing.recall(leader.digest)) or evidence.episodes
+        return Growth(evidence, structure, episodes, self._limited)
 
     def _record(self, policies: Sequence[Policy], seeds: list[int] | list[list[int]]) -> Round[list[list[Trajectory]]]:
         probes = [Candidate(each, "probe") for each in policies]

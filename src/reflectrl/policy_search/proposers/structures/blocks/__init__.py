@@ -13,7 +13,7 @@ from reflectrl.policy_search.proposers.structures.blocks.linear import (
     Rate,
     Recent,
 )
-from reflectrl.policy_search.proposers.structures.blocks.nonlinear import Latch, Limited, Product, Threshold
+from reflectrl.policy_search.proposers.structures.blocks.nonlinear import Latch, Limited, Override, Product, Threshold
 from reflectrl.policy_search.proposers.structures.blocks.periodic import Resonance, Wave, Window
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Latch",
     "Level",
     "Limited",
+    "Override",
     "Pending",
     "Product",
     "Rate",

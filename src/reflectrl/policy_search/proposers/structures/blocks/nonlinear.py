@@ -52,6 +52,24 @@ class Threshold(OfSignal):
 
 
 @dataclass(frozen=True)
+class Override(OfSignal):
+    """How far a reading has gone past a level on its way to a limit. Short of that level, 0."""
+
+    above: bool
+    level: float = field(compare=False)
+    leeway: float = field(compare=False)
+    prefix, words = "k_override", "an override near the limit on {}"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        return np.maximum((self._values(episode) - self.level) * (1 if self.above else -1), 0)
+
+    def write(self, writer: Writer) -> str:
+        value = self.signal.write(writer)
+        level = writer.position(self, self._name(writer, "high" if self.above else "low"), self.level, self.leeway)
+        return f"max({value} - {level}, 0.0)" if self.above else f"max({level} - {value}, 0.0)"
+
+
+@dataclass(frozen=True)
 class Latch(OfSignal):
     """A mode that comes on above one level and stays on until the signal falls below another."""
 
