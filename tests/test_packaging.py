@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import zipfile
@@ -35,3 +36,12 @@ def test_the_wheel_is_complete_and_its_core_runs_without_the_extras(tmp_path):
     assert found.returncode == 0 and "No model is set" in found.stderr
     refused = run("search", "Hopper", "--model", "none")
     assert refused.returncode == 2 and "pip install '.[mujoco]'" in refused.stderr
+
+
+def test_the_architecture_page_lists_every_module():
+    page, package = (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), ROOT / "src/reflectrl"
+    rows = re.findall(r"(?m)^\| `([\w/]+)` \|(.*)", page.partition("## Every module")[2])
+    listed = {f"{folder}/{name}.py" for folder, cell in rows for name in re.findall(r"`(\w+)`", cell)}
+    present = {path.relative_to(package).as_posix() for path in package.glob("*/**/[!_]*.py")}
+    assert listed == present
+    assert all(f"`{path.stem}`" in page for path in package.glob("[!_]*.py"))

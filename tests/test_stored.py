@@ -52,3 +52,21 @@ def test_the_other_jobs_results_load(stored, tmp_path):
     assert reflectrl.load_policy(stored / "reward").act([1.0, 0.0]).shape == (1,)
     assert lock.explore(tmp_path / "again", pool=stored / "explore").pool_size == 2
     assert AutoModelForCausalLM.from_pretrained(stored / "train/checkpoint").num_parameters() > 0
+
+
+def test_a_program_keeps_its_text_its_limits_and_its_earlier_result(tmp_path):
+    folder = shutil.copytree(STORED / "2/program", tmp_path / "program")
+    result = reflectrl.resume(folder)
+    assert result.policy.describe() == result.program and result.constants == {"KP": 8.0, "KD": 50.0}
+    assert reflectrl.load_policy(folder / "earlier/1").act([0.0, 0.0, 0.1, 0.0]) == 1
+    score = reflectrl.evaluate(folder, episodes=3)
+    assert (score["by_scenario"], score["violation_rate"]) == ({"plain": 40.0, "sparse": 0.0}, 0.0)
+    assert "A PD loop on the angle." in reflectrl.report(folder).read_text(encoding="utf-8")
+
+
+def test_an_unfinished_search_for_a_program_goes_on_and_kept_replies_replay(tmp_path):
+    folder = shutil.copytree(STORED / "2/program-unfinished", tmp_path / "program")
+    resumed = reflectrl.resume(folder, model=lambda _: pytest.fail("The one call was paid for."))
+    replies = f"replay:{STORED / '2/replies.json'}"
+    replayed = reflectrl.search("CartPole-v1", policy="program", model=replies, episodes=20, out=tmp_path / "again")
+    assert resumed.proposed_by == replayed.proposed_by == "search"
