@@ -1,18 +1,20 @@
 """OpenEvolve on a plant, with the words, calls and episodes of the column `model`. table.py prints the two together.
 
-python benchmarks/plants/against_openevolve.py PLANT --seed 0 --relay DIR
+python benchmarks/plants/against_openevolve.py PLANT --seed 0 [--relay DIR]
 
-OpenEvolve calls a server on this machine, which writes DIR/NNNN.prompt.md and waits for DIR/NNNN.reply.md.
+OpenEvolve calls a server on this machine, which writes DIR/NNNN.prompt.md and waits for DIR/NNNN.reply.md. Without
+`--relay`, the server gives the replies kept in replies/PLANT-openevolve-SEED.json.
 """
 
 import argparse
 import itertools
 import json
 import threading
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-from harness import OUT, PLANTS, controller, play, save_score, task_of
+from harness import HERE, OUT, PLANTS, controller, play, save_score, task_of
 from openevolve import run_evolution
 from openevolve.config import Config
 from openevolve.evaluation_result import EvaluationResult
@@ -65,7 +67,18 @@ def briefing(plant: str) -> str:
     )
 
 
-def serve(relay: Relay) -> HTTPServer:
+def relayed(folder: Path) -> Callable[[Request], str]:
+    folder.mkdir(parents=True, exist_ok=True)
+    relay = Relay(str(folder), ModelSettings())
+    return lambda request: relay.complete(request).text
+
+
+def kept(plant: str, seed: int) -> Callable[[Request], str]:
+    replies = iter(json.loads((HERE / "replies" / f"{plant}-openevolve-{seed}.json").read_text(encoding="utf-8")))
+    return lambda _: next(replies)
+
+
+def serve(answer: Callable[[Request], str]) -> HTTPServer:
     """One call at a time, and no more than the budget."""
     numbers = itertools.count(1)
 
@@ -74,7 +87,7 @@ def serve(relay: Relay) -> HTTPServer:
             messages = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"]
             if (number := next(numbers)) > MODEL_CALLS:
                 return self.send_error(400, "The calls are used up")
-            text = relay.complete(Request(tuple(messages), seed=number)).text
+            text = answer(Request(tuple(messages), seed=number))
             body = json.dumps({"choices": [{"index": 0, "message": {"role": "assistant", "content": text}}]}).encode()
             self.send_response(200)
             self.send_header("Content-Type", "application/json")
@@ -112,13 +125,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("plant", choices=PLANTS)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--relay", type=Path, required=True)
+    parser.add_argument("--relay", type=Path)
     parser.add_argument("--out", type=Path, default=OUT / "table")
     flags = parser.parse_args()
-    flags.relay.mkdir(parents=True, exist_ok=True)
     run = flags.out / f"{flags.plant}-openevolve-{flags.seed}"
-    with serve(Relay(str(flags.relay), ModelSettings())) as relay_server:
+    with serve(relayed(flags.relay) if flags.relay else kept(flags.plant, flags.seed)) as relay_server:
         best_file = evolve(flags.plant, flags.seed, relay_server.server_port, run)
         relay_server.shutdown()
     save_score(flags.plant, controller(flags.plant, best_file), run.with_suffix(".json"))
-    (flags.relay / ENDED).write_text("OpenEvolve has finished.\n")
+    if flags.relay:
+        (flags.relay / ENDED).write_text("OpenEvolve has finished.\n")
