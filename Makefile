@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint
 
 demo: .venv/.demo
-	$(BIN)/reflectrl search CartPole --model local
+	$(BIN)/reflectrl search examples/reactor/reactor.toml --policy program --model none --episodes 2000 --out $(DEMO)
+	$(BIN)/reflectrl compare $(DEMO) examples/reactor/pid.py --episodes 300
 
 test: lint .venv/reference-fmus
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
@@ -20,7 +22,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[local]'
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python

@@ -1,4 +1,8 @@
+import re
 import runpy
+import shlex
+import shutil
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -17,3 +21,19 @@ def test_the_oven_learns_to_follow_its_setpoint(cli):
     summary = cli("search", EXAMPLES / "oven.toml", "--model", "none", "--episodes", 1000, "--json").json
     # Heating up at full power costs about 14; the best constant power scores about -37.
     assert summary["heldout_return"] > -17
+
+
+def test_the_tutorial_goes_from_a_pid_to_c_that_keeps_the_limit(cli, tmp_path):
+    shutil.copytree(EXAMPLES / "reactor", tmp_path, dirs_exist_ok=True)
+    page = (EXAMPLES.parent / "docs/tutorial.md").read_text(encoding="utf-8").replace("\\\n", "")
+    outcomes = defaultdict(list)
+    for command in re.findall(r"(?m)^reflectrl (.*)", page):
+        verb, *arguments = shlex.split(command)
+        outcomes[verb].append(outcome := cli(verb, *arguments, *["--json"] * (verb in ("search", "compare"))))
+        assert outcome.status == 0, outcome.stderr
+    first, safe = (each.json for each in outcomes["search"])
+    assert first["start"]["gain_ci"][0] > 1 and safe["heldout_violations"]["count"] <= 1
+    comparison = outcomes["compare"][0].json
+    assert comparison["a"]["violation_rate"] <= 1 / 300 and comparison["b"]["violation_rate"] > 0.2
+    assert comparison["worst_case"]["a"] > -13
+    assert "policy_step" in Path("policy.c").read_text()

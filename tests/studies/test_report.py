@@ -60,12 +60,12 @@ def visit(browser, path):
     """Open the page with every fold open, and check what must hold for any page at both widths."""
     page, requests = browser.new_page(offline=True, bypass_csp=True), []  # the escaping must hold by itself
     page.on("request", lambda request: requests.append(request.url))
-    page.goto(path.as_uri())
+    page.goto(path.resolve().as_uri())
     page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
     for width in (1280, 360):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+    assert [url for url in requests if not url.startswith("data:")] == [path.resolve().as_uri()]
     assert page.locator("script, [onerror]").count() == 0
     assert "reflectrl" in page.title()
     return page
