@@ -45,6 +45,18 @@ def test_a_ceiling_on_the_set_point_keeps_a_limit_without_slowing_the_loop(plant
     assert "matches Python" in "".join(map(str, vars(cli("export", result.folder, "--out", "policy.c")).values()))
 
 
+def test_a_limit_on_a_command_becomes_a_clip(plant, search):
+    result = search("tank.toml", start="slow.py", limit="abs(valve) <= 0.4", episodes=200)
+    assert "-0.4), 0.4)" in result.program and result.heldout_violation_rate == 0 and result.heldout_return > -6
+
+
+def test_where_no_policy_keeps_a_limit_the_result_violates_no_more_than_any_incumbent(plant, search):
+    result = search("tank.toml", start="slow.py", limit="level <= -1.5", episodes=150, heldout_episodes=20)
+    start = reflectrl.evaluate("slow.py", task="tank.toml", limit=["level <= -1.5"], episodes=20)
+    margins = [min(each["margins"].values()) for each in (result.heldout_violations, start["violations"])]
+    assert margins[0] > margins[1] and not any("Keep the start" in each for each in result.warnings)
+
+
 def test_a_search_with_limits_resumes_exactly(search):
     result = search(Tank(), max_steps=STEPS, limit="obs[0] <= 2.5", episodes=300, heldout_episodes=5)
     journal = result.folder / "journal.jsonl"

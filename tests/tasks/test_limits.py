@@ -61,3 +61,11 @@ def test_a_bad_limit_is_refused(text, message):
 def test_a_name_with_two_meanings_is_refused():
     with pytest.raises(InputError, match="two things"):
         Limits(["t < 1"], OBSERVATION.named(["t", "T"], ""), ACTION)
+
+
+def test_an_entry_in_single_precision_counts_as_the_decimal_that_it_prints_as():
+    single = spaces.Box(-1, 1, (1,), np.float32)
+    limits = Limits(["action[0] <= 0.8"], Layout.of(single, "observation"), Layout.of(single, "action"))
+    actions = np.float32([[0.8], [0.8000001]]).astype(float)
+    at, above = limits.margins(np.zeros((3, 1)), actions, {})[:, 0]
+    assert at == 0 > above

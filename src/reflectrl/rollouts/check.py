@@ -124,6 +124,8 @@ def _trial_policies(form: PolicyForm) -> list[Policy]:
 
 
 def _refusal(task: Task, failed: Outcome) -> InputError:
+    if task.info_keys and "the info of step" in str(failed.failure):
+        return InputError(f"A limit cannot be checked: {failed.failure}. Correct its name, or add that entry to info.")
     return InputError(f"{task.name} does not work: {failed.failure}. Fix that in the environment.")
 
 

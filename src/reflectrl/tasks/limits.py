@@ -17,6 +17,7 @@ MAX_LIMITS = 100
 INFO, STEP = "info.", "t"
 FAR = 1e30  # the margin at a step to which a limit does not apply, as step 2 in `t <= 5 or T <= 326`
 UNGRADED = -1.0  # the margin of a breach that has no size, such as a NaN
+SINGLE_ROUNDING = 1e-6  # of a signal: a breach that is smaller may come from single precision
 
 Signal = tuple[str, int | str]  # ("obs", 0), ("action", 1) or ("info", "cost")
 
@@ -27,6 +28,12 @@ class Limits:
         if len(self.texts) > MAX_LIMITS or not all(isinstance(text, str) for text in self.texts):
             raise InputError(f'Give at most {MAX_LIMITS} limits, each as text, such as "obs[0] <= 330".')
         self._signals = _signals(observation, action)
+        self._singles = {
+            (role, place)
+            for role, layout in (("obs", observation), ("action", action))
+            for place, dtype in enumerate(part.dtype for part in layout.parts for _ in range(part.size))
+            if dtype == "float32"
+        }
         self._choices = {
             name: float(layout.low[0] + place)
             for layout in (observation, action)
@@ -54,7 +61,7 @@ class Limits:
                 role, key = self._signals[name]
                 values[name] = np.asarray(columns[role][key], float)
         for column, expression in enumerate(self._expressions):
-            margins[:, column] = expression.margin(values)
+            margins[:, column] = self._margin(expression, values)
         return np.where(margins == -np.inf, UNGRADED, margins).clip(-FAR, FAR)
 
     def measure(
@@ -68,6 +75,17 @@ class Limits:
         """The levels that single signals are compared with."""
         pairs = (pair for expression in self._expressions for pair in expression.thresholds())
         return list(dict.fromkeys((self._signals[name], level) for name, level in pairs if name in self._signals))
+
+    def _margin(self, expression: Expression, values: dict[str, float | np.ndarray]) -> np.ndarray:
+        """Single precision holds 0.8 as 0.800000012, which must not break `<= 0.8`."""
+        margin = np.asarray(expression.margin(values))
+        singles = {name: values[name] for name in expression.names if self._signals.get(name) in self._singles}
+        rounding = SINGLE_ROUNDING * max((np.abs(each).max() for each in singles.values()), default=0)
+        if not ((margin < 0) & (margin > -rounding)).any():
+            return margin
+        # Decimals are slow to work out, so they come second.
+        decimals = {name: np.asarray(each, np.float32).astype(str).astype(float) for name, each in singles.items()}
+        return np.asarray(expression.margin(values | decimals))
 
     def _read(self, text: str) -> Expression:
         expression = Expression(text, self._listed, aliases=self._signals, open_prefix=INFO, clock=STEP)

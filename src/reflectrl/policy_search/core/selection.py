@@ -28,7 +28,7 @@ class Selection:
         self._objective, self._standing, self._seeds = context.objective, context.standing, context.seeds
         self._revised = 1  # the first stretch is left to find what controls the plant
         self._objective.prices = Prices(len(context.limits), is_mild=context.settings.policy == "program")
-        self._safest: list[Candidate] = []  # the best that has never broken a limit, if there is one
+        self._safest: list[Candidate] = []  # the challenger of least violation
         self.confirmed = False  # whether the incumbent has met the target on enough fresh episodes
 
     def admits(self, batch: Batch) -> bool:
@@ -85,10 +85,11 @@ class Selection:
         return next((each for each in [*field, *standby, *self._evaluator.luckiest] if each.has_score), None)
 
     def _remember_if_safe(self, candidate: Candidate) -> None:
-        safe = [each for each in (*self._safest, candidate) if not self._objective.violation(each)]
-        self._safest = sorted(
-            safe, key=lambda each: (len(each.outcomes) >= MIN_EPISODES_EACH, self._objective.value(each))
-        )[-1:]
+        def safety(each: Candidate) -> tuple[float, bool, float]:
+            is_tried = len(each.outcomes) >= MIN_EPISODES_EACH
+            return -self._objective.violation(each), is_tried, self._objective.value(each)
+
+        self._safest = [max([candidate, *self._safest], key=safety)]
 
     def _better_half(self, field: list[Candidate], seeds: list[int]) -> list[Candidate]:
         """A trusted finalist and the user's start stay to the last round: rare disasters take long to show."""

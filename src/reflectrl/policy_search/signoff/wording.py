@@ -136,7 +136,8 @@ def _gain_range(reference: Figures) -> list[float]:
 
 
 def _is_safer(score: Figures, reference: Figures) -> bool:
-    return (score["violation_rate"] or 0) < (reference["violation_rate"] or 0)
+    """Where both break the limits as often, the search has gone by the size of the violations."""
+    return bool(reference["violation_rate"]) and (score["violation_rate"] or 0) <= reference["violation_rate"]
 
 
 def _ends_early(score: Figures, idle: Figures) -> bool:

@@ -1,18 +1,20 @@
-"""A program that holds a set point within a bound before it acts: the simplest reference governor.
+"""A program with a bound on a set point, which is the simplest reference governor, or with one on a command.
 
-Under a limit this often costs least, since the loop keeps its gains and only stops asking for what it may not have.
+Under a limit these often cost least, since the loop keeps its gains and only stops asking for what it may not have.
 """
 
 import ast
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
+from reflectrl.policy_search.proposers.structures.structure import Structure
 from reflectrl.policy_search.proposers.structures.writer import Writer, rounded
 from reflectrl.programs.subset import OutsideSubset
 
@@ -27,13 +29,25 @@ def clamped(evidence: Evidence, policy: Policy) -> Iterator[tuple[Policy, str]]:
         if index is None or not (spread := np.ptp(seen[:, index])):
             continue
         for function, word, quantile in ("min", "ceiling", 1 - CUT_OFF), ("max", "floor", CUT_OFF):
-            writer = Writer(evidence.observation, evidence.action, {}, re.findall(r"\b[A-Z_]+\b", source))
+            writer = Writer(evidence.observation, evidence.action, {})
             level = rounded(np.quantile(seen[:, index], quantile), spread)
             name = writer.position(word, f"{writer.stem(index)}_{word}", level, spread / 2)
+            if name in re.findall(r"\w+", source):  # it has that bound already
+                continue
             with suppress(OutsideSubset):
                 text = _with_opening(source, writer.constants[0], f"@[{index}] = {function}(@[{index}], {name})")
                 reason = f"Now with a {word} on {evidence.observation.names[index]}."
                 yield program_policy(text, evidence.observation, evidence.action), reason
+
+
+def narrowed(structure: Structure, index: int, level: float) -> Iterator[Structure]:
+    """With one command held below this level, and with it held above."""
+    actuator = structure.actuators[index]
+    if actuator.low < level < actuator.high and not actuator.choices:
+        for bounded in replace(actuator, high=level), replace(actuator, low=level):
+            yield replace(
+                structure, actuators=tuple(bounded if one == actuator else one for one in structure.actuators)
+            )
 
 
 def _with_opening(source: str, constant: str, statement: str) -> str:

@@ -11,7 +11,7 @@ from reflectrl.policy_search.core.candidate import Candidate
 from reflectrl.policy_search.core.proposer import Batch, Context
 from reflectrl.policy_search.proposers.structures import probing
 from reflectrl.policy_search.proposers.structures.choosing import choose_moves
-from reflectrl.policy_search.proposers.structures.clamping import clamped
+from reflectrl.policy_search.proposers.structures.clamping import clamped, narrowed
 from reflectrl.policy_search.proposers.structures.designs import designs
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
 from reflectrl.policy_search.proposers.structures.growth import Growth, Move
@@ -25,7 +25,8 @@ NAME = "blocks"
 STEPS = (0.4, 0.12, 1.2)  # a new term's size at its first, second and third trial
 RESIZES = (0.35, 2.5)  # of the terms that did best
 CLEAR_LEAD = 1.5  # standard errors, on the seeds that did not pick the term
-HARDEST = 3  # of the leader's seeds, on which guards are compared
+SURVEYED, HARDEST = 8, 3  # seeds that the leader plays, and those of them on which guards are compared
+MAX_CLIPPED = 8
 DITHER, DITHERED_PROBES = 0.5, 12
 
 
@@ -35,7 +36,10 @@ class Rounds:
     def __init__(self, context: Context) -> None:
         self._context, self._objective, self._seeds = context, context.objective, context.seeds
         self._random = context.random(NAME)
-        self._limited = [(int(index), level) for (role, index), level in context.limits.thresholds() if role == "obs"]
+        self._limited = {
+            wanted: [(int(index), level) for (role, index), level in context.limits.thresholds() if role == wanted]
+            for wanted in ("obs", "action")
+        }
         self._structures: dict[PolicyForm, Structure] = {}
         self._trials: Counter[Term] = Counter()
         self._exhausted: set[PolicyForm] = set()  # of programs on which every move has had all its trials
@@ -112,17 +116,30 @@ class Rounds:
         return field[:1]
 
     def guard(self, evidence: Evidence, leader: Candidate) -> Round[list[Candidate]]:
-        """The leader with a bound on a set point, or else an override: whichever best keeps the limits.
+        """The leader with its limited commands clipped, and then with a bound on a set point or else an override.
 
-        It need not be ahead yet, since the other constants were tuned to do without it.
+        It need not be ahead yet, since the other constants were tuned to do without.
         """
+        yield Batch([leader], [seed for seed in self._seeds.panel[:SURVEYED] if seed not in leader.outcomes])
         seeds = sorted(leader.outcomes, key=lambda seed: min(leader.outcomes[seed].margins, default=0))[:HARDEST]
-        field = [Candidate(each, NAME, reason, leader) for each, reason in clamped(evidence, leader.policy)]
-        if not field and (growth := (yield from self._watch(evidence, replace(leader, outcomes={}), seeds))):
-            plans = ([each] for step in STEPS for move in growth.overrides() for each in growth.sized(move, step))
-            field = [each for each, _ in islice(self._children(growth, leader, plans), self._share(1 / 50, 2, 18))]
-        yield Batch(field, seeds)
-        return sorted(self._objective.ranked(field, seeds), key=lambda each: self._objective.violation(each, seeds))[:1]
+        objective, best = self._objective, leader
+        for index, level in self._limited["action"][:MAX_CLIPPED]:
+            structure, reason = self._structure_of(evidence, best), f"Now with a command clipped at {level:g}."
+            options = narrowed(structure, index, level) if structure else ()
+            yield Batch(field := [self._candidate(each, reason, best) for each in options], seeds)
+            best = min(objective.ranked(field, seeds), key=lambda each: objective.violation(each, seeds), default=best)
+        if best is leader or self._limited["obs"] or objective.violation(best, seeds):
+            field = [Candidate(each, NAME, reason, best) for each, reason in clamped(evidence, best.policy)]
+            if not field and (growth := (yield from self._watch(evidence, replace(best, outcomes={}), seeds))):
+                plans = ([each] for step in STEPS for move in growth.overrides() for each in growth.sized(move, step))
+                field = [each for each, _ in islice(self._children(growth, best, plans), self._share(1 / 50, 2, 18))]
+            yield Batch(field, seeds)
+            best = max(objective.ranked(field, seeds), key=lambda each: self._safety(each, seeds), default=best)
+        return [] if best is leader else [best]
+
+    def _safety(self, candidate: Candidate, seeds: list[int]) -> tuple[float, float]:
+        """Where nothing breaks a limit, the room that is left tells a useful guard from a useless one."""
+        return -self._objective.violation(candidate, seeds), float(self._objective.margins(candidate, seeds).sum())
 
     def _children(
         self, growth: Growth, parent: Candidate | None, plans: Iterable[Sequence[Move]]
@@ -154,16 +171,17 @@ class Rounds:
 
     def _watch(self, evidence: Evidence, leader: Candidate, seeds: list[int]) -> Round[Growth | None]:
         """How the leader's program could grow, if it can."""
-        policy = leader.policy
-        if policy.form in self._structures:
-            structure: Structure | None = self._structures[policy.form].tuned(policy)
-        else:
-            structure = evidence.blank().around(policy, evidence.episodes[0].observations[0])
-        if structure is None:
+        if (structure := self._structure_of(evidence, leader)) is None:
             return None
         yield Batch([leader], seeds, probing.record)
         episodes = evidence.in_ranks(probing.recall(leader.digest)) or evidence.episodes
-        return Growth(evidence, structure, episodes, self._limited)
+        return Growth(evidence, structure, episodes, self._limited["obs"])
+
+    def _structure_of(self, evidence: Evidence, candidate: Candidate) -> Structure | None:
+        policy = candidate.policy
+        if policy.form in self._structures:
+            return self._structures[policy.form].tuned(policy)
+        return evidence.blank().around(policy, evidence.episodes[0].observations[0])
 
     def _record(self, policies: Sequence[Policy], seeds: list[int] | list[list[int]]) -> Round[list[list[Trajectory]]]:
         probes = [Candidate(each, "probe") for each in policies]

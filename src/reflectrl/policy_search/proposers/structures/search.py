@@ -10,7 +10,7 @@ from reflectrl.policy_search.proposers.structures.evidence import Evidence
 from reflectrl.policy_search.proposers.structures.rounds import Round, Rounds
 
 # Episodes that must be left for a round. Fewer are better spent on the constants of the programs that there are.
-LEAST_TO_GROW, LEAST_TO_DESIGN, LEAST_TO_REDESIGN = 200, 300, 600
+LEAST_TO_GUARD, LEAST_TO_GROW, LEAST_TO_DESIGN, LEAST_TO_REDESIGN = 40, 200, 300, 600
 TUNING_BETWEEN_ROUNDS = 0.08  # of the budget
 PLAIN_TURNS = 5  # it starts from nothing, so it needs longer to show what it can do
 WELL_CONTROLLED = 0.75  # of the way from the probes' mean reward to their best
@@ -46,16 +46,16 @@ class StructureSearch(Script):
         lineages, standing = self._lineages, self._standing
         if lineages.is_idle or not (lineages.tuners or lineages.has_newcomer):
             return True
-        if self._evidence and self._needs_guard() and not lineages.has_newcomer:
+        if self._needs_guard() and not lineages.has_newcomer:
             return True
-        if lineages.has_newcomer or standing.remaining < (LEAST_TO_GROW if self._evidence else LEAST_TO_DESIGN):
+        if lineages.has_newcomer or standing.remaining < (LEAST_TO_GROW if self._has_designed else LEAST_TO_DESIGN):
             return False
         tuned = (standing.spent - self._ended) * lineages.share(lineages.tuners[0])
-        return not self._evidence or tuned >= TUNING_BETWEEN_ROUNDS * standing.limit
+        return not self._has_designed or tuned >= TUNING_BETWEEN_ROUNDS * standing.limit
 
     def _needs_guard(self) -> bool:
         """Whether there are limits, and neither the leader nor a forebear has been tried with a guard."""
-        leaders = self._lineages.tuners[:1] if self._has_limits else []
+        leaders = self._lineages.tuners[:1] if self._has_limits and self._standing.remaining >= LEAST_TO_GUARD else []
         return any(self._guarded.isdisjoint(each.start.lineage()) for each in leaders)
 
     def _may_do_without_memory(self, evidence: Evidence) -> bool:
