@@ -151,7 +151,8 @@ def test_a_set_point_gets_a_ceiling_or_a_floor_however_the_program_is_laid_out(s
     low, high = np.array([326.0, 0, 0]), np.array([334.0, 0, 0])
     assert (ceiling.act(low), ceiling.act(high)) == pytest.approx((1, ceiling.params[-1] - 325))
     assert (floor.act(low), floor.act(high)) == pytest.approx((floor.params[-1] - 325, 9))
-    assert [reason for _, reason in clamped(evidence, ceiling)] == ["Now with a floor on obs[0]."]
+    out_of_use = Policy(ceiling.form, ceiling.params + np.eye(ceiling.form.size)[-1] * 3)
+    assert next(clamped(evidence, out_of_use))[0].describe() == ceiling.describe()
 
 
 def test_an_override_sets_in_before_a_limit_on_either_side():

@@ -1,6 +1,7 @@
 """A failing simulator is not a failing policy."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import reflectrl
 from reflectrl.errors import InputError, RunError
 from reflectrl.policies.program import program_policy
 from reflectrl.rollouts.workers import diagnosis
+from reflectrl.tasks.simulator.stepping import Outcome
 
 SMALL = {"model": "none", "episodes": 60, "heldout_episodes": 10, "max_steps": 10, "workers": 1}
 
@@ -89,3 +91,12 @@ def test_a_huge_output_stays_in_an_unbounded_space_of_whole_numbers(awkward, ben
 def test_check_names_an_observation_whose_entries_are_misplaced(awkward, name, message):
     with pytest.raises(InputError, match=message):
         reflectrl.check(awkward(name), max_steps=3)
+
+
+def test_a_real_failure_whose_replay_meets_an_outage_keeps_its_own_cause():
+    good, diverged, down = Outcome(total=1.0), Outcome(failure="diverged"), Outcome(failure="no licence")
+    outcomes = iter([good, down, good, diverged, good])
+    worker = SimpleNamespace(is_open=True, play=lambda *_: next(outcomes))
+    judge = diagnosis.Diagnosis("plant")
+    judge.note(None, 10, good)
+    assert judge.settle(worker, None, 10, False, diverged) == diverged and not list(outcomes)

@@ -28,6 +28,7 @@ PROBE = 0.15  # of a constant's fair change
 MAX_LINES, MAX_MOVES = 2, 5
 LONGEST_MOVE = 4.0  # at a time, in probes
 
+Guards = Callable[[Candidate], list[Candidate]]  # versions of a candidate that may keep the limits more cheaply
 Line = Callable[[float], np.ndarray]  # the parameters at a distance, of which 1 is a probe
 
 
@@ -38,12 +39,15 @@ class Clearance:
         self._hard: list[int] = []
         self._needed = np.zeros(len(context.limits))  # the margins that clear the hard seeds
 
-    def finalists(self, others: Sequence[Candidate]) -> list[Candidate]:
+    def finalists(self, others: Sequence[Candidate], guards: Guards | None) -> list[Candidate]:
         """Those that clear the hardest seeds or, if none does, the one that comes nearest."""
         field = [self._favourite, *others]
         with suppress(BudgetSpent):
             self._survey()
             self._evaluator.top_up(others, self._hard)
+            if guards and self._hard and self._slack(self._favourite) < 0:
+                self._guard(guards(self._favourite))
+                field = list(dict.fromkeys([self._favourite, *field]))
             for moved in self._moved() if self._hard else ():
                 field.insert(0, moved)
         met = [each for each in field if each.has_score and each.outcomes.keys() >= set(self._hard)]
@@ -63,6 +67,14 @@ class Clearance:
             seeds = np.array(list(favourite.outcomes))[margins.argsort(axis=0, kind="stable").ravel()]
             count = max(min(int(HARD_SHARE * len(margins)), MAX_HARD), MIN_HARD, len(self._needed))
             self._hard = list(dict.fromkeys(seeds.tolist()))[:count]
+
+    def _guard(self, options: list[Candidate]) -> None:
+        """Go on from the one that comes nearest to clearing the hardest seeds."""
+        seeds = self._hard[:MIN_HARD]
+        self._evaluator.play(Batch(options, seeds))
+        best = max([self._favourite, *options], key=lambda each: self._slack(each, seeds))
+        self._evaluator.top_up([best], self._hard)
+        self._favourite = best if best.has_score else self._favourite
 
     def _slack(self, candidate: Candidate, seeds: Sequence[int] | None = None) -> float:
         """By how much it clears the tightest limit."""

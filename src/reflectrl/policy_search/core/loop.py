@@ -6,6 +6,7 @@ from typing import Any
 
 from reflectrl.models.budget import Budget
 from reflectrl.policy_search.core.candidate import START, Candidate
+from reflectrl.policy_search.core.clearance import Guards
 from reflectrl.policy_search.core.credit import Credit
 from reflectrl.policy_search.core.evaluator import BudgetSpent, Evaluator
 from reflectrl.policy_search.core.proposer import Batch, Context, Proposer
@@ -23,6 +24,7 @@ class Method:
     calls: int = 0  # that an iteration cannot do without
     seeds: int = 1  # likewise
     stops_at_target: bool = True
+    guards: Guards | None = None  # tried on a result that does not clear the limits
 
 
 class Loop:
@@ -125,4 +127,5 @@ class Loop:
         handed_in = [each for each in starts if each.proposer == START]
         finalists = [*trusted, *leaders[:1], *handed_in, *offered, *leaders[1:]] or self._evaluator.luckiest
         # With nothing left to spend, a run that went on still has what it had found.
-        return self._selection.retest(finalists) or next((each for each in starts if not each.failure), None)
+        chosen = self._selection.retest(finalists, self._method.guards)
+        return chosen or next((each for each in starts if not each.failure), None)

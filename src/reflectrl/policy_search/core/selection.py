@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from reflectrl.policy_search.core.candidate import START, Candidate
-from reflectrl.policy_search.core.clearance import Clearance
+from reflectrl.policy_search.core.clearance import Clearance, Guards
 from reflectrl.policy_search.core.evaluator import BudgetSpent, Evaluator
 from reflectrl.policy_search.core.objective import standard_error
 from reflectrl.policy_search.core.prices import Prices
@@ -58,7 +58,7 @@ class Selection:
         standing.incumbent = next(iter(standing.leaders), None)
         return standing.incumbent is candidate
 
-    def retest(self, finalists: Sequence[Candidate]) -> Candidate | None:
+    def retest(self, finalists: Sequence[Candidate], guards: Guards | None = None) -> Candidate | None:
         """Successive halving with the episodes kept back. `finalists` come best first, which settles ties."""
         standing, distinct = self._standing, {each.policy.identity: each for each in reversed(finalists)}
         standing.open_reserve()
@@ -68,7 +68,7 @@ class Selection:
         if self._context.limits and field:
             starts = [each for each in field if each.proposer == START]
             others = [each for each in dict.fromkeys([*field[1:3], *starts, *self._safest]) if each is not field[0]]
-            field = Clearance(self._context, self._evaluator, field[0]).finalists(others)
+            field = Clearance(self._context, self._evaluator, field[0]).finalists(others, guards)
         while len(field) > 1 and standing.remaining < MIN_EPISODES_EACH * len(field) * _rounds(field):
             optional = [each for each in field[1:] if each.proposer != START]
             if not optional and standing.remaining >= len(field):

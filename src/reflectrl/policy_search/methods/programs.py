@@ -32,4 +32,5 @@ def method(context: Context) -> Method:
     # The simplifier gets the last part of the budget, or what is left when the others have converged.
     on_time, early = Simplifier(context, lineages.finalists), Simplifier(context, lineages.finalists, part=1.0)
     writers = [ProgramWriter(context, lineages)] if context.adviser and not context.adviser.embedded else []
-    return Method([on_time, *writers, StructureSearch(context, lineages, plain), lineages, early])
+    structures = StructureSearch(context, lineages, plain)
+    return Method([on_time, *writers, structures, lineages, early], guards=structures.guards)

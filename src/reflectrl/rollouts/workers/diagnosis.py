@@ -35,7 +35,9 @@ class Diagnosis:
         if not outcome.failure and (self.known_good is None or (max_steps, outcome.total) > self.known_good[:2]):
             self.known_good = KnownGood(max_steps, outcome.total, episode)
 
-    def settle(self, worker: Worker, episode: Episode, max_steps: int, record: bool, failed: Outcome) -> Outcome:
+    def settle(
+        self, worker: Worker, episode: Episode, max_steps: int, record: bool, failed: Outcome, is_last: bool = False
+    ) -> Outcome:
         """The episode's true outcome, with the worker fit to go on. Raises RunError in an outage."""
         self._require_working(worker)
         if failed.culprit == "hang" and self._can_hang:  # waiting twice for every hang would cost too much
@@ -46,8 +48,10 @@ class Diagnosis:
         if again.culprit == UNMADE:
             raise RunError(f"{self._name} can no longer be made. {again.failure}. Fix that.")
         if again.failure and again.culprit != "policy":
-            self._require_working(worker)
             self._can_hang |= again.culprit == "hang"
+            if again.failure != failed.failure and not is_last:  # either may have been an outage
+                return self.settle(worker, episode, max_steps, record, again, is_last=True)
+            self._require_working(worker)
         return again
 
     def _require_working(self, worker: Worker) -> None:

@@ -156,12 +156,14 @@ def serve(channel: Channel) -> None:
     os.set_inheritable(payload["pulse"], False)
     pulse = partial(os.write, payload["pulse"])
     opened: list[Simulator] = []
-    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        channel.send(answer(lambda: opened.append(Simulator(_maker(payload), pulse=pulse))))
-        while opened:
-            method, arguments = channel.receive()
-            channel.send(answer(partial(getattr(opened[0], method), **arguments)))
+    with suppress(KeyboardInterrupt):
+        with suppress(EOFError, BrokenPipeError):
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            channel.send(answer(lambda: opened.append(Simulator(_maker(payload), pulse=pulse))))
+            while opened:
+                method, arguments = channel.receive()
+                channel.send(answer(partial(getattr(opened[0], method), **arguments)))
+        signal.signal(signal.SIGINT, lambda *unused: None)  # when the parent dies, the interrupt follows the hang-up
     signal.signal(signal.SIGINT, lambda *unused: None)
     with suppress(BrokenPipeError):  # the parent may be gone
         pulse(CLOSING)

@@ -4,7 +4,6 @@ Under a limit these often cost least, since the loop keeps its gains and only st
 """
 
 import ast
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ from reflectrl.policies.program import program_policy
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
 from reflectrl.policy_search.proposers.structures.structure import Structure
 from reflectrl.policy_search.proposers.structures.writer import Writer, rounded
+from reflectrl.programs.constants import find_constants
 from reflectrl.programs.subset import OutsideSubset
 
 CUT_OFF = 0.25  # the share of a set point's values that a bound first cuts off
@@ -24,6 +24,7 @@ CUT_OFF = 0.25  # the share of a set point's values that a bound first cuts off
 def clamped(evidence: Evidence, policy: Policy) -> Iterator[tuple[Policy, str]]:
     """With a ceiling, and with a floor, on each set point that varies, each with its reason."""
     source = policy.describe()
+    names = [each.name for each in find_constants(source)]
     seen = np.vstack([each.observations for each in evidence.episodes])
     for index in dict.fromkeys(goal.reference for goal in evidence.goals):
         if index is None or not (spread := np.ptp(seen[:, index])):
@@ -32,11 +33,12 @@ def clamped(evidence: Evidence, policy: Policy) -> Iterator[tuple[Policy, str]]:
             writer = Writer(evidence.observation, evidence.action, {})
             level = rounded(np.quantile(seen[:, index], quantile), spread)
             name = writer.position(word, f"{writer.stem(index)}_{word}", level, spread / 2)
-            if name in re.findall(r"\w+", source):  # it has that bound already
+            reason = f"Now with a {word} on {evidence.observation.names[index]}."
+            if name in names:  # it has that bound, but the tuner may have moved it out of use
+                yield Policy(policy.form, np.where(np.array(names) == name, level, policy.params)), reason
                 continue
             with suppress(OutsideSubset):
                 text = _with_opening(source, writer.constants[0], f"@[{index}] = {function}(@[{index}], {name})")
-                reason = f"Now with a {word} on {evidence.observation.names[index]}."
                 yield program_policy(text, evidence.observation, evidence.action), reason
 
 

@@ -30,6 +30,10 @@ MAX_CLIPPED = 8
 DITHER, DITHERED_PROBES = 0.5, 12
 
 
+def with_bounds(evidence: Evidence, parent: Candidate) -> list[Candidate]:
+    return [Candidate(each, NAME, reason, parent) for each, reason in clamped(evidence, parent.policy)]
+
+
 class Rounds:
     """Each round is sized by the episodes that remain."""
 
@@ -129,7 +133,7 @@ class Rounds:
             yield Batch(field := [self._candidate(each, reason, best) for each in options], seeds)
             best = min(objective.ranked(field, seeds), key=lambda each: objective.violation(each, seeds), default=best)
         if best is leader or self._limited["obs"] or objective.violation(best, seeds):
-            field = [Candidate(each, NAME, reason, best) for each, reason in clamped(evidence, best.policy)]
+            field = with_bounds(evidence, best)
             if not field and (growth := (yield from self._watch(evidence, replace(best, outcomes={}), seeds))):
                 plans = ([each] for step in STEPS for move in growth.overrides() for each in growth.sized(move, step))
                 field = [each for each, _ in islice(self._children(growth, best, plans), self._share(1 / 50, 2, 18))]
