@@ -2,6 +2,7 @@
 
 import ast
 import math
+from dataclasses import replace
 from itertools import islice
 
 import gymnasium as gym
@@ -14,7 +15,7 @@ from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
 from reflectrl.policy_search.proposers.structures import blocks, probing
-from reflectrl.policy_search.proposers.structures.clamping import clamped
+from reflectrl.policy_search.proposers.structures.clamping import bounds, clamped
 from reflectrl.policy_search.proposers.structures.cycles import find_period
 from reflectrl.policy_search.proposers.structures.designs import designs
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
@@ -147,12 +148,21 @@ def test_a_block_computes_on_a_record_what_its_text_computes(block):
 )
 def test_a_set_point_gets_a_ceiling_or_a_floor_however_the_program_is_laid_out(source):
     evidence = probed(Pipe())
-    (ceiling, _), (floor, _) = clamped(evidence, program_policy(source, evidence.observation, evidence.action))
+    policy = program_policy(source, evidence.observation, evidence.action)
+    ceiling, floor = (clamped(policy, bound) for bound in bounds(evidence))
     low, high = np.array([326.0, 0, 0]), np.array([334.0, 0, 0])
     assert (ceiling.act(low), ceiling.act(high)) == pytest.approx((1, ceiling.params[-1] - 325))
     assert (floor.act(low), floor.act(high)) == pytest.approx((floor.params[-1] - 325, 9))
     out_of_use = Policy(ceiling.form, ceiling.params + np.eye(ceiling.form.size)[-1] * 3)
-    assert next(clamped(evidence, out_of_use))[0].describe() == ceiling.describe()
+    assert clamped(out_of_use, next(bounds(evidence))).describe() == ceiling.describe()
+
+
+def test_a_structure_keeps_its_tuned_bound_as_it_grows():
+    evidence = probed(Pipe())
+    structure = replace(evidence.blank(), bounds=(next(bounds(evidence)),))
+    tuned = structure.tuned(Policy(structure.policy().form, np.array([0.0, 330.0])))
+    grown = tuned.plus({Term(evidence.actuators[0], blocks.Level(Reading(0, 325.0))): 1.0}).policy()
+    assert grown.act(np.array([334.0, 0, 0])) == pytest.approx(5) and grown.describe().count("def ") == 1
 
 
 def test_an_override_sets_in_before_a_limit_on_either_side():

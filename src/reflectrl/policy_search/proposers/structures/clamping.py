@@ -5,7 +5,6 @@ Under a limit these often cost least, since the loop keeps its gains and only st
 
 import ast
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,33 +12,31 @@ import numpy as np
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
+from reflectrl.policy_search.proposers.structures.signals import Bound, Error
 from reflectrl.policy_search.proposers.structures.structure import Structure
 from reflectrl.policy_search.proposers.structures.writer import Writer, rounded
 from reflectrl.programs.constants import find_constants
-from reflectrl.programs.subset import OutsideSubset
 
 CUT_OFF = 0.25  # the share of a set point's values that a bound first cuts off
 
 
-def clamped(evidence: Evidence, policy: Policy) -> Iterator[tuple[Policy, str]]:
-    """With a ceiling, and with a floor, on each set point that varies, each with its reason."""
-    source = policy.describe()
-    names = [each.name for each in find_constants(source)]
+def bounds(evidence: Evidence) -> Iterator[Bound]:
+    """A ceiling and a floor for each set point that varies."""
     seen = np.vstack([each.observations for each in evidence.episodes])
-    for index in dict.fromkeys(goal.reference for goal in evidence.goals):
-        if index is None or not (spread := np.ptp(seen[:, index])):
-            continue
-        for function, word, quantile in ("min", "ceiling", 1 - CUT_OFF), ("max", "floor", CUT_OFF):
-            writer = Writer(evidence.observation, evidence.action, {})
-            level = rounded(np.quantile(seen[:, index], quantile), spread)
-            name = writer.position(word, f"{writer.stem(index)}_{word}", level, spread / 2)
-            reason = f"Now with a {word} on {evidence.observation.names[index]}."
-            if name in names:  # it has that bound, but the tuner may have moved it out of use
-                yield Policy(policy.form, np.where(np.array(names) == name, level, policy.params)), reason
-                continue
-            with suppress(OutsideSubset):
-                text = _with_opening(source, writer.constants[0], f"@[{index}] = {function}(@[{index}], {name})")
-                yield program_policy(text, evidence.observation, evidence.action), reason
+    for index in dict.fromkeys(goal.reference for goal in evidence.goals if isinstance(goal, Error)):
+        if index is not None and (spread := np.ptp(seen[:, index])):
+            for word, quantile in ("ceiling", 1 - CUT_OFF), ("floor", CUT_OFF):
+                yield Bound(index, word, rounded(np.quantile(seen[:, index], quantile), spread), spread / 2)
+
+
+def clamped(policy: Policy, bound: Bound) -> Policy:
+    """Any program with this bound, and otherwise as it was written. Raises `OutsideSubset` for a file that is not."""
+    form, source = policy.form, policy.describe()
+    statement = bound.write(writer := Writer(form.observation, form.action, {}), "@")
+    is_there = np.array([each.name in writer.keys for each in find_constants(source)], bool)
+    if is_there.any():  # but the tuner may have moved it out of use
+        return Policy(form, np.where(is_there, bound.level, policy.params))
+    return program_policy(_with_opening(source, writer.constants[0], statement), form.observation, form.action)
 
 
 def narrowed(structure: Structure, index: int, level: float) -> Iterator[Structure]:

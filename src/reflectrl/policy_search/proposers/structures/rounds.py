@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice, product
 from typing import TypeVar
@@ -11,11 +12,12 @@ from reflectrl.policy_search.core.candidate import Candidate
 from reflectrl.policy_search.core.proposer import Batch, Context
 from reflectrl.policy_search.proposers.structures import probing
 from reflectrl.policy_search.proposers.structures.choosing import choose_moves
-from reflectrl.policy_search.proposers.structures.clamping import clamped, narrowed
+from reflectrl.policy_search.proposers.structures.clamping import bounds, clamped, narrowed
 from reflectrl.policy_search.proposers.structures.designs import designs
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
 from reflectrl.policy_search.proposers.structures.growth import Growth, Move
 from reflectrl.policy_search.proposers.structures.structure import Structure, Term
+from reflectrl.programs.subset import OutsideSubset
 from reflectrl.rollouts.episodes import Trajectory
 
 T = TypeVar("T")
@@ -28,10 +30,6 @@ CLEAR_LEAD = 1.5  # standard errors, on the seeds that did not pick the term
 SURVEYED, HARDEST = 8, 3  # seeds that the leader plays, and those of them on which guards are compared
 MAX_CLIPPED = 8
 DITHER, DITHERED_PROBES = 0.5, 12
-
-
-def with_bounds(evidence: Evidence, parent: Candidate) -> list[Candidate]:
-    return [Candidate(each, NAME, reason, parent) for each, reason in clamped(evidence, parent.policy)]
 
 
 class Rounds:
@@ -133,13 +131,27 @@ class Rounds:
             yield Batch(field := [self._candidate(each, reason, best) for each in options], seeds)
             best = min(objective.ranked(field, seeds), key=lambda each: objective.violation(each, seeds), default=best)
         if best is leader or self._limited["obs"] or objective.violation(best, seeds):
-            field = with_bounds(evidence, best)
+            field = self.with_bounds(evidence, best)
             if not field and (growth := (yield from self._watch(evidence, replace(best, outcomes={}), seeds))):
                 plans = ([each] for step in STEPS for move in growth.overrides() for each in growth.sized(move, step))
                 field = [each for each, _ in islice(self._children(growth, best, plans), self._share(1 / 50, 2, 18))]
             yield Batch(field, seeds)
             best = max(objective.ranked(field, seeds), key=lambda each: self._safety(each, seeds), default=best)
         return [] if best is leader else [best]
+
+    def with_bounds(self, evidence: Evidence, parent: Candidate) -> list[Candidate]:
+        """A program of our own stays a structure, so that it can still grow within one function."""
+        own = self._structures.get(parent.policy.form)
+        children = []
+        for bound in bounds(evidence):
+            reason = f"Now with a {bound.word} on {evidence.observation.names[bound.index]}."
+            if own and not own.base and bound not in own.bounds:
+                structure = replace(own.tuned(parent.policy), bounds=(*own.bounds, bound))
+                children.append(self._candidate(structure, reason, parent))
+            else:
+                with suppress(OutsideSubset):
+                    children.append(Candidate(clamped(parent.policy, bound), NAME, reason, parent))
+        return children
 
     def _safety(self, candidate: Candidate, seeds: list[int]) -> tuple[float, float]:
         """Where nothing breaks a limit, the room that is left tells a useful guard from a useless one."""

@@ -7,7 +7,7 @@ from reflectrl.policy_search.core.proposer import Batch, Context, Script
 from reflectrl.policy_search.proposers.lineages import Lineages
 from reflectrl.policy_search.proposers.memoryless import Memoryless
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
-from reflectrl.policy_search.proposers.structures.rounds import Round, Rounds, with_bounds
+from reflectrl.policy_search.proposers.structures.rounds import Round, Rounds
 
 # Episodes that must be left for a round. Fewer are better spent on the constants of the programs that there are.
 LEAST_TO_GUARD, LEAST_TO_GROW, LEAST_TO_DESIGN, LEAST_TO_REDESIGN = 40, 200, 300, 600
@@ -43,7 +43,7 @@ class StructureSearch(Script):
         return self._winners[:1]
 
     def guards(self, candidate: Candidate) -> list[Candidate]:
-        return with_bounds(self._evidence, candidate) if self._evidence else []
+        return self._rounds.with_bounds(self._evidence, candidate) if self._evidence else []
 
     def _is_due(self) -> bool:
         lineages, standing = self._lineages, self._standing

@@ -83,6 +83,21 @@ Signal = Reading | Error
 
 
 @dataclass(frozen=True)
+class Bound:
+    """A ceiling or a floor that is put on a set point before anything reads it."""
+
+    index: int
+    word: str  # "ceiling" or "floor"
+    level: float = field(compare=False)
+    leeway: float = field(compare=False)
+
+    def write(self, writer: Writer, observation: str = "obs") -> str:
+        name = writer.position(self, f"{writer.stem(self.index)}_{self.word}", self.level, self.leeway)
+        entry = f"{observation}[{self.index}]"
+        return f"{entry} = {'min' if self.word == 'ceiling' else 'max'}({entry}, {name})"
+
+
+@dataclass(frozen=True)
 class Cycle:
     """Something that comes round every `period`: in the units of an observed clock, or in steps if there is none."""
 

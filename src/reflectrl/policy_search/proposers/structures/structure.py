@@ -1,5 +1,6 @@
 """A controller as a sum of terms for each actuator, and the short program that it is written as."""
 
+import ast
 import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
@@ -14,7 +15,7 @@ from reflectrl.errors import InputError
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
 from reflectrl.policy_search.proposers.structures.blocks import Block, Integral, Level
-from reflectrl.policy_search.proposers.structures.signals import Actuator, Error
+from reflectrl.policy_search.proposers.structures.signals import Actuator, Bound, Error
 from reflectrl.policy_search.proposers.structures.writer import Writer, number, rounded
 from reflectrl.programs.constants import find_constants, with_values
 from reflectrl.programs.subset import OutsideSubset
@@ -42,6 +43,7 @@ class Structure:
     actuators: tuple[Actuator, ...]
     gains: Mapping[Term, float] = field(default_factory=dict)
     values: Mapping[Any, float] = field(default_factory=dict)
+    bounds: tuple[Bound, ...] = ()
     base: str = ""
     base_gives_number: bool = False  # and not a sequence
 
@@ -103,13 +105,14 @@ class Structure:
         return source.count("\n") - self.base.count("\n") <= max(MAX_LINES, LINES_EACH * len(self.actuators))
 
     def _write(self, is_compact: bool) -> tuple[str, dict[str, Hashable]]:
-        writer = Writer(self.observation, self.action, self.values, re.findall(r"\w+", self.base), is_compact)
+        writer = Writer(self.observation, self.action, self.values, _shared_names(self.base), is_compact)
         base = writer.variable("base", "base") if self.base else ""
         start = base and writer.variable("start", "start", f"@ = {base}(obs, memory)")
         commands = [line for each in self.actuators for line in self._command(each, start, writer)]
         returned = [_choice(each, writer.commands[each.index]) for each in self.actuators]
         prelude = re.sub(r"(?m)^def\s+act\b", f"def {base}", self.base).strip("\n")
-        return writer.program(returned, commands, prelude), writer.keys
+        opening = [each.write(writer) for each in self.bounds]
+        return writer.program(returned, commands, prelude, opening), writer.keys
 
     def _command(self, actuator: Actuator, start: str, writer: Writer) -> list[str]:
         command = writer.commands[actuator.index]
@@ -152,6 +155,16 @@ class Structure:
         blocks = [term.block for term in gains]
         aims = any(type(b) is Level and isinstance(b.signal, Error) and b.signal.reference is None for b in blocks)
         return not is_compact if any(isinstance(block, Integral) for block in blocks) else not aims
+
+
+def _shared_names(source: str) -> list[str]:
+    """The words that another function must not reuse: all but those that are only a function's own variables."""
+    tree = ast.parse(source)
+    texts = [str(node.value) for node in ast.walk(tree) if isinstance(node, ast.Constant)]  # the memory's keys
+    outer = [node.name if isinstance(node, ast.FunctionDef) else ast.unparse(node) for node in tree.body]
+    declared = [name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names]
+    keywords = [node.arg or "" for node in ast.walk(tree) if isinstance(node, ast.keyword)]  # as in update(key=0)
+    return re.findall(r"\w+", " ".join([*texts, *outer, *declared, *keywords]))
 
 
 def _sum(name: str, parts: Sequence[str]) -> list[str]:

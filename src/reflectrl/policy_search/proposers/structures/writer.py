@@ -101,10 +101,12 @@ class Writer:
             self.updates += [update.replace("@", name)] if update else []
         return self._names[key]
 
-    def program(self, returned: Sequence[str], commands: Sequence[str] = (), prelude: str = "") -> str:
+    def program(
+        self, returned: Sequence[str], commands: Sequence[str] = (), prelude: str = "", opening: Sequence[str] = ()
+    ) -> str:
         """The whole text. `commands` are the lines between those that read and those that remember."""
         result = returned[0] if len(returned) == 1 else f"[{', '.join(returned)}]"
-        body = [*self._unpacking(), *self.lines, *commands, *self.updates, f"return {result}"]
+        body = [*opening, *self._unpacking(), *self.lines, *commands, *self.updates, f"return {result}"]
         needs_math = any("math." in line for line in body) and not re.search(r"(?m)^import math$", prelude)
         paragraphs = [
             "import math" if needs_math else "",
