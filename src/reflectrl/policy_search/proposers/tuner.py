@@ -8,7 +8,7 @@ import numpy as np
 
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import ProgramForm
-from reflectrl.policy_search.core.candidate import Candidate
+from reflectrl.policy_search.core.candidate import START, Candidate
 from reflectrl.policy_search.core.proposer import Batch, Context, Script
 from reflectrl.policy_search.proposers.tuning.local_search import GENERATION, LocalSearch
 from reflectrl.policy_search.proposers.tuning.sweep import Sweep
@@ -18,6 +18,7 @@ TUNER = "tuner"
 WINDOW = 100  # trials that the surrogate sees: the latest, so that it narrows as the search does
 SEEDS_GROW_EVERY = 20  # episodes for each constant, after which a trial gets one more seed
 PROGRESS = 0.2  # standard deviations of the window's scores
+SMALL_BUDGET = 300  # seeds; it ends before a stall would bring a restart, so the user's start opens with one
 PATIENCE = 12  # generations without progress, and two more for each constant
 
 
@@ -38,7 +39,9 @@ class Tuner(Script):
         self._context, self._form, self.start, self.best = context, form, start, start
         self._space = ConstantSpace(form.constants, start.policy.params, [form.action, form.observation])
         self._search = LocalSearch(self._space, context.random(f"{TUNER} {form.text(start.policy.params)}"))
-        self._sweep, self._sweep_seeds = Sweep(self._space, start.policy.params[None]), context.seeds.fresh(1)
+        is_hurried = start.proposer == START and context.standing.limit < SMALL_BUDGET and self._space.is_gain.any()
+        openings = np.vstack([start.policy.params, *(self._search.scatter() if is_hurried else ())])
+        self._sweep, self._sweep_seeds = Sweep(self._space, openings), context.seeds.fresh(1)
         self._known = {start.policy.params.tobytes(): start}
         self._trials: list[Trial] = []
         self._milestone, self._stalled = start, 0  # the best at the last progress, and generations since
