@@ -21,6 +21,7 @@ def test_an_unsafe_incumbent_raises_the_charge_for_nearness_but_never_past_the_c
     assert prices.charges(near, np.zeros(1)) == 0
     prices.revise(np.linspace(-0.5, 2, 20)[:, None])
     assert 0 < prices.charges(near, np.zeros(1)) < prices.charges(disaster, np.array([1e9])) <= 20
+    assert prices.charges(np.zeros((1, 1)), np.zeros(1)) == 0  # clipped
 
 
 @pytest.mark.parametrize(
@@ -45,8 +46,9 @@ def test_a_ceiling_on_the_set_point_keeps_a_limit_without_slowing_the_loop(plant
     assert "matches Python" in "".join(map(str, vars(cli("export", result.folder, "--out", "policy.c")).values()))
 
 
-def test_a_limit_on_a_command_becomes_a_clip(plant, search):
-    result = search("tank.toml", start="slow.py", limit="abs(valve) <= 0.4", episodes=200)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_limit_on_a_command_becomes_a_clip(plant, search, seed):
+    result = search("tank.toml", start="slow.py", limit="abs(valve) <= 0.4", episodes=200, seed=seed)
     assert "-0.4), 0.4)" in result.program and result.heldout_violation_rate == 0 and result.heldout_return > -6
 
 

@@ -28,7 +28,8 @@ class Prices:
         """One for each seed."""
         depths = np.maximum(-margins, 0).sum(axis=1)
         durations = violations / np.where(depths, depths, 1.0)  # about the steps that a breach lasted
-        charges = np.maximum(self._room - margins, 0) @ (self._rates * self._markups) * (1 + np.log1p(durations))
+        nearness = np.maximum(self._room - margins, 0) * (margins != 0)  # right on a limit, a clip holds it there
+        charges = nearness @ (self._rates * self._markups) * (1 + np.log1p(durations))
         return np.asarray(charges / (1 + charges / self._ceiling))
 
     def rescale(self, gaps: np.ndarray, span: float) -> None:

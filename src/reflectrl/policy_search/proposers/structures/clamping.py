@@ -6,6 +6,7 @@ Under a limit these often cost least, since the loop keeps its gains and only st
 import ast
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -39,11 +40,13 @@ def clamped(policy: Policy, bound: Bound) -> Policy:
     return program_policy(_with_opening(source, writer.constants[0], statement), form.observation, form.action)
 
 
-def narrowed(structure: Structure, index: int, level: float) -> Iterator[Structure]:
-    """With one command held below this level, and with it held above."""
+def narrowed(structure: Structure, index: int, levels: list[float]) -> Iterator[Structure]:
+    """With one command held to each of the ranges that these levels cut its own into."""
     actuator = structure.actuators[index]
-    if actuator.low < level < actuator.high and not actuator.choices:
-        for bounded in replace(actuator, high=level), replace(actuator, low=level):
+    cuts = sorted({level for level in levels if actuator.low < level < actuator.high})
+    if cuts and not actuator.choices:
+        for low, high in pairwise([actuator.low, *cuts, actuator.high]):
+            bounded = replace(actuator, low=low, high=high)
             yield replace(
                 structure, actuators=tuple(bounded if one == actuator else one for one in structure.actuators)
             )
@@ -58,6 +61,7 @@ def _with_opening(source: str, constant: str, statement: str) -> str:
             line, opening = lines[first.lineno - 1], statement.replace("@", act.args.args[0].arg)
             before, rest = line[: first.col_offset], line[first.col_offset :]
             lines[first.lineno - 1] = before + opening + (f"\n{before}" if before.isspace() else "; ") + rest
-            lines.insert((body[place - 1].end_lineno or 0) if place else 0, constant)
+            above = [each for each in body[:place] if not isinstance(each, ast.FunctionDef)]
+            lines.insert((above[-1].end_lineno or 0) if above else 0, constant)
             break
     return "\n".join(lines)

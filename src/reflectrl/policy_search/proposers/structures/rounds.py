@@ -42,6 +42,7 @@ class Rounds:
             wanted: [(int(index), level) for (role, index), level in context.limits.thresholds() if role == wanted]
             for wanted in ("obs", "action")
         }
+        self.only_commands_limited = bool(self._limited["action"]) and not self._limited["obs"]
         self._structures: dict[PolicyForm, Structure] = {}
         self._trials: Counter[Term] = Counter()
         self._exhausted: set[PolicyForm] = set()  # of programs on which every move has had all its trials
@@ -125,9 +126,11 @@ class Rounds:
         yield Batch([leader], [seed for seed in self._seeds.panel[:SURVEYED] if seed not in leader.outcomes])
         seeds = sorted(leader.outcomes, key=lambda seed: min(leader.outcomes[seed].margins, default=0))[:HARDEST]
         objective, best = self._objective, leader
-        for index, level in self._limited["action"][:MAX_CLIPPED]:
-            structure, reason = self._structure_of(evidence, best), f"Now with a command clipped at {level:g}."
-            options = narrowed(structure, index, level) if structure else ()
+        clips = self._limited["action"][:MAX_CLIPPED]
+        for index in dict(clips):
+            structure, reason = self._structure_of(evidence, best), "Now with a limited command clipped."
+            levels = [level for command, level in clips if command == index]
+            options = narrowed(structure, index, levels) if structure else ()
             yield Batch(field := [self._candidate(each, reason, best) for each in options], seeds)
             best = min(objective.ranked(field, seeds), key=lambda each: objective.violation(each, seeds), default=best)
         if best is leader or self._limited["obs"] or objective.violation(best, seeds):

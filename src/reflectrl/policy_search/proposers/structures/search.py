@@ -49,7 +49,8 @@ class StructureSearch(Script):
         lineages, standing = self._lineages, self._standing
         if lineages.is_idle or not (lineages.tuners or lineages.has_newcomer):
             return True
-        if self._needs_guard() and not lineages.has_newcomer:
+        # A clip comes before any tuning, which would keep the limit by lowering the gains.
+        if self._needs_guard() and (self._rounds.only_commands_limited or not lineages.has_newcomer):
             return True
         if lineages.has_newcomer or standing.remaining < (LEAST_TO_GROW if self._has_designed else LEAST_TO_DESIGN):
             return False
