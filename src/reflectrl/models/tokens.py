@@ -6,6 +6,7 @@ from reflectrl.models.chat import Reply, Request
 
 _SYMBOLS = (string.digits + string.punctuation + "\n").encode()
 _ASCII = bytes(range(128))
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def estimate_tokens(text: str) -> int:
@@ -13,7 +14,7 @@ def estimate_tokens(text: str) -> int:
     data = text.encode(errors="replace")
     words = data.translate(None, _SYMBOLS)
     foreign = len(words.translate(None, _ASCII))
-    spaces_before_digits = sum(data.count(b" %d" % digit) for digit in range(10))
+    spaces_before_digits = data.translate(_DIGITS_TO_ZERO).count(b" 0")
     return len(data) - len(words) + spaces_before_digits + (len(words) + 2 * foreign + 3) // 4
 
 

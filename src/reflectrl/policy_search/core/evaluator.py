@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from logging import getLogger
 from typing import Any
 
@@ -134,7 +134,7 @@ class Evaluator:
             if max(earned) > standing.best_return:
                 standing.best_return, self.luckiest = max(earned), [candidate, *self.luckiest][:LUCKIEST_KEPT]
         if not failure:
-            candidate.outcomes.update((seed, self._outcome(seed, place, results)) for place, seed in enumerate(seeds))
+            candidate.outcomes.update(zip(seeds, self._outcomes(seeds, results), strict=True))
             self._passable.update(seed for seed in seeds if not candidate.outcomes[seed].failed)
             candidate.fault = next((result["fault"] for result in results if "fault" in result), candidate.fault)
         if failure:
@@ -143,17 +143,20 @@ class Evaluator:
             # There is most to learn from the scenario that goes worst.
             candidate.digest = max(watched, key=_badness)["digest"]
 
-    def _outcome(self, seed: int, place: int, results: list[Result]) -> Outcome:
-        returns = [result["returns"][place] for result in results]
-        measured = [result["limits"][place] for result in results if "limits" in result]
-        return Outcome(
-            tuple(self._forfeit(seed) if value is None else value for value in returns),
-            sum(result["lengths"][place] for result in results),
-            sum(result["terminated"][place] for result in results if "terminated" in result),
-            returns.count(None),
-            sum(violation for violation, _ in measured),
-            tuple(map(min, zip(*(margins for _, margins in measured), strict=True))),
-        )
+    def _outcomes(self, seeds: list[int], results: list[Result]) -> Iterator[Outcome]:
+        def by_seed(key: str) -> list[tuple[Any, ...]]:
+            return list(zip(*(result[key] for result in results if key in result), strict=True)) or [()] * len(seeds)
+
+        columns = map(by_seed, ("returns", "lengths", "terminated", "limits"))
+        for seed, returns, lengths, terminated, measured in zip(seeds, *columns, strict=True):
+            if failed := returns.count(None):
+                returns = tuple(self._forfeit(seed) if value is None else value for value in returns)
+            outcome = Outcome(returns, sum(lengths), sum(terminated), failed)
+            if measured:
+                violations, margins = zip(*measured, strict=True)
+                least = tuple(map(min, zip(*margins, strict=True)))
+                outcome = outcome._replace(violation=sum(violations), margins=least)
+            yield outcome
 
     def _forfeit(self, seed: int) -> float:
         """What a failed episode earns: --failure-return, or else the worst return seen."""

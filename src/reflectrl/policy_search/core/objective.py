@@ -111,7 +111,7 @@ class Objective:
 
     def _returns(self, candidate: Candidate, seeds: Seeds) -> list[float]:
         rows = [outcome.returns for outcome in _outcomes(candidate, seeds)]
-        if self.worst:
+        if self.worst or (rows and len(rows[0]) == 1):  # a lone scenario is its own worst, and this way is faster
             return list(min(zip(*rows, strict=True), key=sum, default=()))
         return [sum(row) / len(row) for row in rows]
 
