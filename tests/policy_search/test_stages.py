@@ -14,6 +14,7 @@ from reflectrl.policy_search.methods import auto
 from reflectrl.runs.stored import StoredRun
 
 RELEASE = Path(__file__).parents[1] / "stored/1"
+REACTOR = Path(__file__).parents[2] / "examples/reactor"
 
 
 def entries(folder, kind):
@@ -130,6 +131,7 @@ GOLDEN = [
     ("Nim", {}, 2, "b0ad4b1ffda3"),
     (Setpoint(), {"model": guesser, "episodes": 100}, 2, "8061dfc700f5"),
     (Setpoint(), {"episodes": 200}, 2, "b85195255aa1"),
+    (REACTOR / "reactor.toml", {"start": REACTOR / "pid.py", "episodes": 24, "heldout_episodes": 2}, 2, "a61f4a984645"),
     (Copycat(), {"method": "ars", "episodes": 100}, 1, "a14e48660bcc"),
     ("CartPole", {"method": "r2po", "model": guesser, "iterations": 3}, 1, "529df9042340"),
     ("Nim", {"method": "props+", "model": guesser, "iterations": 2}, 1, "478c49a3f376"),
