@@ -1,80 +1,116 @@
-"""Held-out returns of `auto`, `cma` and `ars` on the papers' 15 tasks: the tables of docs/results.md.
+"""Held-out returns of `auto`, `cma` and `ars`: the tables of docs/results.md.
 
-python benchmarks/search_table.py [--methods ...] [--tasks ...] [--seeds N] [--model SPEC]
+python benchmarks/search_table.py [--methods ...] [--tasks ...] [--seeds N] [--model SPEC] [--jobs N]
 
-It resumes where it stopped, and prints every finished run in its folder. Several may run at once, on different tasks.
+It resumes where it stopped, and prints every finished run in its folder. LunarLander needs `pip install box2d`.
 """
 
 import argparse
 import re
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import reflectrl
 from reflectrl.runs.stored import StoredRun
-from reflectrl.tasks.loading import catalogue
 
-LONG_BUDGET = ("CliffWalking", "Reacher", "Hopper", "Walker2d", "Navigation")
-THREE_SEEDS = ("Swimmer", "Hopper", "Walker2d")
-# A whole budget on these takes minutes, so every method stops once it has confirmed this return.
-STOP_AT = {"Swimmer": 350, "Hopper": 2500, "Walker2d": 2000}
-SLOW_EPISODES = (*STOP_AT, "InvertedPendulum", "InvertedDoublePendulum")
+HERE = Path(__file__).resolve().parent
 
 
-def run(out: Path, task: str, method: str, model: str, seed: int) -> None:
-    folder = out / re.sub(r"\W+", "-", f"{task}-{method}-{model}-{seed}")
+class Row(NamedTuple):
+    episodes: int | None = 4000
+    steps: int | None = None
+    heldout: int = 1000
+    seeds: int = 5
+    source: str | None = None  # if the row's name is not the task's
+
+
+def mujoco(steps: int) -> Row:
+    return Row(None, steps, heldout=100, seeds=3)
+
+
+TASKS = {
+    **dict.fromkeys(["CartPole", "Pong", "FrozenLake", "Nim", "Maze", "Taxi-v4", "Blackjack-v1"], Row()),
+    **dict.fromkeys(["Pendulum-v1", "Acrobot-v1", "MountainCar", "MountainCarContinuous"], Row()),
+    **dict.fromkeys(["Navigation", "CliffWalking"], Row(8000)),
+    "oven": Row(heldout=200, source=f"{HERE.parent}/examples/oven.toml"),
+    **{
+        name: Row(heldout=200, source=f"{HERE}/awkward.py:{name}")
+        for name in ("NoBounds", "WideBounds", "SpareSensors")
+    },
+    **dict.fromkeys(["InvertedPendulum", "InvertedDoublePendulum"], Row(heldout=100, seeds=3)),
+    "Reacher": Row(8000, seeds=3),
+    **dict.fromkeys(["LunarLander-v3", "LunarLanderContinuous-v3"], Row(heldout=200)),
+    "Swimmer": mujoco(2_000_000),
+    "Hopper": mujoco(7_000_000),
+    "HalfCheetah-v5": mujoco(12_000_000),
+    "Walker2d": mujoco(20_000_000),
+    "Ant-v5": mujoco(15_000_000),
+}
+
+
+def run(folder: Path, task: str, row: Row, **options: Any) -> dict[str, Any]:
+    """The summary."""
+    if (folder / "summary.json").exists():
+        return StoredRun(folder).summary
     if (folder / "run.json").exists():
-        reflectrl.resume(folder)
-        return
-    reflectrl.search(
-        task,
-        method=method,
-        model=model,
-        seed=seed,
-        episodes=8000 if task in LONG_BUDGET else 4000,
-        target=STOP_AT.get(task),
-        heldout_episodes=100 if task in SLOW_EPISODES else 500 if task in ("Reacher", "Navigation") else 2000,
-        workers=1,
-        out=folder,
-    )
+        return reflectrl.resume(folder).summary
+    budget = {"episodes": row.episodes, "max_env_steps": row.steps, "heldout_episodes": row.heldout}
+    return reflectrl.search(row.source or task, workers=1, out=folder, **budget, **options).summary
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|")
+
+
+def spread(values: list[float]) -> str:
+    """The mean and the standard deviation."""
+    return f"{np.mean(values):.4g} \N{PLUS-MINUS SIGN} {np.std(values, ddof=min(1, len(values) - 1)):.2g}"
 
 
 def print_table(out: Path) -> None:
     cells = defaultdict(list)
-    for path in sorted(out.glob("*/summary.json")):
+    for path in sorted(out.glob("*/*/summary.json")):
         summary = StoredRun(path.parent).summary
-        cells[summary["task"], summary["method"], summary["model"]].append(summary)
-    print(
-        "| task | method | model | seeds | held-out return | sd | worst | median episodes | calls | model found | MLP |"
-    )
-    print("|---" * 11 + "|")
-    for (task, method, model), runs in sorted(cells.items()):
+        cells[path.parents[1].name, summary["method"], summary["model"]].append(summary)
+    print_row("task", "method", "model", "seeds", "return", "worst", "idle", "episodes", "calls", "by model", "MLP")
+    print_row(*["---"] * 11)
+    for key, runs in sorted(cells.items()):
         returns = [each["heldout_return"] for each in runs]
-        figures = (
+        print_row(
+            *key,
             len(runs),
-            f"{np.mean(returns):.5g}",
-            f"{np.std(returns, ddof=min(1, len(runs) - 1)):.3g}",
-            f"{min(returns):.5g}",
+            spread(returns),
+            f"{min(returns):.4g}",
+            f"{np.mean([each['doing_nothing']['return'] for each in runs]):.4g}",
             f"{np.median([each['episodes'] for each in runs]):.0f}",
             f"{np.mean([each['model_calls'] for each in runs]):.3g}",
             sum(each["found_by"] in ("search", "critic") for each in runs),
             sum(each["policy_class"] == "mlp" for each in runs),
         )
-        print("|", " | ".join(map(str, (task, method, model, *figures))), "|")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--methods", nargs="*", default=["auto", "cma", "ars"])
-    parser.add_argument("--tasks", nargs="*", default=list(catalogue()))
-    parser.add_argument("--seeds", type=int, help="default: 10, and 3 for Swimmer, Hopper and Walker2d")
+    parser.add_argument("--tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("--seeds", type=int, help="default: 5, and 3 for MuJoCo")
     parser.add_argument("--model", default="none")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "out" / "search")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
+    parser.add_argument("--out", type=Path, default=HERE / "out" / "search")
     flags = parser.parse_args()
-    for task in flags.tasks:
-        for seed in range(flags.seeds or (3 if task in THREE_SEEDS else 10)):
-            for method in flags.methods:
-                run(flags.out, task, method, flags.model, seed)
+    with ProcessPoolExecutor(flags.jobs) as pool:
+        started = []
+        for task in flags.tasks:
+            row = TASKS.get(task, Row())
+            for seed in range(flags.seeds or row.seeds):
+                for method in flags.methods:
+                    names = [re.sub(r"\W+", "-", each) for each in (task, f"{method} {flags.model} {seed}")]
+                    options = {"method": method, "model": flags.model, "seed": seed}
+                    started.append(pool.submit(run, flags.out.joinpath(*names), task, row, **options))
+        for each in started:
+            each.result()
     print_table(flags.out)

@@ -59,7 +59,7 @@ def test_nested_spaces_are_learnt(search):
     assert search(Mixer(), episodes=1200).heldout_return > 7  # of 8
 
 
-def test_a_stalled_linear_policy_grows_unless_the_class_is_fixed(search):
+def test_a_network_replaces_a_stalled_linear_policy_unless_the_class_is_fixed(search):
     runs = [search(Valley(), seed=seed) for seed in range(3)]
     assert all(run.policy_class == "mlp" and run.heldout_return > -0.5 for run in runs)
     fixed = search(Valley(), policy="linear")
@@ -86,7 +86,8 @@ def test_a_tiny_budget_is_kept_and_still_gives_a_policy(search, method, episodes
 
 
 def total_episodes(search, task, model, seeds):
-    results = [search(task, model=model, seed=seed, heldout_episodes=0) for seed in range(seeds)]
+    """Of linear policies, which a model can write. That also leaves out planning, which takes seconds a run."""
+    results = [search(task, model=model, seed=seed, policy="linear", heldout_episodes=0) for seed in range(seeds)]
     return sum(result.episodes for result in results)
 
 
@@ -110,7 +111,8 @@ def test_a_poor_opening_move_earns_the_model_no_credit(search):
 def test_a_nearly_right_proposal_recentres_the_numeric_search(search):
     # This misses the target by itself. At 0.8 the best of 16 random policies often beats it, so it is not near.
     nearly = [0.92, -0.92, *FOLLOW_THE_BALL[2:]]
-    advised = [search("Pong", model=lambda _: reply(nearly), seed=seed, heldout_episodes=0) for seed in range(6)]
+    options = {"model": lambda _: reply(nearly), "policy": "linear", "heldout_episodes": 0}
+    advised = [search("Pong", seed=seed, **options) for seed in range(6)]
     assert sum(result.episodes for result in advised) < 0.5 * total_episodes(search, "Pong", "none", 6)
     assert any(result.found_by in ("cma", "nes") for result in advised)
 

@@ -128,10 +128,10 @@ def test_a_lost_policy_is_written_again_and_a_damaged_line_is_named(search):
 
 # If one of these changes, the method decides otherwise: raise its REVISION, then put the new pair here.
 GOLDEN = [
-    ("Nim", {}, 2, "b0ad4b1ffda3"),
-    (Setpoint(), {"model": guesser, "episodes": 100}, 2, "8061dfc700f5"),
-    (Setpoint(), {"episodes": 200}, 2, "b85195255aa1"),
-    (REACTOR / "reactor.toml", {"start": REACTOR / "pid.py", "episodes": 24, "heldout_episodes": 2}, 2, "a61f4a984645"),
+    ("Nim", {}, 3, "361763a3caad"),
+    (Setpoint(), {"model": guesser, "episodes": 100}, 3, "6bf9b6f6d043"),
+    (Setpoint(), {"episodes": 200}, 3, "82fca8ad365c"),
+    (REACTOR / "reactor.toml", {"start": REACTOR / "pid.py", "episodes": 24, "heldout_episodes": 2}, 3, "a61f4a984645"),
     (Copycat(), {"method": "ars", "episodes": 100}, 1, "a14e48660bcc"),
     ("CartPole", {"method": "r2po", "model": guesser, "iterations": 3}, 1, "529df9042340"),
     ("Nim", {"method": "props+", "model": guesser, "iterations": 2}, 1, "478c49a3f376"),

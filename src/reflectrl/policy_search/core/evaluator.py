@@ -13,7 +13,7 @@ from reflectrl.errors import InputError
 from reflectrl.policies.kinds import idle_policy
 from reflectrl.policies.storage import policy_to_json
 from reflectrl.policy_search.core.candidate import Candidate, Outcome
-from reflectrl.policy_search.core.proposer import Batch, Context, Digest
+from reflectrl.policy_search.core.proposer import Batch, Context
 from reflectrl.rollouts.episodes import Backend, Episodes
 from reflectrl.rollouts.rig import Rig
 
@@ -56,7 +56,6 @@ class Evaluator:
             return
         if standing.episodes + episodes > standing.episode_limit:
             raise BudgetSpent
-        watched = {each for each, _ in pairs[: batch.watched]} if batch.digest else set()
         if not self._steps_allow(episodes):
             parts = [[(each, [seed])] for each, row in pairs for seed in row]
         else:
@@ -64,7 +63,7 @@ class Evaluator:
         for part in parts:
             if not self._steps_allow(scenarios):
                 raise BudgetSpent
-            by_scenario = [self._recall(name, part, batch.digest, watched) for name in self._backends]
+            by_scenario = [self._recall(name, part, batch) for name in self._backends]
             for (candidate, seeds), *results in zip(part, *by_scenario, strict=True):
                 self._charge(candidate, seeds, results)
         for candidate, _ in pairs:
@@ -74,18 +73,17 @@ class Evaluator:
     def _steps_allow(self, episodes: int) -> bool:
         return self._standing.steps + episodes * self._context.task.max_steps <= self._standing.step_limit
 
-    def _recall(
-        self, scenario: str, pairs: list[tuple[Candidate, list[int]]], digest: Digest | None, watched: set[Candidate]
-    ) -> list[Result]:
+    def _recall(self, scenario: str, pairs: list[tuple[Candidate, list[int]]], batch: Batch) -> list[Result]:
         candidates, seeds = [each for each, _ in pairs], [row for _, row in pairs]
-        policies = [each.policy for each in candidates]
+        policies, digest = [each.policy for each in candidates], batch.digest
 
         def compute() -> dict[str, Any]:
             played = self._backends[scenario].evaluate(policies, np.array(seeds), bool(digest or self._context.limits))
-            results = [
-                self._result(episodes, len(seeds[0]), digest if candidate in watched else None)
-                for candidate, episodes in zip(candidates, played, strict=True)
-            ]
+            results = [self._result(episodes, len(seeds[0])) for episodes in played]
+            if digest:
+                for place in sorted(range(len(played)), key=lambda place: _badness(results[place]))[: batch.watched]:
+                    if (working := played[place].without_failures()).returns.size:
+                        results[place]["digest"] = digest(working)
             entry: dict[str, Any] = {"proposers": [each.proposer for each in candidates], "results": results}
             entry |= {"episodes": len(seeds) * len(seeds[0])} | ({"scenario": scenario} if scenario else {})
             return entry | ({"policies": [*map(policy_to_json, policies)], "seeds": seeds} if self._on_rig else {})
@@ -96,7 +94,7 @@ class Evaluator:
         results: list[Result] = self._context.run.recall("evaluation", key, compute)["results"]
         return results
 
-    def _result(self, episodes: Episodes, count: int, digest: Digest | None) -> Result:
+    def _result(self, episodes: Episodes, count: int) -> Result:
         """`failure` ends the policy. An episode in which only the simulator failed has no return, and a `fault`."""
         if episodes.failure and episodes.by_policy:
             return {"returns": [], "lengths": [], "failure": episodes.failure}
@@ -113,8 +111,6 @@ class Evaluator:
         if limits := self._context.limits:
             paths = episodes.trajectories
             result["limits"] = [limits.measure(path.observations, path.actions, path.info) for path in paths]
-        if digest and (working := episodes.without_failures()).returns.size:
-            result["digest"] = digest(working)
         return result
 
     def _charge(self, candidate: Candidate, seeds: list[int], results: list[Result]) -> None:
@@ -191,6 +187,7 @@ class Evaluator:
             raise InputError(f"Every policy failed: {reason}. Fix the environment, then start a new run.")
 
 
-def _badness(result: Result) -> tuple[int, float, float]:
+def _badness(result: Result) -> tuple[float, float, float]:
     returns = result["returns"]
-    return returns.count(None), sum(violation for violation, _ in result.get("limits", ())), -sum(filter(None, returns))
+    failed = returns.count(None) if returns else math.inf
+    return failed, sum(violation for violation, _ in result.get("limits", ())), -sum(filter(None, returns))

@@ -66,6 +66,8 @@ class Loop:
             if self._selection.admits(batches[-1]):
                 for candidate in proposer.recommend():
                     self._challenge(candidate)
+            for candidate in self._selection.confirmable([each for batch in batches for each in batch.candidates]):
+                self._challenge(candidate)
         except BudgetSpent:  # a paid reply belongs in the story, however far its race got
             self._record(batches, before, is_iteration)
             raise

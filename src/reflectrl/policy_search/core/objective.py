@@ -101,7 +101,8 @@ class Objective:
     def _merit(self, candidate: Candidate, seeds: Seeds) -> float:
         """The mean return, less the price of coming near the limits."""
         value = self.value(candidate, seeds)
-        return value - float(np.mean(self._charges(candidate, seeds))) if candidate.has_score else value
+        is_charged = candidate.has_score and self.prices.has_limits
+        return value - float(np.mean(self._charges(candidate, seeds))) if is_charged else value
 
     def _charges(self, candidate: Candidate, seeds: Seeds) -> np.ndarray | float:
         if not (margins := self.margins(candidate, seeds)).size:

@@ -19,6 +19,7 @@ class Prices:
     def __init__(self, limits: int = 0, is_mild: bool = False) -> None:
         """Mild prices suit programs, whose constants can be corrected one by one at the end."""
         first, self._last_markup = MILD_MARKUPS if is_mild else MARKUPS
+        self.has_limits = limits > 0
         self._rates = np.ones(limits)  # the going rate: the return that trials differ by, for each unit of margin
         self._markups = np.full(limits, first)
         self._room = np.zeros(limits)

@@ -52,7 +52,7 @@ class Batch:
     candidates: Sequence[Candidate]
     seeds: Sequence[int] | Sequence[Sequence[int]] = ()  # shared, or a row for each candidate
     digest: Digest | None = None
-    watched: int | None = None  # how many of the candidates get a digest; by default all
+    watched: int | None = None  # how many of the best candidates get a digest; by default all
     listed: bool = False  # whether each candidate is named in the journal, as every new incumbent is
     decisive: bool = False  # whether this turn's recommendations race even if races have had their share
     story: dict[str, Any] = field(default_factory=dict)  # for the journal's "iteration" entry

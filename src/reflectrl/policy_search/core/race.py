@@ -1,6 +1,7 @@
 """`auto`'s incumbent. Challengers meet it on common seeds, and get more episodes only while they keep up."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,26 +12,39 @@ from reflectrl.policy_search.core.seeds import PANEL_SIZE
 from reflectrl.policy_search.core.selection import MAX_LEADERS, Selection
 
 MIN_DEPTH = 4  # episodes that decide a race; at most the panel's
-SHARE = 0.08  # of all episodes, for routine challenges; three times that near the target
+SHARE = 0.08  # of all episodes, for routine challenges
 
 
 class Race(Selection):
     def __init__(self, context: Context, evaluator: Evaluator, target: float | None) -> None:
         super().__init__(context, evaluator, target)
         self._objective.by_merit = bool(context.limits)
+        self._passed: Candidate | None = None  # has just met the target, so its challenge need not ask again
+        self._confirming = 0  # spent on candidates that nobody recommended
         self._past: list[Candidate] = []
         self._spent = SHARE * context.standing.spent  # a run that goes on has no savings from before
 
     def admits(self, batch: Batch) -> bool:
-        near_target = any(self._objective.reaches(each, self._target) for each in batch.candidates)
-        return batch.decisive or self._spent <= SHARE * (3 if near_target else 1) * self._standing.spent
+        return batch.decisive or self._spent <= SHARE * self._standing.spent
+
+    def confirmable(self, played: Sequence[Candidate]) -> list[Candidate]:
+        """A lucky episode is common, so these confirmations have a share of their own."""
+        wants_program = self._context.settings.policy == "program"
+        eligible = [each for each in played if each.policy.form.has_memory == wants_program]
+        reaching = [each for each in eligible if self._objective.reaches(each, self._target)]
+        if self.confirmed or not reaching or self._confirming > 2 * SHARE * self._standing.spent:
+            return []
+        before, best = self._standing.spent, self._objective.best(reaching)
+        self._passed = best if self._confirms(best) else None
+        self._confirming += self._standing.spent - before
+        return [best] if self._passed else []
 
     def challenge(self, candidate: Candidate) -> bool:
         standing, order = self._standing, self._order(candidate)
         before = standing.spent
         if not candidate.outcomes:
             self._evaluator.top_up([candidate], order[:1])
-        self.confirmed = self._confirms(candidate)
+        self.confirmed = candidate is self._passed or self._confirms(candidate)
         # One that has played many episodes of its own is not dismissed on the luck of a few.
         proven = len(candidate.outcomes) > 4 * MIN_DEPTH
         won = self.confirmed or self._outruns(candidate, order, 3 * MIN_DEPTH if proven else 1)

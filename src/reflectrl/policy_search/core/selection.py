@@ -35,6 +35,10 @@ class Selection:
         """Whether the turn that ended with this batch may challenge the incumbent."""
         return True
 
+    def confirmable(self, played: Sequence[Candidate]) -> list[Candidate]:
+        """Of those played in a turn, one that nobody recommended but that ends the search by meeting the target."""
+        return []
+
     def revise_prices(self) -> None:
         """After each turn. The incumbent is looked at a fixed number of times, whatever the budget."""
         objective, standing, incumbent = self._objective, self._standing, self._standing.incumbent

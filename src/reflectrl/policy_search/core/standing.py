@@ -41,9 +41,9 @@ class Standing:
         return self.spent + self.remaining
 
     @property
-    def is_flat(self) -> bool:
-        """Whether every episode so far had the same return."""
-        return self.best_return == self.worst_return
+    def progress(self) -> float:
+        """The share of the budget that is spent."""
+        return max(self.episodes / self.episode_limit, self.steps / self.step_limit)
 
     def charge(self, proposer: str, episodes: int, steps: int) -> None:
         self.episodes += episodes

@@ -6,12 +6,12 @@ from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.table import TableForm
 from reflectrl.policy_search.core.loop import Method
 from reflectrl.policy_search.core.proposer import Context, Proposer
-from reflectrl.policy_search.methods.evolution import Evolution
+from reflectrl.policy_search.methods.portfolio import Portfolio
 from reflectrl.policy_search.prompting.vectors import PromptTooLong
 from reflectrl.policy_search.proposers.llm import LlmProposer
 from reflectrl.policy_search.proposers.tabular.planner import TabularPlanner
 
-REVISION = 2
+REVISION = 3
 
 
 def method(context: Context) -> Method:
@@ -20,10 +20,10 @@ def method(context: Context) -> Method:
         proposers.append(TabularPlanner(context, form))
     else:
         assert isinstance(form, LinearForm)
-        proposers.append(evolution := Evolution(context, form))
+        proposers.append(portfolio := Portfolio(context, form))
     if context.adviser:
         try:
-            proposers.insert(0, LlmProposer(context, lambda: "" if form.choices else evolution.whitening.describe()))
+            proposers.insert(0, LlmProposer(context, lambda: "" if form.choices else portfolio.scales.describe()))
         except PromptTooLong:
             message = f"{form.size} parameters do not fit a prompt for {context.adviser.name}, so it is not used."
             getLogger(__name__).warning(message)

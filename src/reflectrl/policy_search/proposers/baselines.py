@@ -7,18 +7,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from cmaes import CMA, SepCMA
 
 from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.core.candidate import Candidate
 from reflectrl.policy_search.core.proposer import Batch, Context, Digest, Script
-from reflectrl.policy_search.proposers.cma import cma_optimiser
 from reflectrl.policy_search.spaces.projected import Coordinates
 from reflectrl.rollouts.episodes import Episodes
 
 CENTRE_EPISODES, CENTRE_EVERY = 5, 5  # how the centre of a search is scored: episodes, and iterations between
 RANDOM_BATCH = 16
-CMA_SIGMA = 0.5
+CMA_SIGMA, CMA_MAX_FULL = 0.5, 64  # with more parameters, its covariance is diagonal
 ARS_DIRECTIONS, ARS_BEST, ARS_NOISE, ARS_STEP = 8, 4, 0.03, 0.02  # within the ranges of Mania et al. (2018)
 
 
@@ -46,6 +46,9 @@ class RandomSearch(Script):
 
     def recommend(self) -> list[Candidate]:
         return [self._answer] if self._answer.has_score else []
+
+    def answer(self) -> Candidate:
+        return self._answer
 
     def adopt(self, incumbent: Candidate) -> None:
         if not self._turns and incumbent.policy.form == self._coordinates.form and self.name != "random":
@@ -76,11 +79,14 @@ class CmaSearch(RandomSearch):
 
     def __init__(self, context: Context, coordinates: Coordinates) -> None:
         super().__init__(context, coordinates)
-        self._optimiser = cma_optimiser(self._size, CMA_SIGMA, None, context.seed % 2**32)
+        self._optimiser = self._begin(context.seed % 2**32)
+
+    def _begin(self, seed: int) -> CMA | SepCMA:
+        return (CMA if self._size <= CMA_MAX_FULL else SepCMA)(np.zeros(self._size), CMA_SIGMA, seed=seed)
 
     def _sample(self) -> list[Policy]:
         if self._optimiser.should_stop():
-            self._optimiser = cma_optimiser(self._size, CMA_SIGMA, None, int(self._random.integers(2**32)))
+            self._optimiser = self._begin(int(self._random.integers(2**32)))
         self._points = [self._optimiser.ask() for _ in range(self._optimiser.population_size)]
         return [self._policy(point) for point in self._points]
 

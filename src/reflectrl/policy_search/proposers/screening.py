@@ -1,64 +1,63 @@
-"""Random policies of every strength, and what they reveal about a task."""
+"""Doing nothing and random policies of every strength, and what they reveal about a task."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from reflectrl.policies.kinds import idle_policy
+from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.core.candidate import Candidate
 from reflectrl.policy_search.core.proposer import Batch, Context, Script
-from reflectrl.policy_search.proposers.es_run import novelty
-from reflectrl.policy_search.spaces.whitened import Whitening
+from reflectrl.policy_search.proposers.es_run import WATCHED
+from reflectrl.policy_search.proposers.relevance import MANY_INPUTS, relevant_inputs, sample_steps
+from reflectrl.policy_search.spaces.scaled import WIDEST_ACTION, Scales
+from reflectrl.rollouts.episodes import Episodes
 
 BATCH, SCREENED = 8, 32
-FINALISTS, FINALIST_EPISODES = 4, 3
 STRENGTHS = (0.03, 5.0)  # in halves of an action's range
 
 
 class Screening(Script):
-    def __init__(self, context: Context, whitening: Whitening, random: np.random.Generator) -> None:
+    def __init__(self, context: Context, form: LinearForm, random: np.random.Generator) -> None:
         self._context, self._objective, self._random = context, context.objective, random
-        self.whitening = whitening
-        self.ranked: list[Candidate] = []  # those that worked, best first
-        self.is_over = False
-        self.winner: Candidate | None = None  # the best after more episodes
-        self.won_by_luck = False  # whether its lead is within the luck of a seed
+        self.scales = Scales.of(form)
+        self.idle = Candidate(idle_policy(context.task.observation, context.task.action), "idle")
+        self.ranked: list[Candidate] = []  # the random policies that worked, best first
+        self._tried = 0
+
+    @property
+    def is_over(self) -> bool:
+        return self._tried >= SCREENED and bool(self.ranked)
 
     @property
     def typical(self) -> float:
         """What chance earns."""
-        return float(np.median(self._first_returns()))
+        return float(np.median([self._objective.returns(each)[0] for each in self.ranked]))
 
     def turn(self) -> Iterator[Batch]:
-        context, whitening, form = self._context, self.whitening, self.whitening.form
-        if len(self.ranked) >= SCREENED:
-            yield from self._final()
+        if not (self.idle.outcomes or self.idle.failure):
+            yield from self._find_action_scale()
             return
-        steps = self._random.normal(size=(BATCH // 2, form.size))
-        # Half have no bias: they do nothing in the typical state, as a stabiliser must.
-        form.layers(steps).bias[::2] = 0
         weakest, strongest = np.log(STRENGTHS)
-        steps *= np.exp(self._random.uniform(weakest, strongest, (len(steps), 1)))
-        samples = whitening.idle(form) + whitening.fold(form, np.concatenate([steps, -steps]))
-        batch = [Candidate(Policy(form, params), "random") for params in samples[: context.standing.remaining]]
-        yield Batch(batch, context.seeds.fresh(1), whitening.digest, decisive=True)
-        self._latest, self.ranked = batch, self._best_first(self.ranked + batch)
-        whitening = whitening.updated([each.digest for each in batch])
-        self.whitening = replace(whitening, failures_run_on=not self._lasting_decides())
+        strengths = np.exp(self._random.uniform(weakest, strongest, (BATCH // 2, 1)))
+        batch = self._mirrored(self.scales, strengths)
+        yield Batch(batch, self._context.seeds.fresh(1), self._digest, decisive=True)
+        self._tried += BATCH
+        self.ranked = self._objective.ranked(self.ranked + batch)
+        self.scales = self.scales.anew([each.digest for each in self.ranked[:WATCHED]])
+        samples = [each.digest["steps"] for each in self.ranked if each.digest and "steps" in each.digest]
+        if self.is_over and samples:
+            self.scales = replace(self.scales, matters=relevant_inputs(samples))
 
     def recommend(self) -> list[Candidate]:
-        if self.is_over:
-            return [self.winner] if self.winner else []
-        best, context = self._objective.best(self._latest), self._context
-        return (
-            [best] if self._objective.reaches(best, context.task.facts.target) or not context.standing.leaders else []
-        )
-
-    def stands_out(self) -> bool:
-        """Whether the best is a needle in a haystack. Otherwise its numbers are mostly clutter."""
-        gaps = self._first_returns() - self.typical
-        return bool(gaps.max() >= 6 * np.median(np.abs(gaps)))
+        """Doing nothing opens the race, and the best random policy follows at the end."""
+        if not self._tried:
+            return [self.idle]
+        return self.ranked[:1] if self.is_over else []
 
     def survival_bonus(self) -> float:
         """What a step pays before anything has been done, if lengths vary and some steps earn much more.
@@ -71,22 +70,35 @@ class Screening(Script):
         bonus = float(np.median([each.digest["first_reward"] for each in watched]))
         return bonus if 0 < 1.25 * bonus < max(each.digest["top_reward"] for each in watched) else 0.0
 
-    def _final(self) -> Iterator[Batch]:
-        seeds = self._context.seeds.fresh(FINALIST_EPISODES)
-        yield Batch(self.ranked[:FINALISTS], seeds, decisive=True)
-        self.is_over = True
-        if finalists := self._best_first(self.ranked[:FINALISTS]):
-            again = np.array([self._objective.returns(each, seeds) for each in finalists])
-            luck = np.sqrt(again.var(axis=1, ddof=1).mean())
-            self.winner, self.won_by_luck = finalists[0], bool(luck > 0.7 * abs(again.mean() - self.typical))
+    def _find_action_scale(self) -> Iterator[Batch]:
+        """Wide bounds may be placeholders. From 1, the range grows tenfold while random policies beat doing nothing."""
+        seeds, declared, useful = self._context.seeds.panel[:1], self.scales.half_range, None
+        yield Batch([self.idle], seeds, decisive=True)
+        for size in self._ladder():
+            scales = replace(self.scales, half_range=declared.clip(max=size))
+            batch = self._mirrored(scales, np.full((BATCH // 2, 1), np.sqrt(np.prod(STRENGTHS))))
+            yield Batch(batch, seeds, decisive=True)
+            if self._objective.best([self.idle, *batch], seeds) is not self.idle:
+                useful = scales
+            elif useful:
+                break
+        self.scales = useful or replace(self.scales, half_range=np.where(declared < WIDEST_ACTION, declared, 1.0))
 
-    def _first_returns(self) -> np.ndarray:
-        return np.array([self._objective.returns(each)[0] for each in self.ranked])
+    def _ladder(self) -> list[float]:
+        widest = self.scales.half_range.max()
+        return [10.0**power for power in range(math.ceil(math.log10(widest)) + 1)] if widest > 10 else []
 
-    def _lasting_decides(self) -> bool:
-        """Whether the best episodes are simply the longest, as where a failure ends one at once."""
-        lengths, returns = [each.steps for each in self.ranked], self._objective.fitness(self.ranked)
-        return min(len(set(lengths)), len(set(returns))) > 1 and np.corrcoef(lengths, returns)[0, 1] > 0.5
+    def _mirrored(self, scales: Scales, strengths: np.ndarray) -> list[Candidate]:
+        form = scales.form
+        steps = strengths * self._random.normal(size=(len(strengths), form.size))
+        # Half have no bias: they do nothing in the typical state, as a stabiliser must.
+        form.layers(steps).bias[::2] = 0
+        samples = scales.middle(form) + scales.fold(form, np.concatenate([steps, -steps]))
+        return [Candidate(Policy(form, params), "random") for params in samples[: self._context.standing.remaining]]
 
-    def _best_first(self, candidates: list[Candidate]) -> list[Candidate]:
-        return self._objective.ranked(sorted(candidates, key=lambda each: -novelty(each, self._context)))
+    def _digest(self, episodes: Episodes) -> dict[str, Any] | None:
+        if not (digest := self.scales.digest(episodes)):
+            return None
+        path, form = episodes.trajectories[0], self.scales.form
+        digest |= {"first_reward": float(path.rewards[0]), "top_reward": float(path.rewards.max())}
+        return digest | ({"steps": sample_steps(path, form)} if form.inputs >= MANY_INPUTS else {})

@@ -16,6 +16,7 @@ PROPOSERS = {
     "ars": ("ARS", 3),
     "planner": ("model-based planning", 4),
     "warm-up": ("warm-up", 5),
+    "idle": ("doing nothing", 5),
     "random": ("random", 6),
     "nes": ("NES", 9),
     "evidence": ("replayed for the critic", 8),

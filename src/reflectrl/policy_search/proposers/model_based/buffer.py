@@ -15,7 +15,7 @@ from reflectrl.policy_search.core.seeds import Stream
 from reflectrl.policy_search.proposers.model_based.distillation import distil
 from reflectrl.policy_search.proposers.model_based.transitions import Transitions, choices, digest
 from reflectrl.policy_search.proposers.model_based.values import plan
-from reflectrl.policy_search.spaces.whitened import Whitening
+from reflectrl.policy_search.spaces.scaled import Scales
 
 EXPLORERS = 64
 EXPLORER_STRENGTHS = (0.4, 7.0)  # in halves of an action's range
@@ -24,8 +24,8 @@ STRAYING = (0.0, 0.1, 0.3, 0.6)  # steps from a policy whose surroundings are to
 
 
 class TransitionBuffer:
-    def __init__(self, context: Context, form: LinearForm, whitening: Whitening) -> None:
-        self._context, self._form, self._whitening = context, form, whitening
+    def __init__(self, context: Context, form: LinearForm, scales: Scales) -> None:
+        self._context, self._form, self._scales = context, form, scales
         self._random = np.random.default_rng([context.seed, Stream.PLANNING])
         self._digests: list[dict[str, Any]] = []
         self._horizon = 1
@@ -33,14 +33,14 @@ class TransitionBuffer:
 
     def explorers(self) -> list[Candidate]:
         """Random policies of every strength, half of them linear."""
-        form, whitening = self._form, self._whitening
+        form, scales = self._form, self._scales
         steps = self._random.normal(size=(EXPLORERS, form.size))
         layers = form.layers(steps)
         layers.bias[::2] = 0
         layers.output_weights[:] *= 0.3 * (self._random.random((EXPLORERS, 1, 1)) < 0.5)
         for outputs in (layers.weights, layers.bias, layers.output_weights):
             outputs.T[:] *= np.geomspace(*EXPLORER_STRENGTHS, EXPLORERS)
-        return [Candidate(Policy(form, each), "planner") for each in whitening.idle(form) + whitening.fold(form, steps)]
+        return [Candidate(Policy(form, each), "planner") for each in scales.middle(form) + scales.fold(form, steps)]
 
     def neighbours(self, policies: list[Policy]) -> list[Candidate]:
         """Each policy, and some near it."""
@@ -49,13 +49,13 @@ class TransitionBuffer:
             form = policy.form
             assert isinstance(form, LinearForm)
             steps = self._random.normal(size=(len(STRAYING), form.size)) * np.array(STRAYING)[:, None]
-            near += [Policy(form, params) for params in policy.params + self._whitening.fold(form, steps)]
+            near += [Policy(form, params) for params in policy.params + self._scales.fold(form, steps)]
         return [Candidate(policy, "planner") for policy in near]
 
     def watch(self, batch: list[Candidate]) -> Iterator[Batch]:
         """Have each play an episode, and keep its transitions."""
-        whitening, rows = self._whitening, self._context.seeds.rows(len(batch), 1, Stream.PLANNING)
-        yield Batch(batch, rows, partial(digest, form=self._form, mean=whitening.mean, deviation=whitening.deviation))
+        scales, rows = self._scales, self._context.seeds.rows(len(batch), 1, Stream.PLANNING)
+        yield Batch(batch, rows, partial(digest, form=self._form, mean=scales.mean, deviation=scales.deviation))
         self._digests += [each.digest for each in batch if each.digest]
         self._horizon = max(self._horizon, *(each.steps // self._context.standing.plan.scenarios for each in batch))
 
@@ -68,7 +68,7 @@ class TransitionBuffer:
         return [Policy(self._form, params) for params in fitted["params"]]
 
     def _fit(self, count: int) -> np.ndarray:
-        form, whitening, steps = self._form, self._whitening, Transitions.of(self._digests)
+        form, scales, steps = self._form, self._scales, Transitions.of(self._digests)
         random = np.random.default_rng([self._context.seed, Stream.PLANNING, len(self._digests)])
         # The explorers reach much farther than the ES run, by whose states the steps were scaled.
         arrivals = steps.states + steps.changes
@@ -82,7 +82,7 @@ class TransitionBuffer:
             params = np.array([distil(form, examples, random) for _ in range(count)])
         layers = form.layers(params)
         for weights, bias in ((layers.weights, layers.bias), (layers.hidden_weights, layers.hidden_bias)):
-            weights /= (whitening.deviation * width)[:, None]
-            bias -= (whitening.mean + whitening.deviation * middle) @ weights
-        whitening.scale_outputs(form, params)
-        return np.asarray(params + whitening.idle(form))
+            weights /= (scales.deviation * width)[:, None]
+            bias -= (scales.mean + scales.deviation * middle) @ weights
+        scales.scale_outputs(form, params)
+        return np.asarray(params + scales.middle(form))

@@ -14,37 +14,26 @@ from reflectrl.policy_search.core.proposer import Batch, Context, Script
 from reflectrl.policy_search.core.seeds import Stream
 from reflectrl.policy_search.proposers.model_based.buffer import EXPLORERS, STRAYING, TransitionBuffer
 from reflectrl.policy_search.proposers.model_based.transitions import levels
-from reflectrl.policy_search.spaces.whitened import Whitening
+from reflectrl.policy_search.spaces.scaled import Scales
 
 MAX_INPUTS = 8  # landmarks cannot fill more dimensions
 MAX_CHOICES, MAX_HIDDEN = 27, 64
-ES_FIRST = 0.25  # of the budget, unless the ES run stalls sooner
 MAX_ROUNDS, PATIENCE = 8, 2
 NETWORKS, TRIALS = 4, 6  # in a round, and episodes for each
 FINALISTS, FINAL_TRIALS = 3, 12
 ROUND_EPISODES = NETWORKS * (TRIALS + len(STRAYING)) + (FINALISTS + 3) * FINAL_TRIALS  # with room for the last
-# Leads over the incumbent, as shares of its gain over chance. Between them, a network waits for the final re-test.
-WORTH_PURSUING, WORTH_CROWNING = -0.5, 0.2
+WORTH_PURSUING = -0.5  # a lead over the incumbent, as a share of its gain over chance
 
 
 class ModelBasedPlanner(Script):
-    def __init__(self, context: Context, form: LinearForm) -> None:
-        self._context, self._form, self._objective = context, form, context.objective
-        self._is_over = not _can_plan(form)
+    def __init__(self, context: Context, form: LinearForm, scales: Scales) -> None:
+        self._context, self._form, self._scales, self._objective = context, form, scales, context.objective
+        can_afford = context.standing.remaining >= EXPLORERS + TRIALS + ROUND_EPISODES
+        self.is_over = bool(context.limits) or not (_can_plan(form) and can_afford and context.standing.incumbent)
         self._trials = context.seeds.fresh(TRIALS, Stream.PLANNING)
         self._latest: list[Candidate] = []
         self._leaders: list[Candidate] = []  # each round's best
-        self._recommended: list[Candidate] = []
         self.winner: Candidate | None = None  # once it is over, if it found anything worth pursuing
-
-    def is_due(self, whitening: Whitening, stalled: bool) -> bool:
-        standing = self._context.standing
-        if self._leaders or self._is_over:
-            return not self._is_over
-        self._whitening = whitening
-        is_ready = standing.incumbent and whitening.covariance is not None
-        is_time = stalled or standing.spent > ES_FIRST * standing.limit
-        return bool(is_ready and is_time and standing.remaining >= EXPLORERS + TRIALS + ROUND_EPISODES)
 
     def turn(self) -> Iterator[Batch]:
         """A round: see more of the states, plan again, and try the networks that learn the plan."""
@@ -56,46 +45,40 @@ class ModelBasedPlanner(Script):
         self._latest = [Candidate(policy, "planner") for policy in self._buffer.networks(NETWORKS)]
         yield Batch(self._latest, trials, decisive=True)
         if not self._latest:
-            self._is_over = True
+            self.is_over = True
             return
-        self._leaders.append(best := objective.best(self._latest))
-        self._recommended = [best] if objective.reaches(best, self._context.task.facts.target) else []
+        self._leaders.append(objective.best(self._latest))
 
         rounds, leader = len(self._leaders), objective.best(self._leaders, trials)
         promising = objective.value(leader, trials) - objective.value(self._rival) > WORTH_PURSUING * self._gained
         gaining = rounds - 1 - self._leaders.index(leader) < PATIENCE and rounds < MAX_ROUNDS
-        self._is_over = standing.remaining < ROUND_EPISODES or not (rounds == 1 or (promising and gaining))
-        if self._is_over and promising:
+        self.is_over = standing.remaining < ROUND_EPISODES or not (rounds == 1 or (promising and gaining))
+        if self.is_over and promising:
             yield from self._close()
 
     def recommend(self) -> list[Candidate]:
-        return self._recommended
+        return [self.winner] if self.winner else []
 
     def finalists(self) -> list[Candidate]:
         """Its best network, even if the search stops in the middle of planning."""
-        if self._is_over:
+        if self.is_over:
             return [self.winner] if self.winner else []
         return self._objective.ranked(self._leaders, self._trials)[:1]
 
     def _begin(self) -> Iterator[Batch]:
         incumbent = self._context.standing.incumbent
         assert incumbent
-        self._buffer = TransitionBuffer(self._context, self._form, self._whitening)
+        self._buffer = TransitionBuffer(self._context, self._form, self._scales)
         yield from self._buffer.watch(explorers := self._buffer.explorers())
         self._gained = abs(self._objective.value(incumbent) - (self._objective.mean(*explorers) or 0.0))
         self._rival = Candidate(incumbent.policy, "planner")  # a copy, to meet the trials
         yield Batch([self._rival], self._trials)
 
     def _close(self) -> Iterator[Batch]:
-        objective, rival = self._objective, self._rival
-        field = objective.ranked(self._leaders, self._trials)[:FINALISTS]
+        field = self._objective.ranked(self._leaders, self._trials)[:FINALISTS]
         fresh = self._context.seeds.fresh(FINAL_TRIALS, Stream.PLANNING)
-        yield Batch([*field, rival], fresh, decisive=True)
-        seeds = self._trials + fresh
-        self.winner = winner = next(iter(objective.ranked(field, seeds)), None)
-        # A narrow lead may only mean that the linear policy is unfinished, and that one is easier to read.
-        if winner and (rival.failure or objective.lead(winner, rival, seeds)[0] > WORTH_CROWNING * self._gained):
-            self._recommended.append(winner)
+        yield Batch(field, fresh, decisive=True)
+        self.winner = next(iter(self._objective.ranked(field, self._trials + fresh)), None)
 
 
 def _can_plan(form: LinearForm) -> bool:

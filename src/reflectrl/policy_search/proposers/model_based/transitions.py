@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reflectrl.policies.linear import LinearForm
-from reflectrl.policy_search.spaces.whitened import rounded
+from reflectrl.policy_search.spaces.scaled import rounded
 from reflectrl.rollouts.episodes import Episodes
 from reflectrl.tasks.spaces import Layout
 

@@ -41,7 +41,7 @@ class TabularPlanner(Script):
         batch = Batch(self._batch, context.seeds.rows(size), counts.digest)
         yield batch
         self._learn(self._batch)
-        batch.decisive = not standing.leaders or not counts.visits.any() or self._may_reach_target()
+        batch.decisive = not standing.leaders or not counts.visits.any()
 
     def recommend(self) -> list[Candidate]:
         incumbent = self._context.standing.incumbent
@@ -64,9 +64,6 @@ class TabularPlanner(Script):
     def _new_plan(self) -> Candidate | None:
         plan = Candidate(self._greedy(self._plain), "planner")
         return plan if self._counts.visits.any() and plan.policy.params.tobytes() not in self._recommended else None
-
-    def _may_reach_target(self) -> bool:
-        return self._context.task.facts.target is not None and self._new_plan() is not None
 
     def _learn(self, batch: list[Candidate]) -> None:
         self._counts.update([candidate.digest for candidate in batch])
