@@ -128,7 +128,8 @@ class Portfolio(Proposer):
             yield planner
         if (winner := planner.winner) and (incumbent := self._standing.incumbent):
             yield from self._score(winner, incumbent)
-            self._newcomer = self._newcomer if self._is_far_ahead(incumbent, winner) else winner
+            if self._panel.lead(incumbent, winner)[1] < self._negligible(incumbent):  # else it waits for the re-test
+                self._newcomer = winner
 
     def _refine(self) -> Course:
         """Begin the refiner anew: from a newcomer, with shorter steps if it lost ground, or from the incumbent."""
@@ -139,7 +140,8 @@ class Portfolio(Proposer):
             start, self._refining_step = refiner.answers[0][1], self._refining_step / 2
         if not start and incumbent and self._is_time_to_refine():
             yield from self._score(incumbent)
-            start = incumbent if not refiner or self._is_far_ahead(incumbent, self._panel.latest(refiner)) else None
+            if not refiner or self._panel.lead(incumbent, self._panel.latest(refiner))[0] > self._negligible(incumbent):
+                start = incumbent
         if start:
             yield from self._refine_from(start)
 
@@ -172,6 +174,5 @@ class Portfolio(Proposer):
         answers = self._members["explorer"].answers
         return self._standing.progress > REFINING_AT or any(each.failure for _, each in answers)
 
-    def _is_far_ahead(self, one: Candidate, other: Candidate) -> bool:
-        gained = abs(self._context.objective.value(one) - self._screening.typical)
-        return self._panel.lead(one, other)[0] > NEGLIGIBLE * gained
+    def _negligible(self, incumbent: Candidate) -> float:
+        return NEGLIGIBLE * abs(self._context.objective.value(incumbent) - self._screening.typical)
