@@ -83,7 +83,7 @@ class Portfolio(Proposer):
         for answer in answers[:1]:
             answer.trusted = answer.proposer == Nes.name
         planned = self._planner.finalists() if self._planner else []
-        return [*answers, *planned, *map(self._panel.latest, self._ranked())]
+        return [*planned, *answers, *map(self._panel.latest, self._ranked())]
 
     # The course
 

@@ -17,7 +17,7 @@ from reflectrl.policy_search.spaces.scaled import Scales
 WATCHED = 4  # the best samples of a generation, whose states update the scales
 CENTRES_KEPT = 1000
 STAIR_STEP = 0.5  # the least step of CMA-ES on a policy that only chooses, relative to its strength
-POPULATIONS = (12, 20, 64)  # the least; the least under noise, if the budget leaves 100 generations; the most
+POPULATIONS = (8, 20, 64)  # the least; the least under noise, if the budget leaves 100 generations; the most
 
 
 def population(size: int, budget: int) -> int:

@@ -1,7 +1,7 @@
 """Doing nothing and random policies of every strength, and what they reveal about a task."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -71,22 +71,31 @@ class Screening(Script):
         return bonus if 0 < 1.25 * bonus < max(each.digest["top_reward"] for each in watched) else 0.0
 
     def _find_action_scale(self) -> Iterator[Batch]:
-        """Wide bounds may be placeholders. From 1, the range grows tenfold while random policies beat doing nothing."""
-        seeds, declared, useful = self._context.seeds.panel[:1], self.scales.half_range, None
-        yield Batch([self.idle], seeds, decisive=True)
-        for size in self._ladder():
-            scales = replace(self.scales, half_range=declared.clip(max=size))
-            batch = self._mirrored(scales, np.full((BATCH // 2, 1), np.sqrt(np.prod(STRENGTHS))))
-            yield Batch(batch, seeds, decisive=True)
-            if self._objective.best([self.idle, *batch], seeds) is not self.idle:
-                useful = scales
-            elif useful:
+        """Wide bounds may be placeholders. They stand if a random policy within them beats doing nothing.
+
+        Otherwise the range grows tenfold from 1, for as long as one does.
+        """
+        yield Batch([self.idle], self._context.seeds.panel[:1], decisive=True)
+        declared, ladder, useful = self.scales.half_range, self._ladder(), None
+        if not ladder or (declared.max() < WIDEST_ACTION and (yield from self._beats_idling(declared))):
+            return
+        for size in ladder:
+            if (yield from self._beats_idling(declared.clip(max=size))):
+                useful = declared.clip(max=size)
+            elif useful is not None:
                 break
-        self.scales = useful or replace(self.scales, half_range=np.where(declared < WIDEST_ACTION, declared, 1.0))
+        fallback = np.where(declared < WIDEST_ACTION, declared, 1.0)
+        self.scales = replace(self.scales, half_range=fallback if useful is None else useful)
 
     def _ladder(self) -> list[float]:
         widest = self.scales.half_range.max()
-        return [10.0**power for power in range(math.ceil(math.log10(widest)) + 1)] if widest > 10 else []
+        return [10.0**power for power in range(math.ceil(math.log10(widest)))] if widest > 10 else []
+
+    def _beats_idling(self, half_range: np.ndarray) -> Generator[Batch, None, bool]:
+        seeds, middling = self._context.seeds.panel[:1], np.full((BATCH // 2, 1), np.sqrt(np.prod(STRENGTHS)))
+        batch = self._mirrored(replace(self.scales, half_range=half_range), middling)
+        yield Batch(batch, seeds, decisive=True)
+        return self._objective.best([self.idle, *batch], seeds) is not self.idle
 
     def _mirrored(self, scales: Scales, strengths: np.ndarray) -> list[Candidate]:
         form = scales.form
