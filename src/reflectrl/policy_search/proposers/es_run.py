@@ -40,7 +40,7 @@ class EsRun(Script):
         """The `survival_bonus` is taken off the return for each step, within this run only."""
         assert isinstance(start.policy.form, LinearForm)
         self._context, self._form, self.scales = context, start.policy.form, scales
-        self._parent = start if start.outcomes else start.parent
+        self._parent = start if start.outcomes else None  # a blank start is nobody's find
         self._free, self._survival_bonus = scales.free(self._form), survival_bonus
         size = int(self._free.sum())
         self._strategy = strategy(size, population(size, context.standing.limit), sigma, random)
