@@ -29,7 +29,7 @@ WITHOUT = {
     "nothing": (tuple(ROWS), []),
     "planning": (COMPILED, [(planner, "_can_plan", lambda form: False)]),
     "refiner": (COMPILED, [(portfolio.Portfolio, "_refine", lambda self: ())]),
-    "plain-optimisers": (COMPILED, [(portfolio, "PLAIN", {})]),
+    "plain-optimisers": (COMPILED, [(portfolio, "PLAIN", ()), (portfolio, "PLAIN_FOR_CHOICES", ())]),
     "unequal-shares": (COMPILED, [(shares, "RATIO", 1)]),
     "scales-of-the-best": (COMPILED, [(es_run, "WATCHED", None), (screening, "WATCHED", None)]),
     "wide-steps": (CHOOSING, [(es_run, "STAIR_STEP", 0)]),

@@ -51,6 +51,12 @@ def test_doing_nothing_and_both_plain_optimisers_always_take_part(search):
     run = StoredRun(search(Setpoint(), episodes=600, policy="linear").folder)
     played = [entry["data"]["proposers"] for entry in run.entries("evaluation")]
     assert played[0] == ["idle"] and ["ars"] * 16 in played and ["cma"] * 6 in played  # their textbook populations
+    assert ["random"] * 16 not in played
+
+
+def test_random_search_takes_part_where_a_policy_only_chooses(search):
+    run = StoredRun(search("Pong", episodes=1000, policy="linear").folder)
+    assert ["random"] * 16 in [entry["data"]["proposers"] for entry in run.entries("evaluation")]
 
 
 def test_a_target_that_is_out_of_reach_changes_nothing(search):

@@ -128,10 +128,10 @@ def test_a_lost_policy_is_written_again_and_a_damaged_line_is_named(search):
 
 # If one of these changes, the method decides otherwise: raise its REVISION, then put the new pair here.
 GOLDEN = [
-    ("Nim", {}, 3, "361763a3caad"),
-    (Setpoint(), {"model": guesser, "episodes": 100}, 3, "9f420cfff79a"),
-    (Setpoint(), {"episodes": 200}, 3, "f3dbe8c79cfa"),
-    (REACTOR / "reactor.toml", {"start": REACTOR / "pid.py", "episodes": 24, "heldout_episodes": 2}, 3, "a61f4a984645"),
+    ("Nim", {}, 4, "361763a3caad"),
+    (Setpoint(), {"model": guesser, "episodes": 100}, 4, "9f420cfff79a"),
+    (Setpoint(), {"episodes": 200}, 4, "f3dbe8c79cfa"),
+    (REACTOR / "reactor.toml", {"start": REACTOR / "pid.py", "episodes": 24, "heldout_episodes": 2}, 4, "a61f4a984645"),
     (Copycat(), {"method": "ars", "episodes": 100}, 1, "a14e48660bcc"),
     ("CartPole", {"method": "r2po", "model": guesser, "iterations": 3}, 1, "529df9042340"),
     ("Nim", {"method": "props+", "model": guesser, "iterations": 2}, 1, "478c49a3f376"),

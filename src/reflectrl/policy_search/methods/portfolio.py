@@ -1,7 +1,7 @@
 """`auto`'s search over linear and MLP policies: which optimisers take part, and where each run begins.
 
 The explorer is CMA-ES from a blank policy. The refiner is NES from a good one. Both step in scaled coordinates.
-Plain ARS and plain CMA-ES run beside them, and `shares` says who gets the next episodes.
+Plain optimisers run beside them, and `shares` says who gets the next episodes.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from reflectrl.policy_search.core.candidate import Candidate
 from reflectrl.policy_search.core.proposer import Batch, Context, Proposer
 from reflectrl.policy_search.methods.shares import Member, Panel
 from reflectrl.policy_search.prompting.review import EVIDENCE
-from reflectrl.policy_search.proposers.baselines import ArsSearch, CmaSearch, RandomSearch
+from reflectrl.policy_search.proposers.baselines import ArsSearch, CmaSearch, PlainSearch, RandomSearch
 from reflectrl.policy_search.proposers.cma import Cma
 from reflectrl.policy_search.proposers.es_run import EsRun
 from reflectrl.policy_search.proposers.model_based.planner import ModelBasedPlanner
@@ -24,7 +24,8 @@ from reflectrl.policy_search.proposers.screening import Screening
 from reflectrl.policy_search.spaces.projected import Coordinates
 from reflectrl.policy_search.spaces.scaled import Scales
 
-PLAIN = {"ars": ArsSearch, "cma": CmaSearch}
+PLAIN: tuple[type[PlainSearch], ...] = (ArsSearch, CmaSearch)
+PLAIN_FOR_CHOICES = (RandomSearch,)  # choices make plateaus, off which only a far jump leads
 PANEL = 16  # seeds, at most
 STINT = 1 / 16  # of the budget, at most, between two answers of a member
 PLANNING_AT, REFINING_AT = 0.15, 0.6  # shares of the budget
@@ -68,7 +69,7 @@ class Portfolio(Proposer):
         """A member's answer races only once it has been scored."""
         turn, rival = self._turn, self._standing.incumbent
         if isinstance(turn, Proposer):
-            self._recommended = [] if isinstance(turn, RandomSearch) else turn.recommend()
+            self._recommended = [] if isinstance(turn, PlainSearch) else turn.recommend()
         else:
             scored = [] if turn.digest else turn.candidates
             self._recommended = [each for each in scored if not rival or self._panel.keeps_up(each, rival)]
@@ -95,9 +96,9 @@ class Portfolio(Proposer):
         scales, bonus = screening.scales, screening.survival_bonus()
         explorer = EsRun(context, Candidate(scales.blank(self._random), "idle"), Cma, STEP, scales, self._random, bonus)
         self._members["explorer"] = Member(explorer, [(0.0, screening.idle)])
-        for name, plain in PLAIN.items():
+        for plain in PLAIN + (PLAIN_FOR_CHOICES if all(self._form.action.counts) else ()):
             search = plain(context, Coordinates(self._form))
-            self._members[name] = Member(search, [(0.0, screening.idle)], charged=STINT)  # an easy task ends first
+            self._members[plain.name] = Member(search, [(0.0, screening.idle)], STINT)  # an easy task ends first
         while True:
             if not self._planner and self._standing.progress > PLANNING_AT:
                 yield from self._plan()
@@ -165,7 +166,7 @@ class Portfolio(Proposer):
     # What it goes by
 
     def _ranked(self) -> list[Member]:
-        members = [self._members[name] for name in ("refiner", "explorer", *PLAIN) if name in self._members]
+        members = [self._members[name] for name in sorted(self._members, key=lambda name: name != "refiner")]
         own = [self._panel.latest(each) for each in members if isinstance(each.search, EsRun)]
         return self._panel.ranked(members, self._context.objective.best(own, self._panel.seeds)) if own else []
 

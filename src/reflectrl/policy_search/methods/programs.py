@@ -14,7 +14,7 @@ from reflectrl.policy_search.proposers.structures.search import StructureSearch
 from reflectrl.policy_search.proposers.structures.transcription import as_program
 from reflectrl.programs.subset import OutsideSubset
 
-REVISION = 3
+REVISION = 4
 LEAST_FOR_PLAIN = 400  # episodes; with fewer, the blocks' own linear designs must do
 TABLE_TURNS = 16
 

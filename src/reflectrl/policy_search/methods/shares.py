@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from reflectrl.policy_search.core.candidate import Candidate
 from reflectrl.policy_search.core.objective import Objective
-from reflectrl.policy_search.proposers.baselines import RandomSearch
+from reflectrl.policy_search.proposers.baselines import PlainSearch
 from reflectrl.policy_search.proposers.es_run import EsRun
 
 RATIO = 4
@@ -20,7 +20,7 @@ NOISE = 1.5  # standard errors
 
 @dataclass(eq=False)
 class Member:
-    search: EsRun | RandomSearch
+    search: EsRun | PlainSearch
     answers: list[tuple[float, Candidate]]  # from its start on, each with the share of the budget spent on it by then
     charged: float = 0.0  # shares of the budget, each weighed by the rank at which it was spent
 

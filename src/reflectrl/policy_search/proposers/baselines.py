@@ -3,6 +3,7 @@
 Each keeps its textbook form, and shares only the budget, the target and the final re-test with the other methods.
 """
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,16 +23,17 @@ CMA_SIGMA, CMA_MAX_FULL = 0.5, 64  # with more parameters, its covariance is dia
 ARS_DIRECTIONS, ARS_BEST, ARS_NOISE, ARS_STEP = 8, 4, 0.03, 0.02  # within the ranges of Mania et al. (2018)
 
 
-class RandomSearch(Script):
-    """The papers' warm-up, continued."""
+class PlainSearch(Script):
+    """Samples a batch on one fresh seed, learns from it, and now and then scores its answer."""
 
-    name, centre_every = "random", 1
+    name: str
+    centre_every = CENTRE_EVERY
     digest: Digest | None = None
 
     def __init__(self, context: Context, coordinates: Coordinates) -> None:
         self._context, self._coordinates, self._random = context, coordinates, np.random.default_rng(context.seed)
-        self._origin: Candidate | None = None  # the start from which the other two take their steps
-        # They search a table through one score for each state and action.
+        self._origin: Candidate | None = None  # the start from which it takes its steps
+        # A table is searched through one score for each state and action.
         self._size = coordinates.size * len(coordinates.form.choices or [0])
         self._turns = 0
 
@@ -51,15 +53,15 @@ class RandomSearch(Script):
         return self._answer
 
     def adopt(self, incumbent: Candidate) -> None:
-        if not self._turns and incumbent.policy.form == self._coordinates.form and self.name != "random":
+        if not self._turns and incumbent.policy.form == self._coordinates.form:
             self._origin = incumbent
 
-    def _sample(self) -> list[Policy]:
-        return [self._coordinates.draw(self._random) for _ in range(RANDOM_BATCH)]
+    @abstractmethod
+    def _sample(self) -> list[Policy]: ...
 
+    @abstractmethod
     def _learn(self, batch: list[Candidate]) -> Policy:
         """Returns the current answer."""
-        return self._context.objective.best(batch).policy
 
     def _policy(self, vector: np.ndarray) -> Policy:
         form, origin = self._coordinates.form, self._origin
@@ -72,10 +74,34 @@ class RandomSearch(Script):
         return self._coordinates.policy(vector)
 
 
-class CmaSearch(RandomSearch):
+class RandomSearch(PlainSearch):
+    """The papers' warm-up, continued."""
+
+    name, centre_every = "random", 1
+    _best: Candidate | None = None
+
+    def turn(self) -> Iterator[Batch]:
+        yield from super().turn()
+        self._best = self._context.objective.best([self._best or self._answer, self._answer])
+
+    def answer(self) -> Candidate:
+        assert self._best
+        return self._best
+
+    def adopt(self, incumbent: Candidate) -> None:
+        """It takes no steps, so a start is of no use."""
+
+    def _sample(self) -> list[Policy]:
+        return [self._coordinates.draw(self._random) for _ in range(RANDOM_BATCH)]
+
+    def _learn(self, batch: list[Candidate]) -> Policy:
+        return self._context.objective.best(batch).policy
+
+
+class CmaSearch(PlainSearch):
     """CMA-ES on the raw parameters (Hansen, arXiv 1604.00772), started again when it has converged."""
 
-    name, centre_every = "cma", CENTRE_EVERY
+    name = "cma"
 
     def __init__(self, context: Context, coordinates: Coordinates) -> None:
         super().__init__(context, coordinates)
@@ -95,10 +121,10 @@ class CmaSearch(RandomSearch):
         return self._policy(self._optimiser.mean)
 
 
-class ArsSearch(RandomSearch):
+class ArsSearch(PlainSearch):
     """ARS V2-t (Mania et al., arXiv 1803.07055): the best antithetic directions, on standardised observations."""
 
-    name, centre_every = "ars", CENTRE_EVERY
+    name = "ars"
 
     def __init__(self, context: Context, coordinates: Coordinates) -> None:
         super().__init__(context, coordinates)
