@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+
+# Only the modules that are imported get compiled, and only once for all the processes that the tests start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
