@@ -1,4 +1,4 @@
-"""`auto` with one mechanism taken out at a time: the ablation of docs/results.md.
+"""`auto` with one mechanism taken out at a time: the ablation of docs/results/search.md.
 
 python benchmarks/search_ablation.py [--without ...] [--tasks ...] [--seeds N] [--jobs N]
 

@@ -1,8 +1,9 @@
-"""Held-out returns of `auto`, `cma` and `ars`: the tables of docs/results.md.
+"""Held-out returns of `auto`, `cma` and `ars`: the tables of docs/results/search.md.
 
 python benchmarks/search_table.py [--methods ...] [--tasks ...] [--seeds N] [--model SPEC] [--jobs N]
 
-It resumes where it stopped, and prints every finished run in its folder. LunarLander needs `pip install box2d`.
+It resumes where it stopped, and prints every finished run in its folder. LunarLander needs `pip install box2d`,
+and the last five tasks `pip install -r benchmarks/unseen/requirements.txt`.
 """
 
 import argparse
@@ -49,6 +50,10 @@ TASKS = {
     "HalfCheetah-v5": mujoco(12_000_000),
     "Walker2d": mujoco(20_000_000),
     "Ant-v5": mujoco(15_000_000),
+    **{
+        name: Row(1000, heldout=200, seeds=3, source=f"{HERE}/unseen/tasks.py:{name}")
+        for name in ("flappy_bird", "reservoir", "point_maze", "breakout", "stocks")
+    },
 }
 
 

@@ -30,7 +30,7 @@ class LeRobotActor:
 
 
 def from_checkpoint(kind, checkpoint):
-    """A real policy, such as ("smolvla", FOLDER). Written from LeRobot 0.7.1's source, and not run against it."""
+    """A real policy, such as ("smolvla", FOLDER)."""
     from lerobot.envs.utils import preprocess_observation
     from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 

@@ -4,8 +4,10 @@ import runpy
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from prompt_exploration import toy as lock
+from reward_design import toy as point
 from toy_tasks import guesser
 from transformers import AutoModelForCausalLM
 
@@ -52,6 +54,12 @@ def test_the_other_jobs_results_load(stored, tmp_path):
     assert reflectrl.load_policy(stored / "reward").act([1.0, 0.0]).shape == (1,)
     assert lock.explore(tmp_path / "again", pool=stored / "explore").pool_size == 2
     assert AutoModelForCausalLM.from_pretrained(stored / "train/checkpoint").num_parameters() > 0
+
+
+def test_training_goes_on_from_a_checkpoint_whose_values_are_not_scaled(tmp_path):
+    folder = shutil.copytree(STORED / "2/reward-unfinished", tmp_path / "reward")
+    data = point.episodes(np.zeros(100), 0.8, np.random.default_rng(0))
+    assert reflectrl.resume(folder, data=data, env=point.Point).heldout_return > -20
 
 
 def test_a_program_keeps_its_text_its_limits_and_its_earlier_result(tmp_path):

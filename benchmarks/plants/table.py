@@ -1,4 +1,4 @@
-"""Controllers found for each plant, against its tuned textbook controller: the main table of docs/plants.md.
+"""Controllers found for each plant, against its tuned textbook controller: the main table of docs/results/programs.md.
 
 python benchmarks/plants/table.py [--plants ...] [--columns ...] [--seeds 0 1 2 3 4]
 python benchmarks/plants/table.py --columns model --plants heater --seeds 0 --model relay:DIR
@@ -17,7 +17,8 @@ from reflectrl.policies.policy import Policy
 
 EPISODES = 2000
 MODEL_EPISODES, MODEL_CALLS = 600, 8
-RIVALS = ("auto", "program", "model", "openevolve")
+PLAIN = ("cma", "ars")
+RIVALS = ("auto", *PLAIN, "program", "model", "openevolve")
 
 
 def find(plant: str, column: str, seed: int, folder: Path, model: str | None) -> Policy:
@@ -27,6 +28,8 @@ def find(plant: str, column: str, seed: int, folder: Path, model: str | None) ->
         model = model or f"replay:{HERE / 'replies' / f'{plant}-{seed}.json'}"
         budget = {"episodes": MODEL_EPISODES, "max_calls": MODEL_CALLS}
         return search(plant, folder, policy="program", model=model, seed=seed, **budget)
+    if column in PLAIN:
+        return search(plant, folder, method=column, seed=seed, episodes=EPISODES)
     return search(plant, folder, policy="program" if column == "program" else None, seed=seed, episodes=EPISODES)
 
 
@@ -54,7 +57,7 @@ def print_tables(out: Path) -> None:
         for column in ("textbook", *RIVALS)
     }
     returns = {key: np.array([run["returns"] for run in runs]) for key, runs in scores.items() if runs}
-    for column, controls in ("program", ("textbook", "auto")), ("model", ("textbook", "openevolve")):
+    for column, controls in ("auto", PLAIN), ("program", ("textbook", "auto")), ("model", ("textbook", "openevolve")):
         print()
         print_row("plant", *controls, column, *(f"less {each}" for each in controls), "lines", "runs")
         print_row("---", *["--:"] * 7)
@@ -78,8 +81,8 @@ if __name__ == "__main__":
     parser.add_argument("--model")
     parser.add_argument("--out", type=Path, default=OUT / "table")
     flags = parser.parse_args()
-    if unknown := set(flags.columns) - {"textbook", "auto", "program", "model"}:
-        parser.error(f"there is no column {unknown.pop()}; choose from textbook, auto, program and model")
+    if unknown := set(flags.columns) - {"textbook", "auto", *PLAIN, "program", "model"}:
+        parser.error(f"there is no column {unknown.pop()}; choose from textbook, auto, cma, ars, program and model")
     for seed in flags.seeds:
         for plant in flags.plants:
             for column in flags.columns:

@@ -1,4 +1,4 @@
-"""`--start` with gains ten times off, against Optuna's TPE and plain CMA-ES: the tuning table of docs/plants.md.
+"""`--start` with gains ten times off, against Optuna's TPE and plain CMA-ES: a table of docs/results/programs.md.
 
 python benchmarks/plants/tuning.py [--plants ...] [--seeds 0 1 2 3 4]
 

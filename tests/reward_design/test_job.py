@@ -96,6 +96,13 @@ def test_the_budget_stops_the_run_and_keeps_the_best(logs, tmp_path):
     assert (result.stop_reason, result.model_calls, result.best_candidate) == ("max_calls", 2, 2)
 
 
+def test_by_default_only_a_weak_author_s_constants_are_tuned(logs, tmp_path, monkeypatch):
+    monkeypatch.setattr("reflectrl.reward_design.job.TUNING_TRIALS", 10)
+    for name, model in ("capable", Script(GOOD)), ("random", "none"):
+        run = design_reward(**logs | {"tuning": None}, model=model, rounds=0, out=tmp_path / name)
+        assert ('"kind":"tuning"' in (run.folder / "journal.jsonl").read_text()) == (name == "random")
+
+
 def test_tuning_repairs_a_wrong_weight(logs, tmp_path):
     model = Script("def reward(obs, action, next_obs):\n    return 2.0 * obs[1] - 0.2 * abs(next_obs[0])")
     result = design_reward(**logs | {"tuning": 100}, model=model, rounds=0, out=tmp_path / "run")

@@ -21,11 +21,14 @@ def aimless(logs):
 
 
 def test_the_formulas_on_fixed_numbers():
+    from reflectrl.reward_design.offline.batches import discounted_returns, episode_weights
     from reflectrl.reward_design.offline.learners import advantage_weights, expectile_loss
 
     advantages = torch.tensor([-1.0, 0.0, 2.0])
     assert expectile_loss(advantages, 0.7).item() == pytest.approx((0.3 + 0.7 * 4) / 3)
     assert advantage_weights(advantages, 3).tolist() == pytest.approx([np.exp(-3), 1, 100])
+    assert episode_weights(np.array([5.0, -1e9, 5.0]), 3) == pytest.approx([1, np.exp(-2), 1])
+    assert discounted_returns(np.array([1.0, 0.0, 4.0]), 0.5, 8) == pytest.approx([3, 4, 8])
 
 
 @pytest.mark.parametrize(("method", "learner", "bar"), [("prof", "iql", -20), ("oracle", "td3+bc", -36)])
@@ -34,6 +37,19 @@ def test_a_learner_improves_on_aimless_logs(aimless, tmp_path, method, learner, 
     result = design_reward(**aimless, **options, out=tmp_path / "run")
     assert result.heldout_return > result.heldout_ci[0] > bar
     assert result.policy.act([2.0, 0.0])[0] < 0 < result.policy.act([-2.0, 0.0])[0]
+
+
+def test_iql_learns_from_its_advantages_alone_and_at_any_level_of_reward(aimless, tmp_path):
+    aimless["data"]["rewards"] += 1000
+    options = {"method": "oracle", "train": "iql", "focus": 0, "updates": 600, "env": Point}
+    assert design_reward(**aimless, **options, out=tmp_path / "run").heldout_return > -20
+
+
+@pytest.mark.parametrize("learner", ["iql", "td3+bc"])
+def test_a_learner_keeps_up_with_cloning_the_best_episodes(logs, tmp_path, learner):
+    options = logs | SMALL | {"method": "oracle", "updates": 1000, "env": Point, "heldout_episodes": 10}
+    cloned = design_reward(**options, train="bc", out=tmp_path / "bc").heldout_return
+    assert design_reward(**options, train=learner, out=tmp_path / "run").heldout_return > cloned - 1
 
 
 def test_iql_learns_discrete_actions_with_an_offset(aimless, tmp_path):
@@ -58,19 +74,20 @@ def test_the_stored_policy_acts_in_the_data_s_own_units(tmp_path):
     assert result.policy.act([520.0])[0] == pytest.approx(45, abs=0.1)
 
 
-def test_interrupted_training_ends_with_the_same_weights(logs, tmp_path, monkeypatch):
+@pytest.mark.parametrize("learner", ["iql", "td3+bc"])
+def test_interrupted_training_ends_with_the_same_weights(logs, tmp_path, monkeypatch, learner):
     monkeypatch.setattr("reflectrl.reward_design.offline.training.STRETCH", 10)
-    options = logs | SMALL | {"method": "oracle", "train": "td3+bc", "updates": 30}
+    options = logs | SMALL | {"method": "oracle", "train": learner, "updates": 50}
 
     def interrupt(event):
-        if event.kind == "progress" and event.data["done"] == 20:
+        if event.kind == "progress" and event.data["done"] == 50:
             raise KeyboardInterrupt
 
     whole = design_reward(**options, out=tmp_path / "whole")
     with pytest.raises(KeyboardInterrupt):
         design_reward(**options, out=tmp_path / "cut", callback=interrupt)
     np.testing.assert_array_equal(resume(tmp_path / "cut").policy.params, whole.policy.params)
-    assert [path.name for path in (tmp_path / "cut/checkpoints").iterdir()] == ["30.safetensors"]
+    assert [path.name for path in (tmp_path / "cut/checkpoints").iterdir()] == ["50.safetensors"]
 
 
 def test_a_policy_gives_only_the_choices_that_were_logged(tmp_path, caplog):

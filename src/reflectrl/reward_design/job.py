@@ -28,6 +28,7 @@ from reflectrl.runs.stored import StoredRun
 PROGRAM, RELABELLED = "reward.py", "relabelled.npz"
 MAX_DESCRIPTION_CHARACTERS = 20_000
 MAX_PLOTTED_EPISODES = 500
+TUNING_TRIALS = 200
 
 
 def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
@@ -121,6 +122,8 @@ def _design(
     run: Run,
 ) -> tuple[np.ndarray, dict[str, Any]]:
     budget = adviser.budget if adviser else Budget(settings, run)
+    if settings.tuning is None:  # a capable model's constants are better than those that raise the score
+        settings = settings.model_copy(update={"tuning": 0 if adviser and not adviser.embedded else TUNING_TRIALS})
     with closing(Ranking(data, experts, success, settings, run)) as ranking:
         ranking.check_sandbox()
         author = (

@@ -142,7 +142,7 @@ class Ranking:
             returns = self._sandbox.returns(source, "fitted", verify=True)
             fitted, heldout, gaming = dominance(returns, self._settings.delta, self._nearness["fitted"]), None, False
             if aside := self._samples.get("heldout"):
-                heldout = self._score(source, "heldout")
+                heldout = self._score(source, "heldout", self._settings.delta)
                 gaming = games_ranking(fitted, heldout, aside.data.episode_count, aside.copies)
         except Rejection as rejection:
             return {"rejection": str(rejection)}
@@ -157,13 +157,14 @@ class Ranking:
         }
 
     def _tuning_merit(self, source: str) -> float:
+        """Without delta, whose margin a large offset would widen until the expert beats every episode."""
         try:
-            return self._merit(self._score(source, "tuning"))
+            return self._merit(self._score(source, "tuning", delta=0))
         except Rejection:
             return -1 - self._settings.agreement  # below any that runs
 
-    def _score(self, source: str, sample: str) -> Dominance:
-        return dominance(self._sandbox.returns(source, sample), self._settings.delta, self._nearness[sample])
+    def _score(self, source: str, sample: str, delta: float) -> Dominance:
+        return dominance(self._sandbox.returns(source, sample), delta, self._nearness[sample])
 
     def _merit(self, scores: Dominance) -> float:
         return scores.score + self._settings.agreement * scores.agreement

@@ -29,7 +29,9 @@ class RewardSettings(ModelSettings):
 
     candidates: int = Field(5, ge=1, le=1000, description="Programs written at first, and in each round.")
     rounds: int = Field(1, ge=0, le=100, description="Rounds of refinement by textual gradients.")
-    tuning: int = Field(200, ge=0, le=100_000, description="Trials of each program's constants; 0 keeps them.")
+    tuning: int | None = Field(
+        None, ge=0, le=100_000, description="Trials of each program's constants: 0, or 200 for `local` and `none`."
+    )
     delta: float = Field(0.01, ge=0, description="An episode may beat the expert by this share, and count as beaten.")
     observation_noise: float = Field(0.05, ge=0, le=100, description="In standard deviations of the expert's entries.")
     action_noise: float = Field(0.05, ge=0, le=100, description="In standard deviations of the expert's entries.")
@@ -43,13 +45,14 @@ class RewardSettings(ModelSettings):
     env: Reference = Field(None, description="A task, as for `search`, that scores the trained policy.")
     heldout_episodes: int = Field(100, ge=1, le=10**6, description="Episodes that score the trained policy.")
     updates: int = Field(50_000, ge=1, le=10**8, description="Gradient steps. The papers take 1,000,000.")
-    batch_size: int = Field(256, ge=1, le=65_536, description="Transitions in one step.")
-    hidden: int = Field(256, ge=1, le=4096, description="Units in each hidden layer.")
-    learning_rate: float = Field(3e-4, gt=0, le=1, description="Adam's step size.")
+    batch_size: int = Field(128, ge=1, le=65_536, description="Transitions in one step.")
+    hidden: int = Field(64, ge=1, le=4096, description="Units in each hidden layer.")
+    learning_rate: float = Field(3e-3, gt=0, le=1, description="Adam's step size at first. It falls to zero.")
     discount: float = Field(0.99, ge=0, le=1, description="The discount factor.")
-    target_rate: float = Field(0.005, gt=0, le=1, description="How fast the target networks follow.")
+    target_rate: float = Field(0.05, gt=0, le=1, description="How fast the target networks follow.")
     expectile: float = Field(0.7, gt=0, lt=1, description="IQL's tau.")
-    beta: float = Field(3.0, ge=0, description="IQL's inverse temperature.")
+    beta: float = Field(1.0, ge=0, description="IQL's inverse temperature.")
+    focus: float = Field(10, ge=0, le=100, description="How far the actor favours the best episodes; 0 is uniform.")
     device: str = Field("auto", description="The torch device; auto is the GPU where there is one.")
 
     @property

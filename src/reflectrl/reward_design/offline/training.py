@@ -11,7 +11,8 @@ from reflectrl.errors import InputError
 from reflectrl.policies.mlp import MlpForm
 from reflectrl.policies.policy import Policy
 from reflectrl.reward_design.data.transitions import Transitions
-from reflectrl.reward_design.offline.learners import LEARNERS, Batch
+from reflectrl.reward_design.offline.batches import Batch, Logs
+from reflectrl.reward_design.offline.learners import LEARNERS
 from reflectrl.reward_design.settings import RewardSettings
 from reflectrl.runs.checkpoints import choose_device, load_state, save_state
 from reflectrl.runs.run import Run, derive_seed
@@ -55,13 +56,13 @@ class Trainer:
             actions = np.clip((data.actions - self._centre) / self._radius, -1, 1)
         states, next_states = ((each - self._mean) / self._spread for each in (states, next_states))
         columns = (states, actions, rewards, next_states, data.terminals)
-        self._data = Batch(*(torch.tensor(column, dtype=torch.float32, device=self._device) for column in columns))
+        steps = Batch(*(torch.tensor(column, dtype=torch.float32, device=self._device) for column in columns))
+        logs = Logs(steps, data, rewards, settings.focus, settings.discount)
 
         torch.manual_seed(derive_seed(settings.seed, "networks"))
-        self._learner = LEARNERS[settings.learner or "bc"](form, settings).to(self._device)
-        actor = list(self._learner.actor.parameters())
-        others = [each for each in self._learner.parameters() if each.requires_grad and each not in set(actor)]
-        self._optimiser = torch.optim.Adam([{"params": actor}, {"params": others}], settings.learning_rate, fused=True)
+        self._learner = LEARNERS[settings.learner or "bc"](form, settings, logs).to(self._device)
+        groups = [{"params": each} for each in ([*self._learner.actor.parameters()], self._learner.critic_parameters())]
+        self._optimiser = torch.optim.Adam(groups, settings.learning_rate, fused=True)
         self._done = 0
 
     def stretch(self, start: int, stop: int) -> dict[str, Any]:
@@ -71,14 +72,12 @@ class Trainer:
         torch.manual_seed(derive_seed(settings.seed, "updates", start))
         latest: dict[str, torch.Tensor] = {}
         for update in range(start, stop):
-            rows = torch.randint(len(self._data.states), (settings.batch_size,), device=self._device)
-            losses = self._learner.losses(Batch(*(column[rows] for column in self._data)), update)
-            decay = (1 + math.cos(math.pi * update / settings.updates)) / 2
-            self._optimiser.param_groups[0]["lr"] = settings.learning_rate * decay
+            losses = self._learner.losses(update)
+            for group in self._optimiser.param_groups:
+                group["lr"] = settings.learning_rate * self._learner.decay(update)
             self._optimiser.zero_grad()
             torch.stack(list(losses.values())).sum().backward()
             self._optimiser.step()
-            self._learner.after_update(update)
             latest |= losses
             if (update + 1) % PROGRESS_UPDATES == 0 or update + 1 == stop:
                 self._run.progress(f"training {settings.learner}", update + 1, settings.updates)
@@ -93,7 +92,8 @@ class Trainer:
     def restore(self, updates: int) -> None:
         if updates != self._done:
             networks, optimiser = load_state(self._run.folder / f"checkpoints/{updates}.safetensors")
-            self._learner.load_state_dict(networks)
+            unscaled = {"offset": torch.tensor(0.0), "unit": torch.tensor(1.0)}  # older checkpoints lack these
+            self._learner.load_state_dict((unscaled if self._learner.critic_parameters() else {}) | networks)
             self._optimiser.load_state_dict(optimiser)
             self._done = updates
 

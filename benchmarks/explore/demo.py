@@ -1,6 +1,6 @@
 """PDE against plain PPO and its ablations on `explore demo`, with discovery's episodes counted in the budget.
 
-    python benchmarks/explore_demo.py [ARM ...]
+    python benchmarks/explore/demo.py [ARM ...]
 
 Runs go to benchmarks/out/explore_demo/. Started again, it keeps finished runs and resumes the rest.
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 import reflectrl
 from reflectrl.runs.stored import StoredRun
 
-OUT = Path(__file__).parent / "out" / "explore_demo"
+OUT = Path(__file__).parents[1] / "out" / "explore_demo"
 SEEDS = range(5)  # the demo was designed on seeds from 100 up
 SEES = "local:HuggingFaceTB/SmolVLM-256M-Instruct"
 

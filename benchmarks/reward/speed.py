@@ -1,6 +1,6 @@
 """Scoring one candidate on 1,000,000 transitions and 10,000 noisy copies, against a plain Python loop.
 
-python benchmarks/reward_speed.py
+python benchmarks/reward/speed.py
 """
 
 import resource
