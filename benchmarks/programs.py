@@ -1,4 +1,4 @@
-"""The figures of docs/export.md.
+"""The figures of docs/results/performance.md.
 
     python benchmarks/programs.py [CASE ...]
 

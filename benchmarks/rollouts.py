@@ -1,4 +1,4 @@
-"""The figures of docs/performance.md.
+"""The figures of docs/results/performance.md.
 
     python benchmarks/rollouts.py [--envpool PYTHON] [CASE ...]
 

@@ -88,7 +88,7 @@ def recorded(name: str) -> Summary:
     if not (folder / "recorded.json").exists():
         finish(folder / "search", reflectrl.search, chosen.task, model="none", workers=1, **chosen.search)
         facts = reflectrl.record(folder / "search", out=folder, task=chosen.task, episodes=chosen.episodes, seed=1)
-        Path(facts["describe"]).write_text(chosen.goal)
+        Path(facts["describe"]).write_text(chosen.goal or name)
         write_json(folder / "recorded.json", facts)
     return json.loads((folder / "recorded.json").read_text())
 

@@ -83,7 +83,7 @@ class TrainSettings(ModelSettings):
     reflector: ModelSpec = Field(
         None,
         description="Another model that reflects, or proposes PDE's hints: local[:ID], ollama:NAME, openai:NAME, "
-        "anthropic:NAME, gemini:NAME or replay:DIR. The flags for servers, prices and --max-calls are its.",
+        "anthropic:NAME, gemini:NAME, relay:DIR or replay:DIR. The flags for servers, prices and --max-calls are its.",
     )
     rounds: int = Field(10, ge=1, le=1000, description="PDE: rounds of discovery.")
     proposals: int = Field(5, ge=1, le=100, description="PDE: hints proposed in a round.")

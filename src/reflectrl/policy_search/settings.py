@@ -83,7 +83,7 @@ class SearchSettings(ModelSettings):
     heldout_episodes: int = Field(100, ge=0, le=MAX_HELDOUT, description="Fresh episodes that score the final policy.")
     workers: int | None = Field(None, ge=1, le=4096, description="Processes for rollouts. Default: as many as pay.")
     ray: str | None = Field(None, description="Run rollouts on the Ray cluster at this address.")
-    episode_timeout: float = Field(600, gt=0, description="Seconds after which a hung episode fails its policy.")
+    episode_timeout: float = Field(600, gt=0, description="Seconds after which a hung episode fails.")
 
     def for_critic(self) -> Self | None:
         """The settings of the critic's own model, if it has one. It shares a server only with its own provider."""
