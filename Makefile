@@ -6,13 +6,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Only the modules that are imported get compiled, and only once for all the processes that the tests start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test pytest lint
 
 demo: .venv/.demo
 	$(BIN)/reflectrl search examples/reactor/reactor.toml --policy program --model none --episodes 2000 --out $(DEMO)
 	$(BIN)/reflectrl compare $(DEMO) examples/reactor/pid.py --episodes 300
 
-test: lint .venv/reference-fmus
+# Side by side, since mypy uses one core only.
+test: .venv/.dev .venv/reference-fmus
+	$(MAKE) --jobs 2 lint pytest
+
+pytest: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
