@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 
 import pytest
@@ -65,6 +66,25 @@ def test_a_reply_does_not_depend_on_its_batch(agent, monkeypatch):
 def test_greedy_replies_are_those_of_transformers(agent):
     expected = agent.model.generate(torch.tensor([CONTEXTS[3]]), max_new_tokens=5, do_sample=False)
     assert agent.sample(CONTEXTS, list("abcd"), 0, 5)[3] == tuple(expected[0, len(CONTEXTS[3]) :].tolist())
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_replies_are_the_same_with_a_history_however_the_contexts_change(llama, seed):
+    rng, history, contexts = random.Random(seed), llama.history(), CONTEXTS
+    for _ in range(12):
+        seeds = [str(rng.random()) for _ in contexts]
+        assert llama.sample(contexts, seeds, 1.0, 3, history=history) == llama.sample(contexts, seeds, 1.0, 3)
+        # Episodes end and branch, and some templates rewrite the turn before.
+        kept = [row[: rng.choice([None, None, -3, 0])] for row in rng.choices(contexts, k=rng.randint(1, 5))]
+        contexts = [(*row, *rng.choices(range(4), k=rng.choice([0, 1, 40]))) or (1,) for row in kept]
+
+
+def test_with_a_history_a_turn_reads_only_what_is_new(llama):
+    read, history = [], llama.history()
+    with llama.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: read.append(ids[0].numel())):
+        for turn in range(10):
+            llama.sample([COMMON + (1, 2) * turn, COMMON + (3, 4) * turn], "ab", 1.0, 1, history=history)
+    assert read == [len(COMMON)] + [4] * 9
 
 
 def test_shared_prompts_are_read_once_and_logits_exist_only_for_replies(llama):

@@ -11,7 +11,7 @@ import torch
 from jinja2 import TemplateError
 
 from reflectrl.errors import InputError
-from reflectrl.finetuning.reader import Reader, Tokens, can_share_prefixes, common_length
+from reflectrl.finetuning.reader import History, Reader, Tokens, can_share_prefixes, common_length
 from reflectrl.models.local.loading import CHAT_OPTIONS
 from reflectrl.models.local.masking import Constraint, Masker
 
@@ -101,6 +101,10 @@ class Agent:
     def _masker(self) -> Masker:
         return Masker(self.tokenizer, self._vocabulary_size, self.stop_ids)
 
+    def history(self) -> History | None:
+        """What `sample` keeps from one turn to the next, if this model can keep anything."""
+        return History(self.model) if can_share_prefixes(self.model) else None
+
     @torch.no_grad()
     def sample(
         self,
@@ -109,16 +113,21 @@ class Agent:
         temperature: float,
         max_tokens: int,
         grammars: Sequence[str] | None = None,
+        history: History | None = None,
     ) -> list[Tokens]:
         """A reply to each context, with its end token unless it was cut off. A finished row leaves the batch."""
         replies: list[list[int]] = [[] for _ in contexts]
         streams = [random.Random(seed) for seed in seeds]
         constraints = [self.constraint(grammar) for grammar in grammars or ()]
         rows = list(range(len(contexts)))
-        reader = Reader(self.model)
         with self._precision():
-            logits = reader.start(contexts, predict=True).float()
+            if history:
+                reader, logits = history.start(contexts)
+            else:
+                reader = Reader(self.model)
+                logits = reader.start(contexts, predict=True)
             for _ in range(max_tokens):
+                logits = logits.float()
                 if constraints:
                     allowed = torch.stack([constraints[row].allowed() for row in rows])
                     logits.masked_fill_(~allowed.to(logits.device), -torch.inf)
@@ -133,7 +142,7 @@ class Agent:
                 if len(going) < len(rows):
                     reader.select(going)
                     rows = [rows[place] for place in going]
-                logits = reader.read([(tokens[place],) for place in going], [[0]] * len(rows)).float()
+                logits = reader.read([(tokens[place],) for place in going], [[0]] * len(rows))
         return [tuple(reply) for reply in replies]
 
     def log_probs(

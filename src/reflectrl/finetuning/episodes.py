@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reflectrl.finetuning.agent import Agent, Conversation, Turn
+from reflectrl.finetuning.reader import History
 from reflectrl.finetuning.settings import TrainSettings
 from reflectrl.finetuning.tasks.protocol import CheckedTask
 
@@ -84,9 +85,9 @@ class Player:
         size = min(self.settings.parallel, self.task.parallel)
         for first in range(0, len(episodes), size):
             batch = [(episode, self._begin(episode)) for episode in episodes[first : first + size]]
-            going = batch
+            going, history = batch, self.agent.history() if self.task.max_turns > 1 else None
             while going:
-                going = self._take_turn(going, temperature)
+                going = self._take_turn(going, temperature, history)
             for episode, state in batch:
                 episode.solved = self.task.finish(state, episode.reward)
 
@@ -103,7 +104,9 @@ class Player:
             episode.reward += reward
         return state
 
-    def _take_turn(self, going: list[tuple[Episode, Any]], temperature: float) -> list[tuple[Episode, Any]]:
+    def _take_turn(
+        self, going: list[tuple[Episode, Any]], temperature: float, history: History | None
+    ) -> list[tuple[Episode, Any]]:
         """One reply in each episode. Returns those that go on."""
         agent, task, reply_tokens = self.agent, self.task, self.settings.reply_tokens
         asked, contexts = [], []
@@ -118,7 +121,7 @@ class Player:
             return []
         seeds = [f"{episode.seed} {len(episode.replies)}" for episode, _ in asked]
         grammars = [task.grammar] * len(asked) if task.grammar else None
-        replies = agent.sample(contexts, seeds, temperature, reply_tokens, grammars)
+        replies = agent.sample(contexts, seeds, temperature, reply_tokens, grammars, history)
         remaining = []
         for (episode, state), tokens in zip(asked, replies, strict=True):
             episode.tokens.append(tokens)

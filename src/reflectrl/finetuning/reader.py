@@ -1,5 +1,7 @@
 """Forward passes over rows of unequal length, giving logits only where they are wanted."""
 
+import copy
+from bisect import bisect_left
 from collections.abc import Sequence
 from os.path import commonprefix
 from typing import Any
@@ -9,6 +11,7 @@ import torch
 
 Tokens = tuple[int, ...]
 MIN_COMMON_TOKENS = 32  # a shorter common beginning does not pay for a pass of its own
+MAX_PADDED_WIDTH = 2  # times the longest row; a cache that padding has made wider is read anew
 
 
 def can_share_prefixes(model: Any) -> bool:
@@ -20,9 +23,13 @@ def can_share_prefixes(model: Any) -> bool:
     return hasattr(config, "rope_parameters") and layer_types <= {"full_attention"} and not (windowed or recurrent)
 
 
+def _common_tokens(rows: Sequence[Tokens]) -> int:
+    return len(commonprefix(rows))  # noqa: RUF071 (these are not paths)
+
+
 def common_length(rows: Sequence[Tokens]) -> int:
     """How much of the rows' common beginning to read once. Each row keeps a token of its own."""
-    length = min(len(commonprefix(rows)), min(map(len, rows)) - 1)  # noqa: RUF071 (these are not paths)
+    length = min(_common_tokens(rows), min(map(len, rows)) - 1)
     return length if len(rows) > 1 and length >= MIN_COMMON_TOKENS else 0
 
 
@@ -86,3 +93,49 @@ class Reader:
         index = torch.tensor(rows, device=self._device)
         self._cache.reorder_cache(index)
         self._seen = self._seen[index]
+
+    def rewind(self, lengths: Sequence[int]) -> None:
+        """Keep this many tokens of each row. The rest becomes padding."""
+        assert self._seen is not None
+        self._seen = self._seen * (self._seen.cumsum(1) <= torch.tensor(lengths, device=self._device)[:, None])
+
+    def branch(self, rows: Sequence[int]) -> "Reader":
+        """A reader that goes on with these rows, and leaves this one where it is."""
+        other = copy.copy(self)
+        other._cache = copy.deepcopy(self._cache)
+        other.select(rows)
+        return other
+
+    @property
+    def width(self) -> int:
+        return 0 if self._seen is None else self._seen.shape[1]
+
+
+class History:
+    """The contexts of the last turn, as read, so that a turn costs only its new tokens. Needs `can_share_prefixes`."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._reader = model, Reader(model)
+        self._rows: list[Tokens] = []  # sorted
+
+    def start(self, rows: Sequence[Tokens]) -> tuple[Reader, torch.Tensor]:
+        """A reader at the end of these rows, and the logits of each one's next token."""
+        distinct = sorted(set(rows))
+        if 0 < self._reader.width <= MAX_PADDED_WIDTH * max(map(len, distinct)):
+            lengths, numbers = zip(*map(self._longest_match, distinct), strict=True)
+            self._reader.select(numbers)
+            self._reader.rewind(lengths)
+            new = [row[length:] for row, length in zip(distinct, lengths, strict=True)]
+            logits = self._reader.read(new, [[len(row) - 1] for row in new], pad_left=True)
+        else:
+            self._reader = Reader(self._model)
+            logits = self._reader.start(distinct, predict=True)
+        self._rows = distinct
+        order = [bisect_left(distinct, row) for row in rows]
+        return self._reader.branch(order), logits[order]
+
+    def _longest_match(self, row: Tokens) -> tuple[int, int]:
+        """How many of its tokens have been read, and in which row: always a neighbour in sorted order."""
+        place = bisect_left(self._rows, row)
+        neighbours = range(max(place - 1, 0), min(place + 1, len(self._rows)))
+        return max((_common_tokens([self._rows[number], row[:-1]]), number) for number in neighbours)
