@@ -57,14 +57,14 @@ def _training(
     if totals["reflections"]:
         figures["retries that helped"] = _percent(shares["retries_helped"])
         figures["tokens saved by pivoting"] = f"{totals['tokens_saved']:,}"
-    blocks: list[Block] = [
-        Figures(figures),
-        Paragraph(
-            f"{settings['method']} on {settings['model']}. A held-out problem gets one try, with no help, "
-            f"at temperature {settings['eval_temperature']:g}; the band is a 95% interval. In a flat group all "
-            "episodes got the same reward."
-        ),
-    ]
+    scoring = (
+        f"A held-out problem gets one try, with no help, at temperature {settings['eval_temperature']:g}; "
+        "the band is a 95% interval."
+        if scores
+        else "No held-out problem has been scored."
+    )
+    legend = f"{settings['method']} on {settings['model']}. {scoring} In a flat group all episodes got the same reward."
+    blocks: list[Block] = [Figures(figures), Paragraph(legend)]
     if not steps:
         return [*blocks, Paragraph("No training step has been stored yet.")]
     curves = _curves(steps, tokens_before)
