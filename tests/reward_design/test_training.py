@@ -31,6 +31,17 @@ def test_the_formulas_on_fixed_numbers():
     assert discounted_returns(np.array([1.0, 0.0, 4.0]), 0.5, 8) == pytest.approx([3, 4, 8])
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_an_easy_start_does_not_pass_for_good_behaviour(seed):
+    from reflectrl.reward_design.offline.batches import beyond_start
+
+    generator = np.random.default_rng(seed)
+    starts, skill = generator.normal(size=(100, 30)), generator.normal(size=100)
+    assert np.corrcoef(beyond_start(skill + 10 * starts[:, 0], starts[:, :2]), skill)[0, 1] > 0.95
+    for unhelpful in (starts, np.ones((100, 2)), np.eye(100)):
+        assert beyond_start(skill, unhelpful) is skill
+
+
 @pytest.mark.parametrize(("method", "learner", "bar"), [("prof", "iql", -20), ("oracle", "td3+bc", -36)])
 def test_a_learner_improves_on_aimless_logs(aimless, tmp_path, method, learner, bar):
     options = {"method": method, "model": Script(GOOD), "train": learner, "updates": 600, "env": Point}

@@ -24,6 +24,19 @@ class Batch(NamedTuple):
     terminals: Tensor
 
 
+def beyond_start(returns: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Returns less their linear fit to the first state, so that an easy start does not pass for good behaviour.
+
+    A fit that predicts left-out episodes no better than the mean does is noise, and is not subtracted.
+    """
+    inputs = np.c_[np.ones(len(starts)), starts]
+    inverse = np.linalg.pinv(inputs)
+    residuals, leverages = returns - inputs @ (inverse @ returns), np.einsum("ij,ji->i", inputs, inverse)
+    if np.isclose(leverages.max(), 1):  # an episode is fitted exactly, whatever it earned
+        return returns
+    return residuals if np.mean((residuals / (1 - leverages)) ** 2) < returns.var() else returns
+
+
 def episode_weights(returns: np.ndarray, focus: float) -> np.ndarray:
     """exp(-focus x the share of episodes that earned more). After Hong et al. (arXiv 2306.13085), but by rank."""
     return np.asarray(np.exp(-focus * (rankdata(-returns, "min") - 1) / len(returns)))
@@ -37,7 +50,8 @@ def discounted_returns(rewards: np.ndarray, discount: float, beyond: float) -> n
 class Logs:
     def __init__(self, steps: Batch, data: Transitions, rewards: np.ndarray, focus: float, discount: float) -> None:
         self._steps = steps
-        self.weights = torch.from_numpy(np.repeat(episode_weights(data.returns(rewards), focus), data.lengths))
+        merits = beyond_start(data.returns(rewards), data.observations[data.starts])
+        self.weights = torch.from_numpy(np.repeat(episode_weights(merits, focus), data.lengths))
         going_on = rewards.mean() / (1 - discount) if discount < 1 else 0.0  # after a time limit
         episodes = zip(data.by_episode(rewards), data.by_episode(data.terminals), strict=True)
         values = np.concatenate([discounted_returns(r, discount, 0 if ends[-1] else going_on) for r, ends in episodes])
