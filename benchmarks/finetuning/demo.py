@@ -1,6 +1,6 @@
 """R3L, its ablations and GRPO on `demo`, at equal generated tokens with reflections counted.
 
-    python benchmarks/finetuning_demo.py
+    python benchmarks/finetuning/demo.py
 
 Run it again after an interruption: finished runs are read back.
 """
@@ -11,7 +11,7 @@ from statistics import fmean, stdev
 import reflectrl
 from reflectrl.finetuning.settings import DEMO_DEFAULTS
 
-OUT = Path(__file__).parent / "out" / "finetuning_demo"
+OUT = Path(__file__).parents[1] / "out" / "finetuning_demo"
 TOKENS = 60_000
 RATE = DEMO_DEFAULTS["learning_rate"]
 SEEDS = range(5)  # the demo was designed on seeds from 100 up

@@ -1,6 +1,6 @@
 """ProPS's fine-tuning of the searcher, and `search --method props` with the model before and after it.
 
-    python benchmarks/finetuning_searcher.py
+    python benchmarks/finetuning/searcher.py
 
 Run it again after an interruption: finished runs are read back.
 """
@@ -11,7 +11,7 @@ from statistics import fmean
 import reflectrl
 from reflectrl.finetuning.settings import DEFAULT_MODEL
 
-OUT = Path(__file__).parent / "out" / "finetuning_searcher"
+OUT = Path(__file__).parents[1] / "out" / "finetuning_searcher"
 TRAINING = {"lora_rank": 8, "learning_rate": 1e-3, "kl": 0, "steps": 20, "problems": 2, "reply_tokens": 32}
 SEARCH = {"method": "props", "warmup": 1, "iterations": 5}
 SEEDS = range(5)

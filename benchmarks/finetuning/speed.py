@@ -1,6 +1,6 @@
 """Seconds for one GRPO step, ours against TRL's, on the same model, prompts, batch and precision.
 
-    python benchmarks/finetuning_speed.py [MODEL]
+    python benchmarks/finetuning/speed.py [MODEL]
 
 The two take turns in one process. The reward is a checksum of the reply, so that no group is flat and none is skipped.
 """
@@ -25,7 +25,7 @@ from reflectrl.finetuning.settings import DEFAULT_MODEL
 from reflectrl.finetuning.tasks.problems import RULES
 
 PROBLEMS, GROUP, REPLY_TOKENS, RANK, STEPS = 2, 8, 16, 8, 4
-with (Path(__file__).parents[1] / "examples" / "train_sums.csv").open() as file:
+with (Path(__file__).parents[2] / "examples" / "train_sums.csv").open() as file:
     QUESTIONS = [row["problem"] for row in csv.DictReader(file)]
 
 

@@ -1,0 +1,98 @@
+"""A short supervised warm-up that teaches a pretrained model the formats of a reply, a reflection and a retry."""
+
+import json
+import random
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import islice, pairwise
+from pathlib import Path
+
+from simon_says import SimonSays
+
+from reflectrl.finetuning.agent import Agent, Turn
+from reflectrl.finetuning.episodes import Episode
+from reflectrl.finetuning.groups import Sample
+from reflectrl.finetuning.learner import Learner
+from reflectrl.finetuning.reflection import FIELDS, question
+from reflectrl.finetuning.settings import TrainSettings
+from reflectrl.finetuning.tasks.protocol import CheckedTask
+from reflectrl.finetuning.team import Team
+from reflectrl.finetuning.weights import Weights
+from reflectrl.models.prompts import Prompts
+
+PROMPTS = Path(__file__).parent / "prompts"
+SHORT, LONG = 5, 16  # actions in a game
+SCHEDULE = {1.5e-3: 22, 3e-4: 8}  # steps at each learning rate
+SAMPLES_PER_STEP = 4
+WON_EVERY = 4
+# Two tokens a turn, where the model's own chat template takes ten: twice as many as an action.
+TRANSCRIPT = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content }}{{ eos_token }}"
+    "{% elif m.role == 'user' %}{{ m.content }}\n>{% else %}{{ m.content + '\n' }}{% endif %}{% endfor %}"
+)
+
+
+def play(episode: Episode, actions: list[str], task: CheckedTask, agent: Agent) -> Episode:
+    state, observation = task.reset(episode.problem)
+    episode.observations, episode.replies = [observation], actions
+    episode.tokens = [agent.encode_reply(action) for action in actions]
+    for action in actions:
+        observation, reward, _ = task.step(state, action)
+        episode.observations.append(observation)
+        episode.reward += reward
+    episode.solved = task.finish(state, episode.reward)
+    return episode
+
+
+def listed_actions(task: CheckedTask, problem: int) -> list[str]:
+    return re.findall(r"[:,] ([a-z ]+)(?=[,.])", task.reset(problem)[1])
+
+
+def report(*values: str | int | None) -> str:
+    return json.dumps(dict(zip(FIELDS, values, strict=True)))
+
+
+def scripted_games(task: CheckedTask, agent: Agent, prompts: Prompts) -> Iterator[tuple[Episode, str, Episode]]:
+    """A game, its review and a won game. A review names the turn and the wrong action, but never the right one."""
+    rng = random.Random(0)
+    for problem in range(task.train_size):
+        right = listed_actions(task, problem)
+        if problem % WON_EVERY == 0:
+            won = play(Episode(problem, ""), right, task, agent)
+            yield won, report("Won", None, "success", None, None), won
+            continue
+        pivot = rng.randrange(task.max_turns)
+        blends = [f"{first.split()[0]} {second.split()[-1]}" for first, second in pairwise(right)]
+        slip = rng.choice([action for action in right + blends if action != right[pivot]])
+        lost = play(Episode(problem, ""), [*right[:pivot], slip], task, agent)
+        review = report("Lost", None, "failure", f"Not {slip}", pivot)
+        yield lost, review, play(lost.retried(pivot, prompts.render("guidance", report=review)), right, task, agent)
+
+
+def lessons(agent: Agent) -> Generator[Sample, None, None]:
+    """Replies are taught on short games only. Reviews are taught on long ones, so that every pivot occurs."""
+    prompts = Prompts("reflectrl.finetuning", PROMPTS)
+    with (
+        closing(CheckedTask(SimonSays(SHORT), "short")) as short,
+        closing(CheckedTask(SimonSays(LONG), "long")) as long,
+    ):
+        games = zip(scripted_games(short, agent, prompts), scripted_games(long, agent, prompts), strict=True)
+        for (_, _, won), (reviewed, review, _) in games:
+            yield Sample(won.turns(agent, short), 1.0)
+            yield Sample([Turn(agent.encode(question(prompts, long.rules, reviewed)), agent.encode_reply(review))], 1.0)
+
+
+def warm_up(model: str, folder: Path) -> None:
+    # RAFT's loss is plain imitation. The task is not used.
+    options = {"task": "demo", "method": "raft", "lora_rank": 8, "batch_tokens": 1}
+    settings, team = TrainSettings.parse(model=model, **options), Team("auto")
+    weights = Weights(model, settings, team.device)
+    weights.agent.tokenizer.chat_template = TRANSCRIPT
+    with closing(lessons(weights.agent)) as samples:
+        for rate, steps in SCHEDULE.items():
+            learner = Learner(weights, settings.model_copy(update={"learning_rate": rate}), team)
+            for _ in range(steps):
+                learnt = learner.learn(list(islice(samples, SAMPLES_PER_STEP)))
+                print(f"warm-up at rate {rate:g}: loss {learnt['loss']:.3f}", flush=True)
+    weights.export(folder)
