@@ -1,13 +1,14 @@
 """R3L against GRPO on Simon Says with SmolLM2-135M-Instruct, at equal generated tokens: docs/results/train.md.
 
 pip install -r benchmarks/finetuning/requirements.txt
-python benchmarks/finetuning/pretrained.py          # three seeds at the chosen rates, scored on the test fold
-python benchmarks/finetuning/pretrained.py --tune   # how the rates were chosen: another seed, on the dev fold
+python benchmarks/finetuning/pretrained.py          # three seeds at the chosen rate, scored on the test fold
+python benchmarks/finetuning/pretrained.py --tune   # how the rate was chosen: another seed, on the dev fold
 
 It makes the warmed-up model once, and resumes where it stopped.
 """
 
 import argparse
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,13 @@ import reflectrl
 HERE = Path(__file__).resolve().parent
 OUT = HERE.parent / "out" / "finetuning_pretrained"
 MODEL, WARMED = "HuggingFaceTB/SmolLM2-135M-Instruct", OUT / "warmed"
-CHOSEN_RATES = {"r3l": 5e-4, "grpo": 5e-4}
+ARMS = {
+    "r3l": {"method": "r3l"},
+    "grpo": {"method": "grpo"},
+    "r3l-no-retry": {"method": "r3l", "retry": False},
+    "grpo-short": {"method": "grpo", "generated_tokens": 2000},  # what R3L has left for playing
+}
+CHOSEN_RATE = 6e-4  # the best for both methods
 TUNING_RATES, TUNING_SEED = (2e-4, 6e-4, 2e-3), 100
 GAME_LENGTH = 10  # at which the warmed-up model wins about one game in ten
 HELDOUT_GAMES = 100
@@ -40,7 +47,7 @@ def finish(name: str, fold: str = "test", **options: Any) -> dict[str, Any]:
     if (OUT / name / "run.json").exists():
         return reflectrl.resume(OUT / name).summary
     task, kwargs = f"{HERE / 'simon_says.py'}:SimonSays", {"length": GAME_LENGTH, "fold": fold}
-    options |= {"reply_tokens": 8, "lora_rank": 8, "precision": "bfloat16"}
+    options |= {"reply_tokens": 8, "lora_rank": 8}
     return reflectrl.train(task, task_kwargs=kwargs, out=OUT / name, **options).summary
 
 
@@ -49,28 +56,26 @@ def success(name: str, model: Path | str, fold: str) -> float:
     return finish(f"{name}-{fold}", fold, model=model, **scoring)["heldout_after"]
 
 
-def print_run(method: str, rate: float, seed: int, fold: str) -> None:
-    name = f"{method}-{rate:g}-{seed}"
-    summary = finish(name, method=method, model=WARMED, learning_rate=rate, seed=seed, **TRAINING)
+def print_run(arm: str, rate: float, seed: int, fold: str) -> None:
+    name = f"{arm}-{rate:g}-{seed}"
+    summary = finish(name, model=WARMED, learning_rate=rate, seed=seed, **TRAINING | ARMS[arm])
     figures = success(name, summary["checkpoint"], fold), *(summary[count] or 0 for count in COUNTS)
-    print(f"| {method} | {rate:g} | {seed} |", " | ".join(f"{figure:.4g}" for figure in figures), "|", flush=True)
+    print(f"| {arm} | {rate:g} | {seed} |", " | ".join(f"{figure:.4g}" for figure in figures), "|", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--methods", nargs="*", default=list(CHOSEN_RATES), choices=list(CHOSEN_RATES))
+    parser.add_argument("--arms", nargs="*", choices=list(ARMS))
     parser.add_argument("--seeds", nargs="*", type=int, default=range(3))
-    parser.add_argument("--tune", nargs="*", type=float, metavar="RATE")
+    parser.add_argument("--tune", action="store_true")
     flags = parser.parse_args()
     if not WARMED.exists():
         warm_up(MODEL, WARMED)
-    print("| method | rate | seed | success |", " | ".join(COUNTS), "|\n|---" + "|--:" * (3 + len(COUNTS)) + "|")
-    for method in flags.methods:
-        if flags.tune is None:
-            for seed in flags.seeds:
-                print_run(method, CHOSEN_RATES[method], seed, "test")
-        else:
-            for rate in flags.tune or TUNING_RATES:
-                print_run(method, rate, TUNING_SEED, "dev")
-    if flags.tune is None:
+    print("| arm | rate | seed | success |", " | ".join(COUNTS), "|\n|---" + "|--:" * (3 + len(COUNTS)) + "|")
+    if flags.tune:
+        for arm, rate in product(flags.arms or ("r3l", "grpo"), TUNING_RATES):
+            print_run(arm, rate, TUNING_SEED, "dev")
+    else:
+        for arm, seed in product(flags.arms or ARMS, flags.seeds):
+            print_run(arm, CHOSEN_RATE, seed, "test")
         print(f"\nSuccess after the warm-up alone: {success('warmed', WARMED, 'test'):g}")
