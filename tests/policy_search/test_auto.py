@@ -91,7 +91,8 @@ def total_episodes(search, task, model, seeds):
     return sum(result.episodes for result in results)
 
 
-@pytest.mark.parametrize(("task", "good", "seeds"), [("CartPole", GOOD_CARTPOLE, 30), ("Pong", FOLLOW_THE_BALL, 12)])
+# On Pong, a processor's rounding sends a search another way, and the ratio's standard error is 0.45 / sqrt(seeds).
+@pytest.mark.parametrize(("task", "good", "seeds"), [("CartPole", GOOD_CARTPOLE, 30), ("Pong", FOLLOW_THE_BALL, 96)])
 def test_a_useless_model_costs_a_tenth_at_most_and_a_good_one_halves_the_episodes(search, task, good, seeds):
     alone = total_episodes(search, task, "none", seeds)
     assert total_episodes(search, task, guesser, seeds) <= 1.1 * alone
