@@ -14,7 +14,7 @@ from table import MODEL_CALLS, MODEL_EPISODES
 
 import reflectrl
 
-R2PO_BUDGET = {"iterations": 10, "max_calls": 14}
+R2PO_BUDGET = {"iterations": 10, "max_calls": 14}  # the kept prompts name ten iterations; the replies cover seven
 TIMEOUT = 3600  # seconds; on a CPU, one call takes minutes
 
 
