@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl.models.chat import BadReply, VectorFormat
-from reflectrl.models.replies import read_json, read_program, read_vector, strip_thoughts
+from reflectrl.models.code_blocks import read_program
+from reflectrl.models.replies import read_json, read_vector, strip_thoughts
 
 PAIR = VectorFormat(2)
 vectors = st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=12)
@@ -124,6 +125,45 @@ INDENTED = "".join(f"   {line}" for line in PROGRAM.splitlines(keepends=True))
 )
 def test_a_program_is_read_as_large_models_write_it(text):
     assert read_program(text) == (PROGRAM, "More gain.")
+
+
+OLD = "KP = 0.0123\n\n\ndef act(obs, memory):\n    error = obs[1] - obs[0]\n    return KP * error\n"
+CONSTANTS = "KP = 0.6  # in [0, 1]\nKI = 0.1"
+HELPER = "def integrate(memory, error):\n    memory[0] = memory.get(0, 0.0) + KI * error\n    return memory[0]"
+ACT = "def act(obs, memory):\n    return KP * obs[0] + integrate(memory, obs[0])"
+NEW = "\n\n\n".join([CONSTANTS, HELPER, ACT]) + "\n"
+ASIDES = [
+    OLD,
+    OLD.replace("\n\n\n", "  # too low\n").replace(" * ", "*"),
+    OLD.replace("0.0123", "0.01"),
+    OLD.partition("\n")[0],
+    OLD.partition("\n")[2],
+    "def act(obs, memory):\n    ...\n    return KP * error",
+    "obs = [1.0, 2.0]\nprint(act(obs, {}))",
+    "u = Kp e + Ki ∫ e dt",
+]
+
+
+def fenced(*blocks):
+    return "".join(f"Text.\n```python\n{block}\n```\n" for block in blocks)
+
+
+@pytest.mark.parametrize("parts", [[NEW], [CONSTANTS, HELPER, ACT], [CONSTANTS, f"{HELPER}\n\n\n{ACT}"]], ids=len)
+@pytest.mark.parametrize("aside", ASIDES, ids=range(len(ASIDES)))
+def test_the_new_program_is_read_wherever_the_old_one_is_quoted(parts, aside):
+    for place in range(len(parts) + 1):
+        assert read_program(fenced(*parts[:place], aside, *parts[place:]), known=[OLD])[0] == NEW
+
+
+@given(st.permutations([CONSTANTS, HELPER, ACT, OLD]))
+def test_the_parts_of_a_program_may_come_in_any_order(blocks):
+    source = read_program(fenced(*blocks), known=[OLD])[0]
+    assert sorted(source.split()) == sorted(NEW.split())
+
+
+@pytest.mark.parametrize("new", [OLD.replace("0.0123", "0.5"), NEW.replace("):", ")"), OLD], ids=range(3))
+def test_other_constants_or_a_broken_program_beat_a_quotation(new):
+    assert read_program(fenced(new, OLD), known=[OLD])[0] == new
 
 
 def test_a_program_may_come_bare_but_must_define_its_function():

@@ -241,11 +241,13 @@ BARE = "def reward(obs, action, next_obs):\n    return np.abs(obs[0])"
         f"A draft:\n```python\n{BARE} + 1\n```\nFinal:\n```py\n{BARE}\n```\nUse:\n```\nreward(a, b, c)\n```",
         f"1. The code\r\n   ```\r\n{textwrap.indent(BARE, '   ')}\r\n   ```",
         f"```python\nimport numpy as np\n\n\n{BARE}",
+        f"~~~python\nimport numpy as np\n~~~\nThen:\n~~~python\n{BARE}\n~~~",
+        f"```python\n{BARE}\n```\nIt replaces:\n```python\n{BARE} * obs[1]\n```",
         f"```python\n{BARE}\n\n\nif __name__ == '__main__':\n    obs = [1]\n\n    print(reward(obs, 0, 0))\n```",
     ],
 )
 def test_the_program_is_found_in_a_reply(reply):
-    assert extract_program(reply) == f"import numpy as np\n\n\n{BARE}\n"
+    assert extract_program(reply, [f"{BARE} * obs[1]"]) == f"import numpy as np\n\n\n{BARE}\n"
 
 
 GRAMMAR = Grammar(

@@ -3,12 +3,11 @@
 import json
 import math
 import re
-import textwrap
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from reflectrl.models.chat import MAX_REASON_CHARACTERS, BadReply, VectorFormat, encodable
+from reflectrl.models.chat import BadReply, VectorFormat, encodable
 
 MAX_JSON_STARTS = 200  # opening braces tried in one reply; keeps reading linear in its length
 
@@ -19,8 +18,6 @@ _NUMBER = r"[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?|nan\b|inf(?:inity)?\b)
 _INDEXED = re.compile(rf"params\\?\[ ?(\d{{1,9}}) ?\\?\][*`\"]{{0,3}} ?[:=][ \t*`]{{0,8}}({_NUMBER})", re.IGNORECASE)
 _LISTED = re.compile(r"params[\"'*`]{0,3} ?[:=][\s*`]{0,20}\[([^\[\]]*)\]", re.IGNORECASE)
 _REASON = re.compile(r"(?:reason|reasoning|explanation)[\"'*]{0,3} ?:(.*)", re.IGNORECASE | re.DOTALL)
-# A fence may follow a lead-in on its line, and close at the end of the last line of code.
-_FENCE = re.compile(r"(`{3,9}|~{3,9})[^\n`~]{0,80}\n")
 _DECODER = json.JSONDecoder(strict=False)  # models put real line breaks in strings
 
 
@@ -51,38 +48,10 @@ def read_vector(text: str, form: VectorFormat) -> tuple[list[float], str]:
     return values, encodable(reason).strip()
 
 
-def read_program(text: str, function: str = "act") -> tuple[str, str]:
-    """The last code block that defines `function`, and the prose around the blocks as the reason.
-
-    Earlier blocks may quote the old program or a draft, and later ones show how to call it.
-    """
-    blocks, prose = _split_fences(text.replace("\r\n", "\n"))
-    definition = re.compile(rf"^[ \t]*def {function}\b", re.MULTILINE)
-    if defining := [block for block in blocks if definition.search(block)]:
-        source, reason = defining[-1], prose
-    elif definition.search(prose):  # a chat's copy button gives the code without its fence
-        source, reason = prose, ""
-    else:
-        raise BadReply(f"The reply holds no program. Give all of it, with `def {function}`, in one ```python block.")
-    source = textwrap.dedent(source.replace("\N{NO-BREAK SPACE}", " ")).strip()
-    return source + "\n", " ".join(reason.split())[:MAX_REASON_CHARACTERS]
-
-
 def looks_unfinished(text: str) -> bool:
     """Whether the text stops inside a code block, a JSON object or a thought."""
     answer = strip_thoughts(text)
     return bool(text) and (not answer or answer.count("```") % 2 == 1 or answer.count("{") > answer.count("}"))
-
-
-def _split_fences(text: str) -> tuple[list[str], str]:
-    """The code blocks, and the text outside them. A block that is never closed runs to the end."""
-    blocks, prose, start = [], [], 0
-    while opening := _FENCE.search(text, start):
-        closing = re.compile(rf"^[ \t]*{opening[1]}|{opening[1]}$", re.MULTILINE).search(text, opening.end())
-        prose.append(text[start : opening.start()])
-        blocks.append(text[opening.end() : closing.start() if closing else None])
-        start = closing.end() if closing else len(text)
-    return blocks, "\n".join([*prose, text[start:]])
 
 
 def _json_objects(text: str) -> Iterator[dict[str, Any]]:

@@ -75,9 +75,11 @@ class ModelAuthor:
 
     def write(self, round: int, parent: Candidate | None, gradient: str) -> None:
         """Ask for one program. The reason for a rejection goes back to the model, twice at most."""
+        known = [candidate.source for candidate in self._ranking.candidates]
 
         def enter(reply: str) -> Candidate:
-            source = self._grammar.program(reply) if self._grammar else extract_program(reply)
+            source = self._grammar.program(reply) if self._grammar else extract_program(reply, known)
+            known.append(source)
             try:
                 return self._ranking.add(source, round, "model", parent)
             except Rejection as rejection:

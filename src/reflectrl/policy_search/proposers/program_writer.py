@@ -6,8 +6,9 @@ from difflib import SequenceMatcher
 from typing import Any
 
 from reflectrl.models.chat import BadReply, Request
+from reflectrl.models.code_blocks import read_program
 from reflectrl.models.prompts import Prompts
-from reflectrl.models.replies import read_program, strip_thoughts
+from reflectrl.models.replies import strip_thoughts
 from reflectrl.policies.kinds import choose_form, idle_policy
 from reflectrl.policies.program import ProgramForm, program_policy
 from reflectrl.policy_search.core.candidate import Candidate
@@ -38,6 +39,7 @@ class ProgramWriter(Script):
         self._room = min(EVIDENCE_TOKENS, (context.settings.prompt_tokens or context.adviser.context_tokens) // 6)
         self._written = [each for each, _, _ in context.earlier if each.is_from_model]
         self._unread = list(context.unread)
+        self._refused: list[str] = []  # the latest program that was sent back, which the next reply may quote
         self._due_at = 0.0
         self._prompt([], None)  # finds a broken template before any call
 
@@ -106,10 +108,12 @@ class ProgramWriter(Script):
         return self._advisers[role].ask(role, request, lambda text: self._read(role, text, shown))
 
     def _read(self, role: str, text: str, shown: list[Candidate]) -> Candidate:
-        source, reason = read_program(text)
+        known = [each.policy.describe() for each in (*self._context.starts, *self._shown, *shown)]
+        source, reason = read_program(text, known=[*known, *self._refused])
         try:
             policy = program_policy(source, self._context.task.observation, self._context.task.action)
         except OutsideSubset as fault:
+            self._refused = [source]
             raise BadReply(str(fault)) from None
         likeness = {
             each: SequenceMatcher(None, source.split(), each.policy.describe().split()).ratio() for each in shown

@@ -2,37 +2,22 @@
 
 import ast
 import re
-import textwrap
+from collections.abc import Iterable
 
-from reflectrl.programs.subset import OutsideSubset, check, parse, printable, tidy
+from reflectrl.models.chat import BadReply
+from reflectrl.models.code_blocks import read_program
+from reflectrl.programs.subset import OutsideSubset, check, tidy
 from reflectrl.reward_design.programs.functions import Rejection
 
 SIGNATURE = "def reward(obs, action, next_obs)"
 
 
-def extract_program(reply: str) -> str:
-    """The reply's last code block that defines `reward`, or its bare code."""
-    reply = "\n".join(map(printable, reply.splitlines()))
-    blocks = [block.partition("\n")[2] for block in reply.split("```")[1::2]]
-    defining = [block for block in blocks if re.search(r"\bdef reward\b", block)]
-    source = textwrap.dedent(defining[-1] if defining else reply).strip()
-    return tidy(source if defining else _without_prose(source))
-
-
-def _without_prose(text: str) -> str:
-    """Bare code may stand between sentences, which start at the margin and are not Python."""
-    lines = text.split("\n")
-    prose = [bool(re.match(r"(?!(def|import|from|class|if|for|while|with) )[^\W\d_]+[ :,.!'][^=]*$", x)) for x in lines]
-    definition = next((index for index, line in enumerate(lines) if re.match(r"def reward\b", line)), None)
-    if definition is None:
-        return text
+def extract_program(reply: str, known: Iterable[str] = ()) -> str:
+    """The reply's new program. A reply without one is returned whole, to be rejected and listed like any other."""
     try:
-        parse(text)
-    except OutsideSubset:
-        start = max((index + 1 for index in range(definition) if prose[index]), default=0)
-        stop = next((index for index in range(definition, len(lines)) if prose[index]), len(lines))
-        return "\n".join(lines[start:stop]).strip()
-    return text
+        return tidy(read_program(reply, "reward", known)[0])
+    except BadReply:
+        return tidy(reply.strip())
 
 
 def check_program(source: str) -> ast.Module:
