@@ -31,6 +31,11 @@ class Outcome:
         return json.loads(self.stdout)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _receipts_stay_out_of_home(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Run the command inside this process, from an empty directory."""

@@ -54,3 +54,6 @@ def main(arguments: list[str] | None = None) -> None:
     except (InputError, RunError) as error:
         say(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        say(f"Error: The system refused: {error}. Check disk space and permissions, then try again.")
+        sys.exit(1)

@@ -1,7 +1,6 @@
 """`export`: the suffix of the file decides what is written."""
 
 import tempfile
-from collections.abc import Mapping
 from logging import getLogger
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ from reflectrl.exporting import c_files, fmu
 from reflectrl.exporting.library import build_library, find_compiler
 from reflectrl.exporting.trial import Findings, find_simulator, try_out
 from reflectrl.exporting.vectors import record_vectors
-from reflectrl.files import write_atomically
-from reflectrl.policies.source import HEADER, policy_source
+from reflectrl.files import require_replaceable, write_outputs
+from reflectrl.policies.source import policy_source
 from reflectrl.policies.storage import load_policy
 from reflectrl.policy_search.signoff.entrants import is_controller_file, load_entrants
 from reflectrl.tasks.task import TaskFile
@@ -49,14 +48,14 @@ def write_export(
     if suffix == ".py" and (precision, prefix) != ("double", "policy"):
         raise InputError("--precision and --prefix are for C. Give an --out that ends in .c or .fmu.")
     beside = [out.with_suffix(".h"), out.with_name(f"{out.stem}_check.c")] if suffix == ".c" else []
-    _require_ours([out, *beside])
+    require_replaceable([out, *beside])
     policy = load_entrants([source], **plant).policies[0] if is_controller_file(source) else load_policy(source)
     if suffix == ".py":
         contents: list[str | bytes] = [policy_source(policy)]
     else:
         files = c_files.CFiles(policy, out.stem if suffix == ".c" else prefix, prefix, precision)
         contents = _tried(files, suffix == ".fmu", source, episodes, plant, findings)
-    _write(dict(zip([out, *beside], contents, strict=True)))
+    write_outputs(dict(zip([out, *beside], contents, strict=True)))
     return [out, *beside], findings
 
 
@@ -87,23 +86,3 @@ def _tried(
             except ReflectRLError as error:
                 findings.notes.append(f"The C is not fully tested: {error}")
     return [fmu.fmu_archive(files, facts, binary)] if as_fmu else [*files.texts(vectors).values()]
-
-
-def _require_ours(paths: list[Path]) -> None:
-    for path in paths:
-        try:
-            content = path.read_bytes() if path.exists() else None
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
-        marks = HEADER.encode(), c_files.MARK.encode()
-        if content is not None and not (content.startswith(marks) or content.endswith(fmu.COMMENT)):
-            raise InputError(f"{path} exists and is not an exported policy. Move it, or choose another --out.")
-
-
-def _write(contents: Mapping[Path, str | bytes]) -> None:
-    for path, content in contents.items():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, content)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None

@@ -21,6 +21,7 @@ from reflectrl.models.tokens import estimate_reply
 from reflectrl.runs.run import Run, fingerprint
 
 LOCK, ENDED = ".relay.lock", "ended.txt"
+ENDED_START = "The run in"
 POLL_SECONDS = 0.1
 # A reply is read once it has stayed the same for this long.
 SETTLE_SECONDS, UNFINISHED_SETTLE_SECONDS = 1.0, 10.0
@@ -46,6 +47,8 @@ class Relay:
     def open(self, run: Run) -> None:
         """Make the folder, and see to it that whoever answers learns of the run's end."""
         try:
+            if (ended := self._folder / ENDED).exists() and not ended.read_bytes().startswith(ENDED_START.encode()):
+                raise InputError(f"The relay would overwrite {ended}. Move it, or choose another folder.")
             self._folder.mkdir(parents=True, exist_ok=True)
             (self._folder / LOCK).touch()
             (self._folder / ENDED).unlink(missing_ok=True)
@@ -61,7 +64,7 @@ class Relay:
     def _sign_off(self, run: Path, finished: bool) -> None:
         stopped = f"stopped early. If `{command('resume', run)}` takes it up, replies saved meanwhile are used."
         with suppress(OSError):  # a courtesy, which must not cost the run its result
-            write_atomically(self._folder / ENDED, f"The run in {run} has {'finished.' if finished else stopped}\n")
+            write_atomically(self._folder / ENDED, f"{ENDED_START} {run} has {'finished.' if finished else stopped}\n")
 
     def _find(self, request: Request) -> str | None:
         """The number of the file that already holds this very prompt."""

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from reflectrl.errors import InputError
-from reflectrl.files import write_json
+from reflectrl.files import json_text, write_outputs
 from reflectrl.models.chat import Reply, Request
 from reflectrl.runs.run import fingerprint
 from reflectrl.runs.stored import FORMAT_VERSION, StoredRun, read_json
@@ -38,7 +38,7 @@ def keep_replies(run: str | Path, file: str | Path, model: str | None = None) ->
     kept = _from_run(Path(run))
     for facts in kept.models:
         facts.name = model or facts.name
-    write_json(Path(file), {"format": FORMAT_VERSION, **kept.model_dump()})
+    write_outputs({Path(file).expanduser(): json_text({"format": FORMAT_VERSION, **kept.model_dump()})}, "file")
 
 
 class Recording:

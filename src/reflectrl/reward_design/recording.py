@@ -1,5 +1,6 @@
 """Recording a data set of mixed quality from the policies that a search tried."""
 
+import io
 from contextlib import closing
 from logging import getLogger
 from pathlib import Path
@@ -9,16 +10,15 @@ import numpy as np
 from pydantic import Field
 
 from reflectrl.errors import InputError, command
-from reflectrl.files import write_atomically
+from reflectrl.files import write_outputs
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import policy_from_json
-from reflectrl.reward_design.data.formats import write_npz
 from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.rollouts.noise import noisy
 from reflectrl.rollouts.routing import open_general
 from reflectrl.runs.run import derive_seed
 from reflectrl.runs.settings import Settings
-from reflectrl.runs.stored import StoredRun
+from reflectrl.runs.stored import FORMAT_VERSION, StoredRun
 from reflectrl.tasks.loading import task_of_run
 from reflectrl.tasks.task import Task
 
@@ -52,16 +52,16 @@ def record(
         raise InputError(f"Recording would overwrite {taken[0]}. Move it, or choose another --out.")
     loaded = _task_of(stored, task)
     policies = _mixed_policies(stored, loaded, settings.episodes)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        trajectories = _play(loaded, policies, settings)
-        returns = np.array([trajectory.rewards.sum() for trajectory in trajectories])
-        best = np.argsort(-returns, kind="stable")[: settings.experts]
-        write_npz(out / DATA, _arrays(trajectories, loaded))
-        write_npz(out / EXPERT, _arrays([trajectories[index] for index in best], loaded))
-        write_atomically(out / DESCRIPTION, (loaded.facts.description or f"The task is {loaded.name}.") + "\n")
-    except OSError as error:
-        raise InputError(f"Cannot write to the folder {out}: {error.strerror}. Choose another --out.") from None
+    trajectories = _play(loaded, policies, settings)
+    returns = np.array([trajectory.rewards.sum() for trajectory in trajectories])
+    best = np.argsort(-returns, kind="stable")[: settings.experts]
+    write_outputs(
+        {
+            out / DATA: _packed(_arrays(trajectories, loaded)),
+            out / EXPERT: _packed(_arrays([trajectories[index] for index in best], loaded)),
+            out / DESCRIPTION: (loaded.facts.description or f"The task is {loaded.name}.") + "\n",
+        }
+    )
     return {
         "task": loaded.name,
         "episodes": len(returns),
@@ -105,6 +105,12 @@ def _play(task: Task, policies: list[Policy], settings: RecordSettings) -> list[
     if failures:
         getLogger(__name__).warning(f"{len(failures)} of {len(played)} episodes are left out: {failures[0]}.")
     return [one.trajectories[0] for one in played if not (one.failure or one.failures)]
+
+
+def _packed(arrays: dict[str, Any]) -> bytes:
+    content = io.BytesIO()
+    np.savez(content, format=FORMAT_VERSION, **arrays)
+    return content.getvalue()
 
 
 def _arrays(trajectories: list[Trajectory], task: Task) -> dict[str, np.ndarray]:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from reflectrl.errors import InputError
-from reflectrl.files import write_atomically
+from reflectrl.files import refresh_outputs
 from reflectrl.policy_search.signoff.entrants import is_controller_file
 from reflectrl.runs.stored import StoredRun
 from reflectrl.studies.manifest import MANIFEST, Manifest
@@ -28,14 +28,8 @@ def report(*folders: str | Path, out: str | Path | None = None, **plant: Any) ->
     target = Path(out).expanduser() if out else (paths[0] if len(paths) == 1 and paths[0].is_dir() else Path()) / REPORT
     if target.is_dir():
         target /= REPORT
-    page = _page(paths, plant)
-    try:
-        if target.exists() and target.stat().st_size:
-            _refuse_foreign(target)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(target, render(page))
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror}. Choose another --out.") from None
+    _refuse_foreign(target)
+    refresh_outputs({target: render(_page(paths, plant))})
     return target
 
 
@@ -55,6 +49,13 @@ def _page(paths: list[Path], plant: dict[str, Any]) -> Page:
 
 
 def _refuse_foreign(target: Path) -> None:
-    with target.open("rb") as file:
-        if _SIGNATURE not in file.read(300):
-            raise InputError(f"{target} exists and is not a reflectrl report. Move it, or choose another --out.")
+    try:
+        if not target.exists():
+            return
+        if target.is_file():
+            with target.open("rb") as file:
+                if not (start := file.read(300)) or _SIGNATURE in start:
+                    return
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {error.strerror}. Choose another --out.") from None
+    raise InputError(f"{target} exists and is not a reflectrl report. Move it, or choose another --out.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from reflectrl.errors import InputError
-from reflectrl.files import write_atomically
+from reflectrl.files import require_replaceable, write_outputs
 from reflectrl.policy_search.signoff import wording
 from reflectrl.policy_search.signoff.bench import RESULT
 from reflectrl.policy_search.signoff.entrants import load_entrants, seed_range
@@ -39,9 +39,11 @@ def evaluate(
     for every step, and `video` a GIF file for the first episode.
     """
     seeds = seed_range(seed, episodes)
+    trace, video = (Path(path).expanduser() if path else None for path in (trace, video))
     for flag, path, suffix in (("--video", video, ".gif"), ("--trace", trace, ".csv")):
-        if path and Path(path).suffix.lower() != suffix:
+        if path and path.suffix.lower() != suffix:
             raise InputError(f"{flag} writes a {suffix[1:].upper()}. Give a file name that ends in {suffix}.")
+        require_replaceable([path] if path else [], flag)
     if trace and episodes > MAX_TRACED_EPISODES:
         raise InputError(f"--trace takes at most {MAX_TRACED_EPISODES:,} episodes. Ask for fewer.")
     plant = {"task": task, "env_kwargs": env_kwargs, "limit": limit, "scenario": scenario, "python": python}
@@ -53,11 +55,11 @@ def evaluate(
     card = bench.score({RESULT: policy}, seeds, steps=steps)[RESULT]
     card.require_score(folder)
     if trace and steps:
-        _write(Path(trace), steps.text(), "--trace")
+        write_outputs({trace: steps.text()}, "--trace")
     if video:
         if not (film := animation(bench.first_task, policy, seed)):
             raise InputError('The task gave no frames. It must accept render_mode="rgb_array"; or leave out --video.')
-        _write(Path(video), film, "--video")
+        write_outputs({video: film}, "--video")
     score = card.figures()
     warnings = wording.announced([*wording.warnings(score, {}), *entrants.warnings, *card.notes])
     return {
@@ -69,11 +71,3 @@ def evaluate(
         "returns": [None if np.isnan(earned) else earned for earned in card.returns.ravel().tolist()],
         "warnings": warnings,
     }
-
-
-def _write(path: Path, content: str | bytes, flag: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another {flag}.") from None
