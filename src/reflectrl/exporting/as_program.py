@@ -1,5 +1,7 @@
 """Every kind of policy as a program in the subset, and so as the IR."""
 
+from dataclasses import replace
+
 from reflectrl.errors import InputError
 from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.mlp import LEAK
@@ -19,7 +21,8 @@ def lowered(policy: Policy) -> Program:
         return lower("\n".join(["import numpy as np", *lines]), *sizes, max_passes=MAX_PASSES)
     try:
         check(form.source)
-        return lower(form.template, *sizes, form.values(policy.params))
+        program = lower(form.template, *sizes, form.values(policy.params))
+        return replace(program, reading_tests=policy.reading_tests)
     except OutsideSubset as error:
         quoted = f"\n    {form.source.splitlines()[error.line - 1].strip()[:100]}" if error.line else ""
         raise InputError(

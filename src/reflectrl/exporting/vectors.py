@@ -33,9 +33,7 @@ def record_vectors(policy: Policy, episodes: Sequence[np.ndarray], real: str) ->
         # One bad reading, in the middle, shows that it is neither acted on nor remembered.
         for step, values in enumerate(np.insert(rounded, len(rounded) // 2, np.nan, axis=0)):
             try:
-                action = (
-                    form.respond(policy.step, memory, values) if np.isfinite(values).all() else form.action_range.idle
-                )
+                action = policy.respond(memory, values)
             except InputError:  # the program failed, as the C will
                 rows.append((step == 0, values, form.action_range.idle))
                 break

@@ -10,6 +10,8 @@ import numpy as np
 
 from reflectrl.errors import InputError
 from reflectrl.policies.actions import ActionRange
+from reflectrl.programs.readings import ReadingTests, reading_tests
+from reflectrl.programs.runtime.bad_readings import answer_bad_reading
 from reflectrl.tasks.simulator.stepping import builder
 from reflectrl.tasks.spaces import Layout
 
@@ -109,7 +111,7 @@ class Policy:
     def act(self, observation: Any) -> Any:
         """The action for one observation, both as the environment has them. A program remembers until `reset()`.
 
-        An observation that holds NaN or infinity gets the idle action, and is not remembered.
+        A NaN or infinite reading gets the idle action and is not remembered, unless a program handles it itself.
         """
         return self._act(self._memory, observation)
 
@@ -137,6 +139,21 @@ class Policy:
         """The action's flat values for an observation's. `memory` is an empty dict at the start of an episode."""
         return self._step(memory, values)
 
+    def respond(self, memory: Memory, values: np.ndarray) -> np.ndarray:
+        """`step` as it is deployed, where a reading may be NaN or infinite. Raises InputError if it has no answer."""
+        if np.isfinite(values).all():
+            return self.form.respond(self.step, memory, values)
+        idle, tests = self.form.action_range.idle, self.reading_tests
+        return answer_bad_reading(self.step, memory, values, idle, *tests) if tests else idle
+
+    @cached_property
+    def reading_tests(self) -> ReadingTests | None:
+        """The bad readings that a program tests for. None if all of them get the idle action."""
+        if self.form.kind != "program":
+            return None
+        modules = [text for *_, text in self.form.to_json().get("neighbours", ())]
+        return reading_tests(self.describe(), self.form.observation.size, modules)
+
     @cached_property
     def _step(self) -> Step:
         return builder(self.form.runner)(self.params)
@@ -158,9 +175,7 @@ class Policy:
             values = np.empty(0)
         if values.size != layout.size:
             raise InputError(f"This policy reads {layout.size} entries: {', '.join(layout.names[:20])}. Give them all.")
-        if not np.isfinite(values).all():
-            return form.action.element(form.action_range.idle)
-        return form.action.element(form.respond(self.step, memory, values))
+        return form.action.element(self.respond(memory, values))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_step"}  # a closure, made again on use

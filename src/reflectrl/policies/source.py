@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from reflectrl.policies.policy import Policy
+from reflectrl.programs.bundle import runtime_text
+from reflectrl.programs.readings import ReadingTests
 from reflectrl.programs.subset import printable
 from reflectrl.tasks.spaces import Layout, Part, nest
 
@@ -17,10 +19,16 @@ MAX_COMMENT_LINES = 64
 
 def policy_source(policy: Policy) -> str:
     """A module that defines `act(observation)` and `reset()`, and acts exactly as the policy does."""
-    form = policy.form
+    form, step = policy.form, policy.form.python(policy.params)
+    otherwise, promise = array_text(form.action_range.idle), "and is not remembered"
+    mend = ""
+    if policy.reading_tests:
+        step = _with_bad_readings(step, otherwise, policy.reading_tests)
+        mend = f"    action = np.where(np.isnan(action), {otherwise}, action)\n"
+        otherwise, promise = "_bad_reading(x)", "unless the controller handles it"
     return f'''{HEADER}
 
-{form.python(policy.params)}
+{step}
 
 _memory = {{}}
 
@@ -31,11 +39,27 @@ def reset():
 
 
 def act(observation):
-    """An observation that holds NaN or infinity gets the idle action, and is not remembered."""
+    """An observation that holds NaN or infinity gets the idle action, {promise}."""
     x = {flat_text(form.observation, "observation")}
-    action = _step(_memory, x) if np.isfinite(x).all() else {array_text(form.action_range.idle)}
-    return {element_text(form.action, "action")}
+    action = _step(_memory, x) if np.isfinite(x).all() else {otherwise}
+{mend}    return {element_text(form.action, "action")}
 '''
+
+
+def _with_bad_readings(step: str, idle: str, tests: ReadingTests) -> str:
+    """The rule is inside a function, so that its names and the program's do not meet."""
+    rule = runtime_text(("bad_readings",)).partition("\n")[2].strip().replace("\n\n\n", "\n\n")
+    inside = ", ".join("np.inf" if each == np.inf else repr(each) for each in tests.inside)
+    # `_step` must show which entries came out as NaN.
+    head, _, last = step.rpartition(f"    return np.where(np.isnan(y), {idle}, y)")
+    return f"""{head}    return y
+{last}
+
+def _bad_reading(x):
+{textwrap.indent(rule, "    ")}
+
+    return answer_bad_reading(_step, _memory, x, {idle}, {tests.caught}, [{inside}])
+"""
 
 
 def array_text(values: Any) -> str:

@@ -48,6 +48,7 @@ HELPER_FOR = {
     Kind.REAL: {"min": "smaller", "max": "larger", "minimum": "minimum", "maximum": "maximum"},
     Kind.INT: {"min": "fewer", "max": "more", "abs": "magnitude"},
 }
+TEMPLATE_NAMES = ("state", "obs", "action", "CAUGHT", "INSIDE", "differ", "count_bad", "attempt", "on_bad_reading")
 WHOLE_TYPES = {"int": 2**15, "long": 2**31, "long long": math.inf}  # with what each holds on any processor
 
 
@@ -78,7 +79,7 @@ class CText:
 
     def __init__(self, program: Program, real: str, taken: Iterable[str] = ()) -> None:
         self._real, self._helpers, self._texts = real, set[str](), dict[int, str]()
-        self._program, self._scope = program, Names([*taken, *HELPERS, "state", "obs", "action"])
+        self._program, self._scope = program, Names([*taken, *HELPERS, *TEMPLATE_NAMES])
         members = Names(taken)
         self._names = {each: f"state->{members.new(each.name, 'key')}" for each in program.at(Home.MEMORY)}
         self._names |= {each: each.name for each in program.at(Home.OBSERVATION) + program.at(Home.ACTION)}
@@ -88,6 +89,13 @@ class CText:
         self._free_counters: list[str] = []
 
         self.members = [self._declared(each).replace("state->", "") + ";" for each in program.at(Home.MEMORY)]
+        self.remembered = [
+            (self._names[each].removeprefix("state->"), each.size, each.kind == Kind.REAL)
+            for each in program.at(Home.MEMORY)
+        ]
+        tests = program.reading_tests
+        self.caught = tests and braces(map(str, tests.caught))
+        self.inside = tests and braces(real_text(each, real) for each in tests.inside)
         unused = {"state": Home.MEMORY, "obs": Home.OBSERVATION}
         self.body = [f"(void){name};" for name, home in unused.items() if not program.at(home)]
         self.body += self._block(program.body)

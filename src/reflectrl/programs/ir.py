@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, Flag, IntEnum, auto
 
 from reflectrl.programs.formulas import Assumptions, Formula
+from reflectrl.programs.readings import ReadingTests
 
 
 class Kind(IntEnum):
@@ -154,6 +155,7 @@ class Program:
     variables: list[Variable]  # that the body uses, in order of first use
     texts: list[str]  # by their numbers
     assumptions: Assumptions  # it holds for all constants that keep these
+    reading_tests: ReadingTests | None = None  # of an exported program that handles bad readings itself
 
     def at(self, home: Home) -> list[Variable]:
         return [variable for variable in self.variables if variable.home is home]

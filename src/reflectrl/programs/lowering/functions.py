@@ -100,8 +100,8 @@ def _math(name: str, b: Builder, *operands: Value) -> Expr:
         return binary(b, "truediv", *(_math(name, b, each) for each in operands))
     if len(operands) != arity(name):
         raise Unsupported(f"math.{name} takes {arity(name)} arguments here")
-    result = call_math(name, *map(number, operands))
-    return result if name in NEVER_RAISE else finite(b, result)
+    numbers = [*map(number, operands)]
+    return call_math(name, *numbers) if name in NEVER_RAISE else finite(b, name, *numbers)
 
 
 def arity(name: str) -> int:

@@ -1,5 +1,6 @@
 """NumPy's functions of each number, and of all the numbers in an array. They join `FUNCTIONS`."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -24,7 +25,7 @@ from reflectrl.programs.lowering.scalars import (
     literal,
     negate,
 )
-from reflectrl.programs.lowering.values import Named, Sort, Value, as_array, flattened, known_whole
+from reflectrl.programs.lowering.values import Named, Sort, Value, as_array, flattened, known_whole, number
 
 # Of each number
 
@@ -55,6 +56,21 @@ def _clip(b: Builder, values: Value, a_min: Value = None, a_max: Value = None) -
     for name, bound in (("maximum", a_min), ("minimum", a_max)):
         values = as_array(values) if bound is None else elementwise(b, partial(arithmetic, name), values, bound)
     return values
+
+
+@defines("numpy.nan_to_num")
+def _nan_to_num(b: Builder, values: Value, *, nan: Value = ZERO, posinf: Value = None, neginf: Value = None) -> Value:
+    largest = sys.float_info.max
+
+    def mended(x: Expr) -> Expr:
+        x = b.once(x)
+        high, low = (
+            literal(own) if given is None else number(given) for given, own in ((posinf, largest), (neginf, -largest))
+        )
+        other = choose_number(compare("gt", x, ZERO), high, choose_number(compare("lt", x, ZERO), low, number(nan)))
+        return choose_number(is_finite(x), x, other)
+
+    return elementwise(b, mended, values)
 
 
 def _of_each(function: Function, count: int, b: Builder, *operands: Value) -> Value:

@@ -99,8 +99,9 @@ def on_numbers(b: Builder, name: str, left: Expr, right: Expr) -> Expr:
         case "pow":
             if kind != Kind.REAL and None not in (left.type.exact, right.type.exact) and 0 <= right.type.low < 64:
                 return with_origin(literal(int(left.type.low) ** int(right.type.low)), origin)
-            result = call_math("pow", left, right)
-            return with_origin(result, Origin.NUMPY) if is_numpy else finite(b, with_origin(result, origin))
+            if is_numpy:
+                return with_origin(call_math("pow", left, right), Origin.NUMPY)
+            return with_origin(finite(b, "pow", left, right), origin)
     raise Unsupported("bitwise operators take only truth values here")
 
 
@@ -126,10 +127,14 @@ def _fits(value: Expr) -> Expr:
     return compare("lt", arithmetic("abs", value), literal(LARGEST_INT))
 
 
-def finite(b: Builder, result: Expr) -> Expr:
-    """Python's `math` and `**` raise where C gives NaN or infinity."""
+def finite(b: Builder, name: str, *operands: Expr) -> Expr:
+    """Python's `math` and `**` raise where C makes NaN of numbers, or infinity of finite ones."""
+    operands = tuple(each if each.type.exact is not None else b.once(each) for each in operands)
+    result = call_math(name, *operands)
     result = result if result.type.exact is not None else b.once(result, "result")
-    b.check(is_finite(result))
+    had_nan = reduce(either, (compare("ne", each, each) for each in operands))
+    had_infinity = negate(reduce(both, map(is_finite, operands)))
+    b.check(either(is_finite(result), either(had_nan, both(had_infinity, compare("eq", result, result)))))
     return result
 
 

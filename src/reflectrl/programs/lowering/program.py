@@ -74,7 +74,10 @@ class Lowering(Statements):
 
     def program(self) -> Program:
         try:
-            body = tidied(self._body())
+            body = self._body()
+            # Whether a step on a bad reading is remembered depends on all that it stores, read later or not.
+            stored = {each for place in _places_in(self._memory) for each in (place.number, place.items)}
+            body = tidied(body, stored)
         except (Unsupported, RecursionError) as error:
             reason = str(error) if isinstance(error, Unsupported) else "the program is nested too deeply"
             refusal = NotCompilable(reason, self.line)

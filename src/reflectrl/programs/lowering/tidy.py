@@ -18,9 +18,9 @@ from reflectrl.programs.ir import (
 from reflectrl.programs.lowering.scalars import negate
 
 
-def tidied(body: list[Statement]) -> list[Statement]:
+def tidied(body: list[Statement], kept: set[Variable]) -> list[Statement]:
     while True:
-        read = {
+        read = kept | {
             load.variable
             for statement in walk(body)
             for load in loads(*inputs_of(statement))

@@ -27,6 +27,7 @@ class ProgramError(Exception):
     """The program failed, at the line that the message names. `instead` is the action to take in deployment, if any."""
 
     instead: np.ndarray | None = None
+    partial: np.ndarray  # where `instead` is set: the action with its NaN entries
 
 
 class Actions:
@@ -48,6 +49,7 @@ class Actions:
         if math.isnan(values.dot(values)):
             error = ProgramError("act returns NaN; guard its divisions, roots and logarithms")
             error.instead = np.where(np.isnan(values), self._idle, values)
+            error.partial = values
             raise error
         return values
 

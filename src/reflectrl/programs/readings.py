@@ -1,0 +1,359 @@
+"""Which bad readings a program tests for, found by following each entry of the observation through its text.
+
+`runtime/bad_readings.py` and the exported C decide from this whose answer a bad reading gets.
+"""
+
+import ast
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+NAN, HIGH, LOW = 1, 2, 4  # the bits of a test: for NaN, for infinity, and for minus infinity
+ANY = NAN | HIGH | LOW
+TESTS = {
+    **dict.fromkeys(["isnan", "isna", "fmin", "fmax", "nanmin", "nanmax", "nanmean", "nanmedian", "nansum"], NAN),
+    **dict.fromkeys(["isfinite", "nan_to_num"], ANY),
+    **{"isinf": HIGH | LOW, "isposinf": HIGH, "isneginf": LOW},
+}
+CONVERSIONS = {"float", "float32", "float64", "array", "asarray", "list", "tuple", "tolist", "copy", "ravel", "astype"}
+ARITHMETIC: dict[type, Any] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+}  # fmt: skip
+MAX_CALLS = 2000  # that are followed
+MAX_PASSES = 64  # of a loop that is followed pass by pass
+
+# A set of (entry, sign): the value rises (1) or falls (-1) with that reading alone, or is computed from it (0).
+Sources = frozenset[tuple[int, int]]
+Value = Any  # Sources, a known number, or a tuple of values
+NOTHING: Sources = frozenset()
+
+
+class ReadingTests(NamedTuple):
+    """For each entry of the observation."""
+
+    caught: list[int]  # the bits of the bad values that the program tests for
+    inside: list[float]  # a value on the normal side of its trip; infinity if it has a trip on each side
+
+
+def reading_tests(source: str, size: int, modules: Iterable[str] = ()) -> ReadingTests | None:
+    """None if the program tests no reading at all. `modules` are the texts of the user's own that it imports."""
+    reader = _Reader(size)
+    with suppress(RecursionError):
+        for text in (*modules, source):
+            with suppress(SyntaxError):
+                reader.run(ast.parse(text).body, reader.top)
+        for _ in range(2):  # the second step reads what the first remembered
+            reader.call("act", [tuple(frozenset([(entry, 1)]) for entry in range(size))], {})
+    if not (any(reader.caught) or reader.has_handler):
+        return None
+    two_sided = [bits & (HIGH | LOW) == HIGH | LOW for bits in reader.caught]
+    return ReadingTests(
+        reader.caught, [math.inf if both else x for both, x in zip(two_sided, reader.inside, strict=True)]
+    )
+
+
+def _sources(*values: Value) -> Sources:
+    parts = (_sources(*each) if isinstance(each, tuple) else each for each in values)
+    return NOTHING.union(*(part for part in parts if isinstance(part, frozenset)))
+
+
+def _entries(*values: Value) -> set[int]:
+    return {entry for entry, _ in _sources(*values)}
+
+
+def _scaled(value: Value, sign: float) -> Value:
+    if isinstance(value, tuple):
+        return tuple(_scaled(each, sign) for each in value)
+    return frozenset((entry, own * ((sign > 0) - (sign < 0))) for entry, own in _sources(value))
+
+
+def _computed(*values: Value) -> Sources:
+    return _scaled(_sources(*values), 0)
+
+
+def _either(first: Value, second: Value) -> Value:
+    if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
+        return tuple(map(_either, first, second))
+    return first if first == second or second is None else second if first is None else _sources(first, second)
+
+
+def _is_number(value: Value) -> bool:
+    return isinstance(value, int | float)
+
+
+def _combined(op: ast.operator, left: Value, right: Value) -> Value:
+    if _is_number(left) and _is_number(right):
+        with suppress(KeyError, ArithmeticError):
+            return ARITHMETIC[type(op)](left, right)
+    if isinstance(left, tuple) and not isinstance(op, ast.MatMult):
+        others = right if isinstance(right, tuple) and len(right) == len(left) else [right] * len(left)
+        return tuple(_combined(op, *pair) for pair in zip(left, others, strict=True))
+    if isinstance(op, ast.Add | ast.Sub) and all(sign for _, sign in _sources(left, right)):
+        return _sources(left, _scaled(right, 1 if isinstance(op, ast.Add) else -1))
+    if isinstance(op, ast.Mult | ast.Div) and _is_number(right):
+        return _scaled(left, right)
+    return _scaled(right, left) if isinstance(op, ast.Mult) and _is_number(left) else _computed(left, right)
+
+
+def _returns(body: list[ast.stmt]) -> bool:
+    return bool(body) and isinstance(body[-1], ast.Return)
+
+
+def _is_clamp(test: ast.expr, arms: Sequence[ast.AST]) -> bool:
+    """As in `if u > TOP: u = TOP`."""
+    if not isinstance(test, ast.Compare) or len(test.ops) > 1 or isinstance(test.ops[0], ast.Eq | ast.NotEq):
+        return False
+    sides = {ast.unparse(side) for side in (test.left, *test.comparators)}
+    values = (arm if isinstance(arm, ast.expr) else getattr(arm, "value", None) for arm in arms)
+    return any(isinstance(value, ast.expr) and ast.unparse(value) in sides for value in values)
+
+
+class _Reader:
+    """Goes through every branch. Keys and attributes are known by their names alone, whatever holds them."""
+
+    def __init__(self, size: int) -> None:
+        self.caught, self.inside, self.has_handler = [0] * size, [0.0] * size, False
+        self.top: dict[str, Value] = {}
+        self._kept: dict[Any, Value] = {}
+        self._functions: dict[str, list[ast.FunctionDef | ast.Lambda]] = {}
+        self._aliases: dict[str, str] = {}
+        self._running: list[ast.AST] = []
+        self._calls = 0
+
+    def run(self, body: Sequence[ast.stmt], names: dict[str, Value]) -> None:
+        for place, node in enumerate(body):
+            match node:
+                case ast.FunctionDef(name=name) | ast.Assign(targets=[ast.Name(id=name)], value=ast.Lambda()):
+                    function = getattr(node, "value", node)
+                    self._functions[name] = [*{*self._functions.get(name, []), function}]  # type: ignore[list-item]
+                case ast.ImportFrom(names=aliases):
+                    self._aliases |= {each.asname: each.name for each in aliases if each.asname}
+                case ast.Assign(targets=[ast.Name(id=name)], value=ast.Attribute(attr=other)) if (
+                    other in TESTS or other in self._functions
+                ):
+                    self._aliases[name] = other
+                case ast.Assign(targets=targets, value=value):
+                    found = self.value(value, names)
+                    for target in targets:
+                        self._bind(target, found, names)
+                case ast.AnnAssign(target=target, value=ast.expr() as value):
+                    self._bind(target, self.value(value, names), names)
+                case ast.AugAssign(target=target, op=op, value=value):
+                    self._bind(target, _combined(op, self.value(target, names), self.value(value, names)), names)
+                case ast.Return(value=ast.expr() as value):
+                    names["return"] = _either(names.get("return"), self.value(value, names))
+                    break
+                case ast.If(test=test, body=first, orelse=second) if _returns(first):
+                    self._branch(test, first, [*second, *body[place + 1 :]], names)
+                    break
+                case ast.If(test=test, body=first, orelse=second):
+                    self._branch(test, first, second, names)
+                case ast.For(target=target, iter=items):
+                    for item in self._items(self.value(items, names)):
+                        self._bind(target, item, names)
+                        self.run(node.body, names)
+                case _:
+                    self.has_handler |= isinstance(node, ast.Try) and bool(self._running)
+                    self._within(node, names)
+
+    def _within(self, node: ast.AST, names: dict[str, Value]) -> Sources:
+        found = []
+        for part in ast.iter_child_nodes(node):
+            if isinstance(part, ast.stmt):
+                self.run([part], names)
+            else:
+                found.append(self.value(part, names) if isinstance(part, ast.expr) else self._within(part, names))
+        return _computed(*found)
+
+    def _branch(self, test: ast.expr, first: list[ast.stmt], second: list[ast.stmt], names: dict[str, Value]) -> None:
+        self.value(test, names, 0)  # for what `:=` binds
+        arms = [names | {"return": None} for _ in range(2)]
+        for body, arm in zip((first, second), arms, strict=True):
+            self.run(body, arm)
+        if not _is_clamp(test, first):
+            made = [
+                [value for name, value in arm.items() if value is not names.get(name)]
+                if arm["return"] is None
+                else [arm["return"]]
+                for arm in arms
+            ]
+            self._test(test, names, _entries(*made[0]) - _entries(*made[1]) if second else set())
+        earlier = names.get("return")
+        ends = [arm for body, arm in zip((first, second), arms, strict=True) if not _returns(body)] or arms
+        names.update({name: _either(ends[0].get(name), ends[-1].get(name)) for name in {*ends[0], *ends[-1]}})
+        names["return"] = _either(earlier, _either(arms[0]["return"], arms[1]["return"]))
+
+    def _test(self, test: ast.expr, names: dict[str, Value], used_if_true: set[int]) -> None:
+        """In `control(x) if x < TRIP else SAFE`, it is what fails the test that is caught."""
+        self.value(test, names, 1, set(range(len(self.caught))) - used_if_true)
+        if used_if_true:
+            self.value(test, names, -1, used_if_true)
+
+    def _bind(self, target: ast.expr, value: Value, names: dict[str, Value]) -> None:
+        match target:
+            case ast.Name(id=name):
+                names[name] = value
+            case ast.Tuple(elts=targets) | ast.List(elts=targets):
+                is_known = isinstance(value, tuple) and len(value) >= len(targets)
+                for place, each in enumerate(targets):
+                    is_known = is_known and not isinstance(each, ast.Starred)
+                    self._bind(getattr(each, "value", each) if isinstance(each, ast.Starred) else each,
+                               value[place] if is_known else _sources(value), names)  # fmt: skip
+            case ast.Attribute(attr=key) | ast.Subscript(slice=ast.Constant(value=str(key))):
+                self._kept[key] = _either(self._kept.get(key), value)
+            case ast.Subscript(value=owner, slice=index):
+                self.value(index, names)
+                if not isinstance(old := self.value(owner, names), tuple):
+                    self._bind(owner, _sources(old, value), names)
+
+    def _items(self, value: Value) -> Sequence[Value]:
+        return value if isinstance(value, tuple) and len(value) <= MAX_PASSES else [_sources(value)]
+
+    def value(self, node: ast.expr, names: dict[str, Value], sense: int = 1, only: set[int] | None = None) -> Value:
+        """A comparison catches what passes it (`sense` 1), what fails it (-1) or nothing (0), in `only` these."""
+        match node:
+            case ast.Constant(value=int() | float() as number):
+                return number
+            case ast.Name(id=name):
+                return names.get(name, self.top.get(name, NOTHING))
+            case ast.Attribute(attr="inf"):
+                return math.inf
+            case ast.Attribute(value=owner, attr=key) | ast.Subscript(value=owner, slice=ast.Constant(value=str(key))):
+                held = _sources(self.value(owner, names))
+                return self._kept.get(key, self.top.get(key, held))
+            case ast.Subscript(value=owner, slice=index):
+                return self._item(self.value(owner, names), index, names)
+            case ast.Tuple(elts=entries) | ast.List(elts=entries):
+                return tuple(self.value(each, names) for each in entries)
+            case ast.Dict(keys=keys, values=entries):
+                for name_node, entry in zip(keys, entries, strict=True):
+                    name = getattr(name_node, "value", "")
+                    self._kept[name] = _either(self._kept.get(name), self.value(entry, names))
+                return NOTHING
+            case ast.BinOp(op=ast.BitAnd() | ast.BitOr(), left=left, right=right):
+                return _computed(*(self.value(each, names, sense, only) for each in (left, right)))
+            case ast.BinOp(left=left, op=op, right=right):
+                return _combined(op, self.value(left, names), self.value(right, names))
+            case ast.UnaryOp(op=ast.Not() | ast.Invert(), operand=inner):
+                return _computed(self.value(inner, names, -sense, only))
+            case ast.UnaryOp(op=op, operand=inner):
+                return _combined(ast.Mult(), self.value(inner, names), -1 if isinstance(op, ast.USub) else 1)
+            case ast.BoolOp(values=parts):
+                return _sources(*(self.value(each, names, sense, only) for each in parts))
+            case ast.Compare():
+                return self._compare(node, names, sense, only)
+            case ast.IfExp(test=test, body=first, orelse=second):
+                arms = [self.value(each, names) for each in (first, second)]
+                if not _is_clamp(test, [first, second]):
+                    self._test(test, names, _entries(arms[0]) - _entries(arms[1]))
+                return _either(*arms)
+            case ast.NamedExpr(target=target, value=inner):
+                self._bind(target, self.value(inner, names), names)
+                return names[target.id]
+            case ast.ListComp(elt=inner, generators=[loop]) | ast.GeneratorExp(elt=inner, generators=[loop]):
+                made, own, items = [], dict(names), self.value(loop.iter, names)
+                for item in self._items(items):
+                    self._bind(loop.target, item, own)
+                    made.append([self.value(each, own, sense, only) for each in (*loop.ifs, inner)][-1])
+                return tuple(made) if made == list(self._items(items)) or len(made) > 1 else _sources(*made)
+            case ast.Call():
+                return self._call(node, names, sense, only)
+        return self._within(node, names)
+
+    def _item(self, items: Value, index: ast.expr, names: dict[str, Value]) -> Value:
+        ends = (index.lower, index.upper, index.step) if isinstance(index, ast.Slice) else [index]
+        known: list[Any] = [each and self.value(each, names) for each in ends]
+        with suppress(TypeError, IndexError, ValueError):
+            return items[slice(*known) if isinstance(index, ast.Slice) else known[0]]
+        return _sources(items)
+
+    def _compare(self, node: ast.Compare, names: dict[str, Value], sense: int, only: set[int] | None) -> Sources:
+        nodes = [node.left, *node.comparators]
+        values = [self.value(each, names) for each in nodes]
+        for place, op in enumerate(node.ops if sense else ()):
+            left, right = values[place : place + 2]
+            if isinstance(op, ast.Eq | ast.NotEq) and ast.dump(nodes[place]) == ast.dump(nodes[place + 1]):
+                self._note(left, NAN)
+            elif isinstance(op, ast.Eq | ast.NotEq) and right in (math.inf, -math.inf):
+                self._note(left, HIGH if right > 0 else LOW)
+            elif isinstance(op, ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+                above, below = (left, right) if isinstance(op, ast.Gt | ast.GtE) else (right, left)
+                level = next((each for each in (left, right) if not _sources(each)), None)
+                has_margin = any(isinstance(each, ast.BinOp) for each in nodes[place : place + 2])
+                excess = _sources(_combined(ast.Sub(), _sources(above), _sources(below)))
+                # `x < setpoint` and `error > 0` are control, and no test of a reading.
+                if has_margin or (level is not None and (level != 0 or len(_entries(excess)) == 1)):
+                    self._note_level(excess, level, sense, only)
+        return _computed(*values)
+
+    def _note_level(self, excess: Sources, level: Value, sense: int, only: set[int] | None) -> None:
+        for entry, sign in excess:
+            if sign and (only is None or entry in only):
+                self.caught[entry] |= (HIGH if sign == sense else LOW) | (NAN if sense < 0 else 0)
+                if _is_number(level) and math.isfinite(level):
+                    self.inside[entry] = level - sign * sense * (abs(level) or 1) / 100
+
+    def _note(self, value: Value, bits: int) -> None:
+        for entry, _ in _sources(value):
+            self.caught[entry] |= bits
+
+    def _call(self, node: ast.Call, names: dict[str, Value], sense: int, only: set[int] | None) -> Value:
+        name, function = self._name(node.func), node.func
+        sense, only = (sense, only) if name in ("all", "any", "bool") else (1, None)
+        owner = self.value(function.value, names, sense, only) if isinstance(function, ast.Attribute) else NOTHING
+        given = [self.value(each, names, sense, only) for each in node.args]
+        keywords = {str(each.arg): self.value(each.value, names) for each in node.keywords}
+        first = owner if _sources(owner) or not given else given[0]
+        if name in ("map", "filter") and len(given) == 2:
+            return tuple(self.call(self._name(node.args[0]), [item], {}) for item in self._items(given[1]))
+        if name in self._functions or name in TESTS:
+            return self.call(name, given, keywords, names)
+        if name in ("get", "setdefault", "pop") and given and isinstance(node.args[0], ast.Constant):
+            return _either(self._kept.get(node.args[0].value, _sources(owner)), given[1] if given[1:] else None)
+        if name in ("append", "appendleft", "extend", "insert") and isinstance(function, ast.Attribute):
+            self._bind(function.value, _computed(owner, *given), names)
+        if name == "update":
+            self._kept |= {key: _either(self._kept.get(key), value) for key, value in keywords.items()}
+        if name in ("abs", "fabs", "absolute"):
+            return _either(_scaled(first, 1), _scaled(first, -1))
+        if name in ("max", "min") and all(_sources(each) for each in given):  # of readings, and so no clamp
+            return _sources(owner, *given)
+        with suppress(TypeError, ValueError):
+            if name == "range":
+                return tuple(range(*given)[: MAX_PASSES + 1])[:MAX_PASSES] or NOTHING
+            if name in ("zip", "enumerate", "len") and all(isinstance(each, tuple) for each in given):
+                return {"zip": tuple(zip(*given, strict=False)), "enumerate": tuple(enumerate(first))}.get(
+                    name, len(first)
+                )
+        return first if name in CONVERSIONS else _computed(owner, *given, *keywords.values())
+
+    def _name(self, function: ast.expr) -> str:
+        if isinstance(function, ast.Lambda):
+            self._functions[name := ast.dump(function)] = [function]
+            return name
+        name = getattr(function, "attr", getattr(function, "id", ""))
+        return self._aliases.get(name, name)
+
+    def call(self, name: str, given: list[Value], keywords: dict[str, Value], outer: dict[str, Value] = {}) -> Value:  # noqa: B006
+        """Of every function and method of that name."""
+        name = self._aliases.get(name, name)
+        self._note(tuple(given), TESTS.get(name, 0))
+        result = None
+        for function in self._functions.get(name, []):
+            if function in self._running or self._calls > MAX_CALLS:
+                continue
+            self._calls += 1
+            parameters = [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
+            defaults = [self.value(each, outer) for each in reversed(function.args.defaults)]
+            names = {**outer, "return": None} | dict.fromkeys(parameters, NOTHING)
+            names |= dict(zip(reversed(parameters), defaults, strict=False))
+            names |= dict(zip(parameters, given, strict=False)) | keywords
+            self._running.append(function)
+            self.run([ast.Return(function.body)] if isinstance(function, ast.Lambda) else function.body, names)
+            self._running.pop()
+            result = _either(result, names["return"])
+        if result is None:
+            return given[0] if name in CONVERSIONS and given else _computed(*given)
+        return result
