@@ -10,7 +10,7 @@ from reflectrl.cli import scoring
 
 def command(
     path: Annotated[Path, typer.Argument(metavar="DIR|FILE.py", help="A search's run folder, or a controller.")],
-    out: Annotated[Path, typer.Option(help="The file to write: .py, .c or .fmu.")] = Path("policy.py"),
+    out: Annotated[Path, typer.Option(help="A new file, or an unedited export: .py, .c or .fmu.")] = Path("policy.py"),
     precision: Annotated[str, typer.Option(metavar="double|float", help="The type of the C's numbers.")] = "double",
     prefix: Annotated[str, typer.Option(help="Of the C's symbols, as in policy_step.")] = "policy",
     episodes: Annotated[

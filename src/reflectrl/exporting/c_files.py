@@ -11,19 +11,22 @@ import numpy as np
 
 from reflectrl.errors import InputError
 from reflectrl.exporting.as_program import lowered
+from reflectrl.exporting.avr import for_avr
 from reflectrl.exporting.vectors import Vectors
 from reflectrl.policies.actions import whole_entries
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.words import describe_range, exact_number
 from reflectrl.programs.c import CText, braces, real_text
 from reflectrl.programs.c_names import Names, comment_lines, identifier
+from reflectrl.programs.ir import Home
 from reflectrl.tasks.spaces import Layout
 
 MARK = "/* A policy exported by reflectrl."  # how each of these files begins
 TOLERANCES = {"double": 1e-9, "float": 1e-3}  # of an action entry's largest value; errors add up in memory
-MAX_NAMED_ENTRIES = 64
+MAX_NAMED_ENTRIES = 64  # unless they have units
 MAX_DESCRIBED_LINES = 400
-OWN_NAMES = ("act", "failed_line", "LOW", "HIGH", "IDLE", "WHOLE")
+OWN_NAMES = ("act", "failed_line", "LOW", "HIGH", "IDLE", "WHOLE", "IN_FLASH")
+INCLUDED_HEADERS = ("float", "math", "stdlib", "string")  # which one of ours must not hide
 
 
 @dataclass(frozen=True)
@@ -38,17 +41,19 @@ class CFiles:
             raise InputError(f"The precision is double or float, not '{self.real}'.")
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,39}", self.prefix):
             raise InputError("The prefix must be a C name: up to 40 ASCII letters, digits and _, from a letter on.")
-        if not re.fullmatch(r"[\w][\w .+-]*", self.stem) or self.stem.lower() == "math":
-            raise InputError(f"C cannot include a header named '{self.stem}.h'. Choose a plainer name for --out.")
+        if not re.fullmatch(r"[\w][\w .+-]*", self.stem) or self.stem.lower() in INCLUDED_HEADERS:
+            raise InputError(f"C cannot include a header named '{self.stem}.h'. Choose a plainer name for it.")
         self._code  # noqa: B018 (a program that cannot become C is refused now)
 
     def texts(self, vectors: Vectors) -> dict[str, str]:
         """By file name."""
+        largest = np.abs(vectors.actions).max(axis=0).clip(1e-6)
         recorded = {
             "firsts": braces(map(str, vectors.firsts)),
             "observations": self._rows(vectors.observations),
             "actions": self._rows(vectors.actions),
-            "tolerances": self._numbers(TOLERANCES[self.real] * np.abs(vectors.actions).max(axis=0).clip(1e-6)),
+            "tolerances": self._numbers(TOLERANCES[self.real] * largest),
+            "float_tolerances": self._numbers(TOLERANCES["float"] * largest),
         }
         return {
             f"{self.stem}.c": self.render("policy.c"),
@@ -59,7 +64,7 @@ class CFiles:
     def render(self, template: str, **more: Any) -> str:
         form, (low, high, idle) = self.policy.form, self.policy.form.action_range
         whole = whole_entries(form.action)
-        return render(
+        text = render(
             template,
             mark=MARK,
             stem=self.stem,
@@ -70,16 +75,23 @@ class CFiles:
             code=self._code,
             description=comment_lines(self.policy.describe().rstrip())[:MAX_DESCRIBED_LINES],
             sizes=(form.observation.size, form.action.size),
+            period=self.period,
             entries=self._entries,
             bounds={"LOW": self._numbers(low), "HIGH": self._numbers(high), "IDLE": self._numbers(idle)},
             whole=braces(str(int(each)) for each in whole) if any(whole) else None,
             **more,
         )
+        return for_avr(text) if template in ("policy.c", "check.c") else text
+
+    @property
+    def period(self) -> float | None:
+        return self.policy.form.action.step_seconds
 
     @cached_property
     def _public(self) -> list[str]:
         lower = (f"{self.prefix}_{name}" for name in ("state", "reset", "step", "self_check"))
-        return [*lower, *(f"{self.prefix.upper()}_{name}" for name in ("H", "OBSERVATION_SIZE", "ACTION_SIZE"))]
+        upper = "H", "OBSERVATION_SIZE", "ACTION_SIZE", "PERIOD_SECONDS"
+        return [*lower, *(f"{self.prefix.upper()}_{name}" for name in upper)]
 
     @cached_property
     def _entries(self) -> dict[str, list[tuple[str, str]]]:
@@ -88,7 +100,7 @@ class CFiles:
         return {
             role: [
                 (names.new(f"{self.prefix}_{_symbol(role, name, place)}".upper()), _described(layout, place))
-                for place, name in enumerate(layout.names if layout.size <= MAX_NAMED_ENTRIES else ())
+                for place, name in enumerate(layout.names if layout.size <= MAX_NAMED_ENTRIES or layout.units else ())
             ]
             for role, layout in (("observation", form.observation), ("action", form.action))
         }
@@ -96,7 +108,11 @@ class CFiles:
     @cached_property
     def _code(self) -> CText:
         entries = [name for each in self._entries.values() for name, _ in each]
-        return CText(lowered(self.policy), self.real, [*OWN_NAMES, *self._public, *entries])
+        program = lowered(self.policy)
+        for member in program.at(Home.MEMORY):
+            # The header is read after a processor's own, whose macros are in capitals: SP, PC, PORTA.
+            member.name = identifier(member.name, "key").lower()
+        return CText(program, self.real, [*OWN_NAMES, *self._public, *entries])
 
     def _numbers(self, values: Iterable[float]) -> str:
         return braces(real_text(value, self.real) for value in values)
@@ -113,7 +129,8 @@ def _symbol(role: str, name: str, place: int) -> str:
 def _described(layout: Layout, place: int) -> str:
     choices = ", ".join(f"{layout.low[0] + offset:g} is {name}" for offset, name in enumerate(layout.choice_names))
     bounds = f": {choices}" if choices else describe_range(layout.low[place], layout.high[place], exact_number)
-    return " ".join(comment_lines(layout.names[place] + bounds))[:400]
+    unit = "".join(layout.units[place : place + 1])
+    return " ".join(comment_lines(layout.names[place][:200] + f" [{unit}]" * bool(unit) + bounds))[:400]
 
 
 def render(template: str, **facts: Any) -> str:

@@ -7,16 +7,20 @@ from typing import Any
 
 from reflectrl.errors import InputError, ReflectRLError, RunError
 from reflectrl.exporting import c_files, fmu
-from reflectrl.exporting.library import build_library, find_compiler
+from reflectrl.exporting.library import build_library, find_compiler, find_native_compiler, runs_here
+from reflectrl.exporting.sampling import load_with_sampling
 from reflectrl.exporting.trial import Findings, find_simulator, try_out
 from reflectrl.exporting.vectors import record_vectors
 from reflectrl.files import require_replaceable, write_outputs
 from reflectrl.policies.source import policy_source
 from reflectrl.policies.storage import load_policy
 from reflectrl.policy_search.signoff.entrants import is_controller_file, load_entrants
-from reflectrl.tasks.task import TaskFile
 
 NO_COMPILER = "No C compiler was found, so the C is untested{}. Install gcc or clang, or name one in CC."
+NO_PERIOD = (
+    "The task gives no step_seconds, so the FMU acts once in each communication step. "
+    "Add it to the task file, and export with --task, for an FMU that keeps its own period."
+)
 
 
 def export(folder: str | Path, *, out: str | Path = "policy.py", **options: Any) -> Path:
@@ -49,10 +53,11 @@ def write_export(
         raise InputError("--precision and --prefix are for C. Give an --out that ends in .c or .fmu.")
     beside = [out.with_suffix(".h"), out.with_name(f"{out.stem}_check.c")] if suffix == ".c" else []
     require_replaceable([out, *beside])
-    policy = load_entrants([source], **plant).policies[0] if is_controller_file(source) else load_policy(source)
     if suffix == ".py":
+        policy = load_entrants([source], **plant).policies[0] if is_controller_file(source) else load_policy(source)
         contents: list[str | bytes] = [policy_source(policy)]
     else:
+        policy = load_with_sampling(source, plant)
         files = c_files.CFiles(policy, out.stem if suffix == ".c" else prefix, prefix, precision)
         contents = _tried(files, suffix == ".fmu", source, episodes, plant, findings)
     write_outputs(dict(zip([out, *beside], contents, strict=True)))
@@ -67,22 +72,33 @@ def require_faithful(findings: Findings) -> None:
 def _tried(
     files: c_files.CFiles, as_fmu: bool, source: Path, episodes: int | None, plant: dict[str, Any], findings: Findings
 ) -> list[str | bytes]:
-    simulator, compiler = find_simulator(source, episodes, plant, findings), find_compiler()
-    facts, seen, binary = simulator.bench.task.facts if simulator else TaskFile.parse(), [], None
+    simulator = find_simulator(source, episodes, plant, findings)
     try:
         seen = simulator.observations(files.policy) if simulator else []
     except ReflectRLError as error:
         findings.notes.append(f"The simulator was not run: {error}")
-        simulator = None
+        simulator, seen = None, []
     vectors = record_vectors(files.policy, seen, files.real)
-    if not compiler:
-        findings.notes.append(NO_COMPILER.format(" and the FMU holds only sources" * as_fmu))
-    else:
-        with tempfile.TemporaryDirectory(prefix="reflectrl-export-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="reflectrl-export-") as scratch:
+        if compiler := find_native_compiler(Path(scratch, "probe")):
             try:
-                if as_fmu:
-                    binary = build_library(compiler, fmu.fmu_sources(files, facts), Path(scratch, "fmu")).read_bytes()
                 try_out(files, vectors, simulator, compiler, Path(scratch), findings)
             except ReflectRLError as error:
                 findings.notes.append(f"The C is not fully tested: {error}")
-    return [fmu.fmu_archive(files, facts, binary)] if as_fmu else [*files.texts(vectors).values()]
+        else:
+            findings.notes.append(NO_COMPILER.format(" and the FMU holds only sources" * as_fmu))
+        return [_packed_fmu(files, Path(scratch, "fmu"), findings)] if as_fmu else [*files.texts(vectors).values()]
+
+
+def _packed_fmu(files: c_files.CFiles, scratch: Path, findings: Findings) -> bytes:
+    binaries = {}
+    if compiler := find_compiler():
+        try:
+            library = build_library([*compiler, fmu.SHARED_LIBRARY_FLAG], fmu.fmu_sources(files), scratch)
+            binary = library.read_bytes()
+            binaries[fmu.binary_path(binary, files.prefix, runs_here(library))] = binary
+        except RunError as error:
+            findings.notes.append(f"The FMU holds only sources: {error}")
+    if not files.period:
+        findings.notes.append(NO_PERIOD)
+    return fmu.fmu_archive(files, binaries)

@@ -2,36 +2,56 @@
 
 import hashlib
 import io
-import sys
 import uuid
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from reflectrl.errors import RunError
 from reflectrl.exporting.c_files import CFiles, render
 from reflectrl.programs.c import braces
 from reflectrl.programs.subset import printable
-from reflectrl.tasks.task import TaskFile
 
-COMMENT = b"A policy exported by reflectrl."  # of the archive, and so the file's last bytes
-BINARY = {"darwin": "darwin64/{}.dylib", "win32": "win64/{}.dll"}.get(sys.platform, "linux64/{}.so")
+COMMENT = b"A policy exported by reflectrl."
+SHARED_LIBRARY_FLAG = "-DFMI2_OVERRIDE_FUNCTION_PREFIX"
+# FMI 2 names its platforms by system and word size alone, and means x86 unless the tool itself runs on something else.
+WINDOWS_FOLDERS = {0x014C: "win32", 0x8664: "win64"}  # by the machine in a PE header
+LINUX_FOLDERS = {(1, 3): "linux32", (2, 62): "linux64"}  # by the class and the machine in an ELF header
+MACH_O = b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"  # 64-bit, and universal
 
 
-def fmu_sources(files: CFiles, facts: TaskFile) -> dict[str, str]:
+def binary_path(binary: bytes, identifier: str, runs_here: bool) -> str:
+    """Where a shared library belongs in the archive, by the platform that its own header names."""
+
+    def number(start: int, size: int) -> int:
+        return int.from_bytes(binary[start : start + size], "little")
+
+    if binary.startswith(b"MZ") and (folder := WINDOWS_FOLDERS.get(number(number(0x3C, 4) + 4, 2))):
+        return f"binaries/{folder}/{identifier}.dll"
+    if binary.startswith(b"\x7fELF"):
+        own = f"linux{32 * binary[4]}" if runs_here else None
+        if folder := LINUX_FOLDERS.get((binary[4], number(18, 2)), own):
+            return f"binaries/{folder}/{identifier}.so"
+    if binary.startswith(MACH_O):
+        return f"binaries/darwin64/{identifier}.dylib"
+    raise RunError("FMI 2 has no folder for the platform that the compiler builds for.")
+
+
+def fmu_sources(files: CFiles) -> dict[str, str]:
     texts = {f"{files.stem}.{suffix}": files.render(f"policy.{suffix}") for suffix in "ch"}
-    starts = braces(repr(each["start"]) for each in _variables(files, facts) if each["causality"] == "input")
-    wrapper = files.render("fmu.c", guid=_guid(files), period=facts.step_seconds or 0.0, starts=starts)
+    starts = braces(repr(each["start"]) for each in _variables(files) if each["causality"] == "input")
+    wrapper = files.render("fmu.c", guid=_guid(files), starts=starts)
     return texts | {f"{files.stem}_fmu.c": wrapper}
 
 
-def fmu_archive(files: CFiles, facts: TaskFile, binary: bytes | None) -> bytes:
-    """With the sources, so that a tool on another platform can build it, and this machine's binary if there is one."""
-    sources, variables = fmu_sources(files, facts), list(_variables(files, facts))
+def fmu_archive(files: CFiles, binaries: Mapping[str, bytes]) -> bytes:
+    """With the sources, so that a tool on another platform can build it. `binaries` are by their paths."""
+    sources, variables = fmu_sources(files), list(_variables(files))
     description = render(
         "modelDescription.xml",
         prefix=files.prefix,
         guid=_guid(files),
-        period=facts.step_seconds,
+        period=files.period,
         sources=[name for name in sources if name.endswith(".c")],
         units=sorted({variable["unit"] for variable in variables} - {""}),
         variables=variables,
@@ -40,26 +60,23 @@ def fmu_archive(files: CFiles, facts: TaskFile, binary: bytes | None) -> bytes:
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         archive.comment = COMMENT
-        for name, content in (
-            members | ({f"binaries/{BINARY.format(files.prefix)}": binary} if binary else {})
-        ).items():
+        for name, content in {**members, **binaries}.items():
             member = zipfile.ZipInfo(name)  # with no date, so that the same policy gives the same file
             member.external_attr = 0o644 << 16
             archive.writestr(member, content, zipfile.ZIP_DEFLATED)
     return packed.getvalue()
 
 
-def _variables(files: CFiles, facts: TaskFile) -> Iterator[dict[str, Any]]:
+def _variables(files: CFiles) -> Iterator[dict[str, Any]]:
     form, taken = files.policy.form, {"failed_line"}
-    sides = ("input", form.observation, facts.observation_units), ("output", form.action, facts.action_units)
-    for causality, layout, units in sides:
+    for causality, layout in (("input", form.observation), ("output", form.action)):
         for place, words in enumerate(layout.names):
             name = _plain(words) or causality
             while name in taken:
                 name += f"_{causality}"
             taken.add(name)
             start = min(max(0.0, layout.low[place]), layout.high[place])
-            unit = _plain(units[place]) if len(units) == layout.size else ""
+            unit = _plain("".join(layout.units[place : place + 1]))
             yield {"name": name, "causality": causality, "unit": unit, "start": float(start)}
 
 

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,11 +19,34 @@ from reflectrl.policies.policy import PolicyForm
 # Without contraction, a * b + c rounds twice, as it does in Python.
 FLAGS = ("-std=c99", "-O2", "-ffp-contract=off", "-shared", "-fPIC")
 COMPILE_SECONDS = 300
+USUAL_COMPILERS = [["cc"], ["gcc"], ["clang"]]
 
 
 def find_compiler() -> list[str] | None:
-    named = shlex.split(os.environ.get("CC", ""))
-    return next((each for each in (named, ["cc"], ["gcc"], ["clang"]) if each and shutil.which(each[0])), None)
+    return _first_installed([shlex.split(os.environ.get("CC", "")), *USUAL_COMPILERS])
+
+
+def find_native_compiler(folder: Path) -> list[str] | None:
+    """One whose code runs here: not CC, if that is a cross compiler. It is tried in an empty `folder`."""
+    compiler = find_compiler()
+    if compiler and os.environ.get("CC"):
+        with suppress(RunError):
+            if runs_here(build_library(compiler, {"probe.c": "int probe;\n"}, folder)):
+                return compiler
+        return _first_installed(USUAL_COMPILERS) or compiler
+    return compiler
+
+
+def _first_installed(commands: list[list[str]]) -> list[str] | None:
+    return next((each for each in commands if each and shutil.which(each[0])), None)
+
+
+def runs_here(library: Path) -> bool:
+    try:
+        ctypes.CDLL(str(library))
+    except OSError:
+        return False
+    return True
 
 
 def build_library(compiler: list[str], sources: Mapping[str, str], folder: Path) -> Path:

@@ -53,6 +53,9 @@ class Layout:
     # The nesting: None for an array, a list for a Tuple, {"dict": [[key, item], ...]} for a Dict.
     template: Any = field(default=None, hash=False)
     choice_names: tuple[str, ...] = ()  # of a single discrete entry
+    # What the task says of these signals. It is stored with a policy, for its exports.
+    units: tuple[str, ...] = field(default=(), compare=False)
+    step_seconds: float | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, space: Any, role: Literal["observation", "action"]) -> Layout:
@@ -72,6 +75,12 @@ class Layout:
                 "Give one name for each, in that order."
             )
         return replace(self, names=tuple(names) or self.names)
+
+    def measured(self, units: Sequence[str], step_seconds: float | None) -> Layout:
+        """With a unit for each entry or none, and the time between two samples."""
+        if step_seconds is not None and not 0 < step_seconds < math.inf:
+            raise InputError(f"step_seconds is {step_seconds}. Give the time between two actions, in seconds.")
+        return replace(self, units=tuple(map(str, units)) if len(units) == self.size else (), step_seconds=step_seconds)
 
     @property
     def size(self) -> int:
@@ -158,7 +167,8 @@ class Layout:
             )
             for part in stored["parts"]
         )
-        return cls(parts, tuple(stored["names"]), stored["template"], tuple(stored["choice_names"]))
+        layout = cls(parts, tuple(stored["names"]), stored["template"], tuple(stored["choice_names"]))
+        return layout.measured(stored.get("units", ()), stored.get("step_seconds"))
 
 
 def is_gym(thing: Any, name: str) -> bool:
