@@ -71,7 +71,7 @@ def test_the_critics_prompt_stays_small_and_shows_the_end(search):
     def wavering(messages):
         return reply(GOOD_CARTPOLE) if len(prompt_of(messages)) % 2 else guesser(messages)
 
-    result = search("CartPole", method="r2po", model=wavering, iterations=100)
+    result = search("CartPole", method="r2po", model=wavering, iterations=20, history=10)
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     shown = prompts(result, "critic")
     assert max(len(tokenizer.encode(prompt)) for prompt in shown) < 3000
@@ -104,6 +104,16 @@ def test_the_full_layout_shows_every_step(search):
 def test_each_variant_sees_what_its_paper_says(search, method, options, role, present, absent):
     prompt = prompts(search("CartPole", method=method, model=guesser, iterations=1, **options), role)[-1]
     assert present in prompt and absent not in prompt
+
+
+@pytest.mark.parametrize("method", ["props", "r2po", "pure-search"])
+def test_the_whole_history_is_shown_while_it_fits(search, caplog, method):
+    options = {"method": method, "model": guesser, "iterations": 1, "warmup": 300, "rollouts": 1, "max_steps": 5}
+    roomy = search("CartPole", context_tokens=100_000, **options)
+    assert all(call["messages"][-1]["content"].count("] -> ") == 300 for call in data(roomy, "call"))
+    assert "no longer fits" not in caplog.text
+    [prompt, *_] = prompts(search("CartPole", context_tokens=8000, **options), "search")
+    assert 50 < prompt.count("] -> ") < 300 and "no longer fits" in caplog.text
 
 
 def test_the_history_limit_keeps_the_latest(search):

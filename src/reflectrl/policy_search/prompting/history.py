@@ -30,6 +30,7 @@ class Line:
 class History:
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit
+        self.tokens = 0  # of all lines
         self._lines: list[Line] = []
         self._best_first: list[Line] = []
 
@@ -41,6 +42,7 @@ class History:
         text = f"{vector_text(vector)} -> {score}" + (f"\n{note}" if note else "")
         line = Line(len(self._lines), -math.inf if mean is None else mean, text, estimate_tokens(text) + 1)
         self._lines.append(line)
+        self.tokens += line.tokens
         bisect.insort(self._best_first, line, key=lambda each: -each.score)
 
     def text(self, tokens: int) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from logging import getLogger
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,11 @@ from reflectrl.policy_search.variants import VARIANTS, EvidenceMode, Variant
 from reflectrl.rollouts.episodes import Episodes
 from reflectrl.tasks.task import Task
 
-# Room for history and evidence together, beside the fixed text.
+# Tokens of which evidence gets its share. In `auto` the history gets the rest; in the papers, all that the context has.
 EMBEDDED_ROOM = 600
 CRITIC_ROOM = 2000
 AUTO_ROOM = 4500  # it makes a tenth as many calls
-HISTORY_ONLY_ROOM = 8000
+ONE_CALL_ROOM = 8000
 MIN_HISTORY_LINES = 16
 EVIDENCE_SHARE = 0.55
 TOKENS_PER_NUMBER = 6
@@ -77,7 +78,10 @@ class Prompter:
             **dict.fromkeys(("progress", "evidence", "first_try", "scales", "author", "score", "calls_left"), ""),
             "has_failures": True,
         }
-        self._room = self._choose_room(settings, variant)
+        available = self._available_tokens(settings, variant)
+        self._room = self._choose_room(available, settings, variant)
+        self._history_room = self._room if variant is AUTO else available
+        self._warns_of_cut = variant is not AUTO and settings.history is None
 
     @property
     def evidence_tokens(self) -> int:
@@ -109,18 +113,22 @@ class Prompter:
 
     def _prompt(self, template: str, history: History, **facts: Any) -> str:
         facts = self._facts | facts
-        lines = history.text(self._room - estimate_tokens(facts["evidence"] + facts["first_try"] + facts["scales"]))
-        return self._prompts.render(template, **facts, history=lines)
-
-    def _choose_room(self, settings: SearchSettings, variant: Variant) -> int:
-        """Tokens for history and evidence. Rendering here also finds a broken template before any call."""
-        line = TOKENS_PER_NUMBER * self._coordinates.size
-        self._room = 0
-        fixed = estimate_tokens(self.search_prompt(History()))
-        if variant.second_call == "critic":
-            fixed = max(
-                fixed, estimate_tokens(self._prompt("critic", History(), proposal="", mean=0.0, tau=0.0)) + line
+        room = self._history_room - estimate_tokens(facts["evidence"] + facts["first_try"] + facts["scales"])
+        if self._warns_of_cut and history.tokens > room:
+            self._warns_of_cut = False
+            getLogger(__name__).warning(
+                f"The history of {len(history)} policies no longer fits a prompt, so {self.adviser.name} now sees the "
+                "best and the latest. --context-tokens and --prompt-tokens set the room."
             )
+        return self._prompts.render(template, **facts, history=history.text(room))
+
+    def _available_tokens(self, settings: SearchSettings, variant: Variant) -> int:
+        """Beside the fixed text and the reply. Rendering here also finds a broken template before any call."""
+        line = TOKENS_PER_NUMBER * self._coordinates.size
+        fixed = estimate_tokens(self._prompts.render("search", **self._facts, history=""))
+        if variant.second_call == "critic":
+            critic = self._prompts.render("critic", **self._facts, history="", proposal="", mean=0.0, tau=0.0)
+            fixed = max(fixed, estimate_tokens(critic) + line)
         fixed += 60  # headings, and the figures in the instructions
         context = self.adviser.context_tokens
         available = min(context - max(context // 4, line + 100), settings.prompt_tokens or context) - fixed
@@ -129,11 +137,15 @@ class Prompter:
                 f"A prompt about {self._coordinates.size} parameters needs over {fixed + line:,} tokens, more than "
                 f"fits for {self.adviser.name}. Raise --context-tokens or --prompt-tokens, or use --projection."
             )
+        return available
+
+    def _choose_room(self, available: int, settings: SearchSettings, variant: Variant) -> int:
+        line = TOKENS_PER_NUMBER * self._coordinates.size
         if self._full or settings.prompt_tokens:
             return available
         if self.adviser.embedded:
             return min(available, max(EMBEDDED_ROOM, 3 * line))
-        room = AUTO_ROOM if variant is AUTO else CRITIC_ROOM if variant.second_call else HISTORY_ONLY_ROOM
+        room = AUTO_ROOM if variant is AUTO else CRITIC_ROOM if variant.second_call else ONE_CALL_ROOM
         return min(available, max(room, MIN_HISTORY_LINES * line))
 
     def reread(self, calls: Sequence[dict[str, Any]]) -> list[Candidate]:
