@@ -36,7 +36,27 @@ def test_refinement_follows_loss_gradient_and_update(logs, tmp_path):
     reward = runpy.run_path(result.folder / "reward.py")["reward"]
     with np.load(result.folder / "relabelled.npz") as data:
         paid = np.array(list(map(reward, data["observations"], data["actions"], data["next_observations"])))
-        np.testing.assert_allclose(data["rewards"], 2 * (paid - paid.min()) / np.ptp(paid))
+        np.testing.assert_allclose(data["rewards"], paid, atol=1e-6)
+
+
+@pytest.mark.parametrize(("termination", "span"), [("failure", [0, 2]), ("success", [-2, 0])])
+def test_reward_py_is_the_reward_that_was_ranked_and_labels_the_data(logs, tmp_path, termination, span):
+    def falls_after(lengths):
+        tilts = np.concatenate([np.linspace(0, 1, length + 1)[1:] for length in lengths])[:, None]
+        ends = np.isin(np.arange(len(tilts)) + 1, np.cumsum(lengths))
+        steps = {"observations": tilts - 0.01, "actions": tilts / 3, "next_observations": tilts}
+        return steps | {"terminals": ends, "rewards": np.ones(len(tilts))}
+
+    # As written, it pays for falling at once. Its names are those that the scaling would like to use.
+    program = "scale = unscaled_reward = 3.0\ndef reward(obs, action, next_obs):\n    return -scale * next_obs[0] ** 2"
+    logs |= {"data": falls_after(range(5, 25)), "expert": falls_after([40]), "termination": termination}
+    result = design_reward(**logs, model=Script(program), rounds=0, out=tmp_path / "run")
+    reward = runpy.run_path(result.folder / "reward.py")["reward"]
+    with np.load(result.folder / "relabelled.npz") as data:
+        paid = np.array(list(map(reward, data["observations"], data["actions"], data["next_observations"])))
+        np.testing.assert_allclose(data["rewards"], paid, atol=1e-6)
+    assert [paid.min(), paid.max()] == pytest.approx(span, abs=1e-6)
+    assert (result.data_score, result.spearman) == pytest.approx((1, 1) if termination == "failure" else (0, -1))
 
 
 def test_the_best_survives_a_bad_round(logs, tmp_path):
@@ -194,7 +214,7 @@ def test_an_embedded_model_gets_a_grammar_and_its_line_becomes_a_function(logs, 
     result = design_reward(**logs, model=Script(), out=tmp_path / "run")
     assert [bool(request.grammar) for request in requests] == [True, True, False, False, True, True]
     assert "Reward: return 0.0 - 1.0 * obs_0 ** 2\nAdvice: Advice." in requests[-1].messages[-1]["content"]
-    assert runpy.run_path(result.folder / "reward.py")["reward"](None, None, [3.0, 0.0]) == -9
+    assert runpy.run_path(result.folder / "reward.py")["unscaled_reward"](None, None, [3.0, 0.0]) == -9
 
 
 def test_columns_in_another_order_than_the_environments_are_refused(tmp_path):

@@ -143,8 +143,9 @@ def test_the_child_gets_no_keys_and_is_not_left_behind(monkeypatch):
 
 
 def test_rescaling_pays_for_lasting_unless_ending_is_success():
-    assert labels.rescale(np.array([-3.0, -1.0, 5.0]), success=False).tolist() == [0, 0.5, 2]
-    assert labels.rescale(np.array([-3.0, -1.0, 5.0]), success=True).tolist() == [-2, -1.5, 0]
+    values = np.array([-3.0, -1.0, 5.0])
+    assert labels.Scaling.fit(values, success=False).apply(values).tolist() == [0, 0.5, 2]
+    assert labels.Scaling.fit(values, success=True).apply(values).tolist() == [-2, -1.5, 0]
 
 
 def test_ending_is_success_where_the_expert_ends_early():

@@ -23,7 +23,9 @@ class Briefing:
     expert_steps: int
     data_steps: int
     terminal_share: float  # of the data's episodes
+    ends_in_success: bool
     first_release: bool  # a run that it began goes on with its prompts
+    revision: int  # and so does a run of an earlier revision
 
     @property
     def labelled(self) -> list[tuple[Variable, str]]:
@@ -40,7 +42,9 @@ def brief(
     data: Transitions,
     experts: Transitions,
     names: tuple[Sequence[str], Sequence[str]],
+    ends_in_success: bool,
     first_release: bool,
+    revision: int,
 ) -> Briefing:
     """`names` are those of the observation's entries and of the action's; either may be empty."""
     sizes = {"obs": data.observations.shape[1], "action": data.actions.shape[1]}
@@ -67,5 +71,7 @@ def brief(
         expert_steps=round(experts.lengths.mean()),
         data_steps=round(data.lengths.mean()),
         terminal_share=float(data.terminals.sum() / data.episode_count),
+        ends_in_success=ends_in_success,
         first_release=first_release,
+        revision=revision,
     )

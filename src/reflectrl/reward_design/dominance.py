@@ -17,6 +17,8 @@ class Returns:
     data: np.ndarray
     copies: np.ndarray  # noisy copies of the experts
     originals: np.ndarray  # for each copy, the return of the expert episode that it copies
+    extremes: np.ndarray | None = None  # the least and the most that a transition of the data earns
+    offset: float = 0.0  # the part of the lowest expert return that rescaling added
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,13 @@ class Dominance:
         return (self.data + self.noise) / 2
 
 
-def data_dominance(experts: np.ndarray, data: np.ndarray, delta: float) -> float:
-    """The share of episodes with G <= G_e + delta |G_e|, where G_e is the lowest expert return."""
+def data_dominance(experts: np.ndarray, data: np.ndarray, delta: float, offset: float = 0.0) -> float:
+    """The share of episodes with G <= G_e + delta |G_e - offset|, where G_e is the lowest expert return.
+
+    With the offset in it, one rare penalty would widen the margin until the expert beat every episode.
+    """
     level = experts.min()
-    return float(np.mean(data <= level + (delta + _ROUNDING) * abs(level)))
+    return float(np.mean(data <= level + delta * abs(level - offset) + _ROUNDING * abs(level)))
 
 
 def noise_dominance(originals: np.ndarray, copies: np.ndarray) -> float:
@@ -55,7 +60,7 @@ def dominance(returns: Returns, delta: float, nearness: np.ndarray) -> Dominance
     however they order the rest.
     """
     return Dominance(
-        data_dominance(returns.experts, returns.data, delta),
+        data_dominance(returns.experts, returns.data, delta, returns.offset),
         noise_dominance(returns.originals, returns.copies),
         spearman(returns.data, nearness) or 0.0,
     )

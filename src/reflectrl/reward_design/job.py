@@ -22,6 +22,7 @@ from reflectrl.reward_design.dominance import spearman
 from reflectrl.reward_design.offline.plan import TrainingPlan
 from reflectrl.reward_design.ranking import Candidate, Ranking, program_rewards
 from reflectrl.reward_design.settings import RewardSettings
+from reflectrl.runs.folder import update_record
 from reflectrl.runs.run import Run
 from reflectrl.runs.stored import StoredRun
 
@@ -29,18 +30,27 @@ PROGRAM, RELABELLED = "reward.py", "relabelled.npz"
 MAX_DESCRIPTION_CHARACTERS = 20_000
 MAX_PLOTTED_EPISODES = 500
 TUNING_TRIALS = 200
+REVISION = 2  # of the prompts
 
 
 def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
-    # Such a run's journal holds the prompts and the networks of that release.
-    first_release = StoredRun(run.folder).record.get("format") == 1
+    if not run.replaying:
+        update_record(run.folder, revision=REVISION)
+    # An earlier run's journal holds the prompts and the networks of its release.
+    record = StoredRun(run.folder).record
+    first_release = record.get("format") == 1
     columns = Columns(settings.observation_columns, settings.action_columns, settings.encoding)
     dataset = load_dataset(settings.data, columns)
     data = dataset.transitions
     expert = dataset if settings.expert is None else load_expert(settings.expert, dataset, columns)
     experts = expert.transitions
     names = dataset.observation_names or expert.observation_names, dataset.action_names or expert.action_names
-    briefing = brief(_read_description(settings), data, experts, names, first_release)
+    success = settings.termination == "success"
+    if settings.termination == "auto":
+        success = labels.ends_in_success(data, experts)
+    briefing = brief(
+        _read_description(settings), data, experts, names, success, first_release, record.get("revision", 1)
+    )
     _check_method(settings, dataset, briefing)
     prompts = Prompts("reflectrl.reward_design", settings.prompts)
     plan = TrainingPlan.make(dataset, names, settings, first_release) if settings.learner else None
@@ -58,21 +68,17 @@ def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
         ) from None
     summary: dict[str, Any] = {"method": settings.method, "model": "none", "seed": settings.seed, **facts}
 
-    success = settings.termination == "success"
-    if settings.termination == "auto":
-        success = labels.ends_in_success(data, experts)
     if settings.method == "prof":
         rewards, outcome = _design(data, experts, success, briefing, adviser, prompts, settings, run)
         summary |= outcome | {"termination": "success" if success else "failure"}
-        relabelled = labels.rescale(rewards, success)
     else:
-        rewards = relabelled = _baseline(settings.method, dataset, experts, success)
+        rewards = _baseline(settings.method, dataset, experts, success)
     if settings.method != "bc":
         stored_names = {key: own for key, own in zip(("observation_names", "action_names"), names, strict=True) if own}
-        write_npz(run.folder / RELABELLED, data.arrays() | stored_names | {"rewards": relabelled})
+        write_npz(run.folder / RELABELLED, data.arrays() | stored_names | {"rewards": rewards})
         if dataset.true_rewards is not None:
-            summary |= _judge(data, rewards, relabelled, dataset.true_rewards, run)
-    return summary | (plan.carry_out(relabelled, run) if plan else {})
+            summary |= _judge(data, rewards, dataset.true_rewards, run)
+    return summary | (plan.carry_out(rewards, run) if plan else {})
 
 
 def _read_description(settings: RewardSettings) -> str:
@@ -136,7 +142,9 @@ def _design(
     found_by = ("model" if adviser else "random") + (" and tuning" if best.author == "tuning" else "")
     if best.gaming:
         getLogger(__name__).warning("Every reward did much worse on the episodes kept aside. Do not trust this one.")
-    write_atomically(run.folder / PROGRAM, _header(best, found_by, model, briefing) + best.source)
+    values = program_rewards(best.source, data, settings.code_seconds)
+    scaling = labels.Scaling.fit(values, success)
+    write_atomically(run.folder / PROGRAM, _header(best, found_by, model, briefing) + scaling.written_into(best.source))
     outcome = {
         "model": model,
         "candidates": len(ranking.candidates),
@@ -149,10 +157,12 @@ def _design(
         "agreement": best.fitted.agreement,
         "heldout_score": best.heldout and best.heldout.score,
         "gaming": best.gaming,
+        "reward_scale": scaling.scale,
+        "reward_offset": scaling.offset,
         **budget.summary(),
         "stop_reason": stop_reason,
     }
-    return program_rewards(best.source, data, settings.code_seconds), outcome
+    return scaling.apply(values), outcome
 
 
 def _header(best: Candidate, found_by: str, model: str, briefing: Briefing) -> str:
@@ -177,12 +187,10 @@ def _baseline(method: str, dataset: Dataset, experts: Transitions, success: bool
     return np.zeros(len(data))
 
 
-def _judge(
-    data: Transitions, rewards: np.ndarray, relabelled: np.ndarray, true: np.ndarray, run: Run
-) -> dict[str, Any]:
+def _judge(data: Transitions, rewards: np.ndarray, true: np.ndarray, run: Run) -> dict[str, Any]:
     """Compare the finished labels with the true rewards, which nothing before this has seen."""
     learned, truth = data.returns(rewards), data.returns(true)
-    figures = {"spearman": spearman(learned, truth), "relabelled_spearman": spearman(data.returns(relabelled), truth)}
+    figures = {"spearman": spearman(learned, truth)}
     shown = slice(None, None, -(-len(truth) // MAX_PLOTTED_EPISODES))
     run.record("judged", **figures, learned=learned[shown].tolist(), true=truth[shown].tolist())
     return figures

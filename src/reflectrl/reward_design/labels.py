@@ -1,10 +1,15 @@
 """Rewards for a learner: a program's, rescaled, and those of the baselines."""
 
+import ast
+import re
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
+from reflectrl.programs.constants import replace_nodes
 from reflectrl.reward_design.data.transitions import Transitions
+from reflectrl.reward_design.programs.subset import SIGNATURE
 
 RETURN_SPAN = 1000
 OTR_ALPHA = OTR_BETA = 5
@@ -20,9 +25,36 @@ def ends_in_success(data: Transitions, experts: Transitions) -> bool:
     return bool(experts.terminals.sum() == experts.episode_count and experts.lengths.mean() < data.lengths.mean())
 
 
-def rescale(rewards: np.ndarray, success: bool) -> np.ndarray:
-    """Min-max to [0, 2], so that lasting pays, or to [-2, 0] where ending is success. Our reconstruction."""
-    return 2 * (rewards - rewards.min()) / np.ptp(rewards) - 2 * success
+class Scaling(NamedTuple):
+    """What turns a program's values into the reward: the one that is ranked, written to reward.py and trained on."""
+
+    scale: float
+    offset: float
+
+    @classmethod
+    def fit(cls, values: np.ndarray, success: bool) -> "Scaling":
+        """Min-max to [0, 2], so that lasting pays, or to [-2, 0] where ending is success. Our reconstruction."""
+        scale = 2 / (float(np.ptp(values)) or 1.0)
+        return cls(scale, -scale * float(values.min()) - 2 * success)
+
+    def apply(self, values: np.ndarray, steps: np.ndarray | int = 1) -> np.ndarray:
+        """Each value is a sum over `steps` transitions."""
+        return self.scale * values + self.offset * steps
+
+    def written_into(self, source: str) -> str:
+        """The program with its function renamed, under a `reward` that scales it."""
+        name, tree = "unscaled_reward", ast.parse(source)
+        while name in source:
+            name += "_"
+        calls = [x.func for x in ast.walk(tree) if isinstance(x, ast.Call) and ast.unparse(x.func) == "reward"]
+        source = replace_nodes(source, [(call, name) for call in calls])
+        source = re.sub(r"^def reward\b", f"def {name}", source, flags=re.MULTILINE)
+        return (
+            f"{source.rstrip()}\n\n\n{SIGNATURE}:\n"
+            "    # The offset is paid at every step, so it decides whether an episode should last or end.\n"
+            f"    scale, offset = {self.scale!r}, {self.offset!r}\n"
+            f"    return scale * {name}(obs, action, next_obs) + offset\n"
+        )
 
 
 def span_returns(rewards: np.ndarray, data: Transitions) -> np.ndarray:

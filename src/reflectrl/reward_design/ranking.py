@@ -9,8 +9,8 @@ import numpy as np
 
 from reflectrl.errors import RunError
 from reflectrl.reward_design.data.transitions import Transitions
-from reflectrl.reward_design.dominance import Dominance, dominance, games_ranking
-from reflectrl.reward_design.labels import nearness
+from reflectrl.reward_design.dominance import Dominance, Returns, dominance, games_ranking
+from reflectrl.reward_design.labels import Scaling, nearness
 from reflectrl.reward_design.programs.functions import Rejection
 from reflectrl.reward_design.programs.subset import SIGNATURE, check_program
 from reflectrl.reward_design.sandbox.client import Sample, Sandbox
@@ -81,7 +81,7 @@ class Ranking:
     def __init__(
         self, data: Transitions, experts: Transitions, success: bool, settings: RewardSettings, run: Run
     ) -> None:
-        self._settings, self._run = settings, run
+        self._settings, self._run, self._success = settings, run, success
         self._samples = split_samples(data, experts, settings)
         self._sandbox = Sandbox(self._samples, settings.code_seconds)
         self._nearness = {name: nearness(x.data, x.experts, success) for name, x in self._samples.items()}
@@ -139,13 +139,15 @@ class Ranking:
     def _measure(self, source: str) -> dict[str, Any]:
         try:
             check_program(source)
-            returns = self._sandbox.returns(source, "fitted", verify=True)
-            fitted, heldout, gaming = dominance(returns, self._settings.delta, self._nearness["fitted"]), None, False
-            if aside := self._samples.get("heldout"):
-                heldout = self._score(source, "heldout", self._settings.delta)
-                gaming = games_ranking(fitted, heldout, aside.data.episode_count, aside.copies)
+            names = [name for name in ("fitted", "heldout") if name in self._samples]
+            paid = self._returns(source, names, verify=True)
+            scores = {name: dominance(paid[name], self._settings.delta, self._nearness[name]) for name in names}
         except Rejection as rejection:
             return {"rejection": str(rejection)}
+        returns, fitted, heldout, gaming = paid["fitted"], scores["fitted"], scores.get("heldout"), False
+        if heldout:
+            aside = self._samples["heldout"]
+            gaming = games_ranking(fitted, heldout, aside.data.episode_count, aside.copies)
         return {
             "fitted": asdict(fitted),
             "heldout": heldout and asdict(heldout),
@@ -159,15 +161,30 @@ class Ranking:
     def _tuning_merit(self, source: str) -> float:
         """Without delta, whose margin a large offset would widen until the expert beats every episode."""
         try:
-            return self._merit(self._score(source, "tuning", delta=0))
+            return self._merit(dominance(self._returns(source, ["tuning"])["tuning"], 0, self._nearness["tuning"]))
         except Rejection:
             return -1 - self._settings.agreement  # below any that runs
 
-    def _score(self, source: str, sample: str, delta: float) -> Dominance:
-        return dominance(self._sandbox.returns(source, sample), delta, self._nearness[sample])
+    def _returns(self, source: str, names: list[str], verify: bool = False) -> dict[str, Returns]:
+        """What the program pays in each sample, once it is rescaled over all of them as the labels will be."""
+        unscaled = {name: self._sandbox.returns(source, name, verify and name == names[0]) for name in names}
+        scaling = Scaling.fit(np.array([each.extremes for each in unscaled.values()]), self._success)
+        return {name: _rescaled(returns, scaling, self._samples[name]) for name, returns in unscaled.items()}
 
     def _merit(self, scores: Dominance) -> float:
         return scores.score + self._settings.agreement * scores.agreement
+
+
+def _rescaled(returns: Returns, scaling: Scaling, sample: Sample) -> Returns:
+    experts = scaling.apply(returns.experts, sample.experts.lengths)
+    # A copy is only ever compared with its original, which is as long, so neither needs the offset.
+    return Returns(
+        experts,
+        scaling.apply(returns.data, sample.data.lengths),
+        scaling.scale * returns.copies,
+        scaling.scale * returns.originals,
+        offset=scaling.offset * sample.experts.lengths[experts.argmin()],
+    )
 
 
 def program_rewards(source: str, data: Transitions, seconds: float) -> np.ndarray:

@@ -40,6 +40,9 @@ def _result(summary: dict[str, Any], data: list[dict[str, Any]], best: Candidate
     if best:
         title = f"reward.py, found by {summary['found_by']}" if summary else "The best so far"
         blocks.append(Code(best.source, f"{title} (candidate {best.number})"))
+    if "reward_scale" in summary:
+        scale, offset = summary["reward_scale"], summary["reward_offset"]
+        blocks.append(Paragraph(f"reward.py multiplies this by {scale:.4g} and adds {offset:.4g}, as the labels do."))
     return blocks
 
 

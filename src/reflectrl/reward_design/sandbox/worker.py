@@ -58,6 +58,7 @@ class Sample:
             "data": np.add.reduceat(rewards, self._data_starts),
             "copies": np.concatenate(copies),
             "originals": np.repeat(experts, self._counts),
+            "extremes": np.array([rewards.min(), rewards.max()]),
         }
 
     def _evaluate(self, reward: Reward, transitions: Batch, what: str) -> np.ndarray:
