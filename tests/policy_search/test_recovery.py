@@ -113,7 +113,7 @@ def test_resume_asks_for_python_objects_again_and_refuses_other_changes(search, 
     assert [event.replayed for event in events if event.kind == "iteration"][:2] == [True, False]
 
 
-def test_a_task_file_may_move_but_not_change(search, cli, tmp_path):
+def test_a_task_file_may_move_or_change_while_a_run_is_stopped(search, cli, tmp_path):
     def interrupt(event):
         if event.kind == "iteration":
             raise KeyboardInterrupt
@@ -123,9 +123,9 @@ def test_a_task_file_may_move_but_not_change(search, cli, tmp_path):
     whole = search(first, **options)
     with pytest.raises(KeyboardInterrupt):
         search(first, out=tmp_path / "cut", callback=interrupt, **options)
-    for edit in (("5", "6"), ("1.0", "2.0")):
-        first.write_text(text.replace(*edit))
-        assert "have changed" in cli("resume", "cut").stderr
+    first.write_text(text.replace("5", "6").replace("1.0", "2.0"))
+    edited = cli("resume", shutil.copytree(tmp_path / "cut", tmp_path / "copy"), "--json").json
+    assert "swing.toml has changed" in edited["warnings"].pop() and edited == whole.summary
     (tmp_path / "moved").mkdir()
     first.rename(tmp_path / "moved/swing.toml").write_text(text)
     assert cli("resume", "cut", "--task", "moved/swing.toml", "--json").json == whole.summary

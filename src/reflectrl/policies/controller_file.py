@@ -10,9 +10,10 @@ from reflectrl.errors import InputError
 from reflectrl.files import read_text
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import ProgramForm
-from reflectrl.policies.program_source import program_within
+from reflectrl.policies.program_source import program_within, read_neighbours
 from reflectrl.policies.source import policy_source
 from reflectrl.programs.subset import CONTROLLER, OutsideSubset, parse, without_self_test
+from reflectrl.runs.inputs import files_named_in
 from reflectrl.tasks.spaces import Layout
 
 MAX_FILE_BYTES = 5_000_000  # the largest exported network fits
@@ -32,12 +33,22 @@ def load_controller(path: str | Path, observation: Layout, action: Layout) -> Po
         return ProgramForm(observation, action, without_self_test(source)).as_written()
     if not _may_define_act(source):
         raise InputError(f"{path} has no function `act`. Add `{CONTROLLER}`, which returns the action.")
-    return ProgramForm(observation, action, source, str(path.resolve())).as_written()
+    file = str(path.resolve())
+    return ProgramForm(observation, action, source, file, read_neighbours(source, file)).as_written()
+
+
+def data_files(policy: Policy) -> list[Path]:
+    """The files that a controller names in its code. Unlike its modules, they are not stored with it."""
+    form = policy.form
+    if not (isinstance(form, ProgramForm) and form.file):
+        return []
+    modules = {Path(form.file).parent / path: text for _, path, text in form.neighbours}
+    return files_named_in({Path(form.file): form.source} | modules)
 
 
 def _exported_program(source: str, observation: Layout, action: Layout) -> Policy | None:
     """The program that we exported to this file, unless the lines around it have been edited since."""
-    with suppress(OutsideSubset, SyntaxError):
+    with suppress(OutsideSubset, SyntaxError, ValueError, TypeError):
         if found := program_within(source):
             policy = ProgramForm(observation, action, *found).as_written()
             return policy if policy_source(policy) == source else None

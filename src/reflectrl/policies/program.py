@@ -11,6 +11,7 @@ import numpy as np
 from reflectrl.errors import InputError
 from reflectrl.policies import program_source
 from reflectrl.policies.policy import Memory, Policy, PolicyForm, Step
+from reflectrl.policies.program_source import Neighbours
 from reflectrl.policies.words import describe_range
 from reflectrl.programs.constants import Constant, find_constants, template, with_values
 from reflectrl.programs.state import remembers_globally
@@ -24,6 +25,7 @@ class ProgramForm(PolicyForm):
 
     source: str = field(compare=False)
     file: str | None = None  # of the user's own program, if that is outside the subset and runs unchecked
+    neighbours: Neighbours = field(default=(), repr=False)  # the local modules that it imports
     template: str = field(init=False, repr=False)  # the source, with `__values__[i]` for constant i
 
     kind: ClassVar[str] = "program"
@@ -77,11 +79,15 @@ class ProgramForm(PolicyForm):
         return replace(self, source=self.text(params))
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, "source": self.source, **({"unchecked_file": self.file} if self.file else {})}
+        unchecked = {"unchecked_file": self.file, "neighbours": list(map(list, self.neighbours))}
+        return {"kind": self.kind, "source": self.source, **(unchecked if self.file else {})}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], observation: Layout, action: Layout) -> "ProgramForm":
-        return cls(observation, action, stored["source"], stored.get("unchecked_file") or None)
+        source, file = stored["source"], stored.get("unchecked_file") or None
+        if file and "neighbours" not in stored:  # format 2 kept none
+            return cls(observation, action, source, file, program_source.read_neighbours(source, file))
+        return cls(observation, action, source, file, tuple(map(tuple, stored.get("neighbours", ()))))
 
     @cached_property
     def runner(self) -> str:

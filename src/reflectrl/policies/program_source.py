@@ -1,19 +1,37 @@
 """A program inside the Python that runs it: a search's runner, and an exported file."""
 
 import ast
+import os
 import re
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from reflectrl.errors import InputError
 from reflectrl.policies.actions import whole_entries
 from reflectrl.policies.source import HEADER, array_text, element_text, flat_text
 from reflectrl.programs.bundle import runtime_text
+from reflectrl.runs.inputs import neighbours
 
 if TYPE_CHECKING:
     from reflectrl.policies.program import ProgramForm
 
+Neighbours = tuple[tuple[str, str, str], ...]  # for each module: its name, its path from the script's folder, its text
+
+MAX_NEIGHBOURS_CHARACTERS = 5_000_000
 END_OF_PROGRAM = "\n\n# The controller ends here. What follows keeps its memory, and fits it to the task's spaces.\n"
 # A program that has one of these would disturb the lines around it, or be disturbed by them.
 CLASHES = re.compile(r"\b(reset|_step|_memory|_controller|__future__)\b|(?<!def )\bact\(|\b(np|int|float)\s*=[^=]")
+
+
+def read_neighbours(source: str, file: str) -> Neighbours:
+    """The local modules that the user's file imports, as they are now."""
+    found, folder = neighbours(source, Path(file)).items(), Path(file).parent
+    if sum(len(text) for _, (_, text) in found) > MAX_NEIGHBOURS_CHARACTERS:
+        raise InputError(
+            f"The modules that {file} imports from its folder hold over {MAX_NEIGHBOURS_CHARACTERS:,} characters, too "
+            "many to be stored with it. Install them as a package."
+        )
+    return tuple((name, Path(os.path.relpath(path, folder)).as_posix(), text) for name, (path, text) in found)
 
 
 def runner(form: "ProgramForm") -> str:
@@ -21,6 +39,7 @@ def runner(form: "ProgramForm") -> str:
     return f"""{runtime_text()}
 
 __name__ = "reflectrl_runner"
+run_script = __import__("functools").partial(run_script, neighbours={form.neighbours!r})
 {_adapter(form)}
 
 build = Controller(
@@ -47,14 +66,15 @@ def _step(memory, x):
 {_action_lines(form)}
 """
     future, _, scripts = runtime_text(("scripts",)).partition("\n")
-    start = "run_script(_CODE, _FILE, {})" if form.file else "{}\n        exec(_CODE, names)"
-    quoted = text.replace("\\", "\\\\").replace("'''", r"\'\'\'")
+    start = "run_script(_CODE, _FILE, {}, _NEIGHBOURS)" if form.file else "{}\n        exec(_CODE, names)"
+    modules = "".join(f"\n    ({name!r}, {path!r}, {_quoted(source)})," for name, path, source in form.neighbours)
     return f"""{future}
 
 # This is run afresh for each episode, so that its global variables start anew.
-_PROGRAM = '''\\
-{quoted}'''
+_PROGRAM = {_quoted(text)}
 _FILE = {form.file!r}
+# The modules that it imports from its own folder, as they were when it was read.
+_NEIGHBOURS = ({modules})
 {END_OF_PROGRAM}import numpy as np
 {scripts}
 
@@ -72,8 +92,13 @@ def _step(memory, x):
 """
 
 
-def program_within(text: str) -> tuple[str, str | None] | None:
-    """The program in what looks like an exported file, and the user's file that it came from if it is unchecked."""
+def _quoted(text: str) -> str:
+    escaped = re.sub(r"'(?=''|'?\Z)", r"\\'", text.replace("\\", "\\\\"))
+    return f"'''\\\n{escaped}'''"
+
+
+def program_within(text: str) -> tuple[str, str | None, Neighbours] | None:
+    """The program in what looks like an exported file, and if it is unchecked, its file and its neighbours."""
     program, found, _ = text.removeprefix(f"{HEADER}\n\n").rpartition(END_OF_PROGRAM)
     if not found:
         return None
@@ -82,9 +107,10 @@ def program_within(text: str) -> tuple[str, str | None] | None:
             ast.ImportFrom(),
             ast.Assign(targets=[ast.Name(id="_PROGRAM")], value=ast.Constant(value=str(quoted))),
             ast.Assign(value=ast.Constant(value=str() | None as file)),
+            ast.Assign(value=ast.Tuple() as modules),
         ]:
-            return quoted, file
-    return program, None
+            return quoted, file, ast.literal_eval(modules)
+    return program, None, ()
 
 
 def _adapter(form: "ProgramForm") -> str:

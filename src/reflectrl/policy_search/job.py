@@ -1,11 +1,9 @@
 """`reflectrl search`: check the task, run the chosen method, and score its policy on held-out seeds."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from logging import getLogger
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from reflectrl.errors import InputError, RunError, command
 from reflectrl.models.adviser import Adviser, open_adviser
@@ -24,57 +22,37 @@ from reflectrl.policy_search.core.seeds import Seeds
 from reflectrl.policy_search.core.standing import Standing
 from reflectrl.policy_search.core.warm_start import Inheritance, load_start
 from reflectrl.policy_search.methods import find_method
-from reflectrl.policy_search.settings import MAX_HELDOUT, SearchSettings
+from reflectrl.policy_search.problem import (
+    Problem,
+    changes,
+    inherit,
+    is_same_problem,
+    keep,
+    prepare,
+    problem_key,
+    seen_seeds,
+    stage_seeds,
+    start_run,
+)
+from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.policy_search.signoff.heldout import check_scenarios, score_search
 from reflectrl.policy_search.spaces.projected import Coordinates
 from reflectrl.policy_search.stages import open_stage
 from reflectrl.rollouts.backends import open_backend
-from reflectrl.rollouts.check import memory_hint, preflight
+from reflectrl.rollouts.check import clock_warnings, memory_hint, preflight
 from reflectrl.rollouts.episodes import Backend
 from reflectrl.rollouts.rig import Rig
-from reflectrl.rollouts.scoring import heldout_seeds
-from reflectrl.runs.run import Run, derive_seed, fingerprint
+from reflectrl.runs.folder import update_record
+from reflectrl.runs.run import Run, derive_seed
 from reflectrl.runs.stored import StoredRun
-from reflectrl.tasks.limits import Limits
-from reflectrl.tasks.loading import task_of_run
-from reflectrl.tasks.scenarios import Scenario, read_scenarios
+from reflectrl.tasks.scenarios import Scenario
 from reflectrl.tasks.simulator.making import Unmade
 from reflectrl.tasks.task import Task
 
 
-class Problem(NamedTuple):
-    settings: SearchSettings  # with the task file's keys folded in
-    task: Task
-    limits: Limits
-    scenarios: list[Scenario]
-
-
-def task_of(settings: SearchSettings) -> Task:
-    """The task, with what the flags say about it."""
-    rig = settings.task if isinstance(settings.task, Rig) else None
-    return task_of_run(dict(settings), rig and rig.task, stepped=not rig)
-
-
-def prepare(settings: SearchSettings) -> Problem:
-    """A flag replaces the task file's key of the same name, but limits and scenarios add up."""
-    task = task_of(settings)
-    written = task.facts.model_dump(include={"policy", "start", "robust", "max_env_steps", "failure_return"})
-    settings = settings.model_copy(update={key: each for key, each in written.items() if dict(settings)[key] is None})
-    in_file = [task.facts.limit] if isinstance(task.facts.limit, str) else task.facts.limit
-    limits = Limits([*in_file, *settings.limit], task.observation, task.action)
-    scenarios = read_scenarios(settings.scenario, task.facts.scenario)
-    if isinstance(settings.task, Rig):
-        rig = replace(settings.task, info_keys=limits.info_keys, needs_steps=bool(limits or settings.max_env_steps))
-        settings = settings.model_copy(update={"task": rig})
-    return Problem(settings, replace(task, info_keys=limits.info_keys), limits, scenarios)
-
-
 def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
-    try:
-        settings, task, limits, scenarios = prepare(settings)
-    except Unmade as error:  # what worked when the run began is down, not wrong
-        raise RunError(error) if run.replaying else error from None
-    start = load_start(settings.start, task, run) if settings.start else None
+    problem, start, notices = _open_problem(settings, run)
+    settings, task, limits, scenarios = problem
     settings, form = _choose_class(settings, task, start)
     Coordinates(form, settings.projection)  # refuses one that cannot be made
     played = [each for each in scenarios if not each.heldout_only]
@@ -85,8 +63,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
     with ExitStack() as stack:
         backends = _open_backends(stack, Problem(settings, task, limits, played), form, run)
         check_scenarios(task, scenarios, form, settings)
-        _check_unchanged(run, key := _problem_key(task, limits, scenarios))
-        stage, entries = open_stage(run, method.REVISION, task.source_hash)
+        stage, entries = open_stage(run, method.REVISION)
         earlier = Inheritance.read(entries, task, standing, budget)
         seed = derive_seed("stage", settings.seed, stage) if stage else settings.seed
         objective, starts = Objective(worst=settings.robust == "worst"), earlier.starts(start)
@@ -99,7 +76,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
 
         model, backend = adviser.name if adviser else "none", next(iter(backends.values())).name
         run.emit("plan", text=f"{settings.method} on {task.name} with model {model}: {standing.plan}.")
-        run.recall("task", key, lambda: _facts(task, backend))
+        run.recall("task", problem_key(problem), lambda: _facts(task, backend))
         if start:
             run.record(START, policy=policy_to_json(start))
         winner, stop_reason = loop.run()
@@ -112,12 +89,13 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         save_policy(winner.policy, run.folder)
         best = objective.mean(winner)
         run.progress("episodes", standing.episodes, standing.episodes, iteration=standing.iteration, best=best)
-        # Each stage is scored on seeds of its own, since whoever raised the budget has seen the earlier score.
-        seeds = (heldout_seeds(settings.seed, settings.heldout_episodes) + stage * MAX_HELDOUT).tolist()
+        seeds = list(stage_seeds(StoredRun(run.folder), stage))
         heldout = score_search(run, backends, task, scenarios, limits, winner.policy, start, seeds, settings)
         run.record("result", id=winner.id)
         if seeds and settings.policy != "program":
             heldout["warnings"] += _memory_advice(run, next(iter(backends.values())), task)
+        heldout["warnings"] += notices
+        keep(StoredRun(run.folder), problem, start)  # from now on, a change is one since this score
 
     return {
         "task": task.name,
@@ -138,6 +116,32 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         "contribution": credit.contribution(winner) if adviser else None,
         "backend": backend,
     }
+
+
+def _open_problem(settings: SearchSettings, run: Run) -> tuple[Problem, Policy | None, list[str]]:
+    """The problem, the start, and warnings about them. A new run stores its problem, and a resumed one reads that."""
+    stored = StoredRun(run.folder)
+    try:
+        problem = prepare(settings, stored) if run.replaying else inherit(prepare(settings))
+    except Unmade as error:  # what worked when the run began is down, not wrong
+        raise RunError(error) if run.replaying else error from None
+    if not is_same_problem(stored, problem):
+        raise InputError(
+            "The task's environment, arguments, step cap, limits or scenarios have changed since this run began. "
+            f"Restore them, or begin a new run with --start {run.folder}. Nothing was overwritten."
+        )
+    settings, task = problem.settings, problem.task
+    start = load_start(settings.start, task, run) if settings.start else None
+    notices = changes(stored, task) if run.replaying else []
+    if not run.replaying:
+        keep(stored, problem, start)
+        if parent := start_run(settings):
+            update_record(run.folder, seen_seeds=seen_seeds(parent))
+    if start and not isinstance(settings.task, Rig):
+        notices += clock_warnings(task, start, "The start", settings.episode_timeout)
+    for notice in notices:
+        getLogger(__name__).warning(notice)
+    return problem, start, notices
 
 
 def _choose_class(settings: SearchSettings, task: Task, start: Policy | None) -> tuple[SearchSettings, PolicyForm]:
@@ -188,21 +192,6 @@ def _open_models(settings: SearchSettings, run: Run, budget: Budget) -> tuple[Ad
         find_model(critic_settings)
     searcher = open_adviser(settings, run, budget=budget)
     return searcher, (critic_settings and open_adviser(critic_settings, run, budget=budget)) or searcher
-
-
-def _problem_key(task: Task, limits: Limits, scenarios: Sequence[Scenario]) -> list[Any]:
-    """What may not change while a run lasts. A factory's file may move."""
-    key = [Path(task.facts.env).name, task.max_steps, task.facts.model_dump(mode="json", include={"kwargs"})]
-    return [*key, limits.texts, [repr(each) for each in scenarios]] if limits or scenarios else key
-
-
-def _check_unchanged(run: Run, key: list[Any]) -> None:
-    first = next(StoredRun(run.folder).entries("task"), None)
-    if first and first.get("key") != fingerprint(key):
-        raise InputError(
-            "The task's environment, arguments, step cap, limits or scenarios have changed since this run began. "
-            f"Restore them, or begin a new run with --start {run.folder}. Nothing was overwritten."
-        )
 
 
 def _facts(task: Task, backend: str) -> dict[str, Any]:

@@ -18,12 +18,12 @@ from reflectrl.tasks.spaces import Layout
 EARLIER = "earlier"  # the folder that keeps each finished stage's result
 
 
-def open_stage(run: Run, revision: int, source_hash: str | None) -> tuple[int, Iterator[Entry]]:
+def open_stage(run: Run, revision: int) -> tuple[int, Iterator[Entry]]:
     """The number of the present stage, from 0, and the entries before it. Read them all before going on."""
     stored, log = StoredRun(run.folder), getLogger(__name__)
     record, stages = stored.record, stored.record.get("stages", [])
     if not run.replaying:
-        update_record(run.folder, revision=revision, source_hash=source_hash)
+        update_record(run.folder, revision=revision)
     elif (recorded := record.get("revision", 1)) != revision:
         log.warning(
             f"This run began under revision {recorded} of its method, and this is revision {revision}. It goes on "
@@ -31,8 +31,6 @@ def open_stage(run: Run, revision: int, source_hash: str | None) -> tuple[int, I
         )
         stages = [*stages, sum(1 for _ in stored.entries())]
         update_record(run.folder, revision=revision, stages=stages)
-    if run.replaying and source_hash and record.get("source_hash") not in (None, source_hash):
-        log.warning("The simulator's source has changed since this run began. Its earlier episodes still count.")
     return len(stages), run.pass_over(stages[-1] if stages else 0)
 
 

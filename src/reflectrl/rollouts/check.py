@@ -9,6 +9,7 @@ import numpy as np
 from reflectrl.errors import InputError
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.program import ProgramForm
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.episodes import Backend
 from reflectrl.rollouts.history import MAX_SIZE, history_helps
@@ -20,7 +21,7 @@ from reflectrl.rollouts.workers.pool import Workers
 from reflectrl.tasks.limits import Limits
 from reflectrl.tasks.loading import LEAST_OPENING_SECONDS, load_task
 from reflectrl.tasks.scenarios import read_scenarios
-from reflectrl.tasks.simulator.stepping import Outcome
+from reflectrl.tasks.simulator.stepping import Fault, Outcome
 from reflectrl.tasks.task import Task
 
 TRIAL_POLICIES = 4
@@ -116,6 +117,26 @@ def memory_hint(backend: Backend, task: Task) -> str | None:
         f"The past of {task.name} tells more of its next observation than the present does, so a controller with "
         "memory may do better. Try --policy program."
     )
+
+
+def clock_warnings(task: Task, policy: Policy, name: str, timeout: float) -> list[str]:
+    """A warning if the user's own controller follows the computer's clock. One in the subset cannot read it."""
+    if not isinstance(policy.form, ProgramForm) or policy.form.in_subset:
+        return []
+    arguments = {"runner": policy.form.runner, "params": policy.params, "max_steps": task.max_steps}
+    try:
+        with closing(task.open(min(timeout, CHECK_TIMEOUT))) as host:
+            found = host.call("ask", question="reflectrl.tasks.simulator.clock:clock_read", arguments=arguments)
+    except (InputError, Fault):  # scoring it will name the fault
+        return []
+    if not found:
+        return []
+    step = f"dt={task.facts.step_seconds:g}" if task.facts.step_seconds else "its dt"
+    return [
+        f"{name} reads the computer's clock ({' in '.join(filter(None, found))}). Simulated steps take no real time, "
+        f"so its integrals and timers go wrong, and its score is not what it would earn on the plant. Give it the "
+        f"time of one step instead, as {step}, or count the steps."
+    ]
 
 
 def _trial_policies(form: PolicyForm) -> list[Policy]:

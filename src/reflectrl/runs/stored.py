@@ -9,7 +9,7 @@ from reflectrl.errors import InputError
 from reflectrl.files import read_text
 from reflectrl.runs.journal import Entry, read_entries
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD, JOURNAL, SUMMARY = "run.json", "journal.jsonl", "summary.json"
 MAX_JSON_BYTES = 100_000_000
 

@@ -14,7 +14,7 @@ from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policy_search.core.budget import plan as plan_search
-from reflectrl.policy_search.job import prepare
+from reflectrl.policy_search.problem import prepare
 from reflectrl.policy_search.settings import DEFAULT_EPISODES
 from reflectrl.policy_search.spaces.projected import Coordinates
 from reflectrl.runs.run import fingerprint

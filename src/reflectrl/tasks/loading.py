@@ -1,7 +1,9 @@
 """From whatever names a task to a `Task`."""
 
 import re
+import tomllib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from logging import getLogger
 from pathlib import Path
@@ -10,12 +12,13 @@ from typing import Any
 import gymnasium as gym
 
 from reflectrl.errors import InputError, require_extra
-from reflectrl.files import read_toml
+from reflectrl.files import read_text, read_toml
 from reflectrl.runs.settings import PYTHON_OBJECT, name_of, nearest
+from reflectrl.runs.stored import StoredRun
 from reflectrl.runs.user_code import is_factory_reference
 from reflectrl.tasks.fmu import is_fmu
 from reflectrl.tasks.fmu.task_file import PLANT, common_keys, fmu_facts
-from reflectrl.tasks.opening import Opening, open_first, source_hash
+from reflectrl.tasks.opening import Opening, inputs_of, open_first, source_hash
 from reflectrl.tasks.payload import is_stock
 from reflectrl.tasks.simulator.making import UnknownId
 from reflectrl.tasks.spaces import Layout
@@ -28,6 +31,32 @@ LEAST_OPENING_SECONDS = 10  # however short the run: Python itself must start
 OVERRIDES = (
     "description", "observation_names", "action_names", "hint", "max_steps", "optimum", "target", "tau_c", "python",
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class TaskText:
+    """A task file's text, and the place to which its paths are relative."""
+
+    path: Path
+    text: str
+
+    @classmethod
+    def read(cls, path: str | Path) -> "TaskText":
+        read_toml(path)  # names a slip in it
+        return cls(Path(path), read_text(path))
+
+    def table(self) -> dict[str, Any]:
+        return {key.lower().replace("-", "_"): value for key, value in tomllib.loads(self.text).items()}
+
+
+def is_task_file(reference: Any) -> bool:
+    return isinstance(reference, str | Path) and str(reference).lower().endswith(".toml")
+
+
+def kept_task_file(run: StoredRun, moved_to: Any = None) -> TaskText | None:
+    """The task file as the run first read it. Formats 1 and 2 kept none."""
+    text, path = run.record.get("task_file"), moved_to or run.settings["task"]
+    return TaskText(Path(path), text) if text and is_task_file(path) else None
 
 
 @cache
@@ -48,6 +77,7 @@ def load_task(reference: Any, stepped: bool = True, seconds: float | None = None
     `overrides` are task-file keys; those that are None or empty are ignored. A real rig is not `stepped` by us.
     `seconds` is the time that the whole run may take.
     """
+    reference = TaskText.read(reference) if is_task_file(reference) else reference
     source, facts = _resolve(reference, overrides)
     name = facts.name or name_of(source).removeprefix(PYTHON_OBJECT)
     opening = _open(source, facts, name, OPENING_SECONDS if seconds is None else max(seconds, LEAST_OPENING_SECONDS))
@@ -67,6 +97,8 @@ def load_task(reference: Any, stepped: bool = True, seconds: float | None = None
         max_steps or DEFAULT_MAX_STEPS,
         Layout.from_json(opening.description["observation"]).named(facts.observation_names, "observation_names"),
         Layout.from_json(opening.description["action"]).named(facts.action_names, "action_names"),
+        file_text=reference.text if isinstance(reference, TaskText) else None,
+        inputs=inputs_of(opening, facts),
         source_hash=source_hash(opening.payload, facts),
         is_trusted=is_stock(source) and not facts.python,
         payload=opening.payload,
@@ -87,13 +119,13 @@ def _resolve(reference: Any, overrides: dict[str, Any]) -> tuple[Source, TaskFil
     given = {key: value for key, value in overrides.items() if value not in (None, (), [], {}, "")}
     if isinstance(reference, Path):
         reference = str(reference)
-    if not isinstance(reference, str):
+    if not isinstance(reference, str | TaskText):
         if not (is_live(reference) or callable(reference)):
             raise InputError(
                 f"A task is a name, a file, an environment or a factory, not a {type(reference).__name__}."
             )
         return reference, TaskFile.parse(**given)
-    written = _read_task_file(Path(reference)) if reference.lower().endswith(".toml") else {"env": reference}
+    written = _read_task_file(reference) if isinstance(reference, TaskText) else {"env": reference}
     if is_fmu(written["env"]):
         return PLANT, TaskFile.parse(**fmu_facts(written, given))
     facts = written | given | {"kwargs": written.get("kwargs", {}) | given.get("kwargs", {})}
@@ -111,8 +143,8 @@ def _resolve(reference: Any, overrides: dict[str, Any]) -> tuple[Source, TaskFil
     return facts["env"], TaskFile.parse(**facts)
 
 
-def _read_task_file(path: Path) -> dict[str, Any]:
-    table = read_toml(path)
+def _read_task_file(file: TaskText) -> dict[str, Any]:
+    path, table = file.path, file.table()
     try:
         facts = TaskFile.parse(**common_keys(table) if is_fmu(table.get("env")) else table)
     except InputError as error:

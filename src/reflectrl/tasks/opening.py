@@ -3,13 +3,24 @@
 import hashlib
 import os
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from logging import getLogger
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+
 from reflectrl.errors import InputError
+from reflectrl.runs.inputs import (
+    Inputs,
+    digest,
+    files_given,
+    files_named_in,
+    imported_names,
+    installed_version,
+    neighbours,
+)
 from reflectrl.runs.user_code import is_factory_reference
 from reflectrl.tasks.hosts import Here, Process
 from reflectrl.tasks.payload import Payload, is_stock, pack
@@ -23,6 +34,8 @@ class Opening:
     description: dict[str, Any]  # `Simulator.describe`'s
     payload: Payload | None = None
     process: Process | None = None  # still holds the environment
+    files_read: list[str] = field(default_factory=list)  # while it was made
+    packages: dict[str, str] = field(default_factory=dict)  # the version of each that its code imports
 
 
 def open_first(source: Source, facts: TaskFile, name: str, patience: float) -> Opening:
@@ -51,6 +64,21 @@ def open_first(source: Source, facts: TaskFile, name: str, patience: float) -> O
         raise Unmade(f"Making {name} failed: {fault}. Check that it runs by itself.") from None
 
 
+def inputs_of(opening: Opening, facts: TaskFile) -> Inputs:
+    """The simulator's modules, those that it imports only later, its data files, an FMU, and its packages."""
+    loaded = {Path(file): content for file, content in (opening.payload.sources if opening.payload else {}).values()}
+    sources = {file: content.decode(errors="replace").removeprefix("\ufeff") for file, content in loaded.items()}
+    if opening.payload and (script := Path(opening.payload.file or "")) in sources:
+        sources |= dict(neighbours(sources[script], script).values())
+    given = files_given([facts.env, facts.kwargs], {file.parent for file in sources})
+    files = Inputs.of_files([*sources, *map(Path, opening.files_read), *files_named_in(sources), *given])
+    # Ours are stepped in this process, by the library that holds them.
+    library = "fmpy" if "fmu_file" in facts.kwargs else "gymnasium"
+    stock = [library, *["mujoco"] * ("mujoco" in str(getattr(gym.registry.get(facts.env), "entry_point", "")))]
+    versions = opening.packages if opening.process else {name: installed_version(name) or "" for name in stock}
+    return files | Inputs({str(file.resolve()): digest(content) for file, content in loaded.items()}, versions)
+
+
 def source_hash(payload: Payload | None, facts: TaskFile) -> str | None:
     """Of the user's modules that making the environment imported, and of a model file. Moving them changes nothing."""
     contents = [content for _, content in payload.sources.values()] if payload else []
@@ -61,10 +89,14 @@ def source_hash(payload: Payload | None, facts: TaskFile) -> str | None:
 
 
 def _in_process(payload: Payload, facts: TaskFile, name: str, patience: float) -> Opening:
-    process = Process.start(payload.message(name, facts.kwargs, facts.max_steps), patience)
+    process = Process.start(payload.message(name, facts.kwargs, facts.max_steps) | {"is_first": True}, patience)
     with ExitStack() as unless_described:
         unless_described.callback(process.close)
-        opening = Opening(process.call("describe"), replace(payload, sources=process.call("sources")), process)
+        description, sources = process.call("describe"), process.call("sources")
+        texts = (content.decode(errors="replace").removeprefix("\ufeff") for _, content in sources.values())
+        imported = {name.partition(".")[0] for text in texts for name in imported_names(text)}
+        files, packages = process.call("dependencies", imported=sorted(imported))
+        opening = Opening(description, replace(payload, sources=sources), process, files, packages)
         unless_described.pop_all()
     return opening
 

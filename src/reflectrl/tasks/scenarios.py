@@ -22,6 +22,12 @@ class Scenario:
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # drawn uniformly, from each episode's seed
     heldout_only: bool = False  # the search never plays it
 
+    @property
+    def flag(self) -> str:
+        """As `--scenario` takes it."""
+        table = {"kwargs": self.kwargs, "ranges": self.ranges, "heldout_only": self.heldout_only}
+        return f"{self.name}={json.dumps({key: each for key, each in table.items() if each}, default=str)}"
+
     def apply(self, task: Task) -> Task:
         """The task with this scenario's arguments laid over its own."""
         if is_live(task.source) and (self.kwargs or self.ranges):

@@ -3,11 +3,13 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium as gym
 from pydantic import Field, field_validator
 
+from reflectrl.runs.inputs import Inputs
 from reflectrl.runs.settings import Settings
 from reflectrl.runs.user_code import is_factory_reference, load_factory
 from reflectrl.tasks.hosts import Here, Host, Process
@@ -95,7 +97,9 @@ class Task:
     action: Layout
     info_keys: tuple[str, ...] = ()  # the entries of `info` that a recorded episode keeps
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # kwargs drawn from each episode's seed
-    source_hash: str | None = None  # of the simulator's own source files
+    file_text: str | None = field(default=None, repr=False)  # of the task file
+    inputs: Inputs = field(default_factory=Inputs, repr=False)  # all else that it reads
+    source_hash: str | None = None  # all that format 2 recorded of those
     is_trusted: bool = False  # one of Gymnasium's environments or ours, which may be stepped in this process
     payload: Payload | None = field(default=None, repr=False)  # None if it cannot leave this process
     spare: Spare | None = field(default=None, repr=False, compare=False)
@@ -103,6 +107,11 @@ class Task:
     @property
     def is_live(self) -> bool:
         return is_live(self.source)
+
+    @property
+    def folders(self) -> list[Path]:
+        """Where the simulator's files lie."""
+        return list({Path(path).parent: None for path in self.inputs.files})
 
     def make(self, **extra_kwargs: Any) -> Any:
         """An instance in this process, with no protection. `open` gives one where it belongs."""

@@ -9,19 +9,21 @@ from reflectrl.errors import InputError
 from reflectrl.policies.controller_file import load_controller
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import load_policy
-from reflectrl.policy_search.job import prepare
+from reflectrl.policy_search.problem import Problem, changes, is_same_problem, prepare, terms_of
 from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.policy_search.signoff.bench import Bench
+from reflectrl.rollouts.check import clock_warnings
 from reflectrl.runs.settings import PYTHON_OBJECT
-from reflectrl.runs.stored import StoredRun
+from reflectrl.runs.stored import RECORD, StoredRun
 from reflectrl.tasks.limits import Limits
-from reflectrl.tasks.scenarios import read_scenarios
+from reflectrl.tasks.loading import is_task_file, kept_task_file
+from reflectrl.tasks.scenarios import Scenario, read_scenarios
 from reflectrl.tasks.task import Task, is_live
 
 MAX_EPISODES = 10_000_000
 # The settings of a run that describe its plant.
-KEPT = ("max_steps", "observation_names", "action_names", "limit", "robust", "failure_return", "episode_timeout")
-KEPT_FOR_FACTORIES = ("env_kwargs", "scenario", "python")
+KEPT = ("max_steps", "observation_names", "action_names", "episode_timeout")
+KEPT_FOR_FACTORIES = ("env_kwargs", "python")
 
 
 @dataclass(frozen=True)
@@ -48,32 +50,41 @@ def load_entrants(paths: Sequence[str | Path], **plant: Any) -> Entrants:
     bench, warnings = load_bench(runs, **plant)
     layouts = bench.task.observation, bench.task.action
     policies = [runs[name][1] if name in runs else load_controller(name, *layouts) for name in names]
+    for name, policy in zip(names, policies, strict=True):
+        warnings += clock_warnings(bench.task, policy, name, bench.settings.episode_timeout)
     return Entrants(names, policies, bench, warnings)
 
 
 def load_bench(
     runs: dict[str, tuple[StoredRun, Policy]], task: Any = None, limit: Any = None, scenario: Any = None, **options: Any
 ) -> tuple[Bench, list[str]]:
-    """The first run's plant under all the runs' limits, and warnings about it.
+    """The runs' plant under all their limits and scenarios, and warnings about it. Their order does not matter.
 
-    Whatever is given replaces the runs' own. `options` are settings of a search, and ignored if None.
+    Whatever is given replaces the runs' own. `task` may be a run's folder, which stands for that run's plant.
+    `options` are settings of a search, and ignored if None.
     """
-    stored = {name: run for name, (run, _) in runs.items()}
+    stored = [run for run, _ in runs.values()]
     given = {name: value for name, value in options.items() if value is not None}
-    settings, loaded, limits, scenarios = prepare(_settings(list(stored.values()), task, given))
+    if isinstance(task, str | Path) and (Path(task).expanduser() / RECORD).is_file():
+        owners, task = [_search_run(task)], None
+    else:
+        owners = stored
+    problem = _common_plant(owners, given) if task is None else prepare(_settings(owners, task, given))
+    settings, loaded, limits, scenarios = problem
     for name, (_, policy) in runs.items():
         loaded = _with_names_of(policy, loaded, name)
     if limit is None:
-        limit = [*limits.texts, *(text for run in stored.values() for text in _limits_of(run))]
+        limit = [*limits.texts, *(text for run in stored for text in terms_of(run).limits)]
     limits = Limits(limit, loaded.observation, loaded.action)
-    scenarios = scenarios if scenario is None else read_scenarios(scenario)
+    if scenario is not None:
+        scenarios = read_scenarios(scenario)
+    elif not loaded.is_live:
+        scenarios = _all_scenarios(owners, None if task is None else scenarios)
 
-    warnings = []
-    for name, run in stored.items() if task is None else ():
-        if run.settings["task"] != settings.task:
-            warnings.append(f"{name} was found on another task, and is scored on {loaded.name}.")
-        elif run.record.get("source_hash") not in (None, loaded.source_hash):
-            warnings.append(f"The simulator's source has changed since {name} was found.")
+    warnings = [warning for run in owners if task is None or _names(run, task) for warning in changes(run, loaded)]
+    for run in owners if task is None and given.keys() <= {"workers", "ray"} else ():
+        if "task_file" not in run.record and is_task_file(run.settings["task"]) and _is_edited(run, problem):
+            warnings.append(f"The task file of {run.folder} has changed, and the release that made it kept no copy.")
     if hidden := sorted({key for each in scenarios for key in each.kwargs} & given.get("env_kwargs", {}).keys()):
         warnings.append(f"The scenarios override {', '.join(hidden)} of --env-kwargs. Give a --scenario of your own.")
     return Bench(replace(loaded, info_keys=limits.info_keys), scenarios, limits, settings), warnings
@@ -88,24 +99,80 @@ def _search_run(path: str | Path) -> StoredRun:
     return run
 
 
-def _settings(runs: list[StoredRun], task: Any, given: dict[str, Any]) -> SearchSettings:
-    if task is None and not runs:
+def _common_plant(runs: list[StoredRun], given: dict[str, Any]) -> Problem:
+    """The plant that all the runs were found on."""
+    if not runs:
         raise InputError("A controller file names no plant. Give one with --task, or task= in Python.")
-    first = runs[0].settings if runs else {}
-    if task is None and first["task"].startswith(PYTHON_OBJECT):
+    if any(run.settings["task"].startswith(PYTHON_OBJECT) for run in runs):
         raise InputError("This run's task was a Python object. Give it again with --task, or task= in Python.")
-    scenario = next((run.settings["scenario"] for run in runs if run.settings.get("scenario")), None)
-    inherited = first | {"scenario": scenario}
-    kept = {
-        name: inherited[name] for name in KEPT + (() if is_live(task) else KEPT_FOR_FACTORIES) if inherited.get(name)
-    }
-    kept |= {"failure_return": first.get("failure_return"), "task": first["task"] if task is None else task}
+    settings = _settings(runs, runs[0].settings["task"], given)
+    shared = {"robust": settings.robust, "failure_return": settings.failure_return}
+    stated = [(_settings([run], run.settings["task"], shared | given), kept_task_file(run)) for run in runs]
+    problem = prepare(stated[0][0], runs[0])
+    for run, other in zip(runs[1:], stated[1:], strict=True):
+        if other != stated[0] and (differences := _differences(problem.task, prepare(other[0], run).task)):
+            raise InputError(
+                f"{runs[0].folder} and {run.folder} were found on different plants: they differ in {differences}. "
+                f"Choose the plant for both: --task {runs[0].folder}, --task {run.folder}, or --task with a task file."
+            )
+    return problem
+
+
+def _differences(first: Task, second: Task) -> str:
+    one, other = (
+        {
+            "the simulator": (Path(task.facts.env).name, task.inputs.identity),
+            "max_steps": task.max_steps,
+            **{f"the argument {key}": value for key, value in task.facts.kwargs.items() if key != "fmu_file"},
+        }
+        for task in (first, second)
+    )
+    return ", ".join(sorted(key for key in one | other if one.get(key) != other.get(key)))
+
+
+def _settings(runs: list[StoredRun], task: Any, given: dict[str, Any]) -> SearchSettings:
+    """The task with the settings on which the runs agree."""
+    kept: dict[str, Any] = {"task": task}
+    for name in KEPT + (() if is_live(task) else KEPT_FOR_FACTORIES):
+        values = [run.settings.get(name) for run in runs]
+        if any(values) and all(value == values[0] for value in values):
+            kept[name] = values[0]
+    terms = list(map(terms_of, runs))
+    prices = {each.failure_return for each in terms} - {None}
+    if len(prices) > 1 and given.get("failure_return") is None:
+        raise InputError("The runs give a failed episode different returns. Choose one with --failure-return.")
+    kept["failure_return"] = next(iter(prices), None)
+    kept["robust"] = "worst" if any(each.robust == "worst" for each in terms) else None
     return SearchSettings.parse(**kept | given, model="none")
 
 
-def _limits_of(run: StoredRun) -> list[str]:
-    """Also those that came from its task file."""
-    return list(((run.summary or {}).get("heldout_violations") or {}).get("margins", run.settings.get("limit") or ()))
+def _all_scenarios(runs: list[StoredRun], of_task: list[Scenario] | None) -> list[Scenario]:
+    """All that the runs have. Those of a task that was named take the place of their task files'."""
+    found: dict[str, Scenario] = {}
+    for run in runs:
+        flags = {text.partition("=")[0].strip() for text in run.settings.get("scenario", ())}
+        for each in terms_of(run).scenarios:
+            if of_task is not None and each.name not in flags:
+                continue
+            known = found.setdefault(each.name, each)
+            if (known.kwargs, known.ranges) != (each.kwargs, each.ranges):
+                raise InputError(
+                    f"The runs mean different plants by the scenario '{each.name}'. Choose the scenarios for both: "
+                    f"--task {run.folder}, or --scenario."
+                )
+    return list(({each.name: each for each in of_task or ()} | found).values())
+
+
+def _names(run: StoredRun, task: Any) -> bool:
+    """Whether `task` is the run's own, though it may have moved."""
+    return isinstance(task, str | Path) and Path(task).name == Path(run.settings["task"]).name
+
+
+def _is_edited(run: StoredRun, problem: Problem) -> bool:
+    """For formats 1 and 2, whose journal holds only a hash of the problem."""
+    terms, task = terms_of(run), problem.task
+    limits = Limits(terms.limits, task.observation, task.action)
+    return not is_same_problem(run, problem._replace(limits=limits, scenarios=terms.scenarios))
 
 
 def _with_names_of(policy: Policy, task: Task, path: str | Path) -> Task:

@@ -19,7 +19,7 @@ from reflectrl.policy_search.core.objective import Objective
 from reflectrl.policy_search.core.proposer import Batch, Context
 from reflectrl.policy_search.core.seeds import Seeds
 from reflectrl.policy_search.core.standing import Standing
-from reflectrl.policy_search.job import prepare
+from reflectrl.policy_search.problem import prepare
 from reflectrl.policy_search.prompting.history import History
 from reflectrl.policy_search.prompting.vectors import Prompter
 from reflectrl.policy_search.spaces.projected import Coordinates

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import sysconfig
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -16,6 +18,7 @@ from reflectrl.errors import InputError, describe_exception, nearest
 from reflectrl.tasks.simulator.making import Unmade
 
 NEVER_OWN = ("reflectrl", "gymnasium", "numpy")  # even from a clone
+NOT_DATA = re.compile(r"^/(dev|etc|proc|sys|usr/(lib|share))/|-packages|\.cache|__pycache__|\.(dist|egg)-info|\.pyc?$")
 
 
 class Snapshot:
@@ -26,6 +29,32 @@ class Snapshot:
 
     def find_spec(self, name: str, *unused: Any) -> ModuleSpec | None:
         return _spec(name, *self._sources[name]) if name in self._sources else None
+
+
+class OpenedFiles:
+    """Notes which files Python opens, from `watch` until `read_only`."""
+
+    def __init__(self) -> None:
+        self._is_written: dict[str, bool] = {}
+        self._is_watching = False
+
+    def watch(self) -> None:
+        self._is_watching = True
+        sys.addaudithook(self._note)
+
+    def read_only(self) -> list[str]:
+        """The user's data: not code, and nothing of the system's or an installed package's."""
+        self._is_watching = False
+        read = (file for file, is_written in self._is_written.items() if not is_written)
+        return [file for file in read if not (NOT_DATA.search(file) or file.startswith(_not_own()))]
+
+    def _note(self, event: str, arguments: Any) -> None:
+        if event == "open" and self._is_watching and isinstance(arguments[0], (str, os.PathLike)):
+            file, writes = str(Path(arguments[0]).absolute()), bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+            self._is_written[file] = self._is_written.get(file, False) or writes
+
+
+OPENED = OpenedFiles()
 
 
 class _ContentLoader(SourceFileLoader):
@@ -43,14 +72,30 @@ def _spec(name: str, file: str, content: bytes) -> ModuleSpec | None:
 
 def own_modules() -> dict[str, ModuleType]:
     """The loaded Python files that no installed package holds."""
-    not_own = (sysconfig.get_path("stdlib"), f"{Path(reflectrl.__file__).parent}{os.sep}")
-    own = {}
+    not_own, own = _not_own(), {}
     for name, module in list(sys.modules.items()):
         file = str(vars(module).get("__file__")) if type(module) is ModuleType else ""
         installed = "-packages" in file or file.startswith(not_own) or name.split(".")[0] in NEVER_OWN
         if file.endswith(".py") and not installed and module.__name__ == name:
             own[name] = module
     return own
+
+
+def _not_own() -> tuple[str, ...]:
+    return sysconfig.get_path("stdlib"), f"{Path(reflectrl.__file__).parent}{os.sep}"
+
+
+def versions(names: list[str]) -> dict[str, str]:
+    """Of those top-level modules that are installed packages."""
+    from importlib.metadata import PackageNotFoundError, version
+
+    found = {}
+    for name in set(names) - {"", "reflectrl"}:
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+        if name not in found and "-packages" in str(getattr(sys.modules.get(name), "__file__", "")):
+            found[name] = str(getattr(sys.modules[name], "__version__", ""))  # installed under another name
+    return {name: found[name] for name in sorted(found) if found[name]}
 
 
 def own_sources() -> dict[str, tuple[str, bytes]]:

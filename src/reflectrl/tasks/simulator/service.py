@@ -44,6 +44,11 @@ class Simulator:
     def sources(self) -> dict[str, tuple[str, bytes]]:
         return imports.own_sources()
 
+    def dependencies(self, imported: list[str]) -> tuple[list[str], dict[str, str]]:
+        """The data files that making it read, and the versions of its own package and the `imported` ones."""
+        home = type(making.layers(self._environment)[-1]).__module__.partition(".")[0]
+        return imports.OPENED.read_only(), imports.versions([home, *imported])
+
     def prepare(self, observation: Any, action: Any, info_keys: list[str], ranges: dict[str, Any]) -> None:
         """Comes before all the requests below."""
         self._layouts = Layout.from_json(observation), Layout.from_json(action)
@@ -176,6 +181,8 @@ def serve(channel: Channel) -> None:
 def _maker(payload: dict[str, Any]) -> Callable[..., Any]:
     """Import the user's code. The payload's entries are described in tasks/payload.py."""
     sys.argv[:] = [""]
+    if payload.get("is_first"):
+        imports.OPENED.watch()
     sys.meta_path.insert(0, imports.Snapshot(payload["sources"]))
     warnings.filterwarnings("ignore", ".*not in the possible render_modes")  # we find that out, and say so
     source, specs = _unpickle(payload["objects"])
