@@ -2,9 +2,12 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+
+from reflectrl.tasks.loading import load_task
 
 EXAMPLE = Path(__file__).parents[3] / "examples/fmu"
 
@@ -47,6 +50,20 @@ def task_file(tmp_path):
         return tmp_path / "task.toml"
 
     return write
+
+
+@pytest.fixture
+def make(task_file):
+    """Makes the environment of a task file in this process."""
+    with ExitStack() as stack:
+
+        def make(fmu, *lines, **kwargs):
+            with pytest.MonkeyPatch.context() as patch:  # a worker would take a second to start
+                patch.setattr("reflectrl.tasks.opening.is_stock", lambda source: True)
+                task = load_task(task_file(fmu, *lines), kwargs=kwargs)
+            return stack.enter_context(task.make())
+
+        yield make
 
 
 @pytest.fixture

@@ -57,10 +57,10 @@ def test_scenarios_set_parameters_limits_read_any_variable_and_failures_are_coun
     assert 0 < len(boiling["failures"]["seeds"]) < 10 and "fmi2DoStep" in boiling["failures"]["cause"]
 
 
-def test_a_crash_of_the_binary_ends_only_its_worker(cli, repacked):
+def test_a_crash_of_the_binary_ends_only_its_process(cli, repacked):
     boiling, crash = b"if self.water >= 100:", b"if current_time >= 10 and not __import__('os').abort():"
     refused = cli("check", repacked(lambda name, content: content.replace(boiling, crash)))
-    assert refused.status == 2 and "the environment crashed" in refused.stderr
+    assert refused.status == 2 and "the FMU crashed (Abort" in refused.stderr
 
 
 def test_no_unpacked_fmu_is_left_behind(tank, tmp_path):

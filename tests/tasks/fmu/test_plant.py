@@ -1,7 +1,5 @@
 """The environment itself, stepped in this process."""
 
-from contextlib import ExitStack
-
 import numpy as np
 import pytest
 from gymnasium.spaces import Discrete, Tuple
@@ -10,22 +8,8 @@ from hypothesis import strategies as st
 
 from reflectrl.errors import InputError
 from reflectrl.tasks.fmu.signals import Signal
-from reflectrl.tasks.loading import load_task
 
 HEAT = ["drive.heater = [0, 30]", "step_seconds = 10", "max_steps = 6"]
-
-
-@pytest.fixture
-def make(task_file):
-    with ExitStack() as stack:
-
-        def make(fmu, *lines, **kwargs):
-            from reflectrl.tasks.fmu.plant import FmuPlant
-
-            arguments = load_task(task_file(fmu, *lines), kwargs=kwargs).facts.kwargs
-            return stack.enter_context(FmuPlant(**arguments))
-
-        yield make
 
 
 def play(plant, actions, seed=0):
@@ -123,11 +107,11 @@ def test_a_tunable_parameter_is_driven_and_a_state_starts_where_it_is_set(make, 
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_an_fmu_that_ends_the_simulation_or_complains_is_heard(reference, version):
-    from reflectrl.tasks.fmu.archive import read_model
+    from reflectrl.tasks.fmu.archive import read_model, unpacked
     from reflectrl.tasks.fmu.simulation import Simulation, SolverFailure
 
-    stairs = Simulation(read_model(reference("Stair", version)))
-    stairs.start(0, None, {})
+    stairs = Simulation(model := read_model(reference("Stair", version)), unpacked(model))
+    stairs.start(0, 20, None, {})
     assert [stairs.advance(time, 5, 1) for time in (0, 5)] == [True, False]
     assert stairs.read(["counter"]) == {"counter": 10}
     with pytest.raises(SolverFailure, match=r"on being given counter = 3: .* logged: Variable .*counter"):

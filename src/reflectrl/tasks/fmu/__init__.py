@@ -1,7 +1,8 @@
 """FMUs as plants: FMI 2 and 3, co-simulation, through FMPy.
 
-`archive` reads what an FMU declares, `task_file` and `starter` turn that into a task, and `wiring` checks the two
-against each other. None of those loads the FMU's binary: only `plant` does, through `simulation`, in a worker.
+`archive` opens the file and `description` reads what it declares. `task_file`, `starter` and `timing` turn that into
+a task, and `wiring` checks the two against each other. None of those loads the FMU's binary: only `plant` does, in a
+worker, through `simulation` or `isolation`.
 """
 
 

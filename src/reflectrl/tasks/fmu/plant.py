@@ -7,11 +7,19 @@ import gymnasium as gym
 import numpy as np
 
 from reflectrl.runs.run import derive_seed
-from reflectrl.tasks.fmu.archive import read_model
+from reflectrl.tasks.fmu.archive import read_model, unpacked
+from reflectrl.tasks.fmu.description import Model
+from reflectrl.tasks.fmu.isolation import Crash, IsolatedSimulation
 from reflectrl.tasks.fmu.simulation import Simulation, SolverFailure
+from reflectrl.tasks.fmu.timing import stop_time
 from reflectrl.tasks.fmu.wiring import CLOCKS, FmuKeys, Wiring
+from reflectrl.tasks.loading import DEFAULT_MAX_STEPS
 
 MAX_CHOICES = 16  # a whole-numbered input with more values is a quantity, and is rounded
+TRIAL_STEPS = 10  # of the two episodes that show whether an FMU's instances share state
+MAX_TRIAL_VARIABLES = 1000
+
+_needs_process: dict[Model, bool] = {}  # whether each episode does, for the FMUs that have been tried
 
 
 def make(render_mode: str | None = None, **arguments: Any) -> "FmuPlant":
@@ -24,7 +32,10 @@ def make(render_mode: str | None = None, **arguments: Any) -> "FmuPlant":
 class FmuPlant(gym.Env[np.ndarray, Any]):
     """A step holds the action and the signals for `step_seconds`. All that it returns is as at the step's end."""
 
-    def __init__(self, fmu_file: str, fmu_keys: dict[str, Any], **overrides: Any) -> None:
+    def __init__(
+        self, fmu_file: str, fmu_keys: dict[str, Any], fmu_steps: int = DEFAULT_MAX_STEPS, **overrides: Any
+    ) -> None:
+        self._max_steps = fmu_steps
         self._model, self._keys = read_model(fmu_file), FmuKeys.parse(**fmu_keys)
         self._wiring = wiring = Wiring(self._model, self._keys, overrides)
         variables = self._model.variables
@@ -32,35 +43,39 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
         self._varied = [name for name in self._fed if wiring.signals[name].varies]
         # A state that was given a start value moves on from it. All else that we write stays as written.
         self._held = [name for name in wiring.signals if name not in variables or variables[name].can_vary]
-        self._read = [name for name in wiring.needed if name in variables and name not in (*self._held, *wiring.driven)]
+        known = {*self._held, *wiring.driven}
+        unknown = [variables[name] for name in wiring.needed if name in variables and name not in known]
+        sources = {x.name: wiring.written.get(x.address, "") for x in unknown if x.can_vary}
+        self._aliases = {name: source for name, source in sources.items() if source in known}
+        self._read = [x.name for x in unknown if x.name not in self._aliases]
         self._clocks = [name for name in CLOCKS if name not in variables and name not in wiring.signals]
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (len(wiring.observed),), np.float64)
         self.action_space = self._action_space()
-        self._simulation = Simulation(self._model)
+        if self._model.is_once_per_process:
+            _needs_process[self._model] = True
+        self._simulation, self._has_played = self._open_simulation(), False
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        model = self._model
+        if model not in _needs_process:
+            _needs_process[model] = self._instances_share_state()
+            self._simulation.close()
+            self._simulation = self._open_simulation()
+        elif isinstance(self._simulation, Simulation) and self._simulation.is_corrupted:
+            _needs_process[model] = True
+            unpacked.cache_clear()  # a new copy of the binary has static variables of its own
+            self._simulation = self._open_simulation()
+        elif self._has_played:
+            self._simulation.close()
+        self._has_played = True
         super().reset(seed=seed)
-        wiring, variables, episode = self._wiring, self._model.variables, int(self.np_random.integers(2**62))
-        # Each signal has its own generator, so a scenario that changes one leaves the draws of the others alone.
-        self._signals: dict[str, Callable[[float], float]] = {
-            name: signal.draw(
-                np.random.default_rng([episode, derive_seed(name)]), name in variables and variables[name].is_whole
-            )
-            for name, signal in wiring.signals.items()
-        }
-        self._steps = 0
-        action = {
-            name: float(np.clip(float(variables[name].start or 0), *span)) for name, span in wiring.driven.items()
-        }
-        starts = {name: self._signals[name](0.0) for name in self._fed}
-        self._simulation.start(self._keys.start_seconds, self._keys.tolerance, wiring.texts | starts | action)
-        return self._observe(action)
+        return self._begin(int(self.np_random.integers(2**62)))
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         wiring, keys, before = self._wiring, self._keys, self._values
         entries = np.hstack(action) if isinstance(action, tuple) else np.ravel(action)
         driven = {
-            name: float(round(entry) if self._model.variables[name].is_whole else entry)
+            name: self._model.variables[name].rounded(entry)
             for name, entry in zip(wiring.driven, entries.tolist(), strict=True)
         }
         time = keys.start_seconds + self._steps * keys.step_seconds
@@ -80,11 +95,67 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
     def close(self) -> None:
         self._simulation.close()
 
+    def _open_simulation(self) -> Simulation | IsolatedSimulation:
+        """An FMU stays out of this process until it is known to leave nothing behind."""
+        if _needs_process.get(self._model, True):
+            return IsolatedSimulation(self._model)
+        return Simulation(self._model, unpacked(self._model))
+
+    def _instances_share_state(self) -> bool:
+        """Many FMUs do so without declaring it. One short episode is played twice, in one process."""
+        try:
+            return self._trial() != self._trial()
+        except Crash:
+            return True
+
+    def _trial(self) -> str:
+        exposed = [x.name for x in self._model.variables.values() if x.causality == "local" and x.type != "String"]
+        actions = self._action_space()
+        trace: list[dict[str, Any]] = []
+        actions.seed(0)
+        try:
+            trace.append(self._begin(0)[1])
+            for _ in range(min(TRIAL_STEPS, self._max_steps)):
+                _, _, has_stopped, _, info = self.step(actions.sample())
+                trace.append(info)
+                if has_stopped:
+                    break
+            trace.append(self._simulation.read(exposed[:MAX_TRIAL_VARIABLES]))
+        except Crash:
+            raise
+        except Exception as failure:  # of the solver or of a formula: it must come at the same step both times
+            trace.append({"failure": type(failure)})
+        return repr(trace)  # as text, NaN equals NaN
+
+    def _begin(self, episode: int) -> tuple[np.ndarray, dict[str, Any]]:
+        wiring, keys, variables = self._wiring, self._keys, self._model.variables
+        # Each signal has its own generator, so a scenario that changes one leaves the draws of the others alone.
+        self._signals: dict[str, Callable[[float], float]] = {
+            name: signal.draw(
+                np.random.default_rng([episode, derive_seed(name)]), name in variables and variables[name].is_whole
+            )
+            for name, signal in wiring.signals.items()
+        }
+        self._steps = 0
+        action = {
+            name: variables[name].rounded(np.clip(float(variables[name].start or 0), *span))
+            for name, span in wiring.driven.items()
+        }
+        starts = {name: self._signal(name, 0.0) for name in self._fed}
+        stop = stop_time(keys.start_seconds, keys.step_seconds, keys.substeps, self._max_steps)
+        self._simulation.start(keys.start_seconds, stop, keys.tolerance, wiring.texts | starts | action)
+        return self._observe(action)
+
+    def _signal(self, name: str, time: float) -> float:
+        value, variable = self._signals[name](time), self._model.variables.get(name)
+        return variable.rounded(value) if variable else value
+
     def _observe(self, driven: dict[str, float]) -> tuple[np.ndarray, dict[str, Any]]:
         time = self._steps * self._keys.step_seconds
         clocks = {"t": float(self._steps), "time": time}
         self._values = self._simulation.read(self._read) | driven | {name: clocks[name] for name in self._clocks}
-        self._values |= {name: self._signals[name](time) for name in self._held}
+        self._values |= {name: self._signal(name, time) for name in self._held}
+        self._values |= {name: self._values[source] for name, source in self._aliases.items()}
         info = Readings(self._values, self._simulation, self._model.variables)
         return np.array([self._values[name] for name in self._wiring.observed]), info
 
@@ -105,7 +176,9 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
 class Readings(dict[str, Any]):
     """A step's `info`. It has every variable of the FMU, but reads one only if it is asked for before the next step."""
 
-    def __init__(self, known: dict[str, float], simulation: Simulation, variables: dict[str, Any]) -> None:
+    def __init__(
+        self, known: dict[str, float], simulation: Simulation | IsolatedSimulation, variables: dict[str, Any]
+    ) -> None:
         super().__init__(known)
         self._simulation, self._variables = simulation, variables
 

@@ -1,10 +1,12 @@
 """One running FMU. The only module that knows how FMI 2 and FMI 3 differ in their calls."""
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import chdir, contextmanager, suppress
 from ctypes import byref
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import fmpy
@@ -12,8 +14,8 @@ from fmpy import fmi2, fmi3
 from fmpy.fmi1 import FMICallException
 
 from reflectrl.errors import InputError
-from reflectrl.tasks.fmu.archive import Model
-from reflectrl.tasks.fmu.unpacking import unpacked
+from reflectrl.tasks.fmu.description import Model
+from reflectrl.tasks.fmu.timing import call_length
 
 STATUSES = {fmi2.fmi2Discard: "discard", fmi2.fmi2Error: "error", fmi2.fmi2Fatal: "fatal"}
 MAX_COMPLAINT_CHARACTERS = 300
@@ -26,16 +28,17 @@ class SolverFailure(Exception):
 
 
 class Simulation:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, folder: Path) -> None:
+        """`folder` holds the unpacked FMU."""
         self._model, self._is_live, self._is_sound = model, False, False
+        self.is_corrupted = False  # by a fatal error, after which the standard allows no call on any instance
         self._arrays: dict[int, list[Any]] = {}  # FMI 3 sets an array only as a whole
-        folder, declared = unpacked(model), model.declared
         kind = fmi2.FMU2Slave if model.is_fmi2 else fmi3.FMU3Slave
         try:
             with chdir("."):  # FMPy leaves the working folder, and does not come back if loading fails
                 self._fmu = kind(
-                    guid=declared.guid,
-                    modelIdentifier=declared.coSimulation.modelIdentifier,
+                    guid=model.header.get("guid" if model.is_fmi2 else "instantiationToken", ""),
+                    modelIdentifier=model.identifier,
                     unzipDirectory=str(folder),
                 )
         except Exception as error:
@@ -44,31 +47,42 @@ class Simulation:
                 "Install what it needs, or export it again for this system."
             ) from None
 
-    def start(self, time: float, tolerance: float | None, values: Mapping[str, Any]) -> None:
-        """Begin again, on a new instance where the FMU allows one: not every FMU's reset forgets everything."""
+    def start(self, time: float, stop: float, tolerance: float | None, values: Mapping[str, Any]) -> None:
+        """Begin again on a new instance, since not every FMU's reset forgets everything."""
+        self.close()
         _complaints.clear()
         self._arrays.clear()
+        self._stop = stop
+        # The standard gives each causality its own time to be set.
+        inputs: dict[str, Any] = {}
+        structure: dict[str, Any] = {}
+        starts: dict[str, Any] = {}
+        groups = {"input": inputs, "structuralParameter": structure}
+        for name, value in values.items():
+            groups.get(self._model.variables[name].causality, starts)[name] = value
         with self._reporting("while starting"):
-            if self._is_sound and self._model.declared.coSimulation.canBeInstantiatedOnlyOncePerProcess:
-                self._fmu.reset()
-            else:
-                self.close()
-                self._instantiate()
-            self.write(values)
+            self._instantiate()
+            if structure:
+                self._fmu.enterConfigurationMode()
+                self.write(structure)
+                self._fmu.exitConfigurationMode()
+            self.write(starts)
             if self._model.is_fmi2:
-                self._fmu.setupExperiment(tolerance, time)
+                self._fmu.setupExperiment(tolerance, time, stop)
                 self._fmu.enterInitializationMode()
             else:
-                self._fmu.enterInitializationMode(tolerance, time)
-            # Some tools overwrite their inputs on entering that mode.
-            self.write({name: x for name, x in values.items() if self._model.variables[name].causality == "input"})
+                self._fmu.enterInitializationMode(tolerance, time, stop)
+            self.write(inputs)
             self._fmu.exitInitializationMode()
 
     def advance(self, time: float, seconds: float, substeps: int) -> bool:
-        """Simulate from `time` on. False if the FMU ends the simulation of its own accord."""
-        length = seconds / substeps
+        """Simulate from `time` on. False if the FMU ends the simulation before the stop time."""
+        length = call_length(seconds, substeps)
         with self._reporting(f"at {time:g} s"):
-            return all(self._do_step(time + done * length, length) for done in range(substeps))
+            for done in range(substeps):
+                if (ended_at := self._do_step(time + done * length, length)) is not None:
+                    return math.isclose(ended_at, self._stop, rel_tol=1e-12, abs_tol=length / 1000)
+        return True
 
     def read(self, names: Iterable[str]) -> dict[str, float]:
         values, scalars = {}, defaultdict(list)
@@ -111,22 +125,26 @@ class Simulation:
 
     def _array(self, element: str) -> list[Any]:
         model = self._model
-        starts = (model.variables[name].start or 0 for name in model.arrays[element.rpartition("[")[0]])
-        reference = model.variables[element].reference
+        reference, blank = model.variables[element].reference, "" if model.variables[element].type == "String" else 0
+        starts = (model.variables[name].start or blank for name in model.arrays[element.rpartition("[")[0]])
         return self._arrays.get(reference) or self._arrays.setdefault(reference, list(starts))
 
-    def _do_step(self, time: float, seconds: float) -> bool:
+    def _do_step(self, time: float, seconds: float) -> float | None:
+        """The time at which the FMU ended the simulation, if it did."""
         if not self._model.is_fmi2:
-            _, has_ended, _, _ = self._fmu.doStep(time, seconds)
-            return not has_ended
+            _, has_ended, _, reached = self._fmu.doStep(time, seconds)
+            return float(reached) if has_ended else None
         try:
             self._fmu.doStep(time, seconds)
         except FMICallException as failure:
             with suppress(FMICallException):
                 if failure.status == fmi2.fmi2Discard and self._fmu.getBooleanStatus(fmi2.fmi2Terminated):
-                    return False
+                    reached = -math.inf
+                    with suppress(FMICallException):  # not every FMU says when
+                        reached = self._fmu.getRealStatus(fmi2.fmi2LastSuccessfulTime)
+                    return reached
             raise
-        return True
+        return None
 
     @contextmanager
     def _reporting(self, when: str) -> Iterator[None]:
@@ -134,7 +152,8 @@ class Simulation:
             yield
         except FMICallException as failure:
             self._is_sound = False
-            self._is_live &= failure.status != fmi2.fmi2Fatal  # after which no call is allowed, not even to free it
+            if failure.status == fmi2.fmi2Fatal:
+                self._is_live, self.is_corrupted = False, True
             status = STATUSES.get(failure.status, failure.status)
             raise SolverFailure(f"the FMU failed {when}: {failure.function} gave '{status}'{_last_words()}") from None
 

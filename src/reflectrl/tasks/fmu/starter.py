@@ -6,13 +6,12 @@ import re
 from typing import Any
 
 from reflectrl.errors import InputError
-from reflectrl.tasks.fmu.archive import Model, Variable
+from reflectrl.tasks.fmu.description import Model, Variable
+from reflectrl.tasks.fmu.timing import default_timing
 
 CAUSALITIES = {"inputs": "input", "outputs": "output", "parameters": "parameter"}
 MAX_LISTED = 200
 MAX_OBSERVED = 30
-# For an FMU that suggests no experiment, or one with very many steps.
-USUAL_STEP_SECONDS, USUAL_STEPS, MAX_STEPS = 0.1, 100, 200
 
 
 def survey(model: Model) -> dict[str, Any]:
@@ -29,9 +28,9 @@ def survey(model: Model) -> dict[str, Any]:
 
 def listing(model: Model) -> str:
     """The same as a table, in TOML comments, so that it can head the task file."""
-    declared = model.declared
-    tool = f", from {declared.generationTool}" if declared.generationTool else ""
-    lines = [f"{declared.modelName}: FMI {declared.fmiVersion}, co-simulation{tool}"]
+    header = model.header
+    tool = f", from {header['generationTool']}" if header.get("generationTool") else ""
+    lines = [f"{header.get('modelName')}: FMI {header['fmiVersion']}, co-simulation{tool}"]
     for heading, variables in survey(model).items():
         rows = [[heading, "unit", "min", "max", "start", ""]]
         rows += [[_cell(value) for value in variable.values()] for variable in variables[:MAX_LISTED]]
@@ -43,8 +42,9 @@ def listing(model: Model) -> str:
 
 def starter_task_file(model: Model) -> str:
     """It drives every input, observes the outputs, and holds the first of them at a set point."""
-    numeric = [variable for variable in model.variables.values() if variable.type != "String"]
-    inputs = [x for x in numeric if x.causality == "input"] or [x for x in numeric if x.can_vary]
+    numeric = [x for x in model.variables.values() if x.type != "String" and not x.is_alias]
+    drivable = [x for x in numeric if x.can_vary and x.low < x.high]
+    inputs = [x for x in drivable if x.causality == "input"] or drivable
     outputs = [x for x in numeric if x.causality == "output"] or [x for x in numeric if x.causality == "local"]
     for role, variables in (("input or tunable parameter", inputs), ("output", outputs)):
         if not variables:
@@ -58,7 +58,7 @@ def starter_task_file(model: Model) -> str:
     step, steps = default_timing(model)
     entries = [
         ("env", str(model.path), "or relative to this file"),
-        ("description", " ".join((model.declared.description or "").split())[:2000], "tell the model the goal"),
+        ("description", " ".join(model.header.get("description", "").split())[:2000], "tell the model the goal"),
         ("step_seconds", step, "between two actions"),
         ("max_steps", steps, "in an episode"),
         ("observe", list(observed), ""),
@@ -69,24 +69,14 @@ def starter_task_file(model: Model) -> str:
     return "".join(f"{key} = {_toml(value)}{'  # ' * bool(remark)}{remark}\n" for key, value, remark in entries)
 
 
-def default_timing(model: Model) -> tuple[float, int]:
-    """The step and the number of steps of the FMU's own experiment, with longer steps if there would be too many."""
-    stop = model.experiment("stopTime")
-    duration = (stop or 0) - (model.experiment("startTime") or 0)
-    fixed = getattr(model.declared.coSimulation, "fixedInternalStepSize", None)
-    step = model.experiment("stepSize") or float(fixed or 0)
-    if stop is None or duration <= 0:
-        return step if step > 0 else USUAL_STEP_SECONDS, USUAL_STEPS
-    step = step * math.ceil(duration / step / MAX_STEPS - 1e-9) if 0 < step <= duration else duration / USUAL_STEPS
-    return float(f"{step:.12g}"), max(round(duration / step), 1)
-
-
 def _bounds(variable: Variable) -> tuple[list[float], str]:
     start = float(variable.start or 0)
     reach = abs(start) / 10 or 1
     low = variable.low if math.isfinite(variable.low) else min(start, variable.high) - reach
     high = variable.high if math.isfinite(variable.high) else max(start, variable.low) + reach
     remark = "" if (low, high) == (variable.low, variable.high) else "a guess: the FMU gives no bounds"
+    if variable.has_gaps:
+        remark = f"one of {_printable(variable.item_list)}"
     if variable.is_whole:
         return [math.floor(low), math.ceil(high)], remark
     return [x if x in (variable.low, variable.high) else float(f"{x:.6g}") for x in (low, high)], remark

@@ -7,17 +7,16 @@ from typing import Any
 
 from reflectrl.errors import InputError
 from reflectrl.runs.settings import nearest
-from reflectrl.tasks.fmu.archive import Model, read_model
-from reflectrl.tasks.fmu.signals import are_numbers
-from reflectrl.tasks.fmu.starter import default_timing, starter_task_file
+from reflectrl.tasks.fmu.archive import read_model
+from reflectrl.tasks.fmu.description import Model
+from reflectrl.tasks.fmu.starter import starter_task_file
+from reflectrl.tasks.fmu.timing import default_timing, substeps_for
 from reflectrl.tasks.fmu.wiring import FmuKeys, Wiring
 from reflectrl.tasks.task import TaskFile
 
 PLANT = "reflectrl/Fmu-v0"
-MAX_DEFAULT_SUBSTEPS = 1000
 MAX_DESCRIPTION_CHARACTERS = 20_000
 MAX_DESCRIBED = 60
-MODELICA_INTERVALS = 500  # of an experiment that names no step
 FMU_ONLY_KEYS = FmuKeys.model_fields.keys() - TaskFile.model_fields.keys()
 
 
@@ -46,7 +45,7 @@ def fmu_facts(written: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     facts: dict[str, Any] = {"step_seconds": keys.step_seconds}
     for role, names in (("observation", wiring.observed), ("action", list(wiring.driven))):
         facts |= {f"{role}_names": names, f"{role}_units": [_unit(model, name) for name in names]}
-    if model.experiment("stopTime"):
+    if model.experiment.get("stopTime"):
         facts["max_steps"] = max(round(math.prod(default_timing(model)) / keys.step_seconds), 1)
     facts |= common_keys(table) | {"env": str(model.path)}
     arguments = {"fmu_file": str(model.path), "fmu_keys": keys.model_dump(mode="json")}
@@ -60,22 +59,13 @@ def _read_keys(table: dict[str, Any], model: Model) -> FmuKeys:
     keys |= {key: [keys[key]] for key in ("observe", "drive") if isinstance(keys.get(key), str)}
     if isinstance(keys.get("drive"), list):  # within the FMU's own bounds
         keys["drive"] = dict.fromkeys(map(str, keys["drive"]))
-    defaults: dict[str, Any] = {"start_seconds": model.experiment("startTime") or 0.0}
-    defaults["tolerance"] = model.experiment("tolerance") or None
-    if model.experiment("stepSize"):
-        keys.setdefault("step_seconds", default_timing(model)[0])
-    # Some FMUs take one Euler step for each call, so they are called as often as their own experiment does.
-    if (own_step := _own_step(model)) and are_numbers([step := keys.get("step_seconds", "")]):
-        defaults["substeps"] = max(math.ceil(min(step / own_step - 1e-9, MAX_DEFAULT_SUBSTEPS)), 1)
-    return FmuKeys.parse(**defaults | keys)
-
-
-def _own_step(model: Model) -> float | None:
-    interface = model.declared.coSimulation
-    if model.experiment("stepSize") or not model.experiment("stopTime"):
-        return model.experiment("stepSize")
-    is_free = interface.canHandleVariableCommunicationStepSize and not getattr(interface, "fixedInternalStepSize", None)
-    return math.prod(default_timing(model)) / MODELICA_INTERVALS if is_free else None
+    experiment = model.experiment
+    defaults = {"start_seconds": experiment.get("startTime", 0.0), "tolerance": experiment.get("tolerance")}
+    if "stepSize" in experiment:
+        defaults["step_seconds"] = default_timing(model)[0]
+    parsed = FmuKeys.parse(**defaults | keys)
+    substeps = substeps_for(model, parsed.step_seconds, parsed.substeps if "substeps" in keys else None)
+    return parsed.model_copy(update={"substeps": substeps})
 
 
 def _unit(model: Model, name: str) -> str:
@@ -89,7 +79,8 @@ def _describe(wiring: Wiring) -> str:
     def line(name: str) -> str:
         unit, variable = _unit(model, name), model.variables.get(name)
         meaning = variable.description[:200] if variable else "a set point" * (name in wiring.set_points)
-        notes = filter(None, [meaning, str(wiring.signals.get(name, ""))])
+        items = f"the nearest of {variable.item_list}" if variable and variable.has_gaps else ""
+        notes = filter(None, [meaning, items, str(wiring.signals.get(name, ""))])
         return f"- {name}{f' [{unit}]' * bool(unit)}: {'; '.join(notes)}".removesuffix(": ")
 
     unseen = [name for name in dict.fromkeys([*wiring.signals, *wiring.needed]) if name not in wiring.observed]

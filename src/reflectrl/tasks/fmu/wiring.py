@@ -1,6 +1,5 @@
 """How a task is connected to an FMU: the task file's keys, checked against the FMU's variables."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,8 +9,9 @@ from pydantic import Field
 from reflectrl.errors import InputError
 from reflectrl.expressions import Expression
 from reflectrl.runs.settings import Settings
-from reflectrl.tasks.fmu.archive import Model, Variable
+from reflectrl.tasks.fmu.description import TYPE_RANGES, Model, Variable
 from reflectrl.tasks.fmu.signals import Signal, are_numbers, by_full_name
+from reflectrl.tasks.fmu.timing import MAX_SUBSTEPS
 
 CLOCKS = ("t", "time")  # the step, from 1 as in a limit, and the seconds since the episode began
 PREVIOUS = "previous."
@@ -26,7 +26,7 @@ class FmuKeys(Settings):
     reward: str
     stop: str | None = None
     step_seconds: float = Field(gt=0)
-    substeps: int = Field(1, ge=1, le=1_000_000)
+    substeps: int = Field(1, ge=1, le=MAX_SUBSTEPS)
     start_seconds: float = 0.0
     tolerance: float | None = Field(None, gt=0)
 
@@ -50,6 +50,8 @@ class Wiring:
         self.signals = {name: Signal.parse(name, value) for name, value in given.items() if name not in self.texts}
         for name in given.keys() - self.set_points:
             self._check_settable(model.variables[name])
+        # The name under which each of the FMU's values is written.
+        self.written = self._by_address([*self.driven, *(name for name in given if name in model.variables)])
 
         outputs = [output.name for output in model.with_causality("output") if output.type != "String"]
         observed = keys.observe or [*outputs, *self.set_points]
@@ -78,10 +80,17 @@ class Wiring:
                 raise InputError(f"'{name}' has {len(elements)} elements, but is given {len(values)}. Give one each.")
             yield from zip(elements, values, strict=True)
 
+    def _by_address(self, names: list[str]) -> dict[tuple[str, int, int], str]:
+        first: dict[tuple[str, int, int], str] = {}
+        for name in names:
+            if (other := first.setdefault(self.model.variables[name].address, name)) != name:
+                raise InputError(f"'{other}' and '{name}' are two names of one variable. Drive or set only one.")
+        return first
+
     def _bounds(self, name: str, written: Any) -> tuple[float, float]:
         variable = self.model.variable(name)
         if not variable.can_vary or variable.type == "String":
-            inputs = ", ".join(each.name for each in self.model.with_causality("input")[:30]) or "none"
+            inputs = ", ".join([x.name for x in self.model.with_causality("input") if x.can_vary][:30]) or "none"
             raise InputError(f"'{name}' cannot be driven. Drive a tunable parameter, or an input: {inputs}.")
         match written or [variable.low, variable.high]:
             case [low, high] if are_numbers([low, high]) and low < high:
@@ -95,8 +104,8 @@ class Wiring:
             raise InputError(f"'{name}' is both driven and set. Choose one.")
         if not variable.can_start:
             raise InputError(
-                f"'{name}' cannot be set: it is not an input, a parameter or a state's start value. "
-                f"A set point needs a name of its own, such as {name}_setpoint."
+                f"'{name}' cannot be set: it is not an input, a parameter or an exact start value, or it sizes an "
+                f"array. A set point needs a name of its own, such as {name}_setpoint."
             )
         if name in self.texts:
             if not isinstance(self.texts[name], str):
@@ -108,12 +117,14 @@ class Wiring:
         self._check_within(variable, *signal.lows, *signal.highs)
 
     def _check_within(self, variable: Variable, *values: float) -> None:
+        least, greatest = TYPE_RANGES.get(variable.type, (variable.low, variable.high))
+        low, high = max(variable.low, least), min(variable.high, greatest)
         for value in values:
-            if not variable.low <= value <= variable.high or (variable.is_whole and value != math.floor(value)):
-                raise InputError(
-                    f"'{variable.name}' cannot be {value:g}. Give {'a whole' if variable.is_whole else 'a'} number "
-                    f"within the FMU's bounds, {variable.low:g} to {variable.high:g}."
-                )
+            if not low <= value <= high or value != variable.rounded(value):
+                number = "a whole number" if variable.is_whole else "a number"
+                within = f"{number} within the FMU's bounds, {low:g} to {high:g}"
+                remedy = f"one of {variable.item_list}" if variable.items else within
+                raise InputError(f"'{variable.name}' cannot be {value:g}. Give {remedy}.")
 
     def _require_known(self, name: str) -> None:
         if name not in self.model.variables and name not in self.set_points:

@@ -67,6 +67,8 @@ def _from_id(reference: str, kwargs: dict[str, Any], max_steps: int | None) -> A
 
         if name.startswith("reflectrl/"):
             importlib.import_module("reflectrl.tasks.envs")  # registers our environments
+        if name == "reflectrl/Fmu-v0" and max_steps:  # an FMU is told its stop time
+            kwargs = {**kwargs, "fmu_steps": max_steps}
         if name in gymnasium.registry or "gym" not in sys.modules:
             return gymnasium.make(name, max_episode_steps=max_steps, disable_env_checker=True, **kwargs)
     environment = importlib.import_module("gym").make(name, **kwargs)
