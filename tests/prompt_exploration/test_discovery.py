@@ -8,6 +8,7 @@ from mock_server import MockServer
 from PIL import Image
 from prompt_exploration import toy
 
+from reflectrl import RunError
 from reflectrl.models.tokens import estimate_tokens
 from reflectrl.prompt_exploration.sections import sections
 from reflectrl.runs.stored import StoredRun
@@ -131,16 +132,50 @@ def test_the_report_shows_a_reply_as_text(cli, tmp_path):
     assert all(part in page for part in ("data:image/png", "It turned the wrong digit.", "Alpha"))
 
 
-@pytest.mark.parametrize("has_verdict", [True, False])
-def test_a_verdict_at_the_last_step_outranks_a_dense_reward(tmp_path, caplog, has_verdict):
+def dense(report):
     class Dense(toy.Lock):
         def step(self, action):
             self.turns += 1
             ended = self.turns == 3
-            return self.observe(), 0.1, ended, False, {"is_success": False} if ended and has_verdict else {}
+            return self.observe(), 0.1, ended, False, report(self.digit[0] == 0) if ended else {}
 
-    assert discover(tmp_path, task=toy.make(env=Dense)).heldout_before == (0 if has_verdict else 1)
-    assert ("dense reward" in caplog.text) != has_verdict
+    return toy.make(env=Dense)
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        lambda won: {"is_success": won},
+        lambda won: {"success": float(won)},
+        lambda won: {"is_success": 1} if won else {},
+    ],
+)
+def test_a_verdict_at_the_last_step_outranks_a_dense_reward(tmp_path, report):
+    assert 0.1 < discover(tmp_path, task=dense(report), rollouts=12).heldout_before < 0.6
+
+
+def test_a_dense_reward_without_a_verdict_is_refused_before_any_call(tmp_path):
+    model = toy.Supervisor()
+    with pytest.raises(RunError, match="is_success"):
+        discover(tmp_path, task=dense(lambda won: {}), model=model)
+    assert not model.asked
+
+
+@pytest.mark.parametrize("sees", [False, True])
+@pytest.mark.parametrize("answer", ["Let me think. " * 99 + "It is forty-two.", {"say": "forty-two"}, 4242], ids=type)
+def test_the_supervisor_reads_a_text_policys_answers(tmp_path, answer, sees):
+    class Quiz(toy.Lock):
+        def observe(self):
+            return "Six times seven?"
+
+        def step(self, action):
+            return "Wrong.", 0.0, True, False, {}
+
+    supervisor = toy.Supervisor()
+    model = (lambda messages, images: supervisor(messages)) if sees else supervisor
+    discover(tmp_path, task=toy.make(env=Quiz, policy=lambda observation, prompt: answer), model=model)
+    assert all(words in supervisor.asked[0] for words in ("Six times seven?", str(answer)[-10:], "Wrong."))
+    assert not any(word in "".join(supervisor.asked) for word in ("robot", "spatial", "objects"))
 
 
 @pytest.mark.parametrize("form", ["{}", "Here they are:\n```json\n{}\n```"])

@@ -16,6 +16,7 @@ class Outcome:
     steps: int = 0  # environment steps, or generated tokens
     traces: Sequence[str] = ()  # episodes in words
     images: Sequence[str] = ()  # PNG files, relative to the run folder
+    is_text: bool = False  # the policy reads or writes text, and the traces hold its answers
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from reflectrl.prompt_exploration.task import PromptTask
 from reflectrl.runs.run import derive_seed
 from reflectrl.runs.user_code import close_or_warn, describe_exception
 
+SUCCESS_KEYS = ("is_success", "success")  # Gymnasium-Robotics and Stable-Baselines3; Meta-World and ManiSkill
+
 
 class Decision(NamedTuple):
     action: Any  # as the environment takes it
@@ -50,7 +52,8 @@ class PlainActor:
 class Episode:
     seed: int
     prompt: str
-    verdict: bool | None = None  # None until a step's info holds "is_success"
+    verdict: bool | None = None  # None until a step's info holds one of `SUCCESS_KEYS`
+    action: Any = None  # the latest
     rewards: list[float] = field(default_factory=list)
     observations: list[Any] = field(default_factory=list)  # these two are kept for training only
     decisions: list[Decision] = field(default_factory=list)
@@ -58,6 +61,12 @@ class Episode:
     @property
     def success(self) -> bool:
         return any(reward > 0 for reward in self.rewards) if self.verdict is None else self.verdict
+
+
+def _is_dense(episodes: Sequence[Episode]) -> bool:
+    """Whether rewards are paid on the way: in several sizes within an episode, or at every step of all."""
+    is_graded = any(len({reward for reward in each.rewards if reward > 0}) > 1 for each in episodes)
+    return is_graded or all(len(each.rewards) > 1 and min(each.rewards) > 0 for each in episodes)
 
 
 # Called with the episode, its environment, the observation, and whether it is the last one.
@@ -82,6 +91,7 @@ class Arena:
 
     def __init__(self, task: PromptTask, copies: int) -> None:
         self.max_steps = task.max_steps
+        self._gives_verdicts = False
         self._owned = isinstance(task.env, type) or not hasattr(task.env, "step")
         self.envs = [task.env() for _ in range(copies)] if self._owned else [task.env]
         if isinstance(self.envs[0], VectorEnv) or not hasattr(self.envs[0], "step"):
@@ -126,6 +136,7 @@ class Arena:
                 decisions = actor.decide([seen for *_, seen in playing], [episode.prompt for episode, *_ in playing])
                 stepping, playing = playing, []
                 for (episode, env, observation), decision in zip(stepping, decisions, strict=True):
+                    episode.action = decision.action
                     if watch:
                         watch(episode, env, observation, False)
                     if keep:  # copied, since an environment may reuse its arrays
@@ -138,6 +149,19 @@ class Arena:
                     if watch:
                         watch(episode, env, observation, True)
                     idle.append(env)
+        self._judge(episodes)
+
+    def _judge(self, episodes: Sequence[Episode]) -> None:
+        """Where the environment reports successes, an episode without a report has failed, whatever it earned."""
+        self._gives_verdicts |= any(episode.verdict is not None for episode in episodes)
+        if self._gives_verdicts:
+            for episode in episodes:
+                episode.verdict = bool(episode.verdict)
+        elif _is_dense(episodes):
+            raise RunError(
+                'The reward is dense, so it does not tell which episodes succeed. Set info["is_success"] to True or '
+                "False in every episode; the last step is enough."
+            )
 
     def _step(self, episode: Episode, env: Any, action: Any) -> tuple[Any, bool]:
         observation, reward, terminated, truncated, info = env.step(action)
@@ -146,6 +170,6 @@ class Arena:
                 f"The reward is {reward} at step {len(episode.rewards)} from seed {episode.seed}. Fix the environment."
             )
         episode.rewards.append(float(reward))
-        if "is_success" in info:
-            episode.verdict = episode.verdict or bool(info["is_success"])
+        if key := next((key for key in SUCCESS_KEYS if key in info), None):
+            episode.verdict = episode.verdict or bool(info[key])
         return observation, terminated or truncated or len(episode.rewards) >= self.max_steps

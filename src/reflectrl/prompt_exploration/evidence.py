@@ -1,6 +1,7 @@
 """What the model is shown of a prompt's rollouts: a sheet of frames and a line of words for each episode."""
 
 import io
+import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -25,6 +26,7 @@ FRAME_PIXELS = 256
 MOMENTS = 8  # of each episode
 MAX_SHOWN_EPISODES = 10
 MAX_CAPTION_CHARACTERS = 200
+MAX_TEXT_CHARACTERS = 600  # of what a text policy reads or answers in one turn
 
 
 def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
@@ -75,6 +77,23 @@ def observation_in_words(observation: Any) -> str:
     return str(observation)
 
 
+def _leaves(value: Any) -> list[Any]:
+    parts = list(value.values()) if isinstance(value, Mapping) else value
+    return [leaf for part in parts for leaf in _leaves(part)] if isinstance(parts, list | tuple) else [value]
+
+
+def is_text(observation: Any, action: Any) -> bool:
+    """Whether a policy writes text, or reads nothing else. A robot's observation may hold its mission too."""
+    reads, writes = ({isinstance(leaf, str) for leaf in _leaves(each)} for each in (observation, action))
+    return True in writes or reads == {True}
+
+
+def quoted(value: Any) -> str:
+    """On one line. A long text loses its middle, since a question or a final answer often comes last."""
+    text, half = " ".join(str(value).split()), MAX_TEXT_CHARACTERS // 2
+    return json.dumps(text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}", ensure_ascii=False)
+
+
 class Recorder:
     """Watches one prompt's episodes. A small model gets a single sheet, of four frames."""
 
@@ -85,6 +104,7 @@ class Recorder:
         self.frames_per_sheet = 4 if small_model else MOMENTS
         self.moments: dict[int, list[tuple[str, Image.Image | None]]] = defaultdict(list)
         self.strides: dict[int, int] = defaultdict(lambda: 1)
+        self.is_text = False
 
     def watch(self, episode: Episode, env: Any, observation: Any, last: bool) -> None:
         seed = episode.seed
@@ -93,7 +113,16 @@ class Recorder:
         caption = self.task.caption(env) if self.task.caption else observation_in_words(observation)
         frame = take_frame(env) if seed in self.filmed and renders_frames(env) else None
         moments = self.moments[seed]
-        moments.append((" ".join(str(caption).split())[:MAX_CAPTION_CHARACTERS], frame))
+        self.is_text = self.is_text or (not episode.rewards and is_text(observation, episode.action))
+        if not self.is_text:
+            words = " ".join(str(caption).split())[:MAX_CAPTION_CHARACTERS]
+        else:
+            words = (
+                f"ended with {quoted(caption)}"
+                if last
+                else f"given {quoted(caption)}, answered {quoted(episode.action)}"
+            )
+        moments.append((words, frame))
         # The length is not known in advance: halving the rate as it grows bounds memory and rendering.
         if len(moments) > 4 * MOMENTS and not last:
             del moments[1::2]
@@ -111,4 +140,4 @@ class Recorder:
                 write_atomically(folder / images[-1], tile(evenly_spaced(frames, self.frames_per_sheet)))
         successes = sum(episode.success for episode in self.episodes)
         steps = sum(len(episode.rewards) for episode in self.episodes)
-        return Outcome(successes, len(self.episodes), steps, traces, images)
+        return Outcome(successes, len(self.episodes), steps, traces, images, self.is_text)

@@ -75,7 +75,7 @@ class ModelSupervisor:
             return ""
         small = self.adviser.embedded
         images = [(self.folder / name).read_bytes() for name in outcome.images] if self.show_frames else []
-        traces = [] if images else outcome.traces[: SMALL_MODEL_TRACES if small else None]
+        traces = [] if images and not outcome.is_text else outcome.traces[: SMALL_MODEL_TRACES if small else None]
         values = {"prompt": prompt, "outcome": outcome, "images": len(images), "small": small}
         messages = self._messages("summarise", "traces", traces, values)
         request = Request(messages, images, max_tokens=32 if small else 200, temperature=0.2)

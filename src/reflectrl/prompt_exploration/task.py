@@ -17,13 +17,13 @@ class PromptTask:
 
     Attributes:
         env: A function that makes a Gymnasium environment, or one environment, such as a real robot. With
-            `render_mode="rgb_array"` the model is shown frames. An episode succeeds if `info["is_success"]` is
-            ever true or, where that key is not used, if any reward is positive.
+            `render_mode="rgb_array"` the model is shown frames. An episode succeeds if `info["is_success"]` or
+            `info["success"]` is ever true or, where neither is used and the reward is sparse, if it is ever positive.
         policy: For discovery alone, a function `(observation, prompt) -> action`, or an object with such an `act`
             and perhaps a `reset()`. For training, a torch module whose `forward(observations, prompts)` takes a
             batch and returns a distribution over actions, or a distribution and values.
         prompt: The original instruction. Success is always reported under it.
-        description: What the model should know about the scene and the robot.
+        description: What the model should know about the setting.
         caption: Puts the environment's present state into words, for a model that cannot see.
         max_steps: Cap on an episode's steps.
     """
