@@ -214,6 +214,11 @@ def test_a_servers_context_size_leaves_room_for_the_prompt(bench):
     assert (adviser.context_tokens, server.requests[0]["max_tokens"]) == (2048, 1048)
 
 
+def test_prompts_are_fitted_to_ollama_behind_its_openai_address(bench):
+    with MockServer([GOOD], card={"data": [{"id": "mock", "owned_by": "library"}]}) as server:
+        assert bench.adviser("openai:mock", base_url=server.url).context_tokens == 4096
+
+
 @both
 def test_images_go_with_the_last_message(bench, spec):
     with MockServer([GOOD, Status(500, "image input is not supported")]) as server:

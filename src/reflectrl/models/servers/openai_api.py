@@ -19,6 +19,7 @@ HOSTS = {
     "gemini": "https://generativelanguage.googleapis.com/v1beta/openai",
 }
 HOSTED_CONTEXT_TOKENS = 128_000
+OLLAMA_CONTEXT_TOKENS = 4_096  # its default, which this API can neither set nor tell; a longer prompt is cut
 CONTEXT_FIELDS = (("max_model_len",), ("meta", "n_ctx"), ("context_length",))  # vLLM, llama.cpp, gateways
 
 
@@ -48,6 +49,8 @@ class OpenAIModel(ServerModel):
         # A server with one model answers to any name.
         card = dig([card for card in models if dig(card, "id") == self._model or len(models) == 1], 0)
         context = next(filter(None, (positive(dig(card, *path)) for path in CONTEXT_FIELDS)), None)
+        if context is None and any(dig(each, "owned_by") == "library" for each in models):  # Ollama's mark
+            context = OLLAMA_CONTEXT_TOKENS
         abilities = dig(listing, "models", 0, "capabilities") if len(models) == 1 else None  # llama.cpp
         return context, "multimodal" in abilities if isinstance(abilities, list) else None
 
