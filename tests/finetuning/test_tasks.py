@@ -257,14 +257,46 @@ def test_problems_that_do_not_fit_the_context_are_reported(train, caplog):
     assert "held-out episodes outgrew" in caplog.text and "training episodes outgrew" in caplog.text
 
 
-@pytest.mark.parametrize(("method", "warned"), [("r3l", True), ("grpo", False)])
-def test_rewards_that_r3l_cannot_tell_apart_are_reported(train, caplog, method, warned):
+def test_r3l_tells_rewards_above_one_apart(train, caplog):
     class Points(Letters):
-        def step(self, state, reply):
-            return "", 100 if reply.isalpha() else 10, True
+        max_turns = 1
 
-    train(Points, method=method, steps=1, **{"retry": False} if method == "r3l" else {})
-    assert ("scale the task's rewards" in caplog.text) == warned
+        def step(self, state, reply):
+            return "", 100 if reply.isascii() and reply.isalpha() else 10, True
+
+    result = train(Points, method="r3l", retry=False, steps=8)
+    assert result.heldout_reward_before < 50 < result.heldout_reward_after and "more than 1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("problem", "reply", "answer", "right"),
+    [
+        ("Sort 3, 1, 2.", "<answer>3, 1, 2</answer>", "1, 2, 3", False),
+        ("Sort 3, 1, 2.", "<answer>1,2,3.0</answer>", "1, 2, 3", True),
+        ("The next two terms?", r"So \boxed{\frac{1}{8}, \frac{1}{4}}", r"\frac{1}{4}, \frac{1}{8}", False),
+        ("The next two terms?", r"So \boxed{0.25, \frac{1}{8}}", r"\frac{1}{4}, \frac{1}{8}", True),
+        ("Give the roots in increasing order.", "<answer>2, -2</answer>", "-2, 2", False),
+        ("Find all roots.", "<answer>2, -2</answer>", "-2, 2", True),
+        ("Which?", r"<answer>\{2, 1\}</answer>", r"\{1, 2\}", True),
+    ],
+)
+def test_a_list_keeps_its_order_unless_a_set_is_asked_for(problem, reply, answer, right):
+    assert is_correct(reply, answer, problem) == right
+
+
+@pytest.mark.parametrize(
+    ("columns", "shown"),
+    [
+        ({"context": "Al is 4.", "id": 7, "explanation": "It is B."}, "Context: Al is 4.\nAge?"),
+        ({"choices": ["3", "4"]}, "Age?\nA. 3\nB. 4"),
+        ({"choices": ["three", "four"], "answer": 0}, "Age?\n0. three\n1. four"),
+        ({"choices": {"text": ["3", "4"], "label": ["A", "B"]}}, "Age?\nA. 3\nB. 4"),
+        ({"A": 3, "B": 4}, "Age?\nA: 3\nB: 4"),
+    ],
+)
+def test_a_problem_is_shown_with_its_context_and_choices(tmp_path, columns, shown):
+    (file := tmp_path / "problems.jsonl").write_text(json.dumps({"question": "Age?", "answer": "B"} | columns))
+    assert [read_problems(file, context)[0][0] for context in (None, [])] == [shown, "Age?"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -123,11 +124,23 @@ def test_a_killed_run_resumes_to_the_same_weights(train, tiny, spawn, tmp_path):
     process = spawn("train", task, *flags(options), "--out", out, env=environment)
     assert process.wait() < 0, process.stderr.read()
     assert [path.name for path in (out / "resume-state").iterdir()] == ["step-4.safetensors"]
+    assert AutoModelForCausalLM.from_pretrained(out / "checkpoint").num_parameters() > 0
     assert sections(StoredRun(out))[0].title == "Training"
     resumed, whole = reflectrl.resume(out), train(task, **options)
     assert_same_weights(out, whole.folder)
     assert resumed.summary | {"checkpoint": ""} == whole.summary | {"checkpoint": ""}
-    assert not (out / "resume-state").exists()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_stopped_by_hand_leaves_its_latest_model(train, tmp_path, stop):
+    def stop_after_three(event):
+        if event.kind == "progress" and (event.data["stage"], event.data["done"]) == ("training", 3):
+            signal.raise_signal(stop)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(method="grpo", steps=9, callback=stop_after_three, out=tmp_path / "stopped")
+    assert_same_weights(tmp_path / "stopped", train(method="grpo", steps=3).folder)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 def test_a_run_that_ran_out_of_memory_resumes_with_smaller_batches(train, cli, tmp_path):
@@ -211,6 +224,18 @@ def test_training_goes_on_from_an_adapter(train):
     second = train(method="raft", steps=0, lora_rank=2, model=f"local:{first.checkpoint}")
     assert second.heldout_reward_before == first.heldout_reward_after
     assert "lm_head.weight" in weights(second.folder)  # merged, since no base model fits the second adapter
+
+
+def test_merging_an_adapter_for_a_checkpoint_leaves_training_as_it_was(train, make_trainer, tmp_path):
+    adapter = train(method="raft", steps=1, lora_rank=4).checkpoint
+    trainer = make_trainer(method="grpo", model=adapter, lora_rank=2, learning_rate=0.1)
+    model, tokens = trainer.weights.agent.model, torch.arange(9)[None]
+    untrained = model(tokens).logits
+    trainer.step(0)
+    trained = model(tokens).logits
+    trainer.weights.export(tmp_path / "out")
+    assert torch.equal(model(tokens).logits, trained) and (trained - untrained).abs().max() > 0.05
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits, trained)
 
 
 def test_budgets_stop_the_run(train):

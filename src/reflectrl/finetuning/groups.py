@@ -73,7 +73,8 @@ def samples_of(group: Sequence[Attempt], player: Player) -> list[Sample]:
             members.append((attempt.retry, first, not settings.distill))
     if settings.method == "raft":
         return [Sample(episode.turns(agent, task), 1.0) for episode, _, _ in members if episode.solved]
-    scores = advantages([episode.reward for episode, _, _ in members], settings)
+    off_scale = any(_overpaid(episode) for episode, _, _ in members)
+    scores = advantages([episode.reward for episode, _, _ in members], settings, off_scale)
     return [
         Sample(
             episode.turns(agent, task, first, with_note),
@@ -85,8 +86,9 @@ def samples_of(group: Sequence[Attempt], player: Player) -> list[Sample]:
     ]
 
 
-def advantages(rewards: Sequence[float], settings: TrainSettings) -> list[float]:
-    if settings.method != "r3l":
+def advantages(rewards: Sequence[float], settings: TrainSettings, off_scale: bool = False) -> list[float]:
+    """The released code's rule gives every reward of 1 or more the same advantage, so it cannot serve `off_scale`."""
+    if settings.method != "r3l" or (off_scale and settings.rule == "code" and settings.amplify):
         return formulas.standardised(rewards)
     if settings.rule == "paper":
         return (

@@ -1,26 +1,33 @@
 """`reflectrl train`: score the model, train it in stretches that each end in a checkpoint, and score it again."""
 
 import shutil
+import signal
+import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from logging import getLogger
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from reflectrl.errors import InputError, require_extra
 from reflectrl.finetuning.figures import rates
 from reflectrl.finetuning.settings import DEMO_MODEL, TrainSettings
 from reflectrl.finetuning.tasks.loading import load_task
+from reflectrl.finetuning.tasks.problems import READERS
 from reflectrl.intervals import wilson_interval
 from reflectrl.models.adviser import Adviser, open_adviser
 from reflectrl.models.budget import Budget
 from reflectrl.models.providers import find_model
+from reflectrl.runs.folder import update_record
 from reflectrl.runs.run import Run
+from reflectrl.runs.stored import SUMMARY, StoredRun
 
 if TYPE_CHECKING:
     from reflectrl.finetuning.trainer import Trainer
 
-CHECKPOINT, STATES = "checkpoint", "resume-state"
+CHECKPOINT, STATES, EARLIER = "checkpoint", "resume-state", "earlier"
+REVISION = 2
 TOO_LONG = "outgrew the context and were stopped. Lower --reply-tokens, or allow a longer context."
 _log = getLogger(__name__)
 
@@ -28,11 +35,31 @@ _log = getLogger(__name__)
 def execute(settings: TrainSettings, run: Run) -> dict[str, Any]:
     if settings.reflector is not None:
         find_model(_for_adviser(settings, ""))
-    with _open_trainer(settings, run) as trainer:
+    with _terminating_interrupts(), _open_trainer(_as_it_began(settings, run), run) as trainer:
         _check_before_spending(trainer)
         summary = Training(trainer, run).carry_out()
         trainer.together(trainer.stop)
     return summary
+
+
+def raise_budget(stored: StoredRun, steps: int) -> None:
+    """Make this the run's total of steps. The result so far, if there is one, is kept in `earlier/N`."""
+    stretches = [entry["data"] for entry in stored.entries("stretch")]
+    done, summary = stretches[-1]["steps"][-1]["step"] if stretches else 0, stored.summary
+    afresh = f"Start a new run from its model, with --model {stored.folder / CHECKPOINT}."
+    if steps <= done:
+        raise InputError(f"--steps is the run's total, and it has made {done:,} already. Give a larger number.")
+    if summary and summary["stop_reason"] != "steps":
+        raise InputError(f"This run has spent another of its budgets ({summary['stop_reason']}). {afresh}")
+    if stretches and not (stored.folder / stretches[-1]["state"]).exists():
+        raise InputError(f"This run has no {STATES} folder, which holds the optimiser's state. {afresh}")
+    if summary:
+        kept = stored.folder / EARLIER / str(len(list(stored.folder.glob(f"{EARLIER}/*/{SUMMARY}"))) + 1)
+        kept.mkdir(parents=True, exist_ok=True)
+        if (stored.folder / CHECKPOINT).exists():
+            shutil.copytree(stored.folder / CHECKPOINT, kept / CHECKPOINT, dirs_exist_ok=True)
+        (stored.folder / SUMMARY).replace(kept / SUMMARY)
+    update_record(stored.folder, settings=stored.settings | {"steps": steps})
 
 
 def assist(settings: TrainSettings) -> NoReturn:
@@ -40,6 +67,24 @@ def assist(settings: TrainSettings) -> NoReturn:
     with _open_trainer(settings, None) as trainer:
         trainer.follow()
     raise SystemExit(0)
+
+
+@contextmanager
+def _terminating_interrupts() -> Iterator[None]:
+    """SIGTERM, with which schedulers stop a job, acts as Ctrl-C does. A handler of the caller's own stays."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield
+
+
+def _as_it_began(settings: TrainSettings, run: Run) -> TrainSettings:
+    """A run of revision 1 read no context from its file of problems, and goes on with the same problems."""
+    if not run.replaying:
+        update_record(run.folder, revision=REVISION)
+    elif "revision" not in StoredRun(run.folder).record and Path(str(settings.task)).suffix.lower() in READERS:
+        return settings.model_copy(update={"task_kwargs": settings.task_kwargs | {"context": []}})
+    return settings
 
 
 @contextmanager
@@ -106,6 +151,7 @@ class Training:
         self._steps = 0
         self._totals: Counter[str] = Counter()
         self._unloaded: str | None = None  # the journal's latest checkpoint, while the weights are older
+        self._unexported = False  # whether the weights are newer than the checkpoint folder's
         self._warned: set[str] = set()
 
     def carry_out(self) -> dict[str, Any]:
@@ -119,12 +165,20 @@ class Training:
         hints = self._discover() if settings.method == "pde" else None
         after = before
         while not (stop_reason := self._stop_reason()):
+            self._pass_earlier_ending()
             self._stretch()
             after = self._evaluate() if settings.eval_every and self._steps % settings.eval_every == 0 else None
         after = after or self._evaluate()
         run.recall("saved", None, self._export)
-        shutil.rmtree(run.folder / STATES, ignore_errors=True)
         return self._summary(before, after, hints, stop_reason)
+
+    def _pass_earlier_ending(self) -> None:
+        """A run that was given more steps has its first score and its saving in the middle of its journal."""
+        journal = self._run.journal
+        if journal.upcoming and journal.upcoming["kind"] == "heldout":
+            self._evaluate()
+        if journal.upcoming and journal.upcoming["kind"] == "saved":
+            self._run.recall("saved", None, self._export)
 
     def _stop_reason(self) -> str | None:
         if spent := self._spent(self._steps, self._totals):
@@ -148,20 +202,30 @@ class Training:
             totals = self._totals.copy()
             while True:
                 steps.append(trainer.together(trainer.step, self._steps + len(steps), *advice))
+                self._unexported = True
                 done = steps[-1]["step"]
                 totals.update(steps[-1]["counts"])
                 self._show(steps[-1], totals)
                 pause = any(every and done % every == 0 for every in (settings.save_every, settings.eval_every))
-                if advice or pause or self._spent(done, totals):
+                # The clock may decide here, since the journal keeps where the stretch ended.
+                is_late = settings.max_seconds is not None and run.seconds >= settings.max_seconds
+                if advice or pause or is_late or done == 1 or self._spent(done, totals):
                     break
             examples = [{"step": step["step"], **example} for step in steps if (example := step.pop("example"))]
             shown = max(reversed(examples), key=lambda e: e.get("retry_reward", 0) - e["base_reward"] > 0)
             state = f"{STATES}/step-{done}.safetensors"
             trainer.save(run.folder / state)
+            self._export()
             return {"steps": steps, "example": shown, "state": state}
 
         replayed = run.replaying
-        stretch = run.recall("stretch", self._steps, train)
+        try:
+            stretch = run.recall("stretch", self._steps, train)
+        except KeyboardInterrupt:
+            if self._unexported:
+                _log.warning("Saving the model as it is now in %s.", run.folder / CHECKPOINT)
+                self._export()
+            raise
         self._steps = stretch["steps"][-1]["step"]
         for step in stretch["steps"]:
             self._totals.update(step["counts"])
@@ -223,6 +287,7 @@ class Training:
     def _export(self) -> dict[str, Any]:
         self._catch_up()
         self._trainer.weights.export(self._run.folder / CHECKPOINT)
+        self._unexported = False
         return {"folder": CHECKPOINT}
 
     def _catch_up(self) -> None:
@@ -249,8 +314,9 @@ class Training:
             "Every group so far had equal rewards, so nothing tells good episodes from bad. Try a stronger model, "
             "easier or harder problems, or a larger --group-size.": totals["flat_groups"] == totals["groups"],
             f"Some training episodes {TOO_LONG}": totals["too_long"] > 0,
-            "Some episodes earned more than 1, or 1 without being solved. R3L gives every reward of 1 or more the "
-            "same advantage, so scale the task's rewards until only a full success earns 1.": totals["overpaid"] > 0
+            "Some episodes earned more than 1, or 1 without being solved, so their groups get advantages that do not "
+            "depend on the scale. Without `solved`, every total of 1 or more counts as a success.": totals["overpaid"]
+            > 0
             and (settings.method, settings.rule, settings.amplify) == ("r3l", "code", True),
             "Most replies were cut off. Raise --reply-tokens.": 2 * totals["cut_off"] > totals["replies"],
             "Most episodes got no valid reflection. Raise --reflection-tokens or --context-tokens, or give a "

@@ -96,7 +96,9 @@ class TrainSettings(ModelSettings):
     context_tokens: int | None = Field(None, ge=64, description="An episode ends at this length. Default: the model's.")
     heldout_problems: int = Field(100, ge=0, description="Score the model on up to this many held-out problems.")
     eval_every: int | None = Field(None, ge=1, description="Also score it every this many steps.")
-    save_every: int = Field(10, ge=1, description="Steps between the checkpoints that a run resumes from.")
+    save_every: int = Field(
+        10, ge=1, description="Steps between checkpoints: a loadable model, and the state to resume from."
+    )
 
     device: str = Field("auto", description="The torch device.")
     precision: Literal["auto", "float32", "bfloat16"] = Field(

@@ -64,16 +64,34 @@ class Weights:
                 yield self.agent.model
 
     def export(self, folder: Path) -> None:
-        """Write a model or an adapter, and the tokenizer, for plain transformers or peft. Nothing trains after it."""
-        saved = self._adapter or self.agent.model
-        if self._adapter and self._from_adapter:  # the new adapter fits no model that exists elsewhere
-            saved = self._adapter.merge_and_unload()
-        unfinished = folder.with_name(f".{folder.name}.partial")
+        """Write a model or an adapter, and the tokenizer, for plain transformers or peft. Training can go on."""
+        unfinished, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("partial", "old"))
         shutil.rmtree(unfinished, ignore_errors=True)
-        saved.save_pretrained(unfinished)
+        if self._adapter and self._from_adapter:  # the new adapter fits no model that exists elsewhere
+            self.agent.model.save_pretrained(unfinished, state_dict=_merged(self.agent.model))
+        else:
+            (self._adapter or self.agent.model).save_pretrained(unfinished)
         self.agent.tokenizer.save_pretrained(unfinished)
-        shutil.rmtree(folder, ignore_errors=True)
+        if folder.exists():  # renamed first, so that a killed run never leaves half a model
+            shutil.rmtree(replaced, ignore_errors=True)
+            folder.rename(replaced)
         unfinished.rename(folder)
+        shutil.rmtree(replaced, ignore_errors=True)
+
+
+@torch.no_grad()
+def _merged(model: Any) -> dict[str, torch.Tensor]:
+    """The weights with LoRA added in. Peft's own merge would change the model that is being trained."""
+    from peft.tuners.lora import LoraLayer
+
+    state = {
+        key.replace(".base_layer.", "."): value for key, value in model.state_dict().items() if ".lora_" not in key
+    }
+    for name, layer in model.named_modules():
+        if isinstance(layer, LoraLayer):
+            weight = state[f"{name}.weight"]
+            state[f"{name}.weight"] = (weight + layer.get_delta_weight("default")).to("cpu", weight.dtype)
+    return state
 
 
 def _add_adapter(model: Any, settings: TrainSettings) -> Any:

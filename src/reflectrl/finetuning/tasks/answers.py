@@ -15,9 +15,17 @@ CODE = re.compile(r"\d+([-:\s]\d+)+|\d+([./]\d+){2,}")
 BOXED = re.compile(r"\\boxed\{(?:\\text\w*\{)?([^{}]*)\}")
 EMPHASIS = re.compile(r"(\*\*|`)(.+)\1\.?", re.DOTALL)
 SPACED_THOUSANDS = re.compile(r"[-\u2212]?\d{1,3}(\s\d{3})+(\.\d+)?")
+ANY_ORDER = re.compile(
+    r"\b(any order|roots|zeros|solutions|(find|list|enter|give|name) all|(all|possible) values)\b", re.I
+)
+IN_ORDER = re.compile(
+    r"\b(sort(ed)?|(ascending|descending|increasing|decreasing|in) order|(smallest|least|largest|greatest) to)\b", re.I
+)
 
 
-def is_correct(reply: str, answer: str) -> bool:
+def is_correct(reply: str, answer: str, problem: str = "") -> bool:
+    """A list such as `1, 2, 3` must keep its order, unless the `problem` asks for a set, such as all roots."""
+    any_order = bool(ANY_ORDER.search(problem)) and not IN_ORDER.search(problem)
     reply = reply.rpartition("</think>")[2]
     marked = tagged(reply, "answer")
     given = reply if marked is None else marked
@@ -35,17 +43,21 @@ def is_correct(reply: str, answer: str) -> bool:
         answer = wanted.number
     if found and found.is_exact:
         return _equal_in_value(f"${_plain_number(found.number)}$", answer)
-    return _equal_in_value(given if marked is None else _as_latex(given), answer)
+    return _equal_in_value(given if marked is None else _as_latex(given), answer, any_order)
 
 
-def _equal_in_value(given: str, answer: str) -> bool:
+def _equal_in_value(given: str, answer: str, any_order: bool = False) -> bool:
     from math_verify import parse, verify
+    from sympy import FiniteSet
 
     # math-verify's time limit is an alarm signal, which only the main thread can have. What it uses in its place
     # on Windows fails, and every answer would count as wrong.
     has_alarm = os.name == "posix" and threading.current_thread() is threading.main_thread()
     seconds = CHECK_SECONDS if has_alarm else None
     wanted, found = (parse(text, parsing_timeout=seconds) for text in (_as_latex(_plain_number(answer)), given))
+    is_list = "," in answer and not re.search(r"\\\{|^\$?\{|\\pm|=", answer)
+    if is_list and not any_order and wanted and isinstance(wanted[0], FiniteSet):
+        wanted = parse(f"$({answer.strip('$')})$", parsing_timeout=seconds)
     return bool(verify(wanted, found, timeout_seconds=seconds))
 
 

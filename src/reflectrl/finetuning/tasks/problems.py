@@ -3,8 +3,10 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from itertools import count
 from logging import getLogger
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 from reflectrl.errors import InputError, require_extra
@@ -14,7 +16,9 @@ from reflectrl.models.chat import encodable
 from reflectrl.runs.run import fingerprint
 from reflectrl.tabular import MAX_TABLE_BYTES, plain_name, read_table
 
-PROBLEM_NAMES = ("problem", "question", "prompt", "input")
+PROBLEM_NAMES = ("problem", "question", "prompt", "input", "instruction")
+CONTEXT_NAMES = re.compile(r"instruction|context|passage|background|input")
+CHOICE_NAMES = re.compile(r"choices|options|(choice|option)_?[a-z\d]|[a-e]")
 ANSWER_NAMES = ("answer", "final_answer", "ground_truth", "target", "output", "solution")
 RULES = "Solve the problem. End your reply with the final answer, as in <answer>42</answer>."
 MAX_HELDOUT = 500
@@ -48,21 +52,56 @@ def _json_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 READERS = {".jsonl": _json_records, ".ndjson": _json_records, ".csv": _csv_records, ".tsv": _csv_records}
 
 
-def read_problems(path: Path) -> list[Problem]:
+def read_problems(path: Path, context: Sequence[str] | None = None) -> list[Problem]:
+    """`context` names the other columns that belong to a problem. By default they are known by their names."""
     if path.suffix.lower() not in READERS:
         raise InputError(f"{path} is no file of problems. Give one that ends in {', '.join(READERS)}.")
     problems = []
-    for line, record in READERS[path.suffix.lower()](path):
+    records = list(READERS[path.suffix.lower()](path))
+    if missing := [name for name in context or () if not any(plain_name(name) in record for _, record in records)]:
+        raise InputError(f"{path} has no column '{missing[0]}'. Check the list of names under `context`.")
+    counts_from_zero = any(record.get(name) == "0" for _, record in records for name in ANSWER_NAMES)
+    for line, record in records:
+        if record.get("instruction") and record.get("input") == "":  # Alpaca's layout
+            del record["input"]
         problem, answer = (_field(record, names, f"Line {line} of {path}") for names in (PROBLEM_NAMES, ANSWER_NAMES))
         if not (answer := answer.rpartition("####")[2].strip()):  # GSM8K puts the answer after its working
             raise InputError(
                 f"Line {line} of {path} has no answer after its ####. Add one. If a spreadsheet wrote #### for a "
                 "number, widen its column and save again."
             )
-        problems.append((problem, answer))
+        parts = _context(record, context, answer, first=0 if counts_from_zero else 1)
+        before = [text for name, text in parts.items() if not CHOICE_NAMES.fullmatch(name)]
+        after = [text for name, text in parts.items() if CHOICE_NAMES.fullmatch(name)]
+        problems.append((encodable("\n".join([*before, problem, *after])), answer))
     if not problems:
         raise InputError(f"{path} holds no problems. Add one on each line, with its answer.")
     return problems
+
+
+def _context(record: dict[str, Any], names: Sequence[str] | None, answer: str, first: int) -> dict[str, str]:
+    """The text of each column that is shown with the problem. Choices are labelled as the answer names them."""
+    if names is None:
+        own = next(name for name in PROBLEM_NAMES if name in record)
+        names = [
+            name for name in record if name != own and (CONTEXT_NAMES.fullmatch(name) or CHOICE_NAMES.fullmatch(name))
+        ]
+        if sum(len(name) == 1 for name in names) == 1:  # a lone `a` is no list of choices, and may be the answer
+            names = [name for name in names if len(name) > 1]
+    parts = {}
+    for name in map(plain_name, names):
+        match record.get(name):
+            case None | "":
+                pass
+            case {"label": list(labels), "text": list(texts)}:  # ARC, CommonsenseQA
+                parts[name] = "\n".join(map("{}. {}".format, labels, texts))
+            case list(choices) if name in ("choices", "options") and answer not in choices:
+                marks = count(first) if answer.isdigit() else ascii_uppercase
+                parts[name] = "\n".join(map("{}. {}".format, marks, choices))
+            case value:
+                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                parts[name] = f"{name.capitalize()}: {text}"
+    return parts
 
 
 def _field(record: dict[str, Any], names: Sequence[str], place: str) -> str:
@@ -79,16 +118,19 @@ class Problems:
 
     max_turns = 1
 
-    def __init__(self, path: Path, heldout: str | None = None, rules: str = RULES) -> None:
+    def __init__(
+        self, path: Path, heldout: str | None = None, rules: str = RULES, context: Sequence[str] | None = None
+    ) -> None:
         require_extra("train", "math_verify")
         self.rules = rules
-        problems = read_problems(path)
+        context = [context] if isinstance(context, str) else context
+        problems = read_problems(path, context)
         if heldout is None:
             # By a hash of the text, so that neither the seed nor the file's order moves a problem across.
             by_text = dict(sorted(problems, key=lambda problem: fingerprint(problem[0])))
             self.heldout_problems = list(by_text.items())[: min(max(len(by_text) // 5, 1), MAX_HELDOUT)]
         else:
-            self.heldout_problems = read_problems(Path(heldout).expanduser())
+            self.heldout_problems = read_problems(Path(heldout).expanduser(), context)
         kept_out = {text for text, _ in self.heldout_problems}
         self.train_problems = [problem for problem in problems if problem[0] not in kept_out]
         if not self.train_problems:
@@ -96,8 +138,9 @@ class Problems:
         if heldout is not None and (overlap := len(problems) - len(self.train_problems)):
             getLogger(__name__).warning("%d problems are in both files, and are left out of training.", overlap)
 
-    def reset(self, problem: Problem) -> tuple[str, str]:
-        return problem[1], problem[0]
+    def reset(self, problem: Problem) -> tuple[Problem, str]:
+        return problem, problem[0]
 
-    def step(self, state: str, reply: str) -> tuple[str, float, bool]:
-        return ("That is right.", 1.0, True) if is_correct(reply, state) else ("That is wrong.", 0.0, False)
+    def step(self, state: Problem, reply: str) -> tuple[str, float, bool]:
+        problem, answer = state
+        return ("That is right.", 1.0, True) if is_correct(reply, answer, problem) else ("That is wrong.", 0.0, False)
