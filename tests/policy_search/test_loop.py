@@ -116,6 +116,42 @@ def test_the_worst_scenario_is_the_one_with_the_lowest_mean():
     assert (Objective().value(candidate), Objective(worst=True).value(candidate)) == (2.5, 2.0)
 
 
+@pytest.mark.parametrize("by_merit", [False, True])
+def test_whoever_fails_more_ranks_lower_whatever_it_earns(by_merit):
+    objective, seeds = Objective(by_merit=by_merit), range(50)
+    rash, careful = candidate_with([(9.0,)] * 50), candidate_with([(1.0,)] * 50)
+    rash.outcomes[7], rash.fault = Outcome((1.0,), failed=1), "diverged"
+    careful.outcomes[3] = Outcome((1.0,), violation=5.0)
+    assert objective.ranked([rash, careful]) == [careful, rash] and not objective.reaches(rash, 0)
+    assert objective.lead(rash, careful, seeds)[0] == -np.inf and objective.fitness([rash, careful]).argmax() == 1
+    objective.impassable.add(7)
+    assert objective.best([careful, rash]) is rash
+
+
+class Restless(Setpoint):
+    """Any push costs."""
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, -float(np.abs(action).sum()), *rest
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({"method": "random", "episodes": 6}, "linear"),
+        ({"method": "random", "episodes": 60, "policy": "mlp", "limit": "obs[0] < 99"}, "mlp"),
+        ({"method": "props", "model": lambda _: reply([1, 1]), "iterations": 1, "rollouts": 2, "warmup": 0}, "linear"),
+        ({"start": "busy.py", "episodes": 6}, "program"),
+    ],
+)
+def test_no_result_is_worse_than_doing_nothing(search, tmp_path, monkeypatch, options, kind):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "busy.py").write_text("def act(obs, memory):\n    return 1\n")
+    result = search(Restless(), heldout_episodes=2, **options)
+    assert (result.heldout_return, result.policy_class) == (0, kind) and result.episodes <= options.get("episodes", 6)
+
+
 @given(st.lists(st.tuples(st.integers(-9, 9), st.sampled_from([0, 0, 1, 2, None])), min_size=1, max_size=8))
 def test_results_rank_by_violation_and_fitness_follows_merit(rows):
     objective, by_merit = Objective(prices=Prices(1)), Objective(by_merit=True, prices=Prices(1))

@@ -128,13 +128,13 @@ def test_a_lost_policy_is_written_again_and_a_damaged_line_is_named(search):
 
 # If one of these changes, the method decides otherwise: raise its REVISION, then put the new pair here.
 GOLDEN = [
-    ("Nim", {}, 4, "361763a3caad"),
-    (Setpoint(), {"model": guesser, "episodes": 100}, 4, "9f420cfff79a"),
-    (Setpoint(), {"episodes": 200}, 4, "f3dbe8c79cfa"),
-    (REACTOR / "reactor.toml", {"start": REACTOR / "pid.py", "episodes": 24, "heldout_episodes": 2}, 4, "a61f4a984645"),
-    (Copycat(), {"method": "ars", "episodes": 100}, 1, "a14e48660bcc"),
-    ("CartPole", {"method": "r2po", "model": guesser, "iterations": 3}, 1, "529df9042340"),
-    ("Nim", {"method": "props+", "model": guesser, "iterations": 2}, 1, "478c49a3f376"),
+    ("Nim", {}, 5, "361763a3caad"),
+    (Setpoint(), {"model": guesser, "episodes": 100}, 5, "ddd54962ae3e"),
+    (Setpoint(), {"episodes": 200}, 5, "34d3690587e5"),
+    (REACTOR / "reactor.toml", {"start": REACTOR / "pid.py", "episodes": 24, "heldout_episodes": 2}, 4, "2ed2eb28c77e"),
+    (Copycat(), {"method": "ars", "episodes": 100}, 2, "1be1a838b57c"),
+    ("CartPole", {"method": "r2po", "model": guesser, "iterations": 3}, 2, "423f88a0c802"),
+    ("Nim", {"method": "props+", "model": guesser, "iterations": 2}, 2, "ad2eb4936a5a"),
 ]
 
 

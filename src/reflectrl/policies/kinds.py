@@ -47,9 +47,17 @@ def form_from_json(stored: dict[str, Any], observation: Layout, action: Layout) 
 
 
 def idle_policy(observation: Layout, action: Layout) -> Policy:
-    """The policy that does nothing: see `ActionRange`."""
-    form = LinearForm(observation, action)
+    """The linear policy that does nothing: see `ActionRange`."""
+    return idle_like(LinearForm(observation, action))
+
+
+def idle_like(form: PolicyForm) -> Policy:
+    """The policy of this form's kind that does nothing."""
+    if isinstance(form, TableForm):
+        return Policy(form, np.full(form.size, form.choices.start))
+    if not isinstance(form, LinearForm):
+        return Policy(choose_form(form.observation, form.action, ProgramForm.kind), np.zeros(0))
     params = np.zeros(form.size)
-    box_outputs = np.where(action.counts, 0.0, form.action_range.idle)
+    box_outputs = np.where(form.action.counts, 0.0, form.action_range.idle)
     form.layers(params).bias[:] = np.repeat(box_outputs, form.output_widths)
     return Policy(form, params)

@@ -40,7 +40,9 @@ def plan(settings: SearchSettings, task: Task, scenarios: int = 1) -> Plan:
         calls = AUTO_CALLS if settings.max_calls is None else settings.max_calls
         uses_model = settings.method == "auto" and settings.model != "none"
         share = LIMITS_SHARE if settings.limit or task.facts.limit else RETEST_SHARE
-        planned = Plan(episodes, calls if uses_model else 0, settings.iterations, 0, int(share * episodes))
+        least = scenarios if episodes >= 2 * scenarios else 0  # one seed, on which to try doing nothing
+        retest = max(int(share * episodes), least)
+        planned = Plan(episodes, calls if uses_model else 0, settings.iterations, 0, retest)
     steps = settings.max_env_steps or math.inf
     if planned.episodes - planned.retest < scenarios:
         raise InputError(f"One policy plays {scenarios} scenarios, which is more than the budget. Raise --episodes.")

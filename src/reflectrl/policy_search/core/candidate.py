@@ -8,6 +8,7 @@ from reflectrl.policies.policy import Policy
 
 MODEL_PROPOSERS = ("search", "critic")  # the language model's two roles
 START = "start"  # the proposer of what the user handed in
+IDLE = "idle"  # of the policy that does nothing
 
 
 class Outcome(NamedTuple):

@@ -53,6 +53,8 @@ class Clearance:
         met = [each for each in field if each.has_score and each.outcomes.keys() >= set(self._hard)]
         if not (self._hard and met):
             return field
+        fewest = min(self._objective.failures(each, self._hard) for each in met)
+        met = [each for each in met if self._objective.failures(each, self._hard) == fewest]
         nearest = min(met, key=lambda each: (self._objective.violation(each, self._hard), -self._slack(each)))
         return [each for each in met if self._slack(each) >= 0] or [nearest]
 
@@ -66,7 +68,9 @@ class Clearance:
             # Each limit's hardest seed first, then each one's second hardest.
             seeds = np.array(list(favourite.outcomes))[margins.argsort(axis=0, kind="stable").ravel()]
             count = max(min(int(HARD_SHARE * len(margins)), MAX_HARD), MIN_HARD, len(self._needed))
-            self._hard = list(dict.fromkeys(seeds.tolist()))[:count]
+            failed = [seed for seed, outcome in favourite.outcomes.items() if outcome.failed][:MIN_HARD]
+            hard = dict.fromkeys([*list(dict.fromkeys(seeds.tolist()))[:count], *failed])
+            self._hard = [seed for seed in hard if seed not in self._objective.impassable]
 
     def _guard(self, options: list[Candidate]) -> None:
         """Go on from the one that comes nearest to clearing the hardest seeds."""

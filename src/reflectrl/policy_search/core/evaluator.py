@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from reflectrl.errors import InputError
-from reflectrl.policies.kinds import idle_policy
+from reflectrl.policies.kinds import choose_form, idle_like
 from reflectrl.policies.storage import policy_to_json
-from reflectrl.policy_search.core.candidate import Candidate, Outcome
+from reflectrl.policy_search.core.candidate import IDLE, Candidate, Outcome
 from reflectrl.policy_search.core.proposer import Batch, Context
 from reflectrl.rollouts.episodes import Backend, Episodes
 from reflectrl.rollouts.rig import Rig
+from reflectrl.tasks.limits import FAR
 
 FAILURES_BEFORE_GIVING_UP = 200
 LUCKIEST_KEPT, RECENT_KEPT = 8, 200
@@ -28,16 +29,22 @@ class BudgetSpent(Exception):
     """The episodes asked for would pass the cap."""
 
 
+def idle_candidate(context: Context) -> Candidate:
+    """Doing nothing, as a policy of the class that is searched."""
+    task, wants_program = context.task, context.settings.policy == "program"
+    form = choose_form(task.observation, task.action, "program") if wants_program else context.form
+    return Candidate(idle_like(form), IDLE, "Does nothing.")
+
+
 class Evaluator:
     def __init__(self, backends: Mapping[str, Backend], context: Context) -> None:
         """There is a back end for each scenario, or one named "" if there are none."""
         self._backends, self._context, self._standing = backends, context, context.standing
         # A rig's episodes are precious: each policy's are journalled as soon as they are in, with its parameters.
-        self._on_rig = any(isinstance(backend, Rig) for backend in backends.values())
+        self.on_rig = any(isinstance(backend, Rig) for backend in backends.values())
         self._failures = 0
         self._forfeits: dict[int, float] = {}  # by seed, so that a seed on which all fail favours nobody
         self._passable: set[int] = set()  # seeds that some policy has played to the end
-        self._tried_idly: set[int] = set()
         self.luckiest: list[Candidate] = []  # the latest holders of the best single return, newest first
         self.recent: deque[tuple[Candidate, list[int]]] = deque(maxlen=RECENT_KEPT)  # what was played, on which seeds
 
@@ -59,7 +66,7 @@ class Evaluator:
         if not self._steps_allow(episodes):
             parts = [[(each, [seed])] for each, row in pairs for seed in row]
         else:
-            parts = [[pair] for pair in pairs] if self._on_rig else [pairs]
+            parts = [[pair] for pair in pairs] if self.on_rig else [pairs]
         for part in parts:
             if not self._steps_allow(scenarios):
                 raise BudgetSpent
@@ -86,7 +93,7 @@ class Evaluator:
                         results[place]["digest"] = digest(working)
             entry: dict[str, Any] = {"proposers": [each.proposer for each in candidates], "results": results}
             entry |= {"episodes": len(seeds) * len(seeds[0])} | ({"scenario": scenario} if scenario else {})
-            return entry | ({"policies": [*map(policy_to_json, policies)], "seeds": seeds} if self._on_rig else {})
+            return entry | ({"policies": [*map(policy_to_json, policies)], "seeds": seeds} if self.on_rig else {})
 
         # Single precision forgives the last bits in which two machines' linear algebra differs.
         checksums = [zlib.crc32(policy.params.astype(np.float32).tobytes()) for policy in policies]
@@ -132,6 +139,7 @@ class Evaluator:
         if not failure:
             candidate.outcomes.update(zip(seeds, self._outcomes(seeds, results), strict=True))
             self._passable.update(seed for seed in seeds if not candidate.outcomes[seed].failed)
+            self._context.objective.impassable -= self._passable.intersection(seeds)
             candidate.fault = next((result["fault"] for result in results if "fault" in result), candidate.fault)
         if failure:
             self._end(candidate, failure)
@@ -152,6 +160,8 @@ class Evaluator:
                 violations, margins = zip(*measured, strict=True)
                 least = tuple(map(min, zip(*margins, strict=True)))
                 outcome = outcome._replace(violation=sum(violations), margins=least)
+            elif self._context.limits:  # it failed without leaving a step
+                outcome = outcome._replace(margins=(FAR,) * len(self._context.limits))
             yield outcome
 
     def _forfeit(self, seed: int) -> float:
@@ -162,24 +172,26 @@ class Evaluator:
         return self._forfeits.setdefault(seed, worst) if worst < math.inf else 0.0
 
     def _breaks_the_simulator(self, candidate: Candidate) -> bool:
-        """A rare failure only costs its episode. A policy is out if it fails mostly, or where others get through."""
+        """A rare failure only lowers its rank. A policy is out if it fails mostly, or where others get through."""
         failed = [seed for seed, each in candidate.outcomes.items() if each.failed]
         count = len(candidate.outcomes)
         if 2 * len(failed) > count:
             return True
-        is_priced = self._context.settings.failure_return is not None
-        return not is_priced and sum(map(self._is_passable, failed)) > TOLERATED * count
+        avoidable = sum(map(self._is_passable, failed))
+        return self._context.settings.failure_return is None and avoidable > TOLERATED * count
 
     def _is_passable(self, seed: int) -> bool:
         """If no policy has got through a seed yet, doing nothing tries it once. On a rig, seeds mean nothing."""
-        task, can_try = self._context.task, self._standing.remaining > 0 and not self._on_rig
-        if can_try and seed not in self._passable and seed not in self._tried_idly:
-            self._tried_idly.add(seed)
-            self.play(Batch([Candidate(idle_policy(task.observation, task.action), "idle")], [seed]))
-        return seed in self._passable or seed not in self._tried_idly
+        impassable, can_try = self._context.objective.impassable, self._standing.remaining > 0 and not self.on_rig
+        if can_try and seed not in self._passable and seed not in impassable:
+            impassable.add(seed)  # until some policy gets through
+            self.play(Batch([idle_candidate(self._context)], [seed]))
+        return seed not in impassable
 
     def _end(self, candidate: Candidate, reason: str) -> None:
         candidate.failure = reason
+        if candidate.proposer == IDLE:  # an unstable plant is no news
+            return
         self._failures += 1
         if self._failures == 1:
             getLogger(__name__).warning(f"A policy failed, and the search goes on without it: {reason}.")

@@ -1,7 +1,7 @@
-"""The one place where episodes become a ranking: failures last, then by violation of the limits, then by return.
+"""The one place where a search's episodes become a ranking, in the order of `ranking.rank`.
 
 That order chooses every result. On the way there, optimisers and `auto`'s races go by merit, which puts a price on
-the limits instead.
+the limits instead. Failed episodes have no price.
 """
 
 import math
@@ -13,6 +13,7 @@ import numpy as np
 
 from reflectrl.policy_search.core.candidate import Candidate, Outcome
 from reflectrl.policy_search.core.prices import Prices
+from reflectrl.policy_search.ranking import Rank, rank
 
 Seeds = Sequence[int] | None  # None stands for all that a candidate has met
 
@@ -26,6 +27,7 @@ class Objective:
     worst: bool = False  # whether the worst scenario counts, or the mean of all
     by_merit: bool = False  # whether `key` and `lead` go by merit too, and not only `fitness`
     prices: Prices = field(default_factory=Prices)
+    impassable: set[int] = field(default_factory=set)  # seeds on which every policy has failed, doing nothing too
 
     def returns(self, candidate: Candidate, seeds: Seeds = None) -> np.ndarray:
         """One for each seed."""
@@ -43,6 +45,15 @@ class Objective:
         values = [self.value(each) for each in candidates if each.has_score]
         return sum(values) / len(values) if values else None
 
+    def failures(self, candidate: Candidate, seeds: Seeds = None) -> float:
+        """Failed episodes for each seed. Unless the seeds are given, having met an impassable one is only bad luck."""
+        if not candidate.has_score:
+            return math.inf
+        if not candidate.fault:
+            return 0.0
+        counted = candidate.outcomes.keys() - self.impassable if seeds is None else seeds
+        return sum(candidate.outcomes[seed].failed for seed in counted) / (len(counted) or 1)
+
     def violation(self, candidate: Candidate, seeds: Seeds = None) -> float:
         """0 if it kept the limits."""
         if not candidate.has_score:
@@ -54,11 +65,12 @@ class Objective:
         """A row for each seed, with the least margin of each limit."""
         return np.array([outcome.margins for outcome in _outcomes(candidate, seeds) if outcome.margins], ndmin=2)
 
-    def key(self, candidate: Candidate, seeds: Seeds = None) -> tuple[float, float]:
+    def key(self, candidate: Candidate, seeds: Seeds = None) -> Rank:
         """Higher is better."""
+        failures = self.failures(candidate, seeds)
         if self.by_merit and candidate.has_score:
-            return 0.0, self._merit(candidate, seeds)
-        return -self.violation(candidate, seeds), self.value(candidate, seeds)
+            return rank(failures, 0.0, self._merit(candidate, seeds))
+        return rank(failures, self.violation(candidate, seeds), self.value(candidate, seeds))
 
     def ranked(self, candidates: Iterable[Candidate], seeds: Seeds = None) -> list[Candidate]:
         """Those that have not failed, best first. Ties keep their order."""
@@ -69,10 +81,14 @@ class Objective:
         return max(candidates, key=lambda each: self.key(each, seeds))
 
     def reaches(self, candidate: Candidate, target: float | None) -> bool:
-        return target is not None and not self.violation(candidate) and self.value(candidate) >= target
+        if target is None:
+            return False
+        return rank(self.failures(candidate), self.violation(candidate), self.value(candidate)) >= rank(0, 0, target)
 
     def lead(self, candidate: Candidate, rival: Candidate, seeds: Sequence[int]) -> tuple[float, float]:
-        """How far `candidate` is ahead on common seeds, and the standard error. Infinite where the limits decide."""
+        """How far `candidate` is ahead on common seeds, and the standard error. Infinite unless returns decide."""
+        if gap := self.failures(rival, seeds) - self.failures(candidate, seeds):
+            return math.copysign(math.inf, gap), 0.0
         if not self.by_merit and (gap := self.violation(rival, seeds) - self.violation(candidate, seeds)):
             return math.copysign(math.inf, gap), 0.0
         differences = self.returns(candidate, seeds) - self.returns(rival, seeds)
@@ -86,7 +102,10 @@ class Objective:
         worked = np.isfinite(scores)
         if not worked.any():
             return np.zeros(len(scores))
-        return np.where(worked, scores, scores[worked].min() - (np.ptp(scores[worked]) or 1.0))
+        span = np.ptp(scores[worked]) or 1.0
+        _, tiers = np.unique([self.failures(each, seeds) for each in candidates], return_inverse=True)
+        scores -= 2 * span * tiers
+        return np.where(worked, scores, scores[worked].min() - span)
 
     def rescale_prices(self, trials: Iterable[tuple[Candidate, list[int]]], span: float) -> None:
         """From the latest trials with their seeds, and the span of all returns seen."""

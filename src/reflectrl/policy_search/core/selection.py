@@ -6,11 +6,12 @@ from contextlib import suppress
 
 from reflectrl.policy_search.core.candidate import START, Candidate
 from reflectrl.policy_search.core.clearance import Clearance, Guards
-from reflectrl.policy_search.core.evaluator import BudgetSpent, Evaluator
+from reflectrl.policy_search.core.evaluator import BudgetSpent, Evaluator, idle_candidate
 from reflectrl.policy_search.core.objective import standard_error
 from reflectrl.policy_search.core.prices import Prices
 from reflectrl.policy_search.core.proposer import Batch, Context
 from reflectrl.policy_search.core.seeds import Stream
+from reflectrl.policy_search.ranking import Rank, rank
 
 MAX_LEADERS = 8
 PRICE_REVISIONS = 12
@@ -18,6 +19,7 @@ WATCH_SHARE = 0.08  # of the budget, for the incumbent's margins at those revisi
 MIN_EPISODES_EACH = 4
 MIN_CONFIRMING, MAX_CONFIRMING = 50, 200  # episodes
 CLEAR_LEAD = 2.5  # standard errors, by which a trusted finalist must be beaten
+IDLE_SHARE, MAX_IDLE_SEEDS = 0.15, 20  # for doing nothing: of the reserve, and in seeds
 
 
 class Selection:
@@ -63,12 +65,32 @@ class Selection:
         return standing.incumbent is candidate
 
     def retest(self, finalists: Sequence[Candidate], guards: Guards | None = None) -> Candidate | None:
-        """Successive halving with the episodes kept back. `finalists` come best first, which settles ties."""
-        standing, distinct = self._standing, {each.policy.identity: each for each in reversed(finalists)}
+        """The best finalist, by the episodes kept back, unless doing nothing is better. That may harm a rig."""
+        standing = self._standing
         standing.open_reserve()
+        self._objective.by_merit = False
+        wanted = 0 if self._evaluator.on_rig else min(math.ceil(IDLE_SHARE * standing.remaining), MAX_IDLE_SEEDS)
+        with standing.holding_back(wanted):
+            winner = self._halve(finalists, guards)
+        return winner and self._against_idle(winner, min(wanted, standing.remaining))
+
+    def _against_idle(self, winner: Candidate, count: int) -> Candidate:
+        """Doing nothing plays seeds that the winner has met, evenly spread from the winner's worst to its best."""
+        objective, idle = self._objective, idle_candidate(self._context)
+        met = sorted(winner.outcomes.keys() - objective.impassable, key=lambda seed: objective.key(winner, [seed]))
+        count = min(count, len(met))
+        seeds = [met[(2 * place + 1) * len(met) // (2 * count)] for place in range(count)]
+        if not seeds or idle.policy.identity == winner.policy.identity:
+            return winner
+        with suppress(BudgetSpent):
+            self._evaluator.play(Batch([idle], seeds))
+        return objective.best([winner, idle], list(idle.outcomes)) if idle.has_score else winner
+
+    def _halve(self, finalists: Sequence[Candidate], guards: Guards | None) -> Candidate | None:
+        """Successive halving. `finalists` come best first, which settles ties."""
+        standing, distinct = self._standing, {each.policy.identity: each for each in reversed(finalists)}
         standby = sorted((each for each in distinct.values() if not each.failure), key=finalists.index)
         field = list(standby)
-        self._objective.by_merit = False
         if self._context.limits and field:
             starts = [each for each in field if each.proposer == START]
             others = [each for each in dict.fromkeys([*field[1:3], *starts, *self._safest]) if each is not field[0]]
@@ -89,9 +111,9 @@ class Selection:
         return next((each for each in [*field, *standby, *self._evaluator.luckiest] if each.has_score), None)
 
     def _remember_if_safe(self, candidate: Candidate) -> None:
-        def safety(each: Candidate) -> tuple[float, bool, float]:
-            is_tried = len(each.outcomes) >= MIN_EPISODES_EACH
-            return -self._objective.violation(each), is_tried, self._objective.value(each)
+        def safety(each: Candidate) -> tuple[Rank, bool, float]:
+            objective, is_tried = self._objective, len(each.outcomes) >= MIN_EPISODES_EACH
+            return rank(objective.failures(each), objective.violation(each)), is_tried, objective.value(each)
 
         self._safest = [max([candidate, *self._safest], key=safety)]
 

@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from reflectrl.policy_search.core.budget import RETEST_SHARE, Plan
 from reflectrl.policy_search.core.candidate import Candidate
@@ -57,3 +59,14 @@ class Standing:
         plan = self.plan
         self.episode_limit = min(plan.episodes, self.episodes + plan.retest)
         self.step_limit = min(plan.steps, self.steps + RETEST_SHARE * plan.steps)
+
+    @contextmanager
+    def holding_back(self, seeds: int) -> Iterator[None]:
+        """Keeps this many seeds out of reach for a while."""
+        limits, episodes = (self.episode_limit, self.step_limit), seeds * self.plan.scenarios
+        self.episode_limit -= episodes
+        self.step_limit -= episodes * self._length
+        try:
+            yield
+        finally:
+            self.episode_limit, self.step_limit = limits

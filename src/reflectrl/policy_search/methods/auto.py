@@ -11,7 +11,7 @@ from reflectrl.policy_search.prompting.vectors import PromptTooLong
 from reflectrl.policy_search.proposers.llm import LlmProposer
 from reflectrl.policy_search.proposers.tabular.planner import TabularPlanner
 
-REVISION = 4
+REVISION = 5
 
 
 def method(context: Context) -> Method:

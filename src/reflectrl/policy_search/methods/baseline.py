@@ -6,7 +6,7 @@ from reflectrl.policy_search.core.selection import Selection
 from reflectrl.policy_search.proposers.baselines import ArsSearch, CmaSearch, PlainSearch, RandomSearch
 from reflectrl.policy_search.spaces.projected import Coordinates
 
-REVISION = 1
+REVISION = 2
 OPTIMISERS: dict[str, type[PlainSearch]] = {"random": RandomSearch, "cma": CmaSearch, "ars": ArsSearch}
 
 

@@ -6,7 +6,7 @@ from reflectrl.policy_search.core.selection import Selection
 from reflectrl.policy_search.proposers.reflection import Reflection
 from reflectrl.policy_search.variants import VARIANTS
 
-REVISION = 1
+REVISION = 2
 
 
 def method(context: Context) -> Method:
