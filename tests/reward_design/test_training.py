@@ -149,3 +149,4 @@ def test_episodes_in_which_the_simulator_fails_are_counted_beside_the_score(logs
     result = design_reward(**options, out=tmp_path / "run")
     assert result.heldout_return < 0 and [seed % 10 for seed in result.heldout_failures["seeds"]] == [7, 7]
     assert "failed in 2 of 20 episodes" in caplog.text
+    assert result.heldout_return < design_reward(**options | {"env": Point()}, out=tmp_path / "whole").heldout_return

@@ -154,11 +154,12 @@ def _score(policy: Policy, task: Task, settings: RewardSettings) -> dict[str, An
     if not len(earned):
         cause = episodes.failure or next(iter(episodes.failures.values()), "no return was finite")
         raise RunError(f"The policy is saved, but {task.name} could not score it: {cause}.")
-    mean, interval = mean_interval(earned)
+    # As in a search, a failed episode earns the worst return seen.
+    mean, interval = mean_interval(np.where(np.isfinite(episodes.returns), episodes.returns, earned.min()))
     summary: dict[str, Any] = {"heldout_return": mean, "heldout_ci": interval}
     if failed := episodes.failures:
         cause = next(iter(failed.values()))
-        notes.append(f"The simulator failed in {len(failed)} of {len(seeds)} episodes, left out of the score: {cause}.")
+        notes.append(f"The simulator failed in {len(failed)} of {len(seeds)} episodes, which count as the worst: {cause}.")
         tally = {"count": len(failed), "episodes": len(seeds), "seeds": seeds[sorted(failed)[:20]].tolist()}
         summary["heldout_failures"] = tally | {"cause": cause}
     for note in notes:
