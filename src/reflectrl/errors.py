@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from shlex import quote
 
+HIDDEN: dict[str, str] = {}  # each key that a task was given, and what a message shows in its place
+
 
 class ReflectRLError(Exception):
     """Base of the errors whose message is meant for the user."""
@@ -40,7 +42,10 @@ def describe_exception(error: BaseException) -> str:
     """One line: the exception and where it was raised."""
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{'' if isinstance(error, SyntaxError) else place}"
+    message = str(error)
+    for key in sorted(HIDDEN, key=len, reverse=True):
+        message = message.replace(key, HIDDEN[key]).replace(repr(key)[1:-1], HIDDEN[key])
+    return f"{type(error).__name__}: {message}{'' if isinstance(error, SyntaxError) else place}"
 
 
 def require_extra(extra: str, *modules: str) -> None:

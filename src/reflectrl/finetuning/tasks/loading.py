@@ -10,6 +10,7 @@ from reflectrl.errors import InputError, ReflectRLError
 from reflectrl.finetuning.settings import TrainSettings
 from reflectrl.finetuning.tasks.problems import READERS, Problems
 from reflectrl.finetuning.tasks.protocol import CheckedTask
+from reflectrl.runs.credentials import with_keys
 from reflectrl.runs.settings import name_of, nearest
 from reflectrl.runs.user_code import describe_exception, is_factory_reference, load_factory
 
@@ -19,7 +20,7 @@ BUILT_IN = {"demo": "Statues", "countdown": "Countdown", "scienceworld": "Scienc
 
 def load_task(settings: TrainSettings) -> CheckedTask:
     """The caller closes it."""
-    reference, kwargs = settings.task, settings.task_kwargs
+    reference, kwargs = settings.task, with_keys(settings.task_kwargs)
     name = name_of(reference)
     if not isinstance(reference, str):
         is_live = hasattr(reference, "step") and not isinstance(reference, type)

@@ -159,7 +159,9 @@ def _score(policy: Policy, task: Task, settings: RewardSettings) -> dict[str, An
     summary: dict[str, Any] = {"heldout_return": mean, "heldout_ci": interval}
     if failed := episodes.failures:
         cause = next(iter(failed.values()))
-        notes.append(f"The simulator failed in {len(failed)} of {len(seeds)} episodes, which count as the worst: {cause}.")
+        notes.append(
+            f"The simulator failed in {len(failed)} of {len(seeds)} episodes, which count as the worst: {cause}."
+        )
         tally = {"count": len(failed), "episodes": len(seeds), "seeds": seeds[sorted(failed)[:20]].tolist()}
         summary["heldout_failures"] = tally | {"cause": cause}
     for note in notes:

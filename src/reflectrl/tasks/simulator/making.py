@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from reflectrl.errors import InputError, describe_exception
+from reflectrl.runs.credentials import with_keys
 from reflectrl.tasks.simulator.old_gym import OldGym
 from reflectrl.tasks.spaces import is_gym
 
@@ -24,6 +25,7 @@ class Unmade(InputError):
 
 def make(source: Any, kwargs: dict[str, Any], max_steps: int | None, name: str, any_age: bool = False) -> Any:
     """The environment of an id or a factory. Old Gym's is adapted; with `any_age`, whatever has its interface is."""
+    kwargs = with_keys(kwargs)
     try:
         environment = _from_id(source, kwargs, max_steps) if isinstance(source, str) else source(**kwargs)
     except InputError:
