@@ -20,6 +20,7 @@ def test_period_and_units_come_with_a_file_a_run_and_its_policy(plant, monkeypat
     reflectrl.search("tank.toml", start="slow.py", model="none", episodes=20, heldout_episodes=2, out="run")
     monkeypatch.setenv("PATH", "")  # no compiler, for speed
     headers = [header("slow.py", task="tank.toml")]
+    headers.append(header(shutil.copy("run/policy.json", "alone.json")))
     stored = json.loads(Path("run/policy.json").read_text())
     for role in ("observation", "action"):  # as earlier releases stored it
         del stored[role]["units"], stored[role]["step_seconds"]

@@ -43,7 +43,7 @@ MISSING_FUNCTIONS = {
 def for_avr(source: str) -> str:
     """The same C with what it uses of these, for an AVR alone. Most programs need nothing."""
     source, tables = LARGE_TABLE.subn("static const IN_FLASH ", source)
-    supplied, callers = [], source
+    supplied, callers = list[str](), source
     for name, body in reversed(MISSING_FUNCTIONS.items()):
         if re.search(rf"(?<![\w.]){name}f?\(", callers):
             supplied.insert(0, _function(name, body))

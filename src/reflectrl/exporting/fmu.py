@@ -56,11 +56,12 @@ def fmu_archive(files: CFiles, binaries: Mapping[str, bytes]) -> bytes:
         units=sorted({variable["unit"] for variable in variables} - {""}),
         variables=variables,
     )
-    members = {"modelDescription.xml": description, **{f"sources/{name}": text for name, text in sources.items()}}
+    members: dict[str, str | bytes] = {"modelDescription.xml": description, **binaries}
+    members |= {f"sources/{name}": text for name, text in sources.items()}
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
         archive.comment = COMMENT
-        for name, content in {**members, **binaries}.items():
+        for name, content in members.items():
             member = zipfile.ZipInfo(name)  # with no date, so that the same policy gives the same file
             member.external_attr = 0o644 << 16
             archive.writestr(member, content, zipfile.ZIP_DEFLATED)

@@ -17,15 +17,14 @@ from reflectrl.tasks.task import TaskFile
 def load_with_sampling(source: Path, plant: dict[str, Any]) -> Policy:
     """The policy, with the period and units of the task that is given, or else of the task that it was found on."""
     if is_controller_file(source):
-        entrants = load_entrants([source], **plant)
-        return _with_facts(entrants.policies[0], entrants.bench.task.facts)
+        return load_entrants([source], **plant).policies[0]
     policy = load_policy(source)
     if plant.get("task") is not None:
         bench = load_entrants([source], **plant).bench if (source / RECORD).exists() else load_bench({}, **plant)[0]
         return _with_facts(policy, bench.task.facts)
     run = source if source.is_dir() else source.parent
     if not policy.form.action.step_seconds and (run / RECORD).exists():
-        # A policy.json may lack them. Its run knows them from its held-out episodes, or from its task.
+        # An earlier release's policy.json lacks them. Its run knows them from its held-out episodes, or from its task.
         with suppress(ReflectRLError):
             if (load_policy(run).identity, StoredRun(run).job) == (policy.identity, "search"):
                 return _with_facts(policy, _traced(run, policy) or load_entrants([run], **plant).bench.task.facts)
@@ -46,7 +45,7 @@ def _traced(run: Path, policy: Policy) -> TaskFile | None:
         for trace in (each for result in entry["data"]["results"] for each in result.get("traces", {}).values()):
             seen, taken = _units(trace["signals"], "obs"), _units(trace["signals"], "action")
             if (len(seen), len(taken)) == (policy.form.observation.size, policy.form.action.size):
-                return TaskFile(step_seconds=trace["step_seconds"], observation_units=seen, action_units=taken)
+                return TaskFile.parse(step_seconds=trace["step_seconds"], observation_units=seen, action_units=taken)
     return None
 
 

@@ -90,13 +90,16 @@ def load_task(reference: Any, stepped: bool = True, seconds: float | None = None
             f"{name} declares no time limit, so episodes are cut at {DEFAULT_MAX_STEPS} steps. "
             "Set --max-steps to change that."
         )
+    observation, action = (Layout.from_json(opening.description[role]) for role in ("observation", "action"))
+    observation = observation.named(facts.observation_names, "observation_names")
+    action = action.named(facts.action_names, "action_names")
     return Task(
         name,
         source,
         facts,
         max_steps or DEFAULT_MAX_STEPS,
-        Layout.from_json(opening.description["observation"]).named(facts.observation_names, "observation_names"),
-        Layout.from_json(opening.description["action"]).named(facts.action_names, "action_names"),
+        observation.measured(facts.observation_units, facts.step_seconds),
+        action.measured(facts.action_units, facts.step_seconds),
         file_text=reference.text if isinstance(reference, TaskText) else None,
         inputs=inputs_of(opening, facts),
         source_hash=source_hash(opening.payload, facts),
