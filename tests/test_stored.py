@@ -1,5 +1,6 @@
 """What a release stored opens in every later one. `stored/N` holds folders of format N, made with scripted models."""
 
+import json
 import runpy
 import shutil
 from pathlib import Path
@@ -12,7 +13,7 @@ from toy_tasks import guesser
 from transformers import AutoModelForCausalLM
 
 import reflectrl
-from reflectrl.runs.stored import FORMAT_VERSION
+from reflectrl.runs.stored import FORMAT_VERSION, StoredRun
 
 STORED = Path(__file__).with_name("stored")
 
@@ -25,7 +26,7 @@ def stored(request, tmp_path):
 @pytest.mark.parametrize(
     ("name", "shown"),
     [
-        ("search", "429.2"),
+        ("search", "Held-out return"),
         ("unfinished", "scripted"),
         ("reward", "abs(next_obs[0])"),
         ("explore", "crack the lock"),
@@ -38,8 +39,10 @@ def test_every_folder_gives_a_report(stored, name, shown):
 
 
 def test_a_search_keeps_its_summary_and_its_policy(stored):
+    score = json.loads((stored / "search/summary.json").read_text())["heldout_return"]
     result = reflectrl.resume(stored / "search")
-    assert result.heldout_return == 429.2 and result.policy.params.tolist() == result.params
+    assert result.heldout_return == score and result.policy.params.tolist() == result.params
+    assert f">{score:.4g}<" in reflectrl.report(result.folder).read_text(encoding="utf-8")
     assert reflectrl.evaluate(result.folder, episodes=5)["mean_return"] > 100
 
 
@@ -50,7 +53,12 @@ def test_an_unfinished_search_goes_on_without_repeating_a_call(stored):
 
 
 def test_the_other_jobs_results_load(stored, tmp_path):
-    assert runpy.run_path(stored / "reward/reward.py")["reward"]([0, 0], [0], [-2, 0]) == -2
+    reward = runpy.run_path(stored / "reward/reward.py")["reward"]
+    at_0, at_1, at_2 = (reward([0, 0], [0], [-distance, 0]) for distance in range(3))
+    if StoredRun(stored / "reward").record["format"] < 3:
+        assert at_2 == -2
+    else:  # rescaled as it was for training
+        assert at_0 - at_1 == pytest.approx(at_1 - at_2) and at_1 > at_2
     assert reflectrl.load_policy(stored / "reward").act([1.0, 0.0]).shape == (1,)
     assert lock.explore(tmp_path / "again", pool=stored / "explore").pool_size == 2
     assert AutoModelForCausalLM.from_pretrained(stored / "train/checkpoint").num_parameters() > 0
@@ -78,3 +86,16 @@ def test_an_unfinished_search_for_a_program_goes_on_and_kept_replies_replay(tmp_
     replies = f"replay:{STORED / '2/replies.json'}"
     replayed = reflectrl.search("CartPole-v1", policy="program", model=replies, episodes=20, out=tmp_path / "again")
     assert resumed.proposed_by == replayed.proposed_by == "search"
+
+
+def test_a_run_opens_without_its_task_file_and_its_controllers_modules(tmp_path):
+    folder = shutil.copytree(STORED / "3/own-files", tmp_path / "run")
+    score = reflectrl.evaluate(folder, episodes=3)
+    assert (score["by_scenario"], score["violation_rate"]) == ({"plain": 40.0, "sparse": 0.0}, 0.0)
+    assert runpy.run_path(reflectrl.export(folder, out=tmp_path / "policy.py"))["act"]([0.0, 0.0, 0.1, 0.0]) == 1
+
+
+def test_a_study_goes_on_from_the_runs_of_format_2(tmp_path):
+    folder = shutil.copytree(STORED / "2/study", tmp_path / "study")
+    (file := tmp_path / "s.toml").write_text('tasks = ["Nim"]\nmethods = ["random"]\nmodel = "none"')
+    assert reflectrl.study(file, out=folder, episodes=20, heldout_episodes=5, dry_run=True).planned_episodes == 0

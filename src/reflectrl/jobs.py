@@ -4,6 +4,7 @@ import importlib
 import os
 from contextlib import closing
 from dataclasses import dataclass
+from logging import getLogger
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -109,6 +110,8 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
     if stored.summary is not None and not more:
         if is_search:
             job.load("stages", "restore")(stored)
+            for warning in job.load("problem", "changes")(stored):
+                getLogger(__name__).warning(warning)
         return Result(stored.folder, stored.summary)
     objects = {key for key, value in stored.settings.items() if str(value).startswith(PYTHON_OBJECT)}
     if missing := sorted(objects - changes.keys()):

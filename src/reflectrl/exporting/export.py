@@ -12,11 +12,15 @@ from reflectrl.exporting.sampling import load_with_sampling
 from reflectrl.exporting.trial import Findings, find_simulator, try_out
 from reflectrl.exporting.vectors import record_vectors
 from reflectrl.files import require_replaceable, write_outputs
+from reflectrl.policies.controller_file import data_files
 from reflectrl.policies.source import policy_source
 from reflectrl.policies.storage import load_policy
+from reflectrl.policy_search.problem import changes
 from reflectrl.policy_search.signoff.entrants import is_controller_file, load_entrants
+from reflectrl.runs.stored import RECORD, StoredRun
 
 NO_COMPILER = "No C compiler was found, so the C is untested{}. Install gcc or clang, or name one in CC."
+NEEDS_FILE = "It reads {} when it runs, and does not hold a copy."
 NO_PERIOD = (
     "The task gives no step_seconds, so the FMU acts once in each communication step. "
     "Add it to the task file, and export with --task, for an FMU that keeps its own period."
@@ -54,12 +58,19 @@ def write_export(
     beside = [out.with_suffix(".h"), out.with_name(f"{out.stem}_check.c")] if suffix == ".c" else []
     require_replaceable([out, *beside])
     if suffix == ".py":
-        policy = load_entrants([source], **plant).policies[0] if is_controller_file(source) else load_policy(source)
+        entrants = load_entrants([source], **plant) if is_controller_file(source) else None
+        policy = entrants.policies[0] if entrants else load_policy(source)
+        findings.notes += entrants.warnings if entrants else []
+        findings.notes += [NEEDS_FILE.format(path) for path in data_files(policy)]
         contents: list[str | bytes] = [policy_source(policy)]
     else:
         policy = load_with_sampling(source, plant)
         files = c_files.CFiles(policy, out.stem if suffix == ".c" else prefix, prefix, precision)
         contents = _tried(files, suffix == ".fmu", source, episodes, plant, findings)
+    run = StoredRun(source) if (source / RECORD).is_file() else None
+    for warning in changes(run) if run and run.job == "search" else ():
+        getLogger(__name__).warning(warning)
+        findings.notes[:] = [note for note in findings.notes if note != warning]
     write_outputs(dict(zip([out, *beside], contents, strict=True)))
     return [out, *beside], findings
 

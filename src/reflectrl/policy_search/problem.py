@@ -140,7 +140,7 @@ def changes(run: StoredRun, task: Task | None = None) -> list[str]:
     """Warnings about what has changed since the run read it. Without `task`, none of the user's code runs."""
     inputs, found = Inputs(**run.record.get("inputs", {})), []
     kept = kept_task_file(run)
-    if kept and not task and (run.settings.get("python") or kept.table().get("python")):
+    if not task and (run.settings.get("python") or (kept and kept.table().get("python"))):
         inputs = Inputs(inputs.files)  # another interpreter's packages
     with suppress(InputError):
         if kept and (not task or task.file_text == kept.text) and read_text(kept.path) != kept.text:

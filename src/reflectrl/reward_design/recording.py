@@ -19,7 +19,7 @@ from reflectrl.rollouts.routing import open_general
 from reflectrl.runs.run import derive_seed
 from reflectrl.runs.settings import Settings
 from reflectrl.runs.stored import FORMAT_VERSION, StoredRun
-from reflectrl.tasks.loading import task_of_run
+from reflectrl.tasks.loading import kept_task_file, task_of_run
 from reflectrl.tasks.task import Task
 
 FILES = DATA, EXPERT, DESCRIPTION = "data.npz", "expert.npz", "task.md"
@@ -78,7 +78,7 @@ def record(
 def _task_of(stored: StoredRun, task: Any) -> Task:
     if stored.job != "search":
         raise InputError(f"{stored.folder} holds a run of `{stored.job}`. Give the folder of a `reflectrl search`.")
-    return task_of_run(stored.settings, task)
+    return task_of_run(stored.settings, kept_task_file(stored) if task is None else task)
 
 
 def _mixed_policies(stored: StoredRun, task: Task, count: int) -> list[Policy]:

@@ -1,34 +1,29 @@
 """From cells to runs: every setting is checked, and the spending counted, before anything starts."""
 
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from logging import getLogger
 from pathlib import Path
 from typing import Any
 
 from reflectrl.errors import InputError, require_extra
-from reflectrl.files import read_text, read_toml
-from reflectrl.jobs import JOBS, MOVABLE_SETTINGS
+from reflectrl.jobs import JOBS
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policy_search.core.budget import plan as plan_search
-from reflectrl.policy_search.problem import prepare
+from reflectrl.policy_search.problem import Problem, inherit, prepare
 from reflectrl.policy_search.settings import DEFAULT_EPISODES
 from reflectrl.policy_search.spaces.projected import Coordinates
-from reflectrl.runs.run import fingerprint
 from reflectrl.runs.settings import name_of
 from reflectrl.runs.stored import SUMMARY
 from reflectrl.studies.baselines.environment import mismatch
+from reflectrl.studies.folders import PRICES, Contents, Folders
 from reflectrl.studies.grid import SEARCH_ONLY_KEYS, Cell
 from reflectrl.studies.manifest import Listing
 from reflectrl.studies.salience.settings import SalienceSettings
 from reflectrl.studies.settings import StudySettings
 from reflectrl.tasks.loading import load_task
-
-RUNS = "runs"
-PRICES = ("prompt_price", "completion_price")
 
 
 @dataclass(frozen=True)
@@ -55,23 +50,24 @@ class Plan:
         return [assignment for chain in self.chains for assignment in chain]
 
 
-def make_plan(study: StudySettings, cells: list[Cell]) -> Plan:
-    plan = Plan()
-    taken: Counter[str] = Counter()
+def make_plan(study: StudySettings, cells: list[Cell], out: Path = Path()) -> Plan:
+    """`out` is the study's folder, which may hold some of the runs."""
+    plan, folders = Plan(), Folders(out)
     budgets: dict[str, list[int]] = defaultdict(list)
     unfit: dict[tuple[str, str], list[str]] = defaultdict(list)
     for cell in cells:
         try:
-            first = _check(cell, study)
+            checked = _check(cell, study)
         except InputError as error:
             raise InputError(f"{cell.label} on {cell.task}: {error}") from None
-        if isinstance(first, str):
-            unfit[cell.label, first].append(cell.task)
+        if isinstance(checked, str):
+            unfit[cell.label, checked].append(cell.task)
             continue
+        first, contents = checked
         budgets[cell.task].append(first.episodes)
         for seed in study.seeds:
             settings = first.settings.model_copy(update={"seed": seed})
-            listing = replace(first.listing, seed=seed, folder=_folder(settings, taken))
+            listing = replace(first.listing, seed=seed, folder=folders.name(settings, contents))
             plan.chains.append([replace(first, listing=listing, settings=settings)])
             if proposals := cell.analysis.salience_proposals:
                 plan.chains[-1].append(_paired_replay(plan.chains[-1][0], proposals))
@@ -87,11 +83,11 @@ def make_plan(study: StudySettings, cells: list[Cell]) -> Plan:
     return plan
 
 
-def _check(cell: Cell, study: StudySettings) -> Assignment | str:
+def _check(cell: Cell, study: StudySettings) -> tuple[Assignment, Contents] | str:
     """The cell's run for any seed, or what its method needs and its task lacks."""
     budget = {"episodes": DEFAULT_EPISODES} if cell.job == "search" and "iterations" not in cell.values else {}
     settings: Any = JOBS[cell.job].parse(budget | cell.values)
-    threshold = cell.analysis.threshold
+    threshold, task, problem = cell.analysis.threshold, None, None
     if cell.job == "function":
         episodes, calls = 0, settings.iterations if settings.method == "props" else 0
     else:
@@ -104,7 +100,10 @@ def _check(cell: Cell, study: StudySettings) -> Assignment | str:
             return f"a task without `{demands[0]}`"
         if cell.job == "baseline" and (lack := mismatch(settings.method, task)):
             return lack
-        episodes, calls = _check_search(settings) if cell.job == "search" else _check_baseline(settings)
+        if cell.job == "search":
+            problem = inherit(prepare(settings))
+            task = problem.task
+        episodes, calls = _check_search(problem) if problem else _check_baseline(settings)
     if calls:
         find_model(settings)
         Prompts(f"reflectrl.{JOBS[cell.job].package}", settings.prompts)
@@ -112,11 +111,11 @@ def _check(cell: Cell, study: StudySettings) -> Assignment | str:
             raise InputError("max_cost needs prompt_price and completion_price, each for a million tokens. Add them.")
     model = name_of(settings.model) if calls else "none"
     listing = Listing(cell.task, cell.label, settings.method, model, 0, cell.job, "", threshold, cell.swept)
-    return Assignment(listing, settings, episodes, calls)
+    return Assignment(listing, settings, episodes, calls), Contents.of(cell.job, settings, task, problem, bool(calls))
 
 
-def _check_search(settings: Any) -> tuple[int, int]:
-    settings, task, _, scenarios = prepare(settings)
+def _check_search(problem: Problem) -> tuple[int, int]:
+    settings, task, _, scenarios = problem
     Coordinates(choose_form(task.observation, task.action, settings.policy, settings.hidden), settings.projection)
     if critic := settings.for_critic():
         find_model(critic)
@@ -129,19 +128,6 @@ def _check_baseline(settings: Any) -> tuple[int, int]:
     if settings.options:
         JOBS["baseline"].load("job", "learner_class")(settings)
     return settings.episodes, 0
-
-
-def _folder(settings: Any, taken: Counter[str]) -> str:
-    """Named by the settings, so that an edited study reuses exactly the runs that it still asks for."""
-    decisive = settings.model_dump(mode="json", exclude_defaults=True, exclude={*MOVABLE_SETTINGS, *PRICES})
-    if isinstance(settings.task, str) and settings.task.lower().endswith(".toml"):
-        decisive["task file"] = str(sorted(read_toml(Path(settings.task)).items()))
-    if isinstance(start := decisive.get("start"), str) and Path(start).is_file():
-        decisive["start file"] = read_text(start)
-    task = re.sub(r"\W+", "-", Path(name_of(settings.task)).name, flags=re.ASCII).strip("-")[:40] or "task"
-    name = f"{task}-{settings.method}-seed{settings.seed}-{fingerprint(sorted(decisive.items()))[:8]}"
-    taken[name] += 1
-    return f"{RUNS}/{name}" + (f"-{taken[name]}" if taken[name] > 1 else "")
 
 
 def _paired_replay(search: Assignment, proposals: int) -> Assignment:

@@ -15,11 +15,12 @@ from reflectrl.runs.stored import RECORD, StoredRun
 from reflectrl.studies.allowance import CAP_REACHED, Allowance
 from reflectrl.studies.dispatch import Dispatcher
 from reflectrl.studies.exports import to_csv, to_latex, to_markdown
+from reflectrl.studies.folders import RUNS
 from reflectrl.studies.grid import read_grid
 from reflectrl.studies.manifest import MANIFEST, Manifest
 from reflectrl.studies.outcomes import Outcome, read_outcomes
 from reflectrl.studies.page.render import render
-from reflectrl.studies.plan import RUNS, Assignment, Plan, make_plan
+from reflectrl.studies.plan import Assignment, Plan, make_plan
 from reflectrl.studies.report import REPORT
 from reflectrl.studies.settings import StudySettings
 from reflectrl.studies.study_page import study_page
@@ -43,7 +44,7 @@ def study(
     file = Path(file).expanduser()
     folder = Path("runs", file.stem) if out is None else Path(out).expanduser()
     tell = callback or (lambda event: None)
-    settings, plan, manifest = _prepare(file, keys)
+    settings, plan, manifest = _prepare(file, keys, folder.absolute())
     _check_folder(folder, manifest)
     missing = [one for one in plan.assignments if not one.is_finished(folder)]
     planned = {"episodes": sum(one.episodes for one in missing), "calls": sum(one.calls for one in missing)}
@@ -70,12 +71,12 @@ def study(
     return Result(folder, summary)
 
 
-def _prepare(file: Path, keys: dict[str, Any]) -> tuple[StudySettings, Plan, Manifest]:
+def _prepare(file: Path, keys: dict[str, Any], out: Path) -> tuple[StudySettings, Plan, Manifest]:
     table = read_toml(file) | {key: value for key, value in keys.items() if value is not None}
     try:
         settings, cells = read_grid(table)
         with chdir(file.parent):  # paths in the file are relative to it
-            plan = make_plan(settings, cells)
+            plan = make_plan(settings, cells, out)
         labels = list({one.listing.label: None for one in plan.assignments})
         if settings.reference not in (None, *labels):
             raise InputError(

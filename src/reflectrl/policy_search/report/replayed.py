@@ -28,7 +28,7 @@ def controller_sections(path: Path, episodes: int = 100, **plant: Any) -> list[S
     account = Paragraph(f"On {bench.task.name}, from the seeds 0 to {episodes - 1}.")
     replays = [film(bench.first_task, policy, 0), *sensitivity(bench, policy, seeds)]
     return [
-        Section("Result", [*headline(summary, "Mean return"), account]),
+        Section("Result", [*map(Alert, entrants.warnings), *headline(summary, "Mean return"), account]),
         Section("The controller at work", at_work(shown)),
         Section("Episodes", details(summary, shown)),
         Section("Policy", [policy_text(policy), *replays]),

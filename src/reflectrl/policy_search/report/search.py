@@ -6,6 +6,7 @@ from typing import Any
 from reflectrl.errors import ReflectRLError
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import load_policy, policy_from_json
+from reflectrl.policy_search.problem import changes
 from reflectrl.policy_search.report.at_work import at_work
 from reflectrl.policy_search.report.curve import learning_curve, proposer_name
 from reflectrl.policy_search.report.iterations import iteration_blocks
@@ -16,7 +17,7 @@ from reflectrl.policy_search.signoff.bench import RESULT, START
 from reflectrl.policy_search.signoff.entrants import load_bench
 from reflectrl.policy_search.signoff.heldout import stored_scorecards
 from reflectrl.rollouts.scoring import heldout_seeds
-from reflectrl.runs.blocks import Block, Columns, Figures, Paragraph, Picture, Section
+from reflectrl.runs.blocks import Alert, Block, Columns, Figures, Paragraph, Picture, Section
 from reflectrl.runs.numbers import show
 from reflectrl.runs.settings import PYTHON_OBJECT
 from reflectrl.runs.stored import StoredRun
@@ -43,6 +44,7 @@ def sections(run: StoredRun, **plant: Any) -> list[Section]:
     policy = load_policy(run.folder) if summary else leader and leader["policy"]
 
     found = _finished(run, summary) if summary else {"Result": _so_far(leader, entries["iteration"])}
+    found["Result"][:0] = map(Alert, changes(run))
     room = PAGE_BYTES
     if policy:
         replays = _replays(run, policy, plant)
