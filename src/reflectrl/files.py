@@ -53,7 +53,11 @@ def read_text(path: str | Path, max_bytes: int = MAX_TEXT_BYTES, encoding: str |
 
 def read_toml(path: str | Path) -> dict[str, Any]:
     """Read a TOML file. Top-level keys are matched whatever their case, and `-` equals `_`."""
-    text = read_text(path)
+    return parse_toml(read_text(path), path)
+
+
+def parse_toml(text: str, path: str | Path) -> dict[str, Any]:
+    """As `read_toml`, for a text that was read from `path`."""
     if found := ESCAPED_PATH.search(text):
         line = text.count("\n", 0, found.end()) + 1
         raise InputError(f"Line {line} of {path} has a Windows path in double quotes. {BACKSLASH_REMEDY}")

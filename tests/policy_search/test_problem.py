@@ -93,6 +93,19 @@ def test_a_change_in_anything_that_the_simulator_reads_is_named():
     assert "sim.log" not in warning and "tank.py" not in warning
 
 
+@pytest.mark.parametrize("stop", ["evaluation", "heldout"])
+def test_a_resumed_run_is_scored_only_on_the_simulator_as_it_is_now(stop):
+    def interrupt(event):
+        if event.kind == stop:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        search("run", callback=interrupt, method="auto", episodes=12)
+    Path("tank.py").write_text(Path("tank.py").read_text().replace("reward = -abs", "reward = 1000 - abs"))
+    result = reflectrl.resume("run")
+    assert result.heldout_return > 9000 and "tank.py" in result.warnings[-1] and not changes(StoredRun("run"))
+
+
 def test_runs_on_different_plants_are_compared_only_on_one_that_is_chosen():
     search("a", "Pendulum-v1", max_steps=3, env_kwargs={"g": 1.0}, scenario={"usual": {}})
     search("b", "Pendulum-v1", max_steps=3, env_kwargs={"g": 3.0})

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectrl.policies.program_source import _quoted
+from reflectrl.policies.program_source import _quoted, read_neighbours
 from reflectrl.runs.inputs import Inputs, neighbours
 
 
@@ -36,6 +36,12 @@ def test_a_file_may_move_but_is_named_when_it_changes_or_goes(tmp_path):
     assert before.changes() == ["table.csv is gone"] and not before.changes(Inputs.of_files([moved]))
     moved.write_text("2")
     assert before.changes(Inputs.of_files([moved])) == ["table.csv"]
+
+
+def test_a_module_that_holds_a_key_is_not_stored(tmp_path):
+    (tmp_path / "login.py").write_text('PASSWORD = "made up"')
+    (tmp_path / "gains.py").write_text('UNIT = "kelvin"')
+    assert [each[0] for each in read_neighbours("import gains, login", str(tmp_path / "mine.py"))] == ["gains"]
 
 
 @given(st.text("'\"\\\n a{"))

@@ -23,7 +23,7 @@ def command(
     gradient_checkpointing: Annotated[bool | None, typer.Option(help="For train: compute activations twice.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Finish an interrupted run, repeating no finished call."""
+    """Finish an interrupted run, repeating no finished call. A search goes on with its own copy of the task file."""
     flags: dict[str, Any] = {"base_url": base_url, "api_key_env": api_key_env, "timeout": timeout}
     flags |= {"workers": workers, "ray": ray, "device": device, "task": task, "episodes": episodes, "python": python}
     flags |= {"parallel": parallel, "batch_tokens": batch_tokens, "gradient_checkpointing": gradient_checkpointing}

@@ -13,7 +13,7 @@ from reflectrl.policies.program import ProgramForm
 from reflectrl.policies.program_source import program_within, read_neighbours
 from reflectrl.policies.source import policy_source
 from reflectrl.programs.subset import CONTROLLER, OutsideSubset, parse, without_self_test
-from reflectrl.runs.inputs import files_named_in
+from reflectrl.runs.inputs import files_named_in, holds_a_key, neighbours
 from reflectrl.tasks.spaces import Layout
 
 MAX_FILE_BYTES = 5_000_000  # the largest exported network fits
@@ -38,12 +38,18 @@ def load_controller(path: str | Path, observation: Layout, action: Layout) -> Po
 
 
 def data_files(policy: Policy) -> list[Path]:
-    """The files that a controller names in its code. Unlike its modules, they are not stored with it."""
+    """What a controller reads that is not stored with it: files that it names, and modules that hold a key."""
     form = policy.form
     if not (isinstance(form, ProgramForm) and form.file):
         return []
     modules = {Path(form.file).parent / path: text for _, path, text in form.neighbours}
-    return files_named_in({Path(form.file): form.source} | modules)
+    stored = {name for name, _, _ in form.neighbours}
+    left = [
+        path
+        for name, (path, text) in neighbours(form.source, Path(form.file)).items()
+        if name not in stored and holds_a_key(text)
+    ]
+    return [*files_named_in({Path(form.file): form.source} | modules), *left]
 
 
 def _exported_program(source: str, observation: Layout, action: Layout) -> Policy | None:

@@ -10,7 +10,7 @@ from reflectrl.errors import InputError
 from reflectrl.policies.actions import whole_entries
 from reflectrl.policies.source import HEADER, array_text, element_text, flat_text
 from reflectrl.programs.bundle import runtime_text
-from reflectrl.runs.inputs import neighbours
+from reflectrl.runs.inputs import holds_a_key, neighbours
 
 if TYPE_CHECKING:
     from reflectrl.policies.program import ProgramForm
@@ -24,14 +24,16 @@ CLASHES = re.compile(r"\b(reset|_step|_memory|_controller|__future__)\b|(?<!def 
 
 
 def read_neighbours(source: str, file: str) -> Neighbours:
-    """The local modules that the user's file imports, as they are now."""
-    found, folder = neighbours(source, Path(file)).items(), Path(file).parent
+    """The local modules that the user's file imports, as they are now. One that holds a key stays in its folder."""
+    found = [(name, module) for name, module in neighbours(source, Path(file)).items() if not holds_a_key(module[1])]
     if sum(len(text) for _, (_, text) in found) > MAX_NEIGHBOURS_CHARACTERS:
         raise InputError(
             f"The modules that {file} imports from its folder hold over {MAX_NEIGHBOURS_CHARACTERS:,} characters, too "
             "many to be stored with it. Install them as a package."
         )
-    return tuple((name, Path(os.path.relpath(path, folder)).as_posix(), text) for name, (path, text) in found)
+    return tuple(
+        (name, Path(os.path.relpath(path, Path(file).parent)).as_posix(), text) for name, (path, text) in found
+    )
 
 
 def runner(form: "ProgramForm") -> str:

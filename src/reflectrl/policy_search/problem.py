@@ -57,6 +57,12 @@ def _problem(settings: SearchSettings, task: Task) -> Problem:
     """A flag replaces the task file's key of the same name, but limits and scenarios add up."""
     written = task.facts.model_dump(include={"policy", "start", "robust", "max_env_steps", "failure_return"})
     settings = settings.model_copy(update={key: each for key, each in written.items() if dict(settings)[key] is None})
+    if run := start_run(settings):  # limits may be written in the names that its flags gave
+        for role, key in (("observation", "observation_names"), ("action", "action_names")):
+            if (names := tuple(run.settings.get(key, ()))) and not getattr(task.facts, key):
+                with suppress(InputError):  # a start with other spaces is refused when it is loaded
+                    task = replace(task, **{role: getattr(task, role).named(names, key)})
+                    settings = settings.model_copy(update={key: names})
     limits = Limits([*_listed(task.facts.limit), *_listed(settings.limit)], task.observation, task.action)
     scenarios = read_scenarios(_listed(settings.scenario), task.facts.scenario)
     if isinstance(settings.task, Rig):
@@ -110,10 +116,6 @@ def inherit(problem: Problem) -> Problem:
             log.warning(f"The {kind}s of {run.folder.name} apply here too: {'; '.join(names)}.")
         elif names:
             log.warning(f"--{kind} replaces the {kind}s of {run.folder.name}. No longer applied: {'; '.join(names)}.")
-    for role in ("observation", "action"):  # the limits may be written in names that flags gave
-        if (names := run.settings.get(key := f"{role}_names")) and not getattr(task.facts, key):
-            taken[key] = tuple(names)
-            task = replace(task, **{role: getattr(task, role).named(taken[key], key)})
     for key in ("env_kwargs", "max_steps"):
         if run.settings.get(key) and not dict(settings)[key]:
             log.warning(f"{run.folder.name} was found with --{key.replace('_', '-')}, which this search does not have.")

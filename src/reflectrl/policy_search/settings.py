@@ -54,7 +54,9 @@ class SearchSettings(ModelSettings):
     policy: Literal["linear", "table", "mlp", "program"] | None = Field(
         None, description="The class of policy. A program has memory and tuned constants."
     )
-    start: Location | None = Field(None, description="Begin from your controller's .py file, or from a run's folder.")
+    start: Location | None = Field(
+        None, description="Begin from your controller's .py file, or from a run's folder with its limits and scenarios."
+    )
     limit: Texts = Field((), description='What must hold at every step, such as "T <= 330" or "info.cost == 0".')
     scenario: Texts = Field((), description="""A variant of the plant, such as 'heavy={"mass": 2}'.""")
     robust: Literal["mean", "worst"] | None = Field(None, description="What counts over scenarios. Default: mean.")

@@ -1,15 +1,17 @@
-"""A run goes on in a new stage when it gets more budget, or when its method's revision has changed.
+"""A run goes on in a new stage when it gets more budget, or when its method's revision or its simulator has changed.
 
 A stage begins from what the journal holds before it. Within a stage, a run resumes exactly.
 """
 
 import shutil
 from collections.abc import Iterator
+from dataclasses import asdict
 from logging import getLogger
 
 from reflectrl.errors import InputError
 from reflectrl.policies.storage import POLICY, policy_from_json, save_policy
 from reflectrl.runs.folder import update_record
+from reflectrl.runs.inputs import Inputs
 from reflectrl.runs.journal import Entry
 from reflectrl.runs.run import Run
 from reflectrl.runs.stored import SUMMARY, StoredRun
@@ -31,6 +33,12 @@ def open_stage(run: Run, revision: int) -> tuple[int, Iterator[Entry]]:
         )
         stages = [*stages, sum(1 for _ in stored.entries())]
         update_record(run.folder, revision=revision, stages=stages)
+    inputs = Inputs(**record.get("inputs", {}))
+    if run.replaying and (now := inputs.reread()) != inputs:
+        # What was measured on the simulator as it was must not choose the result.
+        length = sum(1 for _ in stored.entries())
+        stages = stages if length in stages else [*stages, length]
+        update_record(run.folder, inputs=asdict(now), stages=stages)
     return len(stages), run.pass_over(stages[-1] if stages else 0)
 
 

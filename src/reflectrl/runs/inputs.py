@@ -14,6 +14,8 @@ from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
+from reflectrl.runs.credentials import looks_like_a_key
+
 MAX_PATH_CHARACTERS = 1000
 # A file that is written changes with every run, and must not pass for a changed input.
 WRITES_FILES = re.compile(
@@ -40,6 +42,10 @@ class Inputs:
     def identity(self) -> list[Any]:
         """Equal for the same contents, in whatever folder they lie."""
         return [sorted((Path(path).name, each) for path, each in self.files.items()), sorted(self.packages.items())]
+
+    def reread(self) -> "Inputs":
+        """With today's digests of the files that are still there."""
+        return self | Inputs.of_files(map(Path, self.files))
 
     def changes(self, now: "Inputs | None" = None) -> list[str]:
         """What differs today, in a few words each. `now` is what a task has just read, perhaps in another folder."""
@@ -112,6 +118,20 @@ def imported_names(source: str, package: str = "") -> Iterator[str]:
                 args=[ast.Constant(value=str(name)), *_],
             ):
                 yield package + name if name.startswith(".") else name
+
+
+def holds_a_key(source: str) -> bool:
+    """Whether a text in the module looks like a key or a password, by its form or by the name that it is given."""
+    named = [("", text) for text in _texts(source)]
+    for node in _nodes(source):
+        match node:
+            case (
+                ast.Assign(targets=[ast.Name(id=name) | ast.Attribute(attr=name)], value=ast.Constant(value=str(text)))
+                | ast.AnnAssign(target=ast.Name(id=name), value=ast.Constant(value=str(text)))
+                | ast.keyword(arg=str(name), value=ast.Constant(value=str(text)))
+            ):
+                named.append((name, text))
+    return any(looks_like_a_key(name, text) for name, text in named)
 
 
 def files_named_in(sources: Mapping[Path, str]) -> list[Path]:

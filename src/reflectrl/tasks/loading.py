@@ -1,7 +1,6 @@
 """From whatever names a task to a `Task`."""
 
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 
 from reflectrl.errors import InputError, require_extra
-from reflectrl.files import read_text, read_toml
+from reflectrl.files import parse_toml, read_text, read_toml
 from reflectrl.runs.settings import PYTHON_OBJECT, name_of, nearest
 from reflectrl.runs.stored import StoredRun
 from reflectrl.runs.user_code import is_factory_reference
@@ -42,11 +41,10 @@ class TaskText:
 
     @classmethod
     def read(cls, path: str | Path) -> "TaskText":
-        read_toml(path)  # names a slip in it
         return cls(Path(path), read_text(path))
 
     def table(self) -> dict[str, Any]:
-        return {key.lower().replace("-", "_"): value for key, value in tomllib.loads(self.text).items()}
+        return parse_toml(self.text, self.path)
 
 
 def is_task_file(reference: Any) -> bool:
