@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from reflectrl.errors import InputError, RunError, command
 from reflectrl.files import write_json
+from reflectrl.runs.credentials import refuse_keys, refuse_keys_in_task_file
 from reflectrl.runs.folder import discard_unused, fresh_folder, locked, write_record
 from reflectrl.runs.run import Callback, Event, Run
 from reflectrl.runs.settings import PYTHON_OBJECT, Settings
@@ -23,6 +24,7 @@ MOVABLE_SETTINGS = frozenset(
     {"base_url", "api_key_env", "critic_base_url", "critic_api_key_env", "timeout", "workers", "ray", "device"}
     | {"python", "parallel", "batch_tokens", "gradient_checkpointing"}
 )
+RAISABLE_BUDGETS = {"search": "episodes", "train": "steps"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ JOBS = {
     "explore": Job(
         "prompt_exploration", "ExploreSettings", ("pool.json", "policy.safetensors", "frames", "checkpoints")
     ),
-    "train": Job("finetuning", "TrainSettings", ("checkpoint",)),
+    "train": Job("finetuning", "TrainSettings", ("checkpoint", "resume-state", "earlier")),
     # Only studies start these.
     "baseline": Job("studies.baselines", "BaselineSettings", ()),
     "function": Job("studies.functions", "FunctionSettings", ()),
@@ -78,11 +80,14 @@ class Result:
 
 def start(job: str, values: dict[str, Any], out: str | Path | None, callback: Callback | None) -> Result:
     settings = JOBS[job].parse(values)
+    recorded = settings.model_dump(mode="json")
+    refuse_keys(recorded)
+    refuse_keys_in_task_file(getattr(values.get("task"), "task", recorded.get("task")))  # a rig holds its task
     _assist_if_not_first(job, settings)
     folder = fresh_folder(job) if out is None else Path(out).expanduser()
     with locked(folder):
         try:
-            write_record(folder, job, settings.model_dump(mode="json"), JOBS[job].outputs)
+            write_record(folder, job, recorded, JOBS[job].outputs)
         except OSError as error:
             raise InputError(
                 f"Cannot write to {folder}: {error.strerror}. Make room, or choose another --out."
@@ -100,13 +105,14 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
 
     Pass again whatever was a Python object (`task=env`, `model=function`). Settings that only say where the
     work is done, such as `base_url` and `workers`, may be changed, and so may the folder of the task's file.
-    `episodes` gives a search a larger total budget, even a finished one.
+    `episodes` gives a search a larger total budget, and `steps` a training run, even a finished one.
     """
     if Path(folder, "study.json").exists():
         raise InputError(f"{folder} is a study. Go on by running `reflectrl study FILE --out {folder}` again.")
     stored = StoredRun(folder)
     job, is_search = JOBS[stored.job], stored.job == "search"
-    more = is_search and changes.get("episodes") not in (None, stored.settings.get("episodes"))
+    budget = RAISABLE_BUDGETS.get(stored.job, "")
+    more = changes.get(budget) not in (None, stored.settings.get(budget))
     if stored.summary is not None and not more:
         if is_search:
             job.load("stages", "restore")(stored)
@@ -119,16 +125,16 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
         raise InputError(
             f"This run was given Python objects. Resume it in Python: reflectrl.resume('{folder}', {arguments})."
         )
-    settings = job.parse(stored.settings | changes | ({"iterations": None} if more else {}))
+    settings = job.parse(stored.settings | changes | ({"iterations": None} if more and is_search else {}))
     recorded = settings.model_dump(mode="json")
-    for key in changes.keys() - objects - MOVABLE_SETTINGS - ({"episodes"} if more else set()):
+    for key in changes.keys() - objects - MOVABLE_SETTINGS - ({budget} if more else set()):
         has_moved = key == "task" and Path(recorded[key]).name == Path(stored.settings[key]).name
         if recorded[key] != stored.settings.get(key) and not has_moved:
             raise InputError(f"'{key}' cannot change when a run is resumed. Leave it out, or start a new run.")
     _assist_if_not_first(stored.job, settings)
     with locked(stored.folder):
         if more:
-            job.load("stages", "raise_budget")(stored, recorded["episodes"])
+            job.load("stages" if is_search else "job", "raise_budget")(stored, recorded[budget])
         return _execute(job, settings, stored.folder, callback)
 
 

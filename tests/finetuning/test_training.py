@@ -143,6 +143,19 @@ def test_a_run_stopped_by_hand_leaves_its_latest_model(train, tmp_path, stop):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+def test_more_steps_give_the_run_that_was_that_long_from_the_start(train, cli):
+    task, options = f"{toy.__file__}:Letters", {"method": "grpo", "eval_every": 3}
+    first, whole = train(task, steps=2, **options), train(task, steps=5, **options)
+    early = weights(first.folder)
+    assert "made 2 already" in cli("resume", first.folder, "--steps", 1).stderr
+    assert cli("resume", first.folder, "--steps", 3).status == 0
+    longer = reflectrl.resume(first.folder, steps=5)
+    assert longer.summary | {"checkpoint": ""} == whole.summary | {"checkpoint": ""}
+    assert_same_weights(first.folder, whole.folder)
+    torch.testing.assert_close(weights(first.folder / "earlier/1"), early)
+    assert sections(StoredRun(first.folder))[0].title == "Training"
+
+
 def test_a_run_that_ran_out_of_memory_resumes_with_smaller_batches(train, cli, tmp_path):
     options = {"method": "grpo", "steps": 4, "save_every": 2}
     task, out = f"{toy.__file__}:Letters", tmp_path / "short"

@@ -10,6 +10,7 @@ from reflectrl.jobs import resume
 def command(
     folder: FolderArgument,
     episodes: Annotated[int | None, typer.Option(help="A larger total budget for a search, finished or not.")] = None,
+    steps: Annotated[int | None, typer.Option(help="A new total of steps for train, finished or not.")] = None,
     task: Annotated[str | None, typer.Option(help="The task's file, if it has moved.")] = None,
     base_url: Annotated[str | None, typer.Option(help="The model server's new address.")] = None,
     api_key_env: Annotated[str | None, typer.Option(help="Environment variable that holds the key.")] = None,
@@ -24,7 +25,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Finish an interrupted run, repeating no finished call. A search goes on with its own copy of the task file."""
-    flags: dict[str, Any] = {"base_url": base_url, "api_key_env": api_key_env, "timeout": timeout}
+    flags: dict[str, Any] = {"base_url": base_url, "api_key_env": api_key_env, "timeout": timeout, "steps": steps}
     flags |= {"workers": workers, "ray": ray, "device": device, "task": task, "episodes": episodes, "python": python}
     flags |= {"parallel": parallel, "batch_tokens": batch_tokens, "gradient_checkpointing": gradient_checkpointing}
     changes = {name: value for name, value in flags.items() if value is not None}
