@@ -121,7 +121,6 @@ def test_the_expert_s_columns_are_matched_by_name(tmp_path):
         (CSV.replace("2,2,12", "2,0,12"), "episode '2' are out of order"),
         (CSV.replace("0.5,13", ",13"), "Line 6 .* no action"),
         (CSV.splitlines()[0], "no rows"),
-        ("x,action\n1,2\n3,4\n", "marks no episode ends"),
         ("1,2\n3,4\n", "Add a header row"),
     ],
 )
@@ -134,7 +133,6 @@ def test_a_bad_csv_is_named(tmp_path, text, message):
     ("arrays", "message"),
     [
         (without("actions"), "no array 'actions'"),
-        (without("terminals", "timeouts"), "marks no episode ends"),
         (ARRAYS | {"observations": np.zeros((4, 2))}, "observations has 4 rows, but actions has 5"),
         (ARRAYS | {"next_observations": np.zeros((5, 3))}, r"next_observations has shape \(5, 3\)"),
         (ARRAYS | {"observations": np.zeros((5, 8, 8))}, "one row for each step"),

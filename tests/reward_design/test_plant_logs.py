@@ -7,7 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reflectrl import design_reward
 from reflectrl.errors import InputError
+from reflectrl.reward_design.data.continuous import in_episodes
+from reflectrl.reward_design.data.csv_cells import read_clock
 from reflectrl.reward_design.data.csv_columns import Columns
 from reflectrl.reward_design.data.formats import load_dataset, load_expert
 
@@ -56,6 +59,9 @@ CLOCKS = {
     "Date Time": lambda *at: f"{moment(*at):%d/%m/%Y %H:%M}",
     "Zeitstempel": lambda *at: f"{moment(*at):%d.%m.%y %H:%M:%S}",
     "when": lambda *at: f"{moment(*at):%d-%b-%Y %H:%M:%S}",
+    "logged": lambda *at: f"{moment(*at):%B %d %Y %I:%M %p}",
+    "timestamp_local": lambda *at: f"{moment(*at):%a %b %d %H:%M:%S %Y}",
+    "stamp": lambda *at: f"{moment(*at):%y-%m-%d %H:%M:%S:000}",
     "Time": lambda *at: f"{moment(*at):%H:%M:%S}",
     "Date,Time": lambda *at: f"{moment(*at):%d.%m.%Y,%H:%M}",
 }
@@ -101,6 +107,114 @@ def test_an_hour_that_is_repeated_in_autumn_is_not_interleaved(read, caplog):
     rows = [(moment(9, step), 100 * episode + step, 0.5) for episode, step in STEPS]
     assert_whole(read("time,level,action", rows))
     assert "jumps after line 6 (1 in all)" in caplog.text
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("episode", ["", "1,"])
+@pytest.mark.parametrize(("tick", "back"), [(61, 3600), (7, 3600), (2500, 3600), (61, 1800), (10, 95)])
+def test_a_clock_that_is_set_back_splits_the_episode_there(read, order, episode, tick, back):
+    half = 4000 // tick + 4
+    stamps = [START + timedelta(seconds=tick * row - back * (row >= half)) for row in range(2 * half)]
+    rows = [f"{episode}{stamp},{row**2},0.5" for row, stamp in enumerate(stamps)]
+    steps = read(f"{'episode,' * bool(episode)}time,level,action", rows[::order]).transitions
+    assert steps.lengths.tolist() == [half - 1] * 2
+    assert (np.sqrt(steps.next_observations) - np.sqrt(steps.observations) == 1).all()
+
+
+def test_a_change_of_the_clocks_with_its_offset_loses_no_step(read):
+    for summer, winter in (("+02:00", "+01:00"), (" GMT+2", " GMT+1")):
+        stamps = [f"2024-10-27 02:{minute}:00{zone}" for zone in (summer, winter) for minute in (10, 30, 50)]
+        assert read("time,level,action", [(stamp, 1, 0.5) for stamp in stamps]).transitions.lengths.tolist() == [5]
+
+
+def test_misplaced_rows_and_overlapping_exports_are_still_sorted(read):
+    places = [*range(5), 9, *range(5, 9), *range(10, 30), *range(20, 40)]
+    steps = read("time,level,action", [(moment(9, place), place**2, 0.5) for place in places]).transitions
+    assert steps.observations[:, 0].tolist() == [place**2 for place in range(39)]
+
+
+def test_dates_that_may_have_the_day_or_the_month_first_get_a_message(read, caplog):
+    def on(*days):
+        return read("time,level,action", [(f"{day}/2024 10:0{row}", row**2, 0.5) for day in days for row in range(3)])
+
+    on("01/02"), on("12/02", "13/02"), on("02/12", "02/13")
+    assert "first" not in caplog.text
+    on("03/01", "03/02")
+    assert "are read month first" in caplog.text and "could be day first" in caplog.text
+    with pytest.raises(InputError, match=r"column 'time' .* '01/02/2024 10:00', can be read .* first or .* first"):
+        on("01/02", "02/01")
+    on("13/02", "02/14")
+    assert "Not every cell of the column 'time'" in caplog.text
+
+
+@given(
+    start=st.datetimes(datetime(1990, 1, 1), datetime(2040, 1, 1)),
+    layout=st.sampled_from(["%d/%m/%Y %H:%M:%S", "%m/%d/%y %I:%M:%S %p", "%Y.%m.%d %H:%M:%S,%f", "%d %b %Y %H:%M:%S"]),
+)
+def test_a_month_of_stamps_is_read_with_its_true_spacing(start, layout):
+    cells = [(start + timedelta(seconds=50_001 * row)).strftime(layout) for row in range(60)]
+    clock = read_clock(cells, "the clock")
+    assert clock.is_dated and np.diff(clock.seconds) == pytest.approx([50_001] * 59)
+
+
+COUNTERS = {
+    "of the file": lambda row: row + 1,
+    "of each episode": lambda row: row % 60,
+    "with lost rows": lambda row: 5000 + row + row // 10,
+    "that wraps": lambda row: (row + 200) % 256,
+    "downwards": lambda row: -row,
+    "in tenths": lambda row: row / 10,
+}
+
+
+@pytest.mark.parametrize("kind", COUNTERS)
+def test_a_column_that_only_counts_rows_is_no_observation(read, caplog, tmp_path, kind):
+    rows = [(row // 60, COUNTERS[kind](row), row % 24, row**2 % 7, 0.5) for row in range(180)]
+    data = read("episode,Zeile,hour,level,action", rows)
+    assert data.observation_names == ("hour", "level") and "not used: Zeile" in caplog.text
+    assert data.transitions.observations[:3].tolist() == [[0, 0], [1, 1], [2, 4]]
+    assert read("episode,Zeile,hour,level,action", rows, observations=["Zeile"]).observation_names == ("Zeile",)
+    read("episode,Zeile,hour,level,action", rows[:3])
+    assert load_expert(tmp_path / "log.csv", data, Columns()).transitions.observations.tolist() == [[0, 0], [1, 1]]
+
+
+def test_a_counter_needs_no_next_column(read):
+    rows = [(row, row**2, 0.5, (row + 1) ** 2) for row in range(12)]
+    assert read("k,level,action,next_level", rows).observation_names == ("level",)
+
+
+def continuous(steps):
+    return {"observations": np.arange(steps + 1.0) ** 2, "actions": np.zeros(steps)}
+
+
+@pytest.mark.parametrize(
+    ("expert_steps", "stated", "lengths", "expert_lengths"),
+    [(15, None, [15] * 6 + [10], [15]), (50, None, [20] * 5, [20, 20]), (15, 60, [60, 40], [15])],
+)
+def test_a_continuous_run_is_one_episode_or_is_cut_without_loss(expert_steps, stated, lengths, expert_lengths):
+    run = load_dataset(continuous(100))
+    assert in_episodes(run, None, None)[0].transitions.lengths.tolist() == [100]
+    data, expert = in_episodes(run, load_dataset(continuous(expert_steps)), stated)
+    assert data.transitions.lengths.tolist() == lengths and expert.transitions.lengths.tolist() == expert_lengths
+    assert (data.transitions.next_observations == run.transitions.next_observations).all()
+
+
+def test_gaps_do_not_make_a_run_episodic_but_marks_do(read):
+    expert = load_dataset(continuous(10))
+    rows = [(row // 51, moment(9, row + 30 * (row // 51)), row**2, 0.5) for row in range(102)]
+    split, marked = read("time,level,action", [row[1:] for row in rows]), read("episode,time,level,action", rows)
+    assert [in_episodes(each, expert, None)[0].transitions.episode_count for each in (split, marked)] == [10, 2]
+
+
+def test_a_reward_is_designed_from_one_continuous_run(tmp_path):
+    generator = np.random.default_rng(0)
+    for name, rows, spread in (("log", 201, 1), ("expert", 21, 0.1)):
+        lines = [f"{row},{moment(9, row)},{generator.normal(0, spread)},{generator.random()}" for row in range(rows)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["n,time,error,action", *lines]))
+    options = {"model": "none", "candidates": 2, "rounds": 0, "tuning": 0, "copies": 20, "out": tmp_path / "run"}
+    result = design_reward(tmp_path / "log.csv", expert=tmp_path / "expert.csv", **options)
+    with np.load(result.folder / "relabelled.npz") as stored:
+        assert stored["observations"].shape == (200, 1) and stored["timeouts"].sum() == result.episodes == 10
 
 
 @pytest.mark.parametrize("name", ["step", "time", "datetime"])

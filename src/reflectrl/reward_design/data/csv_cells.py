@@ -1,12 +1,17 @@
-"""Numbers as plants and spreadsheets write them: `2,694.9`, `2.694,9`, `50%`, `21.5 °C`, `ON`."""
+"""A log's cells as plants and spreadsheets write them: numbers such as `2.694,9`, `50%` or `ON`, dates and times."""
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import datetime
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
+from dateutil import parser
 
 from reflectrl.errors import InputError
+from reflectrl.reward_design.data.dataset import notice
 from reflectrl.tabular import Table
 
 EARLY_ROWS = 100  # from which a column's kind and unit are told
@@ -25,6 +30,22 @@ DIGITS = {
     mark: re.compile(rf"(\d*|[1-9]\d{{0,2}}([{other}{_SPACERS}]\d{{3}})+)([{mark}]\d+)?")
     for mark, other in (".,", ",.")
 }
+
+DAY = 86_400
+DATE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?![\d.])|(\d\d?[- ][a-z]{3,9}|[a-z]{3,9} \d\d?),?[- ]\d\d", re.I)
+TIME_OF_DAY = re.compile(r"(\d+):([0-5]\d)(?::(\d\d)(?:[.,:](\d+))?)?(?:\s?([ap])m)?", re.I)
+NUMERIC_DATE = re.compile(r"(?<!\d)(\d\d?)[-/. ](\d\d?)[-/. ](\d{4}|\d\d)(?![\d:])")
+DATE_ORDERS = {"day first": ("day", "month"), "month first": ("month", "day"), "year first": ("year", "month")}
+NO_DATE = datetime(1904, 1, 1)  # fills in what a cell leaves out; a leap year
+
+
+def is_date(cell: str) -> bool:
+    """With or without a time after it."""
+    return bool(DATE.match(cell))
+
+
+def is_time_of_day(cell: str) -> bool:
+    return bool(TIME_OF_DAY.fullmatch(cell))
 
 
 def looks_like_number(cell: str) -> bool:
@@ -94,6 +115,66 @@ class NumberReader:
         return InputError(
             f"Line {line} of {table.path} has '{cell[:40]}' in the column '{table.header[place]}'. {remedy}"
         )
+
+
+class Clock(NamedTuple):
+    seconds: np.ndarray  # only their order and spacing mean anything
+    is_dated: bool
+
+
+def read_clock(cells: Sequence[str], column: str) -> Clock | None:
+    """None unless every cell is a date, or every cell a time of day. `column` names the cells in a message."""
+    # dateutil takes 50 microseconds a call, so it is given each day once, and not each row.
+    days: dict[str, int] = {}
+    places, seconds = np.empty(len(cells), int), np.empty(len(cells))
+    for row, cell in enumerate(cells):
+        day, seconds[row] = _split_off_time(cell)
+        places[row] = days.setdefault(day, len(days))
+    readings = {}
+    for order in DATE_ORDERS if NUMERIC_DATE.search(cells[0]) else [""]:
+        with suppress(ValueError, OverflowError):
+            midnights = [_midnight(day, order) for day in days]
+            [is_dated] = {midnight.date() != NO_DATE.date() for midnight in midnights}
+            readings[order] = np.array([midnight.timestamp() for midnight in midnights])[places] + seconds
+    if not readings:
+        return None
+    chosen = _likeliest(readings, f"{column}, such as '{cells[0][:40]}',")
+    return Clock(chosen if is_dated else np.unwrap(chosen, period=DAY), is_dated)  # past midnight
+
+
+def _split_off_time(cell: str) -> tuple[str, float]:
+    """The cell as it would be at midnight, and the seconds since then."""
+    if not (found := TIME_OF_DAY.search(cell)):
+        return cell, 0.0
+    hours, minutes, seconds, fraction, half = found.groups("0")
+    hour = float(hours) if half == "0" else float(hours) % 12 + 12 * (half in "pP")
+    midnight = f"{cell[: found.start()]}00:00{cell[found.end() :]}"
+    return midnight, 3600 * hour + 60 * int(minutes) + float(f"{seconds}.{fraction}")
+
+
+def _midnight(day: str, order: str) -> datetime:
+    text = re.sub(r"(UTC|GMT)(?=[-+])", "", day)  # dateutil would read GMT+2 as two hours west
+    options = {"dayfirst": order == "day first", "yearfirst": order == "year first"}
+    moment: datetime = parser.parse(text, default=NO_DATE, tzinfos=lambda name, offset: offset or 0, **options)
+    if order:  # dateutil takes the order as a hint, and swaps the numbers where it does not fit
+        found = NUMERIC_DATE.search(day)
+        if not found or [getattr(moment, part) % 100 for part in DATE_ORDERS[order]] != [int(found[1]), int(found[2])]:
+            raise ValueError(day)
+    return moment
+
+
+def _likeliest(readings: dict[str, np.ndarray], column: str) -> np.ndarray:
+    """The order of day and month in which the clock moves least. It is refused if another is nearly as likely."""
+    travel = {order: np.abs(np.diff(seconds)).sum() for order, seconds in readings.items()}
+    best, *others = sorted(readings, key=travel.__getitem__)
+    ticks = np.diff(readings[best])
+    others = [order for order in others if not np.allclose(np.diff(readings[order]), ticks, rtol=0, atol=1)]
+    for order in others:
+        if travel[order] < 2 * travel[best] and (np.diff(readings[order]) * ticks < 0).any():
+            raise InputError(f"The dates in {column} can be read {best} or {order}. Write them as in 2024-03-25.")
+    if others:
+        notice(f"The dates in {column} are read {best}, which keeps them closest. They could be {others[0]} too.")
+    return readings[best]
 
 
 def _parts(cell: str) -> re.Match[str] | None:

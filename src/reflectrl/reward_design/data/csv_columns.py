@@ -8,13 +8,14 @@ from itertools import groupby, islice
 import numpy as np
 
 from reflectrl.errors import InputError
-from reflectrl.reward_design.data.csv_cells import EARLY_ROWS, SWITCHES, looks_like_number
-from reflectrl.reward_design.data.csv_clocks import is_date, is_time_of_day
+from reflectrl.reward_design.data.csv_cells import EARLY_ROWS, SWITCHES, is_date, is_time_of_day, looks_like_number
 from reflectrl.reward_design.data.dataset import SPELLINGS, notice
 from reflectrl.runs.settings import nearest
-from reflectrl.tabular import Table, plain_name
+from reflectrl.tabular import Table, distinct_names, plain_name
 
 MAX_LISTED = 40
+MIN_COUNTED_STEPS = 8  # in fewer, a signal may rise by one at each step by chance
+MIN_CLOCKED_STEPS = 100  # and likewise by any other constant
 
 # Patterns of plain names. Where a role has several, the first that any column matches decides.
 _NUMBERED = "(_?(id|index|number|no|nr))?"
@@ -47,6 +48,7 @@ class Columns:
     observations: Sequence[str] = ()
     actions: Sequence[str] = ()
     encoding: str = "UTF-8"
+    of_data: Sequence[str] = ()  # for an expert's file: the observations that the data's has
 
     def knows(self, name: str) -> bool:
         """Whether a cell with this plain name shows that its row is the header."""
@@ -90,10 +92,33 @@ def assign_columns(table: Table, chosen: Columns) -> dict[str, list[int]]:
     roles["observations"] = roles["observations"] or _matching(free, OBSERVATION) or signals
     if not roles["observations"]:
         raise InputError(f"{table.path} has no observation column. Add one, or give --observation-columns NAME.")
-    following = [f"next_{table.header[place]}" for place in roles["observations"]]
-    if set(map(plain_name, following)) & set(free.values()):
-        roles["next_observations"] = _named(table, following)
+    following = {place: f"next_{table.header[place]}" for place in roles["observations"]}
+    paired = [place for place, name in following.items() if plain_name(name) in free.values()]
+    roles["next_observations"] = _named(table, [following[place] for place in paired])
     return {role: places for role, places in roles.items() if places}
+
+
+def without_counters(
+    table: Table, roles: dict[str, list[int]], chosen: Columns, ticks: Sequence[np.ndarray]
+) -> dict[str, list[int]]:
+    """The roles, less the observations that only count rows. One that the user named stays, as does the only one.
+
+    Each of `ticks` holds the observations' changes from row to row, for one order of the rows.
+    """
+    places, following = roles["observations"], {table.names[place] for place in roles.get("next_observations", ())}
+    names, of_data = distinct_names([table.header[place] for place in places]), distinct_names(chosen.of_data)
+    kept, unpaired = [], []
+    for column, place in enumerate(places):
+        is_paired = plain_name(f"next_{table.header[place]}") in following
+        is_named = chosen.observations or is_paired or re.fullmatch(OBSERVATION[0], table.names[place])
+        # An expert's file may be too short to tell, so it follows the data's.
+        counts = any(_counts_rows(each[:, column], is_suspect=bool(of_data)) for each in ticks)
+        if is_named or names[column] in of_data or not counts:
+            kept.append(place)
+            unpaired += [] if is_paired else [table.header[place]]
+    if following and unpaired:
+        raise InputError(f"{table.path} has no column 'next_{unpaired[0]}'. Add it, or give --observation-columns.")
+    return roles | {"observations": kept or places}
 
 
 def describe_columns(table: Table, roles: dict[str, list[int]]) -> str:
@@ -135,6 +160,17 @@ def _is_signal(table: Table, place: int, cells: list[str]) -> bool:
     if MAYBE_ID.fullmatch(name) and all(cell.isdigit() for cell in cells):
         return False
     return any(map(looks_like_number, cells))  # not a column of remarks
+
+
+def _counts_rows(ticks: np.ndarray, is_suspect: bool) -> bool:
+    """Whether these are the changes of a row number, which may skip or wrap now and then, or of an unnamed clock."""
+    if len(ticks) < (1 if is_suspect else MIN_COUNTED_STEPS):
+        return False
+    ticks = ticks * np.sign(np.median(ticks))
+    if not (ticks % 1).any() and (ticks == 1).mean() > 0.8 and (ticks >= 1).mean() > 0.97:
+        return True  # the hour of the day wraps more often than that
+    is_long = is_suspect or len(ticks) >= MIN_CLOCKED_STEPS
+    return bool(is_long and ticks[0] > 0 and np.allclose(ticks, ticks[0], rtol=1e-6, atol=0))
 
 
 def _is_switch(table: Table, place: int) -> bool:

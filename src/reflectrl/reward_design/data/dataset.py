@@ -35,15 +35,16 @@ class Dataset:
     action_names: tuple[str, ...]
     # For "observation" and "action", if they were dicts: the keys under which each entry lay.
     keys: Mapping[str, list[Keys]] = field(default_factory=dict)
+    is_continuous: bool = False  # whether it marks no episodes: it is one run, split at most by gaps
 
 
-def build_dataset(stored: Mapping[str, Any], source: str, may_be_one_episode: bool = False) -> Dataset:
+def build_dataset(stored: Mapping[str, Any], source: str) -> Dataset:
     """Check the arrays of `source` and cut them into episodes."""
     arrays = _known_arrays(stored, source)
     observations = _matrix(arrays, "observations", source)
     actions = _matrix(arrays, "actions", source)
     terminals, timeouts = (_flags(arrays, name, len(actions), source) for name in ("terminals", "timeouts"))
-    ends = _episode_ends(terminals | timeouts, source, may_be_one_episode)
+    ends = _episode_ends(terminals | timeouts, source)
     kept = np.ones(len(actions), bool)
 
     if "next_observations" in arrays:
@@ -82,6 +83,7 @@ def build_dataset(stored: Mapping[str, Any], source: str, may_be_one_episode: bo
         None if rewards is None else rewards[kept],
         _names(arrays, "observation_names", observations.shape[1], source),
         _names(arrays, "action_names", actions.shape[1], source),
+        is_continuous=not (terminals | timeouts).any(),
     )
 
 
@@ -147,12 +149,7 @@ def _flags(arrays: dict[str, Any], name: str, rows: int, source: str) -> np.ndar
     return flags.astype(bool)
 
 
-def _episode_ends(marked: np.ndarray, source: str, may_be_one_episode: bool) -> np.ndarray:
-    if not (marked.any() or may_be_one_episode):
-        raise InputError(
-            f"{source} marks no episode ends. Set terminals or timeouts to 1 on each episode's last step; "
-            "a CSV file may have an episode column instead."
-        )
+def _episode_ends(marked: np.ndarray, source: str) -> np.ndarray:
     if marked.any() and not marked[-1]:
         steps = np.argmax(marked[::-1])
         notice(f"The last {steps:,} steps of {source} have no episode end. They are kept, as an episode cut short.")

@@ -23,10 +23,10 @@ MAX_ARRAY_BYTES = 8_000_000_000
 KNOWN_KEYS = {"format"}.union(*SPELLINGS.values())
 
 
-def load_dataset(reference: Any, columns: Columns | None = None, may_be_one_episode: bool = False) -> Dataset:
+def load_dataset(reference: Any, columns: Columns | None = None) -> Dataset:
     """Read an NPZ, HDF5 or CSV file, a Minari id or folder, or a mapping of arrays."""
     if isinstance(reference, Mapping):
-        return build_dataset(reference, "the given arrays", may_be_one_episode)
+        return build_dataset(reference, "the given arrays")
     if not isinstance(reference, str | Path):
         raise InputError(f"A {type(reference).__name__} is not a data set. Give a path or a dict of arrays.")
     path = Path(reference).expanduser()
@@ -40,15 +40,15 @@ def load_dataset(reference: Any, columns: Columns | None = None, may_be_one_epis
     elif suffix in (".h5", ".hdf5"):
         arrays = _read_hdf5(path)
     elif suffix in (".csv", ".tsv", ".txt"):
-        arrays = read_csv_log(path, columns or Columns())
+        return read_csv_log(path, columns or Columns())
     else:
         raise InputError(f"{path} is of a kind that reflectrl does not read. Save it as .npz, .hdf5 or .csv.")
-    return build_dataset(arrays, str(reference), may_be_one_episode)
+    return build_dataset(arrays, str(reference))
 
 
 def load_expert(reference: Any, data: Dataset, columns: Columns) -> Dataset:
     """Read the expert's episodes, with their entries in the order of the data's."""
-    expert = load_dataset(reference, columns, may_be_one_episode=True)
+    expert = load_dataset(reference, replace(columns, of_data=data.observation_names))
     theirs, ours = expert.transitions, data.transitions
     for name in ("observations", "actions"):
         if (width := getattr(theirs, name).shape[1]) != (expected := getattr(ours, name).shape[1]):
