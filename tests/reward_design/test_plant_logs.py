@@ -121,6 +121,15 @@ def test_a_clock_that_is_set_back_splits_the_episode_there(read, order, episode,
     assert (np.sqrt(steps.next_observations) - np.sqrt(steps.observations) == 1).all()
 
 
+@pytest.mark.parametrize("tick", [60, 61, 900])
+def test_no_transition_joins_two_hours_that_the_file_has_already_mixed(read, caplog, tick):
+    times = range(0, 8 * 3600, tick)
+    rows = sorted((START + timedelta(seconds=time - 3600 * (time >= 4 * 3600)), time**2, 0.5) for time in times)
+    steps = read("time,level,action", rows).transitions
+    assert (np.sqrt(steps.next_observations) - np.sqrt(steps.observations) == tick).all()
+    assert len(steps) >= 6 * 3600 // tick - 6 and "export the log in UTC" in caplog.text
+
+
 def test_a_change_of_the_clocks_with_its_offset_loses_no_step(read):
     for summer, winter in (("+02:00", "+01:00"), (" GMT+2", " GMT+1")):
         stamps = [f"2024-10-27 02:{minute}:00{zone}" for zone in (summer, winter) for minute in (10, 30, 50)]

@@ -177,7 +177,26 @@ def _episode_ends(log: Log) -> np.ndarray:
                 f"({jumps.sum():,} in all). The episode is split at each gap, so that no transition spans one."
             )
         ends |= jumps | (ticks < 0)
+    if log.is_dated and (mixed := _mixed_hour(log.clocks["time"])).any():
+        notice(
+            f"From line {log.lines[mixed.argmax()]} of {log.path}, the two hours of a clock change are sorted into "
+            "each other. No row of them is joined to the next. To keep them, export the log in UTC."
+        )
+        ends |= mixed
     return np.append(ends, log.episodes is not None or ends.any())
+
+
+def _mixed_hour(clock: np.ndarray) -> np.ndarray:
+    """The ticks of an hour with twice the usual rows, which a historian writes if it sorts by local time."""
+    ticks = np.diff(clock)
+    mixed = np.zeros(len(ticks), bool)
+    usual = np.median(ticks) if len(ticks) else 0
+    if 0 < usual <= HOUR / 3:
+        doubled = np.isclose(ticks[:-1] + ticks[1:], usual, rtol=0.2) & (np.minimum(ticks[:-1], ticks[1:]) >= 0)
+        for first, last in np.flatnonzero(np.diff(doubled, prepend=False, append=False)).reshape(-1, 2):
+            if abs(clock[last + 1] - clock[first] - HOUR) <= 2 * usual:
+                mixed[max(first - 1, 0) : last + 2] = True
+    return mixed
 
 
 def _sorted(log: Log) -> Log:
