@@ -118,6 +118,7 @@ class Assign:
     variable: Variable
     index: Expr | None
     value: Expr
+    line: int = 0
 
 
 @dataclass
@@ -134,6 +135,7 @@ class For:
     counter: Variable
     count: Expr
     body: list["Statement"]
+    while_line: int = 0  # of the `while` that it stands for, whose test is its first `If` that breaks
 
 
 class Jump(Enum):

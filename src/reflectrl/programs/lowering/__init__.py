@@ -15,5 +15,6 @@ again until that state is steady. The ranges give every list its capacity, and s
 | `histories` | lists that only grow, of which only the last items are kept |
 | `builder`, `state` | branches, loops and checks; what is known at each point |
 | `scalars`, `values` | typed operations on numbers; lists, arrays and None |
+| `origins` | whether a number is Python's or NumPy's, where that is known only at run time |
 | `tidy` | drops what is never read |
 """

@@ -40,6 +40,7 @@ from reflectrl.programs.lowering.values import (
     number,
     part,
     vector,
+    viewing,
     whole,
 )
 
@@ -73,7 +74,7 @@ def subscript(b: Builder, items: Vector, index: Value) -> Value:
         if isinstance(row, slice):
             rows = sliced(b, items, row)
             columns = mapped(b, Sort.ARRAY, rows.length, lambda at: subscript(b, vector(rows.item(at)), column))
-            return replace(columns, shared=items.shared, frozen=items.frozen)
+            return viewing(items, columns) if not isinstance(column, Vector) else columns
     if isinstance(index, Vector) and index.sort is not Sort.TUPLE and number(index.any_item()).type.kind == Kind.INT:
         return mapped(b, Sort.ARRAY, index.length, lambda at: subscript(b, items, index.item(at)))
     raise Unsupported("an array can be indexed by numbers, slices and lists of numbers, but not by a mask or None")
@@ -183,9 +184,9 @@ def transposed(table: Vector) -> Vector:
         return table
 
     def column(place: Expr) -> Vector:
-        return Vector(table.sort, table.length, lambda index: table.item(index).item(place), shared=table.shared)
+        return Vector(table.sort, table.length, lambda index: table.item(index).item(place))
 
-    return Vector(table.sort, row.length, column, shared=table.shared, frozen=table.frozen)
+    return viewing(table, Vector(table.sort, row.length, column))
 
 
 def zipped(*lists: Vector) -> Vector:
@@ -201,9 +202,10 @@ def _substituted(value: Value, unknown: Load, index: Expr) -> Value:
 
     match value:
         case Vector(entries=tuple(entries)):
-            return listed(value.sort, [*map(again, entries)])
+            return replace(listed(value.sort, [*map(again, entries)]), shared=value.shared, frozen=value.frozen)
         case Vector():
-            return Vector(value.sort, again(value.length), lambda place: again(value.item(place)))
+            items = Vector(value.sort, again(value.length), lambda place: again(value.item(place)))
+            return replace(items, shared=value.shared, frozen=value.frozen)
         case Load(variable, inner):
             if variable is unknown.variable:
                 return scalars.with_origin(index, value.type.origin)

@@ -12,6 +12,7 @@ from reflectrl.programs.lowering.functions import FUNCTIONS, items_of
 from reflectrl.programs.lowering.operators import key_of
 from reflectrl.programs.lowering.places import protected, store, store_all
 from reflectrl.programs.lowering.scalars import compare, literal, subtract
+from reflectrl.programs.lowering.scopes import lazy_parts
 from reflectrl.programs.lowering.values import Sort, Value, Vector, vector
 
 
@@ -80,6 +81,7 @@ class Assignments(Expressions):
             else None
         )
         if sort in (Sort.LIST, Sort.DEQUE, Sort.HISTORY) and isinstance(node.op, ast.Add):
+            self.require_apart(node.target, lazy_parts(node.value))
             return methods.method(old, "extend")(self, old, change)
         new = operators.binary(self, OPERATORS[type(node.op)], old, change)
         if sort is Sort.ARRAY:

@@ -1,6 +1,5 @@
 """Emits statements, and keeps the state in step with them through branches and loops."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +28,7 @@ from reflectrl.programs.lowering.scalars import Unsupported, folded, literal, ne
 from reflectrl.programs.lowering.state import State, Unreachable
 
 MAX_SINGLE_PASSES = 256  # of a loop that has to be followed pass by pass
+MAX_ROUNDS = 100  # in which what is known in a loop must become steady
 MAX_EFFORT = 50_000  # statements and calls, over all attempts
 
 
@@ -99,7 +99,7 @@ class Builder:
 
     def assign(self, variable: Variable, value: Expr, index: Expr | None = None) -> None:
         self.spend()
-        self.statements.append(Assign(variable, index, value))
+        self.statements.append(Assign(variable, index, value, self.line))
         stored = value.type
         variable.kind = max(variable.kind, Kind.INT if stored.kind > Kind.REAL else stored.kind)
         variable.largest = max(variable.largest, -stored.low, stored.high)
@@ -191,17 +191,18 @@ class Builder:
         return None
 
     def loop(
-        self, count: Expr, body: Callable[[Expr], Any], name: str = "i", may_run_out: bool = True, widens: bool = True
+        self, count: Expr, body: Callable[[Expr], Any], name: str = "i", usual: int = 0, widens: bool = True
     ) -> None:
-        most = count.type.high
+        """A `while` gives its `usual` number of passes, and fails rather than reach the `count`."""
+        most, line = usual or count.type.high, self.line
         if most <= 0:
             return
         if most > self.passes_left:
             raise Unsupported("this loop has no small bound; give it a fixed number of passes")
-        count, counter = self.copy(folded(count), "count"), Variable(name, kind=Kind.INT, largest=most)
-        number, entry = Load(counter, None, Type(Kind.INT, 0, int(most) - 1)), self.state
+        count, counter = self.copy(folded(count), "count"), Variable(name, kind=Kind.INT, largest=count.type.high)
+        number, entry = Load(counter, None, Type(Kind.INT, 0, int(count.type.high) - 1)), self.state
         try:
-            for _ in itertools.count() if widens else range(int(most)):  # by then the state covers every pass
+            for _ in range(MAX_ROUNDS if widens else int(most)):  # by then the state covers every pass
                 jumps: dict[Jump, list[State]] = {Jump.BREAK: [], Jump.CONTINUE: []}
                 with self._nested(int(most), jumps):
                     arm = self.arm(lambda: body(number))
@@ -210,10 +211,13 @@ class Builder:
                 if self.state.covers(wider):
                     break
                 self.state = self.state.widened(wider, self.lengths, self.thresholds) if widens else wider
+            else:
+                if widens:
+                    raise Unsupported("this loop passes lists from name to name; use an index instead")
         finally:
             self.state = entry
-        self.statements.append(For(counter, count, arm.statements))
-        self._go_on([*jumps[Jump.BREAK], *ends * may_run_out, entry if count.type.low <= 0 else None])
+        self.statements.append(For(counter, count, arm.statements, line if usual else 0))
+        self._go_on([*jumps[Jump.BREAK], *ends * (not usual), entry if count.type.low <= 0 else None])
 
     @contextmanager
     def _nested(self, passes: int, jumps: dict[Jump, list[State]]) -> Iterator[None]:

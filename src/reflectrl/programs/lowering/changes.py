@@ -4,17 +4,18 @@ Each place has storage of its own, and assigning copies. Python shares a list be
 is repeated in every place that surely holds that list, and spoils those that only may.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from reflectrl.programs.ir import Load
+from reflectrl.programs.ir import Assign, Load
 from reflectrl.programs.lowering.arrays import elementwise, offset, position, sliced, subscript
 from reflectrl.programs.lowering.builder import Builder
 from reflectrl.programs.lowering.contents import Items, Place, Spoilt
-from reflectrl.programs.lowering.places import fill, fill_items, held, kept, names_of, partners
+from reflectrl.programs.lowering.places import fill, fill_items, freeze, held, kept, names_of, partners
 from reflectrl.programs.lowering.scalars import ONE, ZERO, Unsupported, add, compare, folded, literal, multiply
 from reflectrl.programs.lowering.storage import reserve, rows_of, width_of, write
 from reflectrl.programs.lowering.values import (
+    ANY_INDEX,
     Sort,
     Value,
     Vector,
@@ -57,6 +58,9 @@ def after_change(b: Builder, place: Place) -> None:
             b.state.contents[other] = Spoilt(
                 f"may share its list with `{place.name}`, which line {b.line} changes; copy it"
             )
+            # So that whatever has read it already sees a change. `tidied` drops this.
+            somewhere = replace(ANY_INDEX, variable=other.length)
+            b.statements.append(Assign(other.items, somewhere, Load(other.items, somewhere, ZERO.type)))
 
 
 def extend_by(b: Builder, place: Place, entry: Value) -> None:
@@ -70,17 +74,6 @@ def extend_by(b: Builder, place: Place, entry: Value) -> None:
     b.assign(place.length, add(length, ONE))
     b.state.contents[place] = replace(content, rows=rows)
     after_change(b, place)
-
-
-def freeze(b: Builder, value: Value) -> None:
-    """A list has become part of another, which changes to it would have to reach."""
-    freeze_places(b, names_of(b, value)[1])
-
-
-def freeze_places(b: Builder, places: Iterable[Place]) -> None:
-    for place in places:
-        if isinstance(content := b.state.contents.get(place), Items):
-            b.state.contents[place] = replace(content, frozen=True)
 
 
 def set_item(b: Builder, items: Vector, indices: Sequence[Value], value: Value) -> None:

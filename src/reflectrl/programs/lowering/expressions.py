@@ -5,20 +5,19 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from reflectrl.programs.ir import Expr, Kind, Literal
+from reflectrl.programs.ir import Expr, Home, Kind, Literal, Statement, Variable, assignments
 from reflectrl.programs.lowering import numpy_math, operators  # noqa: F401 (numpy_math adds to FUNCTIONS)
 from reflectrl.programs.lowering.arrays import filtered, mapped, subscript
 from reflectrl.programs.lowering.builder import Builder
-from reflectrl.programs.lowering.changes import freeze
 from reflectrl.programs.lowering.contents import Table
 from reflectrl.programs.lowering.functions import CONSTANTS, FUNCTIONS, Function, items_of
 from reflectrl.programs.lowering.histories import look_back
 from reflectrl.programs.lowering.methods import look_up, method
 from reflectrl.programs.lowering.numpy_arrays import shape_of
 from reflectrl.programs.lowering.operators import key_of, truth
-from reflectrl.programs.lowering.places import conditional, kept, protected, read
+from reflectrl.programs.lowering.places import conditional, freeze, kept, protected, read
 from reflectrl.programs.lowering.scalars import FALSE, TRUE, Unsupported, literal, negate
-from reflectrl.programs.lowering.scopes import Closure, Scope, assigned_names
+from reflectrl.programs.lowering.scopes import Closure, Scope, assigned_names, captured_names, lazy_parts, names_in
 from reflectrl.programs.lowering.values import (
     Maybe,
     Named,
@@ -41,6 +40,12 @@ OPERATORS = {
     ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert",
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne",
 }  # fmt: skip
+LAZY = "Python runs this generator or `map` item by item, in turn with what uses it; make a list of it first"
+
+
+def has_effects(statements: list[Statement], known: set[Variable]) -> bool:
+    """Whether they change the memory, or a variable that was `known` before them."""
+    return any(each.variable in known or each.variable.home is Home.MEMORY for each in assignments(statements))
 
 
 class Expressions(Builder):
@@ -177,11 +182,20 @@ class Expressions(Builder):
     def _call(self, node: ast.Call) -> Value:
         if any(each.arg is None for each in node.keywords):
             raise Unsupported("arguments cannot be passed with **")
-        is_dotted = isinstance(node.func, ast.Attribute)
+        is_dotted, lazy = isinstance(node.func, ast.Attribute), lazy_parts(*node.args)
         owner = self.operand(node.func.value if isinstance(node.func, ast.Attribute) else node.func)
         mark, name = len(self.statements), getattr(node.func, "attr", "")
+        if lazy and name == "extend":
+            self.require_apart(getattr(node.func, "value", node), lazy)
+        if lazy and owner in (Named("any"), Named("all")) and not is_dotted:
+            trial = self.arm(partial(self.evaluate, node.args[0]))
+            if trial.statements:
+                return self._until_decided(owner.name, node.args[0])
+        known = set(self.state.types) if lazy else set()
         plain = [each.value if isinstance(each, ast.Starred) else each for each in node.args]
         values = self.values([*plain, *(each.value for each in node.keywords)])
+        if lazy and owner == Named("zip") and has_effects(self.statements[mark:], known):
+            raise Unsupported(LAZY)
         keywords = {str(each.arg): value for each, value in zip(node.keywords, values[len(plain) :], strict=True)}
         arguments = [entry for pair in zip(node.args, values, strict=False) for entry in self._unpacked(*pair)]
         if not is_dotted or isinstance(owner, Named):
@@ -193,6 +207,32 @@ class Expressions(Builder):
         if not isinstance(owner, Table | dict):
             arguments = [*map(self.definite, arguments)]
         return self._apply(method(owner, name), [owner, *arguments], keywords)
+
+    def require_apart(self, extended: ast.expr, lazy: list[ast.expr]) -> None:
+        """A generator would see the items that it has added."""
+        if any(ast.unparse(each) == ast.unparse(extended) for part in lazy for each in ast.walk(part)):
+            raise Unsupported(LAZY)
+
+    def _until_decided(self, name: str, items: ast.expr) -> Value:
+        """`any` or `all` as a loop, since the items after the deciding one must neither fail nor change anything."""
+        match items:
+            case ast.GeneratorExp(elt=test, generators=[ast.comprehension(target=target, iter=source, ifs=filters)]):
+                pass
+            case ast.Call(func=ast.Name(id="map"), args=[function, source]):
+                target, filters = ast.Name("__item", ast.Store()), []
+                test = ast.Call(function, [ast.Name("__item", ast.Load())], [])
+            case _:
+                raise Unsupported(LAZY)
+        tests = " and ".join(
+            [*(f"({ast.unparse(each)})" for each in filters), f"{'not ' * (name == 'all')}({ast.unparse(test)})"]
+        )
+        loop = f"for {ast.unparse(target)} in __items:\n  if {tests}: return {name == 'any'}"
+        [search] = ast.parse(f"def search(__items):\n {loop}\n return {name == 'all'}").body
+        assert isinstance(search, ast.FunctionDef)
+        for each in ast.walk(search):
+            ast.copy_location(each, items)
+        values = FUNCTIONS["list"](self, self.operand(source))
+        return self.inline(Closure(search, self.scope, {}), [values], {})
 
     def _unpacked(self, node: ast.expr, value: Value) -> list[Value]:
         if not isinstance(node, ast.Starred):
@@ -262,6 +302,12 @@ class Expressions(Builder):
             if len(loops) > 1:
                 return self._comprehension(node, loops[1:])
             value = self.operand(node.elt)
+            if not isinstance(value, Expr) and captured_names(node.elt) & names_in(
+                *(each.target for each in node.generators)
+            ):
+                raise Unsupported(
+                    "each of these lambdas would see the loop's last value; bind it, as in `lambda x, k=k:`"
+                )
             freeze(self, value)
             return value
 

@@ -10,6 +10,8 @@ from reflectrl.programs.lowering.arrays import FEW, mapped, zipped
 from reflectrl.programs.lowering.builder import Builder
 from reflectrl.programs.lowering.histories import with_lengths
 from reflectrl.programs.lowering.operators import binary, finite, to_whole, total, truth, unary
+from reflectrl.programs.lowering.origins import is_numpy
+from reflectrl.programs.lowering.places import conditional, freeze
 from reflectrl.programs.lowering.scalars import (
     FALSE,
     ONE,
@@ -90,9 +92,13 @@ def _round(b: Builder, value: Value, ndigits: Value = None) -> Expr:
         raise Unsupported("round() takes 0 to 7 digits here")
     if number(value).type.kind != Kind.REAL:
         return convert(value, Kind.INT)
-    if value.type.origin == Origin.NUMPY:
-        return FUNCTIONS["numpy.round"](b, value, ndigits)
-    return with_origin(b.helper("round_decimal", value, literal(10.0 ** known_whole(ndigits))), value.type.origin)
+    value, scale = b.once(value), literal(10.0 ** known_whole(ndigits))
+    return conditional(
+        b,
+        is_numpy(value),
+        lambda: FUNCTIONS["numpy.round"](b, value, ndigits),
+        lambda: with_origin(b.helper("round_decimal", value, scale), Origin.PYTHON),
+    )
 
 
 def _math(name: str, b: Builder, *operands: Value) -> Expr:
@@ -185,7 +191,13 @@ def _zip(b: Builder, first: Value, *others: Value, strict: Value = FALSE) -> Vec
 @defines("map")
 def _map(b: Builder, function: Value, first: Value, *others: Value) -> Vector:
     rows = _zip(b, first, *others)
-    return mapped(b, Sort.ITERATOR, rows.length, lambda index: b.call(function, rows.item(index).entries, {}))
+
+    def item(index: Expr) -> Value:
+        value = b.call(function, rows.item(index).entries, {})
+        freeze(b, value)
+        return value
+
+    return mapped(b, Sort.ITERATOR, rows.length, item)
 
 
 @defines("collections.deque")

@@ -6,11 +6,11 @@ from functools import partial
 from reflectrl.programs.ir import Expr, Kind, Load, Op, Origin
 from reflectrl.programs.lowering.arrays import offset, position
 from reflectrl.programs.lowering.builder import Builder
-from reflectrl.programs.lowering.changes import changeable, extend_by, freeze, rewrite, set_item
+from reflectrl.programs.lowering.changes import changeable, extend_by, rewrite, set_item
 from reflectrl.programs.lowering.contents import Place, Table
 from reflectrl.programs.lowering.functions import FUNCTIONS, Function, copied
 from reflectrl.programs.lowering.operators import contains, key_of
-from reflectrl.programs.lowering.places import conditional, is_bound, kept, read, store, store_all, unbind
+from reflectrl.programs.lowering.places import conditional, freeze, is_bound, kept, read, store, store_all, unbind
 from reflectrl.programs.lowering.scalars import (
     ONE,
     ZERO,

@@ -1,7 +1,6 @@
 """NumPy's functions that make or rearrange arrays. They join `FUNCTIONS`."""
 
 import math
-from dataclasses import replace
 from functools import partial, reduce
 
 from reflectrl.programs.ir import Expr, Kind, Op, Type
@@ -37,6 +36,7 @@ from reflectrl.programs.lowering.values import (
     number,
     part,
     vector,
+    viewing,
     whole,
 )
 
@@ -64,7 +64,7 @@ def _viewed(b: Builder, values: Value, dtype: Value = None) -> Value:
 def view_of(source: Value, result: Value) -> Value:
     """A result that may lie in the memory of its source."""
     if isinstance(source, Vector) and isinstance(result, Vector) and source.sort in (Sort.ARRAY, Sort.ANY):
-        return replace(result, shared=source.shared, frozen=source.frozen)
+        return viewing(source, result)
     return result
 
 
@@ -164,7 +164,7 @@ _MAKERS: dict[str, Function] = {
     "atleast_1d": lambda b, values: _viewed(b, values if isinstance(values, Vector) else flattened(values)),
     "stack": lambda b, rows: as_array(vector(rows)),
     "eye": lambda b, size: _diag(b, _full(b, size, literal(1.0))),
-    "float64": lambda b, values: array(b, values, Named("float")),
+    "float64": lambda b, values: _viewed(b, values, Named("float")),
     "float32": lambda b, values: array(b, values, Named("numpy.float32")),
     "append": lambda b, first, second: as_array(joined(Sort.ARRAY, flattened(first), flattened(second))),
     "ravel": lambda b, values: view_of(values, as_array(flattened(values))),

@@ -9,10 +9,12 @@ from reflectrl.programs.lowering.arrays import FEW, elementwise, mapped, transpo
 from reflectrl.programs.lowering.builder import Builder
 from reflectrl.programs.lowering.contents import Table
 from reflectrl.programs.lowering.histories import with_lengths
+from reflectrl.programs.lowering.origins import as_result_of, is_numpy
 from reflectrl.programs.lowering.places import is_bound
 from reflectrl.programs.lowering.scalars import (
     FALSE,
     LARGEST_INT,
+    ONE,
     ROUNDINGS,
     TRUE,
     ZERO,
@@ -21,6 +23,7 @@ from reflectrl.programs.lowering.scalars import (
     at_least_zero,
     both,
     call_math,
+    choose_number,
     compare,
     convert,
     either,
@@ -77,39 +80,49 @@ def repeated(items: Vector, times: Expr) -> Vector:
 
 def on_numbers(b: Builder, name: str, left: Expr, right: Expr) -> Expr:
     origin, kind = left.type.origin | right.type.origin, max(left.type.kind, right.type.kind)
-    is_numpy = Origin.NUMPY in (left.type.origin, right.type.origin)
+    in_numpy = Origin.NUMPY in (left.type.origin, right.type.origin)
     if kind == Kind.BOOL and name in ("and_", "or_", "xor"):
         result = compare("ne", left, right) if name == "xor" else (both if name == "and_" else either)(left, right)
-        return with_origin(result, Origin.NUMPY if is_numpy else origin)
+        return with_origin(result, Origin.NUMPY if in_numpy else origin)
     if kind == Kind.BOOL and Origin.NUMPY in origin:
-        if is_numpy and name in ("add", "mul"):
+        if in_numpy and name in ("add", "mul"):
             return on_numbers(b, "or_" if name == "add" else "and_", left, right)
         raise Unsupported("NumPy's truth values do not add or subtract as numbers do; wrap each in int()")
     match name:
         case "add" | "sub" | "mul":
             return _without_overflow(b, name, left, right)
         case "truediv":
-            return arithmetic("div", left, right if is_numpy else _nonzero(b, right))
+            left, right = _checked_division(b, left, right)
+            return arithmetic("div", left, right)
         case "mod" | "floordiv":
-            right = right if is_numpy and kind == Kind.REAL else _nonzero(b, right)
-            if kind != Kind.REAL and left.type.low >= 0 and right.type.low >= 0:
-                return arithmetic("rem" if name == "mod" else "quot", left, right)
-            result = b.helper(f"{name}_{'real' if kind == Kind.REAL else 'whole'}", left, right)
-            return with_origin(result, Origin.NUMPY if is_numpy else origin)
+            return _whole_division(b, name, *_checked_division(b, left, right))
         case "pow":
             if kind != Kind.REAL and None not in (left.type.exact, right.type.exact) and 0 <= right.type.low < 64:
                 return with_origin(literal(int(left.type.low) ** int(right.type.low)), origin)
-            if is_numpy:
+            if in_numpy:
                 return with_origin(call_math("pow", left, right), Origin.NUMPY)
-            return with_origin(finite(b, "pow", left, right), origin)
+            return as_result_of(finite(b, "pow", left, right, unless=is_numpy(left, right)), left, right)
     raise Unsupported("bitwise operators take only truth values here")
 
 
-def _nonzero(b: Builder, divisor: Expr) -> Expr:
-    if compare("ne", divisor, ZERO).type.exact is None:
+def _checked_division(b: Builder, dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """Only Python's own numbers raise on a division by zero."""
+    if not (is_numpy(dividend, divisor).type.exact or compare("ne", divisor, ZERO).type.exact):
         divisor = b.once(divisor, "divisor")
-    b.check(compare("ne", divisor, ZERO))
-    return divisor
+        b.check(either(is_numpy(dividend, divisor), compare("ne", divisor, ZERO)))
+    return dividend, divisor
+
+
+def _whole_division(b: Builder, name: str, left: Expr, right: Expr) -> Expr:
+    if Kind.REAL in (left.type.kind, right.type.kind):
+        return as_result_of(b.helper(f"{name}_real", left, right), left, right)
+    is_zero = FALSE if is_numpy(left, right).type.exact == 0 else compare("eq", right, ZERO)  # NumPy then gives 0
+    divisor = choose_number(is_zero, ONE, right)
+    if left.type.low >= 0 and right.type.low >= 0:
+        result = arithmetic("rem" if name == "mod" else "quot", left, divisor)
+    else:
+        result = b.helper(f"{name}_whole", left, divisor)
+    return as_result_of(choose_number(is_zero, ZERO, result), left, right)
 
 
 def _without_overflow(b: Builder, name: str, left: Expr, right: Expr) -> Expr:
@@ -127,14 +140,14 @@ def _fits(value: Expr) -> Expr:
     return compare("lt", arithmetic("abs", value), literal(LARGEST_INT))
 
 
-def finite(b: Builder, name: str, *operands: Expr) -> Expr:
+def finite(b: Builder, name: str, *operands: Expr, unless: Expr = FALSE) -> Expr:
     """Python's `math` and `**` raise where C makes NaN of numbers, or infinity of finite ones."""
     operands = tuple(each if each.type.exact is not None else b.once(each) for each in operands)
     result = call_math(name, *operands)
     result = result if result.type.exact is not None else b.once(result, "result")
     had_nan = reduce(either, (compare("ne", each, each) for each in operands))
     had_infinity = negate(reduce(both, map(is_finite, operands)))
-    b.check(either(is_finite(result), either(had_nan, both(had_infinity, compare("eq", result, result)))))
+    b.check(reduce(either, [unless, is_finite(result), had_nan, both(had_infinity, compare("eq", result, result))]))
     return result
 
 

@@ -140,7 +140,9 @@ def _is_table(items: Vector) -> bool:
 
 
 def fill_items(b: Builder, place: Place, items: Vector) -> Rows | None:
-    if not all(_is_ahead(load.index) for load in loads_in(items) if load.variable is place.items):
+    _freeze_items(b, items)
+    is_flat = not isinstance(items.any_item(), Vector)
+    if not all(is_flat and _is_ahead(load.index) for load in loads_in(items) if load.variable is place.items):
         items = kept(b, replace(items, same=frozenset(), shared=frozenset()), "next")
     b.state.types.pop(place.items, None)
     rows = rows_of(items.any_item()) if items.length.type.high > 0 else None
@@ -192,12 +194,31 @@ def protected(b: Builder, values: list[Value], mark: int) -> list[Value]:
         if isinstance(value, Maybe):
             return Maybe(protect(value.present), protect(value.value))
         if not isinstance(value, Expr):
-            raise Unsupported("one expression both uses a list and changes it; split it into two lines")
+            raise Unsupported("one statement both uses a list, or a view of it, and changes it; copy it first")
         return b.copy(value)
 
     values = [protect(value) for value in values]
     b.statements += later
     return values
+
+
+def freeze(b: Builder, value: Value) -> None:
+    """A list has become part of another, which changes to it would have to reach."""
+    freeze_places(b, names_of(b, value)[1])
+    if isinstance(value, Vector):
+        _freeze_items(b, value)
+
+
+def _freeze_items(b: Builder, items: Vector) -> None:
+    if items.sort is not Sort.ARRAY:  # which holds copies
+        for item in items.entries or [items.any_item()]:
+            freeze(b, item)
+
+
+def freeze_places(b: Builder, places: Iterable[Place]) -> None:
+    for place in places:
+        if isinstance(content := b.state.contents.get(place), Items):
+            b.state.contents[place] = replace(content, frozen=True)
 
 
 def names_of(b: Builder, value: Value) -> tuple[set[Place], set[Place]]:

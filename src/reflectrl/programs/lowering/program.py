@@ -12,9 +12,10 @@ from operator import or_
 from reflectrl.programs.formulas import Assumptions, Tuned
 from reflectrl.programs.ir import Expr, Home, Kind, Literal, Origin, Program, Statement, Type, Variable, variables_of
 from reflectrl.programs.lowering import prelude
-from reflectrl.programs.lowering.changes import freeze_places
 from reflectrl.programs.lowering.contents import Place, Table
 from reflectrl.programs.lowering.histories import shorten
+from reflectrl.programs.lowering.origins import resolved
+from reflectrl.programs.lowering.places import freeze_places
 from reflectrl.programs.lowering.scalars import FALSE, ZERO, Unsupported, compare, literal
 from reflectrl.programs.lowering.scopes import Closure, Scope, assigned_names, own_nodes
 from reflectrl.programs.lowering.state import State, Unreachable
@@ -77,7 +78,7 @@ class Lowering(Statements):
             body = self._body()
             # Whether a step on a bad reading is remembered depends on all that it stores, read later or not.
             stored = {each for place in _places_in(self._memory) for each in (place.number, place.items)}
-            body = tidied(body, stored)
+            body = tidied(resolved(body), stored)
         except (Unsupported, RecursionError) as error:
             reason = str(error) if isinstance(error, Unsupported) else "the program is nested too deeply"
             refusal = NotCompilable(reason, self.line)

@@ -65,6 +65,33 @@ def has_return(statement: ast.stmt) -> bool:
     return any(isinstance(node, ast.Return) for node in own_nodes([statement]))
 
 
+@lru_cache(maxsize=1024)
+def makes_functions(*nodes: ast.AST) -> bool:
+    return any(isinstance(each, ast.Lambda | ast.FunctionDef) for node in nodes for each in ast.walk(node))
+
+
+def names_in(*nodes: ast.AST) -> set[str]:
+    return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def captured_names(node: ast.expr) -> set[str]:
+    """Those that the lambdas in an expression look up only when they are called."""
+    lambdas = [each for each in ast.walk(node) if isinstance(each, ast.Lambda)]
+    return {name for each in lambdas for name in names_in(each.body) - {given.arg for given in each.args.args}}
+
+
+def lazy_parts(*nodes: ast.expr) -> list[ast.expr]:
+    """The generators and `map`s among these, or within their `zip` and `enumerate`. Python runs them item by item."""
+    parts: list[ast.expr] = []
+    for node in nodes:
+        match node:
+            case ast.GeneratorExp() | ast.Call(func=ast.Name(id="map")):
+                parts.append(node)
+            case ast.Call(func=ast.Name(id="zip" | "enumerate"), args=inner):
+                parts += lazy_parts(*inner)
+    return parts
+
+
 def always_returns(body: list[ast.stmt]) -> bool:
     match body:
         case [*_, ast.Return() | ast.Raise()]:

@@ -5,17 +5,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from reflectrl.programs.ir import Expr, Home, Jump, Load, Variable, assignments
+from reflectrl.programs.ir import Expr, Home, Jump, Load, Variable, assignments, variables_of
 from reflectrl.programs.lowering.assigning import Assignments
 from reflectrl.programs.lowering.contents import Place
+from reflectrl.programs.lowering.expressions import LAZY, has_effects
 from reflectrl.programs.lowering.functions import CONSTANTS, FUNCTIONS, items_of
 from reflectrl.programs.lowering.places import kept, store, store_all, value_in
 from reflectrl.programs.lowering.scalars import FALSE, TRUE, Unsupported, compare, literal, negate
-from reflectrl.programs.lowering.scopes import Closure, Scope, always_returns, assigned_names, has_return, own_nodes
+from reflectrl.programs.lowering.scopes import (
+    Closure,
+    Scope,
+    always_returns,
+    assigned_names,
+    has_return,
+    lazy_parts,
+    makes_functions,
+    names_in,
+    own_nodes,
+)
 from reflectrl.programs.lowering.values import ANY_INDEX, Named, Sort, Value, Vector, loads_in
+from reflectrl.programs.runtime.guards import MAX_TICKS
 
 MAX_CALL_DEPTH = 20
-WHILE_PASSES = 100, 1000  # that a `while` must be able to have, and that it may have before the step fails
+WHILE_PASSES = 100, 1000  # that a `while` must have room for, and that it counts as for the loops within it
 
 
 @dataclass
@@ -105,7 +117,9 @@ class Statements(Assignments):
     # Loops
 
     def _for(self, node: ast.For) -> None:
+        start, known = len(self.statements), set(self.state.types)
         items, scope = items_of(self, self.operand(node.iter)), self.scope
+        lazy, early = lazy_parts(node.iter), self.statements[start:]
         first = node.target.elts[0] if isinstance(node.target, ast.Tuple) and node.target.elts else node.target
         name = getattr(first, "id", "i")
 
@@ -127,6 +141,12 @@ class Statements(Assignments):
         may_jump = any(isinstance(each, jumps) for each in own_nodes(node.body))
         is_counter = items.sort is Sort.RANGE and items.any_item() == ANY_INDEX
         self.repeat(items.length, body, name if is_counter else "i", may_jump)
+        if lazy:
+            written = {each.variable for each in assignments(self.statements[start + len(early) :])}
+            is_disturbed = written & set(variables_of(early)) or names_in(*lazy) & set(assigned_names(*node.body))
+            if is_disturbed or has_effects(early, known):
+                self.line = node.lineno
+                raise Unsupported(LAZY)
 
     def _require_untouched(self, items: Vector, index: Expr, mark: int) -> None:
         for load in loads_in(items, index):
@@ -135,17 +155,16 @@ class Statements(Assignments):
                     raise Unsupported("this loop changes what it goes through; loop over range(len(...)) instead")
 
     def _while(self, node: ast.While) -> None:
-        passes = min(self.passes_left, WHILE_PASSES[1])
-        if passes < WHILE_PASSES[0]:
+        if self.passes_left < WHILE_PASSES[0]:
             raise Unsupported("this `while` lies within too many other passes; use `for`")
 
         def body(index: Expr) -> None:
             self.line = node.lineno
             self.branch(negate(self.test(node.test)), partial(self.jump, Jump.BREAK))
-            self.check(compare("lt", index, literal(passes - 1)))
+            self.check(compare("lt", index, literal(MAX_TICKS - 1)))
             self._run_in_loop(node.body)
 
-        self.loop(literal(passes), body, "tries", may_run_out=False)
+        self.loop(literal(MAX_TICKS), body, "tries", usual=min(self.passes_left, WHILE_PASSES[1]))
 
     def _run_in_loop(self, body: list[ast.stmt]) -> None:
         call = self.calls[-1] if self.calls else Call()
@@ -194,10 +213,13 @@ class Statements(Assignments):
         ):
             self.fail()
         values, assigned = function.defaults | given | keywords, assigned_names(*body)
+        may_outlive = makes_functions(*body)  # a function that it returns reads the parameters later
         direct = {
             name: value.place if isinstance(value, Vector) and value.place and not function.scope.is_prelude else value
             for name, value in values.items()
-            if name not in assigned and _can_stand_for(value, function.scope.is_prelude)
+            if name not in assigned
+            and _can_stand_for(value, function.scope.is_prelude)
+            and not (may_outlive and (isinstance(value, Vector) or any(loads_in(value))))
         }
         scope = Scope(self, function.scope, [*(name for name in names if name not in direct), *assigned])
         scope.direct = direct

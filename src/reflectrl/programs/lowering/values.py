@@ -215,6 +215,15 @@ def part(items: Vector, first: Expr, length: Expr, step: int = 1) -> Vector:
     return replace(taken, shared=items.shared, frozen=items.frozen) if items.sort in (Sort.ARRAY, Sort.ANY) else taken
 
 
+def viewing(source: Vector, items: Vector) -> Vector:
+    """`items`, and each of its rows, as lying in the memory of `source`."""
+
+    def mark(item: Value) -> Value:
+        return viewing(source, item) if isinstance(item, Vector) else item
+
+    return replace(transformed(items.sort, items, mark), shared=source.shared, frozen=source.frozen)
+
+
 def first_items(items: Vector, count: Expr) -> Vector:
     return part(items, ZERO, least(items.length, count))
 
