@@ -7,6 +7,7 @@ from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.mlp import LEAK
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import ProgramForm
+from reflectrl.programs.clocks import Clocks
 from reflectrl.programs.ir import Program
 from reflectrl.programs.lowering.program import lower
 from reflectrl.programs.subset import OutsideSubset, check
@@ -22,6 +23,7 @@ def lowered(policy: Policy) -> Program:
     try:
         check(form.source)
         program = lower(form.template, *sizes, form.values(policy.params))
+        Clocks(program).require_lasting()
         return replace(program, reading_tests=policy.reading_tests)
     except OutsideSubset as error:
         quoted = f"\n    {form.source.splitlines()[error.line - 1].strip()[:100]}" if error.line else ""

@@ -47,12 +47,13 @@ class CFiles:
 
     def texts(self, vectors: Vectors) -> dict[str, str]:
         """By file name."""
-        largest = np.abs(vectors.actions).max(axis=0).clip(1e-6)
+        largest = vectors.usual_sizes.clip(1e-6)
         recorded = {
             "firsts": braces(map(str, vectors.firsts)),
             "observations": self._rows(vectors.observations),
             "actions": self._rows(vectors.actions),
             "tolerances": self._numbers(TOLERANCES[self.real] * largest),
+            "shares": {name: real_text(share, self.real) for name, share in TOLERANCES.items()},
             "float_tolerances": self._numbers(TOLERANCES["float"] * largest),
         }
         return {

@@ -71,6 +71,9 @@ def try_out(
         findings.faults.append(f"The C differs from Python on {wrong} of {steps} test vectors.")
     else:
         findings.notes.append(f"Compiled with {compiler[0]}: it matches Python on all {steps} test vectors.")
+    if vectors.missed_lines:
+        lines = ", ".join(map(str, vectors.missed_lines))
+        findings.notes.append(f"No test vector takes both sides of the test in line {lines}.")
     if simulator:
         form = files.policy.form
         in_c = Policy(LibraryForm(form.observation, form.action, str(library), files.prefix, files.real), [])
@@ -90,9 +93,12 @@ def _compare(cards: dict[str, Scorecard], findings: Findings) -> None:
     if in_c.limits:
         shares = ", ".join(f"{name} {each['violation_rate']:.0%}" for name, each in figures.items())
         findings.notes.append(f"Episodes that break a limit: {shares}.")
+        newly = np.sum(_breaks(in_c) & ~_breaks(in_python))
+        if figures["C"]["violation_rate"] > figures["Python"]["violation_rate"]:
+            findings.faults.append(f"The C breaks a limit in {newly} episodes in which Python keeps it ({shares}).")
     lead = in_c.against(in_python)
     # Rounding alone may move a score a little, or, in a chaotic plant, anywhere within its noise.
-    if lead and lead["ci"] and not lead["ci"][0] <= 0 <= lead["ci"][1]:
+    if lead and not (lead["ci"] and lead["ci"][0] <= 0 <= lead["ci"][1]):
         spread = max(abs(figures["Python"]["return"]), float(np.nanstd(in_python.returns)))
         if abs(lead["difference"]) > 1e-3 * spread:
             findings.faults.append(f"The C's return differs from Python's by {show(lead['difference'])}.")

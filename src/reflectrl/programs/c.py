@@ -2,11 +2,13 @@
 
 import math
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from reflectrl.programs.c_names import Names
+from reflectrl.programs.clocks import Clocks
 from reflectrl.programs.ir import (
     Assign,
     Expr,
@@ -75,11 +77,17 @@ def braces(entries: Iterable[str]) -> str:
 
 
 class CText:
-    """The pieces of `int act(state, obs, action)`, for a file that uses the names in `taken` itself."""
+    """The pieces of `int act(state, obs, action)`, for a file that uses the names in `taken` itself.
+
+    In float, a clock would stop within hours. So clocks stay in double, as far as a sine, a test or the action.
+    """
 
     def __init__(self, program: Program, real: str, taken: Iterable[str] = ()) -> None:
         self._real, self._helpers, self._texts = real, set[str](), dict[int, str]()
-        self._program, self._scope = program, Names([*taken, *HELPERS, *TEMPLATE_NAMES])
+        self._clocks, self._base = Clocks(program), real
+        self._doubles = self._clocks.needing_double() if real == "float" else set()
+        self.clock_line = self._clocks.periodic_line(self._clocks.unbounded)
+        self._program, self._scope = program, Names([*taken, *HELPERS, *(f"{name}_double" for name in HELPERS), *TEMPLATE_NAMES])
         members = Names(taken)
         self._names = {each: f"state->{members.new(each.name, 'key')}" for each in program.at(Home.MEMORY)}
         self._names |= {each: each.name for each in program.at(Home.OBSERVATION) + program.at(Home.ACTION)}
@@ -107,6 +115,20 @@ class CText:
         if self._texts:
             self.fixed.append(f"enum {braces(f'{name} = {number}' for number, name in sorted(self._texts.items()))};")
         self.helpers = [text.format(real=real) for name, text in HELPERS.items() if name in self._helpers]
+        self.helpers += [
+            text.format(real="double").replace(name, f"{name}_double", 1)
+            for name, text in HELPERS.items()
+            if f"{name}_double" in self._helpers
+        ]
+
+    def _real_of(self, variable: Variable) -> str:
+        return "double" if variable in self._doubles else self._base
+
+    @contextmanager
+    def _working_in(self, real: str) -> Iterator[None]:
+        outer, self._real = self._real, real
+        yield
+        self._real = outer
 
     def _type(self, kind: Kind, largest: float) -> str:
         if kind == Kind.REAL:
@@ -121,11 +143,12 @@ class CText:
 
     def _declared(self, variable: Variable) -> str:
         size = f"[{variable.size}]" if variable.size else ""
-        return f"{self._type(variable.kind, variable.largest)} {self._names[variable]}{size}"
+        with self._working_in(self._real_of(variable)):
+            return f"{self._type(variable.kind, variable.largest)} {self._names[variable]}{size}"
 
     def _constant(self, variable: Variable) -> str:
-        is_real = variable.kind == Kind.REAL
-        texts = [real_text(each.value, self._real) if is_real else str(int(each.value)) for each in variable.values]
+        is_real, real = variable.kind == Kind.REAL, self._real_of(variable)
+        texts = [real_text(each.value, real) if is_real else str(int(each.value)) for each in variable.values]
         return f"static const {self._declared(variable)} = {braces(texts) if variable.size else texts[0]};"
 
     # Statements
@@ -151,7 +174,8 @@ class CText:
         match statement:
             case Assign(variable, index, value):
                 target = self._declared(variable) if declares else self._element(variable, index)
-                return [f"{target} = {self._text(value)};"]
+                with self._working_in(self._real_of(variable)):
+                    return [f"{target} = {self._text(value)};"]
             case If(test, [Return() | Jump() as jump], []):
                 return [f"if ({self._text(test)}) {self._statement(jump, False)[0]}"]
             case If(test, first, second):
@@ -199,10 +223,22 @@ class CText:
                 return text, UNARY if text.startswith("-") else ATOM
             case Load(variable, index):
                 is_as_stored = (kind == Kind.REAL) == (variable.kind == Kind.REAL)
+                is_as_stored &= kind != Kind.REAL or self._real_of(variable) == self._real
                 return (f"({self._type_of(value)})" * (not is_as_stored) + self._element(variable, index)), ATOM - (
                     not is_as_stored
                 )
-        return self._operation(value)
+        real = self._real_for(value)
+        with self._working_in(real):
+            text, tightness = self._operation(value)
+        if kind != Kind.REAL or real == self._real:
+            return text, tightness
+        return f"({self._real})" + (text if tightness >= UNARY else f"({text})"), UNARY
+
+    def _real_for(self, op: Op) -> str:
+        if self._base == "double" or not self._clocks.timed:
+            return self._base
+        is_kept = self._real == "double" and op.type.kind == Kind.REAL and not self._clocks.is_sensed(op)
+        return "double" if is_kept or any(map(self._clocks.is_timed, op.operands)) else self._base
 
     def _operation(self, op: Op) -> tuple[str, int]:
         name, first, last = op.name, op.operands[0], op.operands[-1]
@@ -220,7 +256,7 @@ class CText:
                     [self._text(first, OR), "?", self._text(op.operands[1], OR), ":", self._text(last)]
                 ), CHOICE
             case "not" if isinstance(first, Op) and first.name in ("eq", "ne"):
-                return self._operation(Op("eq" if first.name == "ne" else "ne", first.operands, op.type))
+                return self._expression(Op("eq" if first.name == "ne" else "ne", first.operands, op.type))
             case "not" | "neg":
                 return {"not": "!", "neg": "-"}[name] + self._text(first, ATOM), UNARY
             case "convert":
@@ -228,6 +264,7 @@ class CText:
             case "single":
                 return f"({self._real})(float){self._text(first, UNARY)}", UNARY
         if function := HELPER_FOR[first.type.kind].get(name):
+            function += "_double" * (first.type.kind == Kind.REAL and self._real != self._base)
             self._helpers.add(function)
         function = function or ("fabs" if name == "abs" else name) + "f" * (
             self._real == "float" and name != "isfinite"
