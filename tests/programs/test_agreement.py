@@ -33,15 +33,15 @@ OBSERVATIONS[-3:] = [[0.5, 1.5, 2.5, -0.5], [0.15, 1.0, -0.25, 2.675], [0, 0, 1,
 
 
 def in_python(policy):
-    """The actions until it fails, and the first step on which NumPy went on past an error."""
-    memory, actions, warned = {}, [], []
-    with np.errstate(all="call", under="ignore", call=lambda *_: warned.append(len(actions))):
+    """The actions until it fails."""
+    memory, actions = {}, []
+    with np.errstate(all="ignore"):
         for values in OBSERVATIONS:
             try:
                 actions.append(policy.step(memory, values))
             except Exception:
                 break
-    return np.reshape(actions, (-1, 2)), min(warned, default=STEPS)
+    return np.reshape(actions, (-1, 2))
 
 
 @numba.njit
@@ -92,11 +92,10 @@ def assert_agree(sources, folder):
     """Returns how many steps each program ran."""
     policies, lengths = [program_policy(source, OBSERVATION, ACTION) for source in sources], []
     for source, policy, from_c in zip(sources, policies, in_c(policies, folder), strict=True):
-        (wanted, first_warning), from_numba = in_python(policy), in_numba(policy)
+        wanted, from_numba = in_python(policy), in_numba(policy)
         np.testing.assert_allclose(from_c, from_numba, 1e-12, 1e-12, err_msg=source)
-        # Where a number may be Python's or NumPy's, the IR fails as Python's would, and Python gets the last word.
-        assert min(len(wanted), first_warning) <= len(from_c) <= len(wanted), source
-        np.testing.assert_allclose(from_c, wanted[: len(from_c)], 1e-9, 1e-9, err_msg=source)
+        assert len(from_c) == len(wanted), source
+        np.testing.assert_allclose(from_c, wanted, 1e-9, 1e-9, err_msg=source)
         lengths.append(len(from_c))
     return np.array(lengths)
 
@@ -108,7 +107,7 @@ def test_generated_programs_agree(tmp_path):
 
 
 def survives_a_step(source):
-    return len(in_python(program_policy(source, OBSERVATION, ACTION))[0]) > 0
+    return len(in_python(program_policy(source, OBSERVATION, ACTION))) > 0
 
 
 def controller(body, top=""):
@@ -116,6 +115,29 @@ def controller(body, top=""):
 
 
 IDIOMS = [
+    controller(
+        "x = max(abs(obs[0]), 0.0)\nreturn [min(10, 1.0 / x) + min(10, (2 * x) ** -1), round(max(-5.0, obs[3]), 2)]"
+    ),
+    controller(
+        'last = memory.get("last", 1.0)\nmemory["last"] = obs[3] - 2.675\n'
+        "return [min(10, 1 / last), obs.argmax() // int(obs[0])]"
+    ),
+    controller("M = np.outer(obs, obs + 1)\nM = M.T\nM[0], M[1] = M[1].copy(), M[0].copy()\nreturn M[1, :2]"),
+    controller("""
+        def scaled(k):
+            return lambda x: k * x
+        gain = obs[0]
+        f, fs = scaled(gain), [lambda x, k=k: k * x for k in (1, 2)]
+        gain = 2.0
+        return [f(gain), fs[0](obs[1])]
+    """),
+    controller("""
+        def is_high(x):
+            memory["calls"] = memory.get("calls", 0) + 1
+            return x > 0
+        return [any(map(is_high, obs)) + memory["calls"], all(math.log(x) > 0 for x in (0.5, obs[0]))]
+    """),
+    controller("x = 9000.0 + abs(obs[0])\nwhile x > 1:\n    x -= 2\nreturn [x, 0]"),
     controller("return [-7 // 2 + -7 % 3 + int(obs[0]) % -3, 1 // 0.1 + float(obs[1]) % -0.7]"),
     controller("x = obs.tolist()\nreturn [round(x[0]) + round(x[1]), round(x[0], 1) + round(x[3], 2)]"),
     controller("return [(obs[0] > 0) + (obs[1] > 0), (float(obs[0]) > 0) + (float(obs[1]) > 0)]"),
@@ -271,6 +293,7 @@ def test_what_people_write_agrees(tmp_path):
 
 FAILING = {
     "return [1 / float(obs[0]), 0]": 11,
+    "return [min(10, 1.0 / max(0.0, abs(obs[0]))), 0]": 11,
     "return [3 % int(obs[0] * 100), 0]": 11,
     "return [math.log(abs(obs[1])), 0]": 11,
     "return [0, obs[0] / obs[1]]": 11,  # NaN
@@ -305,6 +328,13 @@ def test_they_fail_on_the_step_on_which_python_raises(tmp_path):
         ('s = {"n": 0}\nmemory["s"] = s\nmemory["s"]["n"] += 1\nreturn s["n"]', 4, "must be made there"),
         ("KEPT.append(1)\nreturn len(KEPT)", 3, "not a global"),
         ("x = [1.0, 2.0, 3.0]\nfor y in x:\n    x[2] = y\nreturn x[2]", 5, "changes what it goes through"),
+        ("M = np.eye(2)\nM[0], M[1] = M[1], M[0]\nreturn M[1, 0]", 4, "copy it first"),
+        ("M = np.eye(2)\nrow = M.T[0]\nM[0, 0] = 7.0\nreturn row[0]", 6, "may share its list"),
+        ("x = obs * 1\nrow = x.reshape(2, 2)[0]\nrow[0] = 7.0\nreturn x[0]", 6, "may share its list"),
+        ("x = [0.0]\ny = list((x, x))\nx[0] = 3.0\nreturn y[1][0]", 5, "a list within a list"),
+        ("fs = [lambda x: k * x for k in (1, 2, 3)]\nreturn fs[0](0.1)", 3, "last value"),
+        ("t = 0.0\nfor y in (v for v in obs if v > t):\n    t = y\nreturn t", 4, "item by item"),
+        ("x = [1.0]\nx.extend(x[-1] + v for v in obs)\nreturn x[-1]", 4, "item by item"),
         ("return [1, 2]", 3, "fails on every first step"),
     ],
 )

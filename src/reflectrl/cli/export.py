@@ -20,11 +20,10 @@ def command(
     python: scoring.PythonFlag = None,
 ) -> None:
     """Write a policy as Python that needs only NumPy, as C, or as an FMU."""
-    from reflectrl.exporting.export import require_faithful, write_export
+    from reflectrl.exporting.export import write_export
 
     plant = scoring.given(task=task, python=python)
     with redirect_stdout(sys.stderr):
         paths, findings = write_export(path, out, precision=precision, prefix=prefix, episodes=episodes, **plant)
     offers = {".py": " It defines act(observation) and reset().", ".c": f" Call {prefix}_reset, then {prefix}_step."}
     print(f"Wrote {', '.join(map(str, paths))}.{offers.get(out.suffix.lower(), '')}", *findings.notes, sep="\n")
-    require_faithful(findings)

@@ -13,7 +13,8 @@ from reflectrl.programs.runtime.guards import METER, OverLimit
 from reflectrl.programs.runtime.instrument import compile_guarded, guarded_namespace
 
 MAX_STEPS = 6000  # of the program, in one search
-HOLDS = 1, 3, 12, 60, 250  # steps for which a reading is held, for the tests that count or filter
+HOLDS = 1, 12  # steps for which a new reading is held
+MAX_WAIT = 500  # steps for which a run goes on unchanged, for a test that counts or filters
 PAST = 0.02  # how far a reading is put beyond a level, as a share of the way there, so that rounding cannot matter
 
 Side = tuple[int, bool]  # a test's number, and how it came out
@@ -64,6 +65,10 @@ class Branches:
 
         yield with_reading(0, run[-1, 0])
         gaps = self._trace(with_reading(0, run[-1, 0])).gaps
+        later = self._trace(np.vstack([with_reading(0, run[-1, 0]), run[-1]])).gaps
+        for test in {test for test, _ in self._missing(gaps.keys() & later.keys())}:
+            if (change := later[test] - gaps[test]) and (wait := -gaps[test] / change + hold + 2) > hold + 1:
+                yield from (np.vstack([run, *[run[-1]] * int(n)]) for n in (wait, 4 * wait) if n <= MAX_WAIT)
         for entry, value in enumerate(run[-1].tolist()):
             nudge = 0.01 * (abs(value) or 1)
             moved = self._trace(with_reading(entry, value + nudge)).gaps if math.isfinite(value) else {}
@@ -82,7 +87,10 @@ class Branches:
         trace, memory = Trace(set(), {}), dict[Any, Any]()
 
         def test(number: int, outcome: Any) -> Any:
-            trace.sides.update((number, bool(each)) for each in (outcome if isinstance(outcome, np.ndarray) else np.array(bool(outcome))).flat)
+            trace.sides.update(
+                (number, bool(each))
+                for each in (outcome if isinstance(outcome, np.ndarray) else np.array(bool(outcome))).flat
+            )
             return outcome
 
         def compare(number: int, name: str, left: Any, right: Any) -> Any:

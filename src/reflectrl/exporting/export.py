@@ -30,13 +30,12 @@ NO_PERIOD = (
 def export(folder: str | Path, *, out: str | Path = "policy.py", **options: Any) -> Path:
     """Write a search's policy, or a controller file, as Python (.py), C (.c, with its .h) or an FMU (.fmu).
 
-    C is compiled and scored on the simulator beside Python; if they differ, that is a RunError. `options` are the
-    command's flags: `precision`, `prefix`, `episodes`, `task`, `python`.
+    C is compiled and scored on the simulator beside Python; if they differ, that is a RunError, and nothing is written.
+    `options` are the command's flags: `precision`, `prefix`, `episodes`, `task`, `python`.
     """
     paths, findings = write_export(folder, out, **options)
     for note in findings.notes:
         getLogger(__name__).info(note)
-    require_faithful(findings)
     return paths[0]
 
 
@@ -67,6 +66,7 @@ def write_export(
         policy = load_with_sampling(source, plant)
         files = c_files.CFiles(policy, out.stem if suffix == ".c" else prefix, prefix, precision)
         contents = _tried(files, suffix == ".fmu", source, episodes, plant, findings)
+        _require_faithful(findings, precision)
     run = StoredRun(source) if (source / RECORD).is_file() else None
     for warning in changes(run) if run and run.job == "search" else ():
         getLogger(__name__).warning(warning)
@@ -75,9 +75,10 @@ def write_export(
     return [out, *beside], findings
 
 
-def require_faithful(findings: Findings) -> None:
+def _require_faithful(findings: Findings, precision: str) -> None:
     if findings.faults:
-        raise RunError(f"{' '.join(findings.faults)} Do not deploy it as it is; if it is in float, try double.")
+        remedy = "Use --precision double" if precision == "float" else "Export it as .py, and report this"
+        raise RunError(f"{' '.join(findings.faults)} Nothing was written. {remedy}.")
 
 
 def _tried(

@@ -14,7 +14,7 @@ from reflectrl.exporting.vectors import EPISODES, Vectors
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.signoff.bench import Bench
 from reflectrl.policy_search.signoff.entrants import load_entrants, seed_range
-from reflectrl.policy_search.signoff.scorecard import Scorecard
+from reflectrl.policy_search.signoff.scorecard import Figures, Scorecard
 from reflectrl.rollouts.scoring import heldout_seeds
 from reflectrl.runs.numbers import show
 from reflectrl.runs.stored import RECORD, StoredRun
@@ -80,6 +80,12 @@ def try_out(
         _compare(simulator.bench.score({"C": in_c, "Python": files.policy}, simulator.seeds), findings)
 
 
+def _is_more_often(in_c: Figures, in_python: Figures) -> bool:
+    """In a chaotic plant, rounding moves episodes both ways. Then the excess must pass a sign test."""
+    worse, better = (len({*one["seeds"]} - {*other["seeds"]}) for one, other in ((in_c, in_python), (in_python, in_c)))
+    return worse - better > (2 * (worse + better) ** 0.5 if better else 0)
+
+
 def _compare(cards: dict[str, Scorecard], findings: Findings) -> None:
     in_c, in_python = cards["C"], cards["Python"]
     if in_python.failure:
@@ -93,9 +99,15 @@ def _compare(cards: dict[str, Scorecard], findings: Findings) -> None:
     if in_c.limits:
         shares = ", ".join(f"{name} {each['violation_rate']:.0%}" for name, each in figures.items())
         findings.notes.append(f"Episodes that break a limit: {shares}.")
-        newly = np.sum(_breaks(in_c) & ~_breaks(in_python))
-        if figures["C"]["violation_rate"] > figures["Python"]["violation_rate"]:
-            findings.faults.append(f"The C breaks a limit in {newly} episodes in which Python keeps it ({shares}).")
+        tallies = [each["violations"] or {"seeds": [], "margins": {}} for each in figures.values()]
+        broken = [{text for text, least in each["margins"].items() if (least or 0) < 0} for each in tallies]
+        if _is_more_often(*tallies) or broken[0] - broken[1]:
+            which = ", ".join(sorted(broken[0] - broken[1] or broken[0])) or "a limit"
+            findings.faults.append(
+                f"The C breaks {which} where Python keeps it. Episodes that break a limit: {shares}."
+            )
+    if _is_more_often(*(each["failures"] or {"seeds": []} for each in figures.values())):
+        findings.faults.append(f"The C fails where Python does not: {figures['C']['failures']['cause']}.")
     lead = in_c.against(in_python)
     # Rounding alone may move a score a little, or, in a chaotic plant, anywhere within its noise.
     if lead and not (lead["ci"] and lead["ci"][0] <= 0 <= lead["ci"][1]):

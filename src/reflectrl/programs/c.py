@@ -87,7 +87,10 @@ class CText:
         self._clocks, self._base = Clocks(program), real
         self._doubles = self._clocks.needing_double() if real == "float" else set()
         self.clock_line = self._clocks.periodic_line(self._clocks.unbounded)
-        self._program, self._scope = program, Names([*taken, *HELPERS, *(f"{name}_double" for name in HELPERS), *TEMPLATE_NAMES])
+        self._program, self._scope = (
+            program,
+            Names([*taken, *HELPERS, *(f"{name}_double" for name in HELPERS), *TEMPLATE_NAMES]),
+        )
         members = Names(taken)
         self._names = {each: f"state->{members.new(each.name, 'key')}" for each in program.at(Home.MEMORY)}
         self._names |= {each: each.name for each in program.at(Home.OBSERVATION) + program.at(Home.ACTION)}

@@ -113,7 +113,9 @@ class Clocks:
         return bool(tested & stepped and tested & growing and not is_kept)
 
     def _fed_by(self, variables: Iterable[Variable], stop: Iterable[str] = ()) -> set[Variable]:
-        return _reached(variables, ((one, each.variable) for each in self._assignments for one in _reads(each.value, stop)))
+        return _reached(
+            variables, ((one, each.variable) for each in self._assignments for one in _reads(each.value, stop))
+        )
 
     def _feeding(self, variables: Iterable[Variable]) -> set[Variable]:
         return _reached(variables, ((each.variable, one) for each in self._assignments for one in _reads(each.value)))
@@ -150,7 +152,9 @@ def _overflows(op: Op, growing: set[Variable]) -> bool:
     if op.name != "mul" or op.type.kind != Kind.INT:
         return False
     sizes = [max(-each.type.low, each.type.high) for each in op.operands]
-    grows = [size == math.inf and _reads(each, {"rem"}) & growing for each, size in zip(op.operands, sizes, strict=True)]
+    grows = [
+        size == math.inf and _reads(each, {"rem"}) & growing for each, size in zip(op.operands, sizes, strict=True)
+    ]
     return all(grows) or (any(grows) and LARGE_FACTOR < min(sizes) < math.inf)
 
 
