@@ -134,7 +134,10 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
     _assist_if_not_first(stored.job, settings)
     with locked(stored.folder):
         if more:
-            job.load("stages" if is_search else "job", "raise_budget")(stored, recorded[budget])
+            try:
+                job.load("stages" if is_search else "job", "raise_budget")(stored, recorded[budget])
+            except OSError as error:
+                raise RunError(f"Cannot write to {folder}: {error.strerror}. Make room, then try again.") from error
         return _execute(job, settings, stored.folder, callback)
 
 
