@@ -84,7 +84,7 @@ def _statements(source: str, block: int = 0) -> list[Statement]:
     """Empty if `source` is not Python."""
     if len(source) > MAX_BLOCK_CHARACTERS:
         return []
-    lines, statements, start = source.split("\n"), [], 0
+    lines, statements, start = source.split("\n"), list[Statement](), 0
     try:
         with warnings.catch_warnings(action="ignore"):
             for node in ast.parse(source).body:

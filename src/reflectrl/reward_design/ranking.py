@@ -1,5 +1,6 @@
 """Scoring programs: on most of the data, on what was kept aside, and on a small sample for tuning."""
 
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -165,7 +166,7 @@ class Ranking:
         except Rejection:
             return -1 - self._settings.agreement  # below any that runs
 
-    def _returns(self, source: str, names: list[str], verify: bool = False) -> dict[str, Returns]:
+    def _returns(self, source: str, names: Sequence[str], verify: bool = False) -> dict[str, Returns]:
         """What the program pays in each sample, once it is rescaled over all of them as the labels will be."""
         unscaled = {name: self._sandbox.returns(source, name, verify and name == names[0]) for name in names}
         scaling = Scaling.fit(np.array([each.extremes for each in unscaled.values()]), self._success)

@@ -16,6 +16,10 @@ from typing import Any
 from reflectrl.errors import HIDDEN, InputError
 
 ARGUMENTS = ("kwargs", "env_kwargs", "task_kwargs", "scenario")  # the settings that hold them
+_REMEDY = (
+    "seems to hold a key or a password, which the run's folder would record. Put it in an environment variable, "
+    'and give "env:NAME" in its place.'
+)
 
 _VARIABLE = re.compile(r"env:([A-Za-z_]\w*)")
 # Only the end of a name counts: `token_file` and `password_length` hold no secret.
@@ -38,37 +42,28 @@ _NO_KEY = re.compile(
 
 def refuse_keys(settings: Any) -> None:
     """Raise if an argument looks like a key, or names a variable that is not set. The value is never echoed."""
-    for path, text in _texts(settings, ()):
-        if not any(_snake_case(part) in ARGUMENTS for part in path):
-            continue
-        if _VARIABLE.fullmatch(text):
-            with_keys(text)
-        elif looks_like_a_key(path[-1], text):
-            raise InputError(
-                f"'{'.'.join(path)}' looks like a key or a password, and a run's folder records its arguments. Put it "
-                'in an environment variable, and give "env:NAME" as the value.'
-            )
+    if place := next(_places_of_keys(settings), None):
+        raise InputError(f"{place} {_REMEDY}")
+    with_keys([text for _, text in _arguments(settings)])
 
 
 def refuse_keys_in_task_file(task: Any) -> None:
-    """A run keeps its task file whole, comments included. Any other fault of the file is left to its reader."""
-    if not (isinstance(task, (str, Path)) and str(task).lower().endswith(".toml")):
-        return
+    """Any other fault of the file is left to its reader."""
     from reflectrl.files import read_text, read_toml  # which need a later Python
 
-    try:
-        table, text = read_toml(task), read_text(task)
-    except InputError:
-        return
-    try:
-        refuse_keys(table)
-    except InputError as error:
-        raise InputError(f"{task}: {error}") from None
-    for number, line in enumerate(text.splitlines(), 1):
-        if _KEY.search(line.partition("#")[2]):
-            raise InputError(
-                f"A comment on line {number} of {task} seems to hold a key, and a run keeps the file. Remove it."
-            )
+    table, text = {}, ""
+    if isinstance(task, (str, Path)) and str(task).lower().endswith(".toml"):
+        with suppress(InputError):
+            table, text = read_toml(task), read_text(task)
+    if place := key_in_task_file(table, text):
+        raise InputError(f"{task}: {place} {_REMEDY}")
+    refuse_keys(table)
+
+
+def key_in_task_file(table: Any, text: str) -> str | None:
+    """Where it holds one. A run keeps the file whole, so comments count."""
+    lines = [number for number, line in enumerate(text.splitlines(), 1) if _KEY.search(line.partition("#")[2])]
+    return next(_places_of_keys(table), f"The comment on line {lines[0]}" if lines else None)
 
 
 def looks_like_a_key(name: str, text: str) -> bool:
@@ -97,6 +92,16 @@ def with_keys(value: Any) -> Any:
         raise InputError(f'An argument is "{value}", but the environment variable {named[1]} is not set. Set it.')
     HIDDEN[os.environ[named[1]]] = value
     return os.environ[named[1]]
+
+
+def _places_of_keys(settings: Any) -> Iterator[str]:
+    for path, text in _arguments(settings):
+        if not _VARIABLE.fullmatch(text) and looks_like_a_key(path[-1], text):
+            yield repr(".".join(path))
+
+
+def _arguments(settings: Any) -> list[tuple[tuple[str, ...], str]]:
+    return [(path, text) for path, text in _texts(settings, ()) if set(map(_snake_case, path)) & set(ARGUMENTS)]
 
 
 def _texts(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from reflectrl.errors import InputError
 from reflectrl.models.settings import ModelSettings
 from reflectrl.policy_search.settings import NUMERIC_METHODS, Method, SearchSettings
+from reflectrl.runs.credentials import refuse_keys
 from reflectrl.runs.settings import Settings, name_of, nearest
 from reflectrl.studies.baselines.settings import Algorithm, BaselineSettings
 from reflectrl.studies.functions.settings import FunctionName, FunctionSettings, Optimiser
@@ -58,6 +59,7 @@ class Cell:
 
 def read_grid(table: dict[str, Any]) -> tuple[StudySettings, list[Cell]]:
     _check_keys(table, [*StudySettings.model_fields, *_RUN_KEYS], "")
+    refuse_keys(table)
     study = StudySettings.parse(**{key: value for key, value in table.items() if key in StudySettings.model_fields})
     shared = {key: value for key, value in table.items() if key not in StudySettings.model_fields}
     tasks = [_as_table(task, "task") for task in study.tasks]

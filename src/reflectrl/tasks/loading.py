@@ -12,6 +12,7 @@ import gymnasium as gym
 
 from reflectrl.errors import InputError, require_extra
 from reflectrl.files import parse_toml, read_text, read_toml
+from reflectrl.runs.credentials import key_in_task_file
 from reflectrl.runs.settings import PYTHON_OBJECT, name_of, nearest
 from reflectrl.runs.stored import StoredRun
 from reflectrl.runs.user_code import is_factory_reference
@@ -42,6 +43,11 @@ class TaskText:
     @classmethod
     def read(cls, path: str | Path) -> "TaskText":
         return cls(Path(path), read_text(path))
+
+    @property
+    def text_to_keep(self) -> str | None:
+        """None if it holds a key, as the file of a run from before format 3 may."""
+        return None if key_in_task_file(self.table(), self.text) else self.text
 
     def table(self) -> dict[str, Any]:
         return parse_toml(self.text, self.path)
@@ -98,7 +104,7 @@ def load_task(reference: Any, stepped: bool = True, seconds: float | None = None
         max_steps or DEFAULT_MAX_STEPS,
         observation.measured(facts.observation_units, facts.step_seconds),
         action.measured(facts.action_units, facts.step_seconds),
-        file_text=reference.text if isinstance(reference, TaskText) else None,
+        file_text=reference.text_to_keep if isinstance(reference, TaskText) else None,
         inputs=inputs_of(opening, facts),
         source_hash=source_hash(opening.payload, facts),
         is_trusted=is_stock(source) and not facts.python,

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -63,7 +64,7 @@ class Sandbox:
             process, self.process = self.process, None
             process.kill()
 
-    def _ask(self, want: str, source: str, sample: str) -> dict[str, np.ndarray]:
+    def _ask(self, want: str, source: str, sample: str) -> dict[str, Any]:
         process = self.process or self._start()
         try:
             process.send({"want": want, "source": source, "sample": sample})
