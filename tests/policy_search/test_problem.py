@@ -79,10 +79,10 @@ def test_a_change_in_anything_that_the_simulator_reads_is_named():
     Path("late.py").write_text("def read():\n    return open('named.json').read()\n")
     append(
         "tank.py",
-        "def make(table, log_file):\n    open('computed' + '.txt').read()\n    open(log_file, 'a').write('made')\n"
+        "def make(table, diary):\n    open('computed' + '.txt').read()\n    open(diary, 'a').write('made')\n"
         "    return Tank()\ndef unused():\n    import late\n",
     )
-    kwargs = {"table": "given.csv", "log_file": "sim.log"}
+    kwargs = {"table": "given.csv", "diary": "sim.log"}
     search("run", "tank.py:make", env_kwargs=kwargs, max_steps=3, scenario={"other": {"table": "varied.csv"}})
     run = StoredRun("run")
     for name in [*files, "sim.log"]:

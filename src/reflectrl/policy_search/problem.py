@@ -150,7 +150,7 @@ def changes(run: StoredRun, task: Task | None = None) -> list[str]:
                 f"{kept.path.name} has changed since {run.folder} began. The run keeps its own copy, which still "
                 "applies. To use the file as it is now, name it with --task in `eval`, or begin a new search."
             )
-    changed = inputs.changes(task and task.inputs)
+    changed = inputs.changes(task.inputs if task else None)
     if "inputs" not in run.record and task and run.record.get("source_hash") not in (None, task.source_hash):
         changed = ["its .py files or its FMU"]
     if changed:

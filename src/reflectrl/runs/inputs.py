@@ -53,7 +53,7 @@ class Inputs:
         for path, recorded in self.files.items():
             name = Path(path).name
             read = [each for other, each in now.files.items() if Path(other).name == name] if now else []
-            present = read or [file_digest(Path(path))]
+            present = read or [file_digest(Path(path)) or ""]
             if recorded not in present and (any(present) or not now):
                 found.append(name if any(present) else f"{name} is gone")
         for name, recorded in self.packages.items():
@@ -148,6 +148,13 @@ def files_named_in(sources: Mapping[Path, str]) -> list[Path]:
 def files_given(arguments: Any, folders: Iterable[Path]) -> list[Path]:
     """The files that keyword arguments name, at any depth, but for those under a key such as `log_file`."""
     return list(_existing(_argument_texts(arguments), [Path.cwd(), *folders]))
+
+
+def without_outputs(arguments: Mapping[str, Any], sources: Iterable[str]) -> dict[str, Any]:
+    """The arguments whose names occur on no line that writes a file."""
+    writing = " ".join(line for source in sources for line in source.splitlines() if WRITES_FILES.search(line))
+    names = set(re.findall(r"\w+", writing))
+    return {key: value for key, value in arguments.items() if key not in names}
 
 
 def _argument_texts(value: Any) -> Iterator[str]:

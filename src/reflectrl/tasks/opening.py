@@ -20,6 +20,7 @@ from reflectrl.runs.inputs import (
     imported_names,
     installed_version,
     neighbours,
+    without_outputs,
 )
 from reflectrl.runs.user_code import is_factory_reference
 from reflectrl.tasks.hosts import Here, Process
@@ -70,7 +71,8 @@ def inputs_of(opening: Opening, facts: TaskFile) -> Inputs:
     sources = {file: content.decode(errors="replace").removeprefix("\ufeff") for file, content in loaded.items()}
     if opening.payload and (script := Path(opening.payload.file or "")) in sources:
         sources |= dict(neighbours(sources[script], script).values())
-    given = files_given([facts.env, facts.kwargs], {file.parent for file in sources})
+    arguments = without_outputs(facts.kwargs, sources.values())
+    given = files_given([facts.env, arguments], {file.parent for file in sources})
     files = Inputs.of_files([*sources, *map(Path, opening.files_read), *files_named_in(sources), *given])
     # Ours are stepped in this process, by the library that holds them.
     library = "fmpy" if "fmu_file" in facts.kwargs else "gymnasium"

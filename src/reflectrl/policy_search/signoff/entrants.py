@@ -24,6 +24,7 @@ MAX_EPISODES = 10_000_000
 # The settings of a run that describe its plant.
 KEPT = ("max_steps", "observation_names", "action_names", "episode_timeout")
 KEPT_FOR_FACTORIES = ("env_kwargs", "python")
+FMU_ARGUMENTS = ("fmu_file", "fmu_keys")  # its path, and the task file's keys about it
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ def _differences(first: Task, second: Task) -> str:
         {
             "the simulator": (Path(task.facts.env).name, task.inputs.identity),
             "max_steps": task.max_steps,
-            **{f"the argument {key}": value for key, value in task.facts.kwargs.items() if key != "fmu_file"},
+            **{f"the argument {key}": value for key, value in task.facts.kwargs.items() if key not in FMU_ARGUMENTS},
+            **task.facts.kwargs.get("fmu_keys", {}),
         }
         for task in (first, second)
     )
