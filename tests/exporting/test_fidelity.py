@@ -62,6 +62,7 @@ def test_what_would_stop_in_the_end_is_refused_with_its_line(lines, cause):
         ['n = memory["n"] = memory.get("n", 0) + 1', "return min(2.0, n * DT % 0.7) * obs[0]"],
         ['t = memory["t"] = memory.get("t", 0.0) + DT if obs[0] > 0 else 0.0', "return t > 299.9 and t < 300.1"],
         ['a = memory.get("a", 0.0) + DT * 7', "while a > 3: a -= 6", 'memory["a"] = a', "return a"],
+        ['t = memory["t"] = memory.get("t", 0.0) + DT', "return 2 + 1 / (1 + math.exp(100 * obs[0])) + t / 100"],
         ['a = memory["a"] = memory.get("a", 0.0) + obs[0] / 8', "return math.cos(a + DT)"],
     ],
 )

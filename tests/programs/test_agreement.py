@@ -335,6 +335,7 @@ def test_they_fail_on_the_step_on_which_python_raises(tmp_path):
         ("fs = [lambda x: k * x for k in (1, 2, 3)]\nreturn fs[0](0.1)", 3, "last value"),
         ("t = 0.0\nfor y in (v for v in obs if v > t):\n    t = y\nreturn t", 4, "item by item"),
         ("x = [1.0]\nx.extend(x[-1] + v for v in obs)\nreturn x[-1]", 4, "item by item"),
+        ('x = memory.setdefault("x", np.array(0.0))\nx += obs[0]\nreturn x', 4, "no dimensions"),
         ("return [1, 2]", 3, "fails on every first step"),
     ],
 )

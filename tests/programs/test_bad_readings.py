@@ -43,6 +43,8 @@ GUARDS = {  # the answers to BAD
     "if not all(map(math.isfinite, obs[:1])): return 1.0": [1, 1, 1, 0, 1, 0],
     "if not (0 < T < TRIP): return 1.0": [1, 1, 1, 0, 1, 1],
     "ok = T > 0 and T < TRIP\nif not ok: return 0.7": [0.7, 0.7, 0.7, 0, 0.7, 0.7],
+    "if not np.all((obs > 0) & (obs < TRIP)): return 1.0": [1, 1, 1, 1, 1, 1],
+    "if abs(sp - T) < 1: return 0.5": [0, 0, 0, 0, 0, 0],
     "if T > TRIP: return 1.0": [0, 1, 0, 0, 0, 1],
     "if not T < TRIP: return 0.7": [0.7, 0.7, 0, 0, 0.7, 0.7],
     "kelvin = math.sqrt(T * T) + 273\nif math.isnan(kelvin): return 0.7": [0.7, 0, 0, 0, 0.7, 0],

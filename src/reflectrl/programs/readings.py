@@ -24,7 +24,8 @@ ARITHMETIC: dict[type, Any] = {
 MAX_CALLS = 2000  # that are followed
 MAX_PASSES = 64  # of a loop that is followed pass by pass
 
-# A set of (entry, sign): the value rises (1) or falls (-1) with that reading alone, or is computed from it (0).
+# A set of (entry, sign). The value rises (1) or falls (-1) with that reading, or with its magnitude (2 or -2), or is
+# computed from it in some other way (0).
 Sources = frozenset[tuple[int, int]]
 Value = Any  # Sources, a known number, or a tuple of values
 NOTHING: Sources = frozenset()
@@ -69,6 +70,12 @@ def _scaled(value: Value, sign: float) -> Value:
     return frozenset((entry, own * ((sign > 0) - (sign < 0))) for entry, own in _sources(value))
 
 
+def _magnitude(value: Value) -> Value:
+    if isinstance(value, tuple):
+        return tuple(map(_magnitude, value))
+    return frozenset((entry, 2 * bool(sign)) for entry, sign in _sources(value))
+
+
 def _computed(*values: Value) -> Sources:
     return _scaled(_sources(*values), 0)
 
@@ -105,9 +112,13 @@ def _is_clamp(test: ast.expr, arms: Sequence[ast.AST]) -> bool:
     """As in `if u > TOP: u = TOP`."""
     if not isinstance(test, ast.Compare) or len(test.ops) > 1 or isinstance(test.ops[0], ast.Eq | ast.NotEq):
         return False
-    sides = {ast.unparse(side) for side in (test.left, *test.comparators)}
+
+    def spelled(node: ast.expr) -> str:
+        return ast.unparse(node).removesuffix(".0")
+
+    sides = {spelled(side) for side in (test.left, *test.comparators)}
     values = (arm if isinstance(arm, ast.expr) else getattr(arm, "value", None) for arm in arms)
-    return any(isinstance(value, ast.expr) and ast.unparse(value) in sides for value in values)
+    return any(isinstance(value, ast.expr) and spelled(value) in sides for value in values)
 
 
 class _Reader:
@@ -120,7 +131,7 @@ class _Reader:
         self._functions: dict[str, list[ast.FunctionDef | ast.Lambda]] = {}
         self._aliases: dict[str, str] = {}
         self._running: list[ast.AST] = []
-        self._calls = 0
+        self._calls, self._is_else = 0, False
 
     def run(self, body: Sequence[ast.stmt], names: dict[str, Value]) -> None:
         for place, node in enumerate(body):
@@ -189,7 +200,9 @@ class _Reader:
         """In `control(x) if x < TRIP else SAFE`, it is what fails the test that is caught."""
         self.value(test, names, 1, set(range(len(self.caught))) - used_if_true)
         if used_if_true:
+            self._is_else = True
             self.value(test, names, -1, used_if_true)
+            self._is_else = False
 
     def _bind(self, target: ast.expr, value: Value, names: dict[str, Value]) -> None:
         match target:
@@ -280,19 +293,25 @@ class _Reader:
                 self._note(left, HIGH if right > 0 else LOW)
             elif isinstance(op, ast.Lt | ast.LtE | ast.Gt | ast.GtE):
                 above, below = (left, right) if isinstance(op, ast.Gt | ast.GtE) else (right, left)
-                level = next((each for each in (left, right) if not _sources(each)), None)
                 has_margin = any(isinstance(each, ast.BinOp) for each in nodes[place : place + 2])
-                excess = _sources(_combined(ast.Sub(), _sources(above), _sources(below)))
-                # `x < setpoint` and `error > 0` are control, and no test of a reading.
-                if has_margin or (level is not None and (level != 0 or len(_entries(excess)) == 1)):
-                    self._note_level(excess, level, sense, only)
+                size = next((len(each) for each in (above, below) if isinstance(each, tuple)), 1)
+                sides = [each if isinstance(each, tuple) else [each] * size for each in (above, below)]
+                for pair in zip(*sides, strict=False):
+                    self._note_level(pair, has_margin, sense, only)
         return _computed(*values)
 
-    def _note_level(self, excess: Sources, level: Value, sense: int, only: set[int] | None) -> None:
+    def _note_level(self, pair: tuple[Value, ...], has_margin: bool, sense: int, only: set[int] | None) -> None:
+        """Of the test `pair[0] > pair[1]`."""
+        level = next((each for each in pair if not _sources(each)), None)
+        excess = _sources(_combined(ast.Sub(), *map(_sources, pair)))
+        # `x < setpoint`, `error > 0` and the far side of a band around the set point are control, and test no reading.
+        if len(_entries(excess)) > 1 and (self._is_else or not (has_margin or level not in (None, 0))):
+            return
         for entry, sign in excess:
-            if sign and (only is None or entry in only):
-                self.caught[entry] |= (HIGH if sign == sense else LOW) | (NAN if sense < 0 else 0)
-                if _is_number(level) and math.isfinite(level):
+            bits = {1: HIGH, -1: LOW, 2: HIGH | LOW}.get(sign * sense)
+            if bits and (only is None or entry in only):
+                self.caught[entry] |= bits | (NAN if sense < 0 else 0)
+                if isinstance(level, int | float) and math.isfinite(level):
                     self.inside[entry] = level - sign * sense * (abs(level) or 1) / 100
 
     def _note(self, value: Value, bits: int) -> None:
@@ -317,7 +336,7 @@ class _Reader:
         if name == "update":
             self._kept |= {key: _either(self._kept.get(key), value) for key, value in keywords.items()}
         if name in ("abs", "fabs", "absolute"):
-            return _either(_scaled(first, 1), _scaled(first, -1))
+            return _magnitude(first)
         if name in ("max", "min") and all(_sources(each) for each in given):  # of readings, and so no clamp
             return _sources(owner, *given)
         with suppress(TypeError, ValueError):

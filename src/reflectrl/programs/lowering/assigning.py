@@ -3,6 +3,7 @@
 import ast
 from functools import partial
 
+from reflectrl.programs.ir import Expr, Origin
 from reflectrl.programs.lowering import methods, operators
 from reflectrl.programs.lowering.arrays import sliced
 from reflectrl.programs.lowering.changes import assign_all, disown, set_item
@@ -11,7 +12,7 @@ from reflectrl.programs.lowering.expressions import OPERATORS, Expressions
 from reflectrl.programs.lowering.functions import FUNCTIONS, items_of
 from reflectrl.programs.lowering.operators import key_of
 from reflectrl.programs.lowering.places import protected, store, store_all
-from reflectrl.programs.lowering.scalars import compare, literal, subtract
+from reflectrl.programs.lowering.scalars import Unsupported, compare, literal, subtract
 from reflectrl.programs.lowering.scopes import lazy_parts
 from reflectrl.programs.lowering.values import Sort, Value, Vector, vector
 
@@ -83,6 +84,8 @@ class Assignments(Expressions):
         if sort in (Sort.LIST, Sort.DEQUE, Sort.HISTORY) and isinstance(node.op, ast.Add):
             self.require_apart(node.target, lazy_parts(node.value))
             return methods.method(old, "extend")(self, old, change)
+        if self.has_scalar_array and not indices and isinstance(old, Expr) and Origin.NUMPY in old.type.origin:
+            raise Unsupported("this may change an array of no dimensions in place; write it as x = x + y")
         new = operators.binary(self, OPERATORS[type(node.op)], old, change)
         if sort is Sort.ARRAY:
             return assign_all(self, old, new)

@@ -40,6 +40,7 @@ OPERATORS = {
     ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert",
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne",
 }  # fmt: skip
+ARRAY_MAKERS = {f"numpy.{name}" for name in ("array", "asarray", "zeros", "ones", "full")}
 LAZY = "Python runs this generator or `map` item by item, in turn with what uses it; make a list of it first"
 
 
@@ -51,6 +52,7 @@ def has_effects(statements: list[Statement], known: set[Variable]) -> bool:
 class Expressions(Builder):
     scope: Scope
     parameters: Sequence[Literal]  # what `__values__[i]` stands for
+    has_scalar_array = False  # as np.array(0.0), which is held as a number though Python can change it in place
 
     def inline(self, function: Closure, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
         raise NotImplementedError
@@ -170,7 +172,9 @@ class Expressions(Builder):
         if not isinstance(function, Named) or function.name not in FUNCTIONS:
             name = function.name if isinstance(function, Named) else describe(function)
             raise Unsupported(f"{name} is not supported; write it with simpler ones")
-        return self._apply(FUNCTIONS[function.name], [*map(self.definite, arguments)], keywords)
+        result = self._apply(FUNCTIONS[function.name], [*map(self.definite, arguments)], keywords)
+        self.has_scalar_array |= function.name in ARRAY_MAKERS and isinstance(result, Expr)
+        return result
 
     def _apply(self, function: Function, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
         try:
@@ -264,6 +268,8 @@ class Expressions(Builder):
     def _chain(self, left: Value, links: list[tuple[ast.cmpop, ast.expr]]) -> Value:
         (op, node), mark = links[0], len(self.statements)
         right = self.evaluate(node)
+        if lazy_parts(node) and self.statements[mark:]:  # `in` stops at the first match
+            raise Unsupported(LAZY)
         [left] = protected(self, [left], mark)
         if len(links) == 1:
             return self._compare(op, left, right)

@@ -1,6 +1,7 @@
 """The built-ins and `math`, by their full names. Each takes the builder, and then the arguments that Python's takes."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
@@ -53,6 +54,7 @@ from reflectrl.programs.lowering.values import (
 Function = Callable[..., Value]
 FUNCTIONS: dict[str, Function] = {}
 CONSTANTS = {name: getattr(math, name) for name in ("pi", "tau", "e", "inf", "nan")}
+LARGEST_POWER = math.log(sys.float_info.max)
 NEVER_RAISE = {"atan", "atan2", "tanh", "copysign", "erf", "erfc", "asinh", "cbrt", "hypot"}
 
 
@@ -107,6 +109,10 @@ def _math(name: str, b: Builder, *operands: Value) -> Expr:
     if len(operands) != arity(name):
         raise Unsupported(f"math.{name} takes {arity(name)} arguments here")
     numbers = [*map(number, operands)]
+    if name == "exp":  # by its argument, since a float overflows long before Python does
+        power = b.once(convert(numbers[0], Kind.REAL), "power")
+        b.check(negate(both(compare("gt", power, literal(LARGEST_POWER)), is_finite(power))))
+        return call_math(name, power)
     return call_math(name, *numbers) if name in NEVER_RAISE else finite(b, name, *numbers)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from reflectrl.programs.ir import Expr, Home, Jump, Load, Variable, assignments, variables_of
+from reflectrl.programs.ir import Expr, Home, Jump, Load, Return, Variable, assignments, variables_of, walk
 from reflectrl.programs.lowering.assigning import Assignments
 from reflectrl.programs.lowering.contents import Place
 from reflectrl.programs.lowering.expressions import LAZY, has_effects
@@ -144,7 +144,8 @@ class Statements(Assignments):
         if lazy:
             written = {each.variable for each in assignments(self.statements[start + len(early) :])}
             is_disturbed = written & set(variables_of(early)) or names_in(*lazy) & set(assigned_names(*node.body))
-            if is_disturbed or has_effects(early, known):
+            may_fail_unread = may_jump and any(isinstance(each, Return) for each in walk(early))
+            if is_disturbed or may_fail_unread or has_effects(early, known):
                 self.line = node.lineno
                 raise Unsupported(LAZY)
 
