@@ -104,7 +104,8 @@ def _restore(part: Any, contents: Any) -> None:
 
 def _numbers(memory: Any) -> Any:
     """Every number and text that the program remembers."""
-    found = []
+    found: list[Any] = []
+    values: Any
     for part in _parts(memory):
         if isinstance(part, dict):
             values = [value for key, value in part.items() if key not in ("audit_in", "inf", "nan")]
