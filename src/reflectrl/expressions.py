@@ -74,14 +74,14 @@ class Expression:
         return _is_condition(self._tree)
 
     def value(self, values: Values) -> Any:
-        """The formula's number. A condition gives 1 where it holds, else 0."""
+        """The formula's number. A condition gives 1 where it holds, 0 where it fails, and NaN where it compares one."""
         with np.errstate(all="ignore"):
             return self._value(values)
 
     def margin(self, values: Values) -> Any:
-        """How far a condition is from failing, in its own units. Negative where it fails; -inf if a side is NaN."""
+        """How far a condition is from failing, in its own units. Negative where it fails; -inf where it meets a NaN."""
         with np.errstate(all="ignore"):
-            return self._margin(values)
+            return np.fmax(self._margin(values), -np.inf)  # fmax drops a NaN
 
     def thresholds(self) -> list[tuple[str, float]]:
         """The numbers that a name, or its absolute value, is compared with: lines to draw in a chart."""
@@ -117,7 +117,7 @@ class Expression:
             return self._lookup(name)
         if _is_condition(node):
             margin = self._condition(node, negated=False)
-            return lambda values: (margin(values) >= 0) * 1.0
+            return lambda values: np.heaviside(margin(values), 1.0)
         match node:
             case ast.Constant(int() | float() as number) if abs(number) < 1e308:
                 return lambda values: float(number)
@@ -128,7 +128,7 @@ class Expression:
             case ast.UnaryOp(operator, operand) if type(operator) in OPERATORS:
                 return self._apply(OPERATORS[type(operator)], [operand])
             case ast.IfExp(test, body, orelse):
-                return self._apply(np.where, [test, body, orelse])
+                return self._apply(_choose, [test, body, orelse])
             case ast.Call(ast.Name(function), arguments, []) if function in FUNCTIONS:
                 if len(arguments) not in ARGUMENT_COUNTS.get(function, range(1, 2)):
                     raise self._refusal(f"{function} cannot take {len(arguments)} arguments. Correct the call.")
@@ -166,15 +166,15 @@ class Expression:
                 needs_all = not negated
             case _:
                 return self._comparison(ast.NotEq, node, ast.Constant(0), negated)
-        return lambda values: reduce(np.minimum if needs_all else np.maximum, [part(values) for part in parts])
+        return lambda values: reduce(_both if needs_all else _either, [part(values) for part in parts])
 
     def _comparison(self, operator: type[ast.cmpop], left: ast.expr, right: ast.expr, negated: bool) -> Formula:
         if operator not in MARGINS:
             raise self._refusal("`in` and `is` do not compare numbers. Use ==, and join choices with or.")
         gap, grade = self._apply(np.subtract, [left, right]), MARGINS[OPPOSITES[operator] if negated else operator]
         if self._names_in(left) | self._names_in(right) == {self._clock}:
-            return lambda values: np.where(grade(gap(values)) >= 0, np.inf, -np.inf)
-        return lambda values: np.fmax(grade(gap(values)), -np.inf)  # fmax drops a NaN
+            return lambda values: _choose(np.heaviside(grade(gap(values)), 1.0), np.inf, -np.inf)
+        return lambda values: grade(gap(values))
 
     def _names_in(self, node: ast.AST) -> set[str]:
         if (name := _spelling(node)) in self.names:
@@ -184,6 +184,20 @@ class Expression:
     def _refusal(self, cause: str) -> InputError:
         shown = self.text if len(self.text) <= 120 else self.text[:120] + "..."
         return InputError(f'Cannot read "{shown}": {cause}')
+
+
+def _choose(test: Any, chosen: Any, otherwise: Any) -> Any:
+    return np.where(np.isnan(test), np.nan, np.where(test, chosen, otherwise))
+
+
+def _either(first: Any, second: Any) -> Any:
+    """The margin of `or`. A NaN carries through, unless the first part or the clock has settled the matter."""
+    return np.where((first >= 0) | (second == np.inf), np.fmax(first, second), np.maximum(first, second))
+
+
+def _both(first: Any, second: Any) -> Any:
+    """Likewise for `and`."""
+    return np.where((first < 0) | (second == -np.inf), np.fmin(first, second), np.minimum(first, second))
 
 
 def _is_condition(node: ast.expr) -> bool:

@@ -49,7 +49,13 @@ def test_a_ceiling_on_the_set_point_keeps_a_limit_without_slowing_the_loop(plant
 @pytest.mark.parametrize("seed", range(3))
 def test_a_limit_on_a_command_becomes_a_clip(plant, search, seed):
     result = search("tank.toml", start="slow.py", limit="abs(valve) <= 0.4", episodes=200, seed=seed)
-    assert "-0.4), 0.4)" in result.program and result.heldout_violation_rate == 0 and result.heldout_return > -6
+    assert "-0.3999), 0.3999)" in result.program and result.heldout_violation_rate == 0 and result.heldout_return > -6
+
+
+def test_a_result_that_rests_on_a_limit_is_moved_off_it_by_more_than_single_precision_rounds(plant, search):
+    (plant / "exact.py").write_text("KP = 1.0\ndef act(obs, memory):\n    return KP * (LEVEL - obs[0])\nLEVEL = 0.7\n")
+    result = search("tank.toml", start="exact.py", limit="level <= 0.7", episodes=60, heldout_episodes=5)
+    assert 1e-5 < result.heldout_violations["margins"]["level <= 0.7"] < 0.1
 
 
 def test_where_no_policy_keeps_a_limit_the_result_violates_no_more_than_any_incumbent(plant, search):

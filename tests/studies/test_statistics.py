@@ -1,11 +1,14 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from reflectrl.studies.outcomes import episodes_to_threshold, paper_figures
+from reflectrl.studies.outcomes import Outcome, episodes_to_threshold, paper_figures
 from reflectrl.studies.statistics import holm, interquartile_mean, mcnemar, welch
+from reflectrl.studies.tables import Results, sign_off, significance
 
 pytestmark = pytest.mark.filterwarnings("error")
 runs = st.lists(st.integers(-500, 500).map(float), min_size=1, max_size=8)
@@ -36,11 +39,11 @@ def test_holm_lies_between_no_correction_and_bonferroni(p_values):
 def test_interquartile_mean_ignores_the_outer_quarters():
     assert interquartile_mean([-1000, 2, 4, 1000])[0] == 3
     assert interquartile_mean([7.0]) == (7, None)
-    assert interquartile_mean([7.0, 7.0]) == (7, (7, 7))
+    assert interquartile_mean([7.0, 7.0]) == (7, None)
 
 
 def test_the_bootstrap_resamples_within_each_task():
-    assert interquartile_mean([0.0] * 4, [1.0] * 4) == (0.5, (0.5, 0.5))
+    assert interquartile_mean([0.0] * 10, [1.0] * 10) == (0.5, (0.5, 0.5))
 
 
 @given(runs, runs)
@@ -48,7 +51,24 @@ def test_any_runs_give_finite_statistics(first, second):
     p = welch(first, second)
     middle, interval = interquartile_mean(first, second)
     assert p is None or 0 <= p <= 1
-    assert all(min(first + second) <= one <= max(first + second) for one in np.append(interval or [], middle))
+    assert min(first + second) <= middle <= max(first + second)
+    assert interval is None or -np.inf < interval[0] <= middle <= interval[1] < np.inf
+
+
+def test_the_interval_of_three_runs_holds_the_truth():
+    intervals = [interquartile_mean(runs)[1] for runs in np.random.default_rng(0).normal(size=(100, 3))]
+    assert sum(low <= 0 <= high for low, high in intervals) >= 95
+
+
+def test_a_method_that_fails_more_is_worse_whatever_its_other_runs_earn():
+    def outcome(label, seed, status="finished", **figures):
+        return Outcome(SimpleNamespace(task="tank", label=label, seed=seed, job="search"), status, figures=figures)
+
+    careful = [outcome("careful", seed, heldout_return=seed) for seed in range(4)]
+    rash = [outcome("rash", seed, heldout_return=99 + seed) for seed in range(3)]
+    results = Results([*careful, *rash, outcome("rash", 3, "failed", heldout_failure_rate=1.0)])
+    assert significance(results, "rash", "heldout_return")[0].rows[0][-1] == "careful is better: it fails less often"
+    assert sign_off(results)[0].rows[0][2].startswith("0.25")
 
 
 def test_mcnemar():

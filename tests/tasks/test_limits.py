@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from reflectrl.errors import InputError
-from reflectrl.tasks.limits import FAR, Limits
+from reflectrl.tasks.limits import FAR, FLOAT_ROOM, Limits
 from reflectrl.tasks.spaces import Layout
 
 OBSERVATION = Layout.of(spaces.Box(0, 400, (2,)), "observation").named(["flow rate", "T"], "")
@@ -29,12 +29,29 @@ EPISODE = (
         ("info.cost == 0", 2, -2),
         ("not info['cost']", 2, -2),
         ("info.odd <= 1", 1, -1),
+        ("(1 if info.odd > 5 else 0) <= 1", 1, -1),
+        ("(0 if info.odd else 1) <= 1", 1, -1),
+        ("T < 400 or info.odd < 1", 1, -1),
+        ("(info.odd > 5) * 9 <= 1 and info.odd ** 0 == 1", 1, -1),
+        ("(1 if sqrt(T - 326) > 9 else 0) <= 1", 1, -1),
+        ("not (sqrt(T - 326) > 9 and T > 400)", 1, -1),
+        ("T < 326 or sqrt(T - 326) <= 2", 0, 0),  # a guard against the NaN
+        ("(sqrt(T - 326) if T > 326 else 0) <= 2", 0, 0),
+        ("info.odd <= 1 or t <= 2", 0, 1),
+        ("t < 9", 0, 0),
         ("action == idle or T > 331", 1, -1),
         ("action[0] <= 1", 1, -1),
     ],
 )
 def test_violation_and_least_margin(text, violation, margin):
     assert Limits([text], OBSERVATION, ACTION).measure(*EPISODE) == (violation, [margin])
+
+
+def test_single_precision_needs_room_only_where_it_rounds():
+    layouts = [Layout.of(spaces.Box(0, 400, (2,), np.float64), role) for role in ("observation", "action")]
+    limits = Limits(["obs[0] <= 48", "obs[1] <= 3", "action[0] <= 0.5", "action[1] <= 0.1"], *layouts)
+    rooms = limits.float_room(np.array([[0, 0], [40.5, 3], [48, 2]]), np.array([[0.5, 0.1], [0.2, 0]]), {})
+    assert rooms == [48 * FLOAT_ROOM, 0, 0, 0.1 * FLOAT_ROOM]
 
 
 def test_a_strict_limit_is_broken_by_a_tie():

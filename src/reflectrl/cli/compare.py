@@ -40,7 +40,8 @@ def command(
         return
     print(printable(comparison["verdict"]), end="\n\n")
     sides = {side.upper(): comparison[side]["name"] for side in "ab"}
-    tallies = {f"{side.upper()}_{kind}": comparison[side][kind] for side in "ab" for kind in ("violations", "failures")}
+    kinds = ("violations", "failures", "sample")
+    tallies = {f"{side.upper()}_{kind}": comparison[side][kind] for side in "ab" for kind in kinds}
     print_result(sides | tallies | {key: comparison[key] for key in ("task", "episodes", "warnings")}, as_json)
     print()
     print_table(*comparison_table(comparison))

@@ -24,6 +24,7 @@ MAX_LISTED_VALUES = 24
 SENTENCES = {
     "violations": wording.violations,
     "failures": wording.failures,
+    "sample": wording.sample,
     "start": wording.reference,
     "doing_nothing": wording.reference,
 }

@@ -20,7 +20,7 @@ ScenarioFlag = Annotated[
     list[str] | None, typer.Option(metavar="NAME=JSON", help="A variant of the plant; repeatable. Default: the run's.")
 ]
 FailureReturnFlag = Annotated[
-    float | None, typer.Option(help="What an episode earns if the simulator fails. Default: it is left out.")
+    float | None, typer.Option(help="What an episode earns if the simulator fails. Default: the worst return seen.")
 ]
 PythonFlag = Annotated[str | None, typer.Option(metavar="PATH", help="The interpreter that runs the simulator.")]
 

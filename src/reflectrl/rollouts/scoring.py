@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from reflectrl.intervals import FEW_SAMPLES, errors_for_95
 from reflectrl.policies.policy import Memory, Policy
 from reflectrl.rollouts.remote import RemoteEnvironment
 from reflectrl.runs.run import derive_seed
@@ -25,14 +26,15 @@ def heldout_seeds(seed: int, count: int) -> np.ndarray:
     return HELDOUT_SEEDS[derive_seed("heldout", seed) % len(HELDOUT_SEEDS)] + np.arange(count)
 
 
-def mean_interval(returns: Any) -> tuple[float, list[float] | None]:
-    """The mean, and its 95% Student interval unless there is only one return."""
-    from scipy.special import stdtrit
+def mean_interval(returns: Any, distinct: int | None = None) -> tuple[float, list[float] | None]:
+    """The mean and its 95% interval, where `distinct` of the returns are independent: by default all.
 
-    mean = float(np.mean(returns))
-    if len(returns) < 2:
+    A few returns that are all equal say nothing of the spread, and get no interval.
+    """
+    mean, count = float(np.mean(returns)), distinct or len(returns)
+    if count < 2 or (count < FEW_SAMPLES and not np.ptp(returns)):
         return mean, None
-    margin = float(stdtrit(len(returns) - 1, 0.975) * np.std(returns, ddof=1) / np.sqrt(len(returns)))
+    margin = errors_for_95(count) * float(np.std(returns) / np.sqrt(count - 1))
     return mean, [mean - margin, mean + margin]
 
 

@@ -12,6 +12,7 @@ from reflectrl.studies.allowance import CAP_REACHED
 from reflectrl.studies.manifest import Listing, Manifest
 from reflectrl.studies.salience.measures import Revision, read_revisions
 
+FAILURE_RATE = "heldout_failure_rate"
 _FROM_SUMMARY = (
     "heldout_return", "search_return", "best_value", "final_value", "episodes", "steps", "model_calls", "prompt_tokens",
     "completion_tokens", "cost", "found_by", "stop_reason",
@@ -20,7 +21,7 @@ _FROM_SUMMARY = (
 
 @dataclass(frozen=True)
 class Outcome:
-    """Only a finished run has figures."""
+    """Only a finished run has figures, but one whose policy has no score has its failure rate."""
 
     listing: Listing
     status: str  # finished, failed or unfinished
@@ -81,10 +82,11 @@ def _read(run: StoredRun, listing: Listing) -> Outcome:
     if by_scenario := summary.get("heldout_by_scenario"):
         figures["heldout_worst"] = min(by_scenario.values())
         figures |= {f"heldout_return:{name}": mean for name, mean in by_scenario.items()}
-    if summary.get("heldout_failures"):
-        figures["heldout_failed"] = summary["heldout_failures"]["count"]
+    if tally := summary.get("heldout_failures"):
+        figures |= {"heldout_failed": tally["count"], FAILURE_RATE: tally["count"] / tally["episodes"]}
     if summary.get("heldout_failure"):
-        return Outcome(listing, "failed", f"Its policy failed on a held-out seed: {summary['heldout_failure']}.")
+        error = f"Its policy failed on a held-out seed: {summary['heldout_failure']}."
+        return Outcome(listing, "failed", error, figures={FAILURE_RATE: 1.0})
     entries = list(run.entries("iteration", "candidate", "call", "step", "pair"))
     iterations, steps, pairs = (
         [entry["data"] for entry in entries if entry["kind"] == kind] for kind in ("iteration", "step", "pair")

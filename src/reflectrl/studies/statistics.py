@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
+from reflectrl.intervals import FEW_SAMPLES, errors_for_95
+
 RESAMPLES = 2000
 
 
@@ -36,17 +38,22 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
 def interquartile_mean(*tasks: Sequence[float]) -> tuple[float, tuple[float, float] | None]:
     """The mean of the middle half of all runs, and its 95% interval (Agarwal et al., arXiv 2108.13264).
 
-    The bootstrap resamples the runs within each task. With a single run on some task there is no interval.
+    The bootstrap resamples the runs within each task, and gives the standard error. Its percentiles would not do: they
+    never pass the runs seen, and with three runs cover 75%. There is no interval with a single run on some task, or
+    with a few runs that do not differ.
     """
     samples = [np.asarray(runs, float) for runs in tasks]
     middle = float(_pooled_middle(*samples))
-    if min(map(len, samples)) < 2:
+    fewest = min(map(len, samples))
+    if fewest < 2 or (fewest < FEW_SAMPLES and not any(map(np.ptp, samples))):
         return middle, None
     with np.errstate(invalid="ignore"):
-        interval = stats.bootstrap(
+        error = stats.bootstrap(
             samples, _pooled_middle, n_resamples=RESAMPLES, method="percentile", vectorized=True, rng=0
-        ).confidence_interval
-    return middle, (float(interval.low), float(interval.high))
+        ).standard_error
+    count = sum(len(runs) - 1 for runs in samples) + 1  # each task's own mean costs a degree of freedom
+    margin = errors_for_95(count) * float(error) * math.sqrt(fewest / (fewest - 1))
+    return middle, (middle - margin, middle + margin)
 
 
 def _pooled_middle(*samples: np.ndarray, axis: int = -1) -> np.ndarray:

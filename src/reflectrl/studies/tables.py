@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from reflectrl.policy_search.ranking import Rank, rank
 from reflectrl.runs.blocks import Block, Chart, Series, Table
 from reflectrl.runs.numbers import show, show_alike
-from reflectrl.studies.outcomes import Outcome
+from reflectrl.studies.outcomes import FAILURE_RATE, Outcome
 from reflectrl.studies.statistics import holm, interquartile_mean, welch
 
 NAMES = {
     "heldout_return": "held-out return",
     "heldout_violation_rate": "share of held-out episodes that broke a limit",
     "heldout_worst": "held-out return in the worst scenario",
-    "heldout_failed": "held-out episodes in which the simulator failed, in the runs that had any",
+    FAILURE_RATE: "share of held-out episodes that failed",
     "mean_reward": "mean reward",
     "best_reward": "mean best reward",
     "stability_gap": "stability gap",
@@ -38,14 +39,25 @@ class Results:
         self.runs: dict[tuple[str, str], list[Outcome]] = {
             (task, label): [] for task in self.tasks for label in self.labels
         }
+        self._failure_rates: dict[tuple[str, str], list[float]] = {cell: [] for cell in self.runs}
         for outcome in outcomes:
+            cell = outcome.listing.task, outcome.listing.label
             if outcome.status == "finished":
-                self.runs[outcome.listing.task, outcome.listing.label].append(outcome)
+                self.runs[cell].append(outcome)
+            if outcome.figures:
+                self._failure_rates[cell].append(outcome.figures.get(FAILURE_RATE, 0.0))
         models = sorted({run.model for runs in self.runs.values() for run in runs} - {"none"})
         self.credit = f"Model: {', '.join(models)}." if models else "No language model was used."
 
     def values(self, task: str, label: str, name: str) -> list[float]:
+        if name == FAILURE_RATE:  # also of the runs that failed too often to have a score
+            return self._failure_rates[task, label] if any(map(any, self._failure_rates.values())) else []
         return [run.figures[name] for run in self.runs[task, label] if run.figures.get(name) is not None]
+
+    def safety(self, task: str, label: str) -> Rank:
+        """What ranks a method before its return does."""
+        failures = fmean(self.values(task, label, FAILURE_RATE) or [0.0])
+        return rank(failures, any(self.values(task, label, "heldout_violation_rate")))
 
     def by_task(self, cell: Callable[[str, str], Any], caption: str) -> Table:
         rows = [[task, *(cell(task, label) for label in self.labels)] for task in self.tasks]
@@ -67,7 +79,7 @@ def overview(results: Results, name: str) -> Table:
 
 def sign_off(results: Results) -> list[Block]:
     """What a return alone does not show, where the study has it."""
-    names = ("heldout_violation_rate", "heldout_worst", "heldout_failed")
+    names = (FAILURE_RATE, "heldout_violation_rate", "heldout_worst")
     return [overview(results, name) for name in names if any(results.values(*cell, name) for cell in results.runs)]
 
 
@@ -117,14 +129,24 @@ def significance(results: Results, reference: str, name: str) -> list[Block]:
                 if corrected < 0.05
                 else "no clear difference"
             )
+            if name == results.measure:
+                finding = _safer(results, task, reference, label) or finding
             rows.append([label, task, difference, _p_text(p), _p_text(corrected), finding])
     caption = (
         f"{NAMES[name].capitalize()} of {reference} minus each other method's. Welch's t-test over runs, with Holm's "
-        "correction across tasks. Where neither side varies, the test is an exact permutation test."
+        "correction across tasks. Where neither side varies, the test is an exact permutation test. Failed episodes, "
+        "and then broken limits, decide before the test does."
     )
     return (
         [Table(["against", "task", "difference", "p", "corrected p", "at the 5% level"], rows, caption)] if rows else []
     )
+
+
+def _safer(results: Results, task: str, *labels: str) -> str | None:
+    (worse, _), (better, label) = sorted((results.safety(task, label), label) for label in labels)
+    if worse == better:
+        return None
+    return f"{label} is better: it {'fails less often' if better.finishing > worse.finishing else 'keeps the limits'}"
 
 
 def interquartile_means(results: Results) -> list[Block]:

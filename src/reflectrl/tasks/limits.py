@@ -18,6 +18,7 @@ INFO, STEP = "info.", "t"
 FAR = 1e30  # the margin at a step to which a limit does not apply, as step 2 in `t <= 5 or T <= 326`
 UNGRADED = -1.0  # the margin of a breach that has no size, such as a NaN
 SINGLE_ROUNDING = 1e-6  # of a signal: a breach that is smaller may come from single precision
+FLOAT_ROOM = 2e-5  # of a signal: how far a controller that computes in single precision may move it, about
 
 Signal = tuple[str, int | str]  # ("obs", 0), ("action", 1) or ("info", "cost")
 
@@ -54,14 +55,15 @@ class Limits:
         margins = np.empty((steps, len(self)))
         if not steps:
             return margins
-        columns: dict[str, Mapping | np.ndarray] = {"obs": observations[1:].T, "action": actions.T, "info": info}
-        values: dict[str, float | np.ndarray] = {**self._choices, STEP: np.arange(1.0, steps + 1)}
-        for name in self._used:
-            if name in self._signals:
-                role, key = self._signals[name]
-                values[name] = np.asarray(columns[role][key], float)
+        signals = self._read_signals(observations, actions, info)
+        values: dict[str, float | np.ndarray] = {**self._choices, STEP: np.arange(1.0, steps + 1), **signals}
         for column, expression in enumerate(self._expressions):
-            margins[:, column] = self._margin(expression, values)
+            margin = self._margin(expression, values)
+            if expression.names == [STEP]:  # a deadline applies at every step
+                margin = np.minimum(margin, 0)
+            for name in signals.keys() & expression.names:
+                margin = np.where(np.isnan(signals[name]) & (margin < np.inf), -np.inf, margin)
+            margins[:, column] = margin
         return np.where(margins == -np.inf, UNGRADED, margins).clip(-FAR, FAR)
 
     def measure(
@@ -71,10 +73,33 @@ class Limits:
         margins = self.margins(observations, actions, info)
         return float(np.maximum(-margins, 0).sum()), margins.min(axis=0, initial=FAR).tolist()
 
+    def float_room(self, observations: np.ndarray, actions: np.ndarray, info: Mapping[str, np.ndarray]) -> list[float]:
+        """The margin that each limit needs at an episode's tightest step, to be kept in single precision too.
+
+        Whole numbers need none, and nor does a command that is clipped to a value such as 0.5, which is not rounded.
+        """
+        signals, rooms = self._read_signals(observations, actions, info), []
+        for expression, margins in zip(self._expressions, self.margins(observations, actions, info).T, strict=True):
+            step, sizes = margins.argmin(), [0.0]
+            for name in signals.keys() & expression.names:
+                signal, size = signals[name], abs(float(signals[name][step]))
+                is_count = (signal == np.rint(signal)).all()
+                is_clip = self._signals[name][0] == "action" and margins[step] == 0 and float(np.float32(size)) == size
+                sizes += [] if is_count or is_clip or not np.isfinite(size) else [size]
+            rooms.append(FLOAT_ROOM * max(sizes))
+        return rooms
+
     def thresholds(self) -> list[tuple[Signal, float]]:
         """The levels that single signals are compared with."""
         pairs = (pair for expression in self._expressions for pair in expression.thresholds())
         return list(dict.fromkeys((self._signals[name], level) for name, level in pairs if name in self._signals))
+
+    def _read_signals(
+        self, observations: np.ndarray, actions: np.ndarray, info: Mapping[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        columns: dict[str, Mapping | np.ndarray] = {"obs": observations[1:].T, "action": actions.T, "info": info}
+        places = {name: self._signals[name] for name in self._used if name in self._signals}
+        return {name: np.asarray(columns[role][key], float) for name, (role, key) in places.items()}
 
     def _margin(self, expression: Expression, values: dict[str, float | np.ndarray]) -> np.ndarray:
         """Single precision holds 0.8 as 0.800000012, which must not break `<= 0.8`."""

@@ -43,10 +43,51 @@ def test_failed_episodes_are_counted_and_earn_what_the_user_says():
     finished = [by_hand(proportional(0.5), seed)[0] for seed in range(20) if seed % 10 != 9]
     score = reflectrl.evaluate("slow.py", **options)
     assert (score["failures"]["count"], score["failures"]["seeds"], score["returns"][9]) == (2, [9, 19], None)
-    assert score["mean_return"] == pytest.approx(np.mean(finished))
+    assert score["mean_return"] == pytest.approx(np.mean([*finished, min(finished), min(finished)]))
     assert "2 of 20 episodes" in score["warnings"][0] and "solver diverged" in score["warnings"][0]
     priced = reflectrl.evaluate("slow.py", **options, failure_return=-50)
     assert priced["mean_return"] == pytest.approx(np.mean([*finished, -50, -50]))
+
+
+class Brittle(Tank):
+    """Its solver diverges when the valve opens fully."""
+
+    def step(self, action):
+        if action[0] >= 1:
+            raise ArithmeticError("the solver diverged")
+        return super().step(action)
+
+
+@pytest.mark.parametrize("seed", [0, 4])  # from 4, the first three episodes fail
+def test_a_failed_episode_has_not_kept_the_limits_and_loses_whatever_it_is_said_to_earn(plant, seed):
+    (plant / "timid.py").write_text("def act(obs, memory):\n    return 0.01\n")
+    options = {"task": Brittle(), "max_steps": STEPS, "episodes": 30, "seed": seed, "limit": "obs[0] < 99"}
+    result = reflectrl.compare("slow.py", "timid.py", **options, failure_return=0)
+    failed = sum(Tank().reset(seed=each)[0][1] >= 2 for each in range(seed, seed + 30))
+    assert result["a"]["violations"]["count"] == result["a"]["failures"]["count"] == result["losses"] == failed
+    assert result["a"]["violations"]["upper_bound"] > failed / 30 and result["difference"] > 0
+    assert result["verdict"].startswith("timid.py is better: it fails less often")
+
+
+@pytest.mark.parametrize(("period", "bound"), [(1, 0.95), (5, 0.4507)])
+def test_identical_episodes_count_once(period, bound):
+    class Repeating(Tank):
+        def reset(self, *, seed=None, options=None):
+            return super().reset(seed=seed % period)
+
+    options = {"task": Repeating(), "max_steps": STEPS, "episodes": 40}
+    score = reflectrl.evaluate("slow.py", **options, limit="obs[0] < 99")
+    assert score["violations"]["upper_bound"] == score["sample"]["may_miss"] == pytest.approx(bound, abs=1e-4)
+    assert "Identical episodes count once" in score["warnings"][0]
+    many, few = (reflectrl.compare("fast.py", "slow.py", **options | {"episodes": count}) for count in (40, period))
+    assert many["ci"] == pytest.approx(few["ci"]) and many["a"]["ci"] == pytest.approx(few["a"]["ci"])
+    assert period > 1 or many["verdict"].startswith("fast.py is better")
+
+
+def test_the_summary_says_what_may_have_been_missed_and_which_limit_never_applied(cli):
+    printed = cli("eval", "slow.py", *TASK, "--limit", "t <= 500 or level < 0").stdout
+    assert printed.startswith('The limit "t <= 500 or level < 0" never applied') and "at most" not in printed
+    assert "100 seeds; an event that comes in under 2.95% of episodes may have been missed" in printed
 
 
 def test_recording_in_batches_changes_nothing(monkeypatch):

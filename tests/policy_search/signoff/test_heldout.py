@@ -6,6 +6,9 @@ import pytest
 from toy_tank import STEPS, Tank, by_hand, proportional
 
 import reflectrl
+from reflectrl.policy_search.signoff.heldout import summarise
+from reflectrl.policy_search.signoff.playing import Played
+from reflectrl.policy_search.signoff.scorecard import Scorecard
 
 pytestmark = pytest.mark.usefixtures("plant")
 SMALL = {"model": "none", "episodes": 60, "heldout_episodes": 8}
@@ -44,6 +47,17 @@ def test_the_first_line_says_that_the_limits_were_not_kept_and_the_parameters_ar
 def test_a_hollow_result_is_named(kwargs, warning):
     result = reflectrl.search(Tank(**kwargs), max_steps=STEPS, **SMALL)
     assert len(result.warnings) == 1 and warning in result.warnings[0]
+
+
+def test_the_advice_on_the_start_puts_failed_episodes_before_the_return():
+    def card(returns):
+        return Scorecard(range(30), {"": Played(returns, [STEPS] * 30, terminated=[False] * 30)})
+
+    careful, rash = card([-50.0 - each for each in range(30)]), card([None] * 10 + [-1.0] * 20)
+    summary = summarise({"result": careful, "start": rash}, "mean")
+    assert summary["start"]["failures"]["count"] == 10 and summary["start"]["gain_ci"][1] < 0
+    assert [each[:38] for each in summary["warnings"]] == ["The start failed in 10 of 30 episodes,"]
+    assert "fails more often. Keep the start" in summarise({"result": rash, "start": careful}, "mean")["warnings"][-1]
 
 
 def test_a_slip_in_a_held_out_scenario_is_found_before_the_search():

@@ -1,13 +1,16 @@
 """The end of a search with limits: finding the hardest seeds, and moving the result until it just clears them.
 
 An optimiser leaves its answer near a limit, on either side. Many fresh episodes show how near, and on which seeds.
-A line search on those few seeds then corrects it, for a few episodes more.
+A line search on those few seeds then corrects it, for a few episodes more. The result also keeps enough room that an
+export in single precision stays within the limits.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +22,8 @@ from reflectrl.policy_search.core.proposer import Batch, Context
 from reflectrl.policy_search.core.seeds import Stream
 from reflectrl.policy_search.core.tails import backoff
 from reflectrl.policy_search.spaces.constants import ConstantSpace
-from reflectrl.tasks.limits import FAR
+from reflectrl.rollouts.episodes import Episodes
+from reflectrl.tasks.limits import FAR, FLOAT_ROOM
 
 CLEARANCE, REASON = "clearance", "Moved until it just clears the limits on the hardest seeds."
 SURVEY_SHARE, MAX_SURVEY = 0.5, 1000  # of the reserve, and in seeds
@@ -27,8 +31,11 @@ HARD_SHARE, MIN_HARD, MAX_HARD = 1 / 25, 2, 12  # of the survey, and in seeds
 PROBE = 0.15  # of a constant's fair change
 MAX_LINES, MAX_MOVES = 2, 5
 LONGEST_MOVE = 4.0  # at a time, in probes
+CLIP_DIGITS = 4  # a clip at 0.6 becomes one at 0.5999
 
-Guards = Callable[[Candidate], list[Candidate]]  # versions of a candidate that may keep the limits more cheaply
+Clips = Mapping[int, tuple[float, float]]  # a range for each of some commands
+# A candidate with these clips or, given none, versions of it that may keep the limits more cheaply.
+Guards = Callable[[Candidate, Clips], list[Candidate]]
 Line = Callable[[float], np.ndarray]  # the parameters at a distance, of which 1 is a probe
 
 
@@ -37,6 +44,7 @@ class Clearance:
         self._context, self._evaluator, self._objective = context, evaluator, context.objective
         self._favourite = favourite
         self._hard: list[int] = []
+        self._seen: dict[str, Any] = {}  # the survey's digest
         self._needed = np.zeros(len(context.limits))  # the margins that clear the hard seeds
 
     def finalists(self, others: Sequence[Candidate], guards: Guards | None) -> list[Candidate]:
@@ -45,8 +53,12 @@ class Clearance:
         with suppress(BudgetSpent):
             self._survey()
             self._evaluator.top_up(others, self._hard)
+            if guards and self._hard and (clips := self._clips_inside()):
+                self._clip(guards(self._favourite, clips))
+                field = list(dict.fromkeys([self._favourite, *field]))
+            self._ask_for_float_room()
             if guards and self._hard and self._slack(self._favourite) < 0:
-                self._guard(guards(self._favourite))
+                self._guard(guards(self._favourite, {}))
                 field = list(dict.fromkeys([self._favourite, *field]))
             for moved in self._moved() if self._hard else ():
                 field.insert(0, moved)
@@ -61,8 +73,10 @@ class Clearance:
     def _survey(self) -> None:
         context, favourite = self._context, self._favourite
         count = min(int(SURVEY_SHARE * context.standing.remaining), MAX_SURVEY)
-        self._evaluator.play(Batch([favourite], context.seeds.fresh(count, Stream.CONFIRM)))
+        favourite.digest = None
+        self._evaluator.play(Batch([favourite], context.seeds.fresh(count, Stream.CONFIRM), self._digest))
         if favourite.has_score:
+            self._seen = favourite.digest or {}
             margins = self._objective.margins(favourite)
             self._needed = np.array([backoff(column) for column in margins.T])
             # Each limit's hardest seed first, then each one's second hardest.
@@ -71,6 +85,43 @@ class Clearance:
             failed = [seed for seed, outcome in favourite.outcomes.items() if outcome.failed][:MIN_HARD]
             hard = dict.fromkeys([*list(dict.fromkeys(seeds.tolist()))[:count], *failed])
             self._hard = [seed for seed in hard if seed not in self._objective.impassable]
+
+    def _digest(self, episodes: Episodes) -> dict[str, list[float]]:
+        paths = episodes.trajectories
+        rooms = [self._context.limits.float_room(path.observations, path.actions, path.info) for path in paths]
+        commands = np.vstack([path.actions for path in paths])
+        figures = {"room": np.max(rooms, axis=0), "least": commands.min(axis=0), "most": commands.max(axis=0)}
+        return {name: each.tolist() for name, each in figures.items()}
+
+    def _clips_inside(self) -> Clips:
+        """For the commands that go right up to a limit which single precision would round, such as 0.1."""
+        levels = defaultdict(list)
+        for (role, index), level in self._context.limits.thresholds():
+            if role == "action" and level and self._seen:
+                levels[int(index)].append(level)
+        clips = {}
+        for index, own in levels.items():
+            least, most = self._seen["least"][index], self._seen["most"][index]
+            rounded = [end for end in (least, most) if float(np.float32(end)) != end]
+            if any(math.isclose(end, level, rel_tol=FLOAT_ROOM) for end in rounded for level in own):
+                floors = [level + _inset(level) for level in own if level - _inset(level) < least]
+                ceilings = [level - _inset(level) for level in own if level + _inset(level) > most]
+                if (low := max(floors, default=-math.inf)) < (high := min(ceilings, default=math.inf)):
+                    clips[index] = low, high
+        return clips
+
+    def _clip(self, options: list[Candidate]) -> None:
+        """Go on from the clipped version, if there is one that works."""
+        self._evaluator.play(Batch(options, self._hard))
+        self._favourite = next((each for each in options if each.has_score), self._favourite)
+
+    def _ask_for_float_room(self) -> None:
+        """Except where the plant itself stops a signal exactly on its limit, so that no trial has passed it."""
+        if self._seen and self._favourite.has_score:
+            trials = [self._objective.margins(each) for each, _ in self._evaluator.recent if each.has_score]
+            is_on_limit = self._objective.margins(self._favourite).min(axis=0) == 0
+            is_stopped = is_on_limit & (np.vstack(trials).min(axis=0) == 0)
+            self._needed = np.maximum(self._needed, np.where(is_stopped, 0.0, self._seen["room"]))
 
     def _guard(self, options: list[Candidate]) -> None:
         """Go on from the one that comes nearest to clearing the hardest seeds."""
@@ -149,3 +200,7 @@ class Clearance:
 
     def _candidate(self, params: np.ndarray) -> Candidate:
         return Candidate(Policy(self._favourite.policy.form, params), CLEARANCE, REASON, self._favourite)
+
+
+def _inset(level: float) -> float:
+    return float(10.0 ** (math.floor(math.log10(abs(level))) + 1 - CLIP_DIGITS))

@@ -26,7 +26,7 @@ def at_work(cards: Mapping[str, Scorecard]) -> list[Block]:
     if not traced:
         return [Paragraph("No steps were stored. `reflectrl eval --trace` writes those of new episodes.")]
     by_mean = sorted(traced, key=lambda name: np.nanmean(card.only(name).returns))
-    worst = max(traced, key=lambda name: traced[name].badness(traced[name].traces["worst"]["place"]))
+    worst = min(traced, key=lambda name: traced[name].rank(traced[name].traces["worst"]["place"]))
     blocks: list[Block] = [
         Columns([_episode(cards, by_mean[len(by_mean) // 2], "median"), _episode(cards, worst, "worst")])
     ]
@@ -42,7 +42,7 @@ def _episode(cards: Mapping[str, Scorecard], scenario: str, which: str) -> Stack
     plays = {label: card.played[scenario] for label, card in cards.items()}
     traces = {label: played.traces[which] for label, played in plays.items() if which in played.traces}
     played, trace = next(iter(plays.values())), next(iter(traces.values()))
-    earned, (violation, _) = played.returns[trace["place"]], played.badness(trace["place"])
+    earned, violation = played.returns[trace["place"]], -played.rank(trace["place"]).safety
     outcome = "the simulator failed" if earned is None else f"return {show(earned)}"
     outcome += f", violation {show(violation)}" if violation else ""
     title = f"{which.capitalize()} episode" + (f" in {scenario}" if scenario else "")

@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 from reflectrl.policy_search.signoff import wording
-from reflectrl.policy_search.signoff.bench import IDLE, START
 from reflectrl.policy_search.signoff.scorecard import Scorecard
+from reflectrl.policy_search.signoff.wording import REFERENCES
 from reflectrl.runs.blocks import Alert, Block, Chart, Columns, Figures, Paragraph, Series, Table
 from reflectrl.runs.numbers import show
 
-REFERENCES = {START: "The start", IDLE: "Doing nothing"}
 MAX_QUANTILES = 500
 
 Summary = dict[str, Any]
@@ -22,6 +21,8 @@ def headline(summary: Summary, label: str) -> list[Block]:
     figures |= {name: show(summary[role]["return"]) for role, name in REFERENCES.items() if summary.get(role)}
     if tally := summary.get("heldout_violations"):
         figures["Broke a limit"] = f"{tally['count']:,} of {tally['episodes']:,}"
+    if tally := summary.get("heldout_failures"):
+        figures["Failed"] = f"{tally['count']:,} of {tally['episodes']:,}"
     return [*map(Alert, summary.get("warnings", ())), Figures(figures)]
 
 
@@ -30,6 +31,8 @@ def details(summary: Summary, cards: Mapping[str, Scorecard]) -> list[Block]:
     lines = [f"{name} {wording.reference(summary[role])}." for role, name in REFERENCES.items() if summary.get(role)]
     if tally := summary.get("heldout_violations"):
         lines.append(f"A limit was broken in {wording.violations(tally)}.")
+    if summary.get("heldout_sample"):
+        lines.append(f"{wording.sample(summary['heldout_sample'])}.")
     if summary.get("heldout_terminated_rate") is not None:
         lines.append(
             f"Episodes lasted {show(summary['heldout_length'])} steps on average. The environment ended "
@@ -45,7 +48,7 @@ def spread(cards: Mapping[str, Scorecard]) -> list[Block]:
     """Every return in order, which shows the tail that a mean hides; and the time that each action spent on a bound."""
     returns, saturation = [], []
     for label, card in cards.items():
-        earned = card.returns[np.isfinite(card.returns)]
+        earned = card.returns.ravel()
         shares = np.linspace(0, 100, min(len(earned), MAX_QUANTILES))
         returns.append(Series(label, shares.tolist(), np.percentile(earned, shares).tolist()))
         if shares_on_bound := _saturation(card):

@@ -72,9 +72,14 @@ def _affordable(backend: Backend, policy: Policy, seed: int, seconds: float) -> 
 
 
 def _change(base: Episodes, other: Episodes) -> float:
-    gaps = np.empty(0) if base.failure or other.failure else other.returns - base.returns
-    return float(np.nanmean(gaps)) if np.isfinite(gaps).any() else np.nan
+    """A failed episode earns the worst return seen."""
+    if base.failure or other.failure or np.isnan(returns := np.array([base.returns, other.returns])).all():
+        return np.nan
+    before, after = np.nan_to_num(returns, nan=np.nanmin(returns)).mean(axis=1)
+    return float(after - before)
 
 
 def _violating(limits: Limits, episodes: Episodes) -> int:
-    return sum(limits.measure(path.observations, path.actions, path.info)[0] > 0 for path in episodes.trajectories)
+    paths = episodes.without_failures().trajectories
+    broken = sum(limits.measure(path.observations, path.actions, path.info)[0] > 0 for path in paths)
+    return broken + len(episodes.failures)

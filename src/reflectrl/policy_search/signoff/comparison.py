@@ -1,10 +1,10 @@
 """`reflectrl compare`: two policies on common seeds, where the luck that they share cancels out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError
 from reflectrl.policy_search.signoff import wording
 from reflectrl.policy_search.signoff.entrants import Entrants, load_entrants, seed_range
 from reflectrl.policy_search.signoff.scorecard import UNNAMED, Scorecard
@@ -27,15 +27,15 @@ def play_pair(entrants: Entrants, seeds: Sequence[int], traces: bool = False) ->
     cards = list(entrants.bench.score(dict(zip(SIDES, entrants.policies, strict=True)), seeds, traces=traces).values())
     for name, card in zip(entrants.names, cards, strict=True):
         card.require_score(name)
-    first, second = cards
+    forfeit = min(card.forfeit for card in cards)  # one for both, so that their means differ by `difference`
+    first, second = cards = [replace(card, failure_return=forfeit) for card in cards]
     lead = first.against(second)
-    if lead is None:
-        raise InputError("The simulator failed for one or the other on every seed. Give --failure-return.")
     scores = [{"name": name, **card.figures()} for name, card in zip(entrants.names, cards, strict=True)]
     by_scenario = {name: _pair(first.only(name), second.only(name)) for name in first.played if name != UNNAMED}
     worst = (
         _pair(first.only(first.worst_scenario), second.only(second.worst_scenario)) if len(by_scenario) > 1 else None
     )
+    doubts = [doubt for score in scores for doubt in wording.doubts(score)]
     comparison = {
         "task": entrants.bench.task.name,
         "verdict": wording.verdict(scores[0], scores[1], lead),
@@ -44,11 +44,11 @@ def play_pair(entrants: Entrants, seeds: Sequence[int], traces: bool = False) ->
         **dict(zip(SIDES, scores, strict=True)),
         "by_scenario": by_scenario or None,
         "worst_case": worst,
-        "warnings": wording.announced(list(dict.fromkeys([*entrants.warnings, *first.notes, *second.notes]))),
+        "warnings": wording.announced(list(dict.fromkeys([*entrants.warnings, *doubts, *first.notes, *second.notes]))),
     }
     return comparison, cards
 
 
 def _pair(first: Scorecard, second: Scorecard) -> dict[str, Any]:
     means = {side: card.figures()["return"] for side, card in zip(SIDES, (first, second), strict=True)}
-    return means | (first.against(second) or {"difference": None, "ci": None, "wins": 0, "losses": 0, "ties": 0})
+    return means | first.against(second)

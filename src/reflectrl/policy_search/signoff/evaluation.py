@@ -60,7 +60,7 @@ def evaluate(
         if not (film := animation(bench.first_task, policy, seed)):
             raise InputError('The task gave no frames. It must accept render_mode="rgb_array"; or leave out --video.')
         write_outputs({video: film}, "--video")
-    score = card.figures()
+    score, is_unpriced = card.figures(), card.failure_return is None
     warnings = wording.announced([*wording.warnings(score, {}), *entrants.warnings, *card.notes])
     return {
         "task": bench.task.name,
@@ -68,6 +68,6 @@ def evaluate(
         **score,
         "episodes": episodes,
         "steps": card.steps,
-        "returns": [None if np.isnan(earned) else earned for earned in card.returns.ravel().tolist()],
+        "returns": np.where(card.failed & is_unpriced, None, card.returns).ravel().tolist(),
         "warnings": warnings,
     }

@@ -26,7 +26,7 @@ from reflectrl.tasks.scenarios import Scenario
 from reflectrl.tasks.task import Task
 
 NO_SCORE = dict.fromkeys(
-    ("return", "ci", "by_scenario", "violation_rate", "violations", "failures", "terminated_rate", "length")
+    ("return", "ci", "sample", "by_scenario", "violation_rate", "violations", "failures", "terminated_rate", "length")
 )
 
 
@@ -85,8 +85,9 @@ def summarise(cards: Mapping[str, Scorecard], robust: str) -> dict[str, Any]:
     references = {role: _reference(card, cards[role], robust) for role in (START, IDLE) if role in cards}
     scored = {role: figures for role, figures in references.items() if figures}
     warnings = [*wording.warnings(score, scored), *card.notes]
-    if START in cards and cards[START].failure:
-        warnings.append(f"The start has no held-out score: {cards[START].failure}.")
+    for role, name in wording.REFERENCES.items():
+        if role in cards and cards[role].failure:
+            warnings.append(f"{name} has no held-out score: {cards[role].failure}.")
     return {f"heldout_{name}": value for name, value in score.items()} | counted | references | {"warnings": warnings}
 
 
@@ -99,7 +100,9 @@ def stored_scorecards(run: StoredRun) -> dict[str, Scorecard]:
         seeds = data.get("seeds") or heldout_seeds(run.settings["seed"], run.settings["heldout_episodes"]).tolist()
         if role == RESULT and cards and cards[RESULT].seeds != seeds:  # the run was given more budget
             cards = {}
-        failure_return = ((run.summary or {}).get("heldout_failures") or {}).get("earn")
+        summary = run.summary or {}
+        tally = summary.get("heldout_failures") if role == RESULT else (summary.get(role) or {}).get("failures")
+        failure_return = (tally or {}).get("earn")
         card = cards.setdefault(role, Scorecard(seeds, {}, data.get("limits", ()), failure_return))
         card.played[data.get("scenario", UNNAMED)] = Played(**data["results"][0])
     return cards
@@ -107,11 +110,10 @@ def stored_scorecards(run: StoredRun) -> dict[str, Scorecard]:
 
 def _reference(result: Scorecard, other: Scorecard, robust: str) -> Figures | None:
     robust = robust if len(result.played) > 1 else "mean"
-    lead = None if other.failure else result.against(other, robust)
-    if lead is None:
+    if other.failure:
         return None
-    figures = other.figures()
-    own = {name: figures[name] for name in ("return", "by_scenario", "violation_rate", "length")}
+    lead, figures = result.against(other, robust), other.figures()
+    own = {name: figures[name] for name in ("return", "by_scenario", "violation_rate", "failures", "length")}
     return own | {"gain": lead["difference"], "gain_ci": lead["ci"], "gain_over": robust}
 
 

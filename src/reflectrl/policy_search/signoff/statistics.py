@@ -1,28 +1,25 @@
 """The statistics of a score. The unit is always a seed: its episodes in several scenarios are not independent."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.special import betaincinv
 
+from reflectrl.policy_search.signoff.playing import Played
 from reflectrl.rollouts.scoring import mean_interval
 
 
-def mean_over_scenarios(table: np.ndarray) -> tuple[float, list[float] | None]:
-    """The mean and 95% Student interval of a table with a row for each scenario and a column for each seed.
-
-    NaN marks an episode to leave out. Every scenario keeps its weight, and needs at least one episode.
-    """
-    missing = np.isnan(table)
-    filled = np.where(missing, np.nanmean(table, axis=1, keepdims=True), table)
-    return mean_interval(filled[:, ~missing.all(axis=0)].mean(axis=0))
+def mean_over_scenarios(table: np.ndarray, distinct: int | None = None) -> tuple[float, list[float] | None]:
+    """The mean and 95% interval of a table with a row for each scenario and a column for each seed."""
+    return mean_interval(table.mean(axis=0), distinct)
 
 
-def mean_return(returns: np.ndarray) -> tuple[float, list[float] | None]:
-    """As `mean_over_scenarios`, with the interval cut to the returns that were seen.
-
-    A few disasters widen Student's interval on both sides, and its upper end would pass what any episode can earn.
-    """
-    mean, interval = mean_over_scenarios(returns)
-    return mean, interval and np.clip(interval, np.nanmin(returns), np.nanmax(returns)).tolist()
+def count_distinct(plays: Sequence[Played], seeds: int) -> int:
+    """How many of the seeds gave episodes of their own in some play. Copies are no further evidence."""
+    if any(len(played.fingerprints) != seeds for played in plays):
+        return seeds
+    columns = zip(*(played.fingerprints for played in plays), strict=True)
+    return len({place if None in column else column for place, column in enumerate(columns)})
 
 
 def upper_bound(share: float, seeds: int) -> float:

@@ -18,8 +18,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from reflectrl.errors import InputError
-from reflectrl.policy_search.signoff.statistics import mean_return
-from reflectrl.rollouts.scoring import heldout_seeds
+from reflectrl.rollouts.scoring import heldout_seeds, mean_interval
 from reflectrl.runs.run import Run
 from reflectrl.runs.settings import nearest
 from reflectrl.studies.baselines.environment import FlatEnvironment
@@ -48,7 +47,7 @@ def execute(settings: BaselineSettings, run: Run) -> dict[str, Any]:
             "untrained network's. Raise episodes, or lower n_steps or learning_starts in `options`."
         )
     identity = {"task": task.name, "method": settings.method, "model": "none", "seed": settings.seed}
-    mean, interval = mean_return(returns[None]) if len(returns) else (None, None)
+    mean, interval = mean_interval(returns) if len(returns) else (None, None)
     return identity | spent | {"heldout_return": mean, "heldout_ci": interval, "stop_reason": "episodes"}
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
+from reflectrl.policy_search.core.clearance import Clips
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
 from reflectrl.policy_search.proposers.structures.signals import Bound, Error
 from reflectrl.policy_search.proposers.structures.structure import Structure
@@ -50,6 +51,15 @@ def narrowed(structure: Structure, index: int, levels: list[float]) -> Iterator[
             yield replace(
                 structure, actuators=tuple(bounded if one == actuator else one for one in structure.actuators)
             )
+
+
+def clipped(structure: Structure, clips: Clips) -> Structure:
+    """With these commands held to these ranges, as well as to their own."""
+    actuators = list(structure.actuators)
+    for index, (low, high) in clips.items():
+        own = actuators[index]
+        actuators[index] = replace(own, low=max(own.low, low), high=min(own.high, high))
+    return replace(structure, actuators=tuple(actuators))
 
 
 def _with_opening(source: str, constant: str, statement: str) -> str:

@@ -9,10 +9,11 @@ from typing import TypeVar
 
 from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.policy_search.core.candidate import Candidate
+from reflectrl.policy_search.core.clearance import Clips
 from reflectrl.policy_search.core.proposer import Batch, Context
 from reflectrl.policy_search.proposers.structures import probing
 from reflectrl.policy_search.proposers.structures.choosing import choose_moves
-from reflectrl.policy_search.proposers.structures.clamping import bounds, clamped, narrowed
+from reflectrl.policy_search.proposers.structures.clamping import bounds, clamped, clipped, narrowed
 from reflectrl.policy_search.proposers.structures.designs import designs
 from reflectrl.policy_search.proposers.structures.evidence import Evidence
 from reflectrl.policy_search.proposers.structures.growth import Growth, Move
@@ -155,6 +156,10 @@ class Rounds:
                 with suppress(OutsideSubset):
                     children.append(Candidate(clamped(parent.policy, bound), NAME, reason, parent))
         return children
+
+    def with_clips(self, evidence: Evidence, parent: Candidate, clips: Clips) -> list[Candidate]:
+        structure, reason = self._structure_of(evidence, parent), "Clipped just inside a limit, for single precision."
+        return [self._candidate(clipped(structure, clips), reason, parent)] if structure else []
 
     def _safety(self, candidate: Candidate, seeds: list[int]) -> tuple[float, float]:
         """Where nothing breaks a limit, the room that is left tells a useful guard from a useless one."""

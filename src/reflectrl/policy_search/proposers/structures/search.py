@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from reflectrl.policy_search.core.candidate import Candidate
+from reflectrl.policy_search.core.clearance import Clips
 from reflectrl.policy_search.core.proposer import Batch, Context, Script
 from reflectrl.policy_search.proposers.lineages import Lineages
 from reflectrl.policy_search.proposers.memoryless import Memoryless
@@ -42,8 +43,12 @@ class StructureSearch(Script):
     def recommend(self) -> list[Candidate]:
         return self._winners[:1]
 
-    def guards(self, candidate: Candidate) -> list[Candidate]:
-        return self._rounds.with_bounds(self._evidence, candidate) if self._evidence else []
+    def guards(self, candidate: Candidate, clips: Clips) -> list[Candidate]:
+        if not self._evidence:
+            return []
+        if clips:
+            return self._rounds.with_clips(self._evidence, candidate, clips)
+        return self._rounds.with_bounds(self._evidence, candidate)
 
     def _is_due(self) -> bool:
         lineages, standing = self._lineages, self._standing
