@@ -74,9 +74,9 @@ class Expression:
         return _is_condition(self._tree)
 
     def value(self, values: Values) -> Any:
-        """The formula's number. A condition gives 1 where it holds, 0 where it fails, and NaN where it compares one."""
+        """The formula's number. A condition gives 1 where it holds, else 0; within a sum, NaN if it meets one."""
         with np.errstate(all="ignore"):
-            return self._value(values)
+            return np.fmax(self._value(values), 0) if self.is_condition else self._value(values)
 
     def margin(self, values: Values) -> Any:
         """How far a condition is from failing, in its own units. Negative where it fails; -inf where it meets a NaN."""

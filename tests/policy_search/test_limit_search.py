@@ -58,6 +58,12 @@ def test_a_result_that_rests_on_a_limit_is_moved_off_it_by_more_than_single_prec
     assert 1e-5 < result.heldout_violations["margins"]["level <= 0.7"] < 0.1
 
 
+def test_a_table_goes_round_the_states_that_a_limit_forbids(search):
+    options = {"env_kwargs": {"map_name": "8x8", "is_slippery": False}, "episodes": 600, "heldout_episodes": 2}
+    result = search("FrozenLake-v1", limit="obs[0] % 8 != 7 or obs[0] > 60", **options)  # the right-hand edge
+    assert (result.heldout_return, result.heldout_violation_rate) == (1, 0)
+
+
 def test_where_no_policy_keeps_a_limit_the_result_violates_no_more_than_any_incumbent(plant, search):
     result = search("tank.toml", start="slow.py", limit="level <= -1.5", episodes=150, heldout_episodes=20)
     start = reflectrl.evaluate("slow.py", task="tank.toml", limit=["level <= -1.5"], episodes=20)

@@ -7,6 +7,7 @@ import numpy as np
 
 from reflectrl.policies.table import TableForm
 from reflectrl.rollouts.episodes import Episodes
+from reflectrl.tasks.limits import Limits
 
 MAX_SWEEPS = 300
 BONUS = 0.5  # standard errors of optimism
@@ -21,13 +22,14 @@ def _best(worth: np.ndarray) -> np.ndarray:
 class Counts:
     """The empirical model. A pair is state * actions + action; termination leads to the extra state `states`."""
 
-    def __init__(self, form: TableForm) -> None:
-        self._form = form
+    def __init__(self, form: TableForm, limits: Limits) -> None:
+        self._form, self._limits = form, limits
         self.states, self.actions = form.size, len(form.choices)
         self.visits = np.zeros(self.states * self.actions)
         self.starts = np.zeros(self.states)
         self._reward_sums = np.zeros_like(self.visits)
         self._reward_squares = np.zeros_like(self.visits)
+        self._breaches = np.zeros_like(self.visits)  # steps that broke a limit
         self._moves: dict[int, int] = {}  # pair * (states + 1) + next state -> count
         self._pairs = self._successors = np.empty(0, np.int64)
         self._shares = np.empty(0)
@@ -35,7 +37,7 @@ class Counts:
     def digest(self, episodes: Episodes) -> dict[str, Any] | None:
         if not episodes.trajectories:
             return None
-        moves, starts = [], []
+        moves, starts, broken = [], [], []
         for path in episodes.trajectories:
             states = self._form.observation.index(path.observations)
             starts.append(int(states[0]))
@@ -43,6 +45,8 @@ class Counts:
                 states[-1] = self.states
             pairs = states[:-1] * self.actions + self._form.action.index(path.actions)
             moves.append(pairs * (self.states + 1) + states[1:])
+            if self._limits:
+                broken.append((self._limits.margins(path.observations, path.actions, path.info) < 0).any(axis=1))
         rewards = np.concatenate([path.rewards for path in episodes.trajectories])
         distinct, places, counts = np.unique(np.concatenate(moves), return_inverse=True, return_counts=True)
         return {
@@ -51,7 +55,7 @@ class Counts:
             "counts": counts.tolist(),
             "rewards": np.bincount(places, rewards).tolist(),
             "squares": np.bincount(places, rewards**2).tolist(),
-        }
+        } | ({"breaches": np.bincount(places, np.concatenate(broken)).tolist()} if broken else {})
 
     def update(self, digests: Sequence[dict[str, Any] | None]) -> None:
         for digest in filter(None, digests):
@@ -60,6 +64,7 @@ class Counts:
             np.add.at(self.visits, pairs, digest["counts"])
             np.add.at(self._reward_sums, pairs, digest["rewards"])
             np.add.at(self._reward_squares, pairs, digest["squares"])
+            np.add.at(self._breaches, pairs, digest.get("breaches", 0))
             for move, count in zip(digest["moves"], digest["counts"], strict=True):
                 self._moves[move] = self._moves.get(move, 0) + count
         self._pairs, self._successors = np.divmod(np.fromiter(self._moves, np.int64), self.states + 1)
@@ -93,4 +98,7 @@ class Counts:
         # Each pair is credited with one imagined visit that led somewhere better than anything known.
         trust = self.visits / (self.visits + 1 / np.sqrt(visits))
         hoped = trust * (rewards + bonus) + (1 - trust) * (max(values.max(), 0) + span)
+        if self._breaches.any():  # a step that breaks a limit costs more than any episode can earn
+            charges = horizon * span * self._breaches / visits
+            plain, hoped = self._solve(np.where(tried, rewards - charges, -np.inf), 1.0, horizon), hoped - charges
         return plain, self._solve(hoped, trust, horizon)

@@ -22,7 +22,7 @@ class TabularPlanner(Script):
     def __init__(self, context: Context, form: TableForm) -> None:
         self._context, self._form = context, form
         self._random = np.random.default_rng(context.seed)
-        self._counts = Counts(form)
+        self._counts = Counts(form, context.limits)
         self._plain = self._hoped = np.zeros((form.size, len(form.choices)))
         self._recommended: set[bytes] = set()
         self._unwatched: list[Candidate] = []
@@ -57,7 +57,7 @@ class TabularPlanner(Script):
             self._unwatched = [incumbent]
 
     def finalists(self) -> list[Candidate]:
-        """The plan from all counts is trusted, unless there are limits, of which it knows nothing."""
+        """The plan from all counts is trusted, unless there are limits, on which it only puts a price."""
         plan = Candidate(self._greedy(self._plain), "planner", trusted=not self._context.limits)
         return [plan] if self._counts.visits.any() else []
 
