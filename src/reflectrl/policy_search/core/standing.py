@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from reflectrl.policy_search.core.budget import RETEST_SHARE, Plan
 from reflectrl.policy_search.core.candidate import Candidate
@@ -53,6 +54,12 @@ class Standing:
         self.steps += steps
         memory = LENGTH_MEMORY**episodes if self._length else 0.0
         self._length = memory * self._length + (1 - memory) * steps / episodes
+
+    def make_room(self, seeds: int) -> None:
+        """Raise the cap, if need be, so that this many seeds remain."""
+        more = max(self.episodes + seeds * self.plan.scenarios - self.episode_limit, 0)
+        self.plan = replace(self.plan, episodes=self.plan.episodes + more)
+        self.episode_limit += more
 
     def open_reserve(self) -> None:
         """From here on, what was kept back for the final re-test may be spent."""

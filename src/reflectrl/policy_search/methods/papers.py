@@ -3,6 +3,7 @@
 from reflectrl.policy_search.core.loop import Method
 from reflectrl.policy_search.core.proposer import Context
 from reflectrl.policy_search.core.selection import Selection
+from reflectrl.policy_search.core.warm_start import OPENING_SEEDS
 from reflectrl.policy_search.proposers.reflection import Reflection
 from reflectrl.policy_search.variants import VARIANTS
 
@@ -12,4 +13,8 @@ REVISION = 2
 def method(context: Context) -> Method:
     proposer, calls = Reflection(context), VARIANTS[context.settings.method].calls
     seeds = calls * context.settings.rollouts
+    if context.earlier and not context.settings.episodes:
+        # A new stage scores its starts again, which must not cost the run any of its iterations.
+        left = (context.standing.plan.iterations or 0) - context.standing.iteration
+        context.standing.make_room(OPENING_SEEDS * len(context.starts) + left * seeds)
     return Method([proposer], Selection, warm_up=proposer, calls=calls, seeds=seeds, stops_at_target=False)
