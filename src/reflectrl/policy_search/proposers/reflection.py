@@ -76,6 +76,8 @@ class Reflection(Script):
         return self._searcher.search(self._history, self._tried, progress=progress, **context)
 
     def _revise(self, proposal: Candidate) -> Candidate | None:
+        if proposal.proposer == "critic":  # the unread reply of an earlier stage, which ends its iteration
+            return None
         mean = self._objective.mean(proposal)
         match self._variant.second_call:
             case "critic" if mean is not None:
