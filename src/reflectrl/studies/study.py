@@ -8,6 +8,7 @@ from typing import Any
 from reflectrl.errors import InputError, RunError
 from reflectrl.files import read_toml, write_atomically
 from reflectrl.jobs import Result
+from reflectrl.runs.credentials import refuse_keys_in_task_file
 from reflectrl.runs.folder import locked
 from reflectrl.runs.run import Callback, Event
 from reflectrl.runs.settings import nearest
@@ -76,6 +77,8 @@ def _prepare(file: Path, keys: dict[str, Any], out: Path) -> tuple[StudySettings
     try:
         settings, cells = read_grid(table)
         with chdir(file.parent):  # paths in the file are relative to it
+            for task in {cell.values["task"] for cell in cells if isinstance(cell.values["task"], str)}:
+                refuse_keys_in_task_file(task)
             plan = make_plan(settings, cells, out)
         labels = list({one.listing.label: None for one in plan.assignments})
         if settings.reference not in (None, *labels):
