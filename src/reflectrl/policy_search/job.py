@@ -18,6 +18,7 @@ from reflectrl.policy_search.core.credit import Credit
 from reflectrl.policy_search.core.loop import Loop
 from reflectrl.policy_search.core.objective import Objective
 from reflectrl.policy_search.core.proposer import Context
+from reflectrl.policy_search.core.protections import Protections
 from reflectrl.policy_search.core.seeds import Seeds
 from reflectrl.policy_search.core.standing import Standing
 from reflectrl.policy_search.core.warm_start import Inheritance, load_start
@@ -55,6 +56,9 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
     settings, task, limits, scenarios = problem
     settings, form = _choose_class(settings, task, start)
     Coordinates(form, settings.projection)  # refuses one that cannot be made
+    protections = Protections(start, bool(settings.tune_only), StoredRun(run.folder).record.get("users_start", True))
+    if protections.why_tune_only and settings.policy == "program":  # the model only writes structures
+        settings = settings.model_copy(update={"model": "none"})
     played = [each for each in scenarios if not each.heldout_only]
     standing = Standing(plan(settings, task, len(played) or 1))
     auto_cap = {"max_calls": standing.plan.calls} if settings.method == "auto" else {}
@@ -66,8 +70,10 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         stage, entries = open_stage(run, method.REVISION)
         earlier = Inheritance.read(entries, task, standing, budget)
         seed = derive_seed("stage", settings.seed, stage) if stage else settings.seed
-        objective, starts = Objective(worst=settings.robust == "worst"), earlier.starts(start)
-        context = Context(task, form, settings, limits, objective, standing, seed, Seeds(seed), run, starts)
+        objective, starts = Objective(worst=settings.robust == "worst"), earlier.starts(protections)
+        context = Context(
+            task, form, settings, limits, objective, standing, seed, Seeds(seed), run, protections, starts
+        )
         adviser, critic = _open_models(settings, run, budget) if standing.plan.calls else (None, None)
         context = replace(context, earlier=earlier.found, unread=earlier.unread, scenarios=list(backends))
         context = replace(context, adviser=adviser, critic=critic)
@@ -75,7 +81,8 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         loop = Loop(method.method(context), context, backends, budget, credit)
 
         model, backend = adviser.name if adviser else "none", next(iter(backends.values())).name
-        run.emit("plan", text=f"{settings.method} on {task.name} with model {model}: {standing.plan}.")
+        intent = f"{settings.method} on {task.name} with model {model}: {standing.plan}."
+        run.emit("plan", text="\n".join([intent, *protections.describe()]))
         run.recall("task", problem_key(problem), lambda: _facts(task, backend))
         if start:
             run.record(START, policy=policy_to_json(start))
@@ -86,11 +93,12 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
                 "shows what failed. Fix that or raise the budget, then start a new run."
             )
         credit.enter(winner)
-        save_policy(winner.policy, run.folder)
+        policy = protections.finished(winner.policy)
+        save_policy(policy, run.folder)
         best = objective.mean(winner)
         run.progress("episodes", standing.episodes, standing.episodes, iteration=standing.iteration, best=best)
         seeds = list(stage_seeds(StoredRun(run.folder), stage))
-        heldout = score_search(run, backends, task, scenarios, limits, winner.policy, start, seeds, settings)
+        heldout = score_search(run, backends, task, scenarios, limits, policy, start, seeds, settings)
         run.record("result", id=winner.id)
         if seeds and settings.policy != "program":
             heldout["warnings"] += _memory_advice(run, next(iter(backends.values())), task)
@@ -105,8 +113,9 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         **heldout,
         "heldout_first_seed": next(iter(seeds), None),
         "search_return": best,
-        "policy_class": winner.policy.form.kind,
-        "params": winner.policy.params.tolist(),
+        "policy_class": policy.form.kind,
+        "params": policy.params.tolist(),
+        "protections": [each.text for each in protections.found],
         **credit.summary(winner),
         "stop_reason": stop_reason,
         "iterations": standing.iteration,
@@ -136,7 +145,9 @@ def _open_problem(settings: SearchSettings, run: Run) -> tuple[Problem, Policy |
     if not run.replaying:
         keep(stored, problem, start)
         if parent := start_run(settings):
-            update_record(run.folder, seen_seeds=seen_seeds(parent))
+            # Only a user's own lines are protections, not those of a program that a search wrote from nothing.
+            users_start = parent.record.get("users_start", any(parent.entries(START)))
+            update_record(run.folder, seen_seeds=seen_seeds(parent), users_start=users_start)
     if start and not isinstance(settings.task, Rig):
         notices += clock_warnings(task, start, "The start", settings.episode_timeout)
     for notice in notices:
@@ -147,6 +158,9 @@ def _open_problem(settings: SearchSettings, run: Run) -> tuple[Problem, Policy |
 def _choose_class(settings: SearchSettings, task: Task, start: Policy | None) -> tuple[SearchSettings, PolicyForm]:
     """The settings with the class that a start implies, and the form of a policy without memory."""
     kind = settings.policy or (start.form.kind if start else None)
+    if settings.tune_only and not (start and start.form.kind == kind):
+        raise InputError("--tune-only changes the numbers of a start. Give --start, and leave out --policy.")
+    settings = settings.model_copy(update={"policy": kind}) if settings.tune_only else settings
     if kind == "program" and settings.method != "auto":
         raise InputError(f"--method {settings.method} searches numbers, not programs. Leave it out.")
     if kind == "program":

@@ -55,7 +55,8 @@ def prepare(settings: SearchSettings, run: StoredRun | None = None) -> Problem:
 
 def _problem(settings: SearchSettings, task: Task) -> Problem:
     """A flag replaces the task file's key of the same name, but limits and scenarios add up."""
-    written = task.facts.model_dump(include={"policy", "start", "robust", "max_env_steps", "failure_return"})
+    keys = {"policy", "start", "tune_only", "robust", "max_env_steps", "failure_return"}
+    written = task.facts.model_dump(include=keys)
     settings = settings.model_copy(update={key: each for key, each in written.items() if dict(settings)[key] is None})
     if run := start_run(settings):  # limits may be written in the names that its flags gave
         for role, key in (("observation", "observation_names"), ("action", "action_names")):

@@ -57,6 +57,7 @@ class SearchSettings(ModelSettings):
     start: Location | None = Field(
         None, description="Begin from your controller's .py file, or from a run's folder with its limits and scenarios."
     )
+    tune_only: bool | None = Field(None, description="With --start: change its numbers and nothing else.")
     limit: Texts = Field((), description='What must hold at every step, such as "T <= 330" or "info.cost == 0".')
     scenario: Texts = Field((), description="""A variant of the plant, such as 'heavy={"mass": 2}'.""")
     robust: Literal["mean", "worst"] | None = Field(None, description="What counts over scenarios. Default: mean.")

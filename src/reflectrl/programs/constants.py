@@ -6,13 +6,14 @@ import math
 import re
 import tokenize
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 _BOUND = r"\s*([-+]?(?:inf|(?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?))\s*"
 RANGE_MARK = re.compile(rf"(?:\b(?:in|range):?|#)\s*\[{_BOUND},{_BOUND}\]", re.IGNORECASE)
 FIXED_MARK = re.compile(r"[#,;:(\[]\s*fixed(?![-\w])", re.IGNORECASE)
+KEEP_MARK = re.compile(r"#\s*keep(?![-\w])|[,;:(\[]\s*keep\W*$", re.IGNORECASE)
 
 
 class Constant(NamedTuple):
@@ -57,9 +58,7 @@ def named_numbers(source: str) -> list[tuple[Constant | None, ast.expr]]:
     """Each number of an upper-case name at the top level, as a constant if it is tuned, and its place in the text."""
     assignments = [(statement, *pair) for statement in ast.parse(source).body for pair in _assignments(statement)]
     counts = Counter(name for _, name, _ in assignments)
-    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
-    comments = {token.start[0]: token.string for token in tokens if token.type == tokenize.COMMENT}
-    found = []
+    comments, found = _comments(source), []
     for statement, name, value in assignments:
         if name.isupper() and counts[name] == 1:
             for label, node in _numbers(name, value):
@@ -68,6 +67,46 @@ def named_numbers(source: str) -> list[tuple[Constant | None, ast.expr]]:
                 marks = [comments.get(line, "") for line in lines]
                 found.append((_marked(label, ast.literal_eval(node), marks), node))
     return found
+
+
+def untuned_names(source: str) -> list[str]:
+    """Of the numbers at the top level that are not tuned, though nothing marks them as fixed."""
+    tuned, comments = {each.name.partition("[")[0] for each in find_constants(source)}, _comments(source)
+    unmarked = [each for each in ast.parse(source).body if not FIXED_MARK.search(comments.get(each.lineno, ""))]
+    pairs = [pair for statement in unmarked for pair in _assignments(statement)]
+    return [*dict.fromkeys(name for name, value in pairs if name not in tuned and any(_numbers(name, value)))]
+
+
+def with_fixed(source: str, names: Collection[str]) -> str:
+    """The same program, in which these constants are no longer tuned."""
+    found = _found(source)
+    shared = {node.lineno for constant, node in found if constant.name not in names}
+    statements = [each for each in ast.parse(source).body if each.lineno != each.end_lineno]
+    shared |= {line for each in statements for line in (each.lineno, each.end_lineno)}  # a mark there is the list's
+    nodes, comments = [node for constant, node in found if constant.name in names], _comments(source)
+    wrapped = [(node, f"float({ast.unparse(node)})") for node in nodes if node.lineno in shared]
+    lines = replace_nodes(source, wrapped).split("\n")
+    for line in {node.lineno for node in nodes} - shared:
+        lines[line - 1] = lines[line - 1].rstrip() + (", fixed" if line in comments else "  # fixed")
+    return "\n".join(lines)
+
+
+def marked_to_keep(source: str, tree: ast.Module) -> list[ast.stmt]:
+    """The statements that have the comment `# keep` on one of their own lines, or alone on the line above."""
+    lines, statements = source.split("\n"), [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+    kept = []
+    for line in (line for line, comment in _comments(source).items() if KEEP_MARK.search(comment)):
+        if lines[line - 1].lstrip().startswith("#"):
+            kept += sorted((each for each in statements if each.lineno > line), key=lambda each: each.lineno)[:1]
+        else:
+            around = [each for each in statements if each.lineno <= line <= (each.end_lineno or 0)]
+            kept += [each for each in around if each.lineno == around[-1].lineno]
+    return kept
+
+
+def _comments(source: str) -> dict[int, str]:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    return {token.start[0]: token.string for token in tokens if token.type == tokenize.COMMENT}
 
 
 def _found(source: str) -> list[tuple[Constant, ast.expr]]:

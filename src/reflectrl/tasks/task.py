@@ -40,6 +40,7 @@ class TaskFile(Settings):
     step: float = Field(1.0, gt=0)
     policy: Literal["linear", "table", "mlp", "program"] | None = None
     start: str | None = None
+    tune_only: bool | None = None
     limit: str | tuple[str, ...] = ()
     scenario: Any = None
     robust: Literal["mean", "worst"] | None = None

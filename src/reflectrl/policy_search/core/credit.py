@@ -31,7 +31,7 @@ class Credit:
                 id=each.id,
                 parent=each.parent and each.parent.id,
                 proposer=each.proposer,
-                policy=policy_to_json(each.policy),
+                policy=policy_to_json(context.protections.finished(each.policy)),
                 mean=context.objective.mean(each),
                 count=len(each.outcomes),
                 episodes=context.standing.episodes,

@@ -54,7 +54,10 @@ class Evaluator:
             self.play(Batch([candidate], [seed for seed in seeds if seed not in candidate.outcomes]))
 
     def play(self, batch: Batch) -> None:
-        """Play every candidate that has not failed."""
+        """Play every candidate that has not failed, inside the start's protections."""
+        for each in batch.candidates:
+            if each.proposer != IDLE and not self._context.protections.may_run(each.policy):
+                each.failure = "it cannot take the start's protections"
         rows: Sequence[Any] = batch.seeds if np.ndim(batch.seeds) == 2 else [batch.seeds] * len(batch.candidates)
         pairs = [(each, list(row)) for each, row in zip(batch.candidates, rows, strict=True) if not each.failure]
         standing, scenarios = self._standing, len(self._backends)
@@ -82,7 +85,7 @@ class Evaluator:
 
     def _recall(self, scenario: str, pairs: list[tuple[Candidate, list[int]]], batch: Batch) -> list[Result]:
         candidates, seeds = [each for each, _ in pairs], [row for _, row in pairs]
-        policies, digest = [each.policy for each in candidates], batch.digest
+        policies, digest = [self._context.protections.apply(each.policy) for each in candidates], batch.digest
 
         def compute() -> dict[str, Any]:
             played = self._backends[scenario].evaluate(policies, np.array(seeds), bool(digest or self._context.limits))

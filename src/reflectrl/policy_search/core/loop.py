@@ -48,7 +48,10 @@ class Loop:
                     break
         except BudgetSpent:
             reason = self._spent_budget()
-        return self._standing.incumbent if self._selection.confirmed else self._choose(), reason
+        chosen = self._standing.incumbent if self._selection.confirmed else self._choose()
+        # The final re-test may have made a candidate of its own, which has not been checked yet.
+        standby = [chosen, *self._standing.leaders, *self._context.starts] if chosen else []
+        return next(filter(self._is_protected, standby), None), reason
 
     def _turn(self, proposer: Proposer, is_iteration: bool = True) -> bool:
         """Whether the proposer took its turn."""
@@ -129,5 +132,9 @@ class Loop:
         handed_in = [each for each in starts if each.proposer == START]
         finalists = [*trusted, *leaders[:1], *handed_in, *offered, *leaders[1:]] or self._evaluator.luckiest
         # With nothing left to spend, a run that went on still has what it had found.
-        chosen = self._selection.retest(finalists, self._method.guards)
+        chosen = self._selection.retest([*filter(self._is_protected, dict.fromkeys(finalists))], self._method.guards)
         return chosen or next((each for each in starts if not each.failure), None)
+
+    def _is_protected(self, candidate: Candidate) -> bool:
+        candidate.failure = candidate.failure or self._context.protections.breach(candidate.policy)
+        return not candidate.failure

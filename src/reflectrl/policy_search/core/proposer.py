@@ -11,6 +11,7 @@ from reflectrl.models.adviser import Adviser
 from reflectrl.policies.policy import PolicyForm
 from reflectrl.policy_search.core.candidate import Candidate
 from reflectrl.policy_search.core.objective import Objective
+from reflectrl.policy_search.core.protections import Protections
 from reflectrl.policy_search.core.seeds import Seeds
 from reflectrl.policy_search.core.standing import Standing
 from reflectrl.policy_search.settings import SearchSettings
@@ -34,6 +35,7 @@ class Context:
     seed: int
     seeds: Seeds
     run: Run  # `recall` keeps a costly computation in the journal
+    protections: Protections = field(default_factory=Protections)  # the start's; every policy is played inside them
     starts: Sequence[Candidate] = ()  # the user's start, and the best of what the run had found before it went on
     earlier: Sequence[tuple[Candidate, float | None, int]] = ()  # all that it had found, with mean and episodes
     unread: Sequence[dict[str, Any]] = ()  # a call that was paid for, but whose reply never became a candidate

@@ -69,7 +69,8 @@ class Selection:
         standing = self._standing
         standing.open_reserve()
         self._objective.by_merit = False
-        wanted = 0 if self._evaluator.on_rig else min(math.ceil(IDLE_SHARE * standing.remaining), MAX_IDLE_SEEDS)
+        may_idle = not (self._evaluator.on_rig or self._context.protections.why_tune_only)
+        wanted = may_idle * min(math.ceil(IDLE_SHARE * standing.remaining), MAX_IDLE_SEEDS)
         with standing.holding_back(wanted):
             winner = self._halve(finalists, guards)
         return winner and self._against_idle(winner, min(wanted, standing.remaining))

@@ -14,6 +14,7 @@ from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import load_policy, policy_from_json
 from reflectrl.policy_search.core.candidate import START, Candidate
 from reflectrl.policy_search.core.proposer import Batch, Context, Proposer
+from reflectrl.policy_search.core.protections import Protections
 from reflectrl.policy_search.core.standing import Standing
 from reflectrl.runs.journal import Entry
 from reflectrl.runs.run import Run
@@ -98,7 +99,7 @@ class Inheritance:
                 self.last_best = by_id[data["id"]]
         return self
 
-    def starts(self, start: Policy | None) -> list[Candidate]:
+    def starts(self, protections: Protections) -> list[Candidate]:
         """The last incumbent, the best of the rest by what was measured then, and the user's start."""
         scored = [(count > 1, -self.violations.get(each, 0), mean, each) for each, mean, count in self.found if count]
         ranked = sorted((row for row in scored if row[2] is not None), key=lambda row: row[:3], reverse=True)
@@ -107,9 +108,11 @@ class Inheritance:
         best: dict[Hashable, Candidate] = {}
         for each in filter(None, [self.last_best, *(row[3] for row in ranked)]):
             best.setdefault(each.policy.identity, each)
-        known = [each for each, _, _ in self.found if each.proposer == START]
-        handed_in = known[:1] or [Candidate(start, START)] if start else []
-        return list(dict.fromkeys([*list(best.values())[:LEADERS_KEPT], *untried, *handed_in]))
+        kept = [each for each in [*list(best.values())[:LEADERS_KEPT], *untried] if protections.may_run(each.policy)]
+        if (start := protections.start) is None:
+            return list(dict.fromkeys(kept))
+        known = [each for each, _, _ in self.found if each.proposer == START and each.policy.identity == start.identity]
+        return list(dict.fromkeys([*kept, *(known[:1] or [Candidate(start, START)])]))
 
     def _read_evaluation(self, data: dict[str, Any], task: Task, standing: Standing) -> None:
         for place, (proposer, result) in enumerate(zip(data["proposers"], data["results"], strict=True)):

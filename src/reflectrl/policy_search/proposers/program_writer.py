@@ -167,6 +167,7 @@ class ProgramWriter(Script):
             facts=review.task_facts(context),
             policy=choose_form(task.observation, task.action, "program").describe(),
             limits=context.limits.texts,
+            protections=[each.text for each in context.protections.found],
             hint=task.facts.hint if settings.hints or settings.hint else "",
             tuning_episodes=max(self._standing.limit // max(self._standing.plan.calls, 1) // 2, LEAST_WAIT),
             idle=idle,

@@ -205,7 +205,9 @@ class Rounds:
         policy = candidate.policy
         if policy.form in self._structures:
             return self._structures[policy.form].tuned(policy)
-        return evidence.blank().around(policy, evidence.episodes[0].observations[0])
+        return evidence.blank().around(
+            self._context.protections.without_trips(policy), evidence.episodes[0].observations[0]
+        )
 
     def _record(self, policies: Sequence[Policy], seeds: list[int] | list[list[int]]) -> Round[list[list[Trajectory]]]:
         probes = [Candidate(each, "probe") for each in policies]

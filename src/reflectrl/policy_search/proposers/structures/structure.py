@@ -23,7 +23,9 @@ from reflectrl.tasks.spaces import Layout
 
 MAX_LINES, LINE_LENGTH = 25, 110
 LINES_EACH = 6  # for each actuator, where there are too many for MAX_LINES
-UNWIND_RANGE = (0.001, 1.0)  # the share of a command's excess over its bounds that is taken off its integral
+# The share of a command's excess over its bounds that is taken off its integral. Episodes that never saturate would
+# not keep the tuner from turning it off, so the least is a time constant of 50 steps.
+UNWIND_RANGE = (0.02, 1.0)
 
 
 class Term(NamedTuple):
@@ -183,7 +185,7 @@ def _unwinding(gains: Mapping[Term, float]) -> float:
         for (actuator, block), gain in gains.items()
         if isinstance(block, Integral)
     ]
-    return float(f"{min(max(*speeds, 0.02), 0.9):.2g}")
+    return float(f"{min(max(*speeds, UNWIND_RANGE[0]), 0.9):.2g}")
 
 
 def _bounded(actuator: Actuator, command: str) -> str:

@@ -7,16 +7,16 @@ too much.
 import ast
 from collections.abc import Iterator
 
-from reflectrl.policy_search.proposers.simplifying.text import segment, spliced, without_leftovers
+from reflectrl.programs.constants import find_constants, marked_to_keep, replace_nodes
+from reflectrl.programs.editing import segment, spliced, without_leftovers, without_statements
 
 MUTATORS = {"append", "extend", "insert", "pop", "popleft", "appendleft", "clear", "setdefault", "update", "fill"}
 
 
 def without_dead_code(source: str) -> str:
     tree = ast.parse(source)
-    live, places = _live(tree)
-    for statement in reversed([*_outermost_dead(tree, live)]):
-        source = spliced(source, statement, "pass")
+    live, places = _live(tree, marked_to_keep(source, tree))
+    source = without_statements(source, _outermost_dead(tree, live))
     for statement in reversed(ast.parse(source).body):
         match statement:
             case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
@@ -24,15 +24,45 @@ def without_dead_code(source: str) -> str:
                 if len(kept) < len(names) == len(values):
                     sides = (", ".join(segment(source, node) for node in side) for side in zip(*kept, strict=True))
                     source = spliced(source, statement, " = ".join(sides))
-    return without_leftovers(source)
+    return _without_unread_entries(without_leftovers(source))
 
 
-def _live(tree: ast.Module) -> tuple[set[ast.stmt], set[str]]:
+def without_unused_constants(source: str) -> str:
+    """Without the tuned constants that no line reads."""
+    tree, tuned = ast.parse(source), {each.name.partition("[")[0] for each in find_constants(source)}
+    unused = tuned - {
+        each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)
+    }
+    assignments = [each for each in tree.body if isinstance(each, ast.Assign | ast.AnnAssign)]
+    dead = [each for each in assignments if _changed(each) <= unused and each not in marked_to_keep(source, tree)]
+    return _without_unread_entries(without_leftovers(without_statements(source, dead)) if dead else source)
+
+
+def _without_unread_entries(source: str) -> str:
+    """Without the entries of lists of constants that no line reads. The others are numbered again."""
+    for name in {each.name.partition("[")[0] for each in find_constants(source) if "[" in each.name}:
+        nodes = [*ast.walk(ast.parse(source))]
+        uses = [each for each in nodes if isinstance(each, ast.Name) and each.id == name]
+        indices = [each.slice for each in nodes if isinstance(each, ast.Subscript) and each.value in uses]
+        places = {each: each.value for each in indices if isinstance(each, ast.Constant) and type(each.value) is int}
+        lists = [each.value for each in nodes if isinstance(each, ast.Assign) and each.targets[0] in uses]
+        match lists:
+            case [ast.List(elts=entries) as written] if len(places) == len(uses) - 1:
+                read = [place for place in range(len(entries)) if place in places.values()]
+                if len(read) == len({*places.values()}) < len(entries) and written.lineno == written.end_lineno:
+                    shorter = f"[{', '.join(segment(source, entries[place]) for place in read)}]"
+                    renumbered = [(node, str(read.index(place))) for node, place in places.items()]
+                    source = replace_nodes(source, [(written, shorter), *renumbered])
+    return source
+
+
+def _live(tree: ast.Module, marked: list[ast.stmt]) -> tuple[set[ast.stmt], set[str]]:
     """The statements that matter, and the places that they read."""
     statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
     mutated = {place for each in statements for place in _changed(each, in_place=True)}
     writes = {each: _writes(each, mutated) for each in statements}
-    live, read = set[ast.stmt](), {"act"}
+    writes |= dict.fromkeys(node for each in marked for node in ast.walk(each) if isinstance(node, ast.stmt))
+    live, read = set[ast.stmt](), {"act", *(each.name for each in marked if isinstance(each, ast.FunctionDef))}
 
     def visit(statement: ast.stmt) -> None:
         written = writes[statement]

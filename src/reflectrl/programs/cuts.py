@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from reflectrl.policy_search.proposers.simplifying.dead_code import without_dead_code
-from reflectrl.policy_search.proposers.simplifying.text import segment, spliced
 from reflectrl.programs.constants import find_constants
+from reflectrl.programs.dead_code import without_dead_code
+from reflectrl.programs.editing import segment, spliced
 
 MAX_WORK = 200_000  # cuts considered, times the program's characters
 MAX_QUOTED = 60  # characters of code in a reason

@@ -1,7 +1,11 @@
-"""Changing one node of a program in its text."""
+"""Changing a program in its text, so that its comments and layout stay."""
 
 import ast
+import io
 import re
+import tokenize
+from collections.abc import Iterable
+from itertools import pairwise
 
 BLOCK_LEFTOVERS = re.compile(r"^( *else:\n)? *pass *(#.*)?\n", re.MULTILINE)
 
@@ -21,6 +25,24 @@ def spliced(source: str, node: ast.expr | ast.stmt, text: str) -> str:
     bracketed = f"{before}({text}){after}"
     options = [before.removesuffix("(") + text + after.removeprefix(")"), before + text + after, bracketed]
     return next(each for each in options if _shape(each) == _shape(bracketed))
+
+
+def without_statements(source: str, statements: Iterable[ast.stmt]) -> str:
+    """With `pass` in the place of each, none of which holds another."""
+    for statement in sorted(statements, key=lambda each: (each.lineno, each.col_offset), reverse=True):
+        source = spliced(source, statement, "pass")
+    return source
+
+
+def renamed(source: str, names: dict[str, str]) -> str:
+    """With other names for variables and functions, in every scope. Attributes and text stay as they are."""
+    tokens = [*tokenize.generate_tokens(io.StringIO(source).readline)]
+    lines = source.split("\n")
+    for before, token in reversed([*pairwise([tokens[-1], *tokens])]):
+        if token.type == tokenize.NAME and token.string in names and before.string != ".":
+            (row, start), line = token.start, lines[token.start[0] - 1]
+            lines[row - 1] = line[:start] + names[token.string] + line[token.end[1] :]
+    return "\n".join(lines)
 
 
 def without_leftovers(source: str) -> str:

@@ -1,0 +1,348 @@
+"""Finding a controller's protections: its trips, its clamps on a command, its handling of bad readings, `# keep` lines.
+
+Each command is followed back from `return`, through the branches that override it and the clamps that bound it, to the
+*law*: the expression that computes it in normal operation. What lies between the two is a protection. Where the text
+leaves doubt, it counts as one.
+"""
+
+import ast
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from reflectrl.programs.constants import find_constants, marked_to_keep
+from reflectrl.programs.dataflow import Dataflow, Value
+
+VALIDITY_TESTS = {"isnan", "isinf", "isfinite", "nan_to_num"}
+LOGIC = {"BoolOp", "Not", "Invert", "BitAnd", "BitOr", "any", "all"}
+MAGNITUDES = {"abs", "fabs", "max", "min"}
+SATURATIONS = {"tanh"}
+# Words for a rating, in the name of a constant or of an argument to a library.
+RATING = re.compile(r"(?<![a-z])(trip|max|min|limits?|bounds?|rating|rated|safe|alarm|interlock)(?![a-z])", re.I)
+
+Kind = Literal["trip", "clamp", "bad reading", "marked"]
+Range = tuple[float, float]
+
+
+class Protection(NamedTuple):
+    kind: Kind
+    line: int
+    text: str  # its condition or its bounds, which do not change with the law
+
+
+@dataclass(frozen=True)
+class Path:
+    """The way back from a command, or from a value that becomes one, to its law."""
+
+    law: Value
+    slot: Value | None = None  # the expression that another law could replace, with all protections outside it
+    protections: tuple[Protection, ...] = ()
+    levels: tuple[Value, ...] = ()  # the conditions, bounds and fixed commands of those protections
+    passed: frozenset[Value] = frozenset()
+
+
+@dataclass
+class Findings:
+    protections: list[Protection] = field(default_factory=list)
+    levels: list[str] = field(default_factory=list)  # the constants that must not be tuned
+    slots: list[Value] = field(default_factory=list)  # one for each command, if the law can be replaced
+    repaired: dict[int, str] = field(default_factory=dict)  # the variable that holds a checked reading, by its index
+    obstacle: str = ""  # why the law cannot be replaced
+    tree: ast.Module | None = None  # that the slots' nodes belong to
+
+
+def find_protections(
+    source: str, inputs: int, ranges: Sequence[Range], is_discrete: bool = False, modules: Iterable[str] = ()
+) -> Findings:
+    """`ranges` are the commands' bounds: a clamp that is no tighter protects nothing."""
+    try:
+        return _Finder(source, Dataflow(source, inputs, modules), is_discrete).findings(ranges)
+    except RecursionError:
+        named = [each.name for each in find_constants(source) if RATING.search(each.name)]
+        return Findings(levels=named, obstacle="it is too large or too deeply nested to read for protections")
+
+
+class _Finder:
+    def __init__(self, source: str, flow: Dataflow, is_discrete: bool) -> None:
+        self._source, self._flow, self._is_discrete = source, flow, is_discrete
+        self._paths: dict[tuple[Value, Range], Path] = {}
+
+    def findings(self, ranges: Sequence[Range]) -> Findings:
+        flow = self._flow
+        paths = [self._path(flow.entry(flow.result, index), bounds) for index, bounds in enumerate(ranges)]
+        passed = {each for path in paths for value in path.passed for each in (value, value.whole or value)}
+        found = Findings([each for path in paths for each in path.protections], tree=flow.tree)
+        levels = [*flow.sources((each for path in paths for each in path.levels), passed)]
+        slots = [path.slot for path in paths if path.slot]
+        if len(slots) < len(paths):
+            found.obstacle = "its law and its protections cannot be told apart in `act`"
+        else:
+            found.slots, found.repaired = slots, _repaired_readings(slots[0].scope or {})
+
+        # The rest of the law may handle bad readings, or hold a trip that sets a gain or a set point.
+        in_law = [*flow.sources((path.law for path in paths), ())]
+        repairs = [(slots[0].scope or {})[f"1:{name}"] for name in found.repaired.values()]
+        in_repairs = {*flow.sources(repairs)}
+        for value in dict.fromkeys([*in_repairs, *in_law]):
+            is_repair = (value.whole or value) in in_repairs
+            if value not in passed and (protection := _inner_protection(value, is_repair)):
+                found.protections.append(protection)
+                own = [*value.tests, *(each for each in value.parts if not each.signals)]
+                levels += flow.sources(own, passed)
+                if not is_repair and value not in levels:
+                    found.obstacle = f"the protection on line {protection.line} is inside its law"
+
+        for statement in self._kept_statements():
+            nodes = {*ast.walk(statement)}
+            text = ast.unparse(statement).partition("\n")[0].removesuffix(":")
+            found.protections.append(Protection("marked", statement.lineno, text))
+            inside = [each for each in flow.values if each.node in nodes]
+            levels += [each.plain for each in inside if each.number is not None]
+            if any(each.node in nodes and each.number is None for each in in_law):
+                found.obstacle = f"line {statement.lineno} is marked `# keep` and is part of its law"
+
+        for call in flow.unseen_calls:
+            keywords = [each.value for each in getattr(call.node, "keywords", ()) if RATING.search(each.arg or "")]
+            levels += flow.sources(each for each in call.parts if each.node in keywords)
+            if call in in_law:
+                found.obstacle = f"`{call.label}` is code from elsewhere, which may hold protections"
+        levels += flow.sources(each for place in [*flow.writes] if _is_rating(place) for each in flow.writes[place])
+
+        # A range is the user's permission to tune. A constant that nothing reads would only drift.
+        names = {each.label for each in levels if each.kind == "number"}
+        read = {
+            each.id for each in ast.walk(flow.tree) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)
+        }
+        found.levels = [
+            each.name
+            for each in find_constants(self._source)
+            if (each.name in names or RATING.search(each.name) or each.name.partition("[")[0] not in read)
+            and (each.low, each.high) == (-math.inf, math.inf)
+        ]
+        found.protections = sorted(set(found.protections), key=lambda each: (each.line, each.text))
+        return found
+
+    def _kept_statements(self) -> list[ast.stmt]:
+        """Those marked `# keep`, and checks that stop the controller."""
+        tree = self._flow.tree
+        checks = [node for node in ast.walk(self._flow.act or tree) if isinstance(node, ast.Assert)]
+        return [*marked_to_keep(self._source, tree), *checks]
+
+    def _path(self, value: Value, bounds: Range) -> Path:
+        if (value, bounds) not in self._paths:
+            path = self._step_back(value, bounds) or Path(value)
+            is_slot = not path.slot and not path.protections and value.scope is not None and value.kind != "stored"
+            path = replace(path, slot=value if is_slot else path.slot, passed=path.passed | {value})
+            self._paths[value, bounds] = path
+        return self._paths[value, bounds]
+
+    def _step_back(self, value: Value, bounds: Range) -> Path | None:
+        """None if the value is a law."""
+        if value.kind == "same":
+            return self._path(value.parts[0], bounds)
+        if value.kind == "choice":
+            return self._through_choice(value, bounds)
+        if value.kind == "clamp":
+            return self._through_clamp(value, bounds)
+        if value.label == "nan_to_num" and value.parts[0].plain.kind not in ("reading", "entries"):
+            return _protected(self._path(value.parts[0], bounds), "bad reading", value, value.parts[1:])
+        if value.label in ("Mult", "Div", "Add", "Sub", "USub"):
+            return self._through_scaling(value)
+        return None
+
+    def _through_clamp(self, value: Value, bounds: Range) -> Path:
+        carrier = value.parts[0] if value.label == "clip" else max(value.parts, key=_weight)
+        path, others = self._path(carrier, bounds), [each for each in value.parts if each is not carrier]
+        sides = (0, 1) if value.label == "clip" else [int("min" in value.label)] * len(others)
+        is_loose = len(others) == len(sides) and all(
+            each.number is not None and (each.number >= bounds[1] if side else each.number <= bounds[0])
+            for each, side in zip(others, sides, strict=True)
+        )
+        return replace(path, levels=(*path.levels, *others)) if is_loose else _protected(path, "clamp", value, others)
+
+    def _through_scaling(self, value: Value) -> Path | None:
+        """A command that is protected in other units, as in `min(percent, 60) / 100`, or in its change."""
+        carrier = max(value.parts, key=_weight)
+        others = [each for each in value.parts if each is not carrier]
+        if any(each.signals for each in others):
+            return None
+        path = self._path(carrier, (-math.inf, math.inf))
+        if carrier.plain.label in SATURATIONS and any(
+            RATING.search(name) for each in others for name in each.constants
+        ):
+            path = _protected(path, "clamp", value, others)
+        is_a_limited_signal = any(each.constants for each in others) and not path.law.constants
+        if is_a_limited_signal or not path.protections:
+            return None
+        return replace(path, slot=None, levels=(*path.levels, *others))
+
+    def _through_choice(self, value: Value, bounds: Range) -> Path | None:
+        arms, test = [self._path(each, bounds) for each in value.parts], value.tests[0]
+        tests_command = any(each in arm.passed and each.signals for arm in arms for each in _operands(test))
+        kind: Kind = "bad reading" if _tests_validity(test) else "clamp" if tests_command else "trip"
+        both = replace(
+            arms[0],
+            protections=arms[0].protections + arms[1].protections,
+            levels=arms[0].levels + arms[1].levels,
+            passed=arms[0].passed | arms[1].passed,
+        )
+        if arms[0].law is arms[1].law:  # the branch only chooses among protections
+            return _protected(both, kind, value, [test])
+        override = self._overriding_arm(value, arms)
+        if override is None:
+            return replace(both, law=value, slot=None) if both.protections else None
+        path = _protected(arms[1 - override], kind, value, [test, value.parts[override]])
+        # A test that spells the law out again would go on testing the old one.
+        copies = [each for each in _operands(test) if each not in path.passed and (each.whole or each).constants]
+        if copies := [each for each in copies if ast.dump(each.node) == ast.dump(path.law.node)]:
+            return replace(path, slot=None, passed=path.passed.union(copies))
+        return path
+
+    def _overriding_arm(self, choice: Value, arms: Sequence[Path]) -> int | None:
+        """Which arm takes the command away from the other. None if they are two cases of one law."""
+        laws, test = [each.law for each in arms], choice.tests[0]
+        for arm in 0, 1:
+            if laws[1 - arm].signals and (not laws[arm].signals or _is_computed_from(laws[arm], laws[1 - arm])):
+                return arm
+        weights = [_weight(each) for each in laws]
+        lighter = int(weights[1] < weights[0])
+        if _tests_validity(test):
+            return lighter
+        if not _tests_level(test):
+            return None
+        if weights[0][:2] != weights[1][:2] or laws[lighter].constants < laws[1 - lighter].constants:
+            return lighter
+        if laws[0].signals:
+            return 0 if laws[0].constants == laws[1].constants and _has_level(test) else None
+        # Between two fixed commands, such as on and off.
+        is_named = any(RATING.search(name) for name in test.constants)
+        is_exception = not self._is_discrete and _has_level(test) and not getattr(choice.node, "orelse", None)
+        return 0 if is_named or is_exception else None
+
+
+def _protected(path: Path, kind: Kind, value: Value, levels: Iterable[Value]) -> Path:
+    levels = tuple(levels)
+    return replace(path, protections=(*path.protections, _described(kind, value, levels)), levels=path.levels + levels)
+
+
+def _described(kind: Kind, value: Value, levels: Sequence[Value]) -> Protection:
+    node = value.node
+    if value.kind == "choice":
+        text = "except" if isinstance(node, ast.Try) else f"if {ast.unparse(getattr(node, 'test', levels[0].node))}"
+    elif isinstance(node, ast.Call):
+        bounds = [ast.unparse(each) for each in [*node.args, *node.keywords] if not _holds_law(each, value, levels)]
+        text = f"{value.label}({', '.join(['...', *bounds])})"
+    else:
+        text = " ".join(ast.unparse(each.node) for each in levels)
+    return Protection(kind, getattr(node, "lineno", 0), text)
+
+
+def _holds_law(argument: ast.AST, call: Value, levels: Sequence[Value]) -> bool:
+    """Whether this argument of a clamp is the clamped one."""
+    assert isinstance(call.node, ast.Call)
+    arguments = [*call.node.args, *call.node.keywords]
+    parts = call.parts[len(call.parts) - len(arguments) :]  # a method's owner comes first
+    return any(node is argument and part not in levels for node, part in zip(arguments, parts, strict=False))
+
+
+def _inner_protection(value: Value, repairs_a_reading: bool) -> Protection | None:
+    if value.label == "nan_to_num":
+        return _described("bad reading", value, value.parts[1:])
+    if value.kind == "clamp" and repairs_a_reading and _reading_in(value):
+        return _described("bad reading", value, [each for each in value.parts if not each.signals])
+    if value.kind != "choice":
+        return None
+    test = value.tests[0]
+    if _tests_validity(test) or (_tests_level(test) and _reading_in(value)):
+        return _described("bad reading", value, [test])
+    # With `else` and a tuned constant in each arm, it is a gain schedule. In the memory, it is anti-windup or a mode.
+    overrides = not getattr(value.node, "orelse", True) or any(each.number == 0 for each in value.parts)
+    is_a_variable = not value.label.startswith(("[", ".", "0:"))
+    if overrides and is_a_variable and _tests_level(test) and _has_level(test):
+        return _described("trip", value, [test])
+    return None
+
+
+def _repaired_readings(scope: dict[str, Value]) -> dict[int, str]:
+    """The variables that hold a reading after it has been checked. With -1, the one that holds all of them."""
+    repaired = {}
+    for place, value in scope.items():
+        if place.startswith("1:") and value.plain.kind not in ("reading", "entries") and (label := _reading_in(value)):
+            repaired[-1 if label == "all" else int(label)] = place[2:]
+    return repaired
+
+
+def _reading_in(value: Value) -> str | None:
+    """The index of the reading that this is, unless it was found bad or out of range; "all" for the observation."""
+    value = value.plain
+    if value.kind == "reading":
+        return value.label if value.label.isdigit() else None
+    if value.kind == "entries":
+        is_whole = value.parts and [*map(_reading_in, value.parts)] == [str(at) for at in range(len(value.parts))]
+        return "all" if is_whole else None
+    if value.kind == "stored":
+        return _reading_in(value.parts[0])
+    if value.kind == "choice":
+        test = value.tests[0]
+        labels = [label for label in map(_reading_in, value.parts) if label == "all" or label in test.readings]
+        return labels[0] if labels and (_tests_validity(test) or _tests_level(test)) else None
+    if value.kind == "clamp" or value.label == "nan_to_num":
+        moving = [each for each in value.parts if each.signals]
+        return _reading_in(moving[0]) if len(moving) == 1 else None
+    return None
+
+
+def _weight(value: Value) -> tuple[int, int, int]:
+    """How much of a law it is."""
+    return len(value.signals), len(value.readings), len(value.constants)
+
+
+def _is_computed_from(value: Value, other: Value) -> bool:
+    return other.plain.kind != "reading" and other in value.ingredients()
+
+
+def _conditions(test: Value) -> Iterator[Value]:
+    """The comparisons and flags that a test is put together from."""
+    test = test.plain
+    if test.kind == "choice" or test.label in LOGIC:
+        for each in (*test.tests, *test.parts):
+            yield from _conditions(each)
+    elif test.number is None:
+        yield test
+
+
+def _operands(test: Value) -> list[Value]:
+    return [part.plain for condition in _conditions(test) for part in condition.parts]
+
+
+def _tests_validity(test: Value) -> bool:
+    def is_own_comparison(each: Value) -> bool:
+        return each.label == "Compare" and each.parts[0].plain is each.parts[1].plain
+
+    return any(each.label in (*VALIDITY_TESTS, "except") or is_own_comparison(each) for each in _conditions(test))
+
+
+def _tests_level(test: Value) -> bool:
+    """Whether it holds readings against fixed levels, or asks for a flag such as a latched trip."""
+
+    def is_measured(value: Value) -> bool:
+        value = value.plain
+        is_extreme = value.kind in ("clamp", "entries") or value.label in MAGNITUDES
+        return len(value.readings) <= 1 or (is_extreme and all(map(is_measured, value.parts)))
+
+    def is_level(condition: Value) -> bool:
+        sides = [each for each in condition.parts if each.readings] if condition.label == "Compare" else [condition]
+        return len(sides) <= 1 and all(map(is_measured, sides))
+
+    return any(map(is_level, _conditions(test)))
+
+
+def _has_level(test: Value) -> bool:
+    """False for a mere test of a sign, or of the step's number."""
+    return bool(test.readings) and any(each.number != 0 for each in _operands(test) if not each.readings)
+
+
+def _is_rating(place: str) -> bool:
+    return place.startswith(".") and bool(RATING.search(place))
