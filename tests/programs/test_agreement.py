@@ -115,6 +115,10 @@ def controller(body, top=""):
 
 
 IDIOMS = [
+    controller("""
+        x = np.where(obs > 1, np.nan, obs)
+        return np.nan_to_num(np.array([sorted(x)[1] + 10 * (np.median(x) != np.median(x)), np.sort(x)[2]]), nan=7.0)
+    """),
     controller(
         "x = max(abs(obs[0]), 0.0)\nreturn [min(10, 1.0 / x) + min(10, (2 * x) ** -1), round(max(-5.0, obs[3]), 2)]"
     ),

@@ -232,7 +232,8 @@ def _extreme(name: str, b: Builder, first: Value, *others: Value, key: Value = N
 
 @defines("sorted")
 def _sorted(b: Builder, items: Value, *, reverse: Value = FALSE) -> Vector:
-    ordered = copied(b.helper("ordered", copied(vector(items), Sort.LIST)), Sort.LIST)
+    items = copied(vector(items), Sort.LIST)
+    ordered = copied(b.helper("python_sorted", backwards(items) if known_whole(reverse) else items), Sort.LIST)
     return backwards(ordered) if known_whole(reverse) else ordered
 
 

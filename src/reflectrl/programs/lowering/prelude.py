@@ -103,14 +103,40 @@ def index(values: Any, wanted: Any) -> int:
 
 
 def ordered(values: Any) -> Any:
-    """Insertion sort, which is stable."""
+    """Insertion sort, which is stable. NaN goes last, as in NumPy."""
     ordered = list(values)
     for i in range(1, len(values)):
         for j in range(i, 0, -1):
-            assert ordered[j] == ordered[j] and ordered[j - 1] == ordered[j - 1]  # sorts differ on where NaN goes
-            if ordered[j - 1] <= ordered[j]:
+            if ordered[j - 1] <= ordered[j] or ordered[j] != ordered[j]:
                 break
             ordered[j - 1], ordered[j] = ordered[j], ordered[j - 1]
+    return ordered
+
+
+def python_sorted(values: Any) -> Any:
+    """As CPython sorts under 64 items, which decides where a NaN goes: a first run, then binary insertion."""
+    ordered, run = list(values), min(len(values), 2)
+    falls = len(values) > 1 and values[1] < values[0]
+    for i in range(2, len(values)):
+        if (values[i] < values[i - 1]) != falls:
+            break
+        run = i + 1
+    for i in range(len(values)):
+        assert len(values) < 64 or values[i] == values[i]
+        if i < run:
+            ordered[i] = values[run - 1 - i] if falls else values[i]
+            continue
+        low, high = 0, i
+        for _ in range(len(values)):
+            if low >= high:
+                break
+            middle = quot(low + high, 2)
+            low, high = (low, middle) if values[i] < ordered[middle] else (middle + 1, high)
+        for j in range(i, 0, -1):
+            if j <= low:
+                break
+            ordered[j] = ordered[j - 1]
+        ordered[low] = values[i]
     return ordered
 
 
@@ -120,7 +146,8 @@ def mean(values: Any) -> Any:
 
 def median(values: Any) -> Any:
     ranked = np.sort(values)
-    return (ranked[(len(ranked) - 1) // 2] + ranked[len(ranked) // 2]) / 2
+    middle = (ranked[(len(ranked) - 1) // 2] + ranked[len(ranked) // 2]) / 2
+    return middle if ranked[-1] == ranked[-1] else ranked[-1]
 
 
 def var(values: Any) -> Any:
