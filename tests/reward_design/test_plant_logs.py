@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reflectrl import design_reward
 from reflectrl.errors import InputError
 from reflectrl.reward_design.data.continuous import in_episodes
 from reflectrl.reward_design.data.csv_cells import read_clock
@@ -212,6 +213,17 @@ def test_gaps_do_not_make_a_run_episodic_but_marks_do(read):
     rows = [(row // 51, moment(9, row + 30 * (row // 51)), row**2, 0.5) for row in range(102)]
     split, marked = read("time,level,action", [row[1:] for row in rows]), read("episode,time,level,action", rows)
     assert [in_episodes(each, expert, None)[0].transitions.episode_count for each in (split, marked)] == [10, 2]
+
+
+def test_a_reward_is_designed_from_one_continuous_run(tmp_path):
+    generator = np.random.default_rng(0)
+    for name, rows, spread in (("log", 201, 1), ("expert", 21, 0.1)):
+        lines = [f"{row},{moment(9, row)},{generator.normal(0, spread)},{generator.random()}" for row in range(rows)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["n,time,error,action", *lines]))
+    options = {"model": "none", "candidates": 2, "rounds": 0, "tuning": 0, "copies": 20, "out": tmp_path / "run"}
+    result = design_reward(tmp_path / "log.csv", expert=tmp_path / "expert.csv", **options)
+    with np.load(result.folder / "relabelled.npz") as stored:
+        assert stored["observations"].shape == (200, 1) and stored["timeouts"].sum() == result.episodes == 10
 
 
 @pytest.mark.parametrize("name", ["step", "time", "datetime"])

@@ -14,6 +14,7 @@ from reflectrl.models.prompts import Prompts
 from reflectrl.programs.subset import printable
 from reflectrl.reward_design import labels, prof
 from reflectrl.reward_design.briefing import Briefing, brief
+from reflectrl.reward_design.data.continuous import in_episodes
 from reflectrl.reward_design.data.csv_columns import Columns
 from reflectrl.reward_design.data.dataset import Dataset
 from reflectrl.reward_design.data.formats import load_dataset, load_expert, write_npz
@@ -41,9 +42,9 @@ def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
     first_release = record.get("format") == 1
     columns = Columns(settings.observation_columns, settings.action_columns, settings.encoding)
     dataset = load_dataset(settings.data, columns)
-    data = dataset.transitions
-    expert = dataset if settings.expert is None else load_expert(settings.expert, dataset, columns)
-    experts = expert.transitions
+    given = None if settings.expert is None else load_expert(settings.expert, dataset, columns)
+    dataset, expert = in_episodes(dataset, given, settings.episode_steps)
+    data, experts = dataset.transitions, expert.transitions
     names = dataset.observation_names or expert.observation_names, dataset.action_names or expert.action_names
     success = settings.termination == "success"
     if settings.termination == "auto":
@@ -100,7 +101,7 @@ def _check_method(settings: RewardSettings, dataset: Dataset, briefing: Briefing
         require_extra("offline", "ot")
     if settings.method == "prof":
         if dataset.transitions.episode_count < 2:
-            raise InputError("The data holds one episode, and ranking needs many. Mark each episode's last step.")
+            raise InputError("The data holds one episode, and ranking needs many. Cut it with --episode-steps N.")
         if all(variable.low == variable.high for variable in briefing.variables):
             raise InputError("Every transition of the data is the same. Check that it is the right file.")
 

@@ -26,6 +26,9 @@ class RewardSettings(ModelSettings):
     observation_columns: tuple[str, ...] = Field((), description="A CSV column that is part of the observation.")
     action_columns: tuple[str, ...] = Field((), description="A CSV column that is part of the action.")
     encoding: str = Field("UTF-8", min_length=1, description="Of the CSV files, such as cp1252 or utf-16.")
+    episode_steps: int | None = Field(
+        None, ge=1, description="Cut longer episodes to this length. A continuous run is cut to the expert's."
+    )
 
     candidates: int = Field(5, ge=1, le=1000, description="Programs written at first, and in each round.")
     rounds: int = Field(1, ge=0, le=100, description="Rounds of refinement by textual gradients.")
