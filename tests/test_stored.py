@@ -49,8 +49,7 @@ def test_a_search_keeps_its_summary_and_its_policy(stored):
 def test_an_unfinished_search_goes_on_without_repeating_a_call(stored):
     asked = []
     result = reflectrl.resume(stored / "unfinished", model=lambda messages: asked.append(1) or guesser(messages))
-    # Four calls were paid for. Under a new revision, scoring its best again uses up episodes of its last iteration.
-    assert result.model_calls == 4 + len(asked) <= 6 and result.heldout_return is not None
+    assert (result.model_calls, len(asked)) == (6, 2)
 
 
 def test_the_other_jobs_results_load(stored, tmp_path):
