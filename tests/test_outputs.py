@@ -63,6 +63,14 @@ def test_an_edited_report_is_kept_beside_the_new_one(tmp_path):
     assert reflectrl.report(run).read_bytes() != edited == (run / "report.kept-1.html").read_bytes()
 
 
+def test_a_studys_edited_table_is_kept(plant):
+    Path("s.toml").write_text('tasks = ["tank.toml"]\nmethods = ["random"]\nseeds = [0]\nepisodes = 20\nworkers = 1')
+    table = reflectrl.study("s.toml", out="study").folder / "tables.tex"
+    table.write_bytes(edited := table.read_bytes() + b"% my caption")
+    reflectrl.study("s.toml", out="study")
+    assert [path.read_bytes() for path in Path("study").glob("*kept*")] == [edited] != [table.read_bytes()]
+
+
 def test_one_kept_copy_never_replaces_another(tmp_path):
     for text in ("first", "second", "new"):
         (tmp_path / "a.tex").write_text(text)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from reflectrl.errors import InputError, require_extra
-from reflectrl.files import read_text, write_atomically
+from reflectrl.files import read_text, refresh_outputs
 from reflectrl.models.adviser import Adviser, open_adviser
 from reflectrl.models.budget import Budget
 from reflectrl.models.prompts import Prompts
@@ -145,7 +145,8 @@ def _design(
         getLogger(__name__).warning("Every reward did much worse on the episodes kept aside. Do not trust this one.")
     values = program_rewards(best.source, data, settings.code_seconds)
     scaling = labels.Scaling.fit(values, success)
-    write_atomically(run.folder / PROGRAM, _header(best, found_by, model, briefing) + scaling.written_into(best.source))
+    program = _header(best, found_by, model, briefing) + scaling.written_into(best.source)
+    refresh_outputs({run.folder / PROGRAM: program})
     outcome = {
         "model": model,
         "candidates": len(ranking.candidates),

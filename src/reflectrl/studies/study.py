@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reflectrl.errors import InputError, RunError
-from reflectrl.files import read_toml, write_atomically
+from reflectrl.files import read_toml, refresh_outputs
 from reflectrl.jobs import Result
 from reflectrl.runs.credentials import refuse_keys_in_task_file
 from reflectrl.runs.folder import locked
@@ -151,8 +151,12 @@ def _run_missing(
 
 
 def _write_results(folder: Path, manifest: Manifest, outcomes: list[Outcome]) -> None:
-    write_atomically(folder / RESULTS, to_csv([one.row() for one in outcomes if one.listing.job != "salience"]))
     page = study_page(manifest, outcomes)
-    write_atomically(folder / MARKDOWN, to_markdown(page.sections))
-    write_atomically(folder / LATEX, to_latex(page.sections))
-    write_atomically(folder / REPORT, render(page))
+    refresh_outputs(
+        {
+            folder / RESULTS: to_csv([one.row() for one in outcomes if one.listing.job != "salience"]),
+            folder / MARKDOWN: to_markdown(page.sections),
+            folder / LATEX: to_latex(page.sections),
+            folder / REPORT: render(page),
+        }
+    )
