@@ -41,7 +41,6 @@ def runner(form: "ProgramForm") -> str:
     return f"""{runtime_text()}
 
 __name__ = "reflectrl_runner"
-run_script = __import__("functools").partial(run_script, neighbours={form.neighbours!r})
 {_adapter(form)}
 
 build = Controller(
@@ -50,6 +49,7 @@ build = Controller(
     actions=Actions({low}, {high}, {idle}, {whole_entries(form.action)}),
     adapt=_adapt,
     file={form.file!r},
+    neighbours={form.neighbours!r},
     remembers_globally={form.remembers_globally},
 ).build
 """

@@ -79,10 +79,11 @@ class Controller:
         actions: Actions,
         adapt: Callable[[Any], Any],
         file: str | None,
+        neighbours: Sequence[Sequence[str]],
         remembers_globally: bool,
     ) -> None:
         self._source, self._integers, self._actions, self._adapt = template, integers, actions, adapt
-        self._file, self._remembers_globally = file, remembers_globally
+        self._file, self._neighbours, self._remembers_globally = file, neighbours, remembers_globally
         self._code = compile(template, FILENAME, "exec", dont_inherit=True) if file else compile_guarded(template)
         warnings.filterwarnings("ignore", category=RuntimeWarning, module=__name__)  # wild constants overflow
 
@@ -113,7 +114,7 @@ class Controller:
 
     def _start(self, constants: list[float]) -> dict[str, Any]:
         if self._file:
-            names = run_script(self._code, self._file, {"__values__": constants})
+            names = run_script(self._code, self._file, {"__values__": constants}, self._neighbours)
         else:
             names = {**guarded_namespace(), "__values__": constants}
             METER.run(exec, self._code, names)
