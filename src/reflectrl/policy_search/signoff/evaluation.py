@@ -60,7 +60,8 @@ def evaluate(
         if not (film := animation(bench.first_task, policy, seed)):
             raise InputError('The task gave no frames. It must accept render_mode="rgb_array"; or leave out --video.')
         write_outputs({video: film}, "--video")
-    score, is_unpriced = card.figures(), card.failure_return is None
+    score = card.figures()
+    returns = np.where(card.failed & (card.failure_return is None), np.nan, card.returns)
     warnings = wording.announced([*wording.warnings(score, {}), *entrants.warnings, *card.notes])
     return {
         "task": bench.task.name,
@@ -68,6 +69,6 @@ def evaluate(
         **score,
         "episodes": episodes,
         "steps": card.steps,
-        "returns": np.where(card.failed & is_unpriced, None, card.returns).ravel().tolist(),
+        "returns": [None if np.isnan(earned) else earned for earned in returns.ravel().tolist()],
         "warnings": warnings,
     }

@@ -22,8 +22,8 @@ def warnings(score: Figures, references: dict[str, Figures]) -> list[str]:
     if score["violation_rate"]:
         tally = score["violations"]
         broken = [text for text, margin in tally["margins"].items() if margin is not None and margin < 0]
-        how = ["failed"] * bool(tally["failed"]) + [f"broke {' and '.join(map(_quoted, broken))}"] * bool(broken)
-        found.append(f"The limits were not kept: {_count(tally)} {' or '.join(how)}.")
+        causes = ["failed"] * bool(tally["failed"]) + [f"broke {' and '.join(map(_quoted, broken))}"] * bool(broken)
+        found.append(f"The limits were not kept: {_count(tally)} {' or '.join(causes)}.")
     found += doubts(score)
     if idle := references.get("doing_nothing"):
         if _ends_early(score, idle):
