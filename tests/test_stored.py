@@ -66,10 +66,8 @@ def test_the_other_jobs_results_load(stored, tmp_path):
 
 def test_training_goes_on_from_a_checkpoint_whose_values_are_not_scaled(tmp_path):
     folder = shutil.copytree(STORED / "2/reward-unfinished", tmp_path / "reward")
-    (folder / "reward.py").write_text("# edited")
     data = point.episodes(np.zeros(100), 0.8, np.random.default_rng(0))
     assert reflectrl.resume(folder, data=data, env=point.Point).heldout_return > -20
-    assert (folder / "reward.kept-1.py").read_text() == "# edited" != (folder / "reward.py").read_text()
 
 
 def test_a_program_keeps_its_text_its_limits_and_its_earlier_result(tmp_path):

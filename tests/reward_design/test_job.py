@@ -97,7 +97,9 @@ def test_an_interrupted_run_and_a_replay_end_like_the_first(logs, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         design_reward(**logs, model=Script(*REFINING[:3], KeyboardInterrupt()), out=tmp_path / "cut")
     rest = Script(*REFINING[3:])
+    (tmp_path / "cut/reward.py").write_text("# edited")
     resumed = resume(tmp_path / "cut", model=rest)
+    assert (tmp_path / "cut/reward.kept-1.py").read_text() == "# edited"
     replayed = design_reward(**logs, model=f"replay:{whole.folder}", out=tmp_path / "replay")
     assert len(rest.prompts) == 3 and whole.summary == resumed.summary == replayed.summary
     assert len({(each.folder / "reward.py").read_text() for each in (whole, resumed, replayed)}) == 1
