@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import reflectrl
-from reflectrl.files import write_json
+from reflectrl.base.files import write_json
 from reflectrl.models.chat import Request
 from reflectrl.models.local.engine import load_engine
 from reflectrl.models.local.loading import load_pretrained

@@ -14,9 +14,10 @@ from unittest.mock import patch
 import numpy as np
 from search_table import HERE, TASKS, mujoco, print_row, run, spread
 
-from reflectrl.policy_search.methods import portfolio, shares
-from reflectrl.policy_search.proposers import es_run, screening
-from reflectrl.policy_search.proposers.model_based import planner
+from reflectrl.policy_search.numeric import evolution as es_run
+from reflectrl.policy_search.numeric import planning as planner
+from reflectrl.policy_search.numeric import portfolio, screening
+from reflectrl.policy_search.numeric import portfolio as shares
 from reflectrl.runs.stored import StoredRun
 
 FIRST_SEED = 1000

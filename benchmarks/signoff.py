@@ -17,8 +17,8 @@ import numpy as np
 from cmaes import CMA
 
 import reflectrl
-from reflectrl.expressions import Expression
 from reflectrl.programs.constants import find_constants, with_values
+from reflectrl.tasks.expressions import Expression
 
 ROOT = Path(__file__).parents[1]
 FRESH_EPISODES = 300

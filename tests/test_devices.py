@@ -1,5 +1,5 @@
 import pytest
-from prompt_exploration import toy
+from pde import toy
 
 import reflectrl
 

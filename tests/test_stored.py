@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from prompt_exploration import toy as lock
-from reward_design import toy as point
+from pde import toy as lock
+from prof import toy as point
 from toy_tasks import guesser
 from transformers import AutoModelForCausalLM
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 import reflectrl
-from reflectrl.finetuning.settings import DEMO_DEFAULTS
+from reflectrl.r3l.settings import DEMO_DEFAULTS
 
 OUT = Path(__file__).parents[1] / "out" / "finetuning_demo"
 TOKENS = 60_000

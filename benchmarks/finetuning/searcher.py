@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 import reflectrl
-from reflectrl.finetuning.settings import DEFAULT_MODEL
+from reflectrl.r3l.settings import DEFAULT_MODEL
 
 OUT = Path(__file__).parents[1] / "out" / "finetuning_searcher"
 TRAINING = {"lora_rank": 8, "learning_rate": 1e-3, "kl": 0, "steps": 20, "problems": 2, "reply_tokens": 32}

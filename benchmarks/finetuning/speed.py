@@ -21,8 +21,8 @@ from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 import reflectrl
-from reflectrl.finetuning.settings import DEFAULT_MODEL
-from reflectrl.finetuning.tasks.problems import RULES
+from reflectrl.r3l.settings import DEFAULT_MODEL
+from reflectrl.r3l.tasks.problems import RULES
 
 PROBLEMS, GROUP, REPLY_TOKENS, RANK, STEPS = 2, 8, 16, 8, 4
 with (Path(__file__).parents[2] / "examples" / "train_sums.csv").open() as file:

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from simon_says import SimonSays
 
-from reflectrl.finetuning.agent import Agent, Turn
-from reflectrl.finetuning.episodes import Episode
-from reflectrl.finetuning.groups import Sample
-from reflectrl.finetuning.learner import Learner
-from reflectrl.finetuning.reflection import FIELDS, question
-from reflectrl.finetuning.settings import TrainSettings
-from reflectrl.finetuning.tasks.protocol import CheckedTask
-from reflectrl.finetuning.team import Team
-from reflectrl.finetuning.weights import Weights
 from reflectrl.models.prompts import Prompts
+from reflectrl.r3l.agent import Agent, Turn
+from reflectrl.r3l.episodes import Episode
+from reflectrl.r3l.groups import Sample
+from reflectrl.r3l.learner import Learner
+from reflectrl.r3l.reflection import FIELDS, question
+from reflectrl.r3l.settings import TrainSettings
+from reflectrl.r3l.tasks.protocol import CheckedTask
+from reflectrl.r3l.team import Team
+from reflectrl.r3l.weights import Weights
 
 PROMPTS = Path(__file__).parent / "prompts"
 SHORT, LONG = 5, 16  # actions in a game
@@ -72,7 +72,7 @@ def scripted_games(task: CheckedTask, agent: Agent, prompts: Prompts) -> Iterato
 
 def lessons(agent: Agent) -> Generator[Sample, None, None]:
     """Replies are taught on short games only. Reviews are taught on long ones, so that every pivot occurs."""
-    prompts = Prompts("reflectrl.finetuning", PROMPTS)
+    prompts = Prompts("reflectrl.r3l", PROMPTS)
     with (
         closing(CheckedTask(SimonSays(SHORT), "short")) as short,
         closing(CheckedTask(SimonSays(LONG), "long")) as long,

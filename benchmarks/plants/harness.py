@@ -11,11 +11,11 @@ import gymnasium as gym
 import numpy as np
 
 import reflectrl
-from reflectrl.policies.controller_file import load_controller
 from reflectrl.policies.policy import Policy
-from reflectrl.policy_search.core.loop import Method
+from reflectrl.policies.storage import load_controller
+from reflectrl.policy_search.loop import Method
 from reflectrl.policy_search.methods import programs
-from reflectrl.policy_search.proposers.tuner import Tuner
+from reflectrl.policy_search.numeric.tuner import Tuner
 from reflectrl.tasks.loading import load_task
 from reflectrl.tasks.task import Task
 

@@ -13,12 +13,10 @@ import torch
 from d3rlpy.algos import IQLConfig, TD3PlusBCConfig
 from torch import nn
 
-from reflectrl.reward_design.data.formats import load_dataset
-from reflectrl.reward_design.offline.batches import Batch, Logs
-from reflectrl.reward_design.offline.learners import IQL, TD3BC, advantage_weights, expectile_loss
-from reflectrl.reward_design.offline.networks import Critics
-from reflectrl.reward_design.offline.plan import TrainingPlan
-from reflectrl.reward_design.settings import RewardSettings
+from reflectrl.prof.data.formats import load_dataset
+from reflectrl.prof.offline.learners import IQL, TD3BC, Batch, Critics, Logs, advantage_weights, expectile_loss
+from reflectrl.prof.offline.plan import TrainingPlan
+from reflectrl.prof.settings import RewardSettings
 
 SETTINGS = RewardSettings.parse(data=sys.argv[1], method="oracle", train="iql", hidden=256, beta=3)
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import reflectrl
-from reflectrl.files import write_json
+from reflectrl.base.files import write_json
 
 HERE = Path(__file__).resolve().parent
 OUT = HERE.parent / "out" / "reward"

@@ -10,10 +10,10 @@ from contextlib import closing
 import numpy as np
 import psutil
 
-from reflectrl.reward_design.data.transitions import Transitions
-from reflectrl.reward_design.ranking import split_samples
-from reflectrl.reward_design.sandbox.client import Sandbox
-from reflectrl.reward_design.settings import RewardSettings
+from reflectrl.prof.data.transitions import Transitions
+from reflectrl.prof.ranking import split_samples
+from reflectrl.prof.sandbox.client import Sandbox
+from reflectrl.prof.settings import RewardSettings
 
 STEPS, OBSERVATIONS, ACTIONS = 1000, 11, 3  # Hopper's
 LOOPED_TRANSITIONS = 100_000  # the loop's time is scaled up from these

@@ -10,23 +10,23 @@ if TYPE_CHECKING:
     from reflectrl.api import explore as explore
     from reflectrl.api import search as search
     from reflectrl.api import train as train
-    from reflectrl.errors import InputError as InputError
-    from reflectrl.errors import RunError as RunError
+    from reflectrl.ask_tell import AskTell as AskTell
+    from reflectrl.base.errors import InputError as InputError
+    from reflectrl.base.errors import RunError as RunError
+    from reflectrl.evaluation.commands import compare as compare
+    from reflectrl.evaluation.commands import evaluate as evaluate
     from reflectrl.exporting.export import export as export
-    from reflectrl.interactive import AskTell as AskTell
     from reflectrl.jobs import Result as Result
     from reflectrl.jobs import resume as resume
+    from reflectrl.pde.task import PromptTask as PromptTask
     from reflectrl.policies.storage import load_policy as load_policy
-    from reflectrl.policy_search.signoff.comparison import compare as compare
-    from reflectrl.policy_search.signoff.evaluation import evaluate as evaluate
-    from reflectrl.prompt_exploration.task import PromptTask as PromptTask
-    from reflectrl.reward_design.recording import record as record
+    from reflectrl.prof.recording import record as record
+    from reflectrl.reports.tensorboard import TensorBoardLogger as TensorBoardLogger
     from reflectrl.rollouts.check import check as check
     from reflectrl.rollouts.registry import register_kernel as register_kernel
     from reflectrl.runs.run import Event as Event
     from reflectrl.studies.report import report as report
     from reflectrl.studies.study import study as study
-    from reflectrl.studies.tensorboard import TensorBoardLogger as TensorBoardLogger
     from reflectrl.tasks.loading import list_tasks as list_tasks
 
 __version__ = "0.1.0"
@@ -39,22 +39,22 @@ _HOMES = {
     "train": "api",
     "resume": "jobs",
     "Result": "jobs",
-    "AskTell": "interactive",
-    "evaluate": "policy_search.signoff.evaluation",
-    "compare": "policy_search.signoff.comparison",
+    "AskTell": "ask_tell",
+    "evaluate": "evaluation.commands",
+    "compare": "evaluation.commands",
     "export": "exporting.export",
     "load_policy": "policies.storage",
     "check": "rollouts.check",
     "list_tasks": "tasks.loading",
     "study": "studies.study",
     "report": "studies.report",
-    "TensorBoardLogger": "studies.tensorboard",
-    "record": "reward_design.recording",
-    "PromptTask": "prompt_exploration.task",
+    "TensorBoardLogger": "reports.tensorboard",
+    "record": "prof.recording",
+    "PromptTask": "pde.task",
     "register_kernel": "rollouts.registry",
     "Event": "runs.run",
-    "InputError": "errors",
-    "RunError": "errors",
+    "InputError": "base.errors",
+    "RunError": "base.errors",
 }
 __all__ = list(_HOMES)
 

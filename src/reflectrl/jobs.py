@@ -8,13 +8,12 @@ from logging import getLogger
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from reflectrl.errors import InputError, RunError, command
-from reflectrl.files import write_json
+from reflectrl.base.errors import InputError, RunError, command
+from reflectrl.base.files import write_json
 from reflectrl.runs.credentials import refuse_keys, refuse_keys_in_task_file
-from reflectrl.runs.folder import discard_unused, fresh_folder, locked, write_record
 from reflectrl.runs.run import Callback, Event, Run
 from reflectrl.runs.settings import PYTHON_OBJECT, Settings
-from reflectrl.runs.stored import SUMMARY, StoredRun
+from reflectrl.runs.stored import SUMMARY, StoredRun, discard_unused, fresh_folder, locked, write_record
 
 if TYPE_CHECKING:
     from reflectrl.policies.policy import Policy
@@ -34,9 +33,14 @@ class Job:
     package: str
     settings_class: str
     outputs: tuple[str, ...]  # what it writes into the run folder
+    page: str = ""  # the module with `sections`, if that is not the package's own
 
     def load(self, module: str, name: str) -> Any:
         return getattr(importlib.import_module(f"reflectrl.{self.package}.{module}"), name)
+
+    def sections(self, run: StoredRun) -> Any:
+        """The content of the run's report."""
+        return importlib.import_module(f"reflectrl.{self.page or f'{self.package}.sections'}").sections(run)
 
     def parse(self, values: dict[str, Any]) -> Settings:
         settings: Settings = self.load("settings", self.settings_class).parse(**values)
@@ -44,12 +48,10 @@ class Job:
 
 
 JOBS = {
-    "search": Job("policy_search", "SearchSettings", ("policy.json", "earlier")),
-    "reward": Job("reward_design", "RewardSettings", ("reward.py", "relabelled.npz", "policy.json", "checkpoints")),
-    "explore": Job(
-        "prompt_exploration", "ExploreSettings", ("pool.json", "policy.safetensors", "frames", "checkpoints")
-    ),
-    "train": Job("finetuning", "TrainSettings", ("checkpoint", "resume-state", "earlier")),
+    "search": Job("policy_search", "SearchSettings", ("policy.json", "earlier"), "reports.search_page"),
+    "reward": Job("prof", "RewardSettings", ("reward.py", "relabelled.npz", "policy.json", "checkpoints")),
+    "explore": Job("pde", "ExploreSettings", ("pool.json", "policy.safetensors", "frames", "checkpoints")),
+    "train": Job("r3l", "TrainSettings", ("checkpoint", "resume-state", "earlier")),
     # Only studies start these.
     "baseline": Job("studies.baselines", "BaselineSettings", ()),
     "function": Job("studies.functions", "FunctionSettings", ()),

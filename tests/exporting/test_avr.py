@@ -9,13 +9,13 @@ import pytest
 from gymnasium import spaces
 
 import reflectrl
-from reflectrl.exporting.avr import for_avr
+from reflectrl.compiler.c import real_text
+from reflectrl.compiler.ir import MATH
+from reflectrl.exporting.c_files import for_avr
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
 from reflectrl.policies.storage import save_policy
-from reflectrl.programs.c import real_text
-from reflectrl.programs.ir import MATH
 from reflectrl.tasks.spaces import Layout
 
 pytestmark = pytest.mark.skipif(not shutil.which("avr-gcc"), reason="needs avr-gcc (Debian: gcc-avr and avr-libc)")

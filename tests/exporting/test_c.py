@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 import reflectrl
 from reflectrl import InputError, RunError
 from reflectrl.cli.main import main
+from reflectrl.compiler.c import RESERVED, Names, comment_lines
 from reflectrl.exporting import c_files
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
 from reflectrl.policies.storage import save_policy
-from reflectrl.programs.c_names import RESERVED, Names, comment_lines
 from reflectrl.tasks.spaces import Layout
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from reflectrl.files import write_json
+from reflectrl.base.files import write_json
 from reflectrl.models.adviser import open_adviser
 from reflectrl.models.settings import ModelSettings
 from reflectrl.runs.run import Run

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from reflectrl.errors import InputError, RunError
+from reflectrl.base.errors import InputError, RunError
 from reflectrl.models.adviser import open_adviser
 from reflectrl.models.chat import BadReply, Request
 from reflectrl.models.replay import keep_replies

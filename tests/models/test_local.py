@@ -9,12 +9,11 @@ import torch
 import transformers
 from PIL import Image
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.models.chat import Request, VectorFormat
 from reflectrl.models.images import tile
-from reflectrl.models.local import linear
-from reflectrl.models.local.continuation import BLOCK_TOKENS, BlockStore, Continuation
-from reflectrl.models.local.engine import load_engine
+from reflectrl.models.local import engine as linear
+from reflectrl.models.local.engine import BLOCK_TOKENS, BlockStore, Continuation, load_engine
 from reflectrl.models.local.loading import load_pretrained
 from reflectrl.models.replies import read_vector
 

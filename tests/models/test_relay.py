@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from mock_server import vector_reply
 
-from reflectrl.errors import InputError, RunError
+from reflectrl.base.errors import InputError, RunError
 from reflectrl.models import relay
 from reflectrl.models.adviser import open_adviser
 from reflectrl.models.chat import Request

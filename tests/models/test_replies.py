@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl.models.chat import BadReply, VectorFormat
-from reflectrl.models.code_blocks import read_program
-from reflectrl.models.replies import read_json, read_vector, strip_thoughts
+from reflectrl.models.replies import read_json, read_program, read_vector, strip_thoughts
 
 PAIR = VectorFormat(2)
 vectors = st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=12)

@@ -12,14 +12,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectrl.errors import InputError
-from reflectrl.models.chat import VectorFormat
+from reflectrl.base.errors import InputError
+from reflectrl.models.chat import VectorFormat, estimate_tokens
 from reflectrl.models.local.grammars import ANY_TEXT, schema_grammar, vector_grammar
 from reflectrl.models.local.loading import load_pretrained
-from reflectrl.models.local.masking import Masker
-from reflectrl.models.local.sampling import Sampler
+from reflectrl.models.local.sampling import Masker, Sampler
 from reflectrl.models.replies import read_vector
-from reflectrl.models.tokens import estimate_tokens
 
 
 @pytest.fixture(scope="module")

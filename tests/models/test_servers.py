@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from mock_server import Drop, Hang, MockServer, Raw, Status, Text, vector_reply
 
-from reflectrl.errors import InputError, RunError
+from reflectrl.base.errors import InputError, RunError
 from reflectrl.models.chat import Request, VectorFormat
 from reflectrl.models.providers import find_model
 from reflectrl.models.replies import read_vector

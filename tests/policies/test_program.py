@@ -11,12 +11,11 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from reflectrl import InputError, load_policy
-from reflectrl.policies.controller_file import load_controller
 from reflectrl.policies.kinds import choose_form, idle_policy
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
 from reflectrl.policies.source import policy_source
-from reflectrl.policies.storage import save_policy
+from reflectrl.policies.storage import load_controller, save_policy
 from reflectrl.tasks.spaces import Layout
 
 

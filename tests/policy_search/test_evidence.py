@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectrl.models.tokens import estimate_tokens
-from reflectrl.policy_search.prompting.evidence import (
+from reflectrl.models.chat import estimate_tokens
+from reflectrl.policy_search.llm.evidence import (
     count_successes,
     derive_tau,
     describe_episodes,

@@ -5,8 +5,7 @@ import pytest
 from toy_tank import STEPS, Tank
 
 import reflectrl
-from reflectrl.policy_search.core.prices import Prices
-from reflectrl.policy_search.core.tails import RARE, backoff
+from reflectrl.policy_search.objective import RARE, Prices, backoff
 
 
 def test_the_backoff_reaches_a_normal_samples_rare_quantile():

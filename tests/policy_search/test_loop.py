@@ -8,11 +8,10 @@ from toy_tasks import GOOD_CARTPOLE, Setpoint, guesser, reply
 
 from reflectrl import AskTell, InputError
 from reflectrl.policies.policy import Policy
-from reflectrl.policy_search.core.candidate import Candidate, Outcome
-from reflectrl.policy_search.core.objective import Objective
-from reflectrl.policy_search.core.prices import Prices
-from reflectrl.policy_search.core.proposer import Batch, Proposer
+from reflectrl.policy_search.candidate import Candidate, Outcome
 from reflectrl.policy_search.methods import auto
+from reflectrl.policy_search.objective import Objective, Prices
+from reflectrl.policy_search.proposer import Batch, Proposer
 from reflectrl.runs.stored import StoredRun
 
 

@@ -8,9 +8,8 @@ from toy_tasks import Setpoint, Valley
 
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
-from reflectrl.policy_search.proposers.model_based.distillation import loss
-from reflectrl.policy_search.proposers.model_based.transitions import Transitions, choices
-from reflectrl.policy_search.proposers.model_based.values import DistillationSet, plan
+from reflectrl.policy_search.numeric.planning import loss
+from reflectrl.policy_search.numeric.value_iteration import DistillationSet, Transitions, choices, plan
 from reflectrl.runs.stored import StoredRun
 from reflectrl.tasks.spaces import Layout
 

@@ -3,7 +3,7 @@ import pytest
 from toy_tasks import GOOD_CARTPOLE, Copycat, Setpoint, guesser, hill_climber, prompt_of, reply
 
 from reflectrl import InputError
-from reflectrl.policy_search.variants import VARIANTS
+from reflectrl.policy_search.settings import VARIANTS
 from reflectrl.runs.stored import StoredRun
 
 

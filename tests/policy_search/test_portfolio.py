@@ -6,12 +6,12 @@ from toy_tasks import Setpoint
 
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
-from reflectrl.policy_search.core.candidate import Candidate, Outcome
-from reflectrl.policy_search.core.objective import Objective
-from reflectrl.policy_search.methods.shares import Member, Panel
-from reflectrl.policy_search.proposers.cma import Cma
-from reflectrl.policy_search.proposers.relevance import relevant_inputs
-from reflectrl.policy_search.spaces.scaled import Scales
+from reflectrl.policy_search.candidate import Candidate, Outcome
+from reflectrl.policy_search.numeric.coordinates import Scales
+from reflectrl.policy_search.numeric.evolution import Cma
+from reflectrl.policy_search.numeric.portfolio import Member, Panel
+from reflectrl.policy_search.numeric.screening import relevant_inputs
+from reflectrl.policy_search.objective import Objective
 from reflectrl.runs.stored import StoredRun
 from reflectrl.tasks.spaces import Layout
 

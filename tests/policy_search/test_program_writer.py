@@ -5,7 +5,7 @@ import pytest
 from toy_tasks import Setpoint, guesser, prompt_of
 
 import reflectrl
-from reflectrl.policy_search.prompting.traces import telling_steps
+from reflectrl.policy_search.llm.review import telling_steps
 
 
 class Echo(Setpoint):

@@ -13,9 +13,9 @@ from toy_plants import Plant
 
 import reflectrl
 from reflectrl import InputError
-from reflectrl.policies.controller_file import load_controller
 from reflectrl.policies.program import program_policy
-from reflectrl.policy_search.core.protections import Protections
+from reflectrl.policies.storage import load_controller
+from reflectrl.policy_search.protections import Protections
 from reflectrl.tasks.spaces import Layout
 
 

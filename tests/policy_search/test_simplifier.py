@@ -3,9 +3,9 @@
 import pytest
 from policy_search.test_protections import Heater, controller, policy_of
 
-from reflectrl.policy_search.proposers.simplifier import keeps_guards
+from reflectrl.policy_search.designs.simplifier import keeps_guards
 from reflectrl.programs.cuts import cuts
-from reflectrl.programs.dead_code import without_unused_constants
+from reflectrl.programs.editing import without_unused_constants
 
 WRITTEN = """KP = 0.1
 KI = 0.03

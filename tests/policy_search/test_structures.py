@@ -14,16 +14,13 @@ from toy_plants import Chain, Pipe, Store, Thermostat, play
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
-from reflectrl.policy_search.proposers.structures import blocks, probing
-from reflectrl.policy_search.proposers.structures.clamping import bounds, clamped
-from reflectrl.policy_search.proposers.structures.cycles import find_period
-from reflectrl.policy_search.proposers.structures.designs import designs
-from reflectrl.policy_search.proposers.structures.evidence import Evidence
-from reflectrl.policy_search.proposers.structures.goals import named_pairs
-from reflectrl.policy_search.proposers.structures.growth import Growth
-from reflectrl.policy_search.proposers.structures.signals import Cycle, Error, Reading
-from reflectrl.policy_search.proposers.structures.structure import Structure, Term
-from reflectrl.policy_search.proposers.structures.transcription import as_program
+from reflectrl.policy_search.designs import blocks, probing
+from reflectrl.policy_search.designs.evidence import Evidence, find_period, named_pairs
+from reflectrl.policy_search.designs.first_designs import designs
+from reflectrl.policy_search.designs.growth import Growth, bounds, clamped
+from reflectrl.policy_search.designs.signals import Cycle, Error, Reading
+from reflectrl.policy_search.designs.structure import Structure, Term
+from reflectrl.policy_search.designs.transcription import as_program
 from reflectrl.rollouts.episodes import Episodes, Trajectory
 from reflectrl.tasks.loading import load_task
 from reflectrl.tasks.spaces import Layout

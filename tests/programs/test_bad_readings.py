@@ -9,10 +9,10 @@ from gymnasium import spaces
 
 from reflectrl.exporting.c_files import CFiles
 from reflectrl.exporting.library import LibraryForm, build_library, with_state_size
-from reflectrl.policies.controller_file import load_controller
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
 from reflectrl.policies.source import policy_source
+from reflectrl.policies.storage import load_controller
 from reflectrl.tasks.spaces import Layout
 
 NAN, INF = np.nan, np.inf

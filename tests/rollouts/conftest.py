@@ -8,7 +8,7 @@ import pytest
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.backends import open_backend
-from reflectrl.rollouts.workers.pool import Workers
+from reflectrl.rollouts.workers import Workers
 from reflectrl.tasks.loading import load_task
 
 

@@ -4,7 +4,7 @@ import socket
 import pytest
 from loopback_ray import run_on_cluster
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.tasks.loading import load_task
 

@@ -9,8 +9,8 @@ from gymnasium.envs.toy_text import FrozenLakeEnv
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from reflectrl.rollouts.compiled.driver import open_generator, reseed
 from reflectrl.rollouts.compiled.rules import read_table
-from reflectrl.rollouts.compiled.seeding import open_generator, reseed
 from reflectrl.tasks.loading import load_task
 
 SEEDS = st.integers(0, 2**63 - 1)

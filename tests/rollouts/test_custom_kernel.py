@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.rollouts.registry import USER_KERNELS, register_kernel
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_kernel.py"

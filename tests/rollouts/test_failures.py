@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import reflectrl
-from reflectrl.errors import InputError, RunError
+from reflectrl.base.errors import InputError, RunError
 from reflectrl.policies.program import program_policy
-from reflectrl.rollouts.workers import diagnosis
+from reflectrl.rollouts import workers as diagnosis
 from reflectrl.tasks.simulator.stepping import Outcome
 
 SMALL = {"model": "none", "episodes": 60, "heldout_episodes": 10, "max_steps": 10, "workers": 1}

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import reflectrl
+from reflectrl.rollouts.backends import Routed
 from reflectrl.rollouts.check import preflight
-from reflectrl.rollouts.fresh import play_verified
-from reflectrl.rollouts.routing import Routed
+from reflectrl.rollouts.scoring import play_verified
 
 SEEDS = range(8)
 

@@ -2,8 +2,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from reflectrl.rollouts.check import history_helps
 from reflectrl.rollouts.episodes import Trajectory
-from reflectrl.rollouts.history import history_helps
 
 
 def random_episodes(name, shown=slice(None), count=8):

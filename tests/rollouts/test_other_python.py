@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import reflectrl
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 
 # As much of Gym 0.17 as a simulator and we rely on.
 GYM = """

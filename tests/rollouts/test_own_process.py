@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import reflectrl
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.scoring import animation
 from reflectrl.tasks.loading import load_task

@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 import pytest
 
-from reflectrl.errors import InputError, RunError
-from reflectrl.rollouts.workers import pool
+from reflectrl.base.errors import InputError, RunError
+from reflectrl.rollouts import workers as pool
 
 FINE, SEGFAULT, EXIT, HANG, RAISE, NAN, PID = range(7)
 BAD_SEEDS = (2, 5)
@@ -112,7 +112,7 @@ def test_results_do_not_depend_on_the_workers(bench, name, kwargs):
 
 
 def test_workers_persist_multiply_only_once_they_pay_and_close_their_environments(bench, tmp_path, monkeypatch):
-    monkeypatch.setattr("reflectrl.rollouts.routing.cores", lambda: 2)
+    monkeypatch.setattr("reflectrl.rollouts.backends.cores", lambda: 2)
     monkeypatch.setattr(pool, "PAYING_SECONDS", np.inf)
     under_test = bench(Fragile, kwargs={"notes": str(tmp_path)}, max_steps=1, workers=None)
     seen = pids(under_test) | pids(under_test)
@@ -124,7 +124,7 @@ def test_workers_persist_multiply_only_once_they_pay_and_close_their_environment
 
 
 def test_gymnasiums_own_environments_stay_in_process_until_workers_pay(bench, monkeypatch):
-    monkeypatch.setattr("reflectrl.rollouts.routing.cores", lambda: 2)
+    monkeypatch.setattr("reflectrl.rollouts.backends.cores", lambda: 2)
     monkeypatch.setattr(pool, "PAYING_SECONDS", np.inf)
     children = psutil.Process().children()
     under_test = bench("Pendulum-v1", kwargs={"g": 9.0}, max_steps=5, workers=None)

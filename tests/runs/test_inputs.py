@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectrl.policies.program_source import _quoted, read_neighbours
+from reflectrl.policies.source import _quoted, read_neighbours
 from reflectrl.runs.inputs import Inputs, neighbours
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.jobs import resume, start
 from reflectrl.studies.report import report
 from reflectrl.studies.study import study

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl import RunError, compare, search
-from reflectrl.policy_search.report import curve
-from reflectrl.policy_search.report.iterations import shorten
-from reflectrl.policy_search.signoff import traces
+from reflectrl.evaluation import traces
+from reflectrl.reports import progress as curve
+from reflectrl.reports.html import Page, render
+from reflectrl.reports.progress import shorten
 from reflectrl.runs.blocks import (
     Alert,
     Chart,
@@ -24,7 +25,6 @@ from reflectrl.runs.blocks import (
     Stack,
     Table,
 )
-from reflectrl.studies.page.render import Page, render
 from reflectrl.studies.report import report
 from reflectrl.studies.study import study
 

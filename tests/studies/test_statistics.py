@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from reflectrl.base.statistics import holm, interquartile_mean, mcnemar, welch
 from reflectrl.studies.outcomes import Outcome, episodes_to_threshold, paper_figures
-from reflectrl.studies.statistics import holm, interquartile_mean, mcnemar, welch
 from reflectrl.studies.tables import Results, sign_off, significance
 
 pytestmark = pytest.mark.filterwarnings("error")

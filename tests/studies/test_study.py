@@ -8,8 +8,8 @@ from loopback_ray import run_on_cluster
 from mock_server import Hang, MockServer, Status
 
 from reflectrl.studies.allowance import Allowance
+from reflectrl.studies.grid import StudySettings
 from reflectrl.studies.report import report
-from reflectrl.studies.settings import StudySettings
 from reflectrl.studies.study import study
 
 SMALL = 'tasks = ["Nim"]\nseeds = [0, 1]\nepisodes = 30\nrollouts = 4\nheldout_episodes = 10\n'

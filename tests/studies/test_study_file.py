@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from reflectrl.errors import InputError
-from reflectrl.files import read_toml
+from reflectrl.base.errors import InputError
+from reflectrl.base.files import read_toml
 from reflectrl.studies.grid import read_grid
 from reflectrl.studies.plan import make_plan
 from reflectrl.studies.study import study

@@ -1,7 +1,7 @@
 import pytest
 
 from reflectrl import resume, search
-from reflectrl.studies.tensorboard import TensorBoardLogger
+from reflectrl.reports.tensorboard import TensorBoardLogger
 
 accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.tasks.limits import FAR, FLOAT_ROOM, Limits
 from reflectrl.tasks.spaces import Layout
 

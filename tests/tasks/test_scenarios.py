@@ -2,7 +2,7 @@ import tomllib
 
 import pytest
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.tasks.loading import load_task
 from reflectrl.tasks.scenarios import Scenario, read_scenarios
 

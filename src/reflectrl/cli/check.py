@@ -41,7 +41,7 @@ def command(
 def _introduce_fmu(path: str, as_json: bool) -> dict[str, Any]:
     """Print its variables and a task file. Nothing else goes to stdout, so `> plant.toml` keeps a valid one."""
     from reflectrl.tasks.fmu.archive import read_model
-    from reflectrl.tasks.fmu.starter import listing, starter_task_file, survey
+    from reflectrl.tasks.fmu.task_file import listing, starter_task_file, survey
 
     model = read_model(path)
     if not as_json:

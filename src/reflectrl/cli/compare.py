@@ -9,7 +9,7 @@ import reflectrl
 from reflectrl.cli import scoring
 from reflectrl.cli.display import print_result, print_table, printable
 from reflectrl.cli.flags import JsonFlag, RayFlag, WorkersFlag
-from reflectrl.policy_search.signoff.wording import comparison_table
+from reflectrl.evaluation.wording import comparison_table
 
 
 def command(

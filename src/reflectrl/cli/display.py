@@ -13,10 +13,10 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from reflectrl.errors import command
+from reflectrl.base.errors import command
+from reflectrl.evaluation import wording
 from reflectrl.jobs import Result
-from reflectrl.policy_search.signoff import wording
-from reflectrl.runs.numbers import show
+from reflectrl.runs.blocks import show
 from reflectrl.runs.run import Callback, Event
 
 LOG_LINE_SECONDS = 5

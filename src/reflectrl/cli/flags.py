@@ -12,8 +12,8 @@ import typer
 from pydantic.fields import FieldInfo
 from typer.core import TyperCommand
 
+from reflectrl.base.errors import InputError
 from reflectrl.cli.display import run_and_print
-from reflectrl.errors import InputError
 from reflectrl.jobs import Result
 from reflectrl.runs.settings import Settings
 

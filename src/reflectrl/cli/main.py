@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from reflectrl import __version__
+from reflectrl.base.errors import InputError, RunError
 from reflectrl.cli.display import NoticeHandler, say
 from reflectrl.cli.flags import GroupedHelp
-from reflectrl.errors import InputError, RunError
 
 # Each is a module of this package with a function `command`.
 COMMANDS = [

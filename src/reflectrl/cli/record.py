@@ -20,7 +20,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Record logs of mixed quality from the policies that a search tried."""
-    from reflectrl.reward_design.recording import record
+    from reflectrl.prof.recording import record
 
     with redirect_stdout(sys.stderr):
         summary = record(folder, out=out, episodes=episodes, experts=experts, noise=noise, seed=seed, task=task)

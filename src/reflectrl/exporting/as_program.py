@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from reflectrl.errors import InputError
-from reflectrl.policies.linear import LinearForm
-from reflectrl.policies.mlp import LEAK
+from reflectrl.base.errors import InputError
+from reflectrl.compiler.clocks import Clocks
+from reflectrl.compiler.ir import Program
+from reflectrl.compiler.lowering.program import lower
+from reflectrl.policies.linear import LEAK, LinearForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import ProgramForm
-from reflectrl.programs.clocks import Clocks
-from reflectrl.programs.ir import Program
-from reflectrl.programs.lowering.program import lower
 from reflectrl.programs.subset import OutsideSubset, check
 
 MAX_PASSES = 10**9  # the sizes of these policies are limited already

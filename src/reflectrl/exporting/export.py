@@ -5,18 +5,17 @@ from logging import getLogger
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError, ReflectRLError, RunError
+from reflectrl.base.errors import InputError, ReflectRLError, RunError
+from reflectrl.base.files import require_replaceable, write_outputs
+from reflectrl.evaluation.entrants import is_controller_file, load_entrants
 from reflectrl.exporting import c_files, fmu
+from reflectrl.exporting.c_files import load_with_sampling
 from reflectrl.exporting.library import build_library, find_compiler, find_native_compiler, runs_here
-from reflectrl.exporting.sampling import load_with_sampling
 from reflectrl.exporting.trial import Findings, find_simulator, try_out
 from reflectrl.exporting.vectors import record_vectors
-from reflectrl.files import require_replaceable, write_outputs
-from reflectrl.policies.controller_file import data_files
 from reflectrl.policies.source import policy_source
-from reflectrl.policies.storage import load_policy
+from reflectrl.policies.storage import data_files, load_policy
 from reflectrl.policy_search.problem import changes
-from reflectrl.policy_search.signoff.entrants import is_controller_file, load_entrants
 from reflectrl.runs.stored import RECORD, StoredRun
 
 NO_COMPILER = "No C compiler was found, so the C is untested{}. Install gcc or clang, or name one in CC."

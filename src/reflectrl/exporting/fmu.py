@@ -7,9 +7,9 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from reflectrl.errors import RunError
+from reflectrl.base.errors import RunError
+from reflectrl.compiler.c import braces
 from reflectrl.exporting.c_files import CFiles, render
-from reflectrl.programs.c import braces
 from reflectrl.programs.subset import printable
 
 COMMENT = b"A policy exported by reflectrl."

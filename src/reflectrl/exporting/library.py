@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from reflectrl.errors import RunError
+from reflectrl.base.errors import RunError
 from reflectrl.policies.policy import PolicyForm
 
 # Without contraction, a * b + c rounds twice, as it does in Python.

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from reflectrl.errors import InputError, ReflectRLError
+from reflectrl.base.errors import InputError, ReflectRLError
+from reflectrl.evaluation.bench import Bench
+from reflectrl.evaluation.entrants import load_entrants, seed_range
+from reflectrl.evaluation.scorecard import Figures, Scorecard
 from reflectrl.exporting.c_files import CFiles
 from reflectrl.exporting.library import LibraryForm, build_library, with_state_size, wrong_steps
 from reflectrl.exporting.vectors import EPISODES, Vectors
 from reflectrl.policies.policy import Policy
-from reflectrl.policy_search.signoff.bench import Bench
-from reflectrl.policy_search.signoff.entrants import load_entrants, seed_range
-from reflectrl.policy_search.signoff.scorecard import Figures, Scorecard
 from reflectrl.rollouts.scoring import heldout_seeds
-from reflectrl.runs.numbers import show
+from reflectrl.runs.blocks import show
 from reflectrl.runs.stored import RECORD, StoredRun
 
 DEFAULT_EPISODES = 100

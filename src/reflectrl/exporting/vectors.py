@@ -1,14 +1,165 @@
-"""Test vectors: observations, and what the Python policy answers to them."""
+"""Test vectors for exported C: observations that reach every branch, and Python's answers to them."""
 
-from collections.abc import Iterator, Sequence
+import ast
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from reflectrl.errors import InputError
-from reflectrl.exporting.branches import Branches
-from reflectrl.policies.actions import whole_entries
-from reflectrl.policies.policy import Memory, Policy
+from reflectrl.base.errors import InputError
+from reflectrl.policies.policy import Memory, Policy, whole_entries
+from reflectrl.programs.runtime.guards import METER, OverLimit
+from reflectrl.programs.runtime.instrument import compile_guarded, guarded_namespace
+
+# A search for short runs of observations that take a program through both sides of every test in it.
+
+MAX_SEARCH_STEPS = 6000  # of the program, in one search
+HOLDS = 1, 12  # steps for which a new reading is held
+MAX_WAIT = 500  # steps for which a run goes on unchanged, for a test that counts or filters
+PAST = 0.02  # how far a reading is put beyond a level, as a share of the way there, so that rounding cannot matter
+
+Side = tuple[int, bool]  # a test's number, and how it came out
+
+
+class Trace(NamedTuple):
+    sides: set[Side]
+    gaps: dict[int, float]  # for each comparison, its left minus its right when it was last made
+
+
+class Branches:
+    def __init__(self, source: str) -> None:
+        marker = _Marker()
+        self._code = compile_guarded(ast.unparse(ast.fix_missing_locations(marker.visit(ast.parse(source)))))
+        self._lines, self._steps, self._reached = marker.lines, 0, set[Side]()
+
+    @property
+    def missed_lines(self) -> list[int]:
+        """Of the tests that have not come out both ways."""
+        return sorted({self._lines[test] for test, _ in self._missing(range(len(self._lines)))})
+
+    def runs(self, usual: Sequence[np.ndarray], rounded: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
+        """Those that reach something which the `usual` runs do not. Each goes on from one found earlier."""
+        found: list[np.ndarray] = []
+        for run in usual:
+            self._reached |= self._trace(run).sides
+        starts = [each[:length] for each in usual for length in (2, 1)]
+        for hold in HOLDS:
+            waiting = starts + found
+            while waiting and self.missed_lines and self._steps < MAX_SEARCH_STEPS:
+                for run in map(rounded, self._variations(waiting.pop(0), hold)):
+                    if new := self._trace(run).sides - self._reached:
+                        self._reached |= new
+                        found.append(run)
+                        waiting.insert(0, run)
+                    if not self.missed_lines or self._steps >= MAX_SEARCH_STEPS:
+                        break
+        return found
+
+    def _missing(self, tests: Any) -> list[Side]:
+        return [(test, side) for test in tests for side in (False, True) if (test, side) not in self._reached]
+
+    def _variations(self, run: np.ndarray, hold: int) -> Iterator[np.ndarray]:
+        def with_reading(entry: int, value: float, before: np.ndarray = run) -> np.ndarray:
+            row = run[-1].copy()
+            row[entry] = value
+            return np.vstack([before, *[row] * hold])
+
+        yield with_reading(0, run[-1, 0])
+        gaps = self._trace(with_reading(0, run[-1, 0])).gaps
+        later = self._trace(np.vstack([with_reading(0, run[-1, 0]), run[-1]])).gaps
+        for test in {test for test, _ in self._missing(gaps.keys() & later.keys())}:
+            if (change := later[test] - gaps[test]) and (wait := -gaps[test] / change + hold + 2) > hold + 1:
+                yield from (np.vstack([run, *[run[-1]] * int(n)]) for n in (wait, 4 * wait) if n <= MAX_WAIT)
+        for entry, value in enumerate(run[-1].tolist()):
+            nudge = 0.01 * (abs(value) or 1)
+            moved = self._trace(with_reading(entry, value + nudge)).gaps if math.isfinite(value) else {}
+            for test in {test for test, _ in self._missing(gaps.keys() & moved.keys())}:
+                if (slope := (moved[test] - gaps[test]) / nudge) and math.isfinite(way := -gaps[test] / slope):
+                    for share in (1 + PAST, 1 + PAST / 100, 2):
+                        yield with_reading(entry, value + (way or nudge) * share)
+                    yield with_reading(entry, round(value + way, 4))  # for ==
+        for far in (0, 10, -10, 1000, -1000, 1e6, -1e6, math.nan, math.inf, -math.inf):
+            for entry in range(run.shape[1]):
+                yield with_reading(entry, far)
+                if hold == 1 and len(run) == 1:
+                    yield with_reading(entry, far, run[:0])
+
+    def _trace(self, run: np.ndarray) -> Trace:
+        trace, memory = Trace(set(), {}), dict[Any, Any]()
+
+        def test(number: int, outcome: Any) -> Any:
+            trace.sides.update(
+                (number, bool(each))
+                for each in (outcome if isinstance(outcome, np.ndarray) else np.array(bool(outcome))).flat
+            )
+            return outcome
+
+        def compare(number: int, name: str, left: Any, right: Any) -> Any:
+            with suppress(TypeError, ValueError, OverflowError):
+                trace.gaps[number] = float(np.max(left - right) if isinstance(left, np.ndarray) else left - right)
+            return test(number, getattr(operator, name)(left, right))
+
+        names = {**guarded_namespace(), "__test": test, "__compare": compare}
+        self._steps += len(run)
+        try:
+            with np.errstate(all="ignore"):
+                METER.run(exec, self._code, names)
+                for row in run:
+                    METER.run(names["act"], row.copy(), memory)
+                    self._steps += METER.ticks // 20
+        except OverLimit:
+            self._steps += MAX_SEARCH_STEPS // 20
+            return Trace(set(), {})
+        except Exception:  # the C must fail there too
+            pass
+        return trace
+
+
+class _Marker(ast.NodeTransformer):
+    """Passes each test inside a function through `__test` or `__compare`."""
+
+    RELATIONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}  # noqa: RUF012
+
+    def __init__(self) -> None:
+        self.lines: list[int] = []
+
+    def _marked(self, name: str, node: ast.expr, *arguments: ast.expr) -> ast.expr:
+        self.lines.append(node.lineno)
+        call = ast.Call(ast.Name(name, ast.Load()), [ast.Constant(len(self.lines) - 1), *arguments], [])
+        return ast.copy_location(call, node)
+
+    def _test(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.BoolOp):
+            node.values = [*map(self._test, node.values)]
+            return node
+        is_marked = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "__compare"
+        return node if is_marked or isinstance(node, ast.Constant) else self._marked("__test", node, node)
+
+    def _visit_branch(self, node: Any) -> ast.AST:
+        self.generic_visit(node)
+        node.test = self._test(node.test)
+        return node
+
+    visit_If = visit_IfExp = visit_While = _visit_branch
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        sides = [node.left, *node.comparators]
+        has_call = any(isinstance(each, ast.Call | ast.NamedExpr) for side in sides[1:-1] for each in ast.walk(side))
+        if has_call or not all(type(op) in self.RELATIONS for op in node.ops):  # a middle side is worked out twice
+            return node
+        links = [
+            self._marked("__compare", node, ast.Constant(self.RELATIONS[type(op)]), *sides[place : place + 2])
+            for place, op in enumerate(node.ops)
+        ]
+        return links[0] if len(links) == 1 else ast.copy_location(ast.BoolOp(ast.And(), links), node)
+
+
+# Test vectors: observations, and what the Python policy answers to them.
 
 EPISODES = 3
 MAX_STEPS = 100  # of each episode

@@ -1,8 +1,17 @@
-"""What every language model looks like to a method."""
+"""Requests, replies and their sizes: what every language model looks like to a method."""
 
-from collections.abc import Sequence
+import inspect
+import string
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+from reflectrl.base.errors import RunError
+from reflectrl.runs.settings import name_of
+from reflectrl.runs.user_code import describe_exception
+
+# What every language model looks like to a method.
 
 Message = dict[str, str]  # role and content
 MAX_REASON_CHARACTERS = 1_500
@@ -81,3 +90,57 @@ class ChatModel(Protocol):
     def complete(self, request: Request) -> Reply:
         """Raise `RunError` once bounded retries have failed."""
         ...
+
+
+# Sizing a prompt without a tokeniser, so that it is built the same way for every model and in a replay.
+
+_SYMBOLS = (string.digits + string.punctuation + "\n").encode()
+_ASCII = bytes(range(128))
+_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+
+
+def estimate_tokens(text: str) -> int:
+    """A count that errs high: small models spend a token on each digit and symbol, and prompts are full of them."""
+    data = text.encode(errors="replace")
+    words = data.translate(None, _SYMBOLS)
+    foreign = len(words.translate(None, _ASCII))
+    spaces_before_digits = data.translate(_DIGITS_TO_ZERO).count(b" 0")
+    return len(data) - len(words) + spaces_before_digits + (len(words) + 2 * foreign + 3) // 4
+
+
+def estimate_prompt(request: Request) -> int:
+    return sum(estimate_tokens(message["content"]) for message in request.messages)
+
+
+def estimate_reply(request: Request, text: str) -> Reply:
+    """The reply of a model that reports no counts."""
+    return Reply(text, estimate_prompt(request), estimate_tokens(text))
+
+
+# Any Python callable from messages to text, as a model.
+
+DEFAULT_CONTEXT_TOKENS = 32_768
+
+
+class FunctionModel:
+    """Calls `function(messages)`. A function with a parameter named `images` is given the PNG files too."""
+
+    embedded = False
+
+    def __init__(self, function: Callable[..., str | None], context_tokens: int | None) -> None:
+        self._function = function
+        self.name: str = name_of(function)
+        self.context_tokens = context_tokens or DEFAULT_CONTEXT_TOKENS
+        self.sees_images = False
+        with suppress(ValueError):  # a builtin may have no signature
+            self.sees_images = "images" in inspect.signature(function).parameters
+
+    def complete(self, request: Request) -> Reply:
+        images = {"images": list(request.images)} if self.sees_images else {}
+        try:
+            text = self._function([dict(message) for message in request.messages], **images)
+        except Exception as error:
+            raise RunError(f"The model {self.name} raised {describe_exception(error)}.") from error
+        if not isinstance(text, str | None):
+            raise RunError(f"The model {self.name} returned a {type(text).__name__}. Make it return the reply's text.")
+        return estimate_reply(request, text or "")

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import ChoiceLoader, Environment, FileSystemLoader, PackageLoader, StrictUndefined, TemplateError
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.runs.settings import nearest
 
 

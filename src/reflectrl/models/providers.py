@@ -1,8 +1,7 @@
 """From a model's spec to the model. Nothing here loads weights or calls a model."""
 
-from reflectrl.errors import InputError
-from reflectrl.models.chat import ChatModel
-from reflectrl.models.function import FunctionModel
+from reflectrl.base.errors import InputError
+from reflectrl.models.chat import ChatModel, FunctionModel
 from reflectrl.models.local.model import LocalModel
 from reflectrl.models.relay import Relay
 from reflectrl.models.replay import Recording

@@ -11,13 +11,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from reflectrl.errors import InputError, RunError, command
-from reflectrl.files import read_text, write_atomically
-from reflectrl.models.chat import Reply, Request, encodable
-from reflectrl.models.function import DEFAULT_CONTEXT_TOKENS
+from reflectrl.base.errors import InputError, RunError, command
+from reflectrl.base.files import read_text, write_atomically
+from reflectrl.models.chat import DEFAULT_CONTEXT_TOKENS, Reply, Request, encodable, estimate_reply
 from reflectrl.models.replies import looks_unfinished
 from reflectrl.models.settings import ModelSettings
-from reflectrl.models.tokens import estimate_reply
 from reflectrl.runs.run import Run, fingerprint
 
 LOCK, ENDED = ".relay.lock", "ended.txt"

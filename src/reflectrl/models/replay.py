@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from reflectrl.errors import InputError
-from reflectrl.files import json_text, write_outputs
+from reflectrl.base.errors import InputError
+from reflectrl.base.files import json_text, write_outputs
 from reflectrl.models.chat import Reply, Request
 from reflectrl.runs.run import fingerprint
 from reflectrl.runs.stored import FORMAT_VERSION, StoredRun, read_json

@@ -1,13 +1,19 @@
-"""Reading what a model wrote. Every fault is a `BadReply` whose message tells the model what to fix."""
+"""Reading what a model wrote: numbers, JSON and code. A fault is a `BadReply` that tells the model what to mend."""
 
+import ast
 import json
 import math
 import re
-from collections.abc import Iterator
+import symtable
+import textwrap
+import warnings
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from reflectrl.models.chat import BadReply, VectorFormat, encodable
+from reflectrl.models.chat import MAX_REASON_CHARACTERS, BadReply, VectorFormat, encodable
+
+# Reading what a model wrote. Every fault is a `BadReply` whose message tells the model what to fix.
 
 MAX_JSON_STARTS = 200  # opening braces tried in one reply; keeps reading linear in its length
 
@@ -114,3 +120,143 @@ def _finite(entry: Any, index: int) -> float:
     if not math.isfinite(value):
         raise BadReply(f"params[{index}] is not a finite number. Write every entry as a plain number.")
     return value
+
+
+# Finding the program in a reply, for controllers and reward code alike. Nothing here runs or checks it.
+
+# Beyond these, blocks are neither compared nor joined, so that a runaway reply is read quickly.
+MAX_BLOCKS = 30
+MAX_BLOCK_CHARACTERS = 40_000
+
+# A fence may follow a lead-in on its line, and close at the end of the last line of code.
+_FENCE = re.compile(r"(`{3,9}|~{3,9})[^\n`~]{0,80}\n")
+_SENTENCE = re.compile(r"(?!(def|import|from|class|if|for|while|with) )[^\W\d_]+[ :,.!'][^=]*$")
+_LEFT_OUT = re.compile(r"^[ \t]*(return |\w+ = )?\.\.\.[ \t]*(#.*)?$", re.MULTILINE)
+_LITERAL = re.compile(r"-?\b\d[\d.]*(e[-+]?\d+)?")
+
+
+class Statement(NamedTuple):
+    """A statement at the top level of a block."""
+
+    block: int
+    line: int
+    text: str  # as written, with its comments
+    code: str  # without comments or layout
+    sets: set[str]
+    reads: set[str]
+
+
+def read_program(text: str, function: str = "act", known: Iterable[str] = ()) -> tuple[str, str]:
+    """The program that defines `function`, and the prose around the code blocks as the reason.
+
+    Of several, it is the last of those that differ most from the `known` programs, which a reply may quote
+    anywhere. Constants, helpers and imports that it lacks are taken from the other blocks.
+    """
+    blocks, prose = _split_fences(text.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " "))
+    definition = re.compile(rf"^[ \t]*def {function}\b", re.MULTILINE)
+    if not any(map(definition.search, blocks)):
+        if not definition.search(prose):
+            raise BadReply(
+                f"The reply holds no program. Give all of it, with `def {function}`, in one ```python block."
+            )
+        # A chat's copy button gives the code without its fence.
+        blocks, prose = [*blocks, _without_sentences(textwrap.dedent(prose), function)], ""
+
+    blocks = [textwrap.dedent(block).strip() for block in blocks]
+    defining = [number for number, block in enumerate(blocks) if definition.search(block)][-MAX_BLOCKS:]
+    near = range(max(0, defining[-1] - MAX_BLOCKS), min(len(blocks), defining[-1] + MAX_BLOCKS))
+    statements = [each for number in near for each in _statements(blocks[number], number)]
+    old = [{each.code for each in _statements(source)} for source in known]
+    programs = [_completed(blocks[number], number, statements, set().union(*old), defining) for number in defining]
+    source = max(reversed(programs), key=lambda program: _novelty(program, old))
+    return source + "\n", " ".join(prose.split())[:MAX_REASON_CHARACTERS]
+
+
+def _split_fences(text: str) -> tuple[list[str], str]:
+    """The code blocks, and the text outside them. A block that is never closed runs to the end."""
+    blocks, prose, start = [], [], 0
+    while opening := _FENCE.search(text, start):
+        closing = re.compile(rf"^[ \t]*{opening[1]}|{opening[1]}$", re.MULTILINE).search(text, opening.end())
+        prose.append(text[start : opening.start()])
+        blocks.append(text[opening.end() : closing.start() if closing else None])
+        start = closing.end() if closing else len(text)
+    return blocks, "\n".join([*prose, text[start:]])
+
+
+def _without_sentences(text: str, function: str) -> str:
+    """Bare code may stand between sentences, which start at the margin and are not Python."""
+    lines = text.split("\n")
+    definition = next((index for index, line in enumerate(lines) if re.match(rf"def {function}\b", line)), None)
+    if definition is None or _statements(text):
+        return text
+    sentences = [index for index, line in enumerate(lines) if _SENTENCE.match(line)]
+    start = max((index + 1 for index in sentences if index < definition), default=0)
+    return "\n".join(lines[start : next((index for index in sentences if index > definition), None)])
+
+
+def _statements(source: str, block: int = 0) -> list[Statement]:
+    """Empty if `source` is not Python."""
+    if len(source) > MAX_BLOCK_CHARACTERS:
+        return []
+    lines, statements, start = source.split("\n"), list[Statement](), 0
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for node in ast.parse(source).body:
+                code = ast.unparse(node)
+                text, start = "\n".join(lines[start : node.end_lineno]), node.end_lineno or 0
+                if not text and statements:  # after a semicolon: the line is one statement
+                    before = statements.pop()
+                    text, code = before.text, f"{before.code}\n{code}"
+                statements.append(Statement(block, node.lineno, text, code, *_global_names(code)))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+    return statements
+
+
+def _global_names(code: str) -> tuple[set[str], set[str]]:
+    """The names that `code` sets at the top level, and the global names that it reads anywhere."""
+    scopes = [symtable.symtable(code, "program", "exec")]
+    sets = {each.get_name() for each in scopes[0].get_symbols() if each.is_assigned() or each.is_imported()}
+    for scope in scopes:
+        scopes.extend(scope.get_children())
+    symbols = [each for scope in scopes for each in scope.get_symbols() if each.is_global()]
+    return sets, {each.get_name() for each in symbols if each.is_referenced() or each.is_declared_global()}
+
+
+def _completed(source: str, block: int, statements: list[Statement], old: set[str], defining: list[int]) -> str:
+    """A block, with the definitions that it lacks.
+
+    Preferred, in this order: one that is not `old`, one outside the whole programs, one before the block, the nearest.
+    """
+    taken = [each for each in statements if each.block == block]
+    others = sorted(
+        (each for each in statements if each.block != block),
+        key=lambda each: (each.code in old, each.block in defining, each.block > block, abs(each.block - block)),
+    )
+    defined = {name for each in taken for name in each.sets}
+    for statement in taken:  # which grows, since a definition may need others
+        for name in sorted(statement.reads):
+            if name not in defined and (giver := next((each for each in others if name in each.sets), None)):
+                given = [each for each in others if each.block == giver.block and name in each.sets]
+                taken += [each for each in given if each not in taken]
+                defined.update(*(each.sets for each in given))
+    texts = {block: source}
+    for each in sorted(taken, key=lambda each: each.line):
+        if each.block != block:
+            texts[each.block] = f"{texts.get(each.block, '')}\n{each.text}"
+    return "\n\n\n".join(texts[number].strip() for number in sorted(texts))
+
+
+def _novelty(source: str, old: list[set[str]]) -> int:
+    """From 0 for a quotation to 3 for a new program. Broken code beats a quotation, so that its fault is sent back."""
+    codes = {each.code for each in _statements(source)}
+    if _LEFT_OUT.search(source) or (codes and any(codes <= program for program in old)):
+        return 0
+    if not codes:
+        return 1
+    is_variant = any(_lines_without_numbers(codes) <= _lines_without_numbers(program) for program in old)
+    return 2 if is_variant else 3
+
+
+def _lines_without_numbers(codes: set[str]) -> set[str]:
+    return {line for code in codes for line in _LITERAL.sub("0", code).split("\n")}

@@ -4,11 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from reflectrl.errors import InputError
-from reflectrl.policies.actions import ActionRange
-from reflectrl.policies.linear import LinearForm
-from reflectrl.policies.mlp import MlpForm
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.base.errors import InputError
+from reflectrl.policies.linear import LinearForm, MlpForm
+from reflectrl.policies.policy import ActionRange, Policy, PolicyForm
 from reflectrl.policies.program import ProgramForm
 from reflectrl.policies.table import TableForm
 from reflectrl.programs.subset import CONTROLLER

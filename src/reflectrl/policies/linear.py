@@ -1,4 +1,4 @@
-"""A linear policy: outputs = features @ weights + bias."""
+"""Linear policies, and those with one layer of hidden units."""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +7,18 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from reflectrl.policies.policy import PolicyForm
+from reflectrl.policies.policy import (
+    NumberFormat,
+    PolicyForm,
+    describe_entries,
+    describe_range,
+    exact_number,
+    rough_number,
+)
 from reflectrl.policies.source import array_text, described_text, runner_text, step_text
-from reflectrl.policies.words import NumberFormat, describe_entries, describe_range, exact_number, rough_number
 from reflectrl.tasks.spaces import MAX_ONE_HOT, Layout
+
+# A linear policy: outputs = features @ weights + bias.
 
 
 class Layers(NamedTuple):
@@ -202,3 +210,40 @@ def products(factors: np.ndarray, names: list[str]) -> list[str]:
 
 def _value_name(layout: Layout, value: float) -> str:
     return layout.choice_names[int(value - layout.low[0])] if layout.choice_names else f"{value:g}"
+
+
+# A linear policy plus one layer of hidden units.
+
+LEAK = 0.2  # of the leaky ReLU, as in ProPS
+
+
+@dataclass(frozen=True)
+class MlpForm(LinearForm):
+    hidden: int = 8
+
+    kind: ClassVar[str] = "mlp"
+    _adjective: ClassVar[str] = "a small network"
+
+    def _output_lines(self) -> list[str]:
+        return [
+            *super()._output_lines(),
+            "h = np.add.reduce(x[:, None] * HIDDEN_WEIGHTS) + HIDDEN_BIAS",
+            f"y += np.add.reduce(np.maximum(h, {LEAK} * h)[:, None] * OUTPUT_WEIGHTS)",
+        ]
+
+    @property
+    def _unit_names(self) -> list[str]:
+        return [f"h{unit}" for unit in range(self.hidden)]
+
+    def _equations(self, terms: Layers) -> list[str]:
+        units = [
+            f"{name} = leaky_relu({' + '.join([*products(weights, self.feature_names), bias])})"
+            for name, weights, bias in zip(self._unit_names, terms.hidden_weights.T, terms.hidden_bias, strict=True)
+        ]
+        return units + super()._equations(terms)
+
+    def _output_products(self, terms: Layers, place: int) -> list[str]:
+        return super()._output_products(terms, place) + products(terms.output_weights[:, place], self._unit_names)
+
+    def _rules(self, number: NumberFormat) -> list[str]:
+        return [f"leaky_relu(z) is max(z, {LEAK}*z).", *super()._rules(number)]

@@ -4,16 +4,85 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from reflectrl.errors import InputError
-from reflectrl.policies.actions import ActionRange
+from reflectrl.base.errors import InputError
 from reflectrl.programs.readings import ReadingTests, reading_tests
 from reflectrl.programs.runtime.bad_readings import answer_bad_reading
 from reflectrl.tasks.simulator.stepping import builder
-from reflectrl.tasks.spaces import Layout
+from reflectrl.tasks.spaces import Layout, Part
+
+# The range that every policy's actions are kept in, and what doing nothing means.
+
+LARGEST_FLOAT = 1e30  # where a space gives no bound
+LARGEST_WHOLE = 2.0**53  # a float holds every whole number up to here
+
+
+class ActionRange(NamedTuple):
+    """For each entry of an action: finite bounds that its type can hold, and its idle value.
+
+    Idle is zero where the bounds allow it, else their middle (or the only bound). A discrete entry idles
+    at its first choice.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    idle: np.ndarray
+
+    @classmethod
+    def of(cls, action: Layout) -> "ActionRange":
+        least, most = np.array([_type_limits(part) for part in action.parts for _ in range(part.size)]).T
+        low, high = np.clip(action.low, least, most), np.clip(action.high, least, most)
+        middle = np.where((low > least) & (high < most), (low + high) / 2, np.clip(0.0, low, high))
+        middle = np.where(whole_entries(action), np.rint(middle), middle)
+        idle = np.where((low <= 0) & (high >= 0), 0.0, middle)
+        return cls(low, high, np.where(action.counts, low, idle))
+
+
+def whole_entries(action: Layout) -> list[bool]:
+    return [part.is_whole for part in action.parts for _ in range(part.size)]
+
+
+def _type_limits(part: Part) -> tuple[float, float]:
+    if not part.is_whole:
+        largest = min(float(np.finfo(part.dtype).max), LARGEST_FLOAT)
+        return -largest, largest
+    return -LARGEST_WHOLE, LARGEST_WHOLE  # a narrower type has its own limits as the space's bounds
+
+
+# Spaces and numbers in words, as every kind of policy shows them.
+
+NumberFormat = Callable[[float], str]
+
+
+def exact_number(value: float) -> str:
+    """The fewest digits that read back as the same number."""
+    return repr(float(value)).removesuffix(".0")
+
+
+def rough_number(value: float) -> str:
+    return f"{value:.3g}"
+
+
+def describe_range(low: float, high: float, number: NumberFormat = rough_number) -> str:
+    return f" [{number(low)}, {number(high)}]" if np.isfinite(low) or np.isfinite(high) else ""
+
+
+def describe_entries(layout: Layout) -> str:
+    bounds = zip(layout.names, layout.low, layout.high, strict=True)
+    return ", ".join(name + describe_range(low, high) for name, low, high in bounds)
+
+
+def element_name(layout: Layout, index: int) -> str:
+    """One element of a finite space, such as `x=1 y=2` or `push_left`."""
+    if layout.choice_names:
+        return layout.choice_names[index]
+    return " ".join(f"{name}={value:g}" for name, value in zip(layout.names, layout.values_at(index), strict=True))
+
+
+# A policy is a form, which gives its kind and structure, and a flat vector of parameters.
 
 Memory = dict[Any, Any]
 Step = Callable[[Memory, np.ndarray], np.ndarray]

@@ -8,11 +8,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from reflectrl.errors import InputError
-from reflectrl.policies import program_source
-from reflectrl.policies.policy import Memory, Policy, PolicyForm, Step
-from reflectrl.policies.program_source import Neighbours
-from reflectrl.policies.words import describe_range
+from reflectrl.base.errors import InputError
+from reflectrl.policies import source as program_source
+from reflectrl.policies.policy import Memory, Policy, PolicyForm, Step, describe_range
+from reflectrl.policies.source import Neighbours
 from reflectrl.programs.constants import Constant, find_constants, template, with_values
 from reflectrl.programs.state import remembers_globally
 from reflectrl.programs.subset import check, tidy

@@ -6,10 +6,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from reflectrl.errors import InputError
-from reflectrl.policies.policy import Memory, PolicyForm, Step
+from reflectrl.base.errors import InputError
+from reflectrl.policies.policy import Memory, PolicyForm, Step, element_name
 from reflectrl.policies.source import array_text, described_text, runner_text, step_text
-from reflectrl.policies.words import element_name
 
 
 @dataclass(frozen=True)

@@ -5,24 +5,18 @@ from dataclasses import replace
 from logging import getLogger
 from typing import Any
 
-from reflectrl.errors import InputError, RunError, command
-from reflectrl.models.adviser import Adviser, open_adviser
-from reflectrl.models.budget import Budget
+from reflectrl.base.errors import InputError, RunError, command
+from reflectrl.evaluation.heldout import check_scenarios, score_search
+from reflectrl.models.adviser import Adviser, Budget, open_adviser
 from reflectrl.models.providers import find_model
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.policies.storage import policy_to_json, save_policy
-from reflectrl.policy_search.core.budget import plan
-from reflectrl.policy_search.core.candidate import START
-from reflectrl.policy_search.core.credit import Credit
-from reflectrl.policy_search.core.loop import Loop
-from reflectrl.policy_search.core.objective import Objective
-from reflectrl.policy_search.core.proposer import Context
-from reflectrl.policy_search.core.protections import Protections
-from reflectrl.policy_search.core.seeds import Seeds
-from reflectrl.policy_search.core.standing import Standing
-from reflectrl.policy_search.core.warm_start import Inheritance, load_start
+from reflectrl.policy_search.candidate import START
+from reflectrl.policy_search.loop import Credit, Loop
 from reflectrl.policy_search.methods import find_method
+from reflectrl.policy_search.numeric.coordinates import Coordinates
+from reflectrl.policy_search.objective import Objective
 from reflectrl.policy_search.problem import (
     Problem,
     changes,
@@ -35,17 +29,18 @@ from reflectrl.policy_search.problem import (
     stage_seeds,
     start_run,
 )
+from reflectrl.policy_search.proposer import Context
+from reflectrl.policy_search.protections import Protections
 from reflectrl.policy_search.settings import SearchSettings
-from reflectrl.policy_search.signoff.heldout import check_scenarios, score_search
-from reflectrl.policy_search.spaces.projected import Coordinates
 from reflectrl.policy_search.stages import open_stage
+from reflectrl.policy_search.state import Seeds, Standing, plan
+from reflectrl.policy_search.warm_start import Inheritance, load_start
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.check import clock_warnings, memory_hint, preflight
 from reflectrl.rollouts.episodes import Backend
 from reflectrl.rollouts.rig import Rig
-from reflectrl.runs.folder import update_record
 from reflectrl.runs.run import Run, derive_seed
-from reflectrl.runs.stored import StoredRun
+from reflectrl.runs.stored import StoredRun, update_record
 from reflectrl.tasks.scenarios import Scenario
 from reflectrl.tasks.simulator.making import Unmade
 from reflectrl.tasks.task import Task

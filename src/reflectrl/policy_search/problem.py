@@ -11,17 +11,16 @@ from logging import getLogger
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reflectrl.errors import InputError
-from reflectrl.files import read_text
-from reflectrl.policies.controller_file import data_files
+from reflectrl.base.errors import InputError
+from reflectrl.base.files import read_text
 from reflectrl.policies.policy import Policy
+from reflectrl.policies.storage import data_files
 from reflectrl.policy_search.settings import MAX_HELDOUT, SearchSettings
 from reflectrl.rollouts.rig import Rig
 from reflectrl.rollouts.scoring import heldout_seeds
-from reflectrl.runs.folder import update_record
 from reflectrl.runs.inputs import Inputs, files_given
 from reflectrl.runs.run import fingerprint
-from reflectrl.runs.stored import RECORD, StoredRun
+from reflectrl.runs.stored import RECORD, StoredRun, update_record
 from reflectrl.tasks.limits import Limits
 from reflectrl.tasks.loading import TaskText, is_task_file, kept_task_file, task_of_run
 from reflectrl.tasks.scenarios import Scenario, read_scenarios

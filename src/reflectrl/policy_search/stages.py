@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from logging import getLogger
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.policies.storage import POLICY, policy_from_json, save_policy
-from reflectrl.runs.folder import update_record
 from reflectrl.runs.inputs import Inputs
 from reflectrl.runs.journal import Entry
 from reflectrl.runs.run import Run
-from reflectrl.runs.stored import SUMMARY, StoredRun
+from reflectrl.runs.stored import SUMMARY, StoredRun, update_record
 from reflectrl.tasks.spaces import Layout
 
 EARLIER = "earlier"  # the folder that keeps each finished stage's result

@@ -7,8 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from reflectrl.programs.constants import find_constants
-from reflectrl.programs.dead_code import without_dead_code
-from reflectrl.programs.editing import segment, spliced
+from reflectrl.programs.editing import segment, spliced, without_dead_code
 
 MAX_WORK = 200_000  # cuts considered, times the program's characters
 MAX_QUOTED = 60  # characters of code in a reason

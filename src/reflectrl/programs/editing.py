@@ -1,11 +1,15 @@
-"""Changing a program in its text, so that its comments and layout stay."""
+"""Changing a program's text and removing its dead code, so that comments and layout stay."""
 
 import ast
 import io
 import re
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
+
+from reflectrl.programs.constants import find_constants, marked_to_keep, replace_nodes
+
+# Changing a program in its text, so that its comments and layout stay.
 
 BLOCK_LEFTOVERS = re.compile(r"^( *else:\n)? *pass *(#.*)?\n", re.MULTILINE)
 
@@ -58,3 +62,145 @@ def _shape(source: str) -> str | None:
         return ast.dump(ast.parse(source))
     except SyntaxError:
         return None
+
+
+# Removing the statements, memory and constants on which no action depends.
+#
+# A place is a name or a key of a dict. The order of statements and the scope of names are ignored, which can only keep
+# too much.
+
+MUTATORS = {"append", "extend", "insert", "pop", "popleft", "appendleft", "clear", "setdefault", "update", "fill"}
+
+
+def without_dead_code(source: str) -> str:
+    tree = ast.parse(source)
+    live, places = _live(tree, marked_to_keep(source, tree))
+    source = without_statements(source, _outermost_dead(tree, live))
+    for statement in reversed(ast.parse(source).body):
+        match statement:
+            case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
+                kept = [pair for pair in zip(names, values, strict=False) if _mentions(pair[0]) & places]
+                if len(kept) < len(names) == len(values):
+                    sides = (", ".join(segment(source, node) for node in side) for side in zip(*kept, strict=True))
+                    source = spliced(source, statement, " = ".join(sides))
+    return _without_unread_entries(without_leftovers(source))
+
+
+def without_unused_constants(source: str) -> str:
+    """Without the tuned constants that no line reads."""
+    tree, tuned = ast.parse(source), {each.name.partition("[")[0] for each in find_constants(source)}
+    unused = tuned - {
+        each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)
+    }
+    assignments = [each for each in tree.body if isinstance(each, ast.Assign | ast.AnnAssign)]
+    dead = [each for each in assignments if _changed(each) <= unused and each not in marked_to_keep(source, tree)]
+    return _without_unread_entries(without_leftovers(without_statements(source, dead)) if dead else source)
+
+
+def _without_unread_entries(source: str) -> str:
+    """Without the entries of lists of constants that no line reads. The others are numbered again."""
+    for name in {each.name.partition("[")[0] for each in find_constants(source) if "[" in each.name}:
+        nodes = [*ast.walk(ast.parse(source))]
+        uses = [each for each in nodes if isinstance(each, ast.Name) and each.id == name]
+        indices = [each.slice for each in nodes if isinstance(each, ast.Subscript) and each.value in uses]
+        places = {each: each.value for each in indices if isinstance(each, ast.Constant) and type(each.value) is int}
+        lists = [each.value for each in nodes if isinstance(each, ast.Assign) and each.targets[0] in uses]
+        match lists:
+            case [ast.List(elts=entries) as written] if len(places) == len(uses) - 1:
+                read = [place for place in range(len(entries)) if place in places.values()]
+                if len(read) == len({*places.values()}) < len(entries) and written.lineno == written.end_lineno:
+                    shorter = f"[{', '.join(segment(source, entries[place]) for place in read)}]"
+                    renumbered = [(node, str(read.index(place))) for node, place in places.items()]
+                    source = replace_nodes(source, [(written, shorter), *renumbered])
+    return source
+
+
+def _live(tree: ast.Module, marked: list[ast.stmt]) -> tuple[set[ast.stmt], set[str]]:
+    """The statements that matter, and the places that they read."""
+    statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+    mutated = {place for each in statements for place in _changed(each, in_place=True)}
+    writes = {each: _writes(each, mutated) for each in statements}
+    writes |= dict.fromkeys(node for each in marked for node in ast.walk(each) if isinstance(node, ast.stmt))
+    live, read = set[ast.stmt](), {"act", *(each.name for each in marked if isinstance(each, ast.FunctionDef))}
+
+    def visit(statement: ast.stmt) -> None:
+        written = writes[statement]
+        if not isinstance(statement, ast.FunctionDef) or statement.name in read:
+            for child in _children(statement):
+                visit(child)
+        if written is None or written & read or live.intersection(_children(statement)):
+            live.add(statement)
+            read.update(_mentions(statement, stores=False), (written or set()) & mutated)
+
+    size = -1
+    while size < (size := len(live) + len(read)):
+        for statement in tree.body:
+            visit(statement)
+    return live, read
+
+
+def _writes(statement: ast.stmt, mutated: set[str]) -> set[str] | None:
+    """The places for whose sake the statement stays. None if it stays in any case."""
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name)], value=value) if name in mutated:
+            return _changed(statement) | _place(value)  # changing the name may change what it was taken from
+        case ast.Assign() | ast.AugAssign() | ast.AnnAssign() | ast.If() | ast.For() | ast.Pass():
+            return _changed(statement)
+        case ast.Expr():
+            return _changed(statement) or None
+        case ast.FunctionDef(name=name):
+            return {name}
+        case ast.Import(names=names) | ast.ImportFrom(names=names) if names[0].name not in ("*", "annotations"):
+            return {each.asname or each.name.partition(".")[0] for each in names}
+    return None
+
+
+def _changed(statement: ast.stmt, in_place: bool = False) -> set[str]:
+    places = set[str]()
+    for node in _own_nodes(statement):
+        match node:
+            case ast.Name(ctx=ast.Store()) if not in_place and not isinstance(statement, ast.For):
+                places |= _place(node)
+            case ast.Subscript(ctx=ast.Store()) | ast.Call(func=ast.Attribute(attr="setdefault")):
+                places |= _place(node)
+            case ast.Call(func=ast.Attribute(attr=method, value=owner)) if method in MUTATORS:
+                places |= _place(owner)
+    return places
+
+
+def _place(node: ast.expr) -> set[str]:
+    """What an expression refers to, or is a part of."""
+    match node:
+        case ast.Name(id=name):
+            return {name}
+        case ast.Subscript(slice=ast.Constant(value=str(key))):
+            return {repr(key)}
+        case ast.Call(func=ast.Attribute(attr="get" | "setdefault"), args=[ast.Constant(value=str(key)), *_]):
+            return {repr(key)}
+        case ast.Subscript(value=owner) | ast.Call(func=ast.Attribute(attr="get" | "setdefault", value=owner)):
+            return _place(owner)
+    return set()
+
+
+def _mentions(node: ast.AST, stores: bool = True) -> set[str]:
+    nodes = [*_own_nodes(node)]
+    stored = {each.slice for each in nodes if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Store)}
+    names = {each.id for each in nodes if isinstance(each, ast.Name) and (stores or isinstance(each.ctx, ast.Load))}
+    texts = [each for each in nodes if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+    return names | {repr(each.value) for each in texts if stores or each not in stored}
+
+
+def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """Without the statements in its blocks."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        yield from () if isinstance(child, ast.stmt) else _own_nodes(child)
+
+
+def _children(node: ast.AST) -> list[ast.stmt]:
+    return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt)]
+
+
+def _outermost_dead(node: ast.AST, live: set[ast.stmt]) -> Iterator[ast.stmt]:
+    for child in _children(node):
+        yield from _outermost_dead(child, live) if child in live else [child]

@@ -7,8 +7,7 @@ from functools import cached_property
 
 from reflectrl.programs.constants import find_constants, template, with_fixed
 from reflectrl.programs.dataflow import Value
-from reflectrl.programs.dead_code import without_dead_code
-from reflectrl.programs.editing import renamed, spliced, without_leftovers, without_statements
+from reflectrl.programs.editing import renamed, spliced, without_dead_code, without_leftovers, without_statements
 from reflectrl.programs.protections import Findings
 
 SLOT = "_SLOT_"  # stands for the call of the law

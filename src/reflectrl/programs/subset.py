@@ -11,7 +11,7 @@ import symtable
 import warnings
 from collections.abc import Iterator
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.programs.runtime.library import ATTRIBUTES, BUILTINS, MODULES
 
 MAX_CHARACTERS = 20_000

@@ -1,8 +1,133 @@
-"""The one way to a back end, on this machine or on a cluster."""
+"""Choosing a back end: the fastest on this machine that gives Gymnasium's answers, or a cluster."""
 
-from reflectrl.errors import InputError
-from reflectrl.rollouts.routing import Routed, open_general, open_locally
+import os
+import pickle
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import cache
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from reflectrl.base.errors import InputError
+from reflectrl.policies.policy import Policy
+from reflectrl.rollouts.episodes import Episodes, seed_rows
+from reflectrl.rollouts.registry import USER_KERNELS, full_name
+from reflectrl.rollouts.workers import Workers
+from reflectrl.tasks.hosts import by_value
 from reflectrl.tasks.task import Task
+
+# Choosing the fastest back end on this machine that gives Gymnasium's answers. Each is imported only once chosen.
+
+INSPECTION = "reflectrl.rollouts.inspection"
+
+
+class Routed:
+    """A fast back end, if there is one, for the policies that it accepts, and the general one for the rest."""
+
+    def __init__(self, general: Workers, fast: Any = None) -> None:
+        self.general, self.fast, self.name = general, fast, (fast or general).name
+
+    def evaluate(
+        self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
+    ) -> list[Episodes]:
+        if self.fast is None:
+            return self.general.evaluate(policies, seeds, record)
+        results: list[Any] = [None] * len(policies)
+        places = [place for place, policy in enumerate(policies) if self.fast.accepts(policy)]
+        for backend in (self.fast, self.general):  # a fast one may still give None, and so pass a policy on
+            if places:
+                rows = seeds if len(places) == len(policies) else seed_rows(policies, seeds)[places]
+                played = backend.evaluate([policies[place] for place in places], rows, record)
+                for place, episodes in zip(places, played, strict=True):
+                    results[place] = episodes
+            places = [place for place, episodes in enumerate(results) if episodes is None]
+        return results
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            stack.callback(self.general.close)
+            if self.fast:
+                self.fast.close()
+
+
+def open_locally(task: Task, workers: int | None, timeout: float) -> Routed:
+    general = open_general(task, workers, timeout)
+    with ExitStack() as unless_opened:
+        unless_opened.callback(general.close)
+        fast = _fast(task, general, min(workers or cores(), cores()))
+        unless_opened.pop_all()
+    return Routed(general, fast)
+
+
+def open_general(task: Task, workers: int | None = None, timeout: float = 600) -> Workers:
+    limit = (workers or cores()) if task.payload else 1
+    here = task.payload is None or (task.is_trusted and (workers or 1) == 1)
+    return Workers(task, limit, timeout, eager=workers is not None, here=here)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _fast(task: Task, general: Workers, threads: int) -> Any:
+    if task.info_keys or task.ranges or task.facts.python or task.is_live:
+        return None
+    spec = gym.registry.get(str(task.source)) if task.is_trusted else None
+    is_plain = spec and not (task.facts.kwargs or spec.kwargs or spec.additional_wrappers)
+    if spec and is_plain and (built_in := _built_in(task, str(spec.entry_point), threads)):
+        return built_in
+    kernel = _table_kernel(task, general) or _registered_kernel(task, general)
+    if not kernel:
+        return None
+    from reflectrl.rollouts.compiled.backend import Compiled
+
+    return Compiled(task, kernel, threads)
+
+
+def _built_in(task: Task, entry_point: str, threads: int) -> Any:
+    if entry_point.startswith("gymnasium.envs.mujoco."):
+        from reflectrl.rollouts.physics.backend import MujocoBatch
+        from reflectrl.rollouts.physics.rules import RULES
+
+        return MujocoBatch(task, *RULES[entry_point], threads) if entry_point in RULES else None
+    from reflectrl.rollouts.compiled.backend import Compiled
+    from reflectrl.rollouts.compiled.kernels import KERNELS
+
+    return Compiled(task, KERNELS[entry_point], threads) if entry_point in KERNELS else None
+
+
+def _table_kernel(task: Task, general: Workers) -> Any:
+    if not (task.observation.combinations and task.action.kinds == ("discrete",)):
+        return None
+    if (table := general.ask(f"{INSPECTION}:table_of", max_steps=task.max_steps)) is None:
+        return None
+    from reflectrl.rollouts.compiled.tables import table_kernel
+
+    return table_kernel(table, task)
+
+
+def _registered_kernel(task: Task, general: Workers) -> Any:
+    """The kernel that the environment's author registered, here or in its own process."""
+    if task.is_trusted and not USER_KERNELS:
+        return None
+    callers = {full_name(owner): kernel for owner, kernel in USER_KERNELS.items()}
+    found = None
+    with suppress(InputError):  # a kernel that cannot be copied
+        arguments = {"max_steps": task.max_steps, "callers": by_value(callers), "has_kwargs": bool(task.facts.kwargs)}
+        found = general.ask(f"{INSPECTION}:kernel_of", **arguments)
+    if found is None:
+        return None
+    from reflectrl.rollouts.compiled.custom import checked_kernel
+
+    return checked_kernel(_unpickled(found[0]), found[1], task, general)
+
+
+_unpickled = cache(pickle.loads)  # the same functions each time, which so are compiled once
+
+
+# The one way to a back end, on this machine or on a cluster.
 
 
 def open_backend(

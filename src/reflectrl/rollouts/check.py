@@ -1,28 +1,145 @@
 """Trying an environment briefly, so that its faults are named before a model is paid."""
 
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.policies.program import ProgramForm
-from reflectrl.rollouts.backends import open_backend
-from reflectrl.rollouts.episodes import Backend
-from reflectrl.rollouts.history import MAX_SIZE, history_helps
+from reflectrl.rollouts.backends import Routed, open_backend
+from reflectrl.rollouts.episodes import Backend, Trajectory
 from reflectrl.rollouts.noise import wandering
-from reflectrl.rollouts.repeats import doubt, try_episode
-from reflectrl.rollouts.routing import Routed
-from reflectrl.rollouts.workers.call import Episode, Player
-from reflectrl.rollouts.workers.pool import Workers
+from reflectrl.rollouts.workers import Doubt, Episode, Player, Worker, Workers
 from reflectrl.tasks.limits import Limits
 from reflectrl.tasks.loading import LEAST_OPENING_SECONDS, load_task
 from reflectrl.tasks.scenarios import read_scenarios
 from reflectrl.tasks.simulator.stepping import Fault, Outcome
 from reflectrl.tasks.task import Task
+
+# Whether one seed gives one episode, on one instance of the environment and on the next, and if not, why not.
+
+
+def try_episode(worker: Worker, episode: Episode, max_steps: int) -> Outcome:
+    """Recorded. After a failure the instance is replaced, and a process that died gets a second chance."""
+    outcome = worker.play(episode, max_steps, record=True)
+    if outcome.culprit == "crash":
+        outcome = worker.play(episode, max_steps, record=True)
+    if outcome.failure:
+        worker.close()
+    return outcome
+
+
+def doubt(general: Workers, episodes: list[Episode], max_steps: int, first: Outcome) -> Doubt | None:
+    """Why the task does not repeat itself, if it does not.
+
+    `first` is what the first of `episodes` has just come to. The others help to tell two instances apart.
+    """
+    task, worker = general.task, general.first
+    again = try_episode(worker, episodes[0], max_steps)
+    is_steady = is_same(first, again) or again.failure is not None
+    if not is_steady and (wrapper := _unsteady_wrapper(worker, episodes[0].seed, first)):
+        return Doubt(
+            f"The wrapper {wrapper} of {task.name} carries state from one episode to the next, so a policy earns "
+            "something else on a fresh instance than in the search. Remove the wrapper, since the search scales "
+            "observations and rewards by itself, or give it fixed statistics."
+        )
+    is_alike = is_steady
+    if not (task.is_live or (task.is_trusted and is_steady)):
+        ours = [first, *(try_episode(worker, episode, max_steps) for episode in episodes[1:] if is_steady)]
+        general.close()
+        theirs = [try_episode(worker, episode, max_steps) for episode in episodes[: len(ours)]]
+        is_alike = all(is_same(a, b) or a.failure or b.failure for a, b in zip(ours, theirs, strict=True))
+    if is_steady and is_alike:
+        return None
+    if is_steady:
+        return Doubt(
+            f"Two instances of {task.name} differ: they gave different episodes from one seed, so a policy found on "
+            "one may fail on the next. Draw what varies in reset(), from self.np_random, or fix it in the factory.",
+            instances_differ=True,
+        )
+    remedy = "Call super().reset(seed=seed), and draw only from self.np_random."
+    if is_alike:
+        remedy = "It carries state from one episode to the next: clear all of it in reset()."
+    return Doubt(f"{task.name} gave two different episodes from one seed, so runs will not repeat. {remedy}")
+
+
+def is_same(a: Outcome, b: Outcome) -> bool:
+    """But for the last bits, in which a solver with several threads may differ."""
+    if a.length != b.length or not (a.tape and b.tape):
+        return False
+    return all(np.allclose(x, y, rtol=1e-9, atol=1e-12) for x, y in zip(a.tape[:3], b.tape[:3], strict=True))
+
+
+def _unsteady_wrapper(worker: Worker, seed: int, outcome: Outcome) -> str | None:
+    with suppress(Fault):
+        name: str | None = worker.opened().call("unsteady_wrapper", actions=outcome.tape[1], seed=seed)
+        return name
+    worker.close()
+    return None
+
+
+# Whether a plant has a state that its observation does not show, so that a controller with memory could do better.
+
+MAX_STEPS, LEAST_STEPS = 1_200, 60
+MAX_SIZE = 9  # entries of observation and action; with more, a few episodes cannot tell hidden from nonlinear
+PAST_OBSERVATIONS = 3
+PAST_ACTIONS = (2, 16)  # few for short episodes, many for a dead time
+LEAST_UNEXPLAINED = 0.2  # of an entry's typical change; less may be mere nonlinearity
+MOST_LEFT = 0.7  # of that error, once the past is known
+
+
+def history_helps(trajectories: Sequence[Trajectory]) -> bool:
+    """Whether a linear model of the past clearly beats any model of the present at predicting some observation.
+
+    Models are fitted on every other step and scored on the rest. Too little data gives False.
+    """
+    episodes = [each for each in trajectories if len(each.rewards) > PAST_OBSERVATIONS]
+    steps = sum(len(each.rewards) - PAST_OBSERVATIONS for each in episodes)
+    if steps < LEAST_STEPS or _past(episodes[0], 1, 1).shape[1] > MAX_SIZE:
+        return False
+    rows = np.unique(np.linspace(0, steps - 1, MAX_STEPS).astype(int))
+
+    def gathered(arrays: list[np.ndarray]) -> np.ndarray:
+        values = np.vstack([each[PAST_OBSERVATIONS:] for each in arrays])[rows]
+        return np.asarray((values - values.mean(axis=0)) / (values.std(axis=0) + 1e-12))
+
+    changes = gathered([np.diff(each.observations, axis=0) for each in episodes])
+    present = gathered([_past(each, 1, 1) for each in episodes])
+    pasts = [gathered([_past(each, PAST_OBSERVATIONS, count) for each in episodes]) for count in PAST_ACTIONS]
+    if not np.isfinite(changes).all() or not np.isfinite(pasts[-1]).all():
+        return False
+
+    linear, squares = 1 + present @ present.T, (present**2).sum(axis=1)
+    distances = (squares[:, None] + squares - 2 * (linear - 1)) / present.shape[1]
+    kernels = [linear, *(linear + np.exp(-distances / width) for width in (1, 8))]
+    without = np.min([_error(kernel, changes) for kernel in kernels], axis=0)
+    with_past = np.min([_error(1 + past @ past.T, changes) for past in pasts], axis=0)
+    typical = np.quantile(abs(changes - np.median(changes, axis=0)), 0.6, axis=0)
+    return bool(((typical > 1e-3) & (without > LEAST_UNEXPLAINED * typical) & (with_past < MOST_LEFT * without)).any())
+
+
+def _past(episode: Trajectory, observations: int, actions: int) -> np.ndarray:
+    """A row for each step, of the last few observations and actions. The first stands in for those before it."""
+    steps = np.arange(len(episode.rewards))
+    arrays = [(episode.observations, observations), (episode.actions, actions)]
+    return np.hstack([array[np.maximum(steps - lag, 0)] for array, count in arrays for lag in range(count)])
+
+
+def _error(kernel: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """The typical error of kernel ridge regression on the half of the steps that it was not fitted to."""
+    errors, is_odd = [], np.arange(len(targets)) % 2 == 1
+    for known in (is_odd, ~is_odd):
+        weights = np.linalg.solve(kernel[known][:, known] + 1e-4 * np.eye(known.sum()), targets[known])
+        errors.append(abs(targets[~known] - kernel[~known][:, known] @ weights))
+    return np.asarray(np.quantile(np.vstack(errors), 0.6, axis=0))
+
+
+# Trying an environment briefly, so that its faults are named before a model is paid.
 
 TRIAL_POLICIES = 4
 TRIAL_STEPS = 20

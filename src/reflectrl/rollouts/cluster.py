@@ -18,14 +18,13 @@ import gymnasium as gym
 import numpy as np
 
 import reflectrl
-from reflectrl.errors import InputError, ReflectRLError, RunError, require_extra
+from reflectrl.base.errors import InputError, ReflectRLError, RunError, require_extra
 from reflectrl.policies.policy import Policy
+from reflectrl.rollouts.backends import Routed, open_locally
 from reflectrl.rollouts.episodes import HOPELESS, Episodes, join, seed_rows
-from reflectrl.rollouts.routing import Routed, open_locally
-from reflectrl.rollouts.workers.diagnosis import KnownGood
-from reflectrl.rollouts.workers.pool import Workers
+from reflectrl.rollouts.workers import KnownGood, Workers
 from reflectrl.runs.settings import name_of
-from reflectrl.tasks.payload import by_value
+from reflectrl.tasks.hosts import by_value
 from reflectrl.tasks.simulator.stepping import Fault
 from reflectrl.tasks.task import Task
 

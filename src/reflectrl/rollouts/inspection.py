@@ -28,7 +28,7 @@ def kernel_of(environment: Any, *layouts: Layout, max_steps: int, callers: bytes
     registered = own or pickle.loads(callers).get(full_name(type(bare)))
     if registered is None or (has_kwargs and not registered.constants):
         return None
-    from reflectrl.tasks.payload import by_value
+    from reflectrl.tasks.hosts import by_value
 
     constants = np.array(registered.constants(bare) if registered.constants else (), np.float64)
     return by_value(registered._replace(constants=None)), constants

@@ -3,7 +3,7 @@
 import numpy as np
 
 from reflectrl.policies.policy import Policy
-from reflectrl.rollouts.workers.call import Player
+from reflectrl.rollouts.workers import Player
 from reflectrl.tasks.spaces import Layout
 
 NOISY_BUILD = """

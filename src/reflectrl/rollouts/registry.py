@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 
 
 class UserKernel(NamedTuple):

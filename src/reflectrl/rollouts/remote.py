@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from reflectrl.errors import RunError
+from reflectrl.base.errors import RunError
 from reflectrl.tasks.simulator.stepping import Fault
 from reflectrl.tasks.task import Task
 

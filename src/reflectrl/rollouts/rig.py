@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.episodes import Episodes, Trajectory, seed_rows
 

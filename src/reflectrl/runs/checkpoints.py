@@ -8,8 +8,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from reflectrl.errors import InputError
-from reflectrl.files import write_atomically
+from reflectrl.base.errors import InputError
+from reflectrl.base.files import write_atomically
 from reflectrl.runs.stored import FORMAT_VERSION
 
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import HIDDEN, InputError
+from reflectrl.base.errors import HIDDEN, InputError
 
 ARGUMENTS = ("kwargs", "env_kwargs", "task_kwargs", "scenario")  # the settings that hold them
 _REMEDY = (
@@ -49,7 +49,10 @@ def refuse_keys(settings: Any) -> None:
 
 def refuse_keys_in_task_file(task: Any) -> None:
     """Any other fault of the file is left to its reader."""
-    from reflectrl.files import read_text, read_toml  # which need a later Python
+    from reflectrl.base.files import (
+        read_text,  # which need a later Python
+        read_toml,  # which need a later Python
+    )
 
     table, text = {}, ""
     if isinstance(task, (str, Path)) and str(task).lower().endswith(".toml"):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 
 Entry = dict[str, Any]
 

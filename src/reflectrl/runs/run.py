@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.runs.journal import Entry, Journal
 from reflectrl.runs.stored import JOURNAL
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError
 
-from reflectrl.errors import InputError, nearest
+from reflectrl.base.errors import InputError, nearest
 
 PYTHON_OBJECT = "python:"
 

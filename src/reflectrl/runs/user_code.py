@@ -7,8 +7,8 @@ from logging import getLogger
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError, describe_exception, nearest
-from reflectrl.files import read_text
+from reflectrl.base.errors import InputError, describe_exception, nearest
+from reflectrl.base.files import read_text
 from reflectrl.runs.run import fingerprint
 
 

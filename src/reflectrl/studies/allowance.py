@@ -4,7 +4,7 @@ import threading
 import time
 from typing import Any
 
-from reflectrl.studies.settings import StudySettings
+from reflectrl.studies.grid import StudySettings
 
 CAP_REACHED = "The study has reached its"
 

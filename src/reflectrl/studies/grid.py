@@ -1,20 +1,65 @@
-"""From a study file to its cells: tasks times methods times every setting that is given as a list."""
+"""From a study file to its cells: tasks times methods times every setting that has several values."""
 
 import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
 
-from reflectrl.errors import InputError
+from pydantic import Field, StrictInt, field_validator
+
+from reflectrl.base.errors import InputError
 from reflectrl.models.settings import ModelSettings
 from reflectrl.policy_search.settings import NUMERIC_METHODS, Method, SearchSettings
 from reflectrl.runs.credentials import refuse_keys
 from reflectrl.runs.settings import Settings, name_of, nearest
 from reflectrl.studies.baselines.settings import Algorithm, BaselineSettings
 from reflectrl.studies.functions.settings import FunctionName, FunctionSettings, Optimiser
-from reflectrl.studies.settings import AnalysisSettings, StudySettings
+
+# The keys of a study file that are the study's own. All its other keys are settings of its runs.
+
+
+class StudySettings(Settings):
+    tasks: list[Any] = Field(min_length=1)
+    methods: list[Any] = Field(min_length=1)
+    seeds: list[Annotated[StrictInt, Field(ge=0, lt=2**32)]] = Field([0], min_length=1)
+    reference: str | None = None
+    max_calls: int | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, ge=0)
+    max_cost: float | None = Field(None, ge=0)
+    calls_per_minute: float | None = Field(None, ge=0.01)
+    workers: int | None = Field(None, ge=1, le=1024)
+    ray: str | None = None
+
+    @field_validator("tasks", "methods", mode="before")
+    @classmethod
+    def _one_is_a_list_of_one(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | dict) else value
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _seeds_are_listed(cls, value: Any) -> Any:
+        if not isinstance(value, list | tuple | range):  # `seeds = 3` could be a seed or a count
+            raise ValueError("list them, as in seeds = [0, 1, 2]")
+        return list(value)
+
+    @field_validator("seeds")
+    @classmethod
+    def _seeds_differ(cls, seeds: list[int]) -> list[int]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("a seed is listed twice, and would count as two runs; remove one")
+        return seeds
+
+
+class AnalysisSettings(Settings):
+    """Keys that may stand beside a run's settings, and say how it is analysed."""
+
+    threshold: float | None = None
+    salience_proposals: int = Field(0, ge=0)
+
+
+# From a study file to its cells: tasks times methods times every setting that is given as a list.
 
 MAX_RUNS = 100_000
 CRITIC_METHODS = ("r2po", "rep-traj", "three-traj", "always-critic")

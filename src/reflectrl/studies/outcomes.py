@@ -1,16 +1,59 @@
-"""What each of a study's runs came to, read from its folder."""
+"""Which runs a study consists of, and what each came to."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from reflectrl.errors import InputError
-from reflectrl.runs.stored import SUMMARY, StoredRun
+from reflectrl.base.errors import InputError
+from reflectrl.base.files import write_json
+from reflectrl.runs.stored import FORMAT_VERSION, SUMMARY, StoredRun, read_json
 from reflectrl.studies.allowance import CAP_REACHED
-from reflectrl.studies.manifest import Listing, Manifest
 from reflectrl.studies.salience.measures import Revision, read_revisions
+
+# study.json: which runs a study consists of, and where they lie.
+
+MANIFEST = "study.json"
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One run of a study."""
+
+    task: str
+    label: str
+    method: str
+    model: str
+    seed: int
+    job: str
+    folder: str  # relative to the study's folder
+    threshold: float | None
+    swept: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    reference: str  # the label that the others are tested against
+    runs: list[Listing]
+    skipped: list[str]  # why some methods are left out on some tasks
+    errors: dict[str, str] = field(default_factory=dict)  # by folder
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / MANIFEST, {"format": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def load(cls, folder: Path) -> "Manifest":
+        stored = read_json(folder / MANIFEST)
+        try:
+            runs = [Listing(**run) for run in stored["runs"]]
+            return cls(stored["name"], stored["reference"], runs, stored["skipped"], stored["errors"])
+        except (KeyError, TypeError):
+            raise InputError(f"{folder / MANIFEST} is not a reflectrl study. Move it, or use another folder.") from None
+
+
+# What each of a study's runs came to, read from its folder.
 
 FAILURE_RATE = "heldout_failure_rate"
 _FROM_SUMMARY = (

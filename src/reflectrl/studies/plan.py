@@ -1,29 +1,106 @@
-"""From cells to runs: every setting is checked, and the spending counted, before anything starts."""
+"""From cells to runs: each is checked, counted, and given a folder named by all that decides its result."""
 
-from collections import defaultdict
+import inspect
+import re
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from importlib.resources import files
 from logging import getLogger
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError, require_extra
-from reflectrl.jobs import JOBS
+from reflectrl.base.errors import InputError, require_extra
+from reflectrl.base.files import read_text, read_toml
+from reflectrl.evaluation.entrants import is_controller_file
+from reflectrl.jobs import JOBS, MOVABLE_SETTINGS
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
 from reflectrl.policies.kinds import choose_form
-from reflectrl.policy_search.core.budget import plan as plan_search
+from reflectrl.policies.storage import data_files, load_controller, load_policy, policy_to_json
+from reflectrl.policy_search.numeric.coordinates import Coordinates
 from reflectrl.policy_search.problem import Problem, inherit, prepare
 from reflectrl.policy_search.settings import DEFAULT_EPISODES
-from reflectrl.policy_search.spaces.projected import Coordinates
+from reflectrl.policy_search.state import plan as plan_search
+from reflectrl.runs.inputs import Inputs
+from reflectrl.runs.run import fingerprint
 from reflectrl.runs.settings import name_of
-from reflectrl.runs.stored import SUMMARY
+from reflectrl.runs.stored import RECORD, SUMMARY, StoredRun
 from reflectrl.studies.baselines.environment import mismatch
-from reflectrl.studies.folders import PRICES, Contents, Folders
-from reflectrl.studies.grid import SEARCH_ONLY_KEYS, Cell
-from reflectrl.studies.manifest import Listing
+from reflectrl.studies.grid import SEARCH_ONLY_KEYS, Cell, StudySettings
+from reflectrl.studies.outcomes import Listing
 from reflectrl.studies.salience.settings import SalienceSettings
-from reflectrl.studies.settings import StudySettings
-from reflectrl.tasks.loading import load_task
+from reflectrl.tasks.loading import is_task_file, load_task
+from reflectrl.tasks.task import Task
+
+# Naming a run's folder by all that decides its result, so that a study reuses only the runs it still asks for.
+
+RUNS = "runs"
+PRICES = ("prompt_price", "completion_price")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a cell's runs read besides their settings."""
+
+    key: str
+    source_hash: str | None
+    was_recorded: bool  # format 2 recorded enough to tell whether one of its runs read the same
+
+    @classmethod
+    def of(cls, job: str, settings: Any, task: Task | None, problem: Problem | None, calls_model: bool) -> "Contents":
+        inputs, parts = task.inputs if task else Inputs(), [_code_of(settings.task)]
+        was_recorded = not parts[0] and all(path.lower().endswith((".py", ".fmu")) for path in inputs.files)
+        if problem:
+            parts += [problem.limits.texts, [each.flag for each in problem.scenarios]]
+        if problem and (path := problem.settings.start):
+            layouts = problem.task.observation, problem.task.action
+            start = load_controller(path, *layouts) if is_controller_file(path) else load_policy(path)
+            parts.append(stored := policy_to_json(start))
+            inputs |= Inputs.of_files(data_files(start))
+            was_recorded &= bool(settings.start) and Path(path).is_file() and "unchecked_file" not in stored
+        if calls_model:
+            folders = [files(f"reflectrl.{JOBS[job].package}") / "prompts", settings.prompts]
+            templates = {file.name: file for each in folders if each for file in Path(str(each)).glob("*.jinja")}
+            parts.append(sorted((name, read_text(file)) for name, file in templates.items()))
+            was_recorded &= not settings.prompts
+        return cls(fingerprint([parts, inputs.identity]), task.source_hash if task else None, was_recorded)
+
+
+class Folders:
+    """Hands out the folders of the study in `out`, relative to it."""
+
+    def __init__(self, out: Path) -> None:
+        self._out, self._taken = out, Counter[str]()
+
+    def name(self, settings: Any, contents: Contents) -> str:
+        decisive = settings.model_dump(mode="json", exclude_defaults=True, exclude={*MOVABLE_SETTINGS, *PRICES})
+        if is_task_file(settings.task):
+            decisive["task file"] = str(sorted(read_toml(settings.task).items()))
+        if isinstance(start := decisive.get("start"), str) and Path(start).is_file():
+            decisive["start file"] = read_text(start)
+        in_format_2 = self._take(settings, decisive)
+        is_there = contents.was_recorded and (self._out / in_format_2 / RECORD).is_file()
+        if is_there and StoredRun(self._out / in_format_2).record.get("source_hash") == contents.source_hash:
+            return in_format_2
+        return self._take(settings, decisive | {"contents": contents.key})
+
+    def _take(self, settings: Any, decisive: dict[str, Any]) -> str:
+        task = re.sub(r"\W+", "-", Path(name_of(settings.task)).name, flags=re.ASCII).strip("-")[:40] or "task"
+        name = f"{task}-{settings.method}-seed{settings.seed}-{fingerprint(sorted(decisive.items()))[:8]}"
+        self._taken[name] += 1
+        return f"{RUNS}/{name}" + (f"-{self._taken[name]}" if self._taken[name] > 1 else "")
+
+
+def _code_of(task: Any) -> Any:
+    """Of a task that is a Python object, whose settings hold only its name."""
+    with suppress(OSError, TypeError):
+        if not isinstance(task, str):
+            return inspect.getsource(task if callable(task) else type(getattr(task, "unwrapped", task)))
+    return None
+
+
+# From cells to runs: every setting is checked, and the spending counted, before anything starts.
 
 
 @dataclass(frozen=True)

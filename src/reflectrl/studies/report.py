@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError
-from reflectrl.files import refresh_outputs
-from reflectrl.policy_search.signoff.entrants import is_controller_file
+from reflectrl.base.errors import InputError
+from reflectrl.base.files import refresh_outputs
+from reflectrl.evaluation.entrants import is_controller_file
+from reflectrl.reports.html import Page, render
+from reflectrl.reports.run_page import comparison_page, controller_page, run_page
 from reflectrl.runs.stored import StoredRun
-from reflectrl.studies.manifest import MANIFEST, Manifest
-from reflectrl.studies.outcomes import read_outcomes
-from reflectrl.studies.page.render import Page, render
-from reflectrl.studies.run_page import comparison_page, controller_page, run_page
+from reflectrl.studies.outcomes import MANIFEST, Manifest, read_outcomes
 
 REPORT = "report.html"
 _SIGNATURE = b'<meta name="generator" content="reflectrl'

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import ReflectRLError, RunError
+from reflectrl.base.errors import ReflectRLError, RunError
+from reflectrl.base.processes.wire import Channel
 from reflectrl.jobs import resume, start
-from reflectrl.processes.wire import Channel
 from reflectrl.runs.run import Event
 from reflectrl.runs.stored import RECORD
 from reflectrl.runs.user_code import describe_exception

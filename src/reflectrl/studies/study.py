@@ -5,26 +5,22 @@ from logging import getLogger
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError, RunError
-from reflectrl.files import read_toml, refresh_outputs
+from reflectrl.base.errors import InputError, RunError
+from reflectrl.base.files import read_toml, refresh_outputs
 from reflectrl.jobs import Result
+from reflectrl.reports.html import render
 from reflectrl.runs.credentials import refuse_keys_in_task_file
-from reflectrl.runs.folder import locked
 from reflectrl.runs.run import Callback, Event
 from reflectrl.runs.settings import nearest
-from reflectrl.runs.stored import RECORD, StoredRun
+from reflectrl.runs.stored import RECORD, StoredRun, locked
 from reflectrl.studies.allowance import CAP_REACHED, Allowance
 from reflectrl.studies.dispatch import Dispatcher
-from reflectrl.studies.exports import to_csv, to_latex, to_markdown
-from reflectrl.studies.folders import RUNS
-from reflectrl.studies.grid import read_grid
-from reflectrl.studies.manifest import MANIFEST, Manifest
-from reflectrl.studies.outcomes import Outcome, read_outcomes
-from reflectrl.studies.page.render import render
-from reflectrl.studies.plan import Assignment, Plan, make_plan
+from reflectrl.studies.grid import StudySettings, read_grid
+from reflectrl.studies.outcomes import MANIFEST, Manifest, Outcome, read_outcomes
+from reflectrl.studies.plan import RUNS, Assignment, Plan, make_plan
 from reflectrl.studies.report import REPORT
-from reflectrl.studies.settings import StudySettings
 from reflectrl.studies.study_page import study_page
+from reflectrl.studies.tables import to_csv, to_latex, to_markdown
 
 RESULTS, MARKDOWN, LATEX = "results.csv", "tables.md", "tables.tex"
 _log = getLogger(__name__)

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from reflectrl.reports.html import Page
 from reflectrl.runs.blocks import Block, Chart, Columns, Fold, Paragraph, Section, Series, Table
 from reflectrl.studies import tables
-from reflectrl.studies.manifest import Manifest
-from reflectrl.studies.outcomes import Outcome
-from reflectrl.studies.page.render import Page
+from reflectrl.studies.outcomes import Manifest, Outcome
 from reflectrl.studies.salience.tables import salience_blocks
 from reflectrl.studies.tables import Results
 

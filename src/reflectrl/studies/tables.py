@@ -1,16 +1,83 @@
-"""A study's tables, as blocks that the page, Markdown and LaTeX all draw from."""
+"""A study's tables, for the page and as CSV, Markdown and LaTeX."""
 
-from collections.abc import Callable, Sequence
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean, median, stdev
 from typing import Any
 
 import numpy as np
 
-from reflectrl.policy_search.ranking import Rank, rank
-from reflectrl.runs.blocks import Block, Chart, Series, Table
-from reflectrl.runs.numbers import show, show_alike
+from reflectrl.base.csv_tables import inert
+from reflectrl.base.statistics import holm, interquartile_mean, welch
+from reflectrl.evaluation.ranking import Rank, rank
+from reflectrl.reports.html import numeric_columns
+from reflectrl.runs.blocks import MISSING, Block, Chart, Fold, Section, Series, Table, show, show_alike
 from reflectrl.studies.outcomes import FAILURE_RATE, Outcome
-from reflectrl.studies.statistics import holm, interquartile_mean, welch
+
+# Tables as CSV, Markdown and LaTeX. In each, text stays text.
+
+_LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    | {character: "{" + character + "}" for character in "[]*"}  # after \\ they would be read as its options
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", MISSING: "--"}
+)
+
+
+def to_csv(rows: Sequence[dict[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({column: None for row in rows for column in row}))
+    writer.writeheader()
+    writer.writerows({column: inert(value) for column, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def to_markdown(sections: Sequence[Section]) -> str:
+    def escaped(cell: Any) -> str:
+        return re.sub(r"[\\`*_|&$~]|<(?! )|\](?=[(:])", r"\\\g<0>", _one_line(cell))
+
+    lines = []
+    for section in sections:
+        tables = list(_tables(section.blocks))
+        lines += [f"## {section.title}", ""] if tables else []
+        for table in tables:
+            numeric = numeric_columns(table)
+            rule = ["--:" if place in numeric else "---" for place in range(len(table.header))]
+            lines += [escaped(table.caption), ""]
+            lines += [f"| {' | '.join(map(escaped, row))} |" for row in (table.header, rule, *table.rows)] + [""]
+    return "\n".join(lines)
+
+
+def to_latex(sections: Sequence[Section]) -> str:
+    def escaped(cell: Any) -> str:
+        return re.sub(r"(?<![\w-])-(?=\d)", "$-$", _one_line(cell).translate(_LATEX))
+
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for table in _tables([block for section in sections for block in section.blocks]):
+        numeric = numeric_columns(table)
+        columns = "".join("r" if place in numeric else "l" for place in range(len(table.header)))
+        header, *rows = [" & ".join(map(escaped, row)) + r" \\" for row in (table.header, *table.rows)]
+        lines += ["", r"\begin{table}", r"\centering\small", rf"\caption{{{escaped(table.caption)}}}"]
+        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
+        lines += [r"\end{tabular}", r"\end{table}"]
+    return "\n".join(lines) + "\n"
+
+
+def _tables(blocks: Sequence[Block]) -> Iterator[Table]:
+    for block in blocks:
+        if isinstance(block, Table):
+            yield block
+        elif isinstance(block, Fold):
+            yield from _tables(block.blocks)
+
+
+def _one_line(cell: Any) -> str:
+    return " ".join(show(cell).split())
+
+
+# A study's tables, as blocks that the page, Markdown and LaTeX all draw from.
 
 NAMES = {
     "heldout_return": "held-out return",

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from reflectrl.errors import InputError
-from reflectrl.expressions import Expression
+from reflectrl.base.errors import InputError
+from reflectrl.tasks.expressions import Expression
 from reflectrl.tasks.spaces import Layout
 
 MAX_LIMITS = 100

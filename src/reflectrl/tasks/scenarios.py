@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.tasks.task import Task, is_live
 
 MAX_SCENARIOS = 200

@@ -13,7 +13,7 @@ from typing import Any, Literal, Tuple, Union
 
 import numpy as np
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 
 MAX_VALUES = 4096
 MAX_NESTING = 16

@@ -12,8 +12,7 @@ from pydantic import Field, field_validator
 from reflectrl.runs.inputs import Inputs
 from reflectrl.runs.settings import Settings
 from reflectrl.runs.user_code import is_factory_reference, load_factory
-from reflectrl.tasks.hosts import Here, Host, Process
-from reflectrl.tasks.payload import Payload
+from reflectrl.tasks.hosts import Here, Host, Payload, Process
 from reflectrl.tasks.simulator.making import make
 from reflectrl.tasks.spaces import Layout
 

@@ -11,9 +11,8 @@ from gymnasium import spaces
 
 import reflectrl
 from reflectrl.exporting.fmu import binary_path
-from reflectrl.policies.controller_file import load_controller
 from reflectrl.policies.program import program_policy
-from reflectrl.policies.storage import save_policy
+from reflectrl.policies.storage import load_controller, save_policy
 from reflectrl.tasks.loading import load_task
 from reflectrl.tasks.spaces import Layout
 

@@ -5,9 +5,9 @@ import tomllib
 
 import pytest
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.tasks.fmu import archive
-from reflectrl.tasks.fmu.starter import listing, starter_task_file
+from reflectrl.tasks.fmu.task_file import listing, starter_task_file
 from reflectrl.tasks.loading import load_task
 
 GOOD = {"drive": "drive.heater = [0, 30]", "reward": 'reward = "-outlet"'}

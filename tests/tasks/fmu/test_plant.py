@@ -6,8 +6,8 @@ from gymnasium.spaces import Discrete, Tuple
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectrl.errors import InputError
-from reflectrl.tasks.fmu.signals import Signal
+from reflectrl.base.errors import InputError
+from reflectrl.tasks.fmu.wiring import Signal
 
 HEAT = ["drive.heater = [0, 30]", "step_seconds = 10", "max_steps = 6"]
 

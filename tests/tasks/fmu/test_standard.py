@@ -15,11 +15,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.tasks.fmu import timing
 from reflectrl.tasks.fmu.archive import read_model, unpacked
 from reflectrl.tasks.fmu.description import parse_model
-from reflectrl.tasks.fmu.starter import starter_task_file
+from reflectrl.tasks.fmu.task_file import starter_task_file
 
 fmpy = pytest.importorskip("fmpy")
 

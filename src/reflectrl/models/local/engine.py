@@ -1,6 +1,8 @@
 """A loaded model: from messages to tokens, and from tokens to a reply."""
 
 import threading
+from collections import OrderedDict
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from logging import getLogger
 from pathlib import Path
@@ -10,17 +12,198 @@ import numpy as np
 import torch
 import transformers
 from jinja2 import TemplateError
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from reflectrl.errors import InputError, RunError
+from reflectrl.base.errors import InputError, RunError
 from reflectrl.models.chat import Message, Reply, Request, encodable
 from reflectrl.models.images import tile
-from reflectrl.models.local.continuation import BlockStore, Continuation
 from reflectrl.models.local.grammars import ANY_TEXT, grid_ends, schema_grammar
-from reflectrl.models.local.linear import speed_up_for_cpu
 from reflectrl.models.local.loading import CHAT_OPTIONS, load_causal_model, load_pretrained
-from reflectrl.models.local.masking import Masker
-from reflectrl.models.local.sampling import MAX_REASON_TOKENS, Sampler
+from reflectrl.models.local.sampling import MAX_REASON_TOKENS, Masker, Sampler
 from reflectrl.runs.checkpoints import choose_device
+from reflectrl.runs.run import fingerprint
+
+# Faster linear layers for a CPU.
+#
+# Writing a reply reads every weight once for each token, so it is bound by memory and uses int8 weights.
+# Reading a prompt is bound by arithmetic and uses bfloat16 where the CPU has it. Activations are never
+# rounded to int8: small models have outliers that it would wreck.
+
+FEW_ROWS = 6  # up to here the int8 kernel is the quicker one
+KERNEL_WIDTH = 32  # it reads rows in whole vectors
+
+
+def has_fast_bfloat16() -> bool:
+    features = torch.cpu.get_capabilities()
+    return torch.backends.mkldnn.is_available() and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+
+
+def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 rows and a bfloat16 scale for each."""
+    scales = (weight.abs().amax(1).float() / 127).clamp_min(1e-12).bfloat16()
+    return (weight / scales.float()[:, None]).round_().clamp_(-127, 127).to(torch.int8), scales
+
+
+class FastLinear(nn.Module):
+    """Stands in for an `nn.Linear` in float32 inference. Each form of the weights is made when first needed."""
+
+    def __init__(self, linear: nn.Linear, use_bfloat16: bool) -> None:
+        super().__init__()
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self._stored = linear.weight.detach()
+        self._use_bfloat16 = use_bfloat16
+        self.bias = None if linear.bias is None else linear.bias.detach().float()
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return self._stored.float()
+
+    @cached_property
+    def _int8(self) -> tuple[Tensor, Tensor]:
+        return quantise(self._stored)
+
+    @cached_property
+    def _packed(self) -> Tensor:
+        packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(self._stored.bfloat16(), 64)
+        return packed
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, self.in_features)
+        if rows.shape[0] <= FEW_ROWS:
+            outputs = torch._weight_int8pack_mm(rows.bfloat16().contiguous(), *self._int8)
+        elif self._use_bfloat16:
+            outputs = torch.ops.mkldnn._linear_pointwise(rows.bfloat16(), self._packed, None, "none", [], "")
+        else:
+            outputs = rows @ self.weight.T
+        outputs = outputs.float().view(*inputs.shape[:-1], self.out_features)
+        return outputs if self.bias is None else outputs + self.bias
+
+
+def speed_up_for_cpu(network: nn.Module) -> None:
+    """Swap the linear layers, and run the rest in float32, whose attention is the quickest on a CPU."""
+    use_bfloat16 = has_fast_bfloat16()
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear and child.in_features % KERNEL_WIDTH == 0:
+                setattr(parent, name, FastLinear(child, use_bfloat16))
+    network.float()
+
+
+# Next-token logits after a prompt, reusing the work of earlier prompts that began the same way.
+#
+# A prompt is always read in the same fixed blocks, whether or not some are already stored. So reuse changes no
+# arithmetic, and a resumed run, which starts with nothing stored, gets the same replies as an unbroken one.
+
+BLOCK_TOKENS = 64
+MAX_STORED_BYTES = 2**29
+
+Block = list[tuple[Tensor, Tensor]]  # each layer's keys and values
+
+
+class ReservedLayer(DynamicLayer):
+    """A layer's keys and values in reserved memory, where transformers' own copies all of them at every token."""
+
+    def __init__(self, capacity: int) -> None:
+        super().__init__()
+        self._capacity = capacity
+        self._memory: list[Tensor] = []
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + keys.shape[2]
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+            self._memory = [new.new_empty(*new.shape[:2], self._capacity, new.shape[3]) for new in (keys, values)]
+        self._memory[0][:, :, start:end] = keys
+        self._memory[1][:, :, start:end] = values
+        self.keys, self.values = (memory[:, :, :end] for memory in self._memory)
+        return self.keys, self.values
+
+
+class BlockStore:
+    """The blocks used most recently, each under a hash of the prompt up to its end."""
+
+    def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
+        self._blocks: OrderedDict[str, Block] = OrderedDict()
+        self._max_bytes = max_bytes
+
+    def get(self, key: str) -> Block | None:
+        return self._blocks.get(key)
+
+    def keep(self, blocks: dict[str, Block]) -> None:
+        """Store one prompt's blocks. Its end is dropped before its beginning, which more prompts share."""
+        for key, block in reversed(blocks.items()):
+            self._blocks[key] = block
+            self._blocks.move_to_end(key)
+            block_bytes = sum(keys.nbytes + values.nbytes for keys, values in block)
+            while len(self._blocks) * block_bytes > self._max_bytes:
+                self._blocks.popitem(last=False)
+
+
+class Continuation:
+    """One prompt and whatever reply is being tried after it."""
+
+    def __init__(
+        self, network: Any, store: BlockStore, prompt: list[int], room: int, images: dict[str, Tensor] | None = None
+    ) -> None:
+        self._network, self._prompt, self._images = network, prompt, images or {}
+        self._read: list[int] = []
+        if hasattr(network.base_model, "rope_deltas"):
+            network.base_model.rope_deltas = None  # Qwen-VL would shift this prompt's positions by the last image's
+        self._cache = DynamicCache(config=network.config)
+        # Sliding windows and recurrent layers forget, so they can neither be stored in blocks nor step back.
+        self._keeps_all = all(type(layer) is DynamicLayer for layer in self._cache.layers)
+        if self._keeps_all:
+            self._cache.layers = [ReservedLayer(len(prompt) + room) for _ in self._cache.layers]
+            if not images:
+                self._read_blocks(store)
+
+    def logits(self, reply: Sequence[int]) -> Tensor:
+        """The logits of the token after `reply`, which may go on from the last one or step back into it."""
+        tokens = [*self._prompt, *reply]
+        shared = min(len(self._read), len(tokens) - 1)
+        while tokens[:shared] != self._read[:shared]:
+            shared -= 1
+        if shared < len(self._read):
+            if self._keeps_all:
+                self._cache.crop(shared - len(self._read))
+                del self._read[shared:]
+            else:
+                self._cache, self._read = DynamicCache(config=self._network.config), []
+        if not self._read and (self._images or not self._keeps_all):
+            logits = self._forward(self._prompt, **self._images)
+        while unread := tokens[len(self._read) :]:
+            logits = self._forward(unread if self._keeps_all else unread[:1])
+        return logits
+
+    def _read_blocks(self, store: BlockStore) -> None:
+        key, blocks = "", {}
+        for start in range(0, len(self._prompt) - BLOCK_TOKENS, BLOCK_TOKENS):
+            tokens = self._prompt[start : start + BLOCK_TOKENS]
+            key = fingerprint([key, tokens])
+            if block := store.get(key):
+                for layer, (keys, values) in zip(self._cache.layers, block, strict=True):
+                    layer.update(keys, values)
+                self._read += tokens
+            else:
+                self._forward(tokens)
+                block = [
+                    (layer.keys[:, :, start:].clone(), layer.values[:, :, start:].clone())
+                    for layer in self._cache.layers
+                ]
+            blocks[key] = block
+        store.keep(blocks)
+
+    def _forward(self, tokens: list[int], **images: Tensor) -> Tensor:
+        ids = torch.tensor([tokens], device=self._network.device)
+        output = self._network(input_ids=ids, cache=self._cache, use_cache=True, logits_to_keep=1, **images)
+        self._read += tokens
+        logits: Tensor = output.logits[0, -1]
+        return logits.float().cpu()
+
+
+# A loaded model: from messages to tokens, and from tokens to a reply.
 
 DEFAULT_TEMPERATURE = 0.7
 IMAGE_SIDE = 512

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError, require_extra
+from reflectrl.base.errors import InputError, require_extra
 
 # Training and the embedded model must write a chat alike. Qwen3 thinks unless it is told not to.
 CHAT_OPTIONS = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}

@@ -4,7 +4,7 @@ import os
 from functools import cached_property
 from typing import Any
 
-from reflectrl.errors import InputError, RunError, require_extra
+from reflectrl.base.errors import InputError, RunError, require_extra
 from reflectrl.models.chat import Reply, Request
 from reflectrl.models.local.loading import load_config, load_pretrained
 from reflectrl.models.settings import ModelSettings

@@ -7,9 +7,8 @@ from ipaddress import IPv6Address
 from typing import Any
 
 from reflectrl.models.chat import Request
-from reflectrl.models.servers.dialect import Dialect
 from reflectrl.models.servers.endpoint import DEFAULT_TIMEOUT_SECONDS, Endpoint, NoAnswer
-from reflectrl.models.servers.server import DEFAULT_CONTEXT_TOKENS, Answer, ServerModel, dig, positive
+from reflectrl.models.servers.server import DEFAULT_CONTEXT_TOKENS, Answer, Dialect, ServerModel, dig, positive
 from reflectrl.models.settings import ModelSettings
 
 DEFAULT_PORT = 11434

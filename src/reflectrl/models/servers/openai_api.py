@@ -7,10 +7,15 @@ from functools import cached_property
 from typing import Any
 
 from reflectrl.models.chat import Request
-from reflectrl.models.servers.dialect import Dialect
-from reflectrl.models.servers.endpoint import DEFAULT_TIMEOUT_SECONDS, Endpoint, NoAnswer, parse_body, read_body
-from reflectrl.models.servers.refusals import Refusal
-from reflectrl.models.servers.server import Answer, ServerModel, dig, positive
+from reflectrl.models.servers.endpoint import (
+    DEFAULT_TIMEOUT_SECONDS,
+    Endpoint,
+    NoAnswer,
+    Refusal,
+    parse_body,
+    read_body,
+)
+from reflectrl.models.servers.server import Answer, Dialect, ServerModel, dig, positive
 from reflectrl.models.settings import ModelSettings
 
 HOSTS = {

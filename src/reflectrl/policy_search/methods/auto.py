@@ -4,12 +4,12 @@ from logging import getLogger
 
 from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.table import TableForm
-from reflectrl.policy_search.core.loop import Method
-from reflectrl.policy_search.core.proposer import Context, Proposer
-from reflectrl.policy_search.methods.portfolio import Portfolio
-from reflectrl.policy_search.prompting.vectors import PromptTooLong
-from reflectrl.policy_search.proposers.llm import LlmProposer
-from reflectrl.policy_search.proposers.tabular.planner import TabularPlanner
+from reflectrl.policy_search.llm.number_writer import LlmProposer
+from reflectrl.policy_search.llm.vectors import PromptTooLong
+from reflectrl.policy_search.loop import Method
+from reflectrl.policy_search.numeric.portfolio import Portfolio
+from reflectrl.policy_search.numeric.tables import TabularPlanner
+from reflectrl.policy_search.proposer import Context, Proposer
 
 REVISION = 5
 

@@ -1,10 +1,10 @@
 """`random`, `cma` and `ars`: one textbook optimiser each."""
 
-from reflectrl.policy_search.core.loop import Method
-from reflectrl.policy_search.core.proposer import Context
-from reflectrl.policy_search.core.selection import Selection
-from reflectrl.policy_search.proposers.baselines import ArsSearch, CmaSearch, PlainSearch, RandomSearch
-from reflectrl.policy_search.spaces.projected import Coordinates
+from reflectrl.policy_search.loop import Method
+from reflectrl.policy_search.numeric.baselines import ArsSearch, CmaSearch, PlainSearch, RandomSearch
+from reflectrl.policy_search.numeric.coordinates import Coordinates
+from reflectrl.policy_search.proposer import Context
+from reflectrl.policy_search.selection import Selection
 
 REVISION = 2
 OPTIMISERS: dict[str, type[PlainSearch]] = {"random": RandomSearch, "cma": CmaSearch, "ars": ArsSearch}

@@ -1,11 +1,11 @@
 """R2PO, ProPS and the ablations: the model alone proposes, after a random warm-up."""
 
-from reflectrl.policy_search.core.loop import Method
-from reflectrl.policy_search.core.proposer import Context
-from reflectrl.policy_search.core.selection import Selection
-from reflectrl.policy_search.core.warm_start import OPENING_SEEDS
-from reflectrl.policy_search.proposers.reflection import Reflection
-from reflectrl.policy_search.variants import VARIANTS
+from reflectrl.policy_search.llm.reflection import Reflection
+from reflectrl.policy_search.loop import Method
+from reflectrl.policy_search.proposer import Context
+from reflectrl.policy_search.selection import Selection
+from reflectrl.policy_search.settings import VARIANTS
+from reflectrl.policy_search.warm_start import OPENING_SEEDS
 
 REVISION = 2
 

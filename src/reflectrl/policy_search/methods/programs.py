@@ -3,15 +3,14 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from reflectrl.policy_search.core.loop import Method
-from reflectrl.policy_search.core.proposer import Context
+from reflectrl.policy_search.designs.lineages import Lineages, Memoryless
+from reflectrl.policy_search.designs.search import StructureSearch
+from reflectrl.policy_search.designs.simplifier import Simplifier
+from reflectrl.policy_search.designs.transcription import as_program
+from reflectrl.policy_search.llm.program_writer import ProgramWriter
+from reflectrl.policy_search.loop import Method
 from reflectrl.policy_search.methods import auto
-from reflectrl.policy_search.proposers.lineages import Lineages
-from reflectrl.policy_search.proposers.memoryless import Memoryless
-from reflectrl.policy_search.proposers.program_writer import ProgramWriter
-from reflectrl.policy_search.proposers.simplifier import Simplifier
-from reflectrl.policy_search.proposers.structures.search import StructureSearch
-from reflectrl.policy_search.proposers.structures.transcription import as_program
+from reflectrl.policy_search.proposer import Context
 from reflectrl.programs.subset import OutsideSubset
 
 REVISION = 5

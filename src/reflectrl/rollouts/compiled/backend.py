@@ -9,12 +9,9 @@ import numpy as np
 
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.table import TableForm
-from reflectrl.rollouts.compiled.driver import LANE_WORDS, LANES, Kernel, compile_driver
-from reflectrl.rollouts.compiled.network import Spaces, stack
-from reflectrl.rollouts.compiled.programs import Codes, can_hold
-from reflectrl.rollouts.compiled.seeding import open_generator
-from reflectrl.rollouts.episodes import Episodes
-from reflectrl.rollouts.grid import Grid
+from reflectrl.rollouts.compiled.driver import LANE_WORDS, LANES, Kernel, compile_driver, open_generator
+from reflectrl.rollouts.compiled.policies import Codes, Spaces, can_hold, stack
+from reflectrl.rollouts.episodes import Episodes, Grid
 from reflectrl.tasks.task import Task
 
 SOLO_STEPS = 16_000  # waking the other threads costs about as much as this many steps

@@ -9,7 +9,7 @@ import numba
 import numpy as np
 from numba.core.errors import NumbaError
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.compiled.backend import Compiled

@@ -1,17 +1,116 @@
-"""The one episode loop that every kernel runs in."""
+"""The compiled episode loop that every kernel runs in, seeded as Gymnasium seeds."""
 
+import ctypes
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import uint64
 
 from reflectrl.rollouts.compiled.jit import compile_closure, inlined
-from reflectrl.rollouts.compiled.network import Spaces, respond
-from reflectrl.rollouts.compiled.programs import run_program
-from reflectrl.rollouts.compiled.seeding import GENERATOR_WORDS, reseed, restore, save
+from reflectrl.rollouts.compiled.policies import Spaces, respond, run_program
+
+# Reseeding a NumPy generator from compiled code, exactly as `reset(seed=...)` seeds a new one.
+#
+# NumPy takes about 10 microseconds for that, which is hundreds of compiled steps. The draws are still NumPy's own.
+
+GENERATOR_WORDS = 5  # that `save` writes
+ONE, HALF, WORD, TOP, MASK = uint64(1), uint64(16), uint64(32), uint64(63), uint64(0xFFFFFFFF)
+# The constants of NumPy's SeedSequence and PCG64, whose streams NumPy promises to keep.
+POOL_HASHES = tuple(uint64(0x43B0D7E5 * 0x931E8875**power % 2**32) for power in range(17))
+STATE_HASHES = tuple(uint64(0x8B51F9DD * 0x58F38DED**power % 2**32) for power in range(9))
+MIX_LEFT, MIX_RIGHT = uint64(0xCA01F9DD), uint64(0x4973F715)
+MULTIPLIER_HIGH, MULTIPLIER_LOW = uint64(0x2360ED051FC65DA4), uint64(0x4385DF649FCCF645)
+
+
+class Memory(NamedTuple):
+    """Views into a generator, which must outlive them."""
+
+    words: np.ndarray  # [state, increment] by [low, high]
+    spare: np.ndarray  # 32 bits left over from the last draw, and whether there are any
+
+
+def open_generator() -> tuple[np.random.Generator, Memory]:
+    bits = np.random.PCG64(0)
+    address = bits.ctypes.state_address  # of a struct: a pointer to the two 128-bit numbers, then the spare
+    words = np.ctypeslib.as_array((ctypes.c_uint64 * 4).from_address(ctypes.c_void_p.from_address(address).value or 0))
+    spare = np.ctypeslib.as_array((ctypes.c_int64 * 1).from_address(address + ctypes.sizeof(ctypes.c_void_p)))
+    low_first = words[0] == bits.state["state"]["state"] % 2**64  # not so where the compiler lacks 128-bit integers
+    return np.random.Generator(bits), Memory(words.reshape(2, 2)[:, :: 1 if low_first else -1], spare)
+
+
+@inlined
+def reseed(memory: Memory, seed: uint64) -> None:
+    pool = _pool(seed)
+    start_high, start_low = _state_word(pool, 0), _state_word(pool, 2)
+    stream_high, stream_low = _state_word(pool, 4), _state_word(pool, 6)
+    increment_high, increment_low = stream_high << ONE | stream_low >> TOP, stream_low << ONE | ONE
+    high, low = _add(start_high, start_low, increment_high, increment_low)
+    high = _carry(low, MULTIPLIER_LOW) + high * MULTIPLIER_LOW + low * MULTIPLIER_HIGH
+    words = memory.words
+    words[0, 1], words[0, 0] = _add(high, low * MULTIPLIER_LOW, increment_high, increment_low)
+    words[1, 1], words[1, 0] = increment_high, increment_low
+    memory.spare[0] = 0
+
+
+@inlined
+def save(memory: Memory, saved: np.ndarray) -> None:
+    for place in range(4):
+        saved[place] = memory.words[place // 2, place % 2]
+    saved[4] = memory.spare[0]
+
+
+@inlined
+def restore(memory: Memory, saved: np.ndarray) -> None:
+    for place in range(4):
+        memory.words[place // 2, place % 2] = saved[place]
+    memory.spare[0] = saved[4]
+
+
+@inlined
+def _pool(seed: uint64) -> tuple[uint64, uint64, uint64, uint64]:
+    a, b = _hash(seed & MASK, POOL_HASHES, 0), _hash(seed >> WORD, POOL_HASHES, 1)
+    c, d = _hash(uint64(0), POOL_HASHES, 2), _hash(uint64(0), POOL_HASHES, 3)
+    b, c, d = _mix(b, a, 4), _mix(c, a, 5), _mix(d, a, 6)
+    a, c, d = _mix(a, b, 7), _mix(c, b, 8), _mix(d, b, 9)
+    a, b, d = _mix(a, c, 10), _mix(b, c, 11), _mix(d, c, 12)
+    return _mix(a, d, 13), _mix(b, d, 14), _mix(c, d, 15), d
+
+
+@inlined
+def _state_word(pool: tuple[uint64, ...], place: int) -> uint64:
+    return _hash(pool[place % 4], STATE_HASHES, place) | _hash(pool[place % 4 + 1], STATE_HASHES, place + 1) << WORD
+
+
+@inlined
+def _hash(value: uint64, constants: tuple[uint64, ...], place: int) -> uint64:
+    value = (value ^ constants[place]) * constants[place + 1] & MASK
+    return value ^ value >> HALF
+
+
+@inlined
+def _mix(target: uint64, source: uint64, place: int) -> uint64:
+    value = (MIX_LEFT * target - MIX_RIGHT * _hash(source, POOL_HASHES, place)) & MASK
+    return value ^ value >> HALF
+
+
+@inlined
+def _add(high: uint64, low: uint64, other_high: uint64, other_low: uint64) -> tuple[uint64, uint64]:
+    return high + other_high + uint64(low + other_low < low), low + other_low
+
+
+@inlined
+def _carry(x: uint64, y: uint64) -> uint64:
+    """The upper 64 bits of x times y."""
+    first = (x >> WORD) * (y & MASK) + ((x & MASK) * (y & MASK) >> WORD)
+    second = (x & MASK) * (y >> WORD) + (first & MASK)
+    return (x >> WORD) * (y >> WORD) + (first >> WORD) + (second >> WORD)
+
+
+# The one episode loop that every kernel runs in.
 
 # Each step of an episode waits for the one before. Taking turns among a few episodes lets the processor overlap them.
 LANES = 4

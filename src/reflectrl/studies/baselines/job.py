@@ -17,7 +17,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.rollouts.scoring import heldout_seeds, mean_interval
 from reflectrl.runs.run import Run
 from reflectrl.runs.settings import nearest

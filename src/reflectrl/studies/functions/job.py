@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from reflectrl.models.adviser import Adviser, open_adviser
-from reflectrl.models.chat import Request, VectorFormat
+from reflectrl.models.chat import Request, VectorFormat, estimate_tokens
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.replies import read_vector
-from reflectrl.models.tokens import estimate_tokens
 from reflectrl.runs.run import Run
 from reflectrl.studies.functions.formulas import FUNCTIONS, Function, adam, gradient
 from reflectrl.studies.functions.settings import FunctionSettings

@@ -1,7 +1,6 @@
 """The page of one run on a test function."""
 
-from reflectrl.runs.blocks import Chart, Figures, Section, Series
-from reflectrl.runs.numbers import show
+from reflectrl.runs.blocks import Chart, Figures, Section, Series, show
 from reflectrl.runs.stored import StoredRun
 
 

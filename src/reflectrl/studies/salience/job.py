@@ -12,17 +12,14 @@ from reflectrl.models.adviser import open_adviser
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import policy_from_json
-from reflectrl.policy_search.core.budget import Plan
-from reflectrl.policy_search.core.candidate import Candidate
-from reflectrl.policy_search.core.evaluator import Evaluator
-from reflectrl.policy_search.core.objective import Objective
-from reflectrl.policy_search.core.proposer import Batch, Context
-from reflectrl.policy_search.core.seeds import Seeds
-from reflectrl.policy_search.core.standing import Standing
+from reflectrl.policy_search.candidate import Candidate
+from reflectrl.policy_search.evaluator import Evaluator
+from reflectrl.policy_search.llm.vectors import History, Prompter
+from reflectrl.policy_search.numeric.coordinates import Coordinates
+from reflectrl.policy_search.objective import Objective
 from reflectrl.policy_search.problem import prepare
-from reflectrl.policy_search.prompting.history import History
-from reflectrl.policy_search.prompting.vectors import Prompter
-from reflectrl.policy_search.spaces.projected import Coordinates
+from reflectrl.policy_search.proposer import Batch, Context
+from reflectrl.policy_search.state import Plan, Seeds, Standing
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.runs.run import Run
 from reflectrl.runs.stored import StoredRun

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from reflectrl.intervals import wilson_interval
+from reflectrl.base.statistics import mcnemar, wilson_interval
 from reflectrl.runs.blocks import Block, Chart, Columns, Series, Table
 from reflectrl.studies.outcomes import Outcome
 from reflectrl.studies.salience.measures import Revision, regressed
-from reflectrl.studies.statistics import mcnemar
 
 MODES = {"median": "median rollout", "mean": "mean rollout", "three": "worst, median, best"}
 REVISIONS_CAPTION = (

@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 from filelock import BaseFileLock, FileLock
 
-from reflectrl.errors import InputError, require_extra
+from reflectrl.base.errors import InputError, require_extra
 from reflectrl.tasks.fmu.description import Model, parse_model
 
 MAX_UNPACKED_BYTES = 4_000_000_000

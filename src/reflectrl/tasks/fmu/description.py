@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.runs.settings import nearest
 
 MAX_VARIABLES = 1_000_000

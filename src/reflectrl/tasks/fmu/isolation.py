@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from reflectrl.errors import InputError
-from reflectrl.processes.child import Child, Gone
-from reflectrl.processes.wire import Channel
+from reflectrl.base.errors import InputError
+from reflectrl.base.processes.child import Child, Gone
+from reflectrl.base.processes.wire import Channel
 from reflectrl.tasks.fmu.archive import read_model, unpacked
 from reflectrl.tasks.fmu.description import Model
 from reflectrl.tasks.fmu.simulation import Simulation, SolverFailure

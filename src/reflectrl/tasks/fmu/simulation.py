@@ -13,7 +13,7 @@ import fmpy
 from fmpy import fmi2, fmi3
 from fmpy.fmi1 import FMICallException
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.tasks.fmu.description import Model
 from reflectrl.tasks.fmu.timing import call_length
 

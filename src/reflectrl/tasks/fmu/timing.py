@@ -2,7 +2,7 @@
 
 import math
 
-from reflectrl.errors import InputError
+from reflectrl.base.errors import InputError
 from reflectrl.tasks.fmu.description import Model
 
 # For an FMU that suggests no experiment, or one with very many steps.

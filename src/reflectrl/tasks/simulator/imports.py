@@ -14,7 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any, Callable
 
 import reflectrl
-from reflectrl.errors import InputError, describe_exception, nearest
+from reflectrl.base.errors import InputError, describe_exception, nearest
 from reflectrl.tasks.simulator.making import Unmade
 
 NEVER_OWN = ("reflectrl", "gymnasium", "numpy")  # even from a clone

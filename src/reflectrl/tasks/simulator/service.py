@@ -16,8 +16,8 @@ from typing import Any, Callable
 
 import numpy as np
 
-from reflectrl.errors import InputError, describe_exception
-from reflectrl.processes.wire import Channel
+from reflectrl.base.errors import InputError, describe_exception
+from reflectrl.base.processes.wire import Channel
 from reflectrl.tasks.simulator import imports, making
 from reflectrl.tasks.simulator.stepping import Outcome, Stepper, builder, describe_failure
 from reflectrl.tasks.spaces import Layout

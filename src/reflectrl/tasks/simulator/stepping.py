@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
 
-from reflectrl.errors import describe_exception
+from reflectrl.base.errors import describe_exception
 from reflectrl.tasks.spaces import Layout
 
 RESET_SIGNATURE = "reset(self, *, seed=None, options=None) must return (observation, info)"

@@ -1,0 +1,1 @@
+"""What every part uses: errors, files, CSV, statistics and child processes."""

@@ -1,0 +1,38 @@
+"""The script that every child starts from: `python boot.py SEARCH_PATH MODULE:FUNCTION`.
+
+It needs no reflectrl installed. Unlike multiprocessing it never imports the user's script, which so needs no guard.
+"""
+
+import signal
+import sys
+
+UNFIT = 86  # the exit status of an interpreter that is too old, or has no NumPy
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # with nothing yet to tidy up, end without a traceback
+    import importlib.util
+    import json
+    from pathlib import Path
+
+    search_path, service = json.loads(sys.argv[1]), sys.argv[2]
+    here = Path(__file__).resolve().parent
+    sys.path[:] = search_path or [entry for entry in sys.path if entry != str(here)]
+    if sys.version_info < (3, 8) or not importlib.util.find_spec("numpy"):
+        sys.exit(UNFIT)
+    # By its location, since the folder that holds it may hold other versions of the child's packages.
+    spec = importlib.util.spec_from_file_location("reflectrl", here.parents[1] / "__init__.py")
+    assert spec and spec.loader
+    package = sys.modules["reflectrl"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+
+    from reflectrl.base.processes.wire import Channel
+
+    channel = Channel.to_parent()
+    module, _, function = service.partition(":")
+    getattr(importlib.import_module(module), function)(channel)
+    channel.close()
+
+
+if __name__ == "__main__":
+    main()

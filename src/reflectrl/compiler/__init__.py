@@ -1,0 +1,1 @@
+"""Programs in the subset as machine code and as C, through one typed IR."""

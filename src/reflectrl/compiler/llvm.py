@@ -1,0 +1,194 @@
+"""The IR as machine code for the compiled back ends, through llvmlite, which is Numba's own way to LLVM.
+
+The IR is typed already, so Numba's front end would add only time: tenths of a second for each structure.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir as ll
+
+from reflectrl.compiler.ir import (
+    Assign,
+    Expr,
+    For,
+    Home,
+    If,
+    Jump,
+    Kind,
+    Literal,
+    Load,
+    Op,
+    Program,
+    Return,
+    Statement,
+    Variable,
+)
+
+BOOL, INT, REAL = ll.IntType(1), ll.IntType(64), ll.DoubleType()
+# (parameters, observation, memory, action) -> the line that failed, or 0
+STEP = ll.FunctionType(INT, [REAL.as_pointer()] * 4)
+ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "neg": "neg", "quot": "sdiv", "rem": "srem"}
+RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+
+
+class MachineCode:
+    """A function of type `STEP` at `address`, for as long as this object lives."""
+
+    def __init__(self, assembly: str, memory_words: int) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=1, jit=True)
+        module, passes = llvm.parse_assembly(assembly), llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        self._engine = llvm.create_mcjit_compiler(module, machine)
+        self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address("step")
+        self.memory_words = memory_words  # of 8 bytes, zero at the start of an episode
+
+
+def machine_code(program: Program) -> MachineCode:
+    return _compiled(str(_Emitter(program).module), sum(each.size or 1 for each in program.at(Home.MEMORY)))
+
+
+_compiled = lru_cache(maxsize=512)(MachineCode)
+
+
+def _type(kind: Kind) -> Any:
+    return {Kind.BOOL: BOOL, Kind.REAL: REAL}.get(kind, INT)
+
+
+class _Emitter:
+    def __init__(self, program: Program) -> None:
+        self.module = ll.Module()
+        self.module.triple = llvm.get_process_triple()
+        function = ll.Function(self.module, STEP, "step")
+        self._b = b = ll.IRBuilder(function.append_basic_block())
+        self._parameters, observation, memory, action = function.args
+        self._storage: dict[Variable, Any] = {}
+        self._jumps: dict[Jump, Any] = {}
+        for variable in program.variables:
+            stored = REAL if variable.kind == Kind.REAL else INT
+            if variable.home is Home.MEMORY:
+                self._storage[variable] = b.bitcast(memory, stored.as_pointer())
+                memory = b.gep(memory, [INT(variable.size or 1)])
+            elif variable.home in (Home.OBSERVATION, Home.ACTION):
+                self._storage[variable] = observation if variable.home is Home.OBSERVATION else action
+            else:
+                room = b.alloca(ll.ArrayType(stored, variable.size or 1))
+                self._storage[variable] = b.gep(room, [INT(0), INT(0)])
+                for place, value in enumerate([*map(self._value, variable.values)] or [INT(0)]):
+                    self._store(variable, INT(place), value)
+        self._run(program.body)
+        b.unreachable()
+
+    def _run(self, body: list[Statement]) -> None:
+        b = self._b
+        for statement in body:
+            match statement:
+                case Assign(variable, index, value):
+                    self._store(variable, self._value(index) if index else INT(0), self._value(value))
+                case If(test, first, second):
+                    with b.if_else(self._value(test)) as arms:
+                        for arm, inner in zip(arms, (first, second), strict=True):
+                            with arm:
+                                self._run(inner)
+                case For():
+                    self._loop(statement)
+                case Return(line):
+                    b.ret(INT(line))
+                case Jump():
+                    b.branch(self._jumps[statement])
+            if b.block.is_terminated:
+                b.position_at_end(b.append_basic_block())
+
+    def _loop(self, loop: For) -> None:
+        b, counter, outer = self._b, self._storage[loop.counter], self._jumps
+        count, (head, body, end) = self._value(loop.count), (b.append_basic_block() for _ in range(3))
+        b.store(INT(-1), counter)
+        b.branch(head)
+        b.position_at_end(head)
+        b.store(b.add(b.load(counter), INT(1)), counter)
+        b.cbranch(b.icmp_signed("<", b.load(counter), count), body, end)
+        b.position_at_end(body)
+        self._jumps = {Jump.CONTINUE: head, Jump.BREAK: end}
+        self._run([*loop.body, Jump.CONTINUE])
+        self._jumps = outer
+        b.unreachable()
+        b.position_at_end(end)
+
+    def _store(self, variable: Variable, index: Any, value: Any) -> None:
+        stored = REAL if variable.kind == Kind.REAL else INT
+        self._b.store(self._converted(value, stored), self._b.gep(self._storage[variable], [index]))
+
+    def _value(self, expression: Expr) -> Any:
+        b, wanted = self._b, _type(expression.type.kind)
+        match expression:
+            case Literal(value, _, parameter):
+                if parameter is not None:
+                    return b.load(b.gep(self._parameters, [INT(parameter)]))
+                return wanted(float(value) if wanted is REAL else int(value))
+            case Load(variable, index):
+                address = b.gep(self._storage[variable], [self._value(index) if index else INT(0)])
+                return self._converted(b.load(address), wanted)
+            case Op("choose", (test, chosen, other)):
+                return self._choose(self._value(test), chosen, other)
+            case Op("and", (first, second)):
+                return self._choose(self._value(first), second, None)
+            case Op("or", (first, second)):
+                return self._choose(self._value(first), None, second)
+        return self._converted(self._operate(expression.name, *map(self._value, expression.operands)), wanted)
+
+    def _choose(self, test: Any, *sides: Expr | None) -> Any:
+        """A side that is None is the test itself."""
+        b, incoming = self._b, []
+        with b.if_else(test) as arms:
+            for arm, side in zip(arms, sides, strict=True):
+                with arm:
+                    incoming.append((self._value(side) if side else test, b.block))
+        chosen = b.phi(incoming[0][0].type)
+        for value, block in incoming:
+            chosen.add_incoming(value, block)
+        return chosen
+
+    def _operate(self, name: str, *operands: Any) -> Any:
+        b, x, y = self._b, operands[0], operands[-1]
+        is_real = x.type == REAL
+        if name in ARITHMETIC:
+            return getattr(b, "f" * is_real + ARITHMETIC[name])(*operands)
+        if name in RELATIONS:
+            relate = b.icmp_signed if not is_real else b.fcmp_unordered if name == "ne" else b.fcmp_ordered
+            return relate(RELATIONS[name], x, y)
+        match name:
+            case "convert":
+                return x
+            case "single":
+                return b.fpext(b.fptrunc(x, ll.FloatType()), REAL)
+            case "not":
+                return b.not_(x)
+            case "isfinite":
+                return b.fcmp_ordered("<", self._operate("abs", x), REAL(float("inf")))
+            case "abs":
+                return self._call("llvm.fabs.f64", x) if is_real else self._operate("max", x, b.neg(x))
+            case "min" | "max":
+                return b.select(self._operate("lt" if name == "min" else "gt", y, x), y, x)
+            case "minimum" | "maximum":
+                return b.select(self._operate("ne", y, y), y, self._operate(name[:3], x, y))
+        return self._call(name, *operands)
+
+    def _call(self, name: str, *operands: Any) -> Any:
+        signature = ll.FunctionType(REAL, [REAL] * len(operands))
+        return self._b.call(self.module.globals.get(name) or ll.Function(self.module, signature, name), operands)
+
+    def _converted(self, value: Any, wanted: Any) -> Any:
+        b = self._b
+        if value.type == wanted:
+            return value
+        if wanted == BOOL:
+            return self._operate("ne", value, value.type(0))
+        if value.type == BOOL:
+            return self._converted(b.zext(value, INT), wanted)
+        return b.sitofp(value, REAL) if wanted == REAL else b.fptosi(value, INT)

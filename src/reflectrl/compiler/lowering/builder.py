@@ -1,0 +1,235 @@
+"""Emits statements, and keeps the state in step with them through branches and loops."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
+from typing import Any, NoReturn
+
+from reflectrl.compiler.ir import (
+    Assign,
+    Assumptions,
+    Derived,
+    Expr,
+    For,
+    If,
+    Jump,
+    Kind,
+    Literal,
+    Load,
+    Op,
+    Return,
+    Statement,
+    Type,
+    Variable,
+)
+from reflectrl.compiler.lowering.scalars import Unsupported, folded, literal, negate
+from reflectrl.compiler.lowering.state import State, Unreachable
+
+MAX_SINGLE_PASSES = 256  # of a loop that has to be followed pass by pass
+MAX_ROUNDS = 100  # in which what is known in a loop must become steady
+MAX_EFFORT = 50_000  # statements and calls, over all attempts
+
+
+@dataclass
+class Arm:
+    """One way through a branch or a loop's body. `end` is None if it jumps away."""
+
+    statements: list[Statement] = field(default_factory=list)
+    end: State | None = None
+    value: Any = None
+
+
+class Builder:
+    def __init__(self, max_passes: int) -> None:
+        self.statements: list[Statement] = []
+        self.state = State()
+        self.line = 0
+        self.passes_left = max_passes  # for a loop, given those around it
+        self.returns: list[State] = []  # wherever the step ends well
+        self.lengths: set[Variable] = set()
+        self.thresholds: set[float] = set()  # numbers at which a list may stop growing
+        self.history_depth = 1  # how far back the program reads in lists that only grow
+        self.constants: Sequence[float] | None = None  # their values, if what follows from them may be compiled in
+        self.assumptions: Assumptions = {}
+        self.texts: list[str] = []
+        self._jumps: dict[Jump, list[State]] = {}
+        self._effort = 0
+
+    def helper(self, name: str, *arguments: Any) -> Any:
+        """Inline a function of the prelude."""
+        raise NotImplementedError
+
+    def call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def value_of(self, constant: Any) -> Expr:
+        """Of a number or a text."""
+        if isinstance(constant, int | float):
+            return literal(constant)
+        if not isinstance(constant, str):
+            raise Unsupported("a key must be a text or a number here")
+        if constant not in self.texts:
+            self.texts.append(constant)
+        number = self.texts.index(constant)
+        return Literal(number, Type(Kind.TEXT, number, number))
+
+    def spend(self) -> None:
+        self._effort += 1
+        if self._effort > MAX_EFFORT:
+            raise Unsupported("the program is too large once its calls and loops are written out")
+
+    def assumed(self, value: Expr, rounding: str) -> Expr | None:
+        """A real rounded as the present constants have it, if they alone decide it and may be relied on."""
+        if self.constants is None or not value.type.formula:
+            return None
+        formula = Derived(rounding, (value.type.formula,))
+        known = self.assumptions[formula] = formula.value(self.constants)
+        return None if known is None else literal(int(known))
+
+    def note_bound(self, bound: Expr) -> None:
+        if bound.type.kind <= Kind.REAL and bound.type.exact is not None and math.isfinite(bound.type.exact):
+            self.thresholds.update(abs(int(bound.type.exact)) + offset for offset in (-1, 0, 1))
+
+    # Variables
+
+    def load(self, variable: Variable) -> Load:
+        return Load(variable, None, self.state.types[variable])
+
+    def assign(self, variable: Variable, value: Expr, index: Expr | None = None) -> None:
+        self.spend()
+        self.statements.append(Assign(variable, index, value, self.line))
+        stored = value.type
+        variable.kind = max(variable.kind, Kind.INT if stored.kind > Kind.REAL else stored.kind)
+        variable.largest = max(variable.largest, -stored.low, stored.high)
+        self.state.types[variable] = self.state.types.get(variable, stored) | stored if index else stored
+
+    def copy(self, value: Expr, name: str = "value") -> Expr:
+        """The value as it is now, whatever is assigned later."""
+        if isinstance(value, Literal) or (isinstance(value, Load) and value.variable.values and not value.index):
+            return value
+        variable = Variable(name)
+        self.assign(variable, value)
+        return self.load(variable)
+
+    def once(self, value: Any, name: str = "value") -> Any:
+        """The value in a form that is cheap to mention twice."""
+        return self.copy(value, name) if isinstance(value, Op) else value
+
+    # Control
+
+    def check(self, test: Expr) -> None:
+        """Fail at the current line unless the test holds."""
+        if test.type.exact == 0:
+            self.fail()
+        if test.type.exact is None:
+            self.statements.append(If(negate(test), [Return(self.line)], []))
+            self.state.assume(test, True)
+
+    def fail(self) -> NoReturn:
+        self.statements.append(Return(self.line))
+        raise Unreachable
+
+    def finish(self) -> NoReturn:
+        self.statements.append(Return())
+        self.returns.append(self.state)
+        raise Unreachable
+
+    def jump(self, jump: Jump) -> NoReturn:
+        self.statements.append(jump)
+        self._jumps[jump].append(self.state)
+        raise Unreachable
+
+    def arm(self, body: Callable[[], Any], test: Expr | None = None, holds: bool = True) -> Arm:
+        """Run `body` aside, on a copy of the state in which the test came out so."""
+        arm = Arm(end=self.state.copy())
+        with self.inside(arm):
+            if test:
+                self.state.assume(test, holds)
+            arm.value = body()
+        return arm
+
+    @contextmanager
+    def inside(self, arm: Arm) -> Iterator[None]:
+        """Add to the end of an arm that goes on."""
+        assert arm.end
+        outer = self.statements, self.state
+        self.statements, self.state = arm.statements, arm.end
+        try:
+            yield
+            arm.end = self.state
+        except Unreachable:
+            arm.end = None
+        finally:
+            self.statements, self.state = outer
+
+    def branch(self, test: Expr, body: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None) -> None:
+        if test.type.exact is None:
+            self.join(test, self.arm(body, test, True), self.arm(otherwise, test, False))
+        else:
+            (body if test.type.exact else otherwise)()
+
+    def join(self, test: Expr, first: Arm, second: Arm) -> None:
+        self.statements.append(If(test, first.statements, second.statements))
+        self._go_on([first.end, second.end])
+
+    def repeat(self, count: Expr, body: Callable[[Expr], Any], name: str = "i", may_jump: bool = False) -> None:
+        """A loop. If its passes differ in more than numbers, as when each lengthens a list, they are taken singly."""
+        returns = len(self.returns)
+        try:
+            self.loop(count, body, name)
+        except Unsupported:
+            if count.type.high > min(MAX_SINGLE_PASSES, self.passes_left):
+                raise
+            del self.returns[returns:]
+            if may_jump or count.type.exact is None:
+                return self.loop(count, body, name, widens=False)
+            with self._nested(int(count.type.exact), {}):
+                for number in range(int(count.type.exact)):
+                    body(literal(number))
+        return None
+
+    def loop(
+        self, count: Expr, body: Callable[[Expr], Any], name: str = "i", usual: int = 0, widens: bool = True
+    ) -> None:
+        """A `while` gives its `usual` number of passes, and fails rather than reach the `count`."""
+        most, line = usual or count.type.high, self.line
+        if most <= 0:
+            return
+        if most > self.passes_left:
+            raise Unsupported("this loop has no small bound; give it a fixed number of passes")
+        count, counter = self.copy(folded(count), "count"), Variable(name, kind=Kind.INT, largest=count.type.high)
+        number, entry = Load(counter, None, Type(Kind.INT, 0, int(count.type.high) - 1)), self.state
+        try:
+            for _ in range(MAX_ROUNDS if widens else int(most)):  # by then the state covers every pass
+                jumps: dict[Jump, list[State]] = {Jump.BREAK: [], Jump.CONTINUE: []}
+                with self._nested(int(most), jumps):
+                    arm = self.arm(lambda: body(number))
+                ends = [*filter(None, [arm.end]), *jumps[Jump.CONTINUE]]
+                wider = reduce(or_, ends, self.state)
+                if self.state.covers(wider):
+                    break
+                self.state = self.state.widened(wider, self.lengths, self.thresholds) if widens else wider
+            else:
+                if widens:
+                    raise Unsupported("this loop passes lists from name to name; use an index instead")
+        finally:
+            self.state = entry
+        self.statements.append(For(counter, count, arm.statements, line if usual else 0))
+        self._go_on([*jumps[Jump.BREAK], *ends * (not usual), entry if count.type.low <= 0 else None])
+
+    @contextmanager
+    def _nested(self, passes: int, jumps: dict[Jump, list[State]]) -> Iterator[None]:
+        outer = self.passes_left, self._jumps
+        self.passes_left, self._jumps = self.passes_left // max(passes, 1), jumps
+        try:
+            yield
+        finally:
+            self.passes_left, self._jumps = outer
+
+    def _go_on(self, ends: list[State | None]) -> None:
+        if not any(ends):
+            raise Unreachable
+        self.state = reduce(or_, filter(None, ends)).copy()

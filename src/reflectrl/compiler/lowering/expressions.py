@@ -1,0 +1,349 @@
+"""Python's expressions."""
+
+import ast
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+from reflectrl.compiler.ir import Expr, Home, Kind, Literal, Statement, Variable, assignments
+from reflectrl.compiler.lowering import numpy_functions as numpy_math  # noqa: F401 (numpy_math adds to FUNCTIONS)
+from reflectrl.compiler.lowering import operators
+from reflectrl.compiler.lowering.arrays import filtered, mapped, subscript
+from reflectrl.compiler.lowering.builder import Builder
+from reflectrl.compiler.lowering.contents import Table
+from reflectrl.compiler.lowering.functions import CONSTANTS, FUNCTIONS, Function, items_of
+from reflectrl.compiler.lowering.lists import look_back
+from reflectrl.compiler.lowering.methods import look_up, method
+from reflectrl.compiler.lowering.numpy_functions import shape_of
+from reflectrl.compiler.lowering.operators import key_of, truth
+from reflectrl.compiler.lowering.places import conditional, freeze, kept, protected, read
+from reflectrl.compiler.lowering.scalars import FALSE, TRUE, Unsupported, literal, negate
+from reflectrl.compiler.lowering.scopes import Closure, Scope, assigned_names, captured_names, lazy_parts, names_in
+from reflectrl.compiler.lowering.values import (
+    Maybe,
+    Named,
+    NewDict,
+    Sort,
+    Value,
+    Vector,
+    chained,
+    describe,
+    flattened,
+    joined,
+    listed,
+    optional,
+    vector,
+)
+
+OPERATORS = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
+    ast.Pow: "pow", ast.MatMult: "matmul", ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor",
+    ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert",
+    ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne",
+}  # fmt: skip
+ARRAY_MAKERS = {f"numpy.{name}" for name in ("array", "asarray", "zeros", "ones", "full")}
+LAZY = "Python runs this generator or `map` item by item, in turn with what uses it; make a list of it first"
+
+
+def has_effects(statements: list[Statement], known: set[Variable]) -> bool:
+    """Whether they change the memory, or a variable that was `known` before them."""
+    return any(each.variable in known or each.variable.home is Home.MEMORY for each in assignments(statements))
+
+
+class Expressions(Builder):
+    scope: Scope
+    parameters: Sequence[Literal]  # what `__values__[i]` stands for
+    has_scalar_array = False  # as np.array(0.0), which is held as a number though Python can change it in place
+
+    def inline(self, function: Closure, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
+        raise NotImplementedError
+
+    def bind(self, target: ast.expr, value: Value) -> None:
+        raise NotImplementedError
+
+    def evaluate(self, node: ast.expr | None) -> Value:
+        match node:
+            case None | ast.Constant(value=None):
+                return None
+            case ast.Constant(value=bool() | int() | float() | str() as value):
+                return self.value_of(value)
+            case ast.Name(id=name):
+                return self.scope.look_up(self, name)
+            case ast.Subscript(value=ast.Name(id="__values__"), slice=ast.Constant(value=int(place))):
+                return self.parameters[place]
+            case ast.Subscript(value=owner, slice=index):
+                return self.item(*self.operands([owner, index]))
+            case ast.Slice(lower=start, upper=stop, step=step):
+                return slice(*self.operands([start, stop, step]))
+            case ast.Attribute(value=owner, attr=name):
+                return self.attribute(self.operand(owner), name)
+            case ast.BinOp(left=left, op=op, right=right):
+                return operators.binary(self, OPERATORS[type(op)], *self.operands([left, right]))
+            case ast.UnaryOp(op=ast.Not(), operand=inner):
+                return negate(self.test(inner))
+            case ast.UnaryOp(op=op, operand=inner):
+                return operators.unary(self, OPERATORS[type(op)], self.operand(inner))
+            case ast.BoolOp(op=op, values=values):
+                return self._first_that(isinstance(op, ast.Or), values)
+            case ast.Compare():
+                return self._chain(self.evaluate(node.left), list(zip(node.ops, node.comparators, strict=True)))
+            case ast.IfExp(test=test, body=body, orelse=other):
+                return conditional(self, self.test(test), partial(self.evaluate, body), partial(self.evaluate, other))
+            case ast.NamedExpr(target=target, value=inner):
+                self.bind(target, self.evaluate(inner))
+                return self.scope.look_up(self, target.id)
+            case ast.Call():
+                return self._call(node)
+            case ast.Lambda():
+                return self.closure(node)
+            case ast.Tuple(elts=entries) | ast.List(elts=entries):
+                return self._display(Sort.TUPLE if isinstance(node, ast.Tuple) else Sort.LIST, entries)
+            case ast.Dict(keys=keys, values=entries) if all(keys):
+                return NewDict(
+                    zip((key_of(self, self.operand(key)) for key in keys), self.values(entries), strict=True)
+                )
+            case ast.ListComp() | ast.GeneratorExp():
+                return self._comprehension(node, node.generators)
+            case ast.JoinedStr(values=pieces):
+                return self.value_of("".join(map(self._spelled, pieces)))
+        raise Unsupported(f"`{ast.unparse(node)[:40]}` is not supported; write it with numbers, lists and arrays")
+
+    def values(self, nodes: Sequence[ast.expr | None], need: Callable[[Value], Value] = lambda x: x) -> list[Value]:
+        """From left to right. Each keeps the value it had, whatever the later ones assign."""
+        values: list[Value] = []
+        for node in nodes:
+            mark = len(self.statements)
+            value = need(self.evaluate(node))
+            values = protected(self, values, mark)
+            values.append(value)
+        return values
+
+    def operands(self, nodes: Sequence[ast.expr | None]) -> list[Value]:
+        return self.values(nodes, self.definite)
+
+    def operand(self, node: ast.expr | None) -> Value:
+        return self.definite(self.evaluate(node))
+
+    def definite(self, value: Value) -> Value:
+        """Python raises where it computes with None."""
+        if isinstance(value, Maybe):
+            self.check(value.present)
+        return optional(value).value
+
+    def test(self, node: ast.expr) -> Expr:
+        if not isinstance(node, ast.BoolOp):
+            return truth(self, self.evaluate(node))
+        first, rest = self.test(node.values[0]), node.values[1:]
+        later = partial(self.test, ast.BoolOp(node.op, rest) if len(rest) > 1 else rest[0])
+        return conditional(
+            self, first, *((lambda: TRUE, later) if isinstance(node.op, ast.Or) else (later, lambda: FALSE))
+        )
+
+    def item(self, owner: Value, index: Value) -> Value:
+        if isinstance(owner, Table):
+            return read(self, owner.place.part(key_of(self, index)))
+        if isinstance(owner, Vector) and owner.sort is Sort.HISTORY:
+            return look_back(self, owner, index)
+        return look_up(self, owner, index) if isinstance(owner, dict) else subscript(self, vector(owner), index)
+
+    def attribute(self, owner: Value, name: str) -> Value:
+        if isinstance(owner, Named):
+            return literal(CONSTANTS[name]) if name in CONSTANTS else Named(f"{owner.name}.{name}")
+        if isinstance(owner, Vector) and owner.sort is Sort.ARRAY and name in ("T", "shape", "size"):
+            transposed = FUNCTIONS["numpy.transpose"](self, owner)
+            return {"T": transposed, "shape": shape_of(owner), "size": flattened(owner).length}[name]
+        if isinstance(owner, Vector) and owner.limit is not None and name == "maxlen":
+            return literal(owner.limit)
+        raise Unsupported(f"`.{name}` is not available for {describe(owner)}")
+
+    def closure(self, node: ast.FunctionDef | ast.Lambda) -> Closure:
+        given = node.args
+        if given.vararg or given.kwarg or given.kwonlyargs or given.posonlyargs:
+            raise Unsupported("a function may have only plain parameters, with or without defaults")
+        named = zip(given.args[len(given.args) - len(given.defaults) :], given.defaults, strict=True)
+        defaults = {parameter.arg: kept(self, self.evaluate(value), parameter.arg) for parameter, value in named}
+        for value in defaults.values():
+            freeze(self, value)  # in Python, a change to a default would last from call to call
+        return Closure(node, self.scope, defaults)
+
+    def call(self, function: Value, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
+        self.spend()
+        if isinstance(function, Closure):
+            return self.inline(function, arguments, keywords)
+        if not isinstance(function, Named) or function.name not in FUNCTIONS:
+            name = function.name if isinstance(function, Named) else describe(function)
+            raise Unsupported(f"{name} is not supported; write it with simpler ones")
+        result = self._apply(FUNCTIONS[function.name], [*map(self.definite, arguments)], keywords)
+        self.has_scalar_array |= function.name in ARRAY_MAKERS and isinstance(result, Expr)
+        return result
+
+    def _apply(self, function: Function, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
+        try:
+            inspect.signature(function).bind(self, *arguments, **keywords)
+        except TypeError as error:
+            raise Unsupported(f"the function does not take these arguments here ({error})") from None
+        return function(self, *arguments, **keywords)
+
+    def _call(self, node: ast.Call) -> Value:
+        if any(each.arg is None for each in node.keywords):
+            raise Unsupported("arguments cannot be passed with **")
+        is_dotted, lazy = isinstance(node.func, ast.Attribute), lazy_parts(*node.args)
+        owner = self.operand(node.func.value if isinstance(node.func, ast.Attribute) else node.func)
+        mark, name = len(self.statements), getattr(node.func, "attr", "")
+        if lazy and name == "extend":
+            self.require_apart(getattr(node.func, "value", node), lazy)
+        if lazy and owner in (Named("any"), Named("all")) and not is_dotted:
+            trial = self.arm(partial(self.evaluate, node.args[0]))
+            if trial.statements:
+                return self._until_decided(owner.name, node.args[0])
+        known = set(self.state.types) if lazy else set()
+        plain = [each.value if isinstance(each, ast.Starred) else each for each in node.args]
+        values = self.values([*plain, *(each.value for each in node.keywords)])
+        if lazy and owner == Named("zip") and has_effects(self.statements[mark:], known):
+            raise Unsupported(LAZY)
+        keywords = {str(each.arg): value for each, value in zip(node.keywords, values[len(plain) :], strict=True)}
+        arguments = [entry for pair in zip(node.args, values, strict=False) for entry in self._unpacked(*pair)]
+        if not is_dotted or isinstance(owner, Named):
+            return self.call(self.attribute(owner, name) if is_dotted else owner, arguments, keywords)
+        if isinstance(owner, Vector) and owner.place:  # the arguments may have changed it
+            owner = self.definite(read(self, owner.place))
+        else:
+            [owner] = protected(self, [owner], mark)
+        if not isinstance(owner, Table | dict):
+            arguments = [*map(self.definite, arguments)]
+        return self._apply(method(owner, name), [owner, *arguments], keywords)
+
+    def require_apart(self, extended: ast.expr, lazy: list[ast.expr]) -> None:
+        """A generator would see the items that it has added."""
+        if any(ast.unparse(each) == ast.unparse(extended) for part in lazy for each in ast.walk(part)):
+            raise Unsupported(LAZY)
+
+    def _until_decided(self, name: str, items: ast.expr) -> Value:
+        """`any` or `all` as a loop, since the items after the deciding one must neither fail nor change anything."""
+        match items:
+            case ast.GeneratorExp(elt=test, generators=[ast.comprehension(target=target, iter=source, ifs=filters)]):
+                pass
+            case ast.Call(func=ast.Name(id="map"), args=[function, source]):
+                target, filters = ast.Name("__item", ast.Store()), []
+                test = ast.Call(function, [ast.Name("__item", ast.Load())], [])
+            case _:
+                raise Unsupported(LAZY)
+        tests = " and ".join(
+            [*(f"({ast.unparse(each)})" for each in filters), f"{'not ' * (name == 'all')}({ast.unparse(test)})"]
+        )
+        loop = f"for {ast.unparse(target)} in __items:\n  if {tests}: return {name == 'any'}"
+        [search] = ast.parse(f"def search(__items):\n {loop}\n return {name == 'all'}").body
+        assert isinstance(search, ast.FunctionDef)
+        for each in ast.walk(search):
+            ast.copy_location(each, items)
+        values = FUNCTIONS["list"](self, self.operand(source))
+        return self.inline(Closure(search, self.scope, {}), [values], {})
+
+    def _unpacked(self, node: ast.expr, value: Value) -> list[Value]:
+        if not isinstance(node, ast.Starred):
+            return [value]
+        items = items_of(self, self.definite(value))
+        return [items.item(literal(index)) for index in range(items.fixed_length)]
+
+    def _display(self, sort: Sort, nodes: list[ast.expr]) -> Vector:
+        values = self.values([each.value if isinstance(each, ast.Starred) else each for each in nodes])
+        if sort is Sort.LIST:
+            values = [*map(self.definite, values)]
+            for node, value in zip(nodes, values, strict=True):
+                freeze(self, None if isinstance(node, ast.Starred) else value)
+        if not any(isinstance(each, ast.Starred) for each in nodes):
+            return listed(sort, values)
+        pairs = zip(nodes, values, strict=True)
+        pieces = [vector(value) if isinstance(node, ast.Starred) else listed(sort, [value]) for node, value in pairs]
+        return reduce(partial(joined, sort), pieces, listed(sort, []))
+
+    def _first_that(self, is_true: bool, nodes: list[ast.expr]) -> Value:
+        """`or` gives its first true operand and `and` its first false one, or else the last."""
+        first = self.once(self.evaluate(nodes[0])) if len(nodes) > 1 else self.evaluate(nodes[0])
+        if len(nodes) == 1:
+            return first
+        rest = partial(self._first_that, is_true, nodes[1:])
+        taken = (lambda: optional(first).value, rest) if is_true else (rest, lambda: first)
+        return conditional(self, truth(self, first), *taken)
+
+    def _chain(self, left: Value, links: list[tuple[ast.cmpop, ast.expr]]) -> Value:
+        (op, node), mark = links[0], len(self.statements)
+        right = self.evaluate(node)
+        if lazy_parts(node) and self.statements[mark:]:  # `in` stops at the first match
+            raise Unsupported(LAZY)
+        [left] = protected(self, [left], mark)
+        if len(links) == 1:
+            return self._compare(op, left, right)
+        right = self.copy(right) if isinstance(right, Expr) and not isinstance(node, ast.Name) else right
+        first = self._compare(op, left, right)
+        return conditional(self, truth(self, first), partial(self._chain, right, links[1:]), lambda: first)
+
+    def _compare(self, op: ast.cmpop, left: Value, right: Value) -> Value:
+        if isinstance(op, ast.In | ast.NotIn):
+            found = operators.contains(self, self.definite(right), left)
+        elif isinstance(op, ast.Is | ast.IsNot):
+            if right is not None:
+                raise Unsupported("`is` can test only for None; use ==")
+            found = operators.is_none(left)
+        else:
+            sides = (left, right) if isinstance(op, ast.Eq | ast.NotEq) else map(self.definite, (left, right))
+            return operators.comparison(self, OPERATORS[type(op)], *sides)
+        return negate(found) if isinstance(op, ast.NotIn | ast.IsNot) else found
+
+    def _comprehension(self, node: ast.ListComp | ast.GeneratorExp, loops: list[ast.comprehension]) -> Vector:
+        loop, items = loops[0], items_of(self, self.operand(loops[0].iter))
+        sort = Sort.LIST if isinstance(node, ast.ListComp) else Sort.ITERATOR
+
+        def within(index: Expr, work: Callable[[], Value]) -> Value:
+            outer, mark = self.scope, len(self.statements)
+            self.scope = Scope(self, outer, [])
+            try:
+                self._name_directly(loop.target, items.item(index))
+                result = work()
+                protected(self, [items], mark)
+                return result
+            finally:
+                self.scope = outer
+
+        def element() -> Value:
+            if len(loops) > 1:
+                return self._comprehension(node, loops[1:])
+            value = self.operand(node.elt)
+            if not isinstance(value, Expr) and captured_names(node.elt) & names_in(
+                *(each.target for each in node.generators)
+            ):
+                raise Unsupported(
+                    "each of these lambdas would see the loop's last value; bind it, as in `lambda x, k=k:`"
+                )
+            freeze(self, value)
+            return value
+
+        def offer(index: Expr, take: Callable[[Value], None]) -> None:
+            test = ast.BoolOp(ast.And(), [*loop.ifs, ast.Constant(True)])
+            within(index, lambda: self.branch(self.test(test), lambda: take(element())))
+
+        if assigned_names(node.elt, *loop.ifs):
+            raise Unsupported("`:=` cannot stand in a comprehension")
+        if loop.ifs:
+            made = filtered(self, sort, items.length, offer)
+        else:
+            made = mapped(self, sort, items.length, lambda index: within(index, element))
+        return made if len(loops) == 1 else chained(made)
+
+    def _name_directly(self, target: ast.expr, value: Value) -> None:
+        if isinstance(target, ast.Name):
+            self.scope.direct[target.id] = value
+        elif isinstance(target, ast.Tuple | ast.List):
+            self.check(literal(vector(value).fixed_length == len(target.elts)))
+            for index, inner in enumerate(target.elts):
+                self._name_directly(inner, value.item(literal(index)))
+        else:
+            raise Unsupported("a comprehension's target must be names")
+
+    def _spelled(self, piece: ast.expr) -> str:
+        if isinstance(piece, ast.FormattedValue) and (piece.format_spec or piece.conversion != -1):
+            raise Unsupported("an f-string can only join texts and whole numbers")
+        value = self.operand(piece.value if isinstance(piece, ast.FormattedValue) else piece)
+        if not isinstance(value, Expr) or value.type.kind not in (Kind.INT, Kind.TEXT):
+            raise Unsupported("an f-string can only join texts and whole numbers")
+        return str(key_of(self, value))

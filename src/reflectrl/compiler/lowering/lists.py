@@ -1,0 +1,198 @@
+"""Lists that change in place, and those in the memory that only ever grow."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from reflectrl.compiler.ir import Assign, Expr, Load
+from reflectrl.compiler.lowering.arrays import elementwise, offset, position, sliced, subscript
+from reflectrl.compiler.lowering.builder import Builder
+from reflectrl.compiler.lowering.contents import Items, Place, Spoilt
+from reflectrl.compiler.lowering.places import fill, fill_items, freeze, held, is_bound, kept, names_of, partners
+from reflectrl.compiler.lowering.scalars import (
+    ONE,
+    ZERO,
+    Unsupported,
+    add,
+    both,
+    compare,
+    folded,
+    literal,
+    multiply,
+    negate,
+)
+from reflectrl.compiler.lowering.storage import MAX_ITEMS, reserve, rows_of, width_of, write
+from reflectrl.compiler.lowering.values import (
+    ANY_INDEX,
+    UNBOUNDED,
+    HistoryLength,
+    Sort,
+    Value,
+    Vector,
+    as_array,
+    describe,
+    first_items,
+    flattened,
+    items_from,
+    joined,
+    last_items,
+    number,
+    vector,
+    whole,
+)
+
+# Changing a list in place.
+#
+# Each place has storage of its own, and assigning copies. Python shares a list between its names instead, so a change
+# is repeated in every place that surely holds that list, and spoils those that only may.
+
+
+def changeable(b: Builder, items: Vector) -> Place:
+    """The place through which a list can be changed."""
+    holders = [b.state.contents.get(place) for place in names_of(b, items)[1]]
+    if items.place is None or any(isinstance(each, Items) and each.frozen for each in holders):
+        raise Unsupported(
+            "only a list of the step's own, under its own name, can be changed in place: not a global, a slice, "
+            "or a list within a list. Copy it first, or use np.array for a table"
+        )
+    return items.place
+
+
+def rewrite(b: Builder, place: Place, items: Vector) -> None:
+    """Give a list other items, in place."""
+    content = b.state.contents[place]
+    assert isinstance(content, Items)
+    b.state.contents[place] = replace(content, rows=fill_items(b, place, items))
+    after_change(b, place)
+
+
+def after_change(b: Builder, place: Place) -> None:
+    for other in partners(b.state.shared, [place]) - {place}:
+        if frozenset([place, other]) in b.state.same:
+            b.state.contents[other] = fill(b, other, held(b, place))
+        else:
+            b.state.contents[other] = Spoilt(
+                f"may share its list with `{place.name}`, which line {b.line} changes; copy it"
+            )
+            # So that whatever has read it already sees a change. `tidied` drops this.
+            somewhere = replace(ANY_INDEX, variable=other.length)
+            b.statements.append(Assign(other.items, somewhere, Load(other.items, somewhere, ZERO.type)))
+
+
+def extend_by(b: Builder, place: Place, entry: Value) -> None:
+    """`append`, which needs no copy."""
+    content, length, rows = b.state.contents[place], folded(b.load(place.length)), rows_of(entry)
+    assert isinstance(content, Items)
+    if length.type.high and content.rows != rows:
+        raise Unsupported("the items of this list differ in shape")
+    reserve(b, place, length.type.high + 1, rows)
+    write(b, place.items, multiply(length, width_of(rows)), entry)
+    b.assign(place.length, add(length, ONE))
+    b.state.contents[place] = replace(content, rows=rows)
+    after_change(b, place)
+
+
+def set_item(b: Builder, items: Vector, indices: Sequence[Value], value: Value) -> None:
+    """`items[i] = value`, or `items[i][j] = value` for an array."""
+    place, index = changeable(b, items), indices[-1]
+    if items.sort not in (Sort.LIST, Sort.DEQUE, Sort.ARRAY) or (len(indices) > 1 and items.sort is not Sort.ARRAY):
+        raise Unsupported(f"an item of {describe(items)} cannot be assigned here; use np.array for a table")
+    if items.sort is Sort.LIST and isinstance(index, slice) and index.step is None:
+        first = b.once(offset(items, ZERO if index.start is None else whole(index.start)))
+        rest = items_from(items, add(first, sliced(b, items, index).length))
+        return rewrite(b, place, joined(items.sort, joined(items.sort, first_items(items, first), vector(value)), rest))
+    if items.sort is Sort.ARRAY:
+        target: Value = items
+        for each in indices:
+            target = subscript(b, vector(target), each)
+        _set_in_array(b, place, target, value)
+    else:
+        rows = rows_of(items.any_item())
+        if rows_of(value) != rows:
+            raise Unsupported("the items of this list differ in shape")
+        start = multiply(position(b, items, index), width_of(rows))
+        write(b, place.items, b.copy(start) if rows else start, kept(b, value) if rows else value)
+        freeze(b, value)
+    return after_change(b, place)
+
+
+def _set_in_array(b: Builder, place: Place, target: Value, value: Value) -> None:
+    """`target` is what the same subscript reads, and so tells where each number goes."""
+
+    def put(held: Value, new: Value) -> None:
+        if not isinstance(held, Load) or held.variable is not place.items:
+            raise Unsupported("an array can be assigned to by numbers and slices")
+        if number(new).type.kind > held.type.kind:
+            raise Unsupported("this array of whole numbers would drop the fraction; make it of floats")
+        b.assign(place.items, as_array(new, held.type.kind), held.index)
+
+    if not isinstance(target, Vector):
+        return put(target, value)
+    spread = flattened(elementwise(b, lambda _, new: new, target, value))
+    slots, numbers = flattened(target), kept(b, spread, "values")
+    b.check(compare("eq", slots.length, numbers.length))
+    return b.loop(slots.length, lambda index: put(slots.item(index), numbers.item(index)))
+
+
+def assign_all(b: Builder, items: Vector, new: Value) -> None:
+    """What `+=` does to an array."""
+    if flattened(new).any_item().type.kind > flattened(items).any_item().type.kind:
+        b.fail()
+    b.check(compare("eq", items.length, new.length))
+    b.check(literal(rows_of(items.any_item()) == rows_of(new.any_item())))
+    rewrite(b, changeable(b, items), new)
+
+
+def disown(b: Builder, items: Vector) -> None:
+    """Spoil every other name of a list."""
+    place = changeable(b, items)
+    b.state.same = frozenset(pair for pair in b.state.same if place not in pair)
+    after_change(b, place)
+
+
+# A list in the memory that only ever grows, as models like to write a delay line.
+#
+# It fits a fixed size if the program reads only its last few items. Each step then ends by dropping the others, and
+# its sort, HISTORY, keeps every other use of it out.
+
+
+def look_back(b: Builder, history: Vector, index: Value) -> Value:
+    ends = [index.start, *filter(None, [index.stop])] if isinstance(index, slice) else [index]
+    if ends[0] is None or any(whole(end).type.high >= 0 for end in ends):
+        raise Unsupported(UNBOUNDED)
+    _reach(b, -min(end.type.low for end in ends))
+    return subscript(b, replace(history, sort=Sort.LIST), index)
+
+
+def with_lengths(b: Builder, operands: list[Value]) -> list[Value]:
+    """The operands of a comparison or of `min`, in which a history's kept length does as well as its true one."""
+    others = [each for each in operands if not isinstance(each, HistoryLength)]
+    if len(others) == len(operands):
+        return operands
+    if not others or not isinstance(others[0], Expr):
+        raise Unsupported(UNBOUNDED)
+    _reach(b, others[0].type.high + 1)
+    return [each.kept if isinstance(each, HistoryLength) else each for each in operands]
+
+
+def shorten(b: Builder, place: Place) -> None:
+    content = b.state.contents.get(place)
+    if not isinstance(content, Items) or content.sort not in (Sort.LIST, Sort.HISTORY):
+        return
+
+    def keep_the_last() -> None:
+        last = last_items(held(b, place), literal(b.history_depth))
+        b.state.contents[place] = fill(b, place, replace(last, sort=Sort.HISTORY, frozen=content.frozen))
+
+    def forget_the_length() -> None:
+        b.state.types.pop(place.length, None)
+        b.state.contents.pop(place)
+
+    b.note_bound(literal(b.history_depth))
+    is_there = both(is_bound(b, place), negate(b.load(place.is_none)))
+    b.branch(is_there, keep_the_last, forget_the_length)
+
+
+def _reach(b: Builder, depth: float) -> None:
+    if depth > MAX_ITEMS:
+        raise Unsupported(UNBOUNDED)
+    b.history_depth = max(b.history_depth, int(depth))

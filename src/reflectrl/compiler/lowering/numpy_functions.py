@@ -1,0 +1,335 @@
+"""NumPy's functions. They join `FUNCTIONS` when this module is imported."""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial, reduce
+
+from reflectrl.compiler.ir import MATH, Expr, Kind, Op, Type
+from reflectrl.compiler.lowering.arrays import elementwise, mapped, transposed
+from reflectrl.compiler.lowering.builder import Builder
+from reflectrl.compiler.lowering.functions import (
+    FUNCTIONS,
+    Function,
+    arity,
+    counted,
+    defines,
+    holds_for,
+    is_infinite,
+    is_nan,
+    to_real,
+)
+from reflectrl.compiler.lowering.operators import on_numbers, product, repeated, to_whole, total, truth, unary
+from reflectrl.compiler.lowering.scalars import (
+    ONE,
+    TRUE,
+    ZERO,
+    Unsupported,
+    add,
+    arithmetic,
+    both,
+    call_math,
+    choose_number,
+    compare,
+    convert,
+    either,
+    folded,
+    is_finite,
+    literal,
+    multiply,
+    negate,
+)
+from reflectrl.compiler.lowering.storage import rows_of
+from reflectrl.compiler.lowering.values import (
+    Named,
+    Sort,
+    Value,
+    Vector,
+    as_array,
+    backwards,
+    flattened,
+    joined,
+    known_whole,
+    listed,
+    number,
+    part,
+    vector,
+    viewing,
+    whole,
+)
+
+# NumPy's functions that make or rearrange arrays. They join `FUNCTIONS`.
+
+REAL_TYPES = ("float", "numpy.float64", "numpy.float32")
+WHOLE_TYPES = ("int", "numpy.int64")
+
+
+@defines("numpy.array", "numpy.copy", "numpy.astype")
+def array(b: Builder, values: Value, dtype: Value = None) -> Value:
+    name = getattr(dtype, "name", None)
+    if dtype is None or name in REAL_TYPES[:2]:
+        return as_array(values, Kind.REAL if dtype else None)
+    if name == "numpy.float32":
+        return elementwise(b, lambda x: Op("single", (convert(x, Kind.REAL),), Type(Kind.REAL)), values)
+    if name in (*WHOLE_TYPES, "bool"):
+        return elementwise(b, partial(truth if name == "bool" else to_whole, b), values)
+    raise Unsupported("the dtype can be float, int or bool")
+
+
+@defines("numpy.asarray")
+def _viewed(b: Builder, values: Value, dtype: Value = None) -> Value:
+    return view_of(values, array(b, values, dtype))
+
+
+def view_of(source: Value, result: Value) -> Value:
+    """A result that may lie in the memory of its source."""
+    if isinstance(source, Vector) and isinstance(result, Vector) and source.sort in (Sort.ARRAY, Sort.ANY):
+        return viewing(source, result)
+    return result
+
+
+@defines("numpy.full")
+def _full(b: Builder, shape: Value, fill_value: Value, dtype: Value = None) -> Value:
+    filled = b.once(array(b, number(fill_value), dtype))
+    for size in reversed(_sizes(shape)):
+        b.check(compare("ge", size, ZERO))
+        filled = repeated(listed(Sort.ARRAY, [filled]), size)
+    return filled
+
+
+def _sizes(shape: Value) -> list[Expr]:
+    return [whole(flattened(shape).item(literal(axis))) for axis in range(flattened(shape).fixed_length)]
+
+
+def shape_of(values: Value) -> Vector:
+    if not isinstance(values, Vector):
+        return listed(Sort.TUPLE, [])
+    return listed(Sort.TUPLE, [vector(values).length, *(literal(size) for _, size in rows_of(values.any_item()))])
+
+
+def _full_like(fill: Expr, b: Builder, values: Value, dtype: Value = None) -> Value:
+    return array(b, elementwise(b, lambda x: convert(fill, max(x.type.kind, Kind.INT)), values), dtype)
+
+
+@defines("numpy.arange")
+def _arange(b: Builder, first: Value, stop: Value = None, step: Value = ONE, dtype: Value = None) -> Value:
+    return array(b, counted(b, first, stop, step), dtype)
+
+
+@defines("numpy.linspace")
+def _linspace(b: Builder, start: Value, stop: Value, num: Value) -> Vector:
+    start, last = b.once(to_real(b, start)), literal(known_whole(num) - 1)
+    step = b.once(arithmetic("div", arithmetic("sub", number(stop), start), arithmetic("max", last, ONE)), "step")
+    steps = counted(b, num)
+    return elementwise(b, lambda index: arithmetic("add", arithmetic("mul", index, step), start), steps)
+
+
+@defines("numpy.diag")
+def _diag(b: Builder, values: Value) -> Vector:
+    items = as_array(vector(values))
+    if isinstance(items.any_item(), Vector):
+        raise Unsupported("np.diag takes only a vector here")
+
+    def row(at: Expr) -> Vector:
+        return Vector(Sort.ARRAY, items.length, lambda to: choose_number(compare("eq", at, to), items.item(at), ZERO))
+
+    return as_array(Vector(Sort.ARRAY, items.length, row))
+
+
+@defines("numpy.concatenate")
+def _concatenate(b: Builder, arrays: Value) -> Vector:
+    pieces = [vector(arrays.item(literal(index))) for index in range(vector(arrays).fixed_length)]
+    return as_array(reduce(partial(joined, Sort.ARRAY), pieces, listed(Sort.ARRAY, [])))
+
+
+@defines("numpy.reshape")
+def _reshape(b: Builder, values: Value, shape: Value, *more: Value) -> Vector:
+    flat, sizes = as_array(flattened(values)), [known_whole(each) for each in (*_sizes(shape), *more)]
+    if len(sizes) > 2 or 0 in sizes or min(sizes, default=0) < -1 or sizes in ([], [-1, -1]):
+        raise Unsupported("an array can be reshaped to one or two dimensions")
+    if sizes != [-1]:
+        sizes = [flat.fixed_length // -math.prod(sizes) if size == -1 else size for size in sizes]
+        b.check(literal(math.prod(sizes) == flat.fixed_length))
+    width = literal(sizes[-1])
+    table = Vector(Sort.ARRAY, literal(sizes[0]), lambda row: part(flat, multiply(row, width), width))
+    return view_of(values, flat if len(sizes) == 1 else table)
+
+
+def _one_dimensional(values: Value) -> Vector:
+    if isinstance(vector(values).any_item(), Vector):
+        raise Unsupported("this function takes only a vector here")
+    return as_array(values)
+
+
+def _dot(b: Builder, left: Value, right: Value) -> Value:
+    if isinstance(left, Vector) and isinstance(right, Vector):
+        return product(b, vector(left), vector(right))
+    return elementwise(b, partial(on_numbers, b, "mul"), left, right)
+
+
+@defines("numpy.roll")
+def _roll(b: Builder, values: Value, shift: Value) -> Vector:
+    items = _one_dimensional(values)
+    start = b.once(folded(on_numbers(b, "mod", arithmetic("neg", whole(shift)), items.length)))
+    return Vector(
+        Sort.ARRAY, items.length, lambda index: items.item(arithmetic("rem", add(index, start), items.length))
+    )
+
+
+_MAKERS: dict[str, Function] = {
+    "zeros": lambda b, shape, dtype=None: _full(b, shape, literal(0.0), dtype),
+    "ones": lambda b, shape, dtype=None: _full(b, shape, literal(1.0), dtype),
+    "zeros_like": partial(_full_like, ZERO),
+    "ones_like": partial(_full_like, ONE),
+    "atleast_1d": lambda b, values: _viewed(b, values if isinstance(values, Vector) else flattened(values)),
+    "stack": lambda b, rows: as_array(vector(rows)),
+    "eye": lambda b, size: _diag(b, _full(b, size, literal(1.0))),
+    "float64": lambda b, values: _viewed(b, values, Named("float")),
+    "float32": lambda b, values: array(b, values, Named("numpy.float32")),
+    "append": lambda b, first, second: as_array(joined(Sort.ARRAY, flattened(first), flattened(second))),
+    "ravel": lambda b, values: view_of(values, as_array(flattened(values))),
+    "flatten": lambda b, values: as_array(flattened(values)),
+    "flip": lambda b, values: view_of(values, backwards(_one_dimensional(values))),
+    "transpose": lambda b, values: view_of(values, transposed(as_array(vector(values)))),
+    "sort": lambda b, values: as_array(b.helper("ordered", _one_dimensional(values))),
+    "dot": _dot,
+    "matmul": lambda b, left, right: product(b, vector(left), vector(right)),
+    "cumsum": lambda b, values: as_array(b.helper("cumsum", values)),
+    "diff": lambda b, values: b.helper("diff", _one_dimensional(values)),
+    "outer": lambda b, left, right: as_array(b.helper("outer", left, right)),
+    "polyval": lambda b, coefficients, x: b.helper("polyval", _one_dimensional(coefficients), x),
+    "interp": lambda b, x, xp, fp: elementwise(b, lambda each: b.helper("interp", each, vector(xp), vector(fp)), x),
+}
+
+
+FUNCTIONS |= {f"numpy.{name}": function for name, function in _MAKERS.items()}
+
+
+# NumPy's functions of each number, and of all the numbers in an array. They join `FUNCTIONS`.
+
+# Of each number
+
+
+def _sign(b: Builder, value: Expr) -> Expr:
+    value = b.once(value)
+    return choose_number(
+        compare("gt", value, ZERO), ONE, choose_number(compare("lt", value, ZERO), literal(-1), value)
+    )  # zero and NaN are their own signs
+
+
+@defines("numpy.round", "numpy.around")
+def _round(b: Builder, values: Value, decimals: Value = ZERO) -> Value:
+    if not 0 <= known_whole(decimals) <= 15:
+        raise Unsupported("np.round takes 0 to 15 decimals here")
+    scale = literal(10.0 ** known_whole(decimals))
+
+    def rounded(x: Expr) -> Expr:
+        if x.type.kind != Kind.REAL or scale.value == 1:
+            return call_math("rint", x) if x.type.kind == Kind.REAL else x
+        return arithmetic("div", call_math("rint", arithmetic("mul", x, scale)), scale)
+
+    return elementwise(b, rounded, values)
+
+
+@defines("numpy.clip")
+def _clip(b: Builder, values: Value, a_min: Value = None, a_max: Value = None) -> Value:
+    for name, bound in (("maximum", a_min), ("minimum", a_max)):
+        values = as_array(values) if bound is None else elementwise(b, partial(arithmetic, name), values, bound)
+    return values
+
+
+@defines("numpy.nan_to_num")
+def _nan_to_num(b: Builder, values: Value, *, nan: Value = ZERO, posinf: Value = None, neginf: Value = None) -> Value:
+    largest = sys.float_info.max
+
+    def mended(x: Expr) -> Expr:
+        x = b.once(x)
+        high, low = (
+            literal(own) if given is None else number(given) for given, own in ((posinf, largest), (neginf, -largest))
+        )
+        other = choose_number(compare("gt", x, ZERO), high, choose_number(compare("lt", x, ZERO), low, number(nan)))
+        return choose_number(is_finite(x), x, other)
+
+    return elementwise(b, mended, values)
+
+
+def _of_each(function: Function, count: int, b: Builder, *operands: Value) -> Value:
+    if len(operands) != count:
+        raise Unsupported(f"this function takes {count} arguments here")
+    return elementwise(b, partial(function, b), *operands)
+
+
+def _plain(function: Callable[..., Expr], name: str) -> Function:
+    return lambda b, *operands: function(name, *operands)
+
+
+def _operator(name: str) -> Function:
+    return lambda b, left, right: on_numbers(b, name, left, right)
+
+
+_OF_ONE: dict[str, Function] = {
+    **dict.fromkeys(["abs", "absolute"], _plain(arithmetic, "abs")),
+    **dict.fromkeys(["deg2rad", "radians"], FUNCTIONS["math.radians"]),
+    **dict.fromkeys(["rad2deg", "degrees"], FUNCTIONS["math.degrees"]),
+    "fabs": FUNCTIONS["math.fabs"],
+    "isfinite": lambda b, x: is_finite(x),
+    "isinf": is_infinite,
+    "isnan": is_nan,
+    "logical_not": lambda b, x: negate(truth(b, x)),
+    "negative": lambda b, x: unary(b, "neg", x),
+    "sign": _sign,
+    "square": lambda b, x: on_numbers(b, "pow", x, literal(2)),
+}
+_OF_TWO: dict[str, Function] = {
+    **{name: _plain(arithmetic, name) for name in ("minimum", "maximum")},
+    **{name: _operator(name) for name in ("add", "mod", "pow")},
+    "subtract": _operator("sub"),
+    "multiply": _operator("mul"),
+    "divide": _operator("truediv"),
+    "power": _operator("pow"),
+    "remainder": _operator("mod"),
+    "logical_and": lambda b, left, right: both(truth(b, left), truth(b, right)),
+    "logical_or": lambda b, left, right: either(truth(b, left), truth(b, right)),
+}
+_ELEMENTWISE: dict[str, Function] = {
+    **{name: partial(_of_each, _plain(call_math, name), arity(name)) for name in MATH},
+    **{f"arc{name[1:]}": partial(_of_each, _plain(call_math, name), arity(name)) for name in MATH if name[0] == "a"},
+    **{name: partial(_of_each, function, 1) for name, function in _OF_ONE.items()},
+    **{name: partial(_of_each, function, 2) for name, function in _OF_TWO.items()},
+    "where": partial(_of_each, lambda b, test, chosen, other: choose_number(truth(b, test), chosen, other), 3),
+}
+
+
+# Of all the numbers, or of those along an axis
+
+
+def _reduced(function: Function, b: Builder, values: Value, axis: Value = None) -> Value:
+    values = as_array(values)
+    depth = shape_of(values).fixed_length
+    if axis is not None and not -depth <= known_whole(axis) < depth <= 2:
+        raise Unsupported("the axis must be one of a vector or a table")
+    if axis is None or depth == 1:
+        return as_array(function(b, flattened(values)))
+    rows = values if known_whole(axis) % 2 else transposed(values)
+    return mapped(b, Sort.ARRAY, rows.length, lambda index: as_array(function(b, rows.item(index))))
+
+
+def _from_prelude(name: str, *settings: Value) -> Function:
+    return lambda b, values: b.helper(name, values, *settings)
+
+
+_REDUCTIONS: dict[str, Function] = {
+    **{name: _from_prelude(name) for name in ("mean", "median", "var", "std", "ptp")},
+    **dict.fromkeys(["max", "amax"], _from_prelude("folded", Named("numpy.maximum"))),
+    **dict.fromkeys(["min", "amin"], _from_prelude("folded", Named("numpy.minimum"))),
+    "all": partial(holds_for, "all"),
+    "any": partial(holds_for, "any"),
+    "argmax": _from_prelude("first_largest", ONE, TRUE),
+    "argmin": _from_prelude("first_largest", literal(-1), TRUE),
+    "prod": _from_prelude("folded", Named("numpy.multiply")),
+    "sum": total,
+}
+
+FUNCTIONS |= {f"numpy.{name}": function for name, function in _ELEMENTWISE.items()}
+FUNCTIONS |= {f"numpy.{name}": partial(_reduced, function) for name, function in _REDUCTIONS.items()}
+FUNCTIONS["numpy.linalg.norm"] = lambda b, values: _reduced(_from_prelude("norm"), b, values)

@@ -1,0 +1,236 @@
+"""Reading and binding places, in the order in which Python would."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from reflectrl.compiler.ir import Expr, Home, Op, assignments
+from reflectrl.compiler.lowering.builder import Builder
+from reflectrl.compiler.lowering.contents import Content, Fixed, Items, Parts, Place, Rows, Spoilt, Table
+from reflectrl.compiler.lowering.scalars import FALSE, TRUE, ZERO, Unsupported, folded, literal, negate
+from reflectrl.compiler.lowering.storage import reserve, rows_of, view, write
+from reflectrl.compiler.lowering.values import (
+    ANY_INDEX,
+    HistoryLength,
+    Maybe,
+    NewDict,
+    Sort,
+    Value,
+    Vector,
+    choose,
+    listed,
+    loads_in,
+    number,
+    optional,
+)
+
+
+def is_bound(b: Builder, place: Place) -> Expr:
+    b.state.types.setdefault(place.bound, FALSE.type)
+    return b.load(place.bound)
+
+
+def unbind(b: Builder, place: Place) -> None:
+    b.assign(place.bound, FALSE)
+    _forget_names(b, place)
+    if place.home is Home.MEMORY:  # back to how an episode starts
+        b.assign(place.number, FALSE)
+        for inner in place.parts.values():
+            unbind(b, inner)
+    for variable in (place.number, place.items, place.length, place.is_none):
+        b.state.types.pop(variable, None)
+    b.state.contents.pop(place, None)
+
+
+def read(b: Builder, place: Place) -> Value:
+    b.check(is_bound(b, place))
+    return value_in(b, place)
+
+
+def value_in(b: Builder, place: Place) -> Value:
+    """Of a place that is known to be bound."""
+    present = negate(b.load(place.is_none))
+    if present.type.exact == 0 or place not in b.state.contents:
+        return None
+    value = held(b, place)
+    return value if present.type.exact else Maybe(present, value)
+
+
+def held(b: Builder, place: Place) -> Value:
+    match b.state.contents[place]:
+        case Spoilt(reason):
+            raise Unsupported(f"`{place.name}` {reason}")
+        case Fixed(value):
+            return value
+        case Parts(keys, None):
+            return {key: value_in(b, place.part(key)) for key in keys}
+        case Parts(keys, Sort() as sort):
+            return listed(sort, [value_in(b, place.part(key)) for key in keys])
+        case Items(sort, rows, limit, frozen):
+            names = frozenset([place])
+            viewed = names if sort is Sort.ARRAY and not frozen else frozenset()
+            item = view(place.items, b.state.types.get(place.items, FALSE.type), rows or (), ZERO, viewed)
+            return Vector(sort, folded(b.load(place.length)), item, None, limit, place, names, names, frozen)
+    return b.load(place.number)
+
+
+def conditional(b: Builder, test: Expr, chosen: Callable[[], Value], other: Callable[[], Value]) -> Value:
+    """`chosen() if test else other()`, where either may emit statements."""
+    if test.type.exact is not None:
+        return chosen() if test.type.exact else other()
+    first, second = b.arm(chosen, test, True), b.arm(other, test, False)
+    if first.end and second.end and not first.statements and not second.statements:
+        b.state = first.end | second.end
+        return choose(test, first.value, second.value)
+    result = Place("value")
+    for arm in (first, second):
+        if arm.end:
+            with b.inside(arm):
+                store(b, result, arm.value)
+    b.join(test, first, second)
+    return value_in(b, result)
+
+
+def store(b: Builder, place: Place, value: Value) -> None:
+    """Bind a place anew."""
+    if isinstance(value, Maybe):
+        b.branch(value.present, lambda: store(b, place, value.value), lambda: store(b, place, None))
+        return
+    same, shared = names_of(b, value)
+    _forget_names(b, place)
+    if value is None:
+        b.state.contents.pop(place, None)
+    else:
+        b.state.contents[place] = fill(b, place, value)
+        b.state.same |= {frozenset([place, other]) for other in same - {place}}
+        b.state.shared |= {frozenset([place, other]) for other in shared - {place}}
+    b.assign(place.is_none, literal(value is None))
+    if is_bound(b, place).type.exact != 1:
+        b.assign(place.bound, TRUE)
+
+
+def fill(b: Builder, place: Place, value: Value) -> Content:
+    match value:
+        case Vector(sort=Sort.ITERATOR) | slice():
+            raise Unsupported("an iterator or a slice cannot be kept; use it at once, or make a list of it")
+        case Vector(entries=tuple(entries), sort=sort) if entries and (sort is Sort.TUPLE or not _is_table(value)):
+            store_all(b, [partial(store, b, place.part(key)) for key in range(len(entries))], entries)
+            return Parts(tuple(range(len(entries))), sort)
+        case Vector():
+            return Items(value.sort, fill_items(b, place, value), value.limit, value.frozen)
+        case dict():
+            if place.home is Home.MEMORY and (is_bound(b, place).type.exact != 0 or not isinstance(value, NewDict)):
+                raise Unsupported("a dict in the memory must be made there, once, as by memory.setdefault(key, {...})")
+            store_all(b, [partial(store, b, place.part(key)) for key in value], [*value.values()])
+            return Fixed(Table(place)) if place.home is Home.MEMORY else Parts(tuple(value), None)
+    if isinstance(value, Expr | HistoryLength):
+        b.assign(place.number, value if isinstance(value, Expr) else number(value))
+        return Content()
+    return Fixed(value)
+
+
+def _is_table(items: Vector) -> bool:
+    """Whether the items are all numbers, all texts, or all rows of one shape."""
+    try:
+        rows_of(items.any_item())
+    except Unsupported:
+        return False
+    return True
+
+
+def fill_items(b: Builder, place: Place, items: Vector) -> Rows | None:
+    _freeze_items(b, items)
+    is_flat = not isinstance(items.any_item(), Vector)
+    if not all(is_flat and _is_ahead(load.index) for load in loads_in(items) if load.variable is place.items):
+        items = kept(b, replace(items, same=frozenset(), shared=frozenset()), "next")
+    b.state.types.pop(place.items, None)
+    rows = rows_of(items.any_item()) if items.length.type.high > 0 else None
+    reserve(b, place, items.length.type.high, rows or ())
+    write(b, place.items, ZERO, items)
+    b.assign(place.length, items.length)
+    return rows
+
+
+def _is_ahead(index: Expr | None) -> bool:
+    """Whether a copy from the first item to the last reads this one before overwriting it."""
+    is_sum = isinstance(index, Op) and index.name == "add"
+    return index == ANY_INDEX or (is_sum and _is_ahead(index.operands[0]) and index.operands[1].type.low >= 0)  # type: ignore[union-attr]
+
+
+def kept(b: Builder, value: Value, name: str = "value") -> Value:
+    """The value as it is now, whatever is assigned later."""
+    if isinstance(value, Expr):
+        return b.copy(value, name)
+    place = Place(name)
+    store(b, place, value)
+    return read(b, place)
+
+
+def store_all(b: Builder, stores: Sequence[Callable[[Value], None]], values: Sequence[Value]) -> None:
+    """Store each value as it was before any of them was stored, as in `a, b = b, a`."""
+    waiting = [value if place == 0 or _is_simple(value) else kept(b, value) for place, value in enumerate(values)]
+    for store_one in stores:
+        value, mark = waiting.pop(0), len(b.statements)
+        store_one(value)
+        waiting = protected(b, waiting, mark)
+
+
+def _is_simple(value: Value) -> bool:
+    inner = optional(value).value
+    return isinstance(inner, Expr) or not (any(loads_in(value)) or getattr(inner, "shared", None))
+
+
+def protected(b: Builder, values: list[Value], mark: int) -> list[Value]:
+    """Values that were worked out before statement `mark`, safe from what has been assigned since."""
+    written = {assignment.variable for assignment in assignments(b.statements[mark:])} if values else set()
+    if not written:
+        return values
+    later, b.statements[mark:] = b.statements[mark:], []
+
+    def protect(value: Value) -> Value:
+        if not any(load.variable in written for load in loads_in(value)):
+            return value
+        if isinstance(value, Maybe):
+            return Maybe(protect(value.present), protect(value.value))
+        if not isinstance(value, Expr):
+            raise Unsupported("one statement both uses a list, or a view of it, and changes it; copy it first")
+        return b.copy(value)
+
+    values = [protect(value) for value in values]
+    b.statements += later
+    return values
+
+
+def freeze(b: Builder, value: Value) -> None:
+    """A list has become part of another, which changes to it would have to reach."""
+    freeze_places(b, names_of(b, value)[1])
+    if isinstance(value, Vector):
+        _freeze_items(b, value)
+
+
+def _freeze_items(b: Builder, items: Vector) -> None:
+    if items.sort is not Sort.ARRAY:  # which holds copies
+        for item in items.entries or [items.any_item()]:
+            freeze(b, item)
+
+
+def freeze_places(b: Builder, places: Iterable[Place]) -> None:
+    for place in places:
+        if isinstance(content := b.state.contents.get(place), Items):
+            b.state.contents[place] = replace(content, frozen=True)
+
+
+def names_of(b: Builder, value: Value) -> tuple[set[Place], set[Place]]:
+    if not isinstance(value, Vector):
+        return set(), set()
+    return partners(b.state.same, value.same), partners(b.state.shared, value.shared)
+
+
+def partners(pairs: Iterable[frozenset[Any]], places: Iterable[Place]) -> set[Place]:
+    return set(places).union(*(pair for pair in pairs if not pair.isdisjoint(places)))
+
+
+def _forget_names(b: Builder, place: Place) -> None:
+    b.state.same = frozenset(pair for pair in b.state.same if place not in pair)
+    b.state.shared = frozenset(pair for pair in b.state.shared if place not in pair)

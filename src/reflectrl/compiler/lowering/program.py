@@ -1,0 +1,256 @@
+"""Lowering a whole controller: its top level, then `act`."""
+
+import ast
+import inspect
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, reduce
+from operator import or_
+
+from reflectrl.compiler.ir import (
+    Assign,
+    Assumptions,
+    Expr,
+    For,
+    Home,
+    If,
+    Jump,
+    Kind,
+    Literal,
+    Load,
+    Origin,
+    Program,
+    Statement,
+    Tuned,
+    Type,
+    Variable,
+    inputs_of,
+    loads,
+    variables_of,
+    walk,
+)
+from reflectrl.compiler.lowering import prelude
+from reflectrl.compiler.lowering.contents import Place, Table
+from reflectrl.compiler.lowering.lists import shorten
+from reflectrl.compiler.lowering.origins import resolved
+from reflectrl.compiler.lowering.places import freeze_places
+from reflectrl.compiler.lowering.scalars import FALSE, ZERO, Unsupported, compare, literal, negate
+from reflectrl.compiler.lowering.scopes import Closure, Scope, assigned_names, own_nodes
+from reflectrl.compiler.lowering.state import State, Unreachable
+from reflectrl.compiler.lowering.statements import Statements
+from reflectrl.compiler.lowering.storage import rows_of, view, write
+from reflectrl.compiler.lowering.values import Named, Sort, Value, Vector, as_array, flattened
+from reflectrl.programs.subset import OutsideSubset
+
+# Dropping what cannot change the action: lowering assigns many flags and copies that nothing goes on to read.
+
+
+def tidied(body: list[Statement], kept: set[Variable]) -> list[Statement]:
+    while True:
+        read = kept | {
+            load.variable
+            for statement in walk(body)
+            for load in loads(*inputs_of(statement))
+            if not (isinstance(statement, Assign) and statement.variable is load.variable)
+        }
+        shorter = _pruned(body, read)
+        if len(list(walk(shorter))) == len(list(walk(body))):
+            return shorter
+        body = shorter
+
+
+def _pruned(body: list[Statement], read: set[Variable]) -> list[Statement]:
+    kept: list[Statement] = []
+    for statement in body:
+        match statement:
+            case Assign(variable, index, Load(source, at)) if (variable, index) == (source, at):
+                pass
+            case Assign(variable) if variable not in read and variable.home is not Home.ACTION:
+                pass
+            case If(test, first, second):
+                first, second = _pruned(first, read), _pruned(second, read)
+                if first or second:
+                    kept.append(If(test, first, second) if first else If(negate(test), second, []))
+            case For(body=inner):
+                inner = _pruned(inner, read)
+                if not all(isinstance(each, If | Jump) for each in walk(inner)):
+                    kept.append(replace(statement, body=inner))
+            case _:
+                kept.append(statement)
+    return kept
+
+
+# Lowering a whole controller: its top level, then `act`, until what the memory may hold is steady.
+
+MAX_PASSES = 10_000  # of a loop's body in one step
+
+
+class NotCompilable(OutsideSubset):
+    """A program that Python can run but that has no IR, for any constants that keep the `assumptions`."""
+
+    assumptions: Assumptions
+
+
+def lower(
+    template: str, inputs: int, outputs: int, constants: Sequence[float] = (), max_passes: int = MAX_PASSES
+) -> Program:
+    """The IR of a checked program in which `__values__[i]` stands for constant i.
+
+    Whole numbers are compiled in. Floats stay parameters; if a size depends on one, as in int(DELAY), the size is
+    compiled in. The result's `assumptions` list both.
+    """
+    tree = ast.parse(template)
+    with suppress(NotCompilable):
+        return Lowering(tree, inputs, outputs, constants, max_passes).program()
+    lowering = Lowering(tree, inputs, outputs, constants, max_passes)
+    lowering.constants = constants
+    return lowering.program()
+
+
+class Lowering(Statements):
+    def __init__(
+        self, tree: ast.Module, inputs: int, outputs: int, constants: Sequence[float], max_passes: int
+    ) -> None:
+        super().__init__(max_passes)
+        self.assumptions = {Tuned(place): value for place, value in enumerate(constants) if isinstance(value, int)}
+        self.parameters = [
+            literal(value) if isinstance(value, int) else Literal(value, Type(Kind.REAL, formula=Tuned(place)), place)
+            for place, value in enumerate(constants)
+        ]
+        self.calls, self._tree, counts = [], tree, assigned_names(*tree.body)
+        simple = [each for each in tree.body if not isinstance(each, ast.If | ast.For | ast.While)]
+        self._constants = {name for name in assigned_names(*simple) if counts[name] == 1}
+        self._observation = Variable("obs", Home.OBSERVATION, inputs, Kind.REAL)
+        self._action, self._memory = Variable("action", Home.ACTION, outputs, Kind.REAL), Place("", Home.MEMORY)
+        self._histories: list[Place] = []
+        self._prelude = Scope(self, None, [])
+        self._prelude.is_prelude = True
+        self._prelude.direct = {name: Closure(node, self._prelude, {}) for name, node in _prelude_functions().items()}
+        self._prelude.direct |= {name: Named(f"prelude.{name}") for name in ("quot", "rem")}
+        self._prelude.direct |= {"np": Named("numpy"), "math": Named("math")}
+        self.scope = self._top = Scope(self, None, counts)
+
+    def program(self) -> Program:
+        try:
+            body = self._body()
+            # Whether a step on a bad reading is remembered depends on all that it stores, read later or not.
+            stored = {each for place in _places_in(self._memory) for each in (place.number, place.items)}
+            body = tidied(resolved(body), stored)
+        except (Unsupported, RecursionError) as error:
+            reason = str(error) if isinstance(error, Unsupported) else "the program is nested too deeply"
+            refusal = NotCompilable(reason, self.line)
+            refusal.assumptions = self.assumptions
+            raise refusal from None
+        return Program(body, variables_of(body), self.texts, self.assumptions)
+
+    def _body(self) -> list[Statement]:
+        with suppress(Unreachable):
+            self.run(self._tree.body)
+            freeze_places(self, list(self.state.contents))
+            step, start = None, self.state
+            while step is None:
+                step = self._steady_step(start)
+            if self.returns:
+                return self.statements + step
+        raise Unsupported("the program fails on every first step")
+
+    def _steady_step(self, start: State) -> list[Statement] | None:
+        """None if it has learnt of a list that only grows, or how far back one is read, and must begin again."""
+        remembered, depth = State(), self.history_depth
+        while True:
+            known = list(_places_in(self._memory))
+            remembered |= State({place.bound: FALSE.type for place in known})  # as at the start of an episode
+            self.state, self.returns = start | remembered, []
+            step, places = self.arm(self._act), list(_places_in(self._memory))
+            wider = reduce(or_, (end.remembered() for end in self.returns), remembered)
+            if depth == self.history_depth and places == known and remembered.covers(wider):
+                return step.statements
+            remembered = remembered.widened(wider, self.lengths, self.thresholds)
+            growing = [each for each in places if remembered.types.get(each.length, FALSE.type).high == math.inf]
+            if depth != self.history_depth or not set(growing) <= set(self._histories):
+                self._histories += [each for each in growing if each not in self._histories]
+                return None
+
+    def _act(self) -> None:
+        act = self._top.look_up(self, "act")
+        if not isinstance(act, Closure) or not isinstance(act.node, ast.FunctionDef):
+            raise Unsupported("`act` must be a plain function")
+        entry = Type(Kind.REAL, origin=Origin.NUMPY)
+        obs = Vector(Sort.ARRAY, literal(self._observation.size or 0), view(self._observation, entry, (), ZERO))
+        # The step has a copy of its own only if it changes it.
+        name = act.node.args.args[0].arg
+        targets = [
+            node.value
+            for node in own_nodes(act.node.body)
+            if isinstance(getattr(node, "ctx", None), ast.Store) and isinstance(node, ast.Subscript)
+        ]
+        is_changed = name in assigned_names(*act.node.body) or any(
+            getattr(each, "id", None) == name for each in targets
+        )
+        self.scope = self.enter(act, act.node.body, [replace(obs, frozen=not is_changed), Table(self._memory)], {})
+        self.run(act.node.body)
+        self.fail()  # it returns None
+
+    def give_action(self, value: Value) -> None:
+        if value is None:
+            self.fail()
+        numbers = flattened(as_array(self.definite(value), Kind.REAL))
+        self.check(compare("eq", numbers.length, literal(self._action.size or 0)))
+        write(self, self._action, ZERO, replace(numbers, length=literal(self._action.size or 0)))
+        for place in self._histories:
+            shorten(self, place)
+        self.finish()
+
+    def helper(self, name: str, *arguments: Value) -> Value:
+        return self.call(self._prelude.direct[name], arguments, {})
+
+    def name(self, name: str, value: Value) -> None:
+        if self.scope is self._top and name in self._constants:
+            with suppress(Unsupported):
+                self.scope.direct[name] = self._constant(name, value)
+                return
+        super().name(name, value)
+
+    def _constant(self, name: str, value: Value) -> Value:
+        """A top-level value that is only numbers, under its own name."""
+        if isinstance(value, Closure | Named) or value is None:
+            return value
+        if isinstance(value, dict):
+            return {key: self._constant(f"{name}_{key}", entry) for key, entry in value.items()}
+        numbers = list(_numbers_in(value))
+        if not numbers or not all(isinstance(each, Literal) for each in numbers):
+            raise Unsupported
+        entry = reduce(or_, (each.type for each in numbers))
+        if entry.kind > Kind.REAL:
+            return value if isinstance(value, Expr) else replace(value, frozen=True)
+        size = len(numbers) if isinstance(value, Vector) else None
+        variable = Variable(name, Home.CONSTANT, size, entry.kind, max(-entry.low, entry.high), numbers)
+        self.state.types[variable] = entry
+        if not isinstance(value, Vector):
+            return self.load(variable)
+        rows = {rows_of(each) for each in value.entries or ()}
+        if len(rows) > 1:
+            raise Unsupported
+        return Vector(value.sort, value.length, view(variable, entry, rows.pop(), ZERO), frozen=True)
+
+
+def _numbers_in(value: Value) -> Iterator[Value]:
+    if isinstance(value, Vector) and value.entries is not None:
+        for entry in value.entries:
+            yield from _numbers_in(entry)
+    else:
+        yield value
+
+
+def _places_in(place: Place) -> Iterator[Place]:
+    for inner in place.parts.values():
+        yield inner
+        yield from _places_in(inner)
+
+
+@cache
+def _prelude_functions() -> dict[str, ast.FunctionDef]:
+    body = ast.parse(inspect.getsource(prelude)).body
+    return {node.name: node for node in body if isinstance(node, ast.FunctionDef)}

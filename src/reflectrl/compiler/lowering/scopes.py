@@ -1,0 +1,101 @@
+"""Names: which function each belongs to, and what it stands for."""
+
+import ast
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+from reflectrl.compiler.lowering.builder import Builder
+from reflectrl.compiler.lowering.contents import Place
+from reflectrl.compiler.lowering.places import read, unbind
+from reflectrl.compiler.lowering.values import Named, Value
+
+OWN_SCOPE = ast.FunctionDef | ast.Lambda | ast.ListComp | ast.GeneratorExp
+
+
+class Scope:
+    """The module, one inlined call, or one comprehension."""
+
+    def __init__(self, b: Builder, outer: "Scope | None", assigned: Iterable[str]) -> None:
+        self.outer = outer
+        self.is_prelude: bool = bool(outer and outer.is_prelude)
+        self.places = {name: Place(name) for name in assigned}
+        self.direct: dict[str, Value] = {}  # names that need no storage: for a value, or for another name's place
+        for place in self.places.values():
+            unbind(b, place)
+
+    def look_up(self, b: Builder, name: str) -> Value:
+        if name in self.direct or name in self.places:
+            found = self.direct[name] if name in self.direct else self.places[name]
+            return read(b, found) if isinstance(found, Place) else found
+        return self.outer.look_up(b, name) if self.outer else Named(name)
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    node: ast.FunctionDef | ast.Lambda
+    scope: Scope
+    defaults: dict[str, Value]
+
+
+def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """These nodes and all below them, but for what lies in a scope of its own."""
+    for node in nodes:
+        yield node
+        if not isinstance(node, OWN_SCOPE):
+            yield from own_nodes(ast.iter_child_nodes(node))
+
+
+@lru_cache(maxsize=1024)
+def assigned_names(*nodes: ast.AST) -> Counter[str]:
+    """How often each name is bound."""
+    names: Counter[str] = Counter()
+    for node in own_nodes(nodes):
+        match node:
+            case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.FunctionDef(name=name):
+                names[name] += 1
+            case ast.alias(name=name, asname=other):
+                names[other or name.partition(".")[0]] += 1
+    return names
+
+
+@lru_cache(maxsize=1024)
+def has_return(statement: ast.stmt) -> bool:
+    return any(isinstance(node, ast.Return) for node in own_nodes([statement]))
+
+
+@lru_cache(maxsize=1024)
+def makes_functions(*nodes: ast.AST) -> bool:
+    return any(isinstance(each, ast.Lambda | ast.FunctionDef) for node in nodes for each in ast.walk(node))
+
+
+def names_in(*nodes: ast.AST) -> set[str]:
+    return {each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def captured_names(node: ast.expr) -> set[str]:
+    """Those that the lambdas in an expression look up only when they are called."""
+    lambdas = [each for each in ast.walk(node) if isinstance(each, ast.Lambda)]
+    return {name for each in lambdas for name in names_in(each.body) - {given.arg for given in each.args.args}}
+
+
+def lazy_parts(*nodes: ast.expr) -> list[ast.expr]:
+    """The generators and `map`s among these, or within their `zip` and `enumerate`. Python runs them item by item."""
+    parts: list[ast.expr] = []
+    for node in nodes:
+        match node:
+            case ast.GeneratorExp() | ast.Call(func=ast.Name(id="map")):
+                parts.append(node)
+            case ast.Call(func=ast.Name(id="zip" | "enumerate"), args=inner):
+                parts += lazy_parts(*inner)
+    return parts
+
+
+def always_returns(body: list[ast.stmt]) -> bool:
+    match body:
+        case [*_, ast.Return() | ast.Raise()]:
+            return True
+        case [*_, ast.If(body=first, orelse=second)]:
+            return always_returns(first) and always_returns(second)
+    return False

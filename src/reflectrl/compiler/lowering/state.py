@@ -1,0 +1,109 @@
+"""What is known at one point of a program, whichever path led there."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from reflectrl.compiler.ir import Expr, Home, Kind, Load, Op, Type, Variable
+from reflectrl.compiler.lowering.scalars import COMPARISONS
+
+MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+SLACK = 3  # entries by which a list may outgrow every bound in the program before it is taken to grow for ever
+
+
+class Content(Protocol):
+    def __or__(self, other: Any) -> "Content": ...
+
+
+class Unreachable(Exception):
+    """No path goes on from here."""
+
+
+@dataclass
+class State:
+    """What has no entry has not been given a value on any path. Places are the keys of `contents` and the pairs."""
+
+    types: dict[Variable, Type] = field(default_factory=dict)  # for an array, of its entries
+    contents: dict[Any, Content] = field(default_factory=dict)
+    same: frozenset[frozenset[Any]] = frozenset()  # pairs that surely hold one list
+    shared: frozenset[frozenset[Any]] = frozenset()  # pairs that may hold one list, or parts of one
+
+    def copy(self) -> "State":
+        return replace(self, types=dict(self.types), contents=dict(self.contents))
+
+    def __or__(self, other: "State") -> "State":
+        types, contents = _merged(self.types, other.types), _merged(self.contents, other.contents)
+        return State(types, contents, self.same & other.same, self.shared | other.shared)
+
+    def covers(self, wider: "State") -> bool:
+        """Whether `wider` adds only what concerns variables and places that this state has never met."""
+        new_pairs = wider.shared - self.shared
+        return (
+            self.types.items() <= wider.types.items()
+            and all(wider.contents[place] == content for place, content in self.contents.items())
+            and self.same == wider.same
+            and not any(pair <= self.contents.keys() for pair in new_pairs)
+        )
+
+    def widened(self, wider: "State", lengths: Collection[Variable], thresholds: Collection[float]) -> "State":
+        """`wider`, with each growing range pushed to where it may stop, so that a fixed point comes soon."""
+        result = wider.copy()
+        for variable, old in self.types.items():
+            new = wider.types[variable]
+            if new.kind != Kind.INT or new == old:
+                continue
+            low, high = (new.low if new.low == old.low else -math.inf), (new.high if new.high == old.high else math.inf)
+            if variable in lengths:
+                beyond = new.high if new.high <= max(thresholds, default=0) + SLACK else math.inf
+                stop = min((each for each in thresholds if each >= new.high), default=beyond)
+                low, high = max(low, 0), min(high, stop)
+            result.types[variable] = replace(new, low=0 if low < 0 <= new.low else low, high=high)
+        return result
+
+    def remembered(self) -> "State":
+        """The part that outlives a step."""
+        contents = {place: content for place, content in self.contents.items() if place.home is Home.MEMORY}
+        types = {variable: known for variable, known in self.types.items() if variable.home is Home.MEMORY}
+        same, shared = (frozenset(filter(set(contents).issuperset, pairs)) for pairs in (self.same, self.shared))
+        return State(types, contents, same, shared)
+
+    def assume(self, test: Expr, holds: bool) -> None:
+        """Narrow the ranges by the outcome of a test."""
+        if test.type.exact == (not holds):
+            raise Unreachable
+        match test:
+            case Load():
+                self._narrow(test, "eq", Type(Kind.INT, holds, holds))
+            case Op("not", (inner,)):
+                self.assume(inner, not holds)
+            case Op("and" | "or" as name, parts) if holds == (name == "and"):
+                for part in parts:
+                    self.assume(part, holds)
+            case Op(name, (left, right)) if name in COMPARISONS and left.type.kind != Kind.REAL:
+                relation = name if holds else COMPARISONS[name]
+                self._narrow(left, relation, right.type)
+                self._narrow(right, MIRRORED[relation], left.type)
+
+    def _narrow(self, value: Expr, relation: str, other: Type) -> None:
+        if not isinstance(value, Load) or value.index or value.variable not in self.types:
+            return
+        known = self.types[value.variable]
+        low, high = known.low, known.high
+        if relation in ("lt", "le", "eq"):
+            high = min(high, other.high - (relation == "lt"))
+        if relation in ("gt", "ge", "eq"):
+            low = max(low, other.low + (relation == "gt"))
+        if relation == "ne":
+            low, high = low + (low == other.exact), high - (high == other.exact)
+        if low > high:
+            raise Unreachable
+        self.types[value.variable] = replace(known, low=low, high=high)
+        for lengths in ({place.length for place in pair} for pair in self.same):
+            if value.variable in lengths:  # of one list under two names
+                self.types |= dict.fromkeys(lengths, self.types[value.variable])
+
+
+def _merged(first: dict[Any, Any], second: dict[Any, Any]) -> dict[Any, Any]:
+    differing = {key: first[key] | value for key, value in second.items() if first.get(key, value) is not value}
+    return first | second | differing

@@ -1,0 +1,126 @@
+"""`eval` and `compare`: scoring finished policies on fresh seeds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reflectrl.base.errors import InputError
+from reflectrl.base.files import require_replaceable, write_outputs
+from reflectrl.evaluation import wording
+from reflectrl.evaluation.bench import RESULT
+from reflectrl.evaluation.entrants import Entrants, load_entrants, seed_range
+from reflectrl.evaluation.scorecard import UNNAMED, Scorecard
+from reflectrl.evaluation.traces import StepTable
+from reflectrl.rollouts.scoring import animation
+
+# `reflectrl eval`: scoring a search's policy, or a controller file, on fresh episodes.
+
+MAX_TRACED_EPISODES = 10_000
+
+
+def evaluate(
+    folder: str | Path,
+    *,
+    episodes: int = 100,
+    seed: int = 0,
+    task: Any = None,
+    env_kwargs: dict[str, Any] | None = None,
+    max_steps: int | None = None,
+    limit: Any = None,
+    scenario: Any = None,
+    failure_return: float | None = None,
+    trace: str | Path | None = None,
+    video: str | Path | None = None,
+    python: str | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+) -> dict[str, Any]:
+    """Score a search's run folder or a controller file. Episode i of each scenario starts from `reset(seed=seed + i)`.
+
+    A file needs `task`. For a run, `task`, `env_kwargs`, `limit` and `scenario` replace its own. `trace` is a CSV file
+    for every step, and `video` a GIF file for the first episode.
+    """
+    seeds = seed_range(seed, episodes)
+    trace, video = (Path(path).expanduser() if path else None for path in (trace, video))
+    for flag, path, suffix in (("--video", video, ".gif"), ("--trace", trace, ".csv")):
+        if path and path.suffix.lower() != suffix:
+            raise InputError(f"{flag} writes a {suffix[1:].upper()}. Give a file name that ends in {suffix}.")
+        require_replaceable([path] if path else [], flag)
+    if trace and episodes > MAX_TRACED_EPISODES:
+        raise InputError(f"--trace takes at most {MAX_TRACED_EPISODES:,} episodes. Ask for fewer.")
+    plant = {"task": task, "env_kwargs": env_kwargs, "limit": limit, "scenario": scenario, "python": python}
+    entrants = load_entrants(
+        [folder], **plant, max_steps=max_steps, failure_return=failure_return, workers=workers, ray=ray
+    )
+    bench, [policy] = entrants.bench, entrants.policies
+    steps = StepTable(bench.task, bench.limits) if trace else None
+    card = bench.score({RESULT: policy}, seeds, steps=steps)[RESULT]
+    card.require_score(folder)
+    if trace and steps:
+        write_outputs({trace: steps.text()}, "--trace")
+    if video:
+        if not (film := animation(bench.first_task, policy, seed)):
+            raise InputError('The task gave no frames. It must accept render_mode="rgb_array"; or leave out --video.')
+        write_outputs({video: film}, "--video")
+    score = card.figures()
+    returns = np.where(card.failed & (card.failure_return is None), np.nan, card.returns)
+    warnings = wording.announced([*wording.warnings(score, {}), *entrants.warnings, *card.notes])
+    return {
+        "task": bench.task.name,
+        "mean_return": score.pop("return"),
+        **score,
+        "episodes": episodes,
+        "steps": card.steps,
+        "returns": [None if np.isnan(earned) else earned for earned in returns.ravel().tolist()],
+        "warnings": warnings,
+    }
+
+
+# `reflectrl compare`: two policies on common seeds, where the luck that they share cancels out.
+
+SIDES = ("a", "b")
+
+
+def compare(a: str | Path, b: str | Path, *, episodes: int = 100, seed: int = 0, **plant: Any) -> dict[str, Any]:
+    """Play two runs or controller files on the same seeds. `difference` is A's mean return less B's, within `ci`.
+
+    The plant is that of the first run among them, unless `plant` says otherwise. It takes these arguments of
+    `evaluate`: task, env_kwargs, max_steps, limit, scenario, failure_return, python, workers and ray.
+    """
+    seeds = seed_range(seed, episodes)
+    return play_pair(load_entrants([a, b], **plant), seeds)[0]
+
+
+def play_pair(entrants: Entrants, seeds: Sequence[int], traces: bool = False) -> tuple[dict[str, Any], list[Scorecard]]:
+    """What `compare` returns, and the two scorecards behind it."""
+    cards = list(entrants.bench.score(dict(zip(SIDES, entrants.policies, strict=True)), seeds, traces=traces).values())
+    for name, card in zip(entrants.names, cards, strict=True):
+        card.require_score(name)
+    forfeit = min(card.forfeit for card in cards)  # one for both, so that their means differ by `difference`
+    first, second = cards = [replace(card, failure_return=forfeit) for card in cards]
+    lead = first.against(second)
+    scores = [{"name": name, **card.figures()} for name, card in zip(entrants.names, cards, strict=True)]
+    by_scenario = {name: _pair(first.only(name), second.only(name)) for name in first.played if name != UNNAMED}
+    worst = (
+        _pair(first.only(first.worst_scenario), second.only(second.worst_scenario)) if len(by_scenario) > 1 else None
+    )
+    doubts = [doubt for score in scores for doubt in wording.doubts(score)]
+    comparison = {
+        "task": entrants.bench.task.name,
+        "verdict": wording.verdict(scores[0], scores[1], lead),
+        **lead,
+        "episodes": len(seeds),
+        **dict(zip(SIDES, scores, strict=True)),
+        "by_scenario": by_scenario or None,
+        "worst_case": worst,
+        "warnings": wording.announced(list(dict.fromkeys([*entrants.warnings, *doubts, *first.notes, *second.notes]))),
+    }
+    return comparison, cards
+
+
+def _pair(first: Scorecard, second: Scorecard) -> dict[str, Any]:
+    means = {side: card.figures()["return"] for side, card in zip(SIDES, (first, second), strict=True)}
+    return means | first.against(second)

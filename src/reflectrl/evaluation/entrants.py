@@ -1,0 +1,188 @@
+"""From runs and controller files, as a user names them, to their policies and the bench that they meet on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from reflectrl.base.errors import InputError
+from reflectrl.evaluation.bench import Bench
+from reflectrl.policies.policy import Policy
+from reflectrl.policies.storage import load_controller, load_policy
+from reflectrl.policy_search.problem import Problem, changes, is_same_problem, prepare, terms_of
+from reflectrl.policy_search.settings import SearchSettings
+from reflectrl.rollouts.check import clock_warnings
+from reflectrl.runs.settings import PYTHON_OBJECT
+from reflectrl.runs.stored import RECORD, StoredRun
+from reflectrl.tasks.limits import Limits
+from reflectrl.tasks.loading import is_task_file, kept_task_file
+from reflectrl.tasks.scenarios import Scenario, read_scenarios
+from reflectrl.tasks.task import Task, is_live
+
+MAX_EPISODES = 10_000_000
+# The settings of a run that describe its plant.
+KEPT = ("max_steps", "observation_names", "action_names", "episode_timeout")
+KEPT_FOR_FACTORIES = ("env_kwargs", "python")
+FMU_ARGUMENTS = ("fmu_file", "fmu_keys")  # its path, and the task file's keys about it
+
+
+@dataclass(frozen=True)
+class Entrants:
+    names: list[str]
+    policies: list[Policy]
+    bench: Bench
+    warnings: list[str]
+
+
+def is_controller_file(path: str | Path) -> bool:
+    return Path(path).suffix.lower() == ".py" and not Path(path).expanduser().is_dir()
+
+
+def seed_range(seed: int, episodes: int) -> range:
+    if not 1 <= episodes <= MAX_EPISODES or not 0 <= seed < 2**62:
+        raise InputError(f"Give 1 to {MAX_EPISODES:,} episodes, and a seed of 0 or more.")
+    return range(seed, seed + episodes)
+
+
+def load_entrants(paths: Sequence[str | Path], **plant: Any) -> Entrants:
+    names = [str(path) for path in paths]
+    runs = {name: (_search_run(name), load_policy(name)) for name in names if not is_controller_file(name)}
+    bench, warnings = load_bench(runs, **plant)
+    layouts = bench.task.observation, bench.task.action
+    policies = [runs[name][1] if name in runs else load_controller(name, *layouts) for name in names]
+    for name, policy in zip(names, policies, strict=True):
+        warnings += clock_warnings(bench.task, policy, name, bench.settings.episode_timeout)
+    return Entrants(names, policies, bench, warnings)
+
+
+def load_bench(
+    runs: dict[str, tuple[StoredRun, Policy]], task: Any = None, limit: Any = None, scenario: Any = None, **options: Any
+) -> tuple[Bench, list[str]]:
+    """The runs' plant under all their limits and scenarios, and warnings about it. Their order does not matter.
+
+    Whatever is given replaces the runs' own. `task` may be a run's folder, which stands for that run's plant.
+    `options` are settings of a search, and ignored if None.
+    """
+    stored = [run for run, _ in runs.values()]
+    given = {name: value for name, value in options.items() if value is not None}
+    if isinstance(task, str | Path) and (Path(task).expanduser() / RECORD).is_file():
+        owners, task = [_search_run(task)], None
+    else:
+        owners = stored
+    problem = _common_plant(owners, given) if task is None else prepare(_settings(owners, task, given))
+    settings, loaded, limits, scenarios = problem
+    for name, (_, policy) in runs.items():
+        loaded = _with_names_of(policy, loaded, name)
+    if limit is None:
+        limit = [*limits.texts, *(text for run in stored for text in terms_of(run).limits)]
+    limits = Limits(limit, loaded.observation, loaded.action)
+    if scenario is not None:
+        scenarios = read_scenarios(scenario)
+    elif not loaded.is_live:
+        scenarios = _all_scenarios(owners, None if task is None else scenarios)
+
+    warnings = [warning for run in owners if task is None or _names(run, task) for warning in changes(run, loaded)]
+    for run in owners if task is None and given.keys() <= {"workers", "ray"} else ():
+        if "task_file" not in run.record and is_task_file(run.settings["task"]) and _is_edited(run, problem):
+            warnings.append(f"The task file of {run.folder} has changed, and the release that made it kept no copy.")
+    if hidden := sorted({key for each in scenarios for key in each.kwargs} & given.get("env_kwargs", {}).keys()):
+        warnings.append(f"The scenarios override {', '.join(hidden)} of --env-kwargs. Give a --scenario of your own.")
+    return Bench(replace(loaded, info_keys=limits.info_keys), scenarios, limits, settings), warnings
+
+
+def _search_run(path: str | Path) -> StoredRun:
+    run = StoredRun(Path(path).expanduser())
+    if run.job != "search":
+        raise InputError(
+            f"{path} is a run of `{run.job}`, whose score is in its summary. Give a search, or a .py file."
+        )
+    return run
+
+
+def _common_plant(runs: list[StoredRun], given: dict[str, Any]) -> Problem:
+    """The plant that all the runs were found on."""
+    if not runs:
+        raise InputError("A controller file names no plant. Give one with --task, or task= in Python.")
+    if any(run.settings["task"].startswith(PYTHON_OBJECT) for run in runs):
+        raise InputError("This run's task was a Python object. Give it again with --task, or task= in Python.")
+    settings = _settings(runs, runs[0].settings["task"], given)
+    shared = {"robust": settings.robust, "failure_return": settings.failure_return}
+    stated = [(_settings([run], run.settings["task"], shared | given), kept_task_file(run)) for run in runs]
+    problem = prepare(stated[0][0], runs[0])
+    for run, other in zip(runs[1:], stated[1:], strict=True):
+        if other != stated[0] and (differences := _differences(problem.task, prepare(other[0], run).task)):
+            raise InputError(
+                f"{runs[0].folder} and {run.folder} were found on different plants: they differ in {differences}. "
+                f"Choose the plant for both: --task {runs[0].folder}, --task {run.folder}, or --task with a task file."
+            )
+    return problem
+
+
+def _differences(first: Task, second: Task) -> str:
+    one, other = (
+        {
+            "the simulator": (Path(task.facts.env).name, task.inputs.identity),
+            "max_steps": task.max_steps,
+            **{f"the argument {key}": value for key, value in task.facts.kwargs.items() if key not in FMU_ARGUMENTS},
+            **task.facts.kwargs.get("fmu_keys", {}),
+        }
+        for task in (first, second)
+    )
+    return ", ".join(sorted(key for key in one | other if one.get(key) != other.get(key)))
+
+
+def _settings(runs: list[StoredRun], task: Any, given: dict[str, Any]) -> SearchSettings:
+    """The task with the settings on which the runs agree."""
+    kept: dict[str, Any] = {"task": task}
+    for name in KEPT + (() if is_live(task) else KEPT_FOR_FACTORIES):
+        values = [run.settings.get(name) for run in runs]
+        if any(values) and all(value == values[0] for value in values):
+            kept[name] = values[0]
+    terms = list(map(terms_of, runs))
+    prices = {each.failure_return for each in terms} - {None}
+    if len(prices) > 1 and given.get("failure_return") is None:
+        raise InputError("The runs give a failed episode different returns. Choose one with --failure-return.")
+    kept["failure_return"] = next(iter(prices), None)
+    kept["robust"] = "worst" if any(each.robust == "worst" for each in terms) else None
+    return SearchSettings.parse(**kept | given, model="none")
+
+
+def _all_scenarios(runs: list[StoredRun], of_task: list[Scenario] | None) -> list[Scenario]:
+    """All that the runs have. Those of a task that was named take the place of their task files'."""
+    found: dict[str, Scenario] = {}
+    for run in runs:
+        flags = {text.partition("=")[0].strip() for text in run.settings.get("scenario", ())}
+        for each in terms_of(run).scenarios:
+            if of_task is not None and each.name not in flags:
+                continue
+            known = found.setdefault(each.name, each)
+            if (known.kwargs, known.ranges) != (each.kwargs, each.ranges):
+                raise InputError(
+                    f"The runs mean different plants by the scenario '{each.name}'. Choose the scenarios for both: "
+                    f"--task {run.folder}, or --scenario."
+                )
+    return list(({each.name: each for each in of_task or ()} | found).values())
+
+
+def _names(run: StoredRun, task: Any) -> bool:
+    """Whether `task` is the run's own, though it may have moved."""
+    return isinstance(task, str | Path) and Path(task).name == Path(run.settings["task"]).name
+
+
+def _is_edited(run: StoredRun, problem: Problem) -> bool:
+    """For formats 1 and 2, whose journal holds only a hash of the problem."""
+    terms, task = terms_of(run), problem.task
+    limits = Limits(terms.limits, task.observation, task.action)
+    return not is_same_problem(run, problem._replace(limits=limits, scenarios=terms.scenarios))
+
+
+def _with_names_of(policy: Policy, task: Task, path: str | Path) -> Task:
+    """A task that names no entries takes the policy's names, which the run's limits are written in."""
+    form = policy.form
+    if (task.observation.counts, task.action.parts) != (form.observation.counts, form.action.parts):
+        raise InputError(f"The spaces of {task.name} are not those of {path}. Give the task that it was found on.")
+    if not task.facts.observation_names:
+        task = replace(task, observation=replace(task.observation, names=form.observation.names))
+    return (
+        task if task.facts.action_names else replace(task, action=replace(form.action, template=task.action.template))
+    )

@@ -1,0 +1,284 @@
+"""Playing a policy in every scenario, and the figures that its episodes give."""
+
+import hashlib
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import betaincinv
+
+from reflectrl.base.errors import InputError
+from reflectrl.evaluation.ranking import Rank, rank
+from reflectrl.evaluation.traces import Trace, trace_of
+from reflectrl.policies.policy import Policy
+from reflectrl.rollouts.episodes import HOPELESS, Backend, Episodes, Trajectory
+from reflectrl.rollouts.rig import Rig
+from reflectrl.rollouts.scoring import mean_interval, play_verified
+from reflectrl.rollouts.workers import trajectory
+from reflectrl.tasks.limits import FAR, Limits
+from reflectrl.tasks.simulator.stepping import Outcome
+from reflectrl.tasks.task import Task
+
+# Playing one policy in one scenario, and boiling its episodes down to what a journal can hold.
+
+RECORDED_VALUES = 20_000_000  # held in memory at a time, about
+MIN_BATCH = 20  # episodes
+MAX_FAILED_IN_A_ROW = 6  # episodes, after which a policy has no score
+
+
+@dataclass
+class Played:
+    """Plain data. Lists follow the seeds; format 1 stored only the first three fields."""
+
+    returns: list[float | None] = field(default_factory=list)  # None where the simulator failed
+    lengths: list[int] = field(default_factory=list)  # 0 where a rig told only the return
+    failure: str | None = None  # of the policy as a whole, which then has no episodes
+    terminated: list[bool] = field(default_factory=list)
+    first_fault: str | None = None  # why the first failed episode did
+    violations: list[float] = field(default_factory=list)
+    margins: list[float] = field(default_factory=list)  # the least of each limit
+    saturated: dict[str, int] = field(default_factory=dict)  # steps on a bound, for each continuous action entry
+    traces: dict[str, Trace] = field(default_factory=dict)  # "median" and "worst"
+    notes: list[str] = field(default_factory=list)
+    fingerprints: list[str | None] = field(default_factory=list)  # equal for identical episodes; None without steps
+
+    def rank(self, place: int) -> Rank:
+        """Orders episodes as a search orders policies."""
+        earned = self.returns[place]
+        return rank(earned is None, self.violations[place] if self.violations else 0.0, earned or 0.0)
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What to keep of the steps, beside the limits' verdict."""
+
+    traces: bool = False
+    like: Played | None = None  # trace the seeds that this one has, to draw the two together
+    each: Callable[[int, Trajectory], None] | None = None  # gets every seed and its trajectory
+
+
+def play(backend: Backend, task: Task, limits: Limits, policy: Policy, seeds: Sequence[int], watch: Watch) -> Played:
+    width = task.observation.size + task.action.size
+    batch = max(MIN_BATCH, RECORDED_VALUES // (task.max_steps * width))
+    played, in_a_row = Played(), 0
+    while (first := len(played.returns)) < len(seeds):
+        some = seeds[first : first + batch]
+        episodes, notes = play_verified(backend, task, policy, some, record=True)
+        in_a_row = in_a_row + HOPELESS if episodes.failure else 0
+        if cause := episodes.failure:
+            if episodes.by_policy or isinstance(backend, Rig) or in_a_row >= MAX_FAILED_IN_A_ROW:
+                return Played(failure=cause)
+            # A back end gives up when the first episodes fail, which may be chance.
+            some = some[:HOPELESS]
+            episodes = _failed_episodes(task, len(some), cause)
+        _add_outcomes(played, episodes, notes)
+        if episodes.trajectories:
+            _add_steps(played, task, limits, episodes.trajectories)
+            if watch.traces:
+                for label, place in _to_trace(played, range(first, first + len(some)), watch.like).items():
+                    trace = trace_of(task, limits, seeds[place], episodes.trajectories[place - first])
+                    played.traces[label] = trace | {"place": place}
+            if watch.each:
+                for seed, path in zip(some, episodes.trajectories, strict=True):
+                    watch.each(seed, path)
+    return played
+
+
+def _failed_episodes(task: Task, count: int, cause: str) -> Episodes:
+    paths = [trajectory(Outcome(), task)] * count
+    return Episodes(
+        np.full(count, np.nan), np.zeros(count, np.int64), paths, failures=dict.fromkeys(range(count), cause)
+    )
+
+
+def _fingerprint(path: Trajectory) -> str | None:
+    """Single precision forgives the last bits in which a solver with several threads may differ from itself."""
+    if not len(path.actions):
+        return None
+    with np.errstate(over="ignore"):
+        parts = [path.observations, path.actions, path.rewards, *path.info.values()]
+        return hashlib.sha256(b"".join(part.astype(np.float32).tobytes() for part in parts)).hexdigest()[:12]
+
+
+def _add_outcomes(played: Played, episodes: Episodes, notes: Collection[str]) -> None:
+    played.returns += [earned if math.isfinite(earned) else None for earned in episodes.returns.tolist()]
+    played.lengths += episodes.lengths.tolist()
+    played.terminated += episodes.terminated.tolist()
+    played.first_fault = played.first_fault or next(iter(episodes.failures.values()), None)
+    played.notes += [note for note in notes if note not in played.notes]
+
+
+def _add_steps(played: Played, task: Task, limits: Limits, paths: Sequence[Trajectory]) -> None:
+    played.fingerprints += map(_fingerprint, paths)
+    if limits:
+        measures = [limits.measure(path.observations, path.actions, path.info) for path in paths]
+        played.violations += [violation for violation, _ in measures]
+        so_far = [played.margins] if played.margins else []
+        played.margins = np.min([*so_far, *(least for _, least in measures)], axis=0).tolist()
+    actions = np.vstack([path.actions.reshape(-1, task.action.size) for path in paths])
+    on_bound = ((actions <= task.action.low) | (actions >= task.action.high)).sum(axis=0)
+    for name, kind, steps in zip(task.action.names, task.action.kinds, on_bound.tolist(), strict=True):
+        if kind == "box":
+            played.saturated[name] = played.saturated.get(name, 0) + steps
+
+
+def _to_trace(played: Played, batch: range, like: Played | None) -> dict[str, int]:
+    """Which episodes of the latest batch to trace, by label. The median is the first batch's."""
+    if like:
+        return {label: trace["place"] for label, trace in like.traces.items() if trace["place"] in batch}
+    worst = min(batch, key=played.rank)
+    if batch.start:
+        return {"worst": worst} if played.rank(worst) < played.rank(played.traces["worst"]["place"]) else {}
+    finished = [place for place in batch if played.returns[place] is not None] or [worst]
+    return {
+        "median": sorted(finished, key=lambda place: -played.rank(place).earned)[len(finished) // 2],
+        "worst": worst,
+    }
+
+
+# The statistics of a score. The unit is always a seed: its episodes in several scenarios are not independent.
+
+
+def mean_over_scenarios(table: np.ndarray, distinct: int | None = None) -> tuple[float, list[float] | None]:
+    """The mean and 95% interval of a table with a row for each scenario and a column for each seed."""
+    return mean_interval(table.mean(axis=0), distinct)
+
+
+def count_distinct(plays: Sequence[Played], seeds: int) -> int:
+    """How many of the seeds gave episodes of their own in some play. Copies are no further evidence."""
+    if any(len(played.fingerprints) != seeds for played in plays):
+        return seeds
+    columns = zip(*(played.fingerprints for played in plays), strict=True)
+    return len({place if None in column else column for place, column in enumerate(columns)})
+
+
+def upper_bound(share: float, seeds: int) -> float:
+    """Clopper and Pearson's one-sided 95% bound on a probability, from its share in so many independent trials."""
+    return 1.0 if share >= 1 else float(betaincinv(share * seeds + 1, (1 - share) * seeds, 0.95))
+
+
+# A policy's episodes in every scenario, and the figures that they give, alone or paired with another's.
+
+MAX_LISTED_SEEDS = 1000
+UNNAMED = ""  # the one scenario of a task that has none
+
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    seeds: Sequence[int]
+    played: dict[str, Played]  # by scenario
+    limits: Sequence[str] = ()
+    failure_return: float | None = None  # what a failed episode earns; by default the worst return seen
+
+    @cached_property
+    def failure(self) -> str | None:
+        """Why there is no score, if there is none."""
+        for name, played in self.played.items():
+            is_void = self.failure_return is None and all(earned is None for earned in played.returns)
+            if played.failure or is_void:
+                cause = played.failure or played.first_fault or "no return was finite"
+                return f"in the scenario '{name}', {cause}" if name else cause
+        return None
+
+    @cached_property
+    def failed(self) -> np.ndarray:
+        """A row for each scenario and a column for each seed."""
+        return np.isnan(self._table("returns"))
+
+    @cached_property
+    def forfeit(self) -> float:
+        """What a failed episode earns."""
+        return float(np.nanmin(self._table("returns"))) if self.failure_return is None else self.failure_return
+
+    @cached_property
+    def returns(self) -> np.ndarray:
+        """Like `failed`, with the forfeit for each failed episode."""
+        return np.where(self.failed, self.forfeit, self._table("returns"))
+
+    @cached_property
+    def distinct(self) -> int:
+        """The seeds that count in an interval or a bound."""
+        return count_distinct(list(self.played.values()), len(self.seeds))
+
+    @property
+    def steps(self) -> int:
+        return sum(sum(played.lengths) for played in self.played.values())
+
+    @property
+    def notes(self) -> list[str]:
+        """Whatever makes the episodes themselves doubtful."""
+        return list(dict.fromkeys(note for played in self.played.values() for note in played.notes))
+
+    @property
+    def worst_scenario(self) -> str:
+        return list(self.played)[self.returns.mean(axis=1).argmin()]
+
+    def require_score(self, name: object) -> None:
+        if self.failure:
+            raise InputError(f"{name} cannot be scored: {self.failure}. Fix that in the controller or the environment.")
+
+    def only(self, scenario: str) -> "Scorecard":
+        return Scorecard(self.seeds, {scenario: self.played[scenario]}, self.limits, self.forfeit)
+
+    def figures(self) -> Figures:
+        """JSON. What does not apply, or is not known, is None."""
+        mean, interval = mean_over_scenarios(self.returns, self.distinct)
+        violations, terminated = self._violations(), self._table("terminated")
+        by_scenario = dict(zip(self.played, self.returns.mean(axis=1).tolist(), strict=True))
+        return {
+            "return": mean,
+            "ci": interval,
+            "sample": {"seeds": len(self.seeds), "distinct": self.distinct, "may_miss": upper_bound(0, self.distinct)},
+            "by_scenario": None if UNNAMED in self.played else by_scenario,
+            "violation_rate": violations and violations["count"] / violations["episodes"],
+            "violations": violations,
+            "failures": self._failures(),
+            "terminated_rate": float(terminated.mean()) if terminated.size and self.steps else None,
+            "length": self.steps / self.returns.size or None,
+        }
+
+    def against(self, other: "Scorecard", robust: str = "mean") -> Figures:
+        """This policy's lead on common seeds: over all scenarios, or each policy in its own worst one.
+
+        A failed episode earns the lower of the two forfeits, and loses to any that finished.
+        """
+        if robust == "worst":
+            return self.only(self.worst_scenario).against(other.only(other.worst_scenario))
+        forfeit = min(self.forfeit, other.forfeit)
+        leads = np.where(self.failed, forfeit, self.returns) - np.where(other.failed, forfeit, other.returns)
+        distinct = count_distinct([*self.played.values(), *other.played.values()], len(self.seeds))
+        difference, interval = mean_over_scenarios(leads, distinct)
+        ahead = np.where(self.failed == other.failed, leads, np.where(self.failed, -1, 1))
+        counts = {"wins": ahead > 0, "losses": ahead < 0, "ties": ahead == 0}
+        return {"difference": difference, "ci": interval} | {name: int(each.sum()) for name, each in counts.items()}
+
+    def _table(self, field: str) -> np.ndarray:
+        return np.array([getattr(played, field) for played in self.played.values()], float)
+
+    def _violations(self) -> Figures | None:
+        violations = self._table("violations")
+        if not violations.size:
+            return None
+        least = self._table("margins").min(axis=0).tolist()
+        broken = (violations > 0) | self.failed
+        is_untested = min(least) >= FAR and not broken.any()
+        return self._tally(broken) | {
+            "failed": int(self.failed.sum()),
+            "upper_bound": None if is_untested else upper_bound(float(broken.mean()), self.distinct),
+            "margins": {text: each if each < FAR else None for text, each in zip(self.limits, least, strict=True)},
+        }
+
+    def _failures(self) -> Figures | None:
+        cause = next((played.first_fault for played in self.played.values() if played.first_fault), None)
+        return self._tally(self.failed) | {"cause": cause, "earn": self.forfeit} if self.failed.any() else None
+
+    def _tally(self, marked: np.ndarray) -> Figures:
+        seeds = [int(self.seeds[place]) for place in np.flatnonzero(marked.any(axis=0))[:MAX_LISTED_SEEDS]]
+        tally = {"count": int(marked.sum()), "episodes": marked.size, "seeds": seeds}
+        by_scenario = dict(zip(self.played, marked.sum(axis=1).tolist(), strict=True))
+        return tally if UNNAMED in self.played else tally | {"by_scenario": by_scenario}

@@ -1,0 +1,140 @@
+"""Stage two of PDE: PPO on a frozen pool of prompts, moving the skill over to the original prompt."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save
+
+from reflectrl.base.errors import RunError
+from reflectrl.base.files import write_atomically
+from reflectrl.pde.episodes import Arena, Episode, user_code
+from reflectrl.pde.formulas import (
+    adaptive_alpha,
+    clipped_loss,
+    draw_prompt,
+    generalised_advantages,
+    mixed_log_prob,
+    standardised,
+    update_average,
+)
+from reflectrl.pde.settings import ExploreSettings
+from reflectrl.pde.task import episode_seed
+from reflectrl.pde.torch_policy import TorchActor, plain_tensors, stack
+from reflectrl.runs.checkpoints import load_state, save_state
+from reflectrl.runs.run import Run, derive_seed
+
+POLICY = "policy.safetensors"
+GAE_DECAY = 0.95
+VALUE_WEIGHT = 0.5
+MAX_GRADIENT_NORM = 0.5
+
+
+class Transfer:
+    """With an empty pool this is plain PPO."""
+
+    def __init__(
+        self, actor: TorchActor, arena: Arena, original: str, pool: Sequence[str], settings: ExploreSettings, run: Run
+    ) -> None:
+        self.actor, self.arena, self.original, self.pool = actor, arena, original, pool
+        self.settings, self.run = settings, run
+        self.weights = {name: weight for name, weight in actor.module.named_parameters() if weight.requires_grad}
+        self.optimiser = torch.optim.Adam(self.weights.values(), settings.learning_rate, eps=1e-5)
+        self._in_memory: str | None = None  # the checkpoint that the weights equal
+
+    def train(self, state: dict[str, Any], evaluate: Callable[[], float]) -> dict[str, Any]:
+        """Go on from `state` (episodes, steps, heldout) until the budget is spent, and return the last state."""
+        settings, run = self.settings, self.run
+        state = state | {"average": 0.0, "checkpoint": None}
+        while state["episodes"] < settings.episodes and not run.out_of_time(settings.max_seconds):
+            previous = state["checkpoint"]
+            state = run.recall("transfer", [self.pool, state["episodes"]], partial(self._stretch, state, evaluate))
+            if previous:
+                (run.folder / previous).unlink(missing_ok=True)
+            alpha = state["updates"][-1]["alpha"]
+            run.progress("training", state["episodes"], settings.episodes, heldout=state["heldout"], alpha=alpha)
+        self._restore(state["checkpoint"])
+        write_atomically(run.folder / POLICY, save(dict(plain_tensors(self.actor.module))))
+        return state
+
+    def _stretch(self, state: dict[str, Any], evaluate: Callable[[], float]) -> dict[str, Any]:
+        """A few updates, then a checkpoint and a held-out score, which decides nothing."""
+        settings = self.settings
+        self._restore(state["checkpoint"])
+        played, steps, average, updates = state["episodes"], state["steps"], state["average"], []
+        for _ in range(settings.eval_every):
+            numbers = range(played, min(played + settings.batch_episodes, settings.episodes))
+            if not numbers:
+                break
+            rng = np.random.default_rng(derive_seed(settings.seed, "update", played))
+            alpha = adaptive_alpha(average) if self.pool else 1.0
+            batch = [
+                Episode(episode_seed(settings.seed, "train", n), draw_prompt(self.original, self.pool, alpha, rng))
+                for n in numbers
+            ]
+            self.arena.play(self.actor, batch, keep=True)
+            under_original = [episode.success for episode in batch if episode.prompt == self.original]
+            under_pool = [episode.success for episode in batch if episode.prompt != self.original]
+            average = update_average(average, under_original)
+            with user_code(RunError):
+                figures = self._update(batch, rng)
+            played, steps = played + len(batch), steps + sum(len(episode.rewards) for episode in batch)
+            rates = {"original_success": _rate(under_original), "pool_success": _rate(under_pool)}
+            updates.append({"episodes": played, "alpha": alpha, **rates, **figures})
+            self.run.progress("training", played, settings.episodes, heldout=state["heldout"], alpha=alpha)
+        self._in_memory = checkpoint = f"checkpoints/{played:09}.safetensors"
+        save_state(self.run.folder / checkpoint, {"weights": self.weights, "optimiser": self.optimiser.state_dict()})
+        totals = {"episodes": played, "steps": steps, "average": average}
+        return totals | {"heldout": evaluate(), "checkpoint": checkpoint, "updates": updates}
+
+    def _update(self, batch: Sequence[Episode], rng: np.random.Generator) -> dict[str, float]:
+        """PPO's epochs over one batch, with the mixed log-probability in the ratio."""
+        settings, device = self.settings, self.actor.device
+        observations = [observation for episode in batch for observation in episode.observations]
+        prompts = [episode.prompt for episode in batch for _ in episode.rewards]
+        decisions = [decision for episode in batch for decision in episode.decisions]
+        samples = torch.stack([decision.sample for decision in decisions]).to(device)
+        old_log_probs = torch.tensor([decision.log_prob for decision in decisions], device=device)
+        advantages = torch.tensor(np.concatenate([self._advantages(each) for each in batch])).float().to(device)
+        returns = advantages + torch.tensor([decision.value for decision in decisions], device=device)
+        advantages = standardised(advantages)
+
+        measured = []
+        for _ in range(settings.epochs):
+            for rows in np.array_split(rng.permutation(len(prompts)), -(-len(prompts) // settings.minibatch)):
+                seen, spoken = stack([observations[row] for row in rows], device), [prompts[row] for row in rows]
+                log_probs, entropies, values = self.actor.score(seen, spoken, samples[rows])
+                if settings.original_weight and set(spoken) != {self.original}:
+                    under_original = self.actor.score(seen, [self.original] * len(rows), samples[rows]).log_probs
+                    log_probs = mixed_log_prob(log_probs, under_original, settings.original_weight)
+                ratio = (log_probs - old_log_probs[rows]).exp()
+                loss = clipped_loss(ratio, advantages[rows]) - settings.entropy_bonus * entropies.mean()
+                if values is not None:
+                    loss = loss + VALUE_WEIGHT * (values - returns[rows]).square().mean()
+                self.optimiser.zero_grad()
+                loss.backward()
+                if not torch.nn.utils.clip_grad_norm_(self.weights.values(), MAX_GRADIENT_NORM).isfinite():
+                    raise RunError(
+                        "The gradient is not finite. Check the policy, or start with a lower --learning-rate."
+                    )
+                self.optimiser.step()
+                measured.append((ratio.mean().item(), entropies.mean().item()))
+        return dict(zip(("ratio", "entropy"), np.mean(measured, axis=0).tolist(), strict=True))
+
+    def _advantages(self, episode: Episode) -> np.ndarray:
+        values = [decision.value for decision in episode.decisions]
+        # A policy without a critic has nothing to lean on, so it takes whole returns.
+        return generalised_advantages(episode.rewards, values, self.settings.discount, GAE_DECAY if any(values) else 1)
+
+    def _restore(self, checkpoint: str | None) -> None:
+        if checkpoint and checkpoint != self._in_memory:
+            stored = load_state(self.run.folder / checkpoint)
+            self.actor.module.load_state_dict(stored["weights"], strict=False)
+            self.optimiser.load_state_dict(stored["optimiser"])
+            self._in_memory = checkpoint
+
+
+def _rate(successes: Sequence[bool]) -> float | None:
+    return sum(successes) / len(successes) if successes else None

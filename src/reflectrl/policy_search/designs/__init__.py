@@ -1,0 +1,1 @@
+"""Proposers of programs that need no model: blocks, lineages and the simplifier."""

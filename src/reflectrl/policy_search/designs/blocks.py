@@ -1,0 +1,376 @@
+"""The blocks that controllers are built from: linear, switching and periodic.
+
+A command is a bias plus a gain times each of its blocks. Adding a block takes a class here and a line in growth.py.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import ClassVar, Protocol
+
+import numpy as np
+from scipy.signal import lfilter
+
+from reflectrl.policy_search.designs.signals import Actuator, Cycle, Reading, Signal
+from reflectrl.policy_search.designs.writer import Writer, less, number
+from reflectrl.rollouts.episodes import Trajectory
+from reflectrl.tasks.spaces import Layout
+
+# What every block can do.
+
+
+class Block(Hashable, Protocol):
+    def series(self, episode: Trajectory) -> np.ndarray:
+        """Its value at each step, by which its gain is fitted or scaled."""
+        ...
+
+    def gain_name(self, writer: Writer) -> str: ...
+
+    def write(self, writer: Writer) -> str:
+        """An expression for its value, after any lines that this needs."""
+        ...
+
+    def describe(self, observation: Layout) -> str: ...
+
+
+@dataclass(frozen=True)
+class OfSignal:
+    signal: Signal
+    prefix: ClassVar[str]
+    words: ClassVar[str]
+
+    def gain_name(self, writer: Writer) -> str:
+        prefix = "k" if self.prefix == "kp" and isinstance(self.signal, Reading) else self.prefix
+        return f"{prefix}_{self.signal.stem(writer)}"
+
+    def describe(self, observation: Layout) -> str:
+        return self.words.format(self.signal.describe(observation))
+
+    def _values(self, episode: Trajectory) -> np.ndarray:
+        return self.signal.series(episode.observations[:-1])
+
+    def _name(self, writer: Writer, suffix: str) -> str:
+        return f"{self.signal.stem(writer)}_{suffix}"
+
+
+# Blocks that are linear in the observations and in past commands.
+
+BLEND_RANGE = (0.02, 1.0)  # the weight of the newest value in a running average
+
+
+def _average(values: np.ndarray, blend: float) -> np.ndarray:
+    """The running average of the values before each step, which starts at zero."""
+    return np.asarray(lfilter([0, blend], [1, blend - 1], values))
+
+
+@dataclass(frozen=True)
+class Level(OfSignal):
+    """Proportional feedback, or feed-forward if the signal comes from outside."""
+
+    prefix, words = "kp", "{}"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        return self._values(episode)
+
+    def write(self, writer: Writer) -> str:
+        return self.signal.write(writer)
+
+
+@dataclass(frozen=True)
+class Integral(Level):
+    """Writes its signal: the structure sums an actuator's integrals in one place, where it stops their windup."""
+
+    prefix, words = "ki", "the integral of {}"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        # Once the term acts, it removes the error, so only a part of the recorded errors would pile up.
+        steps = max(len(episode.rewards) / 10, 3)
+        return steps * _average(self._values(episode), 1 / steps)
+
+
+@dataclass(frozen=True)
+class Rate(OfSignal):
+    """The change of a reading's running average. With a blend of 1, it is the change since the last step."""
+
+    blend: float = field(compare=False)
+    prefix, words = "kd", "the rate of {}"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        values = self._values(episode) - self._values(episode)[0]
+        return self.blend * (values - _average(values, self.blend))
+
+    def write(self, writer: Writer) -> str:
+        value = writer.reading(self.signal.index)
+        blend = writer.constant(Rate, "rate_blend", self.blend, BLEND_RANGE)
+        smooth = writer.variable((self, "smooth"), self._name(writer, "smooth"))
+        rate = f'@ = {blend} * ({value} - memory.setdefault("{smooth}", {value}))'
+        return writer.variable(self, self._name(writer, "rate"), rate, f'memory["{smooth}"] += @')
+
+
+@dataclass(frozen=True)
+class Deviation(OfSignal):
+    """How far a reading is from its own slow average: whether a price is high, whatever its usual level."""
+
+    blend: float = field(compare=False)
+    prefix, words = "k_deviation", "the distance of {} from its average"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        return Rate(self.signal, self.blend).series(episode) / self.blend
+
+    def write(self, writer: Writer) -> str:
+        value, blend = (
+            writer.reading(self.signal.index),
+            writer.constant(self, self._name(writer, "blend"), self.blend, (0.001, 1.0)),
+        )
+        lines = f'@ = memory.get("@", {value})', f'memory["@"] = @ + {blend} * ({value} - @)'
+        return f"({value} - {writer.variable((self, 'value'), self._name(writer, 'average'), *lines)})"
+
+
+@dataclass(frozen=True)
+class Delayed(OfSignal):
+    """How far a reading has moved since `steps` ago. With its level, this is a delayed feed-forward."""
+
+    steps: int
+    prefix, words = "k_delayed", "an earlier value of {}"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        values = self._values(episode)
+        return values - values[np.maximum(np.arange(len(values)) - self.steps, 0)]
+
+    def write(self, writer: Writer) -> str:
+        value = writer.reading(self.signal.index)
+        lines = f'@ = memory.get("@", [{value}] * {self.steps})', f'memory["@"] = @[1:] + [{value}]'
+        return f"({value} - {writer.variable(self, self._name(writer, 'past'), *lines)}[0])"
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The sum of an actuator's last commands, which a dead time has not yet let through."""
+
+    actuator: Actuator
+    steps: int
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        commands = episode.actions[:, self.actuator.index] - self.actuator.centre
+        return np.asarray(lfilter([0] + [1] * self.steps, [1], commands))
+
+    def gain_name(self, writer: Writer) -> str:
+        return "k_pending"
+
+    def write(self, writer: Writer) -> str:
+        command = writer.commands[self.actuator.index]
+        line = f'@ = memory.get("@", [0.0] * {self.steps})'
+        update = f'memory["@"] = @[1:] + [{less(command, self.actuator.centre).strip("()")}]'
+        return f"sum({writer.variable(self, f'{command}_pending', line, update=update)})"
+
+    def describe(self, observation: Layout) -> str:
+        return f"the last {self.steps} commands"
+
+
+@dataclass(frozen=True)
+class Recent:
+    """The running average of an actuator's commands. It smooths them, or gives a switch its hysteresis."""
+
+    actuator: Actuator
+    blend: float = field(compare=False)
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        return _average(episode.actions[:, self.actuator.index] - self.actuator.centre, self.blend)
+
+    def gain_name(self, writer: Writer) -> str:
+        return "k_recent"
+
+    def write(self, writer: Writer) -> str:
+        command = writer.commands[self.actuator.index]
+        blend = writer.constant(self, f"{command}_blend", self.blend, BLEND_RANGE)
+        centre = self.actuator.centre
+        line, update = f'@ = memory.get("@", {number(centre)})', f'memory["@"] = @ + {blend} * ({command} - @)'
+        return less(writer.variable((self, "value"), f"{command}_recent", line, update=update), centre)
+
+    def describe(self, observation: Layout) -> str:
+        return "the recent commands"
+
+
+# Blocks that limit, switch or multiply.
+
+
+@dataclass(frozen=True)
+class Limited(OfSignal):
+    """A signal that counts only up to a limit, like the speed asked of an inner loop."""
+
+    limit: float = field(compare=False)
+    prefix, words = "kp", "{} up to a limit"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        return np.clip(self._values(episode), -self.limit, self.limit)
+
+    def write(self, writer: Writer) -> str:
+        limit = writer.constant(self, self._name(writer, "limit"), self.limit)
+        return f"min(max({self.signal.write(writer)}, -{limit}), {limit})"
+
+
+@dataclass(frozen=True)
+class Threshold(OfSignal):
+    """While a signal is above a level, or below it: 1, or the signal `passed`. Otherwise 0."""
+
+    above: bool
+    level: float = field(compare=False)
+    leeway: float = field(compare=False)
+    passed: Signal | None = None
+    prefix, words = "k_when", "a threshold on {}"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        is_on = (self._values(episode) > self.level) == self.above
+        return is_on * (self.passed.series(episode.observations[:-1]) if self.passed else 1.0)
+
+    def gain_name(self, writer: Writer) -> str:
+        return f"{super().gain_name(writer)}_{'high' if self.above else 'low'}"
+
+    def write(self, writer: Writer) -> str:
+        value, shift = _uncentred(self.signal, writer)
+        name = self._name(writer, "high" if self.above else "low")
+        level = writer.position((self.signal, self.above), name, self.level + shift, self.leeway)
+        passed = self.passed.write(writer) if self.passed else "1.0"
+        return f"({passed} if {value} {'>' if self.above else '<'} {level} else 0.0)"
+
+
+@dataclass(frozen=True)
+class Override(OfSignal):
+    """How far a reading has gone past a level on its way to a limit. Short of that level, 0."""
+
+    above: bool
+    level: float = field(compare=False)
+    leeway: float = field(compare=False)
+    prefix, words = "k_override", "an override near the limit on {}"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        return np.maximum((self._values(episode) - self.level) * (1 if self.above else -1), 0)
+
+    def write(self, writer: Writer) -> str:
+        value = self.signal.write(writer)
+        level = writer.position(self, self._name(writer, "high" if self.above else "low"), self.level, self.leeway)
+        return f"max({value} - {level}, 0.0)" if self.above else f"max({level} - {value}, 0.0)"
+
+
+@dataclass(frozen=True)
+class Latch(OfSignal):
+    """A mode that comes on above one level and stays on until the signal falls below another."""
+
+    level: float = field(compare=False)
+    band: float = field(compare=False)  # half the distance between the two
+    prefix, words = "k_mode", "a mode that latches on {}"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        values = self._values(episode) - self.level
+        last_switch = np.maximum.accumulate(np.where(abs(values) > self.band, np.arange(len(values)), 0))
+        return np.asarray(values[last_switch] > self.band, float)
+
+    def write(self, writer: Writer) -> str:
+        value, shift = _uncentred(self.signal, writer)
+        on, off = (
+            writer.position((self, word), self._name(writer, word), self.level + shift + band, 3 * self.band)
+            for word, band in (("on", self.band), ("off", -self.band))
+        )
+        line = f'memory["@"] = 1.0 if {value} > {on} else 0.0 if {value} < {off} else memory.get("@", 0.0)'
+        return f'memory["{writer.variable(self, self._name(writer, "mode"), line)}"]'
+
+
+@dataclass(frozen=True)
+class Product(OfSignal):
+    """A gain that is scheduled on another signal, or a square."""
+
+    other: Signal
+    prefix = "k_product"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        return self._values(episode) * self.other.series(episode.observations[:-1])
+
+    def write(self, writer: Writer) -> str:
+        return f"{self.signal.write(writer)} * {self.other.write(writer)}"
+
+    def describe(self, observation: Layout) -> str:
+        return f"{self.signal.describe(observation)} times {self.other.describe(observation)}"
+
+
+def _uncentred(signal: Signal, writer: Writer) -> tuple[str, float]:
+    """A signal and what must be added to a level of it, so that a reading's threshold is in the reading's units."""
+    return (writer.reading(signal.index), signal.centre) if isinstance(signal, Reading) else (signal.write(writer), 0.0)
+
+
+# Blocks that follow a cycle.
+
+
+@dataclass(frozen=True)
+class Wave:
+    """A sine that peaks `harmonic` times in a cycle, first at `peak`."""
+
+    cycle: Cycle
+    harmonic: int
+    peak: float = field(compare=False)
+
+    @property
+    def _period(self) -> float:
+        return self.cycle.period / self.harmonic
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        return np.cos(2 * math.pi * (self.cycle.series(episode.observations[:-1]) - self.peak) / self._period)
+
+    def gain_name(self, writer: Writer) -> str:
+        return "k_wave"
+
+    def write(self, writer: Writer) -> str:
+        peak = writer.position(self, "wave_peak", self.peak, self._period / 3)
+        return f"math.cos(2 * math.pi * ({self.cycle.write(writer)} - {peak}) / {number(self._period)})"
+
+    def describe(self, observation: Layout) -> str:
+        return f"harmonic {self.harmonic} of {self.cycle.describe(observation)}"
+
+
+@dataclass(frozen=True)
+class Window:
+    """1 during a part of each cycle, and 0 for the rest."""
+
+    cycle: Cycle
+    start: float
+    length: float = field(compare=False)
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        since = (self.cycle.series(episode.observations[:-1]) - self.start) % self.cycle.period
+        return np.asarray(since < self.length, float)
+
+    def gain_name(self, writer: Writer) -> str:
+        return "k_window"
+
+    def write(self, writer: Writer) -> str:
+        period = self.cycle.period
+        start = writer.position((self, "start"), "window_start", self.start, period / 4)
+        length = writer.position((self, "length"), "window_length", self.length, period / 4)
+        return f"(1.0 if ({self.cycle.write(writer)} - {start}) % {number(period)} < {length} else 0.0)"
+
+    def describe(self, observation: Layout) -> str:
+        return f"a window in {self.cycle.describe(observation)}"
+
+
+@dataclass(frozen=True)
+class Resonance(OfSignal):
+    """An integrator for one frequency: it learns to cancel a disturbance that repeats every `period` steps."""
+
+    period: float
+    shift: float = field(compare=False)  # radians
+    prefix, words = "k_repeat", "the periodic part of {}"
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        turn = np.exp(2j * math.pi / self.period)
+        fading = 1 - 1 / (2 * self.period)  # as for an integral, the term would remove what it sums
+        return np.asarray((lfilter([1], [1, -fading * turn], self._values(episode)) * np.exp(1j * self.shift)).real)
+
+    def write(self, writer: Writer) -> str:
+        value, step = self.signal.write(writer), writer.step()
+        angle = writer.variable((self, "angle"), "angle", f"@ = 2 * math.pi * {step} / {number(self.period)}")
+        shift = writer.position(self, self._name(writer, "shift"), self.shift, math.pi / 2)
+        parts = []
+        for wave in ("cos", "sin"):
+            line = f'memory["@"] = memory.get("@", 0.0) + {value} * math.{wave}({angle})'
+            total = writer.variable((self, wave), self._name(writer, wave), line)
+            parts.append(f'memory["{total}"] * math.{wave}({angle} + {shift})')
+        return f"({' + '.join(parts)})"

@@ -1,0 +1,190 @@
+"""Which program is tuned next. A lineage is one structure, with the tuner of its constants."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from reflectrl.policies.kinds import idle_policy
+from reflectrl.policies.linear import MlpForm
+from reflectrl.policies.policy import Policy
+from reflectrl.policy_search.candidate import START, Candidate
+from reflectrl.policy_search.designs.transcription import as_program
+from reflectrl.policy_search.numeric.tuner import Tuner
+from reflectrl.policy_search.proposer import Batch, Context, Proposer, Script
+from reflectrl.policy_search.state import Standing
+
+# `auto`'s own search as one lineage among the programs, for the plants on which plain feedback or a table is best.
+
+RACE_SEEDS = (2, 6, 12)  # of the panel; a challenger that is behind after any of them is out
+RACE_SHARE = 0.15  # of its episodes
+
+
+class _OwnStanding:
+    """The search's budget, with a champion of its own."""
+
+    def __init__(self, shared: Standing) -> None:
+        self._shared = shared
+        self.incumbent: Candidate | None = None
+        self.leaders: list[Candidate] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._shared, name)
+
+
+class Memoryless(Script):
+    """Stands where a tuner would. `best` is the search's champion, written out as a program."""
+
+    converged = False
+
+    def __init__(self, context: Context, make_search: Callable[[Context], Proposer]) -> None:
+        """Raises `OutsideSubset` if the largest policy that the search may reach does not fit a program."""
+        form = context.form
+        largest = form if form.choices else MlpForm(form.observation, form.action, context.settings.hidden)
+        as_program(Policy(largest, largest.random_params(context.random("size"))))
+        self._context, self._own = context, _OwnStanding(context.standing)
+        settings, standing = context.settings.model_copy(update={"policy": None}), cast(Standing, self._own)
+        self._search = make_search(replace(context, settings=settings, standing=standing, starts=(), adviser=None))
+        self.best = _written_out(Candidate(idle_policy(context.task.observation, context.task.action), "random"))
+        self.spent = self._raced = 0
+
+    def turn(self) -> Iterator[Batch]:
+        standing = self._context.standing
+        began, batch = standing.spent, self._search.ask()
+        self.converged = batch is None
+        while batch:
+            yield batch
+            is_decisive, batch = batch.decisive, self._search.tell(batch)
+        searched = standing.spent
+        if not self.converged and (is_decisive or self._raced <= RACE_SHARE * self.spent):
+            for challenger in self._search.recommend():
+                yield from self._race(challenger)
+        self.spent, self._raced = self.spent + standing.spent - began, self._raced + standing.spent - searched
+
+    def finalists(self) -> list[Candidate]:
+        return [*map(_written_out, self._search.finalists())]
+
+    def _race(self, challenger: Candidate) -> Iterator[Batch]:
+        objective, champion = self._context.objective, self._own.incumbent
+        for count in RACE_SEEDS if champion else RACE_SEEDS[:1]:
+            seeds = self._context.seeds.panel[-count:]  # the lineages are ranked on the other end
+            for each in filter(None, (champion, challenger)):
+                yield Batch([each], [seed for seed in seeds if seed not in each.outcomes])
+            if challenger.failure or (champion and objective.key(challenger, seeds) < objective.key(champion, seeds)):
+                return
+        if challenger is not champion:
+            self._own.incumbent, self._own.leaders = challenger, [challenger, *self._own.leaders[:3]]
+            self.best = _written_out(challenger)
+            self._search.adopt(challenger)
+
+
+def _written_out(candidate: Candidate) -> Candidate:
+    reason = "a policy without memory, written as a program"
+    return Candidate(as_program(candidate.policy), candidate.proposer, reason, trusted=candidate.trusted)
+
+
+# Which program is tuned next. A lineage is one structure, with the tuner of its constants.
+#
+# The rule: a newcomer first gets a share of its own. After that, each lineage gets a third as many episodes as the one
+# ranked above it, and none once it has converged, once a program made from it is ahead, or when the end is near.
+
+RATIO = 3
+MAX_RUNNING = 4
+TURN = 1 / 32  # of the budget
+LEAST_TURN = 10  # episodes
+FIRST_TURNS = {START: 5, "search": 2, "critic": 2}  # by who proposed the program; any other gets one
+LAST_PART = 0.15  # of the budget, for the leader alone
+PANEL = 8  # seeds on which lineages are ranked
+
+
+@dataclass(eq=False)
+class Lineage:
+    start: Candidate
+    search: Tuner | Memoryless
+    first_turns: int
+    is_ranked: bool = False
+    charged: float = 0.0  # episodes, each weighed by the rank at which it was spent
+
+
+class Lineages(Script):
+    def __init__(self, context: Context) -> None:
+        self._context, self._standing = context, context.standing
+        self._lineages: list[Lineage] = []  # best first, then those that have had no turn
+        self._recommended: list[Candidate] = []
+
+    def add(self, candidate: Candidate) -> None:
+        self.enter(Tuner(self._context, candidate), candidate, FIRST_TURNS.get(candidate.proposer, 1))
+
+    def enter(self, search: Tuner | Memoryless, start: Candidate, first_turns: int) -> None:
+        charged = min((each.charged for each in self._running()[:MAX_RUNNING]), default=0.0)
+        self._lineages.append(Lineage(start, search, first_turns, charged=charged))
+
+    @property
+    def tuners(self) -> list[Tuner]:
+        """Of the programs that work, best first."""
+        return [each.search for each in self._working() if isinstance(each.search, Tuner)]
+
+    @property
+    def has_newcomer(self) -> bool:
+        return any(each.first_turns for each in self._running())
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._running()
+
+    def share(self, tuner: Tuner) -> float:
+        """Beside the leader's share of 1."""
+        return RATIO ** -float([each.search for each in self._working()].index(tuner))
+
+    def turn(self) -> Iterator[Batch]:
+        standing = self._standing
+        while running := self._running():
+            contenders = running[: MAX_RUNNING if standing.remaining > LAST_PART * standing.limit else 1]
+            newcomers = [each for each in running if each.first_turns]
+            lineage = newcomers[0] if newcomers else min(contenders, key=lambda each: each.charged)
+            began = standing.spent
+            yield from self._tune(lineage.search)
+            lineage.charged += 0 if newcomers else (standing.spent - began) * RATIO ** running.index(lineage)
+            lineage.first_turns, lineage.is_ranked = max(lineage.first_turns - 1, 0), True
+            yield from self._rank()
+            if standing.spent > began or not lineage.search.converged:
+                return
+
+    def recommend(self) -> list[Candidate]:
+        leaders = [each.search.best for each in self._working()[:1]]
+        fresh, self._recommended = [each for each in leaders if each not in self._recommended], leaders
+        return fresh
+
+    def finalists(self) -> list[Candidate]:
+        leader, rest = self._working()[:1], self._working()[1:2]
+        return [one for each in leader for one in (*each.search.finalists(), each.search.best)] + [
+            each.search.best for each in rest
+        ]
+
+    def _tune(self, search: Tuner | Memoryless) -> Iterator[Batch]:
+        standing = self._standing
+        until = standing.spent + max(TURN * standing.limit, LEAST_TURN)
+        while standing.spent < until and standing.remaining and not search.converged and (batch := search.ask()):
+            while batch:
+                yield batch
+                batch = search.tell(batch)
+
+    def _rank(self) -> Iterator[Batch]:
+        """On the races' own seeds, so that the races need not play them again."""
+        seeds = self._context.seeds.panel[: min(PANEL, max(self._standing.plan.episodes // 100, 2))]
+        ranked = [each for each in self._lineages if each.is_ranked]
+        if len(ranked) < 2:
+            return
+        for best in (each.search.best for each in ranked):
+            yield Batch([best], [seed for seed in seeds if seed not in best.outcomes])
+        ranked.sort(key=lambda each: self._context.objective.key(each.search.best, seeds), reverse=True)
+        self._lineages = ranked + [each for each in self._lineages if not each.is_ranked]
+
+    def _working(self) -> list[Lineage]:
+        return [each for each in self._lineages if not each.search.best.failure]
+
+    def _running(self) -> list[Lineage]:
+        running, outgrown = [], set[Candidate]()
+        for each in self._working():
+            running += [] if each.search.converged or each.start in outgrown else [each]
+            outgrown.update(each.start.lineage())
+        return running

@@ -1,0 +1,115 @@
+"""What a block reads and what it drives. Fields that do not tell one signal from another are left out of equality."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from reflectrl.policy_search.designs.writer import Writer, less
+from reflectrl.tasks.spaces import Layout
+
+
+@dataclass(frozen=True)
+class Actuator:
+    """One entry of the action. A discrete one is commanded by rank: 0 for the first of its `choices`, and so on."""
+
+    index: int
+    low: float = field(compare=False)
+    high: float = field(compare=False)
+    centre: float = field(compare=False)  # it was probed from centre - reach to centre + reach
+    reach: float = field(compare=False)
+    choices: tuple[int, ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """An observation, less its usual value."""
+
+    index: int
+    centre: float = field(default=0.0, compare=False)
+
+    def series(self, observations: np.ndarray) -> np.ndarray:
+        return observations[:, self.index] - self.centre
+
+    def stem(self, writer: Writer) -> str:
+        return writer.stem(self.index)
+
+    def write(self, writer: Writer) -> str:
+        return less(writer.reading(self.index), self.centre)
+
+    def describe(self, observation: Layout) -> str:
+        return observation.names[self.index]
+
+
+@dataclass(frozen=True)
+class Error:
+    """How far an observation, or a sum of several, falls short of another observation or of a tuned target."""
+
+    added: tuple[int, ...]
+    subtracted: tuple[int, ...] = ()
+    reference: int | None = None
+    target: float = field(default=0.0, compare=False)
+    leeway: float = field(default=0.0, compare=False)  # how far the tuner may move the target
+
+    @property
+    def index(self) -> int:
+        return self.added[0]
+
+    def series(self, observations: np.ndarray) -> np.ndarray:
+        aim = self.target if self.reference is None else observations[:, self.reference]
+        return aim - observations[:, self.added].sum(axis=1) + observations[:, list(self.subtracted)].sum(axis=1)
+
+    def stem(self, writer: Writer) -> str:
+        return writer.stem(self.index) if len(self.added + self.subtracted) == 1 else "stock"
+
+    def write(self, writer: Writer) -> str:
+        stem = self.stem(writer)
+        if self.reference is None:
+            aim = writer.position(self, f"{stem}_target", self.target, self.leeway)
+        else:
+            aim = writer.reading(self.reference)
+        measured = " - ".join([" + ".join(writer.readings(self.added)), *writer.readings(self.subtracted)])
+        measured = f"({measured})" if " " in measured else measured
+        if writer.is_compact and " " not in measured:
+            return f"({aim} - {measured})"
+        return writer.variable((self, "value"), f"{stem}_error", f"@ = {aim} - {measured}")
+
+    def describe(self, observation: Layout) -> str:
+        names = observation.names
+        measured = " - ".join([" + ".join(names[i] for i in self.added), *(names[i] for i in self.subtracted)])
+        return f"the error of {measured}" + ("" if self.reference is None else f" from {names[self.reference]}")
+
+
+Signal = Reading | Error
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A ceiling or a floor that is put on a set point before anything reads it."""
+
+    index: int
+    word: str  # "ceiling" or "floor"
+    level: float = field(compare=False)
+    leeway: float = field(compare=False)
+
+    def write(self, writer: Writer, observation: str = "obs") -> str:
+        name = writer.position(self, f"{writer.stem(self.index)}_{self.word}", self.level, self.leeway)
+        entry = f"{observation}[{self.index}]"
+        return f"{entry} = {'min' if self.word == 'ceiling' else 'max'}({entry}, {name})"
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """Something that comes round every `period`: in the units of an observed clock, or in steps if there is none."""
+
+    clock: int | None
+    period: float
+
+    def series(self, observations: np.ndarray) -> np.ndarray:
+        return np.arange(len(observations)) if self.clock is None else observations[:, self.clock]
+
+    def write(self, writer: Writer) -> str:
+        return writer.step() if self.clock is None else writer.reading(self.clock)
+
+    def describe(self, observation: Layout) -> str:
+        unit = "steps" if self.clock is None else f"in {observation.names[self.clock]}"
+        return f"a cycle of {self.period:g} {unit}"

@@ -1,0 +1,188 @@
+"""At the end of a search: drop what the best program does not need, and round its constants.
+
+Each change is compared with the program as it was found, on common seeds, so small losses cannot add up. Episodes
+say nothing about code that they never reach, so protections and anti-windup stay whatever the scores.
+"""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from reflectrl.policies.policy import Memory, Policy
+from reflectrl.policies.program import ProgramForm
+from reflectrl.policy_search.candidate import Candidate
+from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.protections import findings_of
+from reflectrl.programs.constants import find_constants
+from reflectrl.programs.cuts import cuts
+from reflectrl.programs.subset import OutsideSubset
+
+SIMPLIFIER = "simplifier"
+LAST_PART = 0.1  # of the budget
+LEAST_TO_CUT = 20  # episodes; with fewer, constants are only rounded
+LEAST_SEEDS, MOST_SEEDS, CONFIRMING_SEEDS = 3, 8, 48  # for a single change, and for all of them together
+FOR_CUTS, FOR_ROUNDING = 0.55, 0.75  # how much of its episodes may be gone when each ends
+OF_SPREAD, OF_RETURN = 0.05, 0.001  # a loss is none if it is within either share
+HELD_DIRECTIONS, HELD_SIZES = 3, (1.0, 30.0, 1000.0)  # of the random readings in the test for windup
+WOUND_UP = 1e6
+
+Test = Generator[Batch, None, bool]
+
+
+class Simplifier(Script):
+    def __init__(self, context: Context, leaders: Callable[[], list[Candidate]], part: float = LAST_PART) -> None:
+        """One turn, in the last `part` of the budget. The first of `leaders` may be newer than the incumbent."""
+        self._objective, self._standing, self._panel = context.objective, context.standing, context.seeds.panel
+        self._leaders, self._part, self._protections = leaders, part, context.protections
+        self._versions: list[Candidate] = []  # the program as it was found, then each simpler one
+
+    def turn(self) -> Iterator[Batch]:
+        standing, incumbent = self._standing, self._standing.incumbent
+        if self._versions or not incumbent or standing.remaining > self._part * standing.limit:
+            return
+        self._began, self._allowance = standing.spent, min(standing.remaining, round(LAST_PART * standing.limit))
+        self._seeds = sorted(self._panel, key=lambda seed: seed not in incumbent.outcomes)
+        self._depth = min(max(self._allowance // 16, LEAST_SEEDS), MOST_SEEDS)
+        self._versions = [(yield from self._choose(incumbent))]
+        form = self._versions[0].policy.form
+        if isinstance(form, ProgramForm):
+            if form.in_subset and self._allowance >= LEAST_TO_CUT and not self._protections.why_tune_only:
+                yield from self._cut()
+            yield from self._round()
+            yield from self._confirm()
+
+    def finalists(self) -> list[Candidate]:
+        return [each for each in self._versions if each.trusted]
+
+    def _choose(self, incumbent: Candidate) -> Generator[Batch, None, Candidate]:
+        leader, seeds = next(iter(self._leaders()), incumbent), self._seeds[: self._depth]
+        if leader is incumbent or not (yield from self._play([leader, incumbent], seeds)):
+            return leader if incumbent.failure else incumbent
+        margin, error = self._objective.lead(leader, incumbent, seeds)
+        # A tuner's newer constants rest on more episodes than these few. Another structure must prove itself.
+        return leader if margin > (-error if leader.policy.form == incumbent.policy.form else error) else incumbent
+
+    def _cut(self) -> Iterator[Batch]:
+        """Each cut gets one try, and none if it takes away a constant that has proved to be needed."""
+        found, tried, needed = self._versions[0].policy, set[str](), set[str]()
+        options, are_in = cuts(found.describe()), self._protections.are_in
+        while options and self._has_left(FOR_CUTS):
+            source, reason, constant = options.pop(0)
+            if reason in tried or needed - {each.name for each in find_constants(source)}:
+                continue
+            tried.add(reason)
+            with suppress(OutsideSubset):
+                policy = ProgramForm(found.form.observation, found.form.action, source).as_written()
+                # A program that lost the start's own lines would get them back around it, and be longer.
+                if not keeps_guards(found, policy) or are_in(found) > are_in(policy):
+                    continue
+                if (yield from self._try(policy, reason)):
+                    options = cuts(source)
+                elif constant:
+                    needed.add(constant)
+
+    def _round(self) -> Iterator[Batch]:
+        """All constants at once, and by halves where that loses."""
+        form = self._versions[-1].policy.form
+        assert isinstance(form, ProgramForm)
+        for digits in (3, 2):
+            groups = [np.arange(form.size)]
+            while groups and self._has_left(FOR_ROUNDING):
+                before, places = self._versions[-1].policy.params, groups.pop(0)
+                values = before.copy()
+                for place in places:
+                    constant, rounded = form.constants[place], float(f"{before[place]:.{digits}g}")
+                    values[place] = rounded if constant.low <= rounded <= constant.high else before[place]
+                changed = np.flatnonzero(values != before)
+                if len(changed) and not (yield from self._try(Policy(form, values), "Rounded the constants.")):
+                    groups += np.array_split(changed, 2) if len(changed) > 1 else []
+
+    def _confirm(self) -> Iterator[Batch]:
+        """A rare loss takes more seeds to show. Go back by one change for as long as one does."""
+        while len(self._versions) > 1:
+            left = self._began + self._allowance - self._standing.spent
+            if (yield from self._holds(self._versions[-1], min(self._depth + max(left, 0) // 2, CONFIRMING_SEEDS))):
+                self._versions[-1].trusted = True
+                return
+            self._versions.pop()
+
+    def _try(self, policy: Policy, reason: str) -> Test:
+        last = self._versions[-1]
+        candidate = Candidate(policy, SIMPLIFIER, reason, last.parent if last.reason == reason else last)
+        if holds := (yield from self._holds(candidate, self._depth)):
+            self._versions.append(candidate)
+        return holds
+
+    def _holds(self, candidate: Candidate, depth: int) -> Test:
+        """Whether it is as good as the program that was found. One that is clearly not gets few episodes."""
+        objective, found = self._objective, self._versions[0]
+        for count in sorted({1, LEAST_SEEDS, depth}):
+            seeds = self._seeds[:count]
+            if not (yield from self._play([candidate, found], seeds)):
+                return False
+            margin, error = objective.lead(candidate, found, seeds)
+            spread = objective.returns(found).std()
+            slack = max(OF_SPREAD * spread, OF_RETURN * abs(objective.value(found)))
+            if margin < -slack - (min(error, spread) if count < depth else 0):
+                return False
+        return True
+
+    def _play(self, candidates: list[Candidate], seeds: list[int]) -> Test:
+        """Whether all of them came through these seeds, within the budget."""
+        for candidate in candidates:
+            due = [seed for seed in seeds if seed not in candidate.outcomes]
+            if len(due) > self._standing.remaining:
+                return False
+            if due:
+                yield Batch([candidate], due)
+            if candidate.failure:
+                return False
+        return True
+
+    def _has_left(self, share: float) -> bool:
+        return self._standing.spent - self._began < share * self._allowance
+
+
+def keeps_guards(program: Policy, shorter: Policy) -> bool:
+    """Whether the shorter program has the same trips, clamps and checks, and is as safe from windup."""
+    before, after = ({each.text for each in findings_of(policy).protections} for policy in (program, shorter))
+    return before <= after and _weaknesses(shorter) <= _weaknesses(program)
+
+
+def _weaknesses(policy: Policy) -> set[tuple[int, str]]:
+    """The trials in which it fails, or in which something that it remembers is far too large and still grows.
+
+    The readings stand still, as when an actuator is out.
+    """
+    directions = np.random.default_rng(0).normal(size=(HELD_DIRECTIONS, policy.form.observation.size))
+    held = [0 * directions[0], *(sign * size * each for sign in (1, -1) for size in HELD_SIZES for each in directions)]
+    found = set()
+    for trial, (readings, wound_up) in enumerate(product(held, (WOUND_UP, -WOUND_UP))):
+        try:
+            policy.step(episode := Memory(), readings)
+        except Exception:
+            found.add((trial, "fails"))
+            continue
+        with suppress(Exception):  # not every number in a memory can be any size
+            places = [*_numbers_in(episode["memory"])]
+            for holder, key in places:
+                holder[key] = holder[key] * 0 + wound_up
+            sizes = []
+            for _ in range(3):
+                policy.step(episode, readings)
+                sizes.append([np.max(np.abs(holder[key])) for holder, key in places])
+            early, late = np.diff(sizes, axis=0)
+            found |= {(trial, str(places[at][1])) for at in np.flatnonzero((early > 0) & (late >= 0.99 * early))}
+    return found
+
+
+def _numbers_in(memory: Any) -> Iterator[tuple[Any, Any]]:
+    """Each dict or list that holds a float or an array, with its key."""
+    for key in memory if isinstance(memory, dict) else range(len(memory)):
+        if isinstance(memory[key], float | np.ndarray):
+            yield memory, key
+        elif isinstance(memory[key], dict | list):
+            yield from _numbers_in(memory[key])

@@ -1,0 +1,208 @@
+"""The one place where a search plays episodes: it counts them, journals them and hands them to their candidates."""
+
+import math
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from logging import getLogger
+from typing import Any
+
+import numpy as np
+
+from reflectrl.base.errors import InputError
+from reflectrl.policies.kinds import choose_form, idle_like
+from reflectrl.policies.storage import policy_to_json
+from reflectrl.policy_search.candidate import IDLE, Candidate, Outcome
+from reflectrl.policy_search.proposer import Batch, Context
+from reflectrl.rollouts.episodes import Backend, Episodes
+from reflectrl.rollouts.rig import Rig
+from reflectrl.tasks.limits import FAR
+
+FAILURES_BEFORE_GIVING_UP = 200
+LUCKIEST_KEPT, RECENT_KEPT = 8, 200
+TOLERATED = 0.05  # the share of a policy's episodes in which it may break the simulator
+
+Result = dict[str, Any]  # one policy's episodes in one scenario, as the journal holds them
+
+
+class BudgetSpent(Exception):
+    """The episodes asked for would pass the cap."""
+
+
+def idle_candidate(context: Context) -> Candidate:
+    """Doing nothing, as a policy of the class that is searched."""
+    task, wants_program = context.task, context.settings.policy == "program"
+    form = choose_form(task.observation, task.action, "program") if wants_program else context.form
+    return Candidate(idle_like(form), IDLE, "Does nothing.")
+
+
+class Evaluator:
+    def __init__(self, backends: Mapping[str, Backend], context: Context) -> None:
+        """There is a back end for each scenario, or one named "" if there are none."""
+        self._backends, self._context, self._standing = backends, context, context.standing
+        # A rig's episodes are precious: each policy's are journalled as soon as they are in, with its parameters.
+        self.on_rig = any(isinstance(backend, Rig) for backend in backends.values())
+        self._failures = 0
+        self._forfeits: dict[int, float] = {}  # by seed, so that a seed on which all fail favours nobody
+        self._passable: set[int] = set()  # seeds that some policy has played to the end
+        self.luckiest: list[Candidate] = []  # the latest holders of the best single return, newest first
+        self.recent: deque[tuple[Candidate, list[int]]] = deque(maxlen=RECENT_KEPT)  # what was played, on which seeds
+
+    def top_up(self, candidates: Sequence[Candidate], seeds: Sequence[int]) -> None:
+        """Play each candidate on those of the seeds that it has not met."""
+        for candidate in candidates:
+            self.play(Batch([candidate], [seed for seed in seeds if seed not in candidate.outcomes]))
+
+    def play(self, batch: Batch) -> None:
+        """Play every candidate that has not failed, inside the start's protections."""
+        for each in batch.candidates:
+            if each.proposer != IDLE and not self._context.protections.may_run(each.policy):
+                each.failure = "it cannot take the start's protections"
+        rows: Sequence[Any] = batch.seeds if np.ndim(batch.seeds) == 2 else [batch.seeds] * len(batch.candidates)
+        pairs = [(each, list(row)) for each, row in zip(batch.candidates, rows, strict=True) if not each.failure]
+        standing, scenarios = self._standing, len(self._backends)
+        episodes = scenarios * sum(len(row) for _, row in pairs)
+        if not episodes:
+            return
+        if standing.episodes + episodes > standing.episode_limit:
+            raise BudgetSpent
+        if not self._steps_allow(episodes):
+            parts = [[(each, [seed])] for each, row in pairs for seed in row]
+        else:
+            parts = [[pair] for pair in pairs] if self.on_rig else [pairs]
+        for part in parts:
+            if not self._steps_allow(scenarios):
+                raise BudgetSpent
+            by_scenario = [self._recall(name, part, batch) for name in self._backends]
+            for (candidate, seeds), *results in zip(part, *by_scenario, strict=True):
+                self._charge(candidate, seeds, results)
+        for candidate, _ in pairs:
+            if candidate.fault and not candidate.failure and self._breaks_the_simulator(candidate):
+                self._end(candidate, candidate.fault)
+
+    def _steps_allow(self, episodes: int) -> bool:
+        return self._standing.steps + episodes * self._context.task.max_steps <= self._standing.step_limit
+
+    def _recall(self, scenario: str, pairs: list[tuple[Candidate, list[int]]], batch: Batch) -> list[Result]:
+        candidates, seeds = [each for each, _ in pairs], [row for _, row in pairs]
+        policies, digest = [self._context.protections.apply(each.policy) for each in candidates], batch.digest
+
+        def compute() -> dict[str, Any]:
+            played = self._backends[scenario].evaluate(policies, np.array(seeds), bool(digest or self._context.limits))
+            results = [self._result(episodes, len(seeds[0])) for episodes in played]
+            if digest:
+                for place in sorted(range(len(played)), key=lambda place: _badness(results[place]))[: batch.watched]:
+                    if (working := played[place].without_failures()).returns.size:
+                        results[place]["digest"] = digest(working)
+            entry: dict[str, Any] = {"proposers": [each.proposer for each in candidates], "results": results}
+            entry |= {"episodes": len(seeds) * len(seeds[0])} | ({"scenario": scenario} if scenario else {})
+            return entry | ({"policies": [*map(policy_to_json, policies)], "seeds": seeds} if self.on_rig else {})
+
+        # Single precision forgives the last bits in which two machines' linear algebra differs.
+        checksums = [zlib.crc32(policy.params.astype(np.float32).tobytes()) for policy in policies]
+        key = [checksums, seeds, scenario] if scenario else [checksums, seeds]
+        results: list[Result] = self._context.run.recall("evaluation", key, compute)["results"]
+        return results
+
+    def _result(self, episodes: Episodes, count: int) -> Result:
+        """`failure` ends the policy. An episode in which only the simulator failed has no return, and a `fault`."""
+        if episodes.failure and episodes.by_policy:
+            return {"returns": [], "lengths": [], "failure": episodes.failure}
+        if episodes.failure:
+            return {"returns": [None] * count, "lengths": [0] * count, "failure": None, "fault": episodes.failure}
+        result: Result = {
+            "returns": [None if math.isnan(value) else value for value in episodes.returns.tolist()],
+            "lengths": episodes.lengths.tolist(),
+            "failure": None,
+            "terminated": episodes.terminated.astype(int).tolist(),
+        }
+        if episodes.failures:
+            result["fault"] = next(iter(episodes.failures.values()))
+        if limits := self._context.limits:
+            paths = episodes.trajectories
+            result["limits"] = [limits.measure(path.observations, path.actions, path.info) for path in paths]
+        return result
+
+    def _charge(self, candidate: Candidate, seeds: list[int], results: list[Result]) -> None:
+        standing = self._standing
+        standing.proposals[candidate.proposer] += not candidate.outcomes and candidate.id is None
+        steps = sum(sum(result["lengths"]) for result in results)
+        self.recent.append((candidate, seeds))
+        standing.charge(candidate.proposer, len(seeds) * len(results), steps)
+        for result in results:
+            standing.longest = max(standing.longest, *result["lengths"], 0)
+            endings = zip(result["lengths"], result.get("terminated", ()), result["returns"], strict=False)
+            ran_out = [length for length, terminated, value in endings if not terminated and value is not None]
+            standing.time_limit = max(standing.time_limit, *ran_out, 0)
+        failure = next((result["failure"] for result in results if result["failure"]), None)
+        if not failure and (earned := [value for each in results for value in each["returns"] if value is not None]):
+            standing.worst_return = min(standing.worst_return, *earned)
+            if max(earned) > standing.best_return:
+                standing.best_return, self.luckiest = max(earned), [candidate, *self.luckiest][:LUCKIEST_KEPT]
+        if not failure:
+            candidate.outcomes.update(zip(seeds, self._outcomes(seeds, results), strict=True))
+            self._passable.update(seed for seed in seeds if not candidate.outcomes[seed].failed)
+            self._context.objective.impassable -= self._passable.intersection(seeds)
+            candidate.fault = next((result["fault"] for result in results if "fault" in result), candidate.fault)
+        if failure:
+            self._end(candidate, failure)
+        elif watched := [result for result in results if "digest" in result]:
+            # There is most to learn from the scenario that goes worst.
+            candidate.digest = max(watched, key=_badness)["digest"]
+
+    def _outcomes(self, seeds: list[int], results: list[Result]) -> Iterator[Outcome]:
+        def by_seed(key: str) -> list[tuple[Any, ...]]:
+            return list(zip(*(result[key] for result in results if key in result), strict=True)) or [()] * len(seeds)
+
+        columns = map(by_seed, ("returns", "lengths", "terminated", "limits"))
+        for seed, returns, lengths, terminated, measured in zip(seeds, *columns, strict=True):
+            if failed := returns.count(None):
+                returns = tuple(self._forfeit(seed) if value is None else value for value in returns)
+            outcome = Outcome(returns, sum(lengths), sum(terminated), failed)
+            if measured:
+                violations, margins = zip(*measured, strict=True)
+                least = tuple(map(min, zip(*margins, strict=True)))
+                outcome = outcome._replace(violation=sum(violations), margins=least)
+            elif self._context.limits:  # it failed without leaving a step
+                outcome = outcome._replace(margins=(FAR,) * len(self._context.limits))
+            yield outcome
+
+    def _forfeit(self, seed: int) -> float:
+        """What a failed episode earns: --failure-return, or else the worst return seen."""
+        given, worst = self._context.settings.failure_return, self._standing.worst_return
+        if given is not None:
+            return given
+        return self._forfeits.setdefault(seed, worst) if worst < math.inf else 0.0
+
+    def _breaks_the_simulator(self, candidate: Candidate) -> bool:
+        """A rare failure only lowers its rank. A policy is out if it fails mostly, or where others get through."""
+        failed = [seed for seed, each in candidate.outcomes.items() if each.failed]
+        count = len(candidate.outcomes)
+        if 2 * len(failed) > count:
+            return True
+        avoidable = sum(map(self._is_passable, failed))
+        return self._context.settings.failure_return is None and avoidable > TOLERATED * count
+
+    def _is_passable(self, seed: int) -> bool:
+        """If no policy has got through a seed yet, doing nothing tries it once. On a rig, seeds mean nothing."""
+        impassable, can_try = self._context.objective.impassable, self._standing.remaining > 0 and not self.on_rig
+        if can_try and seed not in self._passable and seed not in impassable:
+            impassable.add(seed)  # until some policy gets through
+            self.play(Batch([idle_candidate(self._context)], [seed]))
+        return seed not in impassable
+
+    def _end(self, candidate: Candidate, reason: str) -> None:
+        candidate.failure = reason
+        if candidate.proposer == IDLE:  # an unstable plant is no news
+            return
+        self._failures += 1
+        if self._failures == 1:
+            getLogger(__name__).warning(f"A policy failed, and the search goes on without it: {reason}.")
+        if self._failures >= FAILURES_BEFORE_GIVING_UP and not self.luckiest:
+            raise InputError(f"Every policy failed: {reason}. Fix the environment, then start a new run.")
+
+
+def _badness(result: Result) -> tuple[float, float, float]:
+    returns = result["returns"]
+    failed = returns.count(None) if returns else math.inf
+    return failed, sum(violation for violation, _ in result.get("limits", ())), -sum(filter(None, returns))

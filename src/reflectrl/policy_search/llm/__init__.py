@@ -1,0 +1,1 @@
+"""Proposers that ask a language model, and what they tell it."""

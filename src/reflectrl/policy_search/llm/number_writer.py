@@ -1,0 +1,125 @@
+"""The LLM proposer: when `auto` asks the model for numbers, and what it shows it. Calls follow their yield."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from reflectrl.policies.kinds import idle_policy
+from reflectrl.policy_search.candidate import Candidate
+from reflectrl.policy_search.llm import review
+from reflectrl.policy_search.llm.vectors import History, Prompter
+from reflectrl.policy_search.numeric.coordinates import Coordinates
+from reflectrl.policy_search.objective import standard_error
+from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.selection import MIN_DEPTH
+from reflectrl.tasks.loading import DEFAULT_MAX_STEPS
+
+FIRST_PATIENCE = 150  # episodes without a new incumbent that count as a plateau
+REASON_CHARACTERS = 300
+
+
+class LlmProposer(Script):
+    """A search call, and in the next turn a critic's. Each such pair doubles the wait, but a win ends it."""
+
+    def __init__(self, context: Context, scales: Callable[[], str]) -> None:
+        assert context.adviser and context.critic
+        self._context, self._scales, self._budget = context, scales, context.adviser.budget
+        self._searcher, self._critic = (
+            Prompter(adviser, context.task, Coordinates(context.form), context.settings, context.limits.texts)
+            for adviser in (context.adviser, context.critic)
+        )
+        self._unread = self._searcher.reread(context.unread)
+        self._latest: Candidate | None = None
+        self._rival: Candidate | None = None  # the incumbent when the latest pair of calls began
+        self._critic_is_next = False
+        self._patience = self._asked_at = 0
+        self._known: dict[bytes, Candidate] = {}  # by parameters, so that no vector has two scores
+        self._note(*(each for each, _, _ in context.earlier if each.is_from_model))
+
+    def turn(self) -> Iterator[Batch]:
+        standing = self._context.standing
+        critic_is_next, self._critic_is_next = self._critic_is_next, False
+        is_due = standing.spent - max(self._asked_at, standing.crowned_at) >= self._patience
+        if self._unread:
+            yield self._proposal(self._unread.pop(), "proposal")
+        elif critic_is_next and (subject := self._worth_criticising()) and not self._budget.exhausted():
+            yield from self._criticise(subject)
+        elif is_due and not self._budget.exhausted():
+            yield from self._search()
+
+    def recommend(self) -> list[Candidate]:
+        return [self._latest] if self._latest else []
+
+    def adopt(self, incumbent: Candidate) -> None:
+        if incumbent is self._latest and self._rival:
+            self._patience = 0
+
+    def _search(self) -> Iterator[Batch]:
+        context, standing = self._context, self._context.standing
+        if not standing.spent and context.task.max_steps == DEFAULT_MAX_STEPS and standing.remaining > 1:
+            # That may be our own cap, and only an episode can tell how long one really lasts.
+            idle = Candidate(idle_policy(context.task.observation, context.task.action), review.EVIDENCE)
+            yield Batch([idle], context.seeds.panel[:1])
+        self._rival, self._asked_at = standing.incumbent, standing.spent
+        self._patience = max(FIRST_PATIENCE, 2 * self._patience)
+        self._note(self._rival)
+        proposal = self._searcher.search(self._history(), self._tried(), scales=self._scales(), **self._facts())
+        self._critic_is_next = proposal is not None
+        yield self._proposal(proposal, "proposal")
+
+    def _criticise(self, subject: Candidate) -> Iterator[Batch]:
+        context, objective = self._context, self._context.objective
+        self._latest = None
+        watched = yield from review.watch(subject, context, self._critic.evidence_tokens)
+        if watched.has_score:
+            facts = self._facts() | {"author": review.author(subject), "has_failures": review.has_failures(subject)}
+            facts["score"] = review.describe_score(subject, context)
+            evidence, mean = watched.digest or "", objective.value(subject)
+            revision = self._critic.criticise(subject, mean, evidence, self._history(), None, self._tried(), **facts)
+            batch = self._proposal(revision, "revision")
+            batch.story |= {"proposal": subject, "proposal_returns": objective.returns(watched).tolist()}
+            batch.story |= {"evidence": evidence, "evidence_mode": "median"}
+            yield batch
+
+    def _proposal(self, candidate: Candidate | None, role: str) -> Batch:
+        """The race plays it."""
+        self._latest = candidate
+        if candidate is None:
+            return Batch([], story={"proposer": None, "reward": None, "verdict": "no usable reply"})
+        self._note(candidate)
+        return Batch([candidate], listed=True, decisive=True, story={role: candidate})
+
+    def _worth_criticising(self) -> Candidate | None:
+        """The incumbent, unless the model cannot write its kind or its returns cannot be told from the target."""
+        context, incumbent = self._context, self._context.standing.incumbent
+        if incumbent is None or not incumbent.has_score or incumbent.policy.form != context.form:
+            return None
+        target, returns = context.task.facts.target, context.objective.returns(incumbent)
+        is_close = (
+            target is not None and len(returns) >= MIN_DEPTH and returns.mean() + standard_error(returns) >= target
+        )
+        return None if is_close and not context.objective.violation(incumbent) else incumbent
+
+    def _note(self, *candidates: Candidate | None) -> None:
+        for each in filter(None, candidates):
+            if each.policy.form == self._context.form:
+                known = self._known.setdefault(key := each.policy.params.tobytes(), each)
+                self._known[key] = each if each is self._context.standing.incumbent else known
+
+    def _tried(self) -> list[list[float]]:
+        return [each.policy.params.tolist() for each in self._known.values()]
+
+    def _history(self) -> History:
+        """Written anew for each call, since races add episodes."""
+        context, history = self._context, History(self._context.settings.history)
+        earlier = {each: mean for each, mean, _ in context.earlier if mean is not None}
+        for each in self._known.values():
+            is_old = each in earlier and not each.outcomes
+            score = f"{earlier[each]:.5g}" if is_old else review.describe_score(each, context)
+            gave_reason = each.reason and not self._searcher.adviser.embedded
+            note = f"  {review.author(each)}" + (f": {each.reason[:REASON_CHARACTERS]}" if gave_reason else "")
+            history.add(each.policy.params, earlier[each] if is_old else context.objective.mean(each), score, note)
+        return history
+
+    def _facts(self) -> dict[str, Any]:
+        calls_left = self._context.standing.plan.calls - self._budget.calls
+        return {"facts": review.task_facts(self._context), "calls_left": calls_left}

@@ -1,0 +1,199 @@
+"""What `auto` tells a model about the task, a candidate and its episodes."""
+
+import math
+from collections.abc import Callable, Generator
+
+import numpy as np
+
+from reflectrl.models.chat import estimate_tokens
+from reflectrl.policy_search.candidate import Candidate
+from reflectrl.policy_search.objective import standard_error
+from reflectrl.policy_search.proposer import Batch, Context
+from reflectrl.policy_search.state import Stream
+from reflectrl.rollouts.episodes import Episodes, Trajectory
+from reflectrl.tasks.limits import Limits
+from reflectrl.tasks.loading import DEFAULT_MAX_STEPS
+from reflectrl.tasks.spaces import Layout
+from reflectrl.tasks.task import Task
+
+# An episode as a model can read it: few steps, chosen where something happens, with a name on every number.
+
+MAX_ROWS = 45
+FIRST_ROWS = 3  # in a row, so that what one step does can be seen
+NEGLIGIBLE = 0.01  # of a signal's range
+
+
+def telling_steps(signals: np.ndarray, room: int, events: list[int]) -> list[int]:
+    """The events and the ends, then each time the step that straight lines through those so far miss the most."""
+    length = len(signals)
+    spans = np.ptp(signals, axis=0)
+    scaled = signals / np.where(spans > 0, spans, 1.0)
+    kept = sorted([*dict.fromkeys([length - 1, *events, *range(min(FIRST_ROWS, length))])][:room])
+    while len(kept) < min(room, length):
+        lines = np.column_stack([np.interp(np.arange(length), kept, column[kept]) for column in scaled.T])
+        missed = np.linalg.norm(scaled - lines, axis=1)
+        if missed.max() < NEGLIGIBLE:
+            break
+        # Weighing by the gap keeps a stretch that chatters from taking every row.
+        gaps = np.diff([-1, *kept])[np.searchsorted(kept, np.arange(length))]
+        kept = sorted([*kept, int((missed * np.sqrt(gaps)).argmax())])
+    return kept
+
+
+def describe_trace(label: str, path: Trajectory, task: Task, limits: Limits, tokens: int) -> str:
+    length = len(path.rewards)
+    observations, last = _named(task.observation, path.observations), length - 1
+    actions, earned = _named(task.action, path.actions), np.cumsum(path.rewards)
+    info = [(f"info.{key}", _formatter(values), values) for key, values in path.info.items()]
+    reward, total = _formatter(path.rewards), _formatter(earned)
+    broken = limits.margins(path.observations, path.actions, path.info) < 0
+    breaches = [(text, np.flatnonzero(steps)) for text, steps in zip(limits.texts, broken.T, strict=True)]
+    notes = [
+        f"It broke `{text}` in {len(steps)} steps, first with the action of t={steps[0] + 1}."
+        for text, steps in breaches
+        if len(steps)
+    ]
+    events = [min(int(steps[0]) + later, last) for _, steps in breaches if len(steps) for later in (0, 1, 2)]
+    events += range(max(last - FIRST_ROWS, 0), last) if path.terminated else []
+
+    def row(step: int) -> str:
+        told = "".join(f" {name}={text(values[step])}" for name, text, values in info)
+        outcome = f"reward={reward(path.rewards[step])} return={total(earned[step])}{told}"
+        return f"t={step + 1}: {observations(step)} -> {actions(step)} | {outcome}"
+
+    cause = "the environment terminated it" if path.terminated else "it reached the time limit"
+    ending = [f"After {length} steps {cause}, at {observations(length)}.", *notes]
+    room = (tokens - estimate_tokens(" ".join(ending)) - 20) // (estimate_tokens(row(last)) + 2)
+    signals = np.column_stack([path.observations[:-1], path.actions, path.rewards])
+    steps = telling_steps(signals, min(max(room, 1), MAX_ROWS), events)
+    sample = f"; {len(steps)} of its steps, where most changes" if len(steps) < length else ""
+    return "\n".join([f"{label} episode (return {earned[-1]:.5g}{sample})", *map(row, steps), *ending])
+
+
+def _named(layout: Layout, rows: np.ndarray) -> Callable[[int], str]:
+    if layout.choice_names:
+        return lambda step: layout.choice_names[int(rows[step, 0] - layout.low[0])]
+    columns = [(name, _formatter(column), column) for name, column in zip(layout.names, rows.T, strict=True)]
+    return lambda step: " ".join(f"{name}={text(column[step])}" for name, text, column in columns)
+
+
+def _formatter(values: np.ndarray) -> Callable[[float], str]:
+    """To a thousandth of the signal's range: 326.07 keeps its digits, and a settled 1e-11 reads as 0."""
+    values = values[np.isfinite(values)]
+    span = float(np.ptp(values) or np.abs(values).max()) if len(values) else 0.0
+    decimals = 3 - math.floor(math.log10(span)) if 0 < span < math.inf else 0
+    return lambda value: f"{round(float(value), max(decimals, 0)) + 0.0:.10g}"
+
+
+# What `auto` tells a model about the task and about a candidate, for numbers and for programs alike.
+
+EVIDENCE = "evidence"  # the proposer to which the episodes that a model is shown are charged
+EVIDENCE_EPISODES = 3
+KNOWN_ENOUGH = 5  # episodes, among which a typical one and the worst can be picked and played again
+AUTHORS = {"search": "you", "critic": "you", "start": "the user"}
+
+
+def task_facts(context: Context) -> list[str]:
+    """Sentences on what the task's own description leaves out."""
+    task, standing, names = context.task, context.standing, context.scenarios
+    if standing.time_limit or task.max_steps != DEFAULT_MAX_STEPS:
+        facts = [f"An episode lasts at most {standing.time_limit or task.max_steps} steps."]
+    else:  # the cap may be only ours
+        facts = [f"The longest episode so far had {standing.longest} steps."] if standing.longest else []
+    if task.facts.step_seconds:
+        facts.append(f"A step is {task.facts.step_seconds:g} s.")
+    sides = (task.observation.names, task.facts.observation_units), (task.action.names, task.facts.action_units)
+    if units := [f"{name} in {unit}" for side in sides for name, unit in zip(*side, strict=False) if unit]:
+        facts.append(f"Units: {', '.join(units)}.")
+    if len(names) > 1:
+        counted = "its mean return in the worst of them" if context.objective.worst else "its mean return over all"
+        facts.append(f"There are {len(names)} variants of the plant ({', '.join(names)}). A score is {counted}.")
+    return facts
+
+
+def author(candidate: Candidate) -> str:
+    """Nothing is called the model's that it did not write."""
+    if candidate.proposer in AUTHORS:
+        return f"written by {AUTHORS[candidate.proposer]}"
+    origin = next((each for each in candidate.lineage() if each.proposer in AUTHORS), None)
+    return f"made by an optimiser from one {author(origin)}" if origin else "found by an optimiser"
+
+
+def describe_score(candidate: Candidate, context: Context) -> str:
+    """The mean with its standard error and count, how its episodes ended, and its gap to the incumbent."""
+    if not candidate.has_score:
+        return f"failed: {candidate.failure}" if candidate.failure else "not played again"
+    objective, incumbent, outcomes = context.objective, context.standing.incumbent, candidate.outcomes.values()
+    returns, episodes = objective.returns(candidate), sum(len(each.returns) for each in outcomes)
+    error = f" +- {standard_error(returns):.2g}" if len(returns) > 1 else ""
+    parts = [f"{returns.mean():.5g}{error} in {episodes} episode{'s' * (episodes > 1)}"]
+    if len(context.scenarios) > 1:
+        means = np.mean([each.returns for each in outcomes], axis=0)
+        parts.append(", ".join(f"{name} {mean:.5g}" for name, mean in zip(context.scenarios, means, strict=True)))
+    if ended := sum(each.terminated for each in outcomes):
+        parts.append(f"the environment terminated {ended}, and the mean length was {candidate.steps / episodes:.0f}")
+    if failed := sum(each.failed for each in outcomes):
+        parts.append(f"the simulator failed in {failed} ({candidate.fault})")
+    if context.limits:
+        parts.append(f"broke a limit on {sum(each.violation > 0 for each in outcomes)} of {len(outcomes)} seeds")
+    if candidate is incumbent:
+        parts.append("the best so far")
+    elif incumbent and incumbent.has_score and (seeds := [*candidate.outcomes.keys() & incumbent.outcomes.keys()]):
+        gaps = objective.returns(candidate, sorted(seeds)) - objective.returns(incumbent, sorted(seeds))
+        error = f" +- {standard_error(gaps):.2g}" if len(seeds) > 1 else ""
+        parts.append(f"{gaps.mean():+.3g}{error} against the best so far, on {len(seeds)} of the same seeds")
+    return "; ".join(parts)
+
+
+def has_failures(candidate: Candidate) -> bool:
+    """Whether some episodes broke a limit or the simulator, or ended early and badly."""
+    outcomes = list(candidate.outcomes.values())
+    worst = min(outcomes, key=lambda each: sum(each.returns))
+    return bool(worst.terminated) or any(each.violation or each.failed for each in outcomes)
+
+
+def watch(
+    subject: Candidate, context: Context, tokens: int, most: int = EVIDENCE_EPISODES
+) -> Generator[Batch, None, Candidate]:
+    """A copy of the candidate whose digest shows a typical episode and, where that differs, the worst."""
+    objective, known = context.objective, [seed for seed, each in subject.outcomes.items() if not each.failed]
+    if len(known) >= KNOWN_ENOUGH:
+        known.sort(key=lambda seed: objective.key(subject, [seed]))
+        seeds = [known[0], known[len(known) // 2]][-most:]
+    else:
+        seeds = context.seeds.fresh(most, Stream.EVIDENCE)
+    watched = Candidate(subject.policy, EVIDENCE)
+    seeds = seeds[: context.standing.remaining]
+    yield Batch([watched], seeds, lambda episodes: _describe_episodes(episodes, context, tokens))
+    return watched
+
+
+def describe_breach(episodes: Episodes, context: Context, tokens: int) -> str:
+    """The episode that broke the limits most, if any did."""
+    violations = _violations(episodes, context) if context.limits else []
+    if not any(violations):
+        return ""
+    return describe_trace(
+        "Violating", episodes.trajectories[int(np.argmax(violations))], context.task, context.limits, tokens
+    )
+
+
+def _violations(episodes: Episodes, context: Context) -> list[float]:
+    return [context.limits.measure(path.observations, path.actions, path.info)[0] for path in episodes.trajectories]
+
+
+def _describe_episodes(episodes: Episodes, context: Context, tokens: int) -> str:
+    limits, paths, returns = context.limits, episodes.trajectories, episodes.returns
+    if not paths:
+        return ""
+    violations = _violations(episodes, context)
+    order = np.lexsort((returns, np.negative(violations)))
+    worst, median = order[0], order[len(order) // 2]
+    shown = {"Median" if len(paths) > 1 else "One": median}
+    is_alike = paths[worst].terminated == paths[median].terminated and np.isclose(returns[worst], returns[median], 0.1)
+    if worst != median and (violations[worst] or not is_alike):
+        shown["Worst"] = worst
+    room = tokens // len(shown)
+    return "\n\n".join(
+        describe_trace(label, paths[place], context.task, limits, room) for label, place in shown.items()
+    )

@@ -1,0 +1,211 @@
+"""The search loop, which plays the episodes, runs the races and writes the journal."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from reflectrl.models.adviser import Budget
+from reflectrl.policies.storage import policy_to_json
+from reflectrl.policy_search.candidate import MODEL_PROPOSERS, START, Candidate
+from reflectrl.policy_search.constraints import Guards
+from reflectrl.policy_search.evaluator import BudgetSpent, Evaluator
+from reflectrl.policy_search.proposer import Batch, Context, Proposer
+from reflectrl.policy_search.selection import Race, Selection
+from reflectrl.policy_search.warm_start import Starts
+from reflectrl.rollouts.episodes import Backend
+
+# Who proposed what: candidates' entries in the journal, and the credit that the summary gives.
+
+
+class Credit:
+    def __init__(self, context: Context, new_bests: list[str]) -> None:
+        """`new_bests` names the proposer of each that the run had before it went on."""
+        self._context, self._new_bests = context, new_bests
+        self._opening: Candidate | None = None
+        self._first: dict[Hashable, Candidate] = {}
+        self._entered = 0
+        for candidate, _, _ in context.earlier:
+            if candidate.id is not None:
+                self._first.setdefault(candidate.policy.identity, candidate)
+                self._entered += 1
+
+    def enter(self, candidate: Candidate) -> int:
+        """Give a candidate, and its ancestors before it, an id and a place in the journal."""
+        context = self._context
+        for each in reversed([each for each in candidate.lineage() if each.id is None]):
+            each.id, self._entered = self._entered, self._entered + 1
+            self._first.setdefault(each.policy.identity, each)
+            context.run.record(
+                "candidate",
+                id=each.id,
+                parent=each.parent and each.parent.id,
+                proposer=each.proposer,
+                policy=policy_to_json(context.protections.finished(each.policy)),
+                mean=context.objective.mean(each),
+                count=len(each.outcomes),
+                episodes=context.standing.episodes,
+                reason=each.reason,
+                **({"violation": context.objective.violation(each)} if context.limits and each.has_score else {}),
+            )
+        assert candidate.id is not None
+        return candidate.id
+
+    def crown(self, candidate: Candidate, contested: bool) -> None:
+        """Being the first incumbent is no achievement, unless the result turns out to stem from it."""
+        self.enter(candidate)
+        if contested:
+            self._new_bests.append(self._original(candidate).proposer)
+        else:
+            self._opening = candidate
+
+    def summary(self, winner: Candidate) -> dict[str, Any]:
+        lineage = [self._original(each) for each in self._original(winner).lineage()][::-1]
+        refiners = [each.proposer for each in dict.fromkeys(lineage)][1:]
+        return {
+            "found_by": lineage[-1].proposer,
+            "proposed_by": lineage[0].proposer,
+            "refined_by": [each for each in dict.fromkeys(refiners) if each != lineage[0].proposer],
+        }
+
+    def contribution(self, winner: Candidate) -> dict[str, int]:
+        """What the model's proposals cost, and how many of the run's new bests they were."""
+        standing, opening = self._context.standing, self._opening
+        led_there = opening and opening in self._original(winner).lineage()
+        new_bests = [*self._new_bests, opening.proposer] if opening and led_there else self._new_bests
+        return {
+            "proposals": sum(standing.proposals[role] for role in MODEL_PROPOSERS),
+            "episodes": sum(standing.episodes_by_proposer[role] for role in (*MODEL_PROPOSERS, "evidence")),
+            "new_bests": sum(proposer in MODEL_PROPOSERS for proposer in new_bests),
+            "all_new_bests": len(new_bests),
+        }
+
+    def _original(self, candidate: Candidate) -> Candidate:
+        """Whoever hands in a known policy again has not found it."""
+        return self._first.get(candidate.policy.identity, candidate)
+
+
+# The loop of every method. It alone plays episodes, runs the races and writes the story into the journal.
+
+
+@dataclass(frozen=True)
+class Method:
+    proposers: Sequence[Proposer]  # the first that has something to ask gets the turn
+    selection: type[Selection] = Race
+    warm_up: Proposer | None = None  # gets one turn before the first iteration
+    calls: int = 0  # that an iteration cannot do without
+    seeds: int = 1  # likewise
+    stops_at_target: bool = True
+    guards: Guards | None = None  # tried on a result that does not clear the limits
+
+
+class Loop:
+    def __init__(
+        self, method: Method, context: Context, backends: Mapping[str, Backend], budget: Budget, credit: Credit
+    ) -> None:
+        self._method, self._context, self._budget, self._credit = method, context, budget, credit
+        self._standing = context.standing
+        self._evaluator = Evaluator(backends, context)
+        target = context.task.facts.target if method.stops_at_target else None
+        self._selection = method.selection(context, self._evaluator, target)
+
+    def run(self) -> tuple[Candidate | None, str]:
+        """The policy chosen, and the reason for stopping."""
+        try:
+            for opener in filter(None, [Starts(self._context), self._method.warm_up]):
+                self._turn(opener, is_iteration=False)
+            while not (reason := self._reason_to_stop()):
+                if not any(self._turn(proposer) for proposer in self._method.proposers):
+                    reason = "converged"
+                    break
+        except BudgetSpent:
+            reason = self._spent_budget()
+        chosen = self._standing.incumbent if self._selection.confirmed else self._choose()
+        # The final re-test may have made a candidate of its own, which has not been checked yet.
+        standby = [chosen, *self._standing.leaders, *self._context.starts] if chosen else []
+        return next(filter(self._is_protected, standby), None), reason
+
+    def _turn(self, proposer: Proposer, is_iteration: bool = True) -> bool:
+        """Whether the proposer took its turn."""
+        batches, before = list[Batch](), self._standing.incumbent
+        batch = proposer.ask()
+        while batch is not None:
+            batches.append(batch)
+            self._evaluator.play(batch)
+            for candidate in batch.candidates if batch.listed and len(batch.seeds) else ():
+                self._credit.enter(candidate)
+            batch = proposer.tell(batch)
+        if not batches:
+            return False
+        try:
+            if self._selection.admits(batches[-1]):
+                for candidate in proposer.recommend():
+                    self._challenge(candidate)
+            for candidate in self._selection.confirmable([each for batch in batches for each in batch.candidates]):
+                self._challenge(candidate)
+        except BudgetSpent:  # a paid reply belongs in the story, however far its race got
+            self._record(batches, before, is_iteration)
+            raise
+        self._record(batches, before, is_iteration)
+        self._selection.revise_prices()
+        return True
+
+    def _challenge(self, candidate: Candidate) -> None:
+        rival = self._standing.incumbent
+        if self._selection.confirmed or candidate is rival or not self._selection.challenge(candidate):
+            return
+        self._credit.crown(candidate, contested=rival is not None)
+        for proposer in self._method.proposers:
+            proposer.adopt(candidate)
+
+    def _record(self, batches: list[Batch], before: Candidate | None, is_iteration: bool) -> None:
+        standing, objective, run = self._standing, self._context.objective, self._context.run
+        listed = [each for batch in batches if batch.listed for each in batch.candidates]
+        for candidate in listed:
+            self._credit.enter(candidate)
+        if not is_iteration:
+            return
+        proposed = listed or batches[0].candidates
+        story: dict[str, Any] = {
+            "proposer": proposed[0].proposer if proposed else None,
+            "reward": objective.mean(*proposed),
+            "verdict": "no gain" if standing.incumbent is before else "new best",
+        }
+        for batch in batches:
+            story |= {key: each.id if isinstance(each, Candidate) else each for key, each in batch.story.items()}
+        standing.iteration += 1
+        best = objective.mean(standing.incumbent) if standing.incumbent else None
+        run.record("iteration", iteration=standing.iteration, episodes=standing.episodes, best=best, **story)
+        if self._context.settings.episodes or not self._context.settings.max_env_steps:
+            run.progress("episodes", standing.episodes, standing.plan.episodes, iteration=standing.iteration, best=best)
+        else:
+            run.progress("steps", standing.steps, standing.plan.steps, iteration=standing.iteration, best=best)
+
+    def _reason_to_stop(self) -> str | None:
+        standing, method, settings = self._standing, self._method, self._context.settings
+        if self._selection.confirmed:
+            return "target"
+        if standing.plan.iterations and standing.iteration >= standing.plan.iterations:
+            return "episodes" if settings.episodes and standing.iteration != settings.iterations else "iterations"
+        if standing.remaining < method.seeds:
+            return self._spent_budget()
+        # A method that needs no model always gets its first iteration.
+        return self._budget.exhausted(method.calls) if standing.iteration or method.calls else None
+
+    def _spent_budget(self) -> str:
+        standing = self._standing
+        by_steps = standing.steps / standing.step_limit > standing.episodes / standing.episode_limit
+        return "max_env_steps" if by_steps else "episodes"
+
+    def _choose(self) -> Candidate | None:
+        leaders, starts = self._standing.leaders, self._context.starts
+        offered = [each for proposer in self._method.proposers for each in proposer.finalists()]
+        trusted = [each for each in offered if each.trusted]
+        handed_in = [each for each in starts if each.proposer == START]
+        finalists = [*trusted, *leaders[:1], *handed_in, *offered, *leaders[1:]] or self._evaluator.luckiest
+        # With nothing left to spend, a run that went on still has what it had found.
+        chosen = self._selection.retest([*filter(self._is_protected, dict.fromkeys(finalists))], self._method.guards)
+        return chosen or next((each for each in starts if not each.failure), None)
+
+    def _is_protected(self, candidate: Candidate) -> bool:
+        candidate.failure = candidate.failure or self._context.protections.breach(candidate.policy)
+        return not candidate.failure

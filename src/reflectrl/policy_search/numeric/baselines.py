@@ -1,0 +1,166 @@
+"""Plain numeric optimisers to compare with: random search, CMA-ES and augmented random search (ARS).
+
+Each keeps its textbook form, and shares only the budget, the target and the final re-test with the other methods.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from cmaes import CMA, SepCMA
+
+from reflectrl.policies.linear import LinearForm
+from reflectrl.policies.policy import Policy
+from reflectrl.policy_search.candidate import Candidate
+from reflectrl.policy_search.numeric.coordinates import Coordinates
+from reflectrl.policy_search.proposer import Batch, Context, Digest, Script
+from reflectrl.rollouts.episodes import Episodes
+
+CENTRE_EPISODES, CENTRE_EVERY = 5, 5  # how the centre of a search is scored: episodes, and iterations between
+RANDOM_BATCH = 16
+CMA_SIGMA, CMA_MAX_FULL = 0.5, 64  # with more parameters, its covariance is diagonal
+ARS_DIRECTIONS, ARS_BEST, ARS_NOISE, ARS_STEP = 8, 4, 0.03, 0.02  # within the ranges of Mania et al. (2018)
+
+
+class PlainSearch(Script):
+    """Samples a batch on one fresh seed, learns from it, and now and then scores its answer."""
+
+    name: str
+    centre_every = CENTRE_EVERY
+    digest: Digest | None = None
+
+    def __init__(self, context: Context, coordinates: Coordinates) -> None:
+        self._context, self._coordinates, self._random = context, coordinates, np.random.default_rng(context.seed)
+        self._origin: Candidate | None = None  # the start from which it takes its steps
+        # A table is searched through one score for each state and action.
+        self._size = coordinates.size * len(coordinates.form.choices or [0])
+        self._turns = 0
+
+    def turn(self) -> Iterator[Batch]:
+        context = self._context
+        batch = [Candidate(policy, self.name, parent=self._origin) for policy in self._sample()]
+        yield Batch(batch[: context.standing.remaining], context.seeds.fresh(1), self.digest)
+        self._answer = Candidate(self._learn(batch), self.name, parent=self._origin)
+        if self._turns % self.centre_every == 0:
+            yield Batch([self._answer], context.seeds.fresh(CENTRE_EPISODES))
+        self._turns += 1
+
+    def recommend(self) -> list[Candidate]:
+        return [self._answer] if self._answer.has_score else []
+
+    def answer(self) -> Candidate:
+        return self._answer
+
+    def adopt(self, incumbent: Candidate) -> None:
+        if not self._turns and incumbent.policy.form == self._coordinates.form:
+            self._origin = incumbent
+
+    @abstractmethod
+    def _sample(self) -> list[Policy]: ...
+
+    @abstractmethod
+    def _learn(self, batch: list[Candidate]) -> Policy:
+        """Returns the current answer."""
+
+    def _policy(self, vector: np.ndarray) -> Policy:
+        form, origin = self._coordinates.form, self._origin
+        if form.choices is None:
+            return Policy(form, self._step(vector).params + (origin.policy.params if origin else 0))
+        scores = vector.reshape(form.size, -1) + (origin.policy.params[:, None] == form.choices if origin else 0)
+        return Policy(form, scores.argmax(axis=1) + form.choices.start)
+
+    def _step(self, vector: np.ndarray) -> Policy:
+        return self._coordinates.policy(vector)
+
+
+class RandomSearch(PlainSearch):
+    """The papers' warm-up, continued."""
+
+    name, centre_every = "random", 1
+    _best: Candidate | None = None
+
+    def turn(self) -> Iterator[Batch]:
+        yield from super().turn()
+        self._best = self._context.objective.best([self._best or self._answer, self._answer])
+
+    def answer(self) -> Candidate:
+        assert self._best
+        return self._best
+
+    def adopt(self, incumbent: Candidate) -> None:
+        """It takes no steps, so a start is of no use."""
+
+    def _sample(self) -> list[Policy]:
+        return [self._coordinates.draw(self._random) for _ in range(RANDOM_BATCH)]
+
+    def _learn(self, batch: list[Candidate]) -> Policy:
+        return self._context.objective.best(batch).policy
+
+
+class CmaSearch(PlainSearch):
+    """CMA-ES on the raw parameters (Hansen, arXiv 1604.00772), started again when it has converged."""
+
+    name = "cma"
+
+    def __init__(self, context: Context, coordinates: Coordinates) -> None:
+        super().__init__(context, coordinates)
+        self._optimiser = self._begin(context.seed % 2**32)
+
+    def _begin(self, seed: int) -> CMA | SepCMA:
+        return (CMA if self._size <= CMA_MAX_FULL else SepCMA)(np.zeros(self._size), CMA_SIGMA, seed=seed)
+
+    def _sample(self) -> list[Policy]:
+        if self._optimiser.should_stop():
+            self._optimiser = self._begin(int(self._random.integers(2**32)))
+        self._points = [self._optimiser.ask() for _ in range(self._optimiser.population_size)]
+        return [self._policy(point) for point in self._points]
+
+    def _learn(self, batch: list[Candidate]) -> Policy:
+        self._optimiser.tell(list(zip(self._points, -self._context.objective.fitness(batch), strict=True)))
+        return self._policy(self._optimiser.mean)
+
+
+class ArsSearch(PlainSearch):
+    """ARS V2-t (Mania et al., arXiv 1803.07055): the best antithetic directions, on standardised observations."""
+
+    name = "ars"
+
+    def __init__(self, context: Context, coordinates: Coordinates) -> None:
+        super().__init__(context, coordinates)
+        self._centre = np.zeros(self._size)
+        self._moments: Any = 0  # count, sum and sum of squares of each input
+        self.digest = self._moments_of
+
+    def _sample(self) -> list[Policy]:
+        self._directions = self._random.normal(size=(ARS_DIRECTIONS, self._size))
+        return [self._policy(self._centre + sign * ARS_NOISE * each) for each in self._directions for sign in (1, -1)]
+
+    def _learn(self, batch: list[Candidate]) -> Policy:
+        pairs = self._context.objective.fitness(batch).reshape(-1, 2)
+        worked = [plus.has_score and minus.has_score for plus, minus in zip(batch[::2], batch[1::2], strict=True)]
+        best = [place for place in np.argsort(-pairs.max(axis=1), kind="stable") if worked[place]][:ARS_BEST]
+        if best and (spread := pairs[best].std()):
+            gains = pairs[best, 0] - pairs[best, 1]
+            self._centre = self._centre + ARS_STEP / (len(best) * spread) * gains @ self._directions[best]
+        self._moments += sum(np.array(each.digest) for each in batch if each.digest)
+        return self._policy(self._centre)
+
+    def _moments_of(self, episodes: Episodes) -> Any:
+        form = self._coordinates.form
+        if not isinstance(form, LinearForm) or not episodes.trajectories:
+            return None
+        features = form.features(episodes.trajectories[0].observations).clip(-1e100, 1e100)
+        return [(features**power).sum(axis=0).tolist() for power in range(3)]
+
+    def _step(self, vector: np.ndarray) -> Policy:
+        policy = super()._step(vector)
+        if isinstance(policy.form, LinearForm) and np.any(self._moments):
+            count, total, squares = self._moments
+            mean = total / count
+            variance = squares / count - mean**2
+            layers = policy.form.layers(policy.params)
+            for weights, bias in ((layers.weights, layers.bias), (layers.hidden_weights, layers.hidden_bias)):
+                weights /= np.sqrt(np.where(variance > 1e-8, variance, np.inf))[:, None]
+                bias -= mean @ weights
+        return policy

@@ -1,0 +1,195 @@
+"""Model-based planning: explore, plan on the transitions seen, and distil the plan into a small network."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize
+from threadpoolctl import threadpool_limits
+
+from reflectrl.policies.linear import LEAK, LinearForm
+from reflectrl.policies.policy import Policy
+from reflectrl.policy_search.candidate import Candidate
+from reflectrl.policy_search.numeric.coordinates import Scales
+from reflectrl.policy_search.numeric.value_iteration import DistillationSet, Transitions, choices, digest, levels, plan
+from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.state import Stream
+
+# Distilling a plan into a small network.
+
+SOFTNESS = 0.1  # errors beyond its root count by their size, not their square: a plan has stray actions
+DECAY = 1e-5
+ITERATIONS = 200
+
+
+def distil(form: LinearForm, examples: DistillationSet, random: np.random.Generator) -> np.ndarray:
+    """Parameters, in the units of the set."""
+    start = random.normal(0, 0.5, form.size)
+    fit = minimize(loss, start, (form, examples), "L-BFGS-B", jac=True, options={"maxiter": ITERATIONS})
+    return np.asarray(fit.x)
+
+
+def loss(params: np.ndarray, form: LinearForm, examples: DistillationSet) -> tuple[float, np.ndarray]:
+    """With its gradient."""
+    layers, (states, actions, weights) = form.layers(params), examples
+    inner = states @ layers.hidden_weights + layers.hidden_bias
+    slopes = np.where(inner > 0, 1.0, LEAK)
+    hidden = inner * slopes
+    errors = states @ layers.weights + layers.bias + hidden @ layers.output_weights - actions
+    errors[(np.abs(actions) == 1) & (errors * actions > 0)] = 0  # past a limit, the action is the limit
+    sizes = np.sqrt(errors**2 + SOFTNESS)
+    by_output = errors / sizes * weights[:, None]
+    by_inner = by_output @ layers.output_weights.T * slopes
+    parts = states.T @ by_output, by_output.sum(axis=0), states.T @ by_inner, by_inner.sum(axis=0), hidden.T @ by_output
+    gradient = np.concatenate([part.ravel() for part in parts]) + 2 * DECAY * params
+    return float(weights @ sizes.sum(axis=1) + DECAY * params @ params), gradient
+
+
+# The transitions that planning has seen, the policies that show it more, and the networks that it distils.
+
+EXPLORERS = 64
+EXPLORER_STRENGTHS = (0.4, 7.0)  # in halves of an action's range
+PATIENT_HORIZONS = 20
+STRAYING = (0.0, 0.1, 0.3, 0.6)  # steps from a policy whose surroundings are to be seen
+
+
+class TransitionBuffer:
+    def __init__(self, context: Context, form: LinearForm, scales: Scales) -> None:
+        self._context, self._form, self._scales = context, form, scales
+        self._random = np.random.default_rng([context.seed, Stream.PLANNING])
+        self._digests: list[dict[str, Any]] = []
+        self._horizon = 1
+        self._plans = 0
+
+    def explorers(self) -> list[Candidate]:
+        """Random policies of every strength, half of them linear."""
+        form, scales = self._form, self._scales
+        steps = self._random.normal(size=(EXPLORERS, form.size))
+        layers = form.layers(steps)
+        layers.bias[::2] = 0
+        layers.output_weights[:] *= 0.3 * (self._random.random((EXPLORERS, 1, 1)) < 0.5)
+        for outputs in (layers.weights, layers.bias, layers.output_weights):
+            outputs.T[:] *= np.geomspace(*EXPLORER_STRENGTHS, EXPLORERS)
+        return [Candidate(Policy(form, each), "planner") for each in scales.middle(form) + scales.fold(form, steps)]
+
+    def neighbours(self, policies: list[Policy]) -> list[Candidate]:
+        """Each policy, and some near it."""
+        near = []
+        for policy in policies:
+            form = policy.form
+            assert isinstance(form, LinearForm)
+            steps = self._random.normal(size=(len(STRAYING), form.size)) * np.array(STRAYING)[:, None]
+            near += [Policy(form, params) for params in policy.params + self._scales.fold(form, steps)]
+        return [Candidate(policy, "planner") for policy in near]
+
+    def watch(self, batch: list[Candidate]) -> Iterator[Batch]:
+        """Have each play an episode, and keep its transitions."""
+        scales, rows = self._scales, self._context.seeds.rows(len(batch), 1, Stream.PLANNING)
+        yield Batch(batch, rows, partial(digest, form=self._form, mean=scales.mean, deviation=scales.deviation))
+        self._digests += [each.digest for each in batch if each.digest]
+        self._horizon = max(self._horizon, *(each.steps // self._context.standing.plan.scenarios for each in batch))
+
+    def networks(self, count: int) -> list[Policy]:
+        """Networks that follow the best plan for all that has been seen."""
+        if not self._digests:
+            return []
+        self._plans += 1
+        fitted = self._context.run.recall("networks", len(self._digests), lambda: {"params": self._fit(count).tolist()})
+        return [Policy(self._form, params) for params in fitted["params"]]
+
+    def _fit(self, count: int) -> np.ndarray:
+        form, scales, steps = self._form, self._scales, Transitions.of(self._digests)
+        random = np.random.default_rng([self._context.seed, Stream.PLANNING, len(self._digests)])
+        # The explorers reach much farther than the ES run, by whose states the steps were scaled.
+        arrivals = steps.states + steps.changes
+        middle, width = arrivals.mean(axis=0), np.where(np.ptp(arrivals, axis=0) > 0, arrivals.std(axis=0), 1.0)
+        steps = steps._replace(states=(steps.states - middle) / width, changes=steps.changes / width)
+        # Discounting hurries a plan. That helps to reach a goal, and then wastes effort on reaching it early.
+        patient = steps.ends.any() and self._plans % 2 == 0
+        horizon = self._horizon * (PATIENT_HORIZONS if patient else 1)
+        with threadpool_limits(1):  # the fit magnifies the last bits, which vary with the number of threads
+            examples = plan(steps, choices(form.action), horizon, random)
+            params = np.array([distil(form, examples, random) for _ in range(count)])
+        layers = form.layers(params)
+        for weights, bias in ((layers.weights, layers.bias), (layers.hidden_weights, layers.hidden_bias)):
+            weights /= (scales.deviation * width)[:, None]
+            bias -= (scales.mean + scales.deviation * middle) @ weights
+        scales.scale_outputs(form, params)
+        return np.asarray(params + scales.middle(form))
+
+
+# Model-based planning: explore the states, plan on the transitions seen, and distil the plan into a network.
+#
+# Returns alone lead an ES run to the nearest habit, such as spinning a pendulum. A plan sees past it.
+
+MAX_INPUTS = 8  # landmarks cannot fill more dimensions
+MAX_CHOICES, MAX_HIDDEN = 27, 64
+MAX_ROUNDS, PATIENCE = 8, 2
+NETWORKS, TRIALS = 4, 6  # in a round, and episodes for each
+FINALISTS, FINAL_TRIALS = 3, 12
+ROUND_EPISODES = NETWORKS * (TRIALS + len(STRAYING)) + (FINALISTS + 3) * FINAL_TRIALS  # with room for the last
+WORTH_PURSUING = -0.5  # a lead over the incumbent, as a share of its gain over chance
+
+
+class ModelBasedPlanner(Script):
+    def __init__(self, context: Context, form: LinearForm, scales: Scales) -> None:
+        self._context, self._form, self._scales, self._objective = context, form, scales, context.objective
+        can_afford = context.standing.remaining >= EXPLORERS + TRIALS + ROUND_EPISODES
+        self.is_over = bool(context.limits) or not (_can_plan(form) and can_afford and context.standing.incumbent)
+        self._trials = context.seeds.fresh(TRIALS, Stream.PLANNING)
+        self._latest: list[Candidate] = []
+        self._leaders: list[Candidate] = []  # each round's best
+        self.winner: Candidate | None = None  # once it is over, if it found anything worth pursuing
+
+    def turn(self) -> Iterator[Batch]:
+        """A round: see more of the states, plan again, and try the networks that learn the plan."""
+        objective, standing, trials = self._objective, self._context.standing, self._trials
+        if not self._leaders:
+            yield from self._begin()
+        followed = [each.policy for each in self._latest or [self._rival] * NETWORKS]
+        yield from self._buffer.watch(self._buffer.neighbours(followed))
+        self._latest = [Candidate(policy, "planner") for policy in self._buffer.networks(NETWORKS)]
+        yield Batch(self._latest, trials, decisive=True)
+        if not self._latest:
+            self.is_over = True
+            return
+        self._leaders.append(objective.best(self._latest))
+
+        rounds, leader = len(self._leaders), objective.best(self._leaders, trials)
+        promising = objective.value(leader, trials) - objective.value(self._rival) > WORTH_PURSUING * self._gained
+        gaining = rounds - 1 - self._leaders.index(leader) < PATIENCE and rounds < MAX_ROUNDS
+        self.is_over = standing.remaining < ROUND_EPISODES or not (rounds == 1 or (promising and gaining))
+        if self.is_over and promising:
+            yield from self._close()
+
+    def recommend(self) -> list[Candidate]:
+        return [self.winner] if self.winner else []
+
+    def finalists(self) -> list[Candidate]:
+        """Its best network, even if the search stops in the middle of planning."""
+        if self.is_over:
+            return [self.winner] if self.winner else []
+        return self._objective.ranked(self._leaders, self._trials)[:1]
+
+    def _begin(self) -> Iterator[Batch]:
+        incumbent = self._context.standing.incumbent
+        assert incumbent
+        self._buffer = TransitionBuffer(self._context, self._form, self._scales)
+        yield from self._buffer.watch(explorers := self._buffer.explorers())
+        self._gained = abs(self._objective.value(incumbent) - (self._objective.mean(*explorers) or 0.0))
+        self._rival = Candidate(incumbent.policy, "planner")  # a copy, to meet the trials
+        yield Batch([self._rival], self._trials)
+
+    def _close(self) -> Iterator[Batch]:
+        field = self._objective.ranked(self._leaders, self._trials)[:FINALISTS]
+        fresh = self._context.seeds.fresh(FINAL_TRIALS, Stream.PLANNING)
+        yield Batch(field, fresh, decisive=True)
+        self.winner = next(iter(self._objective.ranked(field, self._trials + fresh)), None)
+
+
+def _can_plan(form: LinearForm) -> bool:
+    ranges = form.action.high - form.action.low
+    small = form.inputs <= MAX_INPUTS and math.prod(levels(form.action)) <= MAX_CHOICES
+    return small and 0 < form.hidden <= MAX_HIDDEN and bool(np.all(np.isfinite(ranges) & (ranges > 0)))

@@ -1,0 +1,240 @@
+"""`auto`'s search over linear and MLP policies: which optimisers take part, and how they share the budget."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from reflectrl.policies.linear import LinearForm, MlpForm
+from reflectrl.policies.policy import Policy
+from reflectrl.policy_search.candidate import Candidate
+from reflectrl.policy_search.llm.review import EVIDENCE
+from reflectrl.policy_search.numeric.baselines import ArsSearch, CmaSearch, PlainSearch, RandomSearch
+from reflectrl.policy_search.numeric.coordinates import Coordinates, Scales
+from reflectrl.policy_search.numeric.evolution import Cma, EsRun, Nes
+from reflectrl.policy_search.numeric.planning import ModelBasedPlanner
+from reflectrl.policy_search.numeric.screening import Screening
+from reflectrl.policy_search.objective import Objective
+from reflectrl.policy_search.proposer import Batch, Context, Proposer
+
+# How `auto` shares its budget among optimisers.
+#
+# Each one's answers are scored on the same seeds. Its forecast is its score, plus what the last doubling of its
+# episodes
+# gained. Ranked by forecast, each gets a quarter as many episodes as the one above it. A difference counts only as far
+# as it exceeds the noise, and ties go to the member that is listed first.
+
+RATIO = 4
+NOISE = 1.5  # standard errors
+
+
+@dataclass(eq=False)
+class Member:
+    search: EsRun | PlainSearch
+    answers: list[tuple[float, Candidate]]  # from its start on, each with the share of the budget spent on it by then
+    charged: float = 0.0  # shares of the budget, each weighed by the rank at which it was spent
+
+    @property
+    def spent(self) -> float:
+        return self.answers[-1][0]
+
+    def charge(self, share: float, rank: int, answer: Candidate) -> None:
+        self.answers.append((self.spent + share, answer))
+        self.charged += share * RATIO**rank
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The seeds on which answers are compared."""
+
+    objective: Objective
+    seeds: Sequence[int]
+
+    def lead(self, one: Candidate, other: Candidate) -> tuple[float, float]:
+        """The least and the most by which `one` may be ahead, on the seeds that both have met."""
+        if one.failure or other.failure:
+            return (-math.inf, -math.inf) if one.failure else (math.inf, math.inf)
+        seeds = [seed for seed in self.seeds if seed in one.outcomes and seed in other.outcomes]
+        margin, error = self.objective.lead(one, other, seeds) if seeds else (0.0, math.inf)
+        return margin - NOISE * error, margin + NOISE * error
+
+    def keeps_up(self, one: Candidate, other: Candidate) -> bool:
+        least, most = self.lead(one, other)
+        return least >= -most
+
+    def latest(self, member: Member) -> Candidate:
+        """The better of its last two answers, since a centre wanders."""
+        return self.objective.best([each for _, each in member.answers[1:][-2:] or member.answers], self.seeds)
+
+    def gain(self, member: Member) -> tuple[float, float]:
+        """The least and the most that the last doubling of its episodes may have gained."""
+        earlier = [each for spent, each in member.answers if spent <= member.spent / 2]
+        return self.lead(self.latest(member), self.objective.best(earlier, self.seeds))
+
+    def ranked(self, members: Sequence[Member], reference: Candidate) -> list[Member]:
+        def forecast(member: Member) -> float:
+            (least, most), gain = self.lead(self.latest(member), reference), self.gain(member)[0]
+            return min(max(least, 0.0), most) + (gain if 0 < gain < math.inf else 0.0)
+
+        return sorted(members, key=forecast, reverse=True)
+
+
+# `auto`'s search over linear and MLP policies: which optimisers take part, and where each run begins.
+#
+# The explorer is CMA-ES from a blank policy. The refiner is NES from a good one. Both step in scaled coordinates.
+# Plain optimisers run beside them, and `shares` says who gets the next episodes.
+
+PLAIN: tuple[type[PlainSearch], ...] = (ArsSearch, CmaSearch)
+PLAIN_FOR_CHOICES = (RandomSearch,)  # choices make plateaus, off which only a far jump leads
+PANEL = 16  # seeds, at most
+STINT = 1 / 16  # of the budget, at most, between two answers of a member
+PLANNING_AT, REFINING_AT = 0.15, 0.6  # shares of the budget
+STEP = 0.25  # in halves of an action's range or, from a policy that is good already, relative to its strength
+NEGLIGIBLE = 0.02  # of the gain over chance
+
+Course = Iterator[Proposer | Batch]  # whose turn it is, or episodes that the course itself needs
+
+
+class Portfolio(Proposer):
+    """Hands each turn on as `_course` says."""
+
+    def __init__(self, context: Context, form: LinearForm) -> None:
+        self._context, self._form, self._standing = context, form, context.standing
+        self._random = np.random.default_rng(context.seed)
+        self._screening = Screening(context, form, self._random)
+        self._panel = Panel(context.objective, context.seeds.panel[: min(max(context.standing.limit // 250, 4), PANEL)])
+        self._members: dict[str, Member] = {}
+        self._planner: ModelBasedPlanner | None = None
+        self._newcomer: Candidate | None = None  # a good policy from elsewhere, which waits for the refiner
+        self._refining_step = STEP
+        self._turns, self._recommended = self._course(), list[Candidate]()
+
+    @property
+    def scales(self) -> Scales:
+        runs = [each.search for each in self._ranked() if isinstance(each.search, EsRun)]
+        return runs[0].scales if runs else self._screening.scales
+
+    def ask(self) -> Batch | None:
+        self._turn = next(self._turns)
+        return self._turn.ask() if isinstance(self._turn, Proposer) else self._turn
+
+    def tell(self, batch: Batch) -> Batch | None:
+        if isinstance(self._turn, Proposer):
+            return self._turn.tell(batch)
+        rival = self._standing.incumbent  # a clear lead races, even if races have had their share
+        batch.decisive = not rival or self._panel.lead(batch.candidates[0], rival)[0] > 0
+        return None
+
+    def recommend(self) -> list[Candidate]:
+        """A member's answer races only once it has been scored."""
+        turn, rival = self._turn, self._standing.incumbent
+        if isinstance(turn, Proposer):
+            self._recommended = [] if isinstance(turn, PlainSearch) else turn.recommend()
+        else:
+            scored = [] if turn.digest else turn.candidates
+            self._recommended = [each for each in scored if not rival or self._panel.keeps_up(each, rival)]
+        return self._recommended
+
+    def adopt(self, incumbent: Candidate) -> None:
+        self._newcomer = None if incumbent in self._recommended else incumbent
+
+    def finalists(self) -> list[Candidate]:
+        """The refiner's answer is trusted if it leads, being the mean of many samples."""
+        answers = [each.search.answer() for each in self._ranked()[:2] if each.spent]
+        for answer in answers[:1]:
+            answer.trusted = answer.proposer == Nes.name
+        planned = self._planner.finalists() if self._planner else []
+        return [*planned, *answers, *map(self._panel.latest, self._ranked())]
+
+    # The course
+
+    def _course(self) -> Course:
+        context, screening = self._context, self._screening
+        while not screening.is_over:
+            yield screening
+        yield from self._score(screening.idle)
+        scales, bonus = screening.scales, screening.survival_bonus()
+        explorer = EsRun(context, Candidate(scales.blank(self._random), "idle"), Cma, STEP, scales, self._random, bonus)
+        self._members["explorer"] = Member(explorer, [(0.0, screening.idle)])
+        for plain in PLAIN + (PLAIN_FOR_CHOICES if all(self._form.action.counts) else ()):
+            search = plain(context, Coordinates(self._form))
+            self._members[plain.name] = Member(search, [(0.0, screening.idle)], STINT)  # an easy task ends first
+        while True:
+            if not self._planner and self._standing.progress > PLANNING_AT:
+                yield from self._plan()
+            yield from self._refine()
+            yield from self._stint()
+
+    def _stint(self) -> Course:
+        """One member's turns, up to its next answer. Stints grow, so that early answers come soon."""
+        ranked, standing = self._ranked(), self._standing
+        member = min(ranked, key=lambda each: each.charged)
+        began, episodes = standing.progress, standing.spent
+        until = began + min(max(member.spent / 2, STINT / 8), STINT)
+        while standing.progress < until or standing.spent < episodes + 4 * len(self._panel.seeds):
+            yield member.search
+        yield from self._score(answer := member.search.answer())
+        if answer.failure and member is self._members["explorer"]:  # gains that break the plant may do well at half
+            halved = (answer.policy.params + self.scales.middle(self._form)) / 2
+            self._newcomer = Candidate(Policy(self._form, halved), answer.proposer)
+        # Many tasks show no progress for long, so at first the explorer has a leader's share whatever its rank.
+        is_favoured = member is self._members["explorer"] and not (self._is_time_to_refine() or self._context.starts)
+        member.charge(standing.progress - began, 0 if is_favoured else ranked.index(member), answer)
+
+    def _plan(self) -> Course:
+        form, settings = self._form, self._context.settings
+        network = form if settings.policy else MlpForm(form.observation, form.action, settings.hidden)
+        self._planner = planner = ModelBasedPlanner(self._context, network, self.scales)
+        while not planner.is_over:
+            yield planner
+        if (winner := planner.winner) and (incumbent := self._standing.incumbent):
+            yield from self._score(winner, incumbent)
+            if self._panel.lead(incumbent, winner)[1] < self._negligible(incumbent):  # else it waits for the re-test
+                self._newcomer = winner
+
+    def _refine(self) -> Course:
+        """Begin the refiner anew: from a newcomer, with shorter steps if it lost ground, or from the incumbent."""
+        refiner = self._members.get("refiner")
+        incumbent = next((each for each in self._standing.leaders if not each.failure), None)
+        start, self._newcomer = self._newcomer, None
+        if not start and refiner and self._panel.lead(refiner.answers[0][1], refiner.answers[-1][1])[0] > 0:
+            start, self._refining_step = refiner.answers[0][1], self._refining_step / 2
+        if not start and incumbent and self._is_time_to_refine():
+            yield from self._score(incumbent)
+            if not refiner or self._panel.lead(incumbent, self._panel.latest(refiner))[0] > self._negligible(incumbent):
+                start = incumbent
+        if start:
+            yield from self._refine_from(start)
+
+    def _refine_from(self, start: Candidate) -> Course:
+        """On the scale of the states that it visits."""
+        yield from self._score(start)
+        if start.failure:
+            return
+        watched = Candidate(start.policy, EVIDENCE if start.is_from_model else start.proposer)
+        yield Batch([watched], self._context.seeds.fresh(2), self._screening.scales.digest)
+        scales = self._screening.scales.anew([watched.digest])
+        step = self._refining_step * (scales.strength(start.policy) or 1.0)
+        refiner = EsRun(self._context, start, Nes, step, scales, self._random)
+        self._members["refiner"] = Member(refiner, [(0.0, start)], min(each.charged for each in self._members.values()))
+
+    def _score(self, *candidates: Candidate) -> Course:
+        for each in candidates:
+            if not each.failure and (seeds := [seed for seed in self._panel.seeds if seed not in each.outcomes]):
+                yield Batch([each], seeds, story={"proposer": EVIDENCE} if each.is_from_model else {})
+
+    # What it goes by
+
+    def _ranked(self) -> list[Member]:
+        members = [self._members[name] for name in sorted(self._members, key=lambda name: name != "refiner")]
+        own = [self._panel.latest(each) for each in members if isinstance(each.search, EsRun)]
+        return self._panel.ranked(members, self._context.objective.best(own, self._panel.seeds)) if own else []
+
+    def _is_time_to_refine(self) -> bool:
+        """Late in the budget, or once the explorer has run into a disaster."""
+        answers = self._members["explorer"].answers
+        return self._standing.progress > REFINING_AT or any(each.failure for _, each in answers)
+
+    def _negligible(self, incumbent: Candidate) -> float:
+        return NEGLIGIBLE * abs(self._context.objective.value(incumbent) - self._screening.typical)

@@ -1,0 +1,202 @@
+"""Tuning one program's constants on few episodes: a sweep of long steps, then Bayesian optimisation."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from reflectrl.policies.policy import Policy
+from reflectrl.policies.program import ProgramForm
+from reflectrl.policy_search.candidate import START, Candidate
+from reflectrl.policy_search.numeric.coordinates import ConstantSpace
+from reflectrl.policy_search.numeric.gaussian_process import GENERATION, LocalSearch
+from reflectrl.policy_search.proposer import Batch, Context, Script
+
+# Long steps along one constant at a time, all on the same seeds. A tuning opens with this.
+#
+# It mends gains that are off by a factor or a sign, and finds the offsets, for which any such step is far too long.
+
+STEP = 1.5  # a factor of 4.5 for a gain
+MAX_STRIDES = 3  # after a first step that paid
+MAX_ZOOMS, ZOOM = 3, 4
+SLIGHT = 0.03  # of the best score: following a smaller lead would wander about a plateau
+
+Probes = Generator[np.ndarray, np.ndarray, None]  # yields probes, and is sent their leads
+
+
+class Sweep:
+    def __init__(self, space: ConstantSpace, starts: np.ndarray) -> None:
+        """It begins from the best row of `starts`. Only a sweep from one known place looks closely at its peaks."""
+        self._space, self.best, self._script = space, starts[0], self._run(starts[1:])
+        self._zooms = len(starts) == 1
+        self.is_over = not space.size
+        self.probes = next(self._script, np.empty((0, 0)))  # the rows of constants to try next
+
+    def tell(self, best_score: float, scores: np.ndarray) -> None:
+        leads = scores - best_score
+        leads[abs(leads) <= SLIGHT * abs(best_score)] = 0
+        if leads.max() > 0:
+            self.best = self.probes[leads.argmax()]
+        try:
+            self.probes = self._script.send(leads)
+        except StopIteration:
+            self.is_over = True
+
+    def _run(self, others: np.ndarray) -> Probes:
+        space = self._space
+        if len(others):
+            yield others
+        # A loop with several gains too high stays unstable until all of them come down.
+        loop_gain = STEP * np.sign(self.best) * space.is_gain
+        if np.count_nonzero(loop_gain) > 1:
+            yield space.moved(self.best, np.array([-loop_gain, loop_gain]))
+        for axis in range(space.size):
+            before = self.best
+            if (yield from self._bracket(axis)):
+                yield from self._stride(axis, before)
+
+    def _bracket(self, axis: int) -> Generator[np.ndarray, np.ndarray, bool]:
+        """Step both ways: further if nothing changes, closer while both lose. Returns whether a long step paid."""
+        space, before = self._space, self.best
+        both_ways = np.outer([STEP, -STEP], np.arange(space.size) == axis)
+        leads = yield space.moved(before, both_ways)
+        if is_flat := not leads.any():
+            yield space.moved(before, 2 * both_ways)
+        if is_flat or self.best is not before or not self._zooms:
+            return self.best is not before
+        for zooms in range(1, MAX_ZOOMS + 1):
+            wider_loss, probes = -leads.mean(), space.moved(before, both_ways / ZOOM**zooms)
+            leads = yield probes
+            if self.best is not before or -leads.mean() < wider_loss / 2:
+                break
+        # Near a smooth peak, a step of a quarter loses a sixteenth. This peak is far narrower than a gain's.
+        if zooms > 1 and (unit := np.ptp(probes[:, axis])):
+            space.narrow(axis, self.best[axis], unit)
+        return False
+
+    def _stride(self, axis: int, before: np.ndarray) -> Probes:
+        """Go on in the direction that paid. A gain that wants to shrink may have the wrong sign."""
+        space, along = self._space, np.arange(self._space.size) == axis
+        step = STEP * np.sign(self.best - before) * along
+        is_shrinking = space.is_gain[axis] and abs(self.best[axis]) < abs(before[axis])
+        flipped = [space.values(space.points(np.where(along, -before, before)))] if is_shrinking else []
+        for _ in range(MAX_STRIDES):
+            leads = yield np.array([space.moved(self.best, step), *flipped])
+            if leads[0] <= 0 or leads.argmax():
+                return
+            flipped = []
+
+
+# Tuning one program's constants on few episodes: a sweep of long steps, then Bayesian optimisation near the best.
+
+TUNER = "tuner"
+WINDOW = 100  # trials that the surrogate sees: the latest, so that it narrows as the search does
+SEEDS_GROW_EVERY = 20  # episodes for each constant, after which a trial gets one more seed
+PROGRESS = 0.2  # standard deviations of the window's scores
+SMALL_BUDGET = 300  # seeds; it ends before a stall would bring a restart, so the user's start opens with one
+PATIENCE = 12  # generations without progress, and two more for each constant
+
+
+class Trial(NamedTuple):
+    candidate: Candidate
+    seeds: list[int]
+
+    def as_played(self) -> Candidate:
+        """Without the episodes that races have added since."""
+        outcomes = self.candidate.outcomes
+        return replace(self.candidate, outcomes={seed: outcomes[seed] for seed in self.seeds if seed in outcomes})
+
+
+class Tuner(Script):
+    def __init__(self, context: Context, start: Candidate) -> None:
+        form = start.policy.form
+        assert isinstance(form, ProgramForm)
+        self._context, self._form, self.start, self.best = context, form, start, start
+        self._space = ConstantSpace(form.constants, start.policy.params, [form.action, form.observation])
+        self._search = LocalSearch(self._space, context.random(f"{TUNER} {form.text(start.policy.params)}"))
+        is_hurried = start.proposer == START and context.standing.limit < SMALL_BUDGET and self._space.is_gain.any()
+        openings = np.vstack([start.policy.params, *(self._search.scatter() if is_hurried else ())])
+        self._sweep, self._sweep_seeds = Sweep(self._space, openings), context.seeds.fresh(1)
+        self._known = {start.policy.params.tobytes(): start}
+        self._trials: list[Trial] = []
+        self._milestone, self._stalled = start, 0  # the best at the last progress, and generations since
+        self._patience = PATIENCE + 2 * form.size
+        self.spent = 0
+
+    @property
+    def converged(self) -> bool:
+        return not self._space.size or self._stalled > self._patience
+
+    def sensitivity(self) -> dict[str, float]:
+        """How much each constant matters near the best: 1 for the one that matters most, 0 if nothing is known."""
+        if not self._sweep.is_over:
+            self._fit()
+        losses = self._search.losses(self.best.policy.params)
+        shares = losses / (losses.max(initial=0) or 1)
+        return {each.name: float(share) for each, share in zip(self._form.constants, shares, strict=True)}
+
+    def turn(self) -> Iterator[Batch]:
+        """A step of the sweep while that lasts, and then a generation. Steps that need no episode do not count."""
+        before = self.spent
+        while self.spent == before and self._context.standing.remaining and not self.converged:
+            yield from self._generation() if self._sweep.is_over else self._sweep_step()
+
+    def recommend(self) -> list[Candidate]:
+        return [self.best]
+
+    def finalists(self) -> list[Candidate]:
+        return [self.best]
+
+    def _sweep_step(self) -> Iterator[Batch]:
+        sweep, seeds = self._sweep, self._sweep_seeds
+        candidates = yield from self._play(np.vstack([sweep.best, sweep.probes]), seeds)
+        scores = self._context.objective.fitness([Trial(each, seeds).as_played() for each in candidates])
+        sweep.tell(scores[0], scores[1:])
+        if not self._stalled:  # a later sweep may be far from the best, so the surrogate must weigh what it finds
+            self.best = self._candidate(sweep.best)
+        if sweep.is_over:
+            yield from self._play(self.best.policy.params[None], seeds)
+            self._learn()
+
+    def _generation(self) -> Iterator[Batch]:
+        count = 1 + self.spent // (SEEDS_GROW_EVERY * (self._space.size + 2))
+        seeds = self._context.seeds.fresh(min(count, max(self._context.standing.remaining // GENERATION, 1)))
+        yield from self._play(self._search.propose(self.best.policy.params), seeds)
+        self._learn()
+        # This may be a plateau or a lesser peak: sweep from somewhere else, and next time from here.
+        sweeps, rest = divmod(self._stalled, self._patience // 3)
+        if sweeps and not rest:
+            self._sweep = Sweep(self._space, self._search.scatter() if sweeps % 2 else self.best.policy.params[None])
+            self._sweep_seeds = self._context.seeds.fresh(min(len(seeds), 2))
+
+    def _play(self, rows: np.ndarray, seeds: list[int]) -> Generator[Batch, None, list[Candidate]]:
+        """Each row's candidate. Those that are new to the seeds play them, as far as the budget goes."""
+        candidates = [self._candidate(row) for row in rows]
+        due = [each for each in dict.fromkeys(candidates) if not each.failure and seeds[0] not in each.outcomes]
+        if due := due[: self._context.standing.remaining // len(seeds)]:
+            self.spent += len(due) * len(seeds)
+            yield Batch(due, seeds)
+            self._trials = [*self._trials, *(Trial(each, seeds) for each in due)][-WINDOW:]
+        return candidates
+
+    def _candidate(self, values: np.ndarray) -> Candidate:
+        fresh = Candidate(Policy(self._form, values), TUNER, "Tuned the constants.", self.start)
+        return self._known.setdefault(values.tobytes(), fresh)
+
+    def _learn(self) -> None:
+        self._stalled += 1
+        if working := {each: worth for each, worth in self._fit() if not each.failure}:
+            self.best = max(working, key=working.__getitem__)
+            if working[self.best] > self._search.worth(self._milestone.policy.params) + PROGRESS:
+                self._milestone, self._stalled = self.best, 0
+
+    def _fit(self) -> list[tuple[Candidate, float]]:
+        """Each trial's candidate, and what the surrogate thinks it is worth. Empty while all seem alike."""
+        candidates = [trial.candidate for trial in self._trials]
+        values = np.array([each.policy.params for each in candidates])
+        scores = self._context.objective.fitness([trial.as_played() for trial in self._trials])
+        groups, counts = [each.seeds[0] for each in self._trials], [len(each.seeds) for each in self._trials]
+        if not self._search.learn(values, scores, np.array(groups), np.array(counts)):
+            return []
+        return list(zip(candidates, self._search.worth(values), strict=True))

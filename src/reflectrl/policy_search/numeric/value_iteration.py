@@ -1,0 +1,215 @@
+"""A model fitted to observed transitions, and value iteration on it."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial import KDTree
+
+from reflectrl.policies.linear import LinearForm
+from reflectrl.policy_search.numeric.coordinates import rounded
+from reflectrl.rollouts.episodes import Episodes
+from reflectrl.tasks.spaces import Layout
+
+# Single steps of episodes, and the actions that planning chooses among.
+
+STEPS_KEPT = 48  # of an episode
+LARGEST_VALUE = 1e15  # the model computes in single precision
+
+
+class Transitions(NamedTuple):
+    """A row for each step."""
+
+    states: np.ndarray
+    changes: np.ndarray
+    actions: np.ndarray  # as `encode` gives them
+    rewards: np.ndarray
+    starts: np.ndarray  # whether it began its episode
+    ends: np.ndarray  # whether it terminated it
+
+    @classmethod
+    def of(cls, digests: Sequence[dict[str, Any]]) -> "Transitions":
+        return cls(*(np.concatenate([digest[name] for digest in digests]) for name in cls._fields))
+
+
+def digest(episodes: Episodes, form: LinearForm, mean: np.ndarray, deviation: np.ndarray) -> dict[str, Any] | None:
+    """Some steps of the first episode, spaced by distance so that a long wait in one place counts once."""
+    if not episodes.trajectories:
+        return None
+    path = episodes.trajectories[0]
+    states = (form.features(path.observations) - mean) / deviation
+    if not all(np.abs(values).max() < LARGEST_VALUE for values in (states, path.actions, path.rewards)):
+        return None
+    changes = np.diff(states, axis=0)
+    travelled = np.cumsum(np.linalg.norm(changes, axis=1))
+    last = len(changes) - 1
+    kept = np.union1d(np.searchsorted(travelled, np.linspace(0, travelled[-1], STEPS_KEPT)), [last])
+    return {
+        "states": rounded(states[kept]),
+        "changes": rounded(changes[kept]),
+        "actions": rounded(encode(form.action, path.actions[kept])),
+        "rewards": path.rewards[kept].tolist(),
+        "starts": (kept == 0).astype(int).tolist(),
+        "ends": ((kept == last) & path.terminated).astype(int).tolist(),
+    }
+
+
+def levels(action: Layout) -> list[int]:
+    """How many values of each entry planning tries. With more entries, fewer of each."""
+    return [count or {1: 9, 2: 5}.get(action.size, 3) for count in action.counts]
+
+
+def choices(action: Layout) -> np.ndarray:
+    """Every combination of those values, encoded."""
+    values = map(np.linspace, action.low, action.high, levels(action))
+    return encode(action, np.array(list(itertools.product(*values))))
+
+
+def encode(action: Layout, values: np.ndarray) -> np.ndarray:
+    """A policy's outputs that would give these actions, scaled to lie between -1 and 1."""
+    columns = []
+    for entry, (kind, low, high) in enumerate(zip(action.kinds, action.low, action.high, strict=True)):
+        column = values[:, [entry]]
+        if kind == "discrete":
+            columns.append(np.where(column == np.arange(low, high + 1), 1.0, -1.0))
+        else:
+            columns.append(2 * (column - low) / (high - low) - 1)
+    return np.hstack(columns)
+
+
+# What a step does and earns: ridge regression on random Fourier features (Rahimi and Recht, 2007).
+
+WAVES = 300
+FREQUENCIES = (0.3, 3.0)  # per standard deviation of the states
+ACTION_FREQUENCY = 0.7
+LINEAR_WEIGHT = 3.0  # so that the ridge prefers a straight line to waves
+RIDGE = 1e-5
+
+
+class Dynamics:
+    def __init__(self, steps: Transitions, random: np.random.Generator) -> None:
+        inputs, outputs = steps.states.shape[1], steps.actions.shape[1]
+        by_state = random.normal(size=(inputs, WAVES)) / np.sqrt(inputs)
+        by_action = random.normal(size=(outputs, WAVES)) * ACTION_FREQUENCY / np.sqrt(outputs)
+        by_action *= random.random(WAVES) < 0.5  # half of the waves serve what all actions have in common
+        waves = np.vstack([by_state, by_action]) * np.geomspace(*FREQUENCIES, WAVES)
+        self._waves = waves.astype(np.float32)
+        self._phases = random.uniform(0, 2 * np.pi, WAVES).astype(np.float32)
+
+        # A prize or penalty at the end is too sharp to fit. It is left for `surprise` to find.
+        fitted = steps.ends == 0 if steps.ends.mean() < 0.5 else slice(None)
+        features = self._features(steps.states[fitted], steps.actions[fitted]).astype(float)
+        outcomes = np.column_stack([steps.changes, steps.rewards])[fitted]
+        self._usual, self._least, self._most = outcomes.mean(axis=0), outcomes.min(axis=0), outcomes.max(axis=0)
+        penalty = RIDGE * len(features) * np.eye(features.shape[1])
+        weights = np.linalg.solve(features.T @ features + penalty, features.T @ (outcomes - self._usual))
+        self._weights = weights.astype(np.float32)
+
+    def predict(self, states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The changes of state and the rewards, neither beyond any that was seen."""
+        outcomes = np.clip(self._features(states, actions) @ self._weights + self._usual, self._least, self._most)
+        return outcomes[:, :-1], outcomes[:, -1]
+
+    def surprise(self, steps: Transitions) -> np.ndarray:
+        """What each step earned beyond the prediction."""
+        return np.asarray(steps.rewards - self.predict(steps.states, steps.actions)[1])
+
+    def _features(self, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        inputs = np.hstack([states, actions], dtype=np.float32)
+        return np.hstack([np.cos(inputs @ self._waves + self._phases), LINEAR_WEIGHT * inputs])
+
+
+# Value iteration on landmarks among the states seen, with the rest interpolated (Gordon, 1995).
+
+LANDMARKS = 3000
+NEIGHBOURS = 8
+SHARPNESS = 3.0  # the farthest neighbour weighs exp(-3) of one at no distance
+LONGEST_HOLD = 12  # steps
+MAX_SWEEPS = 600
+DISTILLED_STATES = 1000
+
+
+class DistillationSet(NamedTuple):
+    """The planned action in each state, and how much it matters there."""
+
+    states: np.ndarray
+    actions: np.ndarray
+    weights: np.ndarray
+
+
+def plan(steps: Transitions, choices: np.ndarray, horizon: int, random: np.random.Generator) -> DistillationSet:
+    dynamics = Dynamics(steps, random)
+    arrivals = steps.states + steps.changes
+    picked = np.union1d(_spread_out(arrivals), np.flatnonzero(steps.ends))
+    landmarks = Landmarks(arrivals[picked])
+    is_end, prizes = steps.ends[picked] == 1, dynamics.surprise(steps)[picked]
+    targets, rewards, discounts = _hold(dynamics, landmarks, choices, discount=1 - 2 / max(horizon, 4))
+    moves = sparse.diags_array(discounts) @ landmarks.weights(targets)  # a row for each landmark and choice
+
+    values = np.zeros(len(picked))
+    for _ in range(min(2 * horizon, MAX_SWEEPS)):
+        worth = (rewards + moves @ values).reshape(len(picked), -1)
+        values = np.where(is_end, prizes, worth.max(axis=1))
+    best = worth.argmax(axis=1)
+
+    onwards = moves[np.arange(len(picked)) * len(choices) + best].T
+    presence, visits = landmarks.weights(steps.states[steps.starts == 1]).mean(axis=0), np.zeros(len(picked))
+    for _ in range(min(horizon, MAX_SWEEPS)):
+        presence *= ~is_end
+        visits += presence
+        presence = onwards @ presence
+    # The root gives the plan's fringes a say, since a network will stray from it.
+    weights = np.sqrt(visits) * np.ptp(worth, axis=1)
+    kept = np.argsort(-weights)[:DISTILLED_STATES]
+    return DistillationSet(landmarks.states[kept], choices[best[kept]], weights[kept] / (weights[kept].sum() or 1.0))
+
+
+class Landmarks:
+    def __init__(self, states: np.ndarray) -> None:
+        self.states, self._tree = states, KDTree(states)
+        self._ranks = list(range(1, min(NEIGHBOURS, len(states)) + 1))
+        self.spacing = self._tree.query(states, self._ranks)[0][:, -1]
+
+    def weights(self, states: np.ndarray) -> sparse.csr_array:
+        """Each state as a mixture of its nearest landmarks."""
+        distances, nearest = self._tree.query(states, self._ranks)
+        weights = np.exp(-SHARPNESS * (distances / (distances[:, -1:] + 1e-12)) ** 2)
+        weights /= weights.sum(axis=1, keepdims=True)
+        rows = np.arange(0, weights.size + 1, len(self._ranks))
+        return sparse.csr_array((weights.ravel(), nearest.ravel(), rows), (len(states), len(self.states)))
+
+
+def _spread_out(states: np.ndarray) -> list[int]:
+    """Places of states, each the farthest from those before it."""
+    columns = np.ascontiguousarray(states.T, np.float32)
+    picked, gaps = [0], np.full(len(states), np.inf, np.float32)
+    while len(picked) < LANDMARKS:
+        np.minimum(gaps, ((columns - columns[:, picked[-1], None]) ** 2).sum(axis=0), out=gaps)
+        if not gaps.any():
+            break
+        picked.append(int(gaps.argmax()))
+    return picked
+
+
+def _hold(
+    dynamics: Dynamics, landmarks: Landmarks, choices: np.ndarray, discount: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where each choice leads from each landmark, its reward and its discount.
+
+    A choice is held until it leaves the neighbourhood, since interpolation would blur a shorter move away.
+    """
+    origins = landmarks.states[:, None, :]
+    low, high = landmarks.states.min(axis=0), landmarks.states.max(axis=0)
+    states = np.repeat(origins, len(choices), axis=1)
+    rewards, discounts = np.zeros(states.shape[:2]), np.ones(states.shape[:2])
+    near = np.ones(len(states), bool)
+    for _ in range(LONGEST_HOLD):
+        for place, choice in enumerate(choices):
+            changes, earned = dynamics.predict(states[near, place], np.tile(choice, (near.sum(), 1)))
+            states[near, place] = np.clip(states[near, place] + changes, low, high)
+            rewards[near, place] += discounts[near, place] * earned
+        discounts[near] *= discount
+        near &= np.linalg.norm(states - origins, axis=2).mean(axis=1) < landmarks.spacing
+    return states.reshape(rewards.size, -1), rewards.ravel(), discounts.ravel()

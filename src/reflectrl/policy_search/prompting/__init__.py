@@ -1,1 +1,0 @@
-"""What a language model is shown, and how its replies become candidates."""

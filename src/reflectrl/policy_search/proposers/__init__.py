@@ -1,1 +1,0 @@
-"""Sources of candidates. Each is a `core.proposer.Proposer`, and plays no episode itself."""

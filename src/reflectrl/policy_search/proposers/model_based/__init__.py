@@ -1,1 +1,0 @@
-"""Model-based planning, for tasks that need more than one mode of control."""

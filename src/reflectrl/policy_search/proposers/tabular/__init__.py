@@ -1,1 +1,0 @@
-"""Planning on counted transitions, for tables."""

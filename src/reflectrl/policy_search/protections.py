@@ -1,0 +1,257 @@
+"""The protections of a user's controller, as something that every other controller must have.
+
+Another law is put inside the user's own lines. Where those cannot be told apart from the user's law, or the file is
+outside the subset, only its numbers may change.
+"""
+
+import ast
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product, takewhile
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from reflectrl.base.errors import InputError
+from reflectrl.policies.policy import Memory, Policy, PolicyForm
+from reflectrl.policies.program import ProgramForm, program_policy
+from reflectrl.policy_search.designs.transcription import as_program
+from reflectrl.programs.constants import untuned_names, with_fixed
+from reflectrl.programs.editing import renamed, without_dead_code, without_statements, without_unused_constants
+from reflectrl.programs.frames import ADAPTERS, Frame
+from reflectrl.programs.protections import Findings, find_protections
+from reflectrl.programs.subset import OutsideSubset
+from reflectrl.tasks.spaces import Layout
+
+FAR = (1e3, 1e6)  # readings far outside any normal range, with either sign
+NEAR_LEVEL = 0.02  # a number in the program is tried as a reading this far to either side
+MAX_TRIALS = 300
+HELD = 2  # steps before, at and after an unusual reading, so that a latch or a held command shows
+
+Trial = list[tuple[np.ndarray, np.ndarray]]  # for each step, the readings and the start's command
+
+
+@lru_cache(maxsize=256)
+def _findings(form: ProgramForm, source: str) -> Findings:
+    ranges = [*zip(form.action_range.low.tolist(), form.action_range.high.tolist(), strict=True)]
+    modules = [text for *_, text in form.neighbours]
+    return find_protections(source, form.observation.size, ranges, any(form.action.counts), modules)
+
+
+def findings_of(policy: Policy) -> Findings:
+    form = policy.form
+    return _findings(form, policy.describe()) if isinstance(form, ProgramForm) else Findings()
+
+
+class Protections:
+    """With no start, or one that protects nothing, every policy has them as it is."""
+
+    def __init__(self, start: Policy | None = None, tune_only: bool = False, is_users: bool = True) -> None:
+        found = findings_of(start) if start and is_users else Findings()
+        self.found, self.levels = found.protections, found.levels
+        self.start = start
+        self._frame: Frame | None = None
+        self.why_tune_only = "--tune-only" if tune_only else ""  # empty if the structure may change
+        self._forms: dict[ProgramForm, ProgramForm] = {}
+        if start is None or not isinstance(form := start.form, ProgramForm):
+            return
+        self.start = replace(form, source=with_fixed(start.describe(), found.levels)).as_written()
+        if not tune_only and (self.found or found.obstacle) and not self._take_law_out():
+            is_outside = self.found and not form.in_subset
+            unclear = "its law and its protections cannot be told apart in `act`"
+            self.why_tune_only = "it is outside the subset" if is_outside else found.obstacle or unclear
+
+    def apply(self, policy: Policy) -> Policy:
+        """The policy inside the protections, with the same parameters. Raises `OutsideSubset` if it does not fit."""
+        if self._frame is None:
+            return policy
+        policy = policy if isinstance(policy.form, ProgramForm) else as_program(policy)
+        form = policy.form
+        assert isinstance(form, ProgramForm)
+        if form not in self._forms:
+            self._forms[form] = form if self.are_in(policy) else _inside(self._frame, policy)
+        return Policy(self._forms[form], policy.params)
+
+    def may_run(self, policy: Policy) -> bool:
+        """False if it does not fit inside the protections, or has another structure where only numbers may change."""
+        try:
+            self.apply(policy)
+        except OutsideSubset:
+            return False
+        return not (self.start and self.why_tune_only) or policy.form == self.start.form
+
+    def finished(self, policy: Policy) -> Policy:
+        """As the user gets it: inside the protections, and without constants that no line reads."""
+        with suppress(OutsideSubset):
+            policy, form = (applied := self.apply(policy)), applied.form
+            if isinstance(form, ProgramForm) and form.in_subset and not (self.start and form == self.start.form):
+                return replace(form, source=without_unused_constants(policy.describe())).as_written()
+        return policy
+
+    def are_in(self, policy: Policy) -> bool:
+        """Whether it has the start's own lines around its law already."""
+        if self._frame is None or (self.start and policy.form == self.start.form):
+            return True
+        frame = _frame_of(policy)
+        return bool(frame and frame.shape == self._frame.shape) or self._frame.is_around(policy.describe())
+
+    def without_trips(self, policy: Policy) -> Policy:
+        """A program to build on, where `apply` will add the protections again."""
+        source, form = policy.describe(), policy.form
+        if self._frame is None or not isinstance(form, ProgramForm) or not self.are_in(policy):
+            return policy
+        lines = {each.line for each in findings_of(policy).protections if each.kind != "marked"}
+        act = next(each for each in ast.parse(source).body if getattr(each, "name", "") == "act")
+        branches = [each for each in getattr(act, "body", ()) if isinstance(each, ast.If) and not each.orelse]
+        source = without_dead_code(without_statements(source, [each for each in branches if each.lineno in lines]))
+        with suppress(OutsideSubset):
+            return replace(form, source=source).as_written()
+        return policy
+
+    def breach(self, policy: Policy) -> str | None:
+        """What shows that this policy, with `apply`, does not have the protections."""
+        if not self.may_run(policy):
+            return "it cannot take the start's protections"
+        if self._frame is None:
+            return None
+        policy = self.apply(policy)
+        # A level that has a range may have been tuned.
+        own = _frame_of(policy) if self.are_in(policy) else None
+        judge = _judge(own if own and own.shape == self._frame.shape else self._frame, policy)
+        return next(filter(None, (_first_difference(policy, judge, trial) for trial in self._trials)), None)
+
+    def describe(self) -> list[str]:
+        """What will be tuned and what is kept, for the user to read before any episode."""
+        if self.start is None or not isinstance(form := self.start.form, ProgramForm):
+            return []
+        tuned = dict.fromkeys(each.name.partition("[")[0] for each in form.constants)
+        lines = [f"Tuned: {', '.join(tuned)}." if tuned else "Nothing in the start is tuned."]
+        if untuned := untuned_names(form.source):
+            remedy = "To tune one, write its name in upper case and its value with a decimal point."
+            lines.append(f"Not tuned: {', '.join(untuned)}. {remedy}")
+        lines += [f"Kept in every result: {each.kind}, line {each.line}: {each.text}" for each in self.found]
+        if self.levels:
+            lines.append(f"Kept as written: {', '.join(self.levels)}. To tune one, give it a range: `# in [0, 1]`.")
+        if self.why_tune_only:
+            reason = "" if self.why_tune_only == "--tune-only" else f", since {self.why_tune_only}"
+            lines.append(f"Only the start's numbers will change{reason}.")
+        return lines
+
+    def _take_law_out(self) -> bool:
+        """The frame is trusted only if it has every protection, and passes its own test with three different laws."""
+        assert self.start
+        if (frame := _frame_of(self.start)) is None:
+            return False
+        form = self.start.form
+        try:
+            judge = _judge(frame, self.start)
+            extremes = [_inside(frame, _pushing(form, bound)).as_written() for bound in form.action_range[:2]]
+        except OutsideSubset:
+            return False
+        if {each.text for each in self.found} - {each.text for each in findings_of(extremes[0]).protections}:
+            return False
+        trials = _trials(self.start)
+        if any(_first_difference(each, judge, trial) for each in (self.start, *extremes) for trial in trials):
+            return False
+        self._frame, self._trials = frame, trials
+        return True
+
+
+def _pushing(form: PolicyForm, commands: np.ndarray) -> Policy:
+    """A law that reads everything, and always asks for these commands."""
+    entries = ", ".join(f"{each!r} + 0.0 * sum(obs)" for each in commands.tolist())
+    return program_policy(f"def act(obs, memory):\n    return [{entries}]", form.observation, form.action)
+
+
+def _frame_of(policy: Policy) -> Frame | None:
+    form = policy.form
+    if not (isinstance(form, ProgramForm) and form.in_subset):
+        return None
+    with suppress(SyntaxError, StopIteration):  # a layout that the edits do not fit, such as `if a: b; c`
+        return Frame.of(policy.describe(), findings_of(policy), form.observation.size)
+    return None
+
+
+def _inside(frame: Frame, law: Policy) -> ProgramForm:
+    """With the way of handing the law's result over that fails least."""
+    form, middle = law.form, _middle(law.form.observation)
+    tried = {}
+    for adapter in ADAPTERS:
+        framed = ProgramForm(form.observation, form.action, frame.around(law.describe(), adapter))
+        if framed.size != form.size:
+            raise OutsideSubset("it defines a constant that the protections use")
+        policy = framed.as_written()
+        tried[framed] = sum(_command(policy, {}, middle + shift) is None for shift in (0, FAR[0], -FAR[0]))
+        if not tried[framed]:
+            break
+    return min(tried, key=tried.__getitem__)
+
+
+def _judge(frame: Frame, like: Policy) -> Policy:
+    """A program that takes readings and then commands, and gives those commands as the protections leave them."""
+    observation, action = like.form.observation, like.form.action
+    given = "_given[0]" if action.size == 1 else "list(_given)"
+    law = ProgramForm(
+        observation, action, f"_given = [0.0] * {action.size}\n\ndef act(obs, memory):\n    return {given}"
+    )
+    protected = renamed(_inside(frame, law.as_written()).source, {"act": "_protected"})
+    source = f"""{protected}
+def act(obs, memory):
+    _given[:] = obs[{observation.size}:].tolist()
+    return _protected(obs[:{observation.size}], memory)
+"""
+    both = Layout.of(Box(-np.inf, np.inf, (observation.size + action.size,), np.float64), "observation")
+    return ProgramForm(both, action, source).as_written()
+
+
+def _first_difference(policy: Policy, judge: Policy, trial: Trial) -> str | None:
+    """A command that keeps the protections comes through them unchanged."""
+    memory, judge_memory = Memory(), Memory()
+    for readings, of_start in trial:
+        command = _command(policy, memory, readings)
+        command = policy.form.action_range.idle if command is None else command  # as on a device
+        allowed = None
+        with suppress(Exception):
+            allowed = judge.step(judge_memory, np.append(readings, command))
+        # A bad reading that the start does not handle gets the idle action, whatever its other lines say.
+        is_as_start = not np.isfinite(readings).all() and np.array_equal(command, of_start)
+        if not is_as_start and (allowed is None or (abs(command - allowed) > 1e-9 * abs(allowed)).any()):
+            return f"on the readings {readings.tolist()} it commands {command.tolist()}, which they do not allow"
+    return None
+
+
+def _command(policy: Policy, memory: Memory, readings: np.ndarray) -> np.ndarray | None:
+    try:
+        return policy.respond(memory, readings)
+    except InputError:
+        return None
+
+
+def _trials(start: Policy) -> list[Trial]:
+    """Short runs of readings, in each of which one reading is bad, far out, or near a number of the program."""
+    values = [each.value for each in ast.walk(ast.parse(start.describe())) if isinstance(each, ast.Constant)]
+    numbers = {each for each in values if isinstance(each, int | float)}
+    near = [each * factor for each in sorted(numbers) if each < FAR[-1] for factor in (1 - NEAR_LEVEL, 1 + NEAR_LEVEL)]
+    finite, middle = [*near, *FAR], _middle(start.form.observation)
+    random = np.random.default_rng(0)
+    extremes = [*product(range(middle.size), [math.nan, math.inf, -math.inf, 0.0, *FAR, *np.negative(FAR)])]
+    levels = [*product(range(middle.size), [*near, *np.negative(near)])]
+    trials = []
+    for index, value in [*extremes, *random.permutation(levels)][:MAX_TRIALS]:
+        # The other readings vary too, so that the law asks for commands on both sides of a clamp.
+        usual = np.where(random.random(middle.size) < 0.5, middle, random.choice(finite, middle.size))
+        rows, memory = np.tile(usual, (3 * HELD, 1)), Memory()
+        rows[:, int(index)] = np.repeat([middle[int(index)], value, middle[int(index)]], HELD)
+        steps: Iterable[Any] = (
+            (row, _command(start, memory, row)) for row in rows[: None if math.isfinite(value) else 2 * HELD]
+        )
+        trials.append([*takewhile(lambda step: step[1] is not None, steps)])
+    return trials
+
+
+def _middle(layout: Layout) -> np.ndarray:
+    return np.floor((layout.low.clip(-FAR[0], FAR[0]) + layout.high.clip(-FAR[0], FAR[0])) / 2)

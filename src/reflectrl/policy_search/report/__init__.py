@@ -1,1 +1,0 @@
-"""The report of a search, of a controller file and of a comparison."""

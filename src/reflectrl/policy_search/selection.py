@@ -1,0 +1,244 @@
+"""Which candidate leads a search, and which one it returns."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from reflectrl.evaluation.ranking import Rank, rank
+from reflectrl.policy_search.candidate import START, Candidate
+from reflectrl.policy_search.constraints import Clearance, Guards
+from reflectrl.policy_search.evaluator import BudgetSpent, Evaluator, idle_candidate
+from reflectrl.policy_search.objective import Prices, standard_error
+from reflectrl.policy_search.proposer import Batch, Context
+from reflectrl.policy_search.state import PANEL_SIZE, Stream
+
+# Who leads a search, and which policy it returns. The leaders' own means are lucky maxima, so fresh seeds decide.
+
+MAX_LEADERS = 8
+PRICE_REVISIONS = 12
+WATCH_SHARE = 0.08  # of the budget, for the incumbent's margins at those revisions
+MIN_EPISODES_EACH = 4
+MIN_CONFIRMING, MAX_CONFIRMING = 50, 200  # episodes
+CLEAR_LEAD = 2.5  # standard errors, by which a trusted finalist must be beaten
+IDLE_SHARE, MAX_IDLE_SEEDS = 0.15, 20  # for doing nothing: of the reserve, and in seeds
+
+
+class Selection:
+    """Leaders by the episodes that each has played anyway, as the papers and the baselines keep them."""
+
+    def __init__(self, context: Context, evaluator: Evaluator, target: float | None) -> None:
+        self._context, self._evaluator, self._target = context, evaluator, target
+        self._objective, self._standing, self._seeds = context.objective, context.standing, context.seeds
+        self._revised = 1  # the first stretch is left to find what controls the plant
+        self._objective.prices = Prices(len(context.limits), is_mild=context.settings.policy == "program")
+        self._safest: list[Candidate] = []  # the challenger of least violation
+        self.confirmed = False  # whether the incumbent has met the target on enough fresh episodes
+
+    def admits(self, batch: Batch) -> bool:
+        """Whether the turn that ended with this batch may challenge the incumbent."""
+        return True
+
+    def confirmable(self, played: Sequence[Candidate]) -> list[Candidate]:
+        """Of those played in a turn, one that nobody recommended but that ends the search by meeting the target."""
+        return []
+
+    def revise_prices(self) -> None:
+        """After each turn. The incumbent is looked at a fixed number of times, whatever the budget."""
+        objective, standing, incumbent = self._objective, self._standing, self._standing.incumbent
+        if not self._context.limits:
+            return
+        objective.rescale_prices(self._evaluator.recent, standing.best_return - standing.worst_return)
+        due = PRICE_REVISIONS * standing.spent // max(standing.limit, 1)
+        if due > self._revised and incumbent and incumbent.has_score:
+            self._revised = due
+            count = min(max(int(WATCH_SHARE * standing.limit / PRICE_REVISIONS), 1), standing.remaining)
+            self._play_fresh([incumbent], count, Stream.CONFIRM)
+            objective.prices.revise(objective.margins(incumbent))
+
+    def challenge(self, candidate: Candidate) -> bool:
+        """Whether the candidate became the incumbent."""
+        standing = self._standing
+        self.confirmed = self._confirms(candidate)
+        ranked = self._objective.ranked([candidate] if self.confirmed else [*standing.leaders, candidate])
+        # A single episode is too little to beat a mean of several.
+        standing.leaders = sorted(ranked, key=lambda each: len(each.outcomes) <= 1)[:MAX_LEADERS]
+        standing.incumbent = next(iter(standing.leaders), None)
+        return standing.incumbent is candidate
+
+    def retest(self, finalists: Sequence[Candidate], guards: Guards | None = None) -> Candidate | None:
+        """The best finalist, by the episodes kept back, unless doing nothing is better. That may harm a rig."""
+        standing = self._standing
+        standing.open_reserve()
+        self._objective.by_merit = False
+        may_idle = not (self._evaluator.on_rig or self._context.protections.why_tune_only)
+        wanted = may_idle * min(math.ceil(IDLE_SHARE * standing.remaining), MAX_IDLE_SEEDS)
+        with standing.holding_back(wanted):
+            winner = self._halve(finalists, guards)
+        return winner and self._against_idle(winner, min(wanted, standing.remaining))
+
+    def _against_idle(self, winner: Candidate, count: int) -> Candidate:
+        """Doing nothing plays seeds that the winner has met, evenly spread from the winner's worst to its best."""
+        objective, idle = self._objective, idle_candidate(self._context)
+        met = sorted(winner.outcomes.keys() - objective.impassable, key=lambda seed: objective.key(winner, [seed]))
+        count = min(count, len(met))
+        seeds = [met[(2 * place + 1) * len(met) // (2 * count)] for place in range(count)]
+        if not seeds or idle.policy.identity == winner.policy.identity:
+            return winner
+        with suppress(BudgetSpent):
+            self._evaluator.play(Batch([idle], seeds))
+        return objective.best([winner, idle], list(idle.outcomes)) if idle.has_score else winner
+
+    def _halve(self, finalists: Sequence[Candidate], guards: Guards | None) -> Candidate | None:
+        """Successive halving. `finalists` come best first, which settles ties."""
+        standing, distinct = self._standing, {each.policy.identity: each for each in reversed(finalists)}
+        standby = sorted((each for each in distinct.values() if not each.failure), key=finalists.index)
+        field = list(standby)
+        if self._context.limits and field:
+            starts = [each for each in field if each.proposer == START]
+            others = [each for each in dict.fromkeys([*field[1:3], *starts, *self._safest]) if each is not field[0]]
+            field = Clearance(self._context, self._evaluator, field[0]).finalists(others, guards)
+        while len(field) > 1 and standing.remaining < MIN_EPISODES_EACH * len(field) * _rounds(field):
+            optional = [each for each in field[1:] if each.proposer != START]
+            if not optional and standing.remaining >= len(field):
+                break
+            field.remove((optional or field)[-1])
+        seeds: list[int] = []
+        with suppress(BudgetSpent):
+            if len(field) == 1 and not field[0].outcomes:  # unopposed, but the summary wants its return
+                self._play_fresh(field, min(MIN_EPISODES_EACH, standing.remaining), Stream.RETEST)
+            while len(field) > 1 and (count := standing.remaining // _rounds(field) // len(field)):
+                seeds += self._play_fresh(field, count, Stream.RETEST)
+                field = self._better_half(field, seeds)
+        # If every finalist broke the simulation here, a policy that never has is better than none.
+        return next((each for each in [*field, *standby, *self._evaluator.luckiest] if each.has_score), None)
+
+    def _remember_if_safe(self, candidate: Candidate) -> None:
+        def safety(each: Candidate) -> tuple[Rank, bool, float]:
+            objective, is_tried = self._objective, len(each.outcomes) >= MIN_EPISODES_EACH
+            return rank(objective.failures(each), objective.violation(each)), is_tried, objective.value(each)
+
+        self._safest = [max([candidate, *self._safest], key=safety)]
+
+    def _better_half(self, field: list[Candidate], seeds: list[int]) -> list[Candidate]:
+        """A trusted finalist and the user's start stay to the last round: rare disasters take long to show."""
+        ranked = self._objective.ranked(field, seeds)
+        if len(ranked) > 2:
+            ranked.sort(key=lambda each: not (each.trusted or each.proposer == START))
+        elif len(ranked) == 2:
+            # All the seeds that both have met count here, since a small budget keeps few back.
+            common = [seed for seed in ranked[0].outcomes if seed in ranked[1].outcomes]
+            if any(each.proposer == START for each in ranked):
+                ranked = self._objective.ranked(ranked, common)
+            elif ranked[1].trusted:
+                margin, error = self._objective.lead(ranked[0], ranked[1], seeds)
+                ranked = ranked if margin > CLEAR_LEAD * error else ranked[::-1]
+        return ranked[: math.ceil(len(field) / 2)]
+
+    def _confirms(self, candidate: Candidate) -> bool:
+        """Whether fresh episodes put the mean two standard errors above the target. Gives up once it is below."""
+        target, seeds = self._target, list[int]()
+        while target is not None and self._objective.reaches(candidate, target):
+            if len(seeds) >= MIN_CONFIRMING:
+                returns = self._objective.returns(candidate, seeds)
+                if returns.mean() - 2 * standard_error(returns) >= target - 1e-9 * abs(target):
+                    return True
+            count = min(len(seeds) // 3 + 1, max(MIN_CONFIRMING - len(seeds), 0) or MIN_CONFIRMING // 2)
+            if len(seeds) >= MAX_CONFIRMING or count > self._standing.remaining:
+                break
+            seeds += self._play_fresh([candidate], count, Stream.CONFIRM)
+        return False
+
+    def _play_fresh(self, candidates: list[Candidate], count: int, stream: Stream) -> list[int]:
+        self._evaluator.play(Batch(candidates, seeds := self._seeds.fresh(count, stream)))
+        return seeds
+
+
+def _rounds(field: list[Candidate]) -> int:
+    return math.ceil(math.log2(len(field)))
+
+
+# `auto`'s incumbent. Challengers meet it on common seeds, and get more episodes only while they keep up.
+
+MIN_DEPTH = 4  # episodes that decide a race; at most the panel's
+SHARE = 0.08  # of all episodes, for routine challenges
+
+
+class Race(Selection):
+    def __init__(self, context: Context, evaluator: Evaluator, target: float | None) -> None:
+        super().__init__(context, evaluator, target)
+        self._objective.by_merit = bool(context.limits)
+        self._passed: Candidate | None = None  # has just met the target, so its challenge need not ask again
+        self._confirming = 0  # spent on candidates that nobody recommended
+        self._past: list[Candidate] = []
+        self._spent = SHARE * context.standing.spent  # a run that goes on has no savings from before
+
+    def admits(self, batch: Batch) -> bool:
+        return batch.decisive or self._spent <= SHARE * self._standing.spent
+
+    def confirmable(self, played: Sequence[Candidate]) -> list[Candidate]:
+        """A lucky episode is common, so these confirmations have a share of their own."""
+        wants_program = self._context.settings.policy == "program"
+        eligible = [each for each in played if each.policy.form.has_memory == wants_program]
+        reaching = [each for each in eligible if self._objective.reaches(each, self._target)]
+        if self.confirmed or not reaching or self._confirming > 2 * SHARE * self._standing.spent:
+            return []
+        before, best = self._standing.spent, self._objective.best(reaching)
+        self._passed = best if self._confirms(best) else None
+        self._confirming += self._standing.spent - before
+        return [best] if self._passed else []
+
+    def challenge(self, candidate: Candidate) -> bool:
+        standing, order = self._standing, self._order(candidate)
+        before = standing.spent
+        if not candidate.outcomes:
+            self._evaluator.top_up([candidate], order[:1])
+        self.confirmed = candidate is self._passed or self._confirms(candidate)
+        # One that has played many episodes of its own is not dismissed on the luck of a few.
+        proven = len(candidate.outcomes) > 4 * MIN_DEPTH
+        won = self.confirmed or self._outruns(candidate, order, 3 * MIN_DEPTH if proven else 1)
+        self._remember_if_safe(candidate)
+        if won:
+            standing.incumbent, standing.crowned_at = candidate, standing.spent
+            self._past += [] if candidate in self._past else [candidate]
+        elif self._past and (former := self._objective.best(self._past)) is not standing.incumbent:
+            # More episodes have made the incumbent look worse than one that it replaced.
+            standing.incumbent = former if self._outruns(former, self._order(former)) else standing.incumbent
+        ranked = self._objective.ranked(self._past)
+        standing.leaders = sorted(ranked, key=lambda each: each is not standing.incumbent)[:MAX_LEADERS]
+        # The model's challenges are limited by its calls, and must not crowd out the numeric search's.
+        self._spent += 0 if candidate.is_from_model else standing.spent - before
+        return won
+
+    def _order(self, candidate: Candidate) -> list[int]:
+        """Seeds that either has met come first, being cheaper; shuffled, so that no lucky one guards the door."""
+        panel, incumbent = self._seeds.panel, self._standing.incumbent
+        order = np.random.default_rng([panel[0], self._standing.spent]).permutation(panel).tolist()
+        known = incumbent.outcomes if incumbent else {}
+        return sorted(order, key=lambda seed: (seed not in candidate.outcomes, seed not in known))
+
+    def _outruns(self, candidate: Candidate, order: list[int], count: int = 1) -> bool:
+        objective, rival = self._objective, self._standing.incumbent
+        # Early on, differences are large and the incumbent changes often.
+        depth = min(max(self._standing.spent // 40, MIN_DEPTH, count), PANEL_SIZE)
+        if rival and len(rival.outcomes) < depth // 2 and objective.returns(rival).std():
+            # A few lucky episodes must not keep the title for good.
+            self._evaluator.top_up([rival], [seed for seed in order if seed not in rival.outcomes][:2])
+        while rival and not (candidate.failure or rival.failure):
+            self._evaluator.top_up([candidate, rival], order[:count])
+            if candidate.failure or rival.failure:
+                break
+            margin, error = objective.lead(candidate, rival, order[:count])
+            if count < MIN_DEPTH:
+                error = float(objective.returns(rival).std()) / math.sqrt(count)
+            if margin == error == 0 and (count >= MIN_DEPTH or candidate.is_from_model):
+                is_tried = len(candidate.outcomes) >= len(rival.outcomes)
+                return is_tried and objective.key(candidate) > objective.key(rival)
+            if margin < -0.5 * error:
+                return False
+            if count == depth or (count >= max(MIN_DEPTH, depth // 4) and margin > 4 * error):
+                # A network is harder to read, so it must be clearly better.
+                return margin > (2 * error if candidate.policy.form.hidden > rival.policy.form.hidden else 0)
+            count = min(2 * count, depth)
+        return not candidate.failure

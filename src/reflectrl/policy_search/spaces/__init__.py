@@ -1,1 +1,0 @@
-"""What a vector of the search means for a policy."""

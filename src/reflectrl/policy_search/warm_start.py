@@ -1,0 +1,122 @@
+"""Beginning from what is known: the user's start, and what a run had found and paid for before it went on."""
+
+from collections.abc import Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from reflectrl.base.errors import InputError
+from reflectrl.models.adviser import Budget
+from reflectrl.policies.policy import Policy
+from reflectrl.policies.storage import load_controller, load_policy, policy_from_json
+from reflectrl.policy_search.candidate import START, Candidate
+from reflectrl.policy_search.proposer import Batch, Context, Proposer
+from reflectrl.policy_search.protections import Protections
+from reflectrl.policy_search.state import Standing
+from reflectrl.runs.journal import Entry
+from reflectrl.runs.run import Run
+from reflectrl.runs.stored import StoredRun
+from reflectrl.tasks.task import Task
+
+LEADERS_KEPT = 4
+OPENING_SEEDS = 4
+
+
+class Starts(Proposer):
+    """Opens a search with `context.starts`, on seeds that the races will use again."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def ask(self) -> Batch | None:
+        context = self._context
+        if not context.starts:
+            return None
+        count = min(OPENING_SEEDS, max(1, context.standing.remaining // (8 * len(context.starts))))
+        starts = context.starts[: context.standing.remaining]
+        return Batch(starts, context.seeds.panel[:count], listed=True, decisive=True)
+
+    def recommend(self) -> list[Candidate]:
+        return [each for each in self._context.starts if each.has_score]
+
+
+def load_start(reference: str, task: Task, run: Run) -> Policy:
+    """A controller file, or the policy of a run. A run that resumes has its own copy, whatever became of that."""
+    if stored := next(StoredRun(run.folder).entries(START), None):
+        return policy_from_json(stored["data"]["policy"], task.observation, task.action)
+    path = Path(reference)
+    if path.suffix.lower() == ".py":
+        return load_controller(path, task.observation, task.action)
+    if not path.exists():
+        raise InputError(f"There is no {path}. Give --start a controller's .py file or the folder of a search.")
+    policy = load_policy(path)
+    form = policy.form
+    if (task.observation.counts, task.action.parts) != (form.observation.counts, form.action.parts):
+        raise InputError(f"The policy in {path} has other spaces than {task.name}. Start from a run on this plant.")
+    return policy_from_json(form.to_json() | {"params": policy.params}, task.observation, task.action)
+
+
+@dataclass
+class Inheritance:
+    """What the journal's earlier stages left. Reading them also counts what they spent."""
+
+    found: list[tuple[Candidate, float | None, int]] = field(default_factory=list)  # with mean and episodes
+    new_bests: list[str] = field(default_factory=list)  # their proposers
+    unread: list[dict[str, Any]] = field(default_factory=list)  # calls whose reply never became a candidate
+    last_best: Candidate | None = None
+    violations: dict[Candidate, float] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, entries: Iterable[Entry], task: Task, standing: Standing, budget: Budget) -> "Inheritance":
+        self, by_id, best = cls(), dict[int, Candidate](), None
+        for entry in entries:
+            data = entry["data"]
+            if entry["kind"] == "call":
+                budget.charge(data)
+                self.unread = [data]
+            elif entry["kind"] == "evaluation":
+                self._read_evaluation(data, task, standing)
+            elif entry["kind"] == "candidate":
+                policy = policy_from_json(data["policy"], task.observation, task.action)
+                parent = by_id.get(data.get("parent"))
+                by_id[data["id"]] = latest = Candidate(policy, data["proposer"], data["reason"], parent, id=data["id"])
+                self.found.append((latest, data["mean"], data["count"]))
+                self.violations[latest] = data.get("violation", 0.0)
+                self.unread = [] if latest.is_from_model else self.unread
+                standing.proposals[latest.proposer] += 1
+            elif entry["kind"] == "iteration":
+                # The first release did not count a failed policy's episodes in its evaluation, but only here.
+                standing.iteration, standing.episodes = data["iteration"], data["episodes"]
+                if data["verdict"] == "new best":
+                    self.last_best = latest
+                if data["verdict"] != "no gain" and best not in (None, data["best"]):
+                    self.new_bests.append(data["proposer"])
+                best = data["best"]
+            elif entry["kind"] == "result":
+                self.last_best = by_id[data["id"]]
+        return self
+
+    def starts(self, protections: Protections) -> list[Candidate]:
+        """The last incumbent, the best of the rest by what was measured then, and the user's start."""
+        scored = [(count > 1, -self.violations.get(each, 0), mean, each) for each, mean, count in self.found if count]
+        ranked = sorted((row for row in scored if row[2] is not None), key=lambda row: row[:3], reverse=True)
+        # A proposal whose episodes were cut short has been paid for all the same.
+        untried = [each for each, _, count in self.found[-1:] if not count and each.is_from_model]
+        best: dict[Hashable, Candidate] = {}
+        for each in filter(None, [self.last_best, *(row[3] for row in ranked)]):
+            best.setdefault(each.policy.identity, each)
+        kept = [each for each in [*list(best.values())[:LEADERS_KEPT], *untried] if protections.may_run(each.policy)]
+        if (start := protections.start) is None:
+            return list(dict.fromkeys(kept))
+        known = [each for each, _, _ in self.found if each.proposer == START and each.policy.identity == start.identity]
+        return list(dict.fromkeys([*kept, *(known[:1] or [Candidate(start, START)])]))
+
+    def _read_evaluation(self, data: dict[str, Any], task: Task, standing: Standing) -> None:
+        for place, (proposer, result) in enumerate(zip(data["proposers"], data["results"], strict=True)):
+            count = data.get("episodes", 0) // len(data["results"]) or len(result["returns"]) or 1
+            standing.charge(proposer, count, sum(result["lengths"]))
+            with suppress(KeyError, TypeError, ValueError):  # only a rig's policies are stored, and some failed
+                policy = policy_from_json(data["policies"][place], task.observation, task.action)
+                self.found.append((Candidate(policy, proposer), fmean(result["returns"]), count))

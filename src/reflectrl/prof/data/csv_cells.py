@@ -1,0 +1,189 @@
+"""A log's cells as plants and spreadsheets write them: numbers such as `2.694,9`, `50%` or `ON`, dates and times."""
+
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from dateutil import parser
+
+from reflectrl.base.csv_tables import Table
+from reflectrl.base.errors import InputError
+from reflectrl.prof.data.dataset import notice
+
+EARLY_ROWS = 100  # from which a column's kind and unit are told
+SWITCHES = dict.fromkeys(("1", "1.0", "true", "yes", "on", "open", "running"), 1.0)
+SWITCHES |= dict.fromkeys(("0", "0.0", "false", "no", "off", "closed", "stopped"), 0.0)
+WORDS = SWITCHES | dict.fromkeys(("", "-", "na", "nan", "n/a", "#n/a", "null", "none"), np.nan)
+
+_MINUS = "\N{MINUS SIGN}"
+_SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+CELL = re.compile(
+    rf"(?P<sign>[-+{_MINUS}]?)(?P<currency>[$€£¥]?)\s?(?P<digits>[.,]?\d(?:[\d.,{_SPACERS}]*\d)?)"
+    rf"(?P<exponent>[eE][-+{_MINUS}]?\d+)?\s?(?P<unit>(?:[%°$€£¥]|[^\W\d_]).{{0,11}})?"
+)
+# The digits of a number, by its decimal mark. Thousands may be grouped by the other mark.
+DIGITS = {
+    mark: re.compile(rf"(\d*|[1-9]\d{{0,2}}([{other}{_SPACERS}]\d{{3}})+)([{mark}]\d+)?")
+    for mark, other in (".,", ",.")
+}
+
+DAY = 86_400
+DATE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?![\d.])|(\d\d?[- ][a-z]{3,9}|[a-z]{3,9} \d\d?),?[- ]\d\d", re.I)
+TIME_OF_DAY = re.compile(r"(\d+):([0-5]\d)(?::(\d\d)(?:[.,:](\d+))?)?(?:\s?([ap])m)?", re.I)
+NUMERIC_DATE = re.compile(r"(?<!\d)(\d\d?)[-/. ](\d\d?)[-/. ](\d{4}|\d\d)(?![\d:])")
+DATE_ORDERS = {"day first": ("day", "month"), "month first": ("month", "day"), "year first": ("year", "month")}
+NO_DATE = datetime(1904, 1, 1)  # fills in what a cell leaves out; a leap year
+
+
+def is_date(cell: str) -> bool:
+    """With or without a time after it."""
+    return bool(DATE.match(cell))
+
+
+def is_time_of_day(cell: str) -> bool:
+    return bool(TIME_OF_DAY.fullmatch(cell))
+
+
+def looks_like_number(cell: str) -> bool:
+    return WORDS.get(cell.lower()) in (0, 1) or bool(re.match(rf"[-+{_MINUS}(]?[$€£¥]?[.,]?\d|nan$", cell, re.I))
+
+
+class NumberReader:
+    """Reads some columns of a table. Their cells share one decimal mark, and those of each column one unit."""
+
+    def __init__(self, table: Table, places: Sequence[int]) -> None:
+        self._table, self._places = table, places
+        self._mark = self._decimal_mark()
+        early = [cells for _, cells in islice(table.rows(), EARLY_ROWS)]
+        self._units = {place: _first_unit(cells[place] for cells in early) for place in places}
+        self._is_plain = self._mark == "." and not any(self._units.values())
+
+    def row(self, cells: list[str], line: int) -> list[float]:
+        if self._is_plain:
+            try:
+                return [float(cells[place]) for place in self._places]
+            except ValueError:
+                pass
+        return [self._cell(cells[place], line, place) for place in self._places]
+
+    def _cell(self, cell: str, line: int, place: int) -> float:
+        if cell.lower() in WORDS:
+            return WORDS[cell.lower()]
+        found = _parts(cell)
+        if found and DIGITS[self._mark].fullmatch(found["digits"]):
+            digits = re.sub(rf"[^\d{self._mark}]", "", found["digits"]).replace(",", ".")
+            number = float((found["sign"] + digits + (found["exponent"] or "")).replace(_MINUS, "-"))
+            if number and _unit(found) != self._units[place]:
+                earlier = f"in {self._units[place]}" if self._units[place] else "plain numbers"
+                raise self._refusal(cell, line, place, f"Earlier rows are {earlier}. Write a column in one unit.")
+            return number
+        try:
+            return float(cell)
+        except ValueError:
+            remedy = "Write a plain number such as 1234.5, or choose the columns with --observation-columns."
+            raise self._refusal(cell, line, place, remedy) from None
+
+    def _decimal_mark(self) -> str:
+        """A point, unless a cell shows otherwise. `1,300` alone shows nothing, and is refused."""
+        table = self._table
+        if ('"' if table.separator == "," else ",") not in table.text:
+            return "."
+        # The first cell with each mark, by the decimal marks under which it is a number.
+        examples: dict[tuple[str, str], tuple[str, int, int]] = {}
+        for line, cells in table.rows():
+            for place in self._places:
+                if found := CELL.search(cells[place]):
+                    readings = "".join(mark for mark in ".," if DIGITS[mark].fullmatch(found["digits"]))
+                    for mark in set(".,") & set(found["digits"]) if readings else ():
+                        examples.setdefault((mark, readings), (cells[place], line, place))
+        if (",", ",") in examples:
+            groups_thousands = (".", ",") in examples
+            doubtful = (".", ".") in examples or ((".", ".,") in examples and not groups_thousands)
+            mark, doubt = ",", examples[",", ","] if doubtful else None
+        else:
+            mark, doubt = ".", None if (",", ".") in examples else examples.get((",", ".,"))
+        if doubt:
+            raise self._refusal(*doubt, "The comma is ambiguous in this file. Write numbers such as 1234.5.")
+        return mark
+
+    def _refusal(self, cell: str, line: int, place: int, remedy: str) -> InputError:
+        table = self._table
+        return InputError(
+            f"Line {line} of {table.path} has '{cell[:40]}' in the column '{table.header[place]}'. {remedy}"
+        )
+
+
+class Clock(NamedTuple):
+    seconds: np.ndarray  # only their order and spacing mean anything
+    is_dated: bool
+
+
+def read_clock(cells: Sequence[str], column: str) -> Clock | None:
+    """None unless every cell is a date, or every cell a time of day. `column` names the cells in a message."""
+    # dateutil takes 50 microseconds a call, so it is given each day once, and not each row.
+    days: dict[str, int] = {}
+    places, seconds = np.empty(len(cells), int), np.empty(len(cells))
+    for row, cell in enumerate(cells):
+        day, seconds[row] = _split_off_time(cell)
+        places[row] = days.setdefault(day, len(days))
+    readings = {}
+    for order in DATE_ORDERS if NUMERIC_DATE.search(cells[0]) else [""]:
+        with suppress(ValueError, OverflowError):
+            midnights = [_midnight(day, order) for day in days]
+            [is_dated] = {midnight.date() != NO_DATE.date() for midnight in midnights}
+            readings[order] = np.array([midnight.timestamp() for midnight in midnights])[places] + seconds
+    if not readings:
+        return None
+    chosen = _likeliest(readings, f"{column}, such as '{cells[0][:40]}',")
+    return Clock(chosen if is_dated else np.unwrap(chosen, period=DAY), is_dated)  # past midnight
+
+
+def _split_off_time(cell: str) -> tuple[str, float]:
+    """The cell as it would be at midnight, and the seconds since then."""
+    if not (found := TIME_OF_DAY.search(cell)):
+        return cell, 0.0
+    hours, minutes, seconds, fraction, half = found.groups("0")
+    hour = float(hours) if half == "0" else float(hours) % 12 + 12 * (half in "pP")
+    midnight = f"{cell[: found.start()]}00:00{cell[found.end() :]}"
+    return midnight, 3600 * hour + 60 * int(minutes) + float(f"{seconds}.{fraction}")
+
+
+def _midnight(day: str, order: str) -> datetime:
+    text = re.sub(r"(UTC|GMT)(?=[-+])", "", day)  # dateutil would read GMT+2 as two hours west
+    options = {"dayfirst": order == "day first", "yearfirst": order == "year first"}
+    moment: datetime = parser.parse(text, default=NO_DATE, tzinfos=lambda name, offset: offset or 0, **options)
+    if order:  # dateutil takes the order as a hint, and swaps the numbers where it does not fit
+        found = NUMERIC_DATE.search(day)
+        if not found or [getattr(moment, part) % 100 for part in DATE_ORDERS[order]] != [int(found[1]), int(found[2])]:
+            raise ValueError(day)
+    return moment
+
+
+def _likeliest(readings: dict[str, np.ndarray], column: str) -> np.ndarray:
+    """The order of day and month in which the clock moves least. It is refused if another is nearly as likely."""
+    travel = {order: np.abs(np.diff(seconds)).sum() for order, seconds in readings.items()}
+    best, *others = sorted(readings, key=travel.__getitem__)
+    ticks = np.diff(readings[best])
+    others = [order for order in others if not np.allclose(np.diff(readings[order]), ticks, rtol=0, atol=1)]
+    for order in others:
+        if travel[order] < 2 * travel[best] and (np.diff(readings[order]) * ticks < 0).any():
+            raise InputError(f"The dates in {column} can be read {best} or {order}. Write them as in 2024-03-25.")
+    if others:
+        notice(f"The dates in {column} are read {best}, which keeps them closest. They could be {others[0]} too.")
+    return readings[best]
+
+
+def _parts(cell: str) -> re.Match[str] | None:
+    return CELL.fullmatch(re.sub(r"^\((.*)\)$", r"-\1", cell))  # accountants write -5 as (5)
+
+
+def _unit(parts: re.Match[str]) -> str:
+    return parts["currency"] + (parts["unit"] or "")
+
+
+def _first_unit(cells: Iterable[str]) -> str:
+    return next((_unit(parts) for parts in map(_parts, cells) if parts and parts[0] != "0"), "")

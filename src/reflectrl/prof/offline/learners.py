@@ -1,0 +1,260 @@
+"""IQL (Kostrikov et al., 2022), TD3+BC (Fujimoto and Gu, 2021) and behaviour cloning."""
+
+import copy
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.signal import lfilter
+from scipy.stats import rankdata
+from torch import Tensor, nn
+from torch.nn import functional
+
+from reflectrl.policies.linear import LEAK, MlpForm
+from reflectrl.prof.data.transitions import Transitions
+from reflectrl.prof.settings import RewardSettings
+
+# The networks of offline learning.
+
+
+class Actor(nn.Module):
+    """The MLP of `policies`, so that the result is a policy.json like any other."""
+
+    def __init__(self, form: MlpForm) -> None:
+        super().__init__()
+        self.direct = nn.Linear(form.inputs, form.outputs)
+        self.hidden = nn.Linear(form.inputs, form.hidden)
+        self.output = nn.Linear(form.hidden, form.outputs, bias=False)
+        self.discrete = form.action.kinds == ("discrete",)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.direct(states) + self.output(functional.leaky_relu(self.hidden(states), LEAK))
+
+    def errors(self, outputs: Tensor, actions: Tensor) -> Tensor:
+        """How far each output is from the logged action."""
+        if self.discrete:
+            return functional.cross_entropy(outputs, actions, reduction="none")
+        # The policy clips. The gradient passes the clip, or a wrongly saturated output would stay so.
+        clipped = outputs + (outputs.clamp(-1, 1) - outputs).detach()
+        return (clipped - actions).square().mean(dim=1)
+
+
+class Critics(nn.Module):
+    """`count` networks of two hidden layers, computed together."""
+
+    def __init__(self, count: int, inputs: int, hidden: int) -> None:
+        super().__init__()
+        shapes = [(inputs, hidden), (hidden, hidden), (hidden, 1)]
+        self.weights = nn.ParameterList(torch.empty(count, i, o).uniform_(-1, 1) / i**0.5 for i, o in shapes)
+        self.biases = nn.ParameterList(torch.empty(count, 1, o).uniform_(-1, 1) / i**0.5 for i, o in shapes)
+        self.count = count
+        self.layers = list(zip(self.weights, self.biases, strict=True))  # a ParameterList is slow to walk
+
+    def forward(self, *inputs: Tensor, frozen: bool = False) -> Tensor:
+        x = torch.cat(inputs, dim=1).expand(self.count, -1, -1)
+        for depth, layer in enumerate(self.layers):
+            weight, bias = (each.detach() for each in layer) if frozen else layer
+            x = torch.baddbmm(bias, x.relu_() if depth else x, weight)
+        return x.squeeze(2)  # (count, batch)
+
+
+# Logged transitions as tensors, and the ways to draw a batch of them.
+
+ROWS_AT_ONCE = 10_000
+
+
+class Batch(NamedTuple):
+    """States are standardised. Actions lie in [-1, 1], or are one-hot."""
+
+    states: Tensor
+    actions: Tensor
+    rewards: Tensor
+    next_states: Tensor
+    terminals: Tensor
+
+
+def beyond_start(returns: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Returns less their linear fit to the first state, so that an easy start does not pass for good behaviour.
+
+    A fit that predicts left-out episodes no better than the mean does is noise, and is not subtracted.
+    """
+    inputs = np.c_[np.ones(len(starts)), starts]
+    inverse = np.linalg.pinv(inputs)
+    residuals, leverages = returns - inputs @ (inverse @ returns), np.einsum("ij,ji->i", inputs, inverse)
+    if np.isclose(leverages.max(), 1):  # an episode is fitted exactly, whatever it earned
+        return returns
+    return residuals if np.mean((residuals / (1 - leverages)) ** 2) < returns.var() else returns
+
+
+def episode_weights(returns: np.ndarray, focus: float) -> np.ndarray:
+    """exp(-focus x the share of episodes that earned more). After Hong et al. (arXiv 2306.13085), but by rank."""
+    return np.asarray(np.exp(-focus * (rankdata(-returns, "min") - 1) / len(returns)))
+
+
+def discounted_returns(rewards: np.ndarray, discount: float, beyond: float) -> np.ndarray:
+    """From each step of one episode on, if what follows its end is worth `beyond`."""
+    return np.asarray(lfilter([1], [1, -discount], np.r_[beyond, rewards[::-1]])[:0:-1])
+
+
+class Logs:
+    def __init__(self, steps: Batch, data: Transitions, rewards: np.ndarray, focus: float, discount: float) -> None:
+        self._steps = steps
+        merits = beyond_start(data.returns(rewards), data.observations[data.starts])
+        self.weights = torch.from_numpy(np.repeat(episode_weights(merits, focus), data.lengths))
+        going_on = rewards.mean() / (1 - discount) if discount < 1 else 0.0  # after a time limit
+        episodes = zip(data.by_episode(rewards), data.by_episode(data.terminals), strict=True)
+        values = np.concatenate([discounted_returns(r, discount, 0 if ends[-1] else going_on) for r, ends in episodes])
+        self.mean_value, self.value_spread = float(values.mean()), float(values.std()) or 1.0
+
+    def draw(self, size: int, cumulative_weights: Tensor | None = None) -> Batch:
+        """Drawing by weight has the expected gradient of weighing a uniform batch, where a few rows count for all."""
+        if (totals := cumulative_weights) is None:
+            rows = torch.randint(len(self.weights), (size,))
+        else:
+            rows = torch.searchsorted(totals, totals[-1] * torch.rand(size, dtype=totals.dtype))
+        rows = rows.to(self._steps.states.device)
+        return Batch(*(column.index_select(0, rows) for column in self._steps))
+
+    def in_order(self) -> Iterator[Batch]:
+        return map(Batch._make, zip(*(column.split(ROWS_AT_ONCE) for column in self._steps), strict=True))
+
+
+# IQL (Kostrikov et al., 2022), TD3+BC (Fujimoto and Gu, 2021) and behaviour cloning.
+
+MAX_WEIGHT = 100
+IQL_CRITIC_SHARE = 0.5  # of the updates; the actor has the rest
+TD3_ALPHA = 2.5
+TD3_NOISE, TD3_NOISE_CLIP = 0.2, 0.5
+TD3_DELAY = 2
+
+
+def cosine_decay(done: int, total: int) -> float:
+    return (1 + math.cos(math.pi * done / total)) / 2
+
+
+def expectile_loss(advantages: Tensor, expectile: float) -> Tensor:
+    return ((expectile - (advantages < 0).float()).abs() * advantages.square()).mean()
+
+
+def advantage_weights(advantages: Tensor, beta: float) -> Tensor:
+    return (beta * advantages).exp().clamp(max=MAX_WEIGHT)
+
+
+class Learner(nn.Module):
+    """Behaviour cloning, and the base of the others. One optimiser serves all of a learner's networks."""
+
+    def __init__(self, form: MlpForm, settings: RewardSettings, logs: Logs) -> None:
+        super().__init__()
+        self.settings, self.logs = settings, logs
+        self.actor = Actor(form)
+
+    def critic_parameters(self) -> list[nn.Parameter]:
+        return []
+
+    def decay(self, update: int) -> float:
+        """The share of the learning rate. Values stay too noisy to tell actions apart unless it falls to zero."""
+        return cosine_decay(update, self.settings.updates)
+
+    def losses(self, update: int) -> dict[str, Tensor]:
+        return {"actor": self.cloning_loss(self.logs.draw(self.settings.batch_size))}
+
+    def cloning_loss(self, batch: Batch) -> Tensor:
+        return self.actor.errors(self.actor(batch.states), batch.actions).mean()
+
+
+class ActorCritic(Learner):
+    """Twin critics with slow copies. A network gives a value as so many `unit`s from `offset`."""
+
+    offset: Tensor
+    unit: Tensor
+
+    def __init__(self, form: MlpForm, settings: RewardSettings, logs: Logs) -> None:
+        super().__init__(form, settings, logs)
+        self.critics = Critics(2, form.inputs + form.outputs, settings.hidden)
+        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+        self._followers = list(zip(self.target_critics.parameters(), self.critics.parameters(), strict=True))
+        self.register_buffer("offset", torch.tensor(logs.mean_value))
+        self.register_buffer("unit", torch.tensor(logs.value_spread))
+
+    def critic_parameters(self) -> list[nn.Parameter]:
+        return list(self.critics.parameters())
+
+    def critic_loss(self, batch: Batch, next_values: Tensor) -> Tensor:
+        future = self.settings.discount * (1 - batch.terminals) * (self.offset + self.unit * next_values)
+        targets = (batch.rewards + future - self.offset) / self.unit
+        return (self.critics(batch.states, batch.actions) - targets).square().mean()
+
+    @torch.no_grad()
+    def _move_targets(self) -> None:
+        for slow, fast in self._followers:
+            slow.lerp_(fast, self.settings.target_rate)
+
+
+class IQL(ActorCritic):
+    """Its critics do not depend on the actor. So they go first, and the actor learns from their final advantages."""
+
+    def __init__(self, form: MlpForm, settings: RewardSettings, logs: Logs) -> None:
+        super().__init__(form, settings, logs)
+        self.value = Critics(1, form.inputs, settings.hidden)
+        self._critic_updates = int(IQL_CRITIC_SHARE * settings.updates)
+
+    def critic_parameters(self) -> list[nn.Parameter]:
+        return [*self.value.parameters(), *self.critics.parameters()]
+
+    def decay(self, update: int) -> float:
+        if update < self._critic_updates:
+            return cosine_decay(update, self._critic_updates)
+        return cosine_decay(update - self._critic_updates, self.settings.updates - self._critic_updates)
+
+    def losses(self, update: int) -> dict[str, Tensor]:
+        if update >= self._critic_updates:
+            return {"actor": self.cloning_loss(self.logs.draw(self.settings.batch_size, self._cumulative_weights))}
+        self._move_targets()
+        batch = self.logs.draw(self.settings.batch_size)
+        with torch.no_grad():
+            next_values = self.value(batch.next_states)[0]
+        value_loss = expectile_loss(self.advantages(batch), self.settings.expectile)
+        return {"value": value_loss, "critic": self.critic_loss(batch, next_values)}
+
+    def advantages(self, batch: Batch) -> Tensor:
+        return self.target_critics(batch.states, batch.actions).amin(dim=0) - self.value(batch.states)[0]
+
+    @cached_property
+    def _cumulative_weights(self) -> Tensor:
+        with torch.no_grad():
+            advantages = self.unit * torch.cat([self.advantages(part) for part in self.logs.in_order()])
+        return (self.logs.weights * advantage_weights(advantages.cpu().double(), self.settings.beta)).cumsum(dim=0)
+
+
+class TD3BC(ActorCritic):
+    def __init__(self, form: MlpForm, settings: RewardSettings, logs: Logs) -> None:
+        super().__init__(form, settings, logs)
+        self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
+        self._followers += zip(self.target_actor.parameters(), self.actor.parameters(), strict=True)
+        self._cumulative_weights = logs.weights.cumsum(dim=0)
+
+    def losses(self, update: int) -> dict[str, Tensor]:
+        batch = self.logs.draw(self.settings.batch_size)
+        losses = {"critic": self.critic_loss(batch, self.next_values(batch))}
+        if update % TD3_DELAY == 0:
+            self._move_targets()
+            losses["actor"] = self.actor_loss(self.logs.draw(self.settings.batch_size, self._cumulative_weights))
+        return losses
+
+    @torch.no_grad()
+    def next_values(self, batch: Batch) -> Tensor:
+        noise = (TD3_NOISE * torch.randn_like(batch.actions)).clamp(-TD3_NOISE_CLIP, TD3_NOISE_CLIP)
+        actions = (self.target_actor(batch.next_states).clamp(-1, 1) + noise).clamp(-1, 1)
+        return self.target_critics(batch.next_states, actions).amin(dim=0)
+
+    def actor_loss(self, batch: Batch) -> Tensor:
+        outputs = self.actor(batch.states)
+        values = self.offset + self.unit * self.critics(batch.states, outputs.clamp(-1, 1), frozen=True)[0]
+        gain = TD3_ALPHA * values.mean() / (values.abs().mean().detach() + 1e-8)
+        return self.actor.errors(outputs, batch.actions).mean() - gain
+
+
+LEARNERS: dict[str, type[Learner]] = {"iql": IQL, "td3+bc": TD3BC, "bc": Learner}

@@ -1,0 +1,94 @@
+"""The parent's side of the sandbox. A program that kills the child is rejected, and the next gets a new one."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from reflectrl.base.errors import RunError
+from reflectrl.base.processes.child import Child, Gone
+from reflectrl.prof.data.transitions import Transitions
+from reflectrl.prof.dominance import Returns
+from reflectrl.prof.programs.functions import Rejection
+
+INHERITED_VARIABLES = ("SYSTEMROOT", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")  # what Python needs to start
+# Without these, glibc returns each batch's arrays to the system and faults them in again.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a program is scored on."""
+
+    data: Transitions
+    experts: Transitions
+    copies: int
+    noise_scales: tuple[np.ndarray, np.ndarray]  # standard deviations, for observations and for actions
+    seed: int
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        shares = np.arange(self.copies) % self.experts.episode_count
+        arrays = {
+            "copy_counts": np.bincount(shares, minlength=self.experts.episode_count),
+            "obs_scales": self.noise_scales[0],
+            "action_scales": self.noise_scales[1],
+        }
+        for name, episodes in (("data", self.data), ("expert", self.experts)):
+            arrays[f"{name}_obs"] = episodes.observations.T
+            arrays[f"{name}_action"] = episodes.actions.T
+            arrays[f"{name}_next_obs"] = episodes.next_observations.T
+            arrays[f"{name}_starts"] = episodes.starts
+        return arrays
+
+
+class Sandbox:
+    """Each method raises `Rejection` for a program that fails. The child starts at the first call."""
+
+    def __init__(self, samples: Mapping[str, Sample], seconds: float) -> None:
+        self._samples = samples
+        self._seconds = seconds
+        self.process: Child | None = None
+
+    def returns(self, source: str, sample: str, verify: bool = False) -> Returns:
+        """With `verify`, the reward must also vary."""
+        return Returns(**self._ask("verdict" if verify else "returns", source, sample))
+
+    def rewards(self, source: str, sample: str) -> np.ndarray:
+        return self._ask("rewards", source, sample)["rewards"]
+
+    def close(self) -> None:
+        if self.process is not None:
+            process, self.process = self.process, None
+            process.kill()
+
+    def _ask(self, want: str, source: str, sample: str) -> dict[str, Any]:
+        process = self.process or self._start()
+        try:
+            process.send({"want": want, "source": source, "sample": sample})
+            reply = process.receive()
+        except Gone:
+            self.close()
+            raise Rejection(
+                f"the program was stopped at its limit of {self._seconds:g} seconds, or for its use of memory"
+            ) from None
+        if "rejection" in reply:
+            raise Rejection(reply["rejection"])
+        return dict(reply)
+
+    def _start(self) -> Child:
+        environment = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
+        environment |= ALLOCATOR | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
+        self.process = process = Child("reflectrl.prof.sandbox.worker:serve", environment)
+        all_copies = sum(sample.copies for sample in self._samples.values())
+        process.send({"samples": list(self._samples), "seconds": self._seconds})
+        for sample in self._samples.values():
+            process.send([{"seed": sample.seed, "cache_share": sample.copies / all_copies}, sample.arrays()])
+        try:
+            process.receive()
+        except Gone:
+            self.close()
+            raise RunError("The process that runs reward code did not start. Is there memory for the data?") from None
+        return process

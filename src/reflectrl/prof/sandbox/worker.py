@@ -1,0 +1,138 @@
+"""The child process. It is sent the transitions once, and then answers for one program at a time."""
+
+import faulthandler
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from reflectrl.base.processes.wire import Channel
+from reflectrl.prof.programs.evaluation import Batch, Reward
+from reflectrl.prof.programs.functions import Rejection
+from reflectrl.prof.sandbox.noise import NoisyCopies
+
+BATCH_NUMBERS = 400_000  # small enough for the processor's cache, large enough to hide the interpreter
+NOISE_CACHE_BYTES = 600_000_000
+PROGRAM_BYTES = 1_000_000_000
+
+
+class Sample:
+    """Episodes of the data, expert episodes, and noisy copies of those."""
+
+    def __init__(self, facts: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        self._data: Batch = arrays["data_obs"], arrays["data_action"], arrays["data_next_obs"]
+        self._experts: Batch = arrays["expert_obs"], arrays["expert_action"], arrays["expert_next_obs"]
+        self._data_starts, self._expert_starts = arrays["data_starts"], arrays["expert_starts"]
+        self._batch_size = max(2, BATCH_NUMBERS // sum(map(len, self._data)))
+        episodes = zip(*(np.split(part, self._expert_starts[1:], axis=1) for part in self._experts), strict=True)
+        self._counts = arrays["copy_counts"]
+        scales = arrays["obs_scales"], arrays["action_scales"]
+        room = NOISE_CACHE_BYTES * facts["cache_share"] // len(self._counts)
+        self._copies = [
+            NoisyCopies(episode, scales, count, [facts["seed"], index], room)
+            for index, (episode, count) in enumerate(zip(episodes, self._counts, strict=True))
+        ]
+
+    def rewards(self, reward: Reward) -> np.ndarray:
+        evaluate = partial(self._evaluate, reward, self._data, "a transition of the data")
+        rewards = evaluate()
+        return rewards if reward.verify(self._data, rewards) else evaluate()
+
+    def returns(self, reward: Reward, must_vary: bool) -> dict[str, np.ndarray]:
+        rewards = self.rewards(reward)
+        if must_vary and np.ptp(rewards) <= 1e-12 * np.abs(rewards).max():
+            raise Rejection("the reward is the same for every transition of the data; make it depend on the inputs")
+        experts = np.add.reduceat(self._evaluate(reward, self._experts, "an expert transition"), self._expert_starts)
+        copies = [
+            _finite_rewards(reward, batch, "a noisy copy of the expert").reshape(-1, count).sum(axis=0)
+            for noisy in self._copies
+            for count, batch in noisy.batches(self._batch_size, reward.entries_read)
+        ]
+        return {
+            "experts": experts,
+            "data": np.add.reduceat(rewards, self._data_starts),
+            "copies": np.concatenate(copies),
+            "originals": np.repeat(experts, self._counts),
+            "extremes": np.array([rewards.min(), rewards.max()]),
+        }
+
+    def _evaluate(self, reward: Reward, transitions: Batch, what: str) -> np.ndarray:
+        rewards = np.empty(transitions[0].shape[1])
+        for start in range(0, len(rewards), self._batch_size):
+            rows = slice(start, start + self._batch_size)
+            obs, action, next_obs = (part[:, rows].astype(float, copy=False) for part in transitions)
+            rewards[rows] = _finite_rewards(reward, (obs, action, next_obs), what)
+        return rewards
+
+
+def _finite_rewards(reward: Reward, batch: Batch, what: str) -> np.ndarray:
+    rewards = reward(batch)
+    if not (usable := np.abs(rewards) < 1e30).all():
+        row = usable.argmin()
+        obs, action = (np.round(part[:20, row], 4).tolist() for part in batch[:2])
+        raise Rejection(
+            f"the reward is {str(rewards[row]).replace('nan', 'NaN')} for {what} (obs={obs}, action={action}); "
+            "guard divisions, roots, logarithms and powers"
+        )
+    return rewards
+
+
+def _limit_resources(data_bytes: int) -> None:
+    if sys.platform == "win32":
+        return
+    import resource
+
+    memory = data_bytes + NOISE_CACHE_BYTES + PROGRAM_BYTES
+    for kind, limit in ((resource.RLIMIT_DATA, memory), (resource.RLIMIT_FSIZE, 0), (resource.RLIMIT_CORE, 0)):
+        with suppress(ValueError, OSError):  # a lower limit is in force already
+            resource.setrlimit(kind, (limit, limit))
+
+
+@contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    """End this process when the time is up, even inside one long C call and even if the parent has died."""
+    if sys.platform == "win32":
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        yield
+        faulthandler.cancel_dump_traceback_later()
+    else:
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # processor time, which a busy machine does not use up
+        yield
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _answer(request: dict[str, Any], sample: Sample) -> dict[str, Any]:
+    try:
+        reward = Reward(request["source"])
+        if request["want"] == "rewards":
+            return {"rewards": sample.rewards(reward)}
+        return sample.returns(reward, must_vary=request["want"] == "verdict")
+    except Rejection as rejection:
+        return {"rejection": str(rejection)[:1000]}
+    except MemoryError:
+        return {"rejection": "the program ran out of memory; keep arrays and numbers small"}
+
+
+def serve(channel: Channel) -> None:
+    warnings.simplefilter("ignore")
+    with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        limits = channel.receive()
+        samples, size = {}, 0
+        for name in limits["samples"]:
+            facts, arrays = channel.receive()
+            for array in arrays.values():
+                array.flags.writeable = False  # no program may change what the next is scored on
+            samples[name] = Sample(facts, arrays)
+            size += sum(array.nbytes for array in arrays.values())
+        _limit_resources(2 * size)
+        channel.send(None)
+        while True:
+            request = channel.receive()
+            with _deadline(limits["seconds"]):
+                answer = _answer(request, samples[request["sample"]])
+            channel.send(answer)

@@ -1,0 +1,164 @@
+"""From a problem's base episodes to training samples: R3L's reflect-then-retry, and its baselines as settings."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from reflectrl.r3l import formulas
+from reflectrl.r3l.agent import Turn
+from reflectrl.r3l.episodes import Episode, Player, shorten
+from reflectrl.r3l.reflection import Reflection, Reflector
+from reflectrl.r3l.settings import TrainSettings
+
+SHOWN_CHARACTERS = 600  # of each text in the report's examples
+
+
+@dataclass(frozen=True)
+class Sample:
+    turns: Sequence[Turn]
+    advantage: float
+    unhinted: Sequence[Turn] = ()  # PDE: the same replies under the original prompt
+
+
+@dataclass
+class Attempt:
+    base: Episode
+    reflection: Reflection | None = None
+    retry: Episode | None = None
+
+    @property
+    def helped(self) -> bool:
+        return self.retry is not None and self.retry.reward > self.base.reward + formulas.TOLERANCE
+
+
+def base_episodes(settings: TrainSettings) -> int:
+    """A method that retries keeps half of the group for the retries."""
+    return settings.group_size // 2 if settings.reflects else settings.group_size
+
+
+def deserves_reflection(episode: Episode, settings: TrainSettings) -> bool:
+    """R3L reflects on every episode, Reflect-GRPO on failures."""
+    return settings.reflects and (settings.method == "r3l" or not episode.solved)
+
+
+def reflect_and_retry(
+    attempts: Sequence[Attempt], player: Player, reflector: Reflector, written: Sequence[str | None] | None
+) -> None:
+    """Fill in each attempt's reflection and retry. `written` holds another model's reports, one for each attempt."""
+    settings = player.settings
+    chosen = [number for number, attempt in enumerate(attempts) if deserves_reflection(attempt.base, settings)]
+    reflections = reflector.reflect([attempts[n].base for n in chosen], written and [written[n] for n in chosen])
+    for number, reflection in zip(chosen, reflections, strict=True):
+        attempt = attempts[number]
+        attempt.reflection = reflection
+        # The verdict decides, not the reward. An invalid report gets no second chance.
+        if reflection and reflection.report and reflection.report.pivot is not None:
+            pivot = reflection.report.pivot if settings.replays else 0
+            attempt.retry = attempt.base.retried(pivot, reflector.guidance(reflection.report))
+    player.play([attempt.retry for attempt in attempts if attempt.retry], settings.temperature)
+    for attempt in attempts:
+        if attempt.retry and not attempt.retry.generated_tokens:  # the guidance left no room in the context
+            attempt.retry = None
+
+
+def samples_of(group: Sequence[Attempt], player: Player) -> list[Sample]:
+    """Bases and retries, failed ones too, share one baseline. A base and its retry share one mask."""
+    agent, task, settings = player.agent, player.task, player.settings
+    members: list[tuple[Episode, int, bool]] = []  # an episode, its first trained turn, and whether its note stays
+    for attempt in group:
+        first = attempt.retry.start if attempt.retry and settings.pivot_mask else 0
+        members.append((attempt.base, first, True))
+        if attempt.retry:
+            members.append((attempt.retry, first, not settings.distill))
+    if settings.method == "raft":
+        return [Sample(episode.turns(agent, task), 1.0) for episode, _, _ in members if episode.solved]
+    off_scale = any(_overpaid(episode) for episode, _, _ in members)
+    scores = advantages([episode.reward for episode, _, _ in members], settings, off_scale)
+    return [
+        Sample(
+            episode.turns(agent, task, first, with_note),
+            advantage,
+            episode.turns(agent, task, with_note=False) if settings.method == "pde" and episode.note else (),
+        )
+        for (episode, first, with_note), advantage in zip(members, scores, strict=True)
+        if episode.replies
+    ]
+
+
+def advantages(rewards: Sequence[float], settings: TrainSettings, off_scale: bool = False) -> list[float]:
+    """The released code's rule gives every reward of 1 or more the same advantage, so it cannot serve `off_scale`."""
+    if settings.method != "r3l" or (off_scale and settings.rule == "code" and settings.amplify):
+        return formulas.standardised(rewards)
+    if settings.rule == "paper":
+        return (
+            formulas.amplified_by_paper(rewards, settings.alpha) if settings.amplify else formulas.standardised(rewards)
+        )
+    return formulas.amplified_by_code(rewards, settings.alpha) if settings.amplify else formulas.centred(rewards)
+
+
+def auxiliary_samples(attempts: Sequence[Attempt], player: Player) -> list[Sample]:
+    """Reflections that proved right, and the guided retries that proved them so. They enter no group's baseline."""
+    reflections, retries = [], []
+    for attempt in attempts:
+        base, reflection, retry = attempt.base, attempt.reflection, attempt.retry
+        if player.settings.rule == "paper":
+            proved = attempt.helped
+        elif retry:
+            proved = retry.solved and (attempt.helped or len(retry.replies) < len(base.replies))
+        else:
+            proved = base.solved and bool(reflection and reflection.report and reflection.report.pivot is None)
+        if proved and reflection and reflection.turn.context:
+            reflections.append(Sample([reflection.turn], 1.0))
+        if proved and retry:
+            retries.append(Sample(retry.turns(player.agent, player.task, retry.start), 1.0))
+    return reflections + retries  # like prompts side by side, so that a pass reads their common part once
+
+
+def tally(groups: Sequence[Sequence[Attempt]], stop_ids: Sequence[int]) -> Counter[str]:
+    """Counts that add up over processes and steps."""
+    counts: Counter[str] = Counter(groups=len(groups))
+    for group in groups:
+        episodes = [episode for attempt in group for episode in (attempt.base, attempt.retry) if episode]
+        replies = [reply for episode in episodes for reply in episode.tokens[episode.start :]]
+        counts.update(
+            flat_groups=formulas.is_flat([episode.reward for episode in episodes]),
+            episodes=len(episodes),
+            too_long=sum(episode.too_long for episode in episodes),
+            overpaid=sum(map(_overpaid, episodes)),
+            replies=len(replies),
+            cut_off=sum(reply[-1] not in stop_ids for reply in replies),
+            generated_tokens=sum(map(len, replies)),
+        )
+        for attempt in group:
+            if attempt.base.note:
+                counts.update(hinted=1, hinted_solved=attempt.base.solved)
+            else:
+                counts.update(first_tries=1, solved=attempt.base.solved)
+            if reflection := attempt.reflection:
+                tokens = len(reflection.turn.reply)
+                counts.update(reflections=1, valid_reflections=reflection.report is not None)
+                counts.update(reflection_tokens=tokens, generated_tokens=tokens)
+            if attempt.retry:
+                counts.update(retries=1, retries_helped=attempt.helped, tokens_saved=attempt.retry.replayed_tokens)
+    return counts
+
+
+def _overpaid(episode: Episode) -> bool:
+    """Whether its reward is off the scale on which 1 is a full success."""
+    return episode.reward > 1 + formulas.TOLERANCE or (formulas.is_success(episode.reward) and not episode.solved)
+
+
+def example(attempts: Sequence[Attempt]) -> dict[str, Any] | None:
+    """The attempt that tells a reader most, for the report."""
+    if not attempts:
+        return None
+    best = max(attempts, key=lambda attempt: (attempt.helped, attempt.retry is not None, attempt.base.reward))
+    shown: dict[str, Any] = {"base": best.base.transcript(SHOWN_CHARACTERS), "base_reward": best.base.reward}
+    if best.base.note:
+        shown["hint"] = best.base.note
+    if best.reflection:
+        shown["reflection"] = shorten(best.reflection.text, 4 * SHOWN_CHARACTERS)
+    if retry := best.retry:
+        shown |= {"retry": retry.transcript(SHOWN_CHARACTERS), "retry_reward": retry.reward, "pivot": retry.start}
+    return shown

@@ -1,0 +1,146 @@
+"""The user's own problems and answers, from JSON lines or CSV, checked with math-verify."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import count
+from logging import getLogger
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
+
+from reflectrl.base.csv_tables import MAX_TABLE_BYTES, plain_name, read_table
+from reflectrl.base.errors import InputError, require_extra
+from reflectrl.base.files import read_text
+from reflectrl.models.chat import encodable
+from reflectrl.r3l.tasks.answers import is_correct
+from reflectrl.runs.run import fingerprint
+
+PROBLEM_NAMES = ("problem", "question", "prompt", "input", "instruction")
+CONTEXT_NAMES = re.compile(r"instruction|context|passage|background|input")
+CHOICE_NAMES = re.compile(r"choices|options|(choice|option)_?[a-z\d]|[a-e]")
+ANSWER_NAMES = ("answer", "final_answer", "ground_truth", "target", "output", "solution")
+RULES = "Solve the problem. End your reply with the final answer, as in <answer>42</answer>."
+MAX_HELDOUT = 500
+DECIMAL_COMMA = re.compile(r"[-\u2212]?(\d+|\d{1,3}([.\s]\d{3})+),\d+")
+
+Problem = tuple[str, str]  # and its answer
+
+
+def _csv_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    table = read_table(path, lambda name: name in PROBLEM_NAMES + ANSWER_NAMES, "the columns problem and answer")
+    names = table.names
+    for line, cells in table.rows():
+        if table.separator == ";":  # as spreadsheets write where the decimal mark is a comma
+            cells = [c.replace(".", "").replace(",", ".") if DECIMAL_COMMA.fullmatch(c) else c for c in cells]
+        yield line, dict(zip(names, cells, strict=True))
+
+
+def _json_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    for line, text in enumerate(read_text(path, MAX_TABLE_BYTES).split("\n"), 1):
+        if not text.strip():
+            continue
+        try:
+            # Numbers stay as they were written.
+            yield line, {plain_name(k): v for k, v in json.loads(text, parse_int=str, parse_float=str).items()}
+        except (ValueError, AttributeError, RecursionError):
+            raise InputError(
+                f'Line {line} of {path} is no JSON object. Write each line as {{"problem": "...", "answer": "..."}}'
+            ) from None
+
+
+READERS = {".jsonl": _json_records, ".ndjson": _json_records, ".csv": _csv_records, ".tsv": _csv_records}
+
+
+def read_problems(path: Path, context: Sequence[str] | None = None) -> list[Problem]:
+    """`context` names the other columns that belong to a problem. By default they are known by their names."""
+    if path.suffix.lower() not in READERS:
+        raise InputError(f"{path} is no file of problems. Give one that ends in {', '.join(READERS)}.")
+    problems = []
+    records = list(READERS[path.suffix.lower()](path))
+    if missing := [name for name in context or () if not any(plain_name(name) in record for _, record in records)]:
+        raise InputError(f"{path} has no column '{missing[0]}'. Check the list of names under `context`.")
+    counts_from_zero = any(record.get(name) == "0" for _, record in records for name in ANSWER_NAMES)
+    for line, record in records:
+        if record.get("instruction") and record.get("input") == "":  # Alpaca's layout
+            del record["input"]
+        problem, answer = (_field(record, names, f"Line {line} of {path}") for names in (PROBLEM_NAMES, ANSWER_NAMES))
+        if not (answer := answer.rpartition("####")[2].strip()):  # GSM8K puts the answer after its working
+            raise InputError(
+                f"Line {line} of {path} has no answer after its ####. Add one. If a spreadsheet wrote #### for a "
+                "number, widen its column and save again."
+            )
+        parts = _context(record, context, answer, first=0 if counts_from_zero else 1)
+        before = [text for name, text in parts.items() if not CHOICE_NAMES.fullmatch(name)]
+        after = [text for name, text in parts.items() if CHOICE_NAMES.fullmatch(name)]
+        problems.append((encodable("\n".join([*before, problem, *after])), answer))
+    if not problems:
+        raise InputError(f"{path} holds no problems. Add one on each line, with its answer.")
+    return problems
+
+
+def _context(record: dict[str, Any], names: Sequence[str] | None, answer: str, first: int) -> dict[str, str]:
+    """The text of each column that is shown with the problem. Choices are labelled as the answer names them."""
+    if names is None:
+        own = next(name for name in PROBLEM_NAMES if name in record)
+        names = [
+            name for name in record if name != own and (CONTEXT_NAMES.fullmatch(name) or CHOICE_NAMES.fullmatch(name))
+        ]
+        if sum(len(name) == 1 for name in names) == 1:  # a lone `a` is no list of choices, and may be the answer
+            names = [name for name in names if len(name) > 1]
+    parts = {}
+    for name in map(plain_name, names):
+        match record.get(name):
+            case None | "":
+                pass
+            case {"label": list(labels), "text": list(texts)}:  # ARC, CommonsenseQA
+                parts[name] = "\n".join(map("{}. {}".format, labels, texts))
+            case list(choices) if name in ("choices", "options") and answer not in choices:
+                marks = count(first) if answer.isdigit() else ascii_uppercase
+                parts[name] = "\n".join(map("{}. {}".format, marks, choices))
+            case value:
+                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                parts[name] = f"{name.capitalize()}: {text}"
+    return parts
+
+
+def _field(record: dict[str, Any], names: Sequence[str], place: str) -> str:
+    value = next((record[name] for name in names if name in record), None)
+    if isinstance(value, bool):
+        return json.dumps(value)
+    if not (isinstance(value, str) and value.strip()):
+        raise InputError(f"{place} has no {names[0]}. Give a text or a number under one of: {', '.join(names)}.")
+    return encodable(value.strip())
+
+
+class Problems:
+    """One turn is one attempt. Feedback says right or wrong, so no reflection sees the answer."""
+
+    max_turns = 1
+
+    def __init__(
+        self, path: Path, heldout: str | None = None, rules: str = RULES, context: Sequence[str] | None = None
+    ) -> None:
+        require_extra("train", "math_verify")
+        self.rules = rules
+        context = [context] if isinstance(context, str) else context
+        problems = read_problems(path, context)
+        if heldout is None:
+            # By a hash of the text, so that neither the seed nor the file's order moves a problem across.
+            by_text = dict(sorted(problems, key=lambda problem: fingerprint(problem[0])))
+            self.heldout_problems = list(by_text.items())[: min(max(len(by_text) // 5, 1), MAX_HELDOUT)]
+        else:
+            self.heldout_problems = read_problems(Path(heldout).expanduser(), context)
+        kept_out = {text for text, _ in self.heldout_problems}
+        self.train_problems = [problem for problem in problems if problem[0] not in kept_out]
+        if not self.train_problems:
+            raise InputError(f"Every problem of {path} is held out, so none is left to train on. Add more.")
+        if heldout is not None and (overlap := len(problems) - len(self.train_problems)):
+            getLogger(__name__).warning("%d problems are in both files, and are left out of training.", overlap)
+
+    def reset(self, problem: Problem) -> tuple[Problem, str]:
+        return problem, problem[0]
+
+    def step(self, state: Problem, reply: str) -> tuple[str, float, bool]:
+        problem, answer = state
+        return ("That is right.", 1.0, True) if is_correct(reply, answer, problem) else ("That is wrong.", 0.0, False)

@@ -1,0 +1,131 @@
+"""The checks between a text task, as docs/train.md describes one, and the trainer."""
+
+import json
+import math
+import sys
+from collections.abc import Callable
+from itertools import islice
+from numbers import Integral, Real
+from os.path import commonprefix
+from typing import Any
+
+from reflectrl.base.errors import InputError, ReflectRLError, RunError
+from reflectrl.models.chat import encodable
+from reflectrl.r3l.formulas import is_success
+from reflectrl.runs.run import fingerprint
+from reflectrl.runs.user_code import close_or_warn, describe_exception
+
+MAX_PROBLEMS = 50_000_000
+PROBE_REPLIES = ("<action>look around</action>", "<answer>1</answer>")
+
+
+def tagged(reply: str, tag: str) -> str | None:
+    """What stands in the reply's last <tag>...</tag>."""
+    before, closed, _ = reply.rpartition(f"</{tag}>")
+    _, opened, inside = before.rpartition(f"<{tag}>")
+    return inside.strip() if closed and opened else None
+
+
+def _is_one_number(array: Any) -> bool:
+    """Of NumPy or torch."""
+    return hasattr(array, "item") and math.prod(getattr(array, "shape", ())) == 1
+
+
+class CheckedTask:
+    """A task whose problems go by number, and whose faults come out as one line that names it."""
+
+    def __init__(self, task: Any, name: str, max_turns: int | None = None) -> None:
+        self._task, self.name = task, name
+        for member in ("rules", "max_turns", "train_problems", "heldout_problems", "reset", "step"):
+            if not hasattr(task, member):
+                raise InputError(f"The task {name} has no `{member}`. Add it, as docs/train.md shows.")
+        self.rules: str = task.rules
+        self.grammar: str | None = getattr(task, "grammar", None)
+        if not (isinstance(self.rules, str) and isinstance(self.grammar, str | None)):
+            raise InputError(f"In the task {name}, make `rules`, and any `grammar`, a text.")
+        self.max_turns = self._count("max_turns", max_turns or task.max_turns)
+        parallel = getattr(task, "parallel", None)
+        self.parallel = sys.maxsize if parallel is None else self._count("parallel", parallel)
+        self._problems = task.train_problems, task.heldout_problems
+        for problems in self._problems:
+            by_label = isinstance(problems, str) or hasattr(problems, "keys")  # a dict, or a table of pandas
+            if by_label or not all(hasattr(problems, f"__{x}__") for x in ("len", "getitem")):
+                raise InputError(f"In the task {name}, make `train_problems` and `heldout_problems` lists or ranges.")
+        self.train_size, self.heldout_size = map(len, self._problems)
+        if not 0 < self.train_size <= MAX_PROBLEMS:
+            raise InputError(f"The task {name} has {self.train_size:,} training problems. Give 1 to {MAX_PROBLEMS:,}.")
+
+    def fingerprint(self) -> str:
+        """Changes with the task's data, so that a run is not resumed on other problems."""
+        problems = [list(islice(problems, 100_000)) for problems in self._problems]
+        text = json.dumps(problems, default=lambda problem: type(problem).__name__, skipkeys=True)
+        return fingerprint([self.rules, self.max_turns, self.train_size, text])
+
+    def reset(self, problem: int, heldout: bool = False) -> tuple[Any, str]:
+        match self._call(self._task.reset, self._problems[heldout][problem]):
+            case (state, str(observation)):
+                return state, encodable(observation)
+        raise InputError(f"The task {self.name} must return (state, observation text) from reset. Fix it.")
+
+    def step(self, state: Any, reply: str) -> tuple[str, float, bool]:
+        match self._call(self._task.step, state, reply):
+            case (str(observation), reward, done) if isinstance(reward, Real) or _is_one_number(reward):
+                reward = float(reward if isinstance(reward, Real) else reward.item())
+                if not math.isfinite(reward):
+                    raise InputError(f"The task {self.name} gave the reward {reward} for {reply[:80]!r}. Fix it.")
+                return encodable(observation), reward, bool(done)
+        raise InputError(f"The task {self.name} must return (observation text, reward, done) from step. Fix it.")
+
+    def finish(self, state: Any, reward: float) -> bool:
+        """End an episode, and say whether it was solved."""
+        solved = self._call(self._task.solved, state) if hasattr(self._task, "solved") else is_success(reward)
+        if hasattr(self._task, "release"):
+            self._call(self._task.release, state)
+        return bool(solved)
+
+    def close(self) -> None:
+        close_or_warn(self._task, f"the task {self.name}")
+
+    def check_replay(self, problem: int, turn: int, first: str | None, again: str | None) -> None:
+        """Refuse a replay that gave another observation. None stands for an episode that is over."""
+        if first != again:
+            start = max(len(commonprefix([first or "", again or ""])) - 30, 0)  # noqa: RUF071 (these are not paths)
+            was, now = ("its end" if text is None else repr(text[start : start + 90]) for text in (first, again))
+            raise InputError(
+                f"The task {self.name} does not replay identically: at turn {turn} of training problem {problem}, the "
+                f"same replies gave {was} and then {now}. Draw its randomness from the problem, or start a run "
+                "with --no-pivot, which replays nothing."
+            )
+
+    def try_out(self, replays: bool) -> None:
+        """Play a few turns before anything is spent; twice, if the method relies on replay."""
+        try:
+            first = self._probe()
+            for turn, (was, now) in enumerate(zip(first, self._probe() if replays else first, strict=False)):
+                self.check_replay(0, turn, was, now)
+        except RunError as error:
+            raise InputError(str(error)) from error
+
+    def _count(self, member: str, value: Any) -> int:
+        if not isinstance(value, Integral) or int(value) < 1:
+            raise InputError(f"In the task {self.name}, make `{member}` a whole number above 0.")
+        return int(value)
+
+    def _probe(self) -> list[str | None]:
+        state, observation = self.reset(0)
+        seen: list[str | None] = [observation]
+        for reply in PROBE_REPLIES[: self.max_turns - 1 or 1]:
+            observation, _, done = self.step(state, reply)
+            seen.append(None if done else observation)
+            if done:
+                break
+        self.finish(state, 0.0)
+        return seen[: self.max_turns]
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except ReflectRLError:
+            raise
+        except Exception as error:
+            raise RunError(f"The task {self.name} failed with {describe_exception(error)}. Fix it.") from error

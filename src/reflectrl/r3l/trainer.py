@@ -1,0 +1,130 @@
+"""What every process does in a step: play its share of the problems, build samples, and learn."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from reflectrl.models.prompts import Prompts
+from reflectrl.pde.formulas import adaptive_alpha, draw_prompt, update_average
+from reflectrl.r3l import groups
+from reflectrl.r3l.episodes import Episode, Player
+from reflectrl.r3l.learner import Learner
+from reflectrl.r3l.reflection import Reflector
+from reflectrl.r3l.settings import TrainSettings
+from reflectrl.r3l.tasks.protocol import CheckedTask
+from reflectrl.r3l.team import Team
+from reflectrl.r3l.weights import Weights
+from reflectrl.runs.checkpoints import load_state, save_state
+
+T = TypeVar("T")
+
+
+@lru_cache(maxsize=2)
+def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
+def nth_problem(position: int, size: int, seed: int) -> int:
+    """Training goes through all the problems, again and again, each time in a new order."""
+    epoch, place = divmod(position, size)
+    return int(_shuffled(size, seed, epoch)[place])
+
+
+class Trainer:
+    """Every random draw is seeded by its step, problem and episode, so no random state is kept or saved."""
+
+    def __init__(self, task: CheckedTask, weights: Weights, settings: TrainSettings, team: Team) -> None:
+        self.task, self.weights, self.settings, self.team = task, weights, settings, team
+        self.prompts = Prompts("reflectrl.r3l", settings.prompts)
+        self.player = Player(weights.agent, task, settings)
+        self.reflector = Reflector(weights.agent, task.rules, self.prompts, settings)
+        self.learner = Learner(weights, settings, team)
+        self._hints: Sequence[str] = ()
+        self._unhinted_success = 0.0  # PDE's running average
+
+    def together(self, method: Callable[..., T], *arguments: Any) -> T:
+        """Call one of the methods below in every process. Only the first process calls this."""
+        self.team.gather([method.__name__, arguments])
+        return method(*arguments)
+
+    def follow(self) -> None:
+        """What the other processes do instead of the job."""
+        name = ""
+        while name != self.stop.__name__:
+            name, arguments = self.team.gather(None)[0]
+            getattr(self, name)(*arguments)
+
+    def step(self, number: int, played: Any = None, written: Any = None) -> dict[str, Any]:
+        """One batch. With another model as reflector, the bases were `played` before and its reports `written`."""
+        settings, share = self.settings, self.team.share(self.settings.problems)
+        alpha = adaptive_alpha(self._unhinted_success) if self._hints else None
+        bases = self._play_bases(number) if played is None else [[Episode(**e) for e in played[n]] for n in share]
+        batch = [[groups.Attempt(episode) for episode in group] for group in bases]
+        attempts = [attempt for group in batch for attempt in group]
+        if settings.reflects:
+            reports = written and [report for slot in share for report in written[slot]]
+            groups.reflect_and_retry(attempts, self.player, self.reflector, reports)
+        samples = [sample for group in batch for sample in groups.samples_of(group, self.player)]
+        if settings.method == "r3l" and settings.auxiliary:
+            samples += groups.auxiliary_samples(attempts, self.player)
+        learnt = self.learner.learn(samples)
+
+        counts: Counter[str] = Counter()
+        for part in self.team.gather(groups.tally(batch, self.weights.agent.stop_ids)):
+            counts.update(part)
+        successes = [n < counts["solved"] for n in range(counts["first_tries"])]
+        self._unhinted_success = update_average(self._unhinted_success, successes)
+        reward = sum(self.team.gather(sum(attempt.base.reward for attempt in attempts)))
+        return {
+            "step": number + 1,
+            "counts": {name: int(count) for name, count in counts.items()},
+            "reward": reward / (counts["first_tries"] + counts["hinted"]),
+            "alpha": alpha,
+            "example": groups.example(attempts),
+            **learnt,
+        }
+
+    def attempt(self, number: int) -> list[list[dict[str, Any]]]:
+        """The step's base episodes, problem by problem, for another model to reflect on."""
+        parts = self.team.gather([[asdict(episode) for episode in group] for group in self._play_bases(number)])
+        return [parts[slot % self.team.size][slot // self.team.size] for slot in range(self.settings.problems)]
+
+    def evaluate(self) -> dict[str, Any]:
+        """One try at each held-out problem, with no reflection, retry or hint. The draws are the same every time."""
+        count = min(self.settings.heldout_problems, self.task.heldout_size)
+        episodes = [Episode(n, f"{self.settings.seed} heldout {n}", heldout=True) for n in self.team.share(count)]
+        self.player.play(episodes, self.settings.eval_temperature)
+        own = [sum(getattr(episode, name) for episode in episodes) for name in ("solved", "reward", "too_long")]
+        solved, reward, too_long = map(sum, zip(*self.team.gather(own), strict=True))
+        return {"problems": count, "solved": solved, "reward": reward / count, "too_long": too_long}
+
+    def use_hints(self, hints: Sequence[str]) -> None:
+        self._hints = hints
+
+    def load(self, path: str) -> None:
+        state = load_state(Path(path))
+        self.learner.restore(state["learner"])
+        self._unhinted_success = state["unhinted_success"]
+
+    def stop(self) -> None:
+        self.team.disband()
+
+    def save(self, path: Path) -> None:
+        """Only the first process saves: all hold the same state."""
+        save_state(path, {"learner": self.learner.state(), "unhinted_success": self._unhinted_success})
+
+    def _play_bases(self, number: int) -> list[list[Episode]]:
+        settings, alpha = self.settings, adaptive_alpha(self._unhinted_success)
+        bases = []
+        for slot in self.team.share(settings.problems):
+            problem = nth_problem(number * settings.problems + slot, self.task.train_size, settings.seed)
+            rng = np.random.default_rng([settings.seed, number, slot, 1])
+            seeds = (f"{settings.seed} {number} {slot} {n}" for n in range(groups.base_episodes(settings)))
+            bases.append([Episode(problem, seed, note=draw_prompt("", self._hints, alpha, rng)) for seed in seeds])
+        self.player.play([episode for group in bases for episode in group], settings.temperature)
+        return bases

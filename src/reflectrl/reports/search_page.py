@@ -1,0 +1,107 @@
+"""The page of a search: the result, the controller at work, the policy, and how it was found."""
+
+from collections import defaultdict
+from typing import Any
+
+from reflectrl.base.errors import ReflectRLError
+from reflectrl.evaluation.bench import RESULT, START
+from reflectrl.evaluation.entrants import load_bench
+from reflectrl.evaluation.heldout import stored_scorecards
+from reflectrl.policies.policy import Policy
+from reflectrl.policies.storage import load_policy, policy_from_json
+from reflectrl.policy_search.problem import changes
+from reflectrl.reports.policy_page import at_work, details, film, headline, lineage, policy_text, sensitivity
+from reflectrl.reports.progress import iteration_blocks, learning_curve, proposer_name
+from reflectrl.rollouts.scoring import heldout_seeds
+from reflectrl.runs.blocks import Alert, Block, Columns, Figures, Paragraph, Picture, Section, show
+from reflectrl.runs.settings import PYTHON_OBJECT
+from reflectrl.runs.stored import StoredRun
+from reflectrl.tasks.spaces import Layout
+
+PAGE_BYTES = 7_000_000  # for the animation and the iterations together
+REPLAYED_SEEDS = 20
+
+
+def sections(run: StoredRun, **plant: Any) -> list[Section]:
+    """`plant` gives the task again for the replays, where the run cannot name it or it has moved."""
+    entries: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for entry in run.entries("task", "candidate", "iteration"):
+        entries[entry["kind"]].append(entry["data"])
+    if not entries["task"]:
+        return [Section("Result", [Paragraph("No episode has been run yet.")])]
+    layouts = [Layout.from_json(entries["task"][0][role]) for role in ("observation", "action")]
+    candidates: dict[int, dict[str, Any]] = {
+        one["id"]: one | {"policy": policy_from_json(one["policy"], *layouts)} for one in entries["candidate"]
+    }
+    scored = [one for one in candidates.values() if one["mean"] is not None]
+    leader = max(scored, key=lambda one: (one["count"] > 1, one["mean"]), default=None)
+    summary = run.summary
+    policy = load_policy(run.folder) if summary else leader and leader["policy"]
+
+    found = _finished(run, summary) if summary else {"Result": _so_far(leader, entries["iteration"])}
+    found["Result"][:0] = map(Alert, changes(run))
+    room = PAGE_BYTES
+    if policy:
+        replays = _replays(run, policy, plant)
+        shown = [policy_text(policy), *replays]
+        if isinstance(picture := replays[0], Picture):
+            room -= len(picture.content) * 4 // 3
+            shown[:2] = [Columns(shown[:2])]
+        found |= {"Policy" if summary else "Best policy so far": shown, "Lineage": lineage(policy, candidates)}
+    found["Learning curve"] = learning_curve(run)
+    found["Iterations"] = iteration_blocks(run, entries["iteration"], candidates, room)
+    return [Section(title, blocks) for title, blocks in found.items() if blocks]
+
+
+def _finished(run: StoredRun, summary: dict[str, Any]) -> dict[str, list[Block]]:
+    found = {"Result": [*headline(summary, "Held-out return"), Paragraph(_account(summary))]}
+    if summary["heldout_return"] is None:
+        return found
+    stored = stored_scorecards(run)
+    cards = {role: stored[role] for role in (RESULT, START) if role in stored and not stored[role].failure}
+    if not cards:  # the journal was not kept
+        return found
+    return found | {"The controller at work": at_work(cards), "Held-out episodes": details(summary, cards)}
+
+
+def _account(summary: dict[str, Any]) -> str:
+    if summary["heldout_return"] is None:
+        words = f"There is no held-out score: {summary.get('heldout_failure', 'no held-out episodes were asked for')}."
+    else:
+        each = " in each scenario" if summary.get("heldout_by_scenario") else ""
+        words = f"Held out: the mean of {summary['heldout_episodes']:,} episodes{each}, on seeds the search never saw."
+    words += (
+        f" The search took {summary['episodes']:,} episodes and {summary['model_calls']:,} model calls (stop reason: "
+        f"{summary['stop_reason']}); its own estimate was {show(summary['search_return'])}. "
+        f"Proposed by: {proposer_name(summary.get('proposed_by') or summary['found_by'])}."
+    )
+    if refiners := summary.get("refined_by"):
+        words += f" Refined by: {'; '.join(map(proposer_name, refiners))}."
+    if share := summary.get("contribution"):
+        words += (
+            f" The model proposed {share['proposals']:,} policies, which took {share['episodes']:,} episodes and gave "
+            f"{share['new_bests']:,} of the run's {share['all_new_bests']:,} new bests."
+        )
+    return words
+
+
+def _so_far(leader: dict[str, Any] | None, iterations: list[dict[str, Any]]) -> list[Block]:
+    figures = {
+        "Held-out return": "not yet",
+        "Search's own estimate": show(leader["mean"] if leader else None),
+        "Iterations": f"{len(iterations):,}",
+    }
+    return [Figures(figures), Paragraph("The search's own estimate is the best of many noisy means, so it runs high.")]
+
+
+def _replays(run: StoredRun, policy: Policy, plant: dict[str, Any]) -> list[Block]:
+    """The film and the sensitivities: all that needs the simulator."""
+    lacking = "There is no animation and no sensitivity."
+    if "task" not in plant and run.settings["task"].startswith(PYTHON_OBJECT):
+        return [Paragraph(f"{lacking} The task was a Python object: give it again with --task, or task= in Python.")]
+    seeds = heldout_seeds(run.settings["seed"], REPLAYED_SEEDS).tolist()
+    try:
+        bench = load_bench({str(run.folder): (run, policy)}, **plant)[0]
+        return [film(bench.first_task, policy, seeds[0]), *(sensitivity(bench, policy, seeds) if run.summary else ())]
+    except ReflectRLError as error:
+        return [Paragraph(f"{lacking} {error}")]

@@ -1,0 +1,172 @@
+"""Networks and programs as machine code, for the compiled and MuJoCo back ends."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from reflectrl.compiler.ir import Assumptions, all_hold
+from reflectrl.compiler.llvm import STEP, MachineCode, machine_code
+from reflectrl.compiler.lowering.program import NotCompilable, lower
+from reflectrl.policies.linear import LEAK
+from reflectrl.policies.policy import ActionRange, Policy
+from reflectrl.policies.program import ProgramForm
+from reflectrl.rollouts.compiled.jit import inlined
+from reflectrl.tasks.task import Task
+
+# `Policy.step` for compiled code: a linear or MLP policy from a Box to a Box or to one discrete action.
+
+
+class Spaces(NamedTuple):
+    """What is fixed when compiling. Sizes are lengths of tuples, which are part of the type, so that loops unroll."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    discrete: bool
+    float32_observation: bool
+    float32_action: bool
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+    @classmethod
+    def of(cls, task: Task) -> "Spaces":
+        observation, action, (low, high, _) = task.observation, task.action, ActionRange.of(task.action)
+        return cls(
+            tuple(range(observation.size)),
+            tuple(range(action.combinations or action.size)),
+            action.combinations > 0,
+            observation.parts[0].dtype == "float32",
+            action.parts[0].dtype == "float32",
+            tuple(low.tolist()),
+            tuple(high.tolist()),
+        )
+
+
+def stack(policies: Sequence[Policy]) -> tuple[np.ndarray, np.ndarray]:
+    """A row of parameters for each policy, padded to the longest, and each one's number of hidden units."""
+    params = np.zeros((len(policies), max((policy.form.size for policy in policies), default=0)))
+    for row, policy in enumerate(policies):
+        params[row, : policy.form.size] = policy.params
+    return params, np.array([policy.form.hidden for policy in policies], np.int64)
+
+
+@inlined
+def respond(
+    spaces: Spaces, params: np.ndarray, hidden: int, observation: np.ndarray, units: np.ndarray, action: np.ndarray
+) -> None:
+    """Fill `action`. `units` is room for the hidden layer."""
+    inputs, outputs = len(spaces.inputs), len(spaces.outputs)
+    for unit in range(hidden):
+        drive = _affine(spaces, observation, params, (inputs + 1) * outputs + unit, hidden)
+        units[unit] = max(drive, LEAK * drive)
+    best, choice = -np.inf, 0
+    for output in range(outputs):
+        score = _affine(spaces, observation, params, output, outputs)
+        if hidden:
+            score += _from_units(units, hidden, params, (inputs + 1) * (outputs + hidden) + output, outputs)
+        if not spaces.discrete:
+            action[output] = clipped(spaces, output, score)
+        elif score > best:
+            best, choice = score, output
+    if spaces.discrete:
+        action[0] = spaces.low[0] + choice
+
+
+@inlined
+def clipped(spaces: Spaces, entry: int, value: float) -> Any:
+    low, high = spaces.low[entry], spaces.high[entry]
+    value = low if value < low else high if value > high else value
+    return np.float32(value) if spaces.float32_action else value
+
+
+@inlined
+def _affine(spaces: Spaces, observation: np.ndarray, params: np.ndarray, start: int, stride: int) -> float:
+    total: float = observation[0] * params[np.uint64(start)]  # an unsigned index is not tested for being negative
+    for entry in range(1, len(spaces.inputs)):
+        total += observation[entry] * params[np.uint64(start + entry * stride)]
+    return total + params[np.uint64(start + len(spaces.inputs) * stride)]
+
+
+@inlined
+def _from_units(units: np.ndarray, hidden: int, params: np.ndarray, start: int, stride: int) -> float:
+    total = 0.0
+    for unit in range(hidden):
+        total += units[unit] * params[np.uint64(start + unit * stride)]
+    return total
+
+
+# Programs for the compiled and MuJoCo back ends: machine code for each structure, called through its address.
+#
+# The episode loops are compiled once and kept on disk, so a new structure costs only its own few milliseconds.
+
+MAX_WORDS = 32_768  # that a step may hold; its locals lie on a thread's stack
+
+
+def can_hold(policy: Policy) -> bool:
+    return not policy.form.has_memory or code_of(policy) is not None
+
+
+class Codes:
+    """The machine code of some policies, which lasts as long as this does."""
+
+    def __init__(self, policies: Sequence[Policy]) -> None:
+        self._codes = [code_of(policy) if policy.form.has_memory else None for policy in policies]
+        self.addresses = np.array([code.address if code else 0 for code in self._codes], np.int64)  # 0: not a program
+        self.memory_words = max((code.memory_words for code in self._codes if code), default=0)
+
+
+def code_of(policy: Policy) -> MachineCode | None:
+    """None unless the policy is a program that compiles."""
+    form = policy.form
+    if not isinstance(form, ProgramForm) or not form.in_subset:
+        return None
+    constants, variants = form.values(policy.params), _variants(form)
+    for assumptions, code in variants:
+        if all_hold(assumptions, constants):
+            return code
+    variants.append(_compiled(form, constants))
+    return variants[-1][1]
+
+
+@lru_cache(maxsize=1024)
+def _variants(form: ProgramForm) -> list[tuple[Assumptions, MachineCode | None]]:
+    """What has been compiled of one structure: one variant, or one for each size that its constants have given."""
+    return []
+
+
+def _compiled(form: ProgramForm, constants: list[float]) -> tuple[Assumptions, MachineCode | None]:
+    try:
+        program = lower(form.template, form.observation.size, form.action.size, constants)
+    except NotCompilable as refusal:
+        return refusal.assumptions, None
+    fits = sum(each.size or 1 for each in program.variables) <= MAX_WORDS
+    return program.assumptions, machine_code(program) if fits else None
+
+
+@inlined
+def run_program(
+    spaces: Spaces, address: int, params: np.ndarray, observation: np.ndarray, memory: np.ndarray, action: np.ndarray
+) -> bool:
+    """Fill `action`. False if the program failed, after which its memory must not be used again."""
+    if _call(address, params, observation, memory, action):
+        return False
+    for entry in range(len(spaces.low)):
+        if math.isnan(action[entry]):
+            return False
+        value = clipped(spaces, entry, action[entry])
+        action[entry] = np.rint(value) if spaces.discrete else value
+    return True
+
+
+@intrinsic
+def _call(typing: Any, address: Any, params: Any, observation: Any, memory: Any, action: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        arrays = zip(signature.args[1:], arguments[1:], strict=True)
+        pointers = [context.make_array(kind)(context, builder, value).data for kind, value in arrays]
+        return builder.call(builder.inttoptr(arguments[0], STEP.as_pointer()), pointers)
+
+    return types.int64(address, params, observation, memory, action), generate

@@ -1,1 +1,0 @@
-"""Blocks as one HTML page that needs no script and no network."""

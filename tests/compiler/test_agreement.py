@@ -1,0 +1,357 @@
+"""Python, the machine code that Numba's episode loops call, and C take the same actions, and fail on the same step."""
+
+import os
+import shutil
+import subprocess
+import textwrap
+from itertools import count, islice
+
+import numba
+import numpy as np
+import pytest
+from gymnasium import spaces
+from program_generator import random_program
+
+from reflectrl.compiler.c import HELPERS, CText
+from reflectrl.compiler.lowering.program import NotCompilable, lower
+from reflectrl.exporting.as_program import lowered
+from reflectrl.policies.program import program_policy
+from reflectrl.rollouts.compiled.policies import Spaces, code_of, run_program
+from reflectrl.tasks.spaces import Layout
+
+pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+
+PROGRAMS = int(os.environ.get("GENERATED_PROGRAMS", 60))  # benchmarks/programs.py runs 500
+BOUND, STEPS = 1e6, 12
+OBSERVATION = Layout.of(spaces.Box(-9, 9, (4,), np.float64), "observation")
+ACTION = Layout.of(spaces.Box(-BOUND, BOUND, (2,), np.float64), "action")
+SPACES = Spaces((0, 1, 2, 3), (0, 1), False, False, False, (-BOUND,) * 2, (BOUND,) * 2)
+STRICT = "-std=c99 -Wall -Wextra -Werror -pedantic -ffp-contract=off -fsanitize=address,undefined -fno-sanitize-recover"
+OBSERVATIONS = np.random.default_rng(0).normal(0, 1.5, (STEPS, 4))
+OBSERVATIONS[-3:] = [[0.5, 1.5, 2.5, -0.5], [0.15, 1.0, -0.25, 2.675], [0, 0, 1, -1]]  # ties and zeros
+
+
+def in_python(policy):
+    """The actions until it fails."""
+    memory, actions = {}, []
+    with np.errstate(all="ignore"):
+        for values in OBSERVATIONS:
+            try:
+                actions.append(policy.step(memory, values))
+            except Exception:
+                break
+    return np.reshape(actions, (-1, 2))
+
+
+@numba.njit
+def play(address, params, observations, memory, actions):
+    for step in range(STEPS):
+        if not run_program(SPACES, address, params, observations[step], memory, actions[step]):
+            return step
+    return STEPS
+
+
+def in_numba(policy):
+    code, actions = code_of(policy), np.empty((STEPS, 2))
+    return actions[: play(code.address, policy.params, OBSERVATIONS, np.zeros(code.memory_words), actions)]
+
+
+def in_c(policies, folder):
+    """All in one file, which is much quicker to compile."""
+    rows = ", ".join("{" + ", ".join(map(repr, row)) + "}" for row in OBSERVATIONS.tolist())
+    text = [
+        f"#include <math.h>\n#include <stdio.h>\nstatic const double SEEN[][4] = {{{rows}}};",
+        *(helper.format(real="double").replace("static", "static inline") for helper in HELPERS.values()),
+    ]
+    for number, policy in enumerate(policies):
+        code = CText(lowered(policy), "double")
+        text += [f"struct state{number} {{ int unused;", *code.members, "};"]
+        text += [f"static int act{number}(void *memory, const double *obs, double *action) {{"]
+        text += [f"struct state{number} *state = memory;", *code.tunable, *code.fixed, *code.body, "}"]
+        text += [f"static struct state{number} memory{number};"]
+    plays = "".join(f"play(act{number}, &memory{number});\n" for number in range(len(policies)))
+    text.append(f"""
+        static void play(int (*act)(void *, const double *, double *), void *memory) {{
+            double u[2];
+            for (int step = 0; step < {STEPS} && !act(memory, SEEN[step], u) && !isnan(u[0]) && !isnan(u[1]); step++) {{
+                printf("%.17g %.17g ", u[0], u[1]);
+            }}
+            puts("");
+        }}
+        int main(void) {{ {plays} return 0; }}
+    """)
+    (folder / "all.c").write_text("\n".join(text))
+    for command in (["gcc", *STRICT.split(), "all.c", "-lm"], ["./a.out"]):
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[:3000]
+    return [np.array(line.split(), float).reshape(-1, 2).clip(-BOUND, BOUND) for line in done.stdout.splitlines()]
+
+
+def assert_agree(sources, folder):
+    """Returns how many steps each program ran."""
+    policies, lengths = [program_policy(source, OBSERVATION, ACTION) for source in sources], []
+    for source, policy, from_c in zip(sources, policies, in_c(policies, folder), strict=True):
+        wanted, from_numba = in_python(policy), in_numba(policy)
+        np.testing.assert_allclose(from_c, from_numba, 1e-12, 1e-12, err_msg=source)
+        assert len(from_c) == len(wanted), source
+        np.testing.assert_allclose(from_c, wanted, 1e-9, 1e-9, err_msg=source)
+        lengths.append(len(from_c))
+    return np.array(lengths)
+
+
+def test_generated_programs_agree(tmp_path):
+    sources = list(islice(filter(survives_a_step, map(random_program, count())), PROGRAMS))
+    lengths = assert_agree(sources, tmp_path)
+    assert (lengths == STEPS).mean() > 0.8 and (lengths < STEPS).any()
+
+
+def survives_a_step(source):
+    return len(in_python(program_policy(source, OBSERVATION, ACTION))) > 0
+
+
+def controller(body, top=""):
+    return f"{top}\ndef act(obs, memory):\n" + textwrap.indent(textwrap.dedent(body).strip(), "    ") + "\n"
+
+
+IDIOMS = [
+    controller("""
+        x = np.where(obs > 1, np.nan, obs)
+        return np.nan_to_num(np.array([sorted(x)[1] + 10 * (np.median(x) != np.median(x)), np.sort(x)[2]]), nan=7.0)
+    """),
+    controller(
+        "x = max(abs(obs[0]), 0.0)\nreturn [min(10, 1.0 / x) + min(10, (2 * x) ** -1), round(max(-5.0, obs[3]), 2)]"
+    ),
+    controller(
+        'last = memory.get("last", 1.0)\nmemory["last"] = obs[3] - 2.675\n'
+        "return [min(10, 1 / last), obs.argmax() // int(obs[0])]"
+    ),
+    controller("M = np.outer(obs, obs + 1)\nM = M.T\nM[0], M[1] = M[1].copy(), M[0].copy()\nreturn M[1, :2]"),
+    controller("""
+        def scaled(k):
+            return lambda x: k * x
+        gain = obs[0]
+        f, fs = scaled(gain), [lambda x, k=k: k * x for k in (1, 2)]
+        gain = 2.0
+        return [f(gain), fs[0](obs[1])]
+    """),
+    controller("""
+        def is_high(x):
+            memory["calls"] = memory.get("calls", 0) + 1
+            return x > 0
+        return [any(map(is_high, obs)) + memory["calls"], all(math.log(x) > 0 for x in (0.5, obs[0]))]
+    """),
+    controller("x = 9000.0 + abs(obs[0])\nwhile x > 1:\n    x -= 2\nreturn [x, 0]"),
+    controller("return [-7 // 2 + -7 % 3 + int(obs[0]) % -3, 1 // 0.1 + float(obs[1]) % -0.7]"),
+    controller("x = obs.tolist()\nreturn [round(x[0]) + round(x[1]), round(x[0], 1) + round(x[3], 2)]"),
+    controller("return [(obs[0] > 0) + (obs[1] > 0), (float(obs[0]) > 0) + (float(obs[1]) > 0)]"),
+    controller("return [1 / obs[0], np.float32(obs[1])]"),
+    controller("""
+        if not memory:
+            memory.update(total=0.0, last=None, steps=0)
+        rate = 0.0 if memory["last"] is None else obs[0] - memory["last"]
+        memory["last"] = obs[0]
+        memory["total"] += obs[1]
+        memory["steps"] += 1
+        return rate, memory["total"] / memory["steps"]
+    """),
+    controller("""
+        last = memory.get("last", obs)
+        memory["last"] = obs
+        memory["sum"] = memory.get("sum", 0.0) + (obs - last)
+        return (memory["sum"] + obs)[:2]
+    """),
+    controller("""
+        history = memory.setdefault("history", [])
+        history.append(obs[0])
+        if len(history) > 5:
+            history.pop(0)
+        return [np.mean(history) + np.median(history), history[-2] if len(history) >= 2 else np.std(history)]
+    """),
+    controller("""
+        history = memory.setdefault("history", [])
+        history.insert(0, obs[:2].copy())
+        while len(history) > 3:
+            history.pop()
+        del history[4:]
+        return np.mean(history, axis=0) + history[-1]
+    """),
+    controller(
+        """
+        line = memory.setdefault("line", [0.0] * int(round(DELAY / DT)))
+        return [push(line, obs[0]), len(memory["line"]) + memory["line"][-1]]
+        """,
+        "DELAY = 0.31\nDT = 0.1\nKP = 1.0\ndef push(line, x):\n    line.append(KP * x)\n    return line.pop(0)",
+    ),
+    controller(
+        """
+        actions = []
+        for axis in range(2):
+            state = memory.setdefault(f"loop{axis}", {"sum": 0.0, "last": obs[axis]})
+            actions.append(pid(state, obs[axis], GAINS[axis]))
+        return actions
+        """,
+        """GAINS = [{"p": 1.0, "i": 0.1}, {"p": 2.0, "i": 0.3}]
+def pid(state, error, gains):
+    state["sum"] += error
+    rate, state["last"] = error - state["last"], error
+    return gains["p"] * error + gains["i"] * state["sum"] + rate""",
+    ),
+    controller(
+        """
+        mode = memory["mode"] = "up" if obs[0] > 0.5 else "down" if obs[0] < -0.5 else memory.get("mode", "hold")
+        return [GAIN[mode] * obs[1], mode in ("up", "hold")]
+        """,
+        'GAIN = {"up": 1.0, "down": -2.0, "hold": 0.0}',
+    ),
+    controller(
+        """
+        x = memory.setdefault("x", np.zeros(2))
+        p = memory.setdefault("p", np.eye(2))
+        gain = p @ obs[:2] / (1 + obs[:2] @ p @ obs[:2])
+        x += gain * (obs[2] - x.dot(obs[:2]))
+        p -= np.outer(gain, obs[:2] @ p)
+        p[0, 1] = p[1][0]
+        return A @ memory["x"] + A.T[0] + p[:, 1]
+        """,
+        "import numpy as np\nA = np.array([[1.0, 0.5], [-0.2, 2.0]])",
+    ),
+    controller("""
+        line = memory.setdefault("line", np.zeros(7))
+        line[1:] = line[:-1]
+        line[0] = obs[0]
+        waves = np.sin(np.arange(1, 8) * memory.get("t", 0) * 2 * np.pi / 24)
+        memory["t"] = memory.get("t", 0) + 1
+        return [waves @ line, np.cumsum(line)[3] + np.diff(line).max() + np.polyval([1, 2, 3], obs[1])]
+    """),
+    controller("""
+        obs[0] = 3
+        obs -= 1
+        first, *rest = obs
+        best = max(range(3), key=lambda i: -abs(rest[i]))
+        return np.concatenate([[first + best], np.linspace(0, 1, 5)[obs[[1, 2]].argmin() + 1 :][:1]])
+    """),
+    controller("""
+        first = obs[0] < 9 and memory.get("t", 0) == 0
+        memory["t"] = memory.get("t", 0) + 1
+        if obs[0] < 9 and memory.get("u", 0) == 0:
+            first = 5.0
+        memory["u"] = 1
+        a, b = [], [1.0]
+        a, b = b, a
+        b.append(2.0)
+        return [first * 1.0 + len(a), np.prod(obs) + np.stack([obs, obs]).var()]
+    """),
+    controller("""
+        line = memory.setdefault("line", deque([0.0] * 2, maxlen=5))
+        line.appendleft(obs[0])
+        spare = list(line)
+        spare[1:2] = [7.0, 8.0]
+        spare.reverse()
+        spare += sorted(spare, reverse=True)[::2]
+        total, rest = divmod(spare.index(7.0), 2)
+        return [spare[-1] + spare[2] + total - rest, np.append(line, obs).reshape(-1)[3] + (8.0 in spare)]
+    """),
+    controller(
+        """
+        if not memory:
+            memory.update(sent=[0.0] * 8)
+        sent, delay = memory["sent"], int(DELAY)
+        sent.append(sent[-1] / 2 + obs[0])
+        seen = memory["seen"] = memory.get("seen", []) + [obs[1]]
+        mean = sum(seen[-3:]) / min(len(seen), 3)
+        return [sent[-1 - delay] + sum(sent[-4:-1]), mean if len(seen) > 6 else seen[-1]]
+        """,
+        "DELAY = 2.5",
+    ),
+    controller(
+        """
+        recent = memory.setdefault("recent", [])
+        recent.append(obs[0])
+        if len(recent) > STEPS:
+            del recent[0]
+        return [sum(recent) * STEPS, recent[0]]
+        """,
+        "WINDOW = 0.37\nSTEPS = max(1, WINDOW / 0.1)",
+    ),
+    controller("""
+        large = [0.0]
+        for x in obs:
+            if abs(x) < 0.5:
+                continue
+            large.append(x)
+        return [len(large), large[-1]]
+    """),
+    controller("""
+        memory["seed"] = (memory.get("seed", 1) * 1103515245 + 12345) % 2**31
+        memory["b"], memory["a"] = memory.get("a", (0, 0.0)), (memory["seed"] % 4, obs[0])
+        place, value = memory["b"]
+        return [obs[place] + value, [x * y for x in (1, 2) for y in obs][place + 3]]
+    """),
+]
+
+
+def test_what_people_write_agrees(tmp_path):
+    assert (assert_agree(IDIOMS, tmp_path) == STEPS).all()
+
+
+FAILING = {
+    "return [1 / float(obs[0]), 0]": 11,
+    "return [min(10, 1.0 / max(0.0, abs(obs[0]))), 0]": 11,
+    "return [3 % int(obs[0] * 100), 0]": 11,
+    "return [math.log(abs(obs[1])), 0]": 11,
+    "return [0, obs[0] / obs[1]]": 11,  # NaN
+    'memory["t"] = memory.get("t", 0) + 1\nreturn [obs[memory["t"]], 0]': 3,
+    'memory["x"] = float(memory.get("x", 10.0)) ** 2\nreturn [0, 0]': 8,
+    'if memory.get("t"):\n    return [memory["never"], 0]\nmemory["t"] = 1\nreturn [0, 0]': 1,
+    "if obs[0] != 0:\n    u = 1\nreturn [u, 0]": 11,
+    "if obs[0] != 0:\n    return [1, 0]": 11,
+    "x = obs[0] or None\nreturn [x + 1, 0]": 11,
+}
+
+
+def test_they_fail_on_the_step_on_which_python_raises(tmp_path):
+    assert assert_agree([*map(controller, FAILING)], tmp_path).tolist() == [*FAILING.values()]
+
+
+@pytest.mark.parametrize(
+    ("body", "line", "cause"),
+    [
+        ('memory.setdefault("all", []).append(obs[0])\nreturn sum(memory["all"])', 4, "without bound"),
+        ('memory.setdefault("all", []).append(obs[0])\nreturn memory["all"][0]', 4, "without bound"),
+        ('memory.setdefault("all", []).append(obs[0])\nreturn len(memory["all"])', 4, "without bound"),
+        ("x = 1\ntry:\n    x = 2\nexcept ValueError:\n    pass\nreturn x", 4, "`try:`"),
+        ("return np.linalg.det(np.eye(2))", 3, "numpy.linalg.det"),
+        ("for i in range(int(obs[0])):\n    pass\nreturn 0", 3, "no small bound"),
+        ("memory[int(obs[0])] = 1\nreturn 0", 3, "key must be known"),
+        ("return obs[obs > 0].sum()", 3, "mask"),
+        ("def f(n):\n    return f(n - 1) if n > 0 else 0\nreturn f(obs[0])", 4, "calls itself"),
+        ("x = obs * 1\nview = x[:2]\nview[0] = 5\nreturn x[0]", 6, "may share its list"),
+        ("rows = [[0.0] * 2] * 2\nrows[0][0] = 1.0\nreturn rows[1][0]", 4, "np.array for a table"),
+        ("x = np.array([0, 0])\nx[0] = obs[0]\nreturn x[0]", 4, "drop the fraction"),
+        ('s = {"n": 0}\nmemory["s"] = s\nmemory["s"]["n"] += 1\nreturn s["n"]', 4, "must be made there"),
+        ("KEPT.append(1)\nreturn len(KEPT)", 3, "not a global"),
+        ("x = [1.0, 2.0, 3.0]\nfor y in x:\n    x[2] = y\nreturn x[2]", 5, "changes what it goes through"),
+        ("M = np.eye(2)\nM[0], M[1] = M[1], M[0]\nreturn M[1, 0]", 4, "copy it first"),
+        ("M = np.eye(2)\nrow = M.T[0]\nM[0, 0] = 7.0\nreturn row[0]", 6, "may share its list"),
+        ("x = obs * 1\nrow = x.reshape(2, 2)[0]\nrow[0] = 7.0\nreturn x[0]", 6, "may share its list"),
+        ("x = [0.0]\ny = list((x, x))\nx[0] = 3.0\nreturn y[1][0]", 5, "a list within a list"),
+        ("fs = [lambda x: k * x for k in (1, 2, 3)]\nreturn fs[0](0.1)", 3, "last value"),
+        ("t = 0.0\nfor y in (v for v in obs if v > t):\n    t = y\nreturn t", 4, "item by item"),
+        ("x = [1.0]\nx.extend(x[-1] + v for v in obs)\nreturn x[-1]", 4, "item by item"),
+        ('x = memory.setdefault("x", np.array(0.0))\nx += obs[0]\nreturn x', 4, "no dimensions"),
+        ("return [1, 2]", 3, "fails on every first step"),
+    ],
+)
+def test_what_the_ir_cannot_hold_is_refused_with_its_line(body, line, cause):
+    with pytest.raises(NotCompilable, match=cause) as refusal:
+        lower(controller(body, "import numpy as np; KEPT = []"), 4, 1)
+    assert refusal.value.line == line
+
+
+def test_a_structure_is_compiled_once_unless_a_constant_gives_a_size():
+    body = 'line = memory["line"] = memory.get("line", [0.0] * int(DELAY))[1:] + [obs[0]]\nreturn [KP * line[0], DELAY]'
+    codes = [
+        code_of(program_policy(controller(body, f"KP = {gain}\nDELAY = {delay}"), OBSERVATION, ACTION))
+        for gain, delay in [(1.0, 3.2), (2.0, 3.2), (3.0, 3.9), (1.0, 4.1)]
+    ]
+    assert codes[0] is codes[1] is codes[2] is not codes[3]

@@ -1,0 +1,14 @@
+import numpy as np
+import pytest
+from prof.toy import GOAL, episodes
+
+
+@pytest.fixture
+def logs(tmp_path):
+    """The keyword arguments of `design_reward` for the toy logs, sized for a quick run."""
+    generator = np.random.default_rng(0)
+    np.savez(tmp_path / "data.npz", **episodes(generator.uniform(-0.3, 0.5, 40), 0.5, generator))
+    np.savez(tmp_path / "expert.npz", **episodes([1.0], 0.0, generator))
+    (tmp_path / "task.md").write_text(GOAL)
+    files = {"data": tmp_path / "data.npz", "expert": tmp_path / "expert.npz", "describe": tmp_path / "task.md"}
+    return files | {"copies": 100, "candidates": 2, "tuning": 0}

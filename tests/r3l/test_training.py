@@ -1,0 +1,286 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from r3l import toy
+from r3l.toy import QUICK, Letters, scripted_reflector
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import reflectrl
+from reflectrl.r3l.sections import sections
+from reflectrl.runs.stored import StoredRun
+
+pytestmark = pytest.mark.usefixtures("one_thread")
+
+
+def weights(folder):
+    [file] = Path(folder, "checkpoint").glob("*.safetensors")
+    return load_file(file)
+
+
+def flags(options):
+    return [str(part) for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(weights(first), weights(second), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "r3l", "reflector": scripted_reflector, "auxiliary": False},
+        {"method": "r3l", "reflector": scripted_reflector, "rule": "paper", "steps": 20},
+        {"method": "reflect-grpo", "reflector": scripted_reflector},
+        {"method": "grpo", "updates": 2},
+        {"method": "gspo"},
+        {"method": "raft"},
+    ],
+    ids=lambda options: options["method"],
+)
+def test_each_method_learns(train, options):
+    result = train(**{"steps": 14} | options)
+    assert result.heldout_before < 0.2 and result.heldout_after > 0.8
+
+
+class NeedsHint(Letters):
+    """A long shot without a hint: one of three letters."""
+
+    max_turns = 1
+
+    def step(self, state, reply):
+        return "", float(reply in tuple("xyz")), True
+
+
+def supervisor(messages):
+    return json.dumps({"prompts": ["X", "W"]}) if '{"prompts"' in messages[-1]["content"] else "It guessed."
+
+
+@pytest.fixture(scope="module")
+def hintable(tmp_path_factory):
+    """A model that answers "x" after the hint "X", and else one of twenty wrong letters."""
+    from reflectrl.r3l.agent import Agent, Turn
+
+    agent = Agent(toy.make_model(), toy.make_tokenizer(), 2048)
+    lessons = [(f"{n % 10}?{hint}", chr(97 + n)) for n in range(20) for hint in ("", "\n\nW")]
+    lessons += [(f"{n}?\n\nX", "x") for n in range(10)]
+    turns = [[Turn(agent.encode(("", asked)), agent.encode_reply(reply)[:1])] for asked, reply in lessons]
+    optimiser = torch.optim.Adam(agent.model.parameters(), 0.01)
+    for _ in range(50):
+        optimiser.zero_grad()
+        (-torch.cat(agent.log_probs(turns, 1.0)).mean()).backward()
+        optimiser.step()
+    folder = tmp_path_factory.mktemp("hintable")
+    agent.model.save_pretrained(folder)
+    agent.tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_pde_moves_what_a_hint_finds_to_the_plain_problem(train, hintable):
+    options = {"model": hintable, "steps": 30, "kl": 0, "temperature": 1.5}
+    result = train(NeedsHint, method="pde", reflector=supervisor, rounds=1, proposals=2, **options)
+    stored = StoredRun(result.folder)
+    steps = [step for entry in stored.entries("stretch") for step in entry["data"]["steps"]]
+    assert result.heldout_before == 0 and result.heldout_after > 0.8
+    assert (steps[0]["alpha"], steps[-1]["alpha"]) == (0.05, 1)
+    assert result.episodes == 30 + 30 * 32  # discovery counts
+    assert "Hints" in [section.title for section in sections(stored)]
+
+
+def test_pde_with_an_empty_pool_says_so_and_is_grpo(train, caplog):
+    class Hopeless(Letters):
+        def step(self, state, reply):
+            return "", 0.5 * reply.isalpha(), True
+
+    result = train(Hopeless, method="pde", reflector=supervisor, rounds=1, steps=2)
+    assert result.hints == 0 and "pool is empty" in caplog.text
+    assert_same_weights(result.folder, train(Hopeless, method="grpo", steps=2).folder)
+
+
+def test_one_seed_gives_one_result(train):
+    first, again, other = (train(method="grpo", steps=3, seed=seed) for seed in (1, 1, 2))
+    assert_same_weights(first.folder, again.folder)
+    with pytest.raises(AssertionError):
+        assert_same_weights(first.folder, other.folder, 1e-3)
+
+
+@pytest.mark.parametrize("options", [{"batch_tokens": 20, "parallel": 3}, {"gradient_checkpointing": True}])
+def test_saving_memory_does_not_change_the_result(train, options):
+    usual = {"method": "grpo", "steps": 3, "learning_rate": 1e-3}
+    assert_same_weights(train(**usual).folder, train(**usual | options).folder, 1e-4)
+
+
+def test_a_killed_run_resumes_to_the_same_weights(train, tiny, spawn, tmp_path):
+    options = QUICK | {"model": tiny, "method": "grpo", "steps": 8, "save_every": 2}
+    task, out = f"{toy.__file__}:Mortal", tmp_path / "killed"
+    environment = os.environ | {"DIE_AT_RESET": "215", "OMP_NUM_THREADS": "1"}
+    process = spawn("train", task, *flags(options), "--out", out, env=environment)
+    assert process.wait() < 0, process.stderr.read()
+    assert [path.name for path in (out / "resume-state").iterdir()] == ["step-4.safetensors"]
+    assert AutoModelForCausalLM.from_pretrained(out / "checkpoint").num_parameters() > 0
+    assert sections(StoredRun(out))[0].title == "Training"
+    resumed, whole = reflectrl.resume(out), train(task, **options)
+    assert_same_weights(out, whole.folder)
+    assert resumed.summary | {"checkpoint": ""} == whole.summary | {"checkpoint": ""}
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_run_stopped_by_hand_leaves_its_latest_model(train, tmp_path, stop):
+    def stop_after_three(event):
+        if event.kind == "progress" and (event.data["stage"], event.data["done"]) == ("training", 3):
+            signal.raise_signal(stop)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(method="grpo", steps=9, callback=stop_after_three, out=tmp_path / "stopped")
+    assert_same_weights(tmp_path / "stopped", train(method="grpo", steps=3).folder)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_more_steps_give_the_run_that_was_that_long_from_the_start(train, cli):
+    task, options = f"{toy.__file__}:Letters", {"method": "grpo", "eval_every": 3}
+    first, whole = train(task, steps=2, **options), train(task, steps=5, **options)
+    early = weights(first.folder)
+    assert "made 2 already" in cli("resume", first.folder, "--steps", 1).stderr
+    assert cli("resume", first.folder, "--steps", 3).status == 0
+    longer = reflectrl.resume(first.folder, steps=5)
+    assert longer.summary | {"checkpoint": ""} == whole.summary | {"checkpoint": ""}
+    assert_same_weights(first.folder, whole.folder)
+    torch.testing.assert_close(weights(first.folder / "earlier/1"), early)
+    assert sections(StoredRun(first.folder))[0].title == "Training"
+
+
+def test_a_run_that_ran_out_of_memory_resumes_with_smaller_batches(train, cli, tmp_path):
+    options = {"method": "grpo", "steps": 4, "save_every": 2}
+    task, out = f"{toy.__file__}:Letters", tmp_path / "short"
+
+    def run_out(event):
+        if (out / "resume-state" / "step-2.safetensors").exists():
+            raise torch.OutOfMemoryError
+
+    with pytest.raises(reflectrl.InputError, match="Resume with a lower"):
+        train(task, out=out, callback=run_out, **options)
+    assert cli("resume", out, "--parallel", 3, "--batch-tokens", 64, "--gradient-checkpointing").status == 0
+    assert_same_weights(out, train(task, **options).folder, tolerance=1e-3)
+
+
+def test_resuming_repeats_no_call_to_the_reflector(train, tmp_path):
+    calls = []
+
+    def fragile(messages):
+        calls.append(messages)
+        if len(calls) == 40:
+            raise KeyboardInterrupt
+        return scripted_reflector(messages)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(reflector=fragile, steps=4, lora_rank=2, out=tmp_path / "broken")
+    resumed = reflectrl.resume(tmp_path / "broken", task=Letters, reflector=fragile)
+    assert resumed.model_calls == len(calls) - 1 == 4 * 16
+    assert_same_weights(resumed.folder, train(reflector=scripted_reflector, steps=4, lora_rank=2).folder)
+
+
+def test_two_processes_under_accelerate_match_one(train, tiny, short_prompts, tmp_path):
+    options = QUICK | {"model": tiny, "prompts": short_prompts, "steps": 3, "problems": 3, "learning_rate": 1e-3}
+    one = train(reflector=scripted_reflector, **options)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = [
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes",
+        "2",
+        "--main_process_port",
+        str(port),
+    ]
+    command = ["-m", "reflectrl", "train", f"{toy.__file__}:Letters", "--reflector", f"replay:{one.folder}"]
+    finished = subprocess.run(
+        [sys.executable, *launch, *command, *flags(options), "--device", "cpu", "--out", "two", "--json"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+    )
+    assert finished.returncode == 0, finished.stderr
+    two = json.loads(finished.stdout)
+    assert all(two[key] == one.summary[key] for key in ("generated_tokens", "heldout_after", "retries_helped"))
+    assert_same_weights(one.folder, tmp_path / "two", 1e-4)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("rank", [0, 4])
+def test_a_checkpoint_loads_with_plain_transformers_or_peft(make_trainer, tiny, tmp_path, rank, precision):
+    from peft import PeftModel
+
+    trainer = make_trainer(method="grpo", lora_rank=rank, precision=precision, learning_rate=0.1)
+    trainer.step(0)
+    trainer.weights.export(tmp_path / "out")
+    base, tokenizer = AutoModelForCausalLM.from_pretrained(tiny), AutoTokenizer.from_pretrained(tmp_path / "out")
+    inputs = tokenizer.apply_chat_template([{"role": "user", "content": "3?"}], return_tensors="pt")
+    before, after = base(**inputs).logits, trainer.weights.agent.model(**inputs).logits.float()
+    loaded = PeftModel.from_pretrained(base, tmp_path / "out") if rank else type(base).from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(loaded(**inputs).logits, after, atol=0.01, rtol=0)
+    assert (after - before).abs().max() > 0.05
+
+
+def test_training_goes_on_from_an_adapter(train):
+    first = train(method="raft", steps=4, lora_rank=4)
+    second = train(method="raft", steps=0, lora_rank=2, model=f"local:{first.checkpoint}")
+    assert second.heldout_reward_before == first.heldout_reward_after
+    assert "lm_head.weight" in weights(second.folder)  # merged, since no base model fits the second adapter
+
+
+def test_merging_an_adapter_for_a_checkpoint_leaves_training_as_it_was(train, make_trainer, tmp_path):
+    adapter = train(method="raft", steps=1, lora_rank=4).checkpoint
+    trainer = make_trainer(method="grpo", model=adapter, lora_rank=2, learning_rate=0.1)
+    model, tokens = trainer.weights.agent.model, torch.arange(9)[None]
+    untrained = model(tokens).logits
+    trainer.step(0)
+    trained = model(tokens).logits
+    trainer.weights.export(tmp_path / "out")
+    assert torch.equal(model(tokens).logits, trained) and (trained - untrained).abs().max() > 0.05
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits, trained)
+
+
+def test_budgets_stop_the_run(train):
+    assert train(method="grpo", generated_tokens=100).summary.items() >= {
+        ("steps", 2),
+        ("stop_reason", "generated_tokens"),
+    }
+    assert train(reflector=scripted_reflector, max_calls=20).summary.items() >= {
+        ("steps", 2),
+        ("stop_reason", "max_calls"),
+    }
+    assert train(method="grpo", max_seconds=1e-9).stop_reason == "max_seconds"
+
+
+def test_flat_groups_are_reported(train, caplog):
+    class Impossible(Letters):
+        def step(self, state, reply):
+            return "", 0.35, True
+
+    assert train(Impossible, method="grpo", steps=2).flat_groups == 1
+    assert "equal rewards" in caplog.text
+
+
+def test_a_model_without_a_chat_template_trains(train, tmp_path):
+    toy.make_model("gpt2").save_pretrained(tmp_path / "base")
+    toy.make_tokenizer(None).save_pretrained(tmp_path / "base")
+    assert train(method="raft", steps=14, model=tmp_path / "base").heldout_after > 0.8
+
+
+def test_the_report_shows_base_reflection_and_retry_side_by_side(train):
+    result = train(reflector=scripted_reflector, steps=3, eval_every=2)
+    training, examples = sections(StoredRun(result.folder))
+    assert "tokens saved by pivoting" in training.blocks[0].values
+    assert len(training.blocks[2].blocks[0].series[0].x) == 3  # before, at step 2, and after
+    assert [block.title.split(" ")[0] for block in examples.blocks[1].blocks] == ["Base,", "Reflection", "Retry"]
