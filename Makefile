@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
 # Only the modules that are imported get compiled, and only once for all the processes that the tests start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint
+.PHONY: demo test test-quick pytest lint
 
 demo: .venv/.demo
 	$(BIN)/reflectrl search examples/reactor/reactor.toml --policy program --model none --episodes 2000 --out $(DEMO)
@@ -16,8 +17,11 @@ demo: .venv/.demo
 test: .venv/.dev .venv/reference-fmus
 	$(MAKE) --jobs 2 lint pytest
 
+test-quick: .venv/.dev
+	$(PYTEST) -m 'not slow'
+
 pytest: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -38,9 +38,9 @@ class Job:
     def load(self, module: str, name: str) -> Any:
         return getattr(importlib.import_module(f"reflectrl.{self.package}.{module}"), name)
 
-    def sections(self, run: StoredRun) -> Any:
+    def sections(self, run: StoredRun, **plant: Any) -> Any:
         """The content of the run's report."""
-        return importlib.import_module(f"reflectrl.{self.page or f'{self.package}.sections'}").sections(run)
+        return importlib.import_module(f"reflectrl.{self.page or f'{self.package}.sections'}").sections(run, **plant)
 
     def parse(self, values: dict[str, Any]) -> Settings:
         settings: Settings = self.load("settings", self.settings_class).parse(**values)

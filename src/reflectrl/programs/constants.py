@@ -82,9 +82,7 @@ def with_fixed(source: str, names: Collection[str]) -> str:
     found = _found(source)
     shared = {node.lineno for constant, node in found if constant.name not in names}
     statements = [each for each in ast.parse(source).body if each.lineno != each.end_lineno]
-    shared |= {
-        line for each in statements for line in (each.lineno, each.end_lineno or 0)
-    }  # a mark there is the list's
+    shared |= {line for each in statements for line in (each.lineno, each.end_lineno or 0)}  # these mark a list
     nodes, comments = [node for constant, node in found if constant.name in names], _comments(source)
     wrapped = [(node, f"float({ast.unparse(node)})") for node in nodes if node.lineno in shared]
     lines = replace_nodes(source, wrapped).split("\n")
