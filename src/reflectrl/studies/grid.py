@@ -21,16 +21,26 @@ from reflectrl.studies.functions.settings import FunctionName, FunctionSettings,
 
 
 class StudySettings(Settings):
-    tasks: list[Any] = Field(min_length=1)
-    methods: list[Any] = Field(min_length=1)
-    seeds: list[Annotated[StrictInt, Field(ge=0, lt=2**32)]] = Field([0], min_length=1)
-    reference: str | None = None
-    max_calls: int | None = Field(None, ge=0)
-    max_tokens: int | None = Field(None, ge=0)
-    max_cost: float | None = Field(None, ge=0)
-    calls_per_minute: float | None = Field(None, ge=0.01)
-    workers: int | None = Field(None, ge=1, le=1024)
-    ray: str | None = None
+    tasks: list[Any] = Field(min_length=1, description="Anything that `search` takes, relative to the study file.")
+    methods: list[Any] = Field(min_length=1, description="Methods of `search`, or baselines such as `ppo`.")
+    seeds: list[Annotated[StrictInt, Field(ge=0, lt=2**32)]] = Field(
+        [0], min_length=1, description="Each method runs on each task once for each seed."
+    )
+    reference: str | None = Field(
+        None, description="The method that the others are tested against. Default: the first."
+    )
+    max_calls: int | None = Field(None, ge=0, description="Budget of model calls for the whole study.")
+    max_tokens: int | None = Field(None, ge=0, description="Budget of tokens for the whole study.")
+    max_cost: float | None = Field(
+        None, ge=0, description="Budget of money for the whole study. Needs `prompt_price` and `completion_price`."
+    )
+    calls_per_minute: float | None = Field(
+        None, ge=0.01, description="Rate limit for the whole study. The client's own retries are not counted."
+    )
+    workers: int | None = Field(
+        None, ge=1, le=1024, description="Runs at a time. Default: one for each core, or one with the embedded model."
+    )
+    ray: str | None = Field(None, description="Send the runs to the Ray cluster at this address.")
 
     @field_validator("tasks", "methods", mode="before")
     @classmethod
@@ -55,8 +65,12 @@ class StudySettings(Settings):
 class AnalysisSettings(Settings):
     """Keys that may stand beside a run's settings, and say how it is analysed."""
 
-    threshold: float | None = None
-    salience_proposals: int = Field(0, ge=0)
+    threshold: float | None = Field(
+        None, description="The return for 'episodes to threshold'. Default: the task's tau_c, target or optimum."
+    )
+    salience_proposals: int = Field(
+        0, ge=0, description="Proposals of each run on which salience bias is measured in pairs."
+    )
 
 
 # From a study file to its cells: tasks times methods times every setting that is given as a list.

@@ -13,10 +13,10 @@ Optimiser = Literal["props", "gradient-descent", "adam", "random"]
 class FunctionSettings(ModelSettings):
     task: FunctionName
     method: Optimiser
-    dimensions: int = Field(2, ge=1, le=1000)
-    iterations: int = Field(100, ge=1, le=10**6)
+    dimensions: int = Field(2, ge=1, le=1000, description="The number of the function's variables.")
+    iterations: int = Field(100, ge=1, le=10**6, description="The steps that a method takes.")
     seed: int = Field(0, ge=0)
-    learning_rate: float = Field(0.1, gt=0)
+    learning_rate: float = Field(0.1, gt=0, description="The step size of `gradient-descent` and `adam`.")
 
     @classmethod
     def _calls_model(cls, values: dict[str, Any]) -> bool:
