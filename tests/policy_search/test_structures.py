@@ -11,6 +11,9 @@ import pytest
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from toy_plants import Chain, Pipe, Store, Thermostat, play
 
+from reflectrl.compiler.c import CText
+from reflectrl.compiler.clocks import Clocks
+from reflectrl.exporting.as_program import lowered
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
@@ -18,6 +21,7 @@ from reflectrl.policy_search.designs import blocks, probing
 from reflectrl.policy_search.designs.evidence import Evidence, find_period, named_pairs
 from reflectrl.policy_search.designs.first_designs import designs
 from reflectrl.policy_search.designs.growth import Growth, bounds, clamped
+from reflectrl.policy_search.designs.plant_model import DISCOUNT
 from reflectrl.policy_search.designs.signals import Cycle, Error, Reading
 from reflectrl.policy_search.designs.structure import Structure, Term
 from reflectrl.policy_search.designs.transcription import as_program
@@ -61,6 +65,8 @@ def test_probes_show_a_clock_a_stock_and_the_order_of_choices():
     [
         (["Ca", "T", "Ca_setpoint"], [], (0, 2)),
         (["speedRef", "torque", "speed"], [], (2, 0)),
+        (["last_cmd", "speed", "speed_cmd"], [], (1, 2)),
+        (["Füllstand", "Fluss", "Füllstand set point"], [], (0, 2)),
         (["flow", "target", "depth"], ["l/s", "m", "m"], (2, 1)),
     ],
 )
@@ -178,6 +184,53 @@ def test_an_integral_does_not_wind_up():
     for _ in range(500):
         policy.step(memory, np.array([0.0, 5.0]))
     assert policy.step(memory, np.array([0.5, 0.0]))[0] < 0.6
+
+
+def resonator(period):
+    structure = blank(Box(-9, 9, (2,)), Box(-1, 1))
+    return structure.plus({Term(structure.actuators[0], blocks.Resonance(ERROR, period, 0.0)): 0.05}).policy()
+
+
+def test_a_resonator_cancels_a_sine_and_recovers_after_its_actuator_was_out():
+    policy, memory = resonator(12.5), {}
+
+    def largest_late_error(steps, actuator_gain):
+        command, errors = 0.0, []
+        for step in range(steps):
+            errors.append(actuator_gain * command + 0.9 * math.sin(2 * math.pi * step / 12.5))
+            command = policy.step(memory, np.array([errors[-1], 0.0]))[0]
+        return max(map(abs, errors[-25:]))
+
+    assert largest_late_error(500, 1) < 1e-3
+    largest_late_error(5000, 0)
+    assert largest_late_error(600, 1) < 1e-3
+
+
+def test_no_constant_lifts_the_bound_on_a_resonator():
+    written = resonator(12.5)
+    policy, memory = Policy(written.form, 1e6 * written.params), {}
+    for step in range(100):
+        policy.step(memory, np.array([math.sin(2 * math.pi * step / 12.5), 0.0]))
+    assert max(abs(value) for key, value in memory["memory"].items() if key != "step") == 2
+
+
+@pytest.mark.parametrize(
+    "block",
+    [blocks.Wave(CYCLE, 2, 1.0), blocks.Window(Cycle(None, 7.25), 5.0, 3.0), blocks.Resonance(ERROR, 12.5, 0.8)],
+    ids=lambda block: type(block).__name__,
+)
+def test_a_periodic_block_has_no_counter_that_outgrows_single_precision(block):
+    structure = blank(Box(-9, 9, (2,)), Box(-1, 1))
+    program = lowered(structure.plus({Term(structure.actuators[0], block): 0.1}).policy())
+    assert not Clocks(program).unbounded and not CText(program, "float").clock_line
+
+
+def test_the_regulator_is_the_textbook_one_and_an_unstabilisable_model_has_none():
+    model = probed(Pipe()).dynamics
+    model._a[-1, -1] = 1.5  # a state that no command moves
+    assert model.regulate({Reading(2): 1.0}, 1.0, np.random.default_rng(0)) is None
+    model._a = model._b = np.eye(1) / math.sqrt(DISCOUNT)
+    assert model._feedback(np.eye(1), 1.0).item() == pytest.approx(-(math.sqrt(5) - 1) / 2)
 
 
 def test_any_names_become_safe_and_distinct_identifiers():

@@ -365,12 +365,21 @@ class Resonance(OfSignal):
         return np.asarray((lfilter([1], [1, -fading * turn], self._values(episode)) * np.exp(1j * self.shift)).real)
 
     def write(self, writer: Writer) -> str:
-        value, step = self.signal.write(writer), writer.step()
-        angle = writer.variable((self, "angle"), "angle", f"@ = 2 * math.pi * {step} / {number(self.period)}")
+        return self.signal.write(writer)
+
+    def write_term(self, writer: Writer, gain: str, actuator: Actuator) -> str:
+        """Return the whole term, gain included, with anti-windup.
+
+        The two sums are amplitudes in the command's units, clamped to the actuator's span. That is twice the largest
+        amplitude that the actuator can deliver, and a literal, which the tuner cannot change.
+        """
+        value, step, limit = self.write(writer), writer.step(self.period), number(actuator.span)
+        angle = writer.variable((self.period, "angle"), "angle", f"@ = 2 * math.pi * {step} / {number(self.period)}")
         shift = writer.position(self, self._name(writer, "shift"), self.shift, math.pi / 2)
         parts = []
         for wave in ("cos", "sin"):
-            line = f'memory["@"] = memory.get("@", 0.0) + {value} * math.{wave}({angle})'
-            total = writer.variable((self, wave), self._name(writer, wave), line)
-            parts.append(f'memory["{total}"] * math.{wave}({angle} + {shift})')
+            total = f'memory.get("@", 0.0) + {gain} * {value} * math.{wave}({angle})'
+            line = f'memory["@"] = min(max({total}, -{limit}), {limit})'
+            amplitude = writer.variable((self, actuator, wave), self._name(writer, wave), line)
+            parts.append(f'memory["{amplitude}"] * math.{wave}({angle} + {shift})')
         return f"({' + '.join(parts)})"

@@ -1,6 +1,5 @@
 """What the probes, the names and the units say about a plant: its goals, its clocks and its periods."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from reflectrl.policy_search.designs.structure import Structure
 from reflectrl.policy_search.designs.writer import rounded
 from reflectrl.rollouts.check import history_helps
 from reflectrl.rollouts.episodes import Trajectory
+from reflectrl.tasks.set_points import find_set_points
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Task
 
@@ -58,26 +58,17 @@ def find_period(series: Sequence[np.ndarray]) -> float | None:
 
 # What the plant should keep small: read from the rewards, and from the observations' names and units.
 
-REFERENCE_WORDS = {"setpoint", "set", "point", "sp", "ref", "reference", "target", "goal", "desired", "command", "cmd"}
 MAX_STEPS = 1_500
 TARGETS = 17  # tried for each observation
 
 
 def named_pairs(observation: Layout, units: Sequence[str]) -> list[Error]:
-    """Each observation that is named as a reference, with those that are most like it in name, unit and bounds."""
-    words = [set(re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", n).lower())) for n in observation.names]
-    measured = [index for index, each in enumerate(words) if not each & REFERENCE_WORDS]
-
-    def likeness(index: int, reference: int) -> tuple[bool, float, bool]:
-        stem = words[reference] - REFERENCE_WORDS
-        bounds = [(observation.low[each], observation.high[each]) for each in (index, reference)]
-        same_unit = bool(units) and units[index] == units[reference]
-        return same_unit, len(stem & words[index]) / max(len(stem | words[index]), 1), bounds[0] == bounds[1]
-
+    """Return the tracking errors that names and units suggest. Among equals, a set point's own bounds decide."""
+    bounds = list(zip(observation.low, observation.high, strict=True))
     pairs = []
-    for reference in sorted(set(range(observation.size)) - set(measured)):
-        best = max((likeness(index, reference) for index in measured), default=None)
-        pairs += [Error((index,), reference=reference) for index in measured if likeness(index, reference) == best]
+    for set_point, followers in find_set_points(observation.names, units).items():
+        alike = [index for index in followers if bounds[index] == bounds[set_point]]
+        pairs += [Error((index,), reference=set_point) for index in alike or followers]
     return pairs
 
 

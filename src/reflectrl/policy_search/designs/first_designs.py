@@ -67,7 +67,9 @@ def _regulators(evidence: Evidence, random: np.random.Generator) -> Iterator[Str
     main = sorted(weights, key=weights.__getitem__)[-len(evidence.actuators) :]
     focused = {signal: cost * (1 if signal in main else 0.02) for signal, cost in costs.items()}
     for effort, each_costs in product(EFFORTS, [costs] if focused == costs else [costs, focused]):
-        replays, wanted = evidence.dynamics.regulate(each_costs, effort, random)
+        if not (regulated := evidence.dynamics.regulate(each_costs, effort, random)):
+            continue
+        replays, wanted = regulated
         readings = readings_in(replays, [each.index for each in evidence.driven + evidence.outside])
         readings = [each for each in readings if each not in evidence.goals and each not in evidence.clocks]
         levels: list[Block] = [Level(signal) for signal in [*evidence.goals, *readings]]

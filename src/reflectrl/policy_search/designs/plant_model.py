@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from itertools import product
 
 import numpy as np
+from scipy.linalg import solve_discrete_are
 from scipy.special import fdtrc
 
 from reflectrl.policy_search.designs.signals import Actuator, Signal
@@ -81,7 +82,7 @@ READING_LAGS = (1, 2, 3)
 COMMAND_LAGS = (1, 2, 4, 8, 12, 18, 26, 40)
 MAX_PAST_COMMANDS = 80  # of all actuators together
 SIGNIFICANCE = 1e-4
-HORIZON = 200  # steps that the regulator looks ahead
+DISCOUNT = 0.99  # of the regulator's cost, per step
 DITHER = 0.1  # of the reach; it tells the effect of past commands from that of what they answered
 
 
@@ -139,14 +140,17 @@ class Dynamics:
 
     def regulate(
         self, costs: dict[Signal, float], effort: float, random: np.random.Generator
-    ) -> tuple[list[Trajectory], np.ndarray]:
+    ) -> tuple[list[Trajectory], np.ndarray] | None:
         """The probes' episodes again, on the model and under its linear-quadratic regulator.
 
         The regulator minimises the sum of `cost * signal**2` and `effort * commands**2`. Also returns the commands
-        that it wanted, before dither and bounds.
+        that it wanted, before dither and bounds. Returns None if no feedback can stabilise the model.
         """
         rows = np.array([np.sqrt(cost) * self._row(signal) for signal, cost in costs.items()])
-        feedback = self._feedback(rows.T @ rows, effort)
+        try:
+            feedback = self._feedback(rows.T @ rows, effort)
+        except ValueError:  # which includes LinAlgError
+            return None
         low, high, centre, reach = np.array([(a.low, a.high, a.centre, a.reach) for a in self._actuators]).T
         low, high = (low - centre) / reach, (high - centre) / reach
         replays, wanted = [], []
@@ -167,15 +171,10 @@ class Dynamics:
         return replays, np.vstack(wanted)
 
     def _feedback(self, costs: np.ndarray, effort: float) -> np.ndarray:
-        """By the Riccati recursion, which unlike the algebraic equation bears states that nothing controls."""
-        a, b, to_go = self._a, self._b, costs
-        for _ in range(min(HORIZON, max(40, *(len(each.rewards) for each in self._episodes)))):
-            feedback = -np.linalg.lstsq(effort * np.eye(b.shape[1]) + b.T @ to_go @ b, b.T @ to_go @ a)[0]
-            closed = a + b @ feedback
-            to_go = costs + effort * feedback.T @ feedback + 0.99 * closed.T @ to_go @ closed
-            if not abs(to_go).max() < 1e14:
-                break
-        return np.asarray(feedback)
+        """Return the LQR gain. The cost is discounted, since no command moves the constant state or a disturbance."""
+        a, b, r = np.sqrt(DISCOUNT) * self._a, np.sqrt(DISCOUNT) * self._b, effort * np.eye(len(self._actuators))
+        cost_to_go = solve_discrete_are(a, b, costs, r, balanced=False)
+        return -np.linalg.solve(r + b.T @ cost_to_go @ b, b.T @ cost_to_go @ a)
 
     def _row(self, signal: Signal) -> np.ndarray:
         """The signal is `row @ state`."""

@@ -17,6 +17,7 @@ from reflectrl.tasks.spaces import Layout
 SHARES = (1.0, 0.25, 0.06, 0.015, 0.003)  # of an actuator's range, tried in turn until the plant bears one
 UNBOUNDED_RANGE = 200.0
 HOLDS = (3, 1, 8, 2, 20, 5)  # steps for which a random command stands
+DITHER_PERIOD = 100_000  # steps, far more than are recorded
 MAX_RECORDED_NUMBERS = 6_000  # of one episode, in the journal
 
 _PROBE = """\
@@ -51,7 +52,7 @@ class Dither:
         return "dither"
 
     def write(self, writer: Writer) -> str:
-        return f"math.sin({self.salt} * ({writer.step()} // 2 + 1) ** 2)"
+        return f"math.sin({self.salt} * ({writer.step(DITHER_PERIOD)} // 2 + 1) ** 2)"
 
     def describe(self, observation: Layout) -> str:
         return "dither"

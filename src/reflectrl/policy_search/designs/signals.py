@@ -1,11 +1,14 @@
 """What a block reads and what it drives. Fields that do not tell one signal from another are left out of equality."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from reflectrl.policy_search.designs.writer import Writer, less
 from reflectrl.tasks.spaces import Layout
+
+UNBOUNDED_SPAN = 100  # in multiples of an actuator's reach
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,11 @@ class Actuator:
     centre: float = field(compare=False)  # it was probed from centre - reach to centre + reach
     reach: float = field(compare=False)
     choices: tuple[int, ...] = field(default=(), compare=False)
+
+    @property
+    def span(self) -> float:
+        """The width of the command's range. Where a bound is missing, a width far above what the probes used."""
+        return self.high - self.low if math.isfinite(self.high - self.low) else UNBOUNDED_SPAN * self.reach
 
 
 @dataclass(frozen=True)
@@ -108,7 +116,7 @@ class Cycle:
         return np.arange(len(observations)) if self.clock is None else observations[:, self.clock]
 
     def write(self, writer: Writer) -> str:
-        return writer.step() if self.clock is None else writer.reading(self.clock)
+        return writer.step(self.period) if self.clock is None else writer.reading(self.clock)
 
     def describe(self, observation: Layout) -> str:
         unit = "steps" if self.clock is None else f"in {observation.names[self.clock]}"

@@ -14,7 +14,7 @@ import numpy as np
 from reflectrl.base.errors import InputError
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
-from reflectrl.policy_search.designs.blocks import Block, Integral, Level
+from reflectrl.policy_search.designs.blocks import Block, Integral, Level, Resonance
 from reflectrl.policy_search.designs.signals import Actuator, Bound, Error
 from reflectrl.policy_search.designs.writer import Writer, number, rounded
 from reflectrl.programs.constants import find_constants, with_values
@@ -130,7 +130,12 @@ class Structure:
         increments: list[str] = []
         for term, gain in gains.items():
             name = writer.constant(term, owner + term.block.gain_name(writer), gain)
-            (increments if isinstance(term.block, Integral) else parts).append(f"{name} * {term.block.write(writer)}")
+            if isinstance(term.block, Integral):
+                increments.append(f"{name} * {term.block.write(writer)}")
+            elif isinstance(term.block, Resonance):
+                parts.append(term.block.write_term(writer, name, actuator))
+            else:
+                parts.append(f"{name} * {term.block.write(writer)}")
         if not increments:
             *lines, last = _sum(command, parts or ["0.0"])
             if not lines:

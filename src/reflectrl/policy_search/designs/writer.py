@@ -69,8 +69,10 @@ class Writer:
         sums = [[f"sum(obs[{run[0]}:{run[-1] + 1}])"] if len(run) > 3 else [*map(self.reading, run)] for run in runs]
         return [part for parts in sums for part in parts]
 
-    def step(self) -> str:
-        return self.variable("step", "step", '@ = memory.get("@", 0.0)', 'memory["@"] = @ + 1')
+    def step(self, period: float) -> str:
+        """Return the name of a step counter that wraps at `period`, so that it stays exact in single precision."""
+        lines = '@ = memory.get("@", 0.0)', f'memory["@"] = (@ + 1) % {number(period)}'
+        return self.variable(("step", period), "step", *lines)
 
     def constant(self, key: Hashable, wish: str, default: float, bounds: tuple[float, float] | None = None) -> str:
         if key not in self._names:
