@@ -69,6 +69,8 @@ def commands(policy, *temperatures):
         ("if memory.get('x'):\n    return 0\nmemory['x'] = T > HOT\nreturn KP * T", [20, 95, 20], [1, 1, 0]),
         ("x = memory.get('x', 0.0)\nmemory['x'] = min(KP * T, x + CAP)\nreturn memory['x']", [20, 20], [0.6, 1]),
         ("u = KP * (sp - T)\nif T > HOT:\n    u = min(u, CAP)\nreturn u", [20, 95], [1, 0.6]),
+        ("u = KP * (sp - T)\nif abs(u) > CAP:\n    u = math.copysign(CAP, u)\nreturn u", [20], [0.6]),
+        ("u = KP * (sp - T)\nreturn CAP if u > CAP else 0.0 if u < 0 else u", [20], [0.6]),
         ("return KP * (sp - T) * (T < HOT)", [20, 95], [1, 0]),
         ("return np.where(T > HOT, 0.0, np.clip(KP * (sp - T), 0.0, CAP))", [20, 95], [0.6, 0]),
         ("for each in obs:\n    if each > HOT:\n        return 0.0\nreturn KP * (sp - T)", [20, 95], [1, 0]),
@@ -96,6 +98,9 @@ def test_each_of_two_commands_keeps_its_own_protection():
     "source",
     [
         controller("return min(KP * (sp - T), 60) / 100"),
+        controller("return sorted([0.0, KP * (sp - T), CAP])[1]"),
+        controller("return min(1.0, max(0.0, (HOT - T) / 10)) * KP * (sp - T)"),
+        controller("return 1.0 if T < sp - KP and T < HOT else 0.0"),
         controller("if T > HOT:\n    sp = 20.0\nreturn KP * (sp - T)"),
         controller("u = KP * (sp - T)\nif T > HOT:\n    u *= 0.5\nreturn u"),
         controller("if KP * (sp - T) > CAP:\n    return CAP\nreturn KP * (sp - T)"),
@@ -115,12 +120,14 @@ def test_only_numbers_change_where_the_protections_cannot_be_put_around_another_
     [
         ("return CAP * sp + (KP if T < HOT else 2 * KP) * (sp - T)", ["KP", "HOT", "CAP"]),
         ("return 1.0 if T < sp - KP else 0.0", ["KP"]),
+        ("u = 0.0\nfor each in obs:\n    u += KP * each\nreturn u", ["KP"]),
         ("return min(max(KP * min(sp - T, HOT), 0.0), 1.0)", ["KP", "HOT"]),
     ],
 )
 def test_a_schedule_a_thermostat_and_a_limited_signal_are_no_protections(body, tuned):
     protections = Protections(policy_of(controller(body)))
-    assert not protections.found and [each.name for each in protections.start.form.constants] == tuned
+    assert not protections.found and not protections.why_tune_only
+    assert [each.name for each in protections.start.form.constants] == tuned
 
 
 @pytest.mark.parametrize(

@@ -19,12 +19,16 @@ ADAPTERS = ("{}", "{}[0]", "np.array({})", "np.array([{}])")
 
 @dataclass(frozen=True)
 class Frame:
+    """A controller's protections with a slot in the place of its law, the expression that computes the command."""
+
     source: str  # the user's lines, with `_SLOT_(readings, memory)` where the law was
 
     @classmethod
     def of(cls, source: str, findings: Findings, inputs: int) -> "Frame | None":
-        """None if the law cannot be taken out."""
-        if findings.obstacle or not findings.tree or (findings.repaired and inputs > MAX_LISTED_READINGS):
+        """Return the frame of a program, or None if its law cannot be taken out. `inputs` is the observation's size."""
+        if findings.obstacle or not findings.tree or not findings.slots:
+            return None
+        if findings.repaired and inputs > MAX_LISTED_READINGS:
             return None
         act = next(each for each in findings.tree.body if isinstance(each, ast.FunctionDef) and each.name == "act")
         observation, memory = (each.arg for each in [*act.args.posonlyargs, *act.args.args][:2])
@@ -42,7 +46,7 @@ class Frame:
 
     @cached_property
     def shape(self) -> tuple[str, list[tuple[float, float]]]:
-        """Equal for frames that do the same, whatever their comments and the values of their tuned constants."""
+        """A key that is equal for frames with the same code, whatever their comments and their tuned values."""
         return ast.dump(ast.parse(template(self.source))), [each[2:4] for each in find_constants(self.source)]
 
     @cached_property
@@ -50,12 +54,15 @@ class Frame:
         return with_fixed(self.source, [each.name for each in find_constants(self.source)])
 
     def is_around(self, source: str) -> bool:
-        """Whether `around` wrote this program."""
+        """Tell whether `around` wrote this program."""
         own = (self.around("def act(obs, memory):\n    pass\n", each) for each in ADAPTERS)
         return source.endswith(tuple(each.partition("    pass\n")[2] for each in own))
 
     def around(self, law: str, adapter: str = ADAPTERS[0]) -> str:
-        """A program that calls `law`, itself a whole program, in the slot. Only the law's constants are tuned."""
+        """Return a program that calls `law`, itself a whole program, in the slot.
+
+        The law's names are changed where the frame uses them. Only the law's constants are tuned in the result.
+        """
         frame = self._fixed
         words = set(re.findall(r"\w+", frame))
         taken, names = words | set(re.findall(r"\w+", law)), {}
@@ -73,7 +80,7 @@ def _is_slot(call: ast.Call) -> bool:
 
 
 def _with_slots(source: str, act: ast.FunctionDef, slots: list[Value], call: str) -> str | None:
-    """The text with the call in the slots, and without the statements that only built the old law up."""
+    """Return the text with the call in the slots, and without the statements that only built the old law up."""
     nodes = [each.node for each in slots]
     edits: list[tuple[ast.AST, str]] = []
     if len(set(nodes)) == 1:
@@ -101,7 +108,7 @@ def _position(node: ast.AST) -> tuple[int, ...]:
 
 
 def _in_place_of(slot: Value, text: str) -> str:
-    """A law may be a statement: `u += ...`, or an `if` that sets the command or returns it."""
+    """Return what replaces the law, which may be a statement: `u += ...`, or an `if` that sets or returns it."""
     return (
         text
         if isinstance(slot.node, ast.expr)
@@ -119,7 +126,7 @@ def _target(slot: Value) -> str:
 
 
 def _superseded(act: ast.FunctionDef, slot: Value) -> list[ast.stmt]:
-    """The earlier assignments to the slot's variable, such as `u = KP * e` before `u += KI * total`."""
+    """Return the earlier assignments to the slot's variable, such as `u = KP * e` before `u += KI * total`."""
     statements = [each for each in ast.walk(act) if isinstance(each, ast.Assign | ast.AugAssign)]
     targets = {
         each: ast.unparse(each.targets[0] if isinstance(each, ast.Assign) else each.target) for each in statements
@@ -131,7 +138,7 @@ def _superseded(act: ast.FunctionDef, slot: Value) -> list[ast.stmt]:
 
 
 def _first_statement(block: list[ast.stmt], nodes: list[ast.AST]) -> ast.stmt:
-    """In the innermost block that holds all the nodes, the first statement that holds one."""
+    """Return the first statement that holds one of the nodes, in the innermost block that holds them all."""
     holders = [each for each in block if any(node in nodes for node in ast.walk(each))]
     for inner in (holders[0].body, holders[0].orelse) if isinstance(holders[0], ast.If) else ():
         if set(nodes) <= {node for each in inner for node in ast.walk(each)}:
@@ -149,7 +156,7 @@ def _without_unreachable(source: str) -> str:
 
 
 def _global_names(source: str) -> set[str]:
-    """Those that a program defines at its top level, apart from its imports."""
+    """Return the names that a program defines at its top level, apart from its imports."""
     body = ast.parse(source).body
     functions = {each.name for each in body if isinstance(each, ast.FunctionDef)}
     nodes = [node for each in body if not isinstance(each, ast.FunctionDef) for node in ast.walk(each)]

@@ -18,7 +18,8 @@ from reflectrl.programs.dataflow import Dataflow, Value
 VALIDITY_TESTS = {"isnan", "isinf", "isfinite", "nan_to_num"}
 LOGIC = {"BoolOp", "Not", "Invert", "BitAnd", "BitOr", "any", "all"}
 MAGNITUDES = {"abs", "fabs", "max", "min"}
-SATURATIONS = {"tanh"}
+SELECTIONS = {"min", "max", "amin", "amax", "sorted", "median"}  # of the entries of a list
+RAMPS = {"interp", "heaviside"}
 # Words for a rating, in the name of a constant or of an argument to a library.
 RATING = re.compile(r"(?<![a-z])(trip|max|min|limits?|bounds?|rating|rated|safe|alarm|interlock)(?![a-z])", re.I)
 
@@ -27,6 +28,8 @@ Range = tuple[float, float]
 
 
 class Protection(NamedTuple):
+    """One protection, as it is shown to the user."""
+
     kind: Kind
     line: int
     text: str  # its condition or its bounds, which do not change with the law
@@ -45,6 +48,8 @@ class Path:
 
 @dataclass
 class Findings:
+    """A program's protections, and where another law could be put inside them."""
+
     protections: list[Protection] = field(default_factory=list)
     levels: list[str] = field(default_factory=list)  # the constants that must not be tuned
     slots: list[Value] = field(default_factory=list)  # one for each command, if the law can be replaced
@@ -56,7 +61,11 @@ class Findings:
 def find_protections(
     source: str, inputs: int, ranges: Sequence[Range], is_discrete: bool = False, modules: Iterable[str] = ()
 ) -> Findings:
-    """`ranges` are the commands' bounds: a clamp that is no tighter protects nothing."""
+    """Read a program's text, and return its protections. Nothing is run.
+
+    `inputs` is the size of the observation, and `modules` are the texts of the local modules that it imports. `ranges`
+    are the commands' bounds: a clamp that is no tighter than those protects nothing.
+    """
     try:
         return _Finder(source, Dataflow(source, inputs, modules), is_discrete).findings(ranges)
     except RecursionError:
@@ -65,6 +74,8 @@ def find_protections(
 
 
 class _Finder:
+    """Follows each command back through a program's data flow, and collects the protections on the way."""
+
     def __init__(self, source: str, flow: Dataflow, is_discrete: bool) -> None:
         self._source, self._flow, self._is_discrete = source, flow, is_discrete
         self._paths: dict[tuple[Value, Range], Path] = {}
@@ -72,13 +83,11 @@ class _Finder:
     def findings(self, ranges: Sequence[Range]) -> Findings:
         flow = self._flow
         paths = [self._path(flow.entry(flow.result, index), bounds) for index, bounds in enumerate(ranges)]
-        passed = {each for path in paths for value in path.passed for each in (value, value.whole or value)}
+        passed = {value for path in paths for value in path.passed}
         found = Findings([each for path in paths for each in path.protections], tree=flow.tree)
         levels = [*flow.sources((each for path in paths for each in path.levels), passed)]
         slots = [path.slot for path in paths if path.slot]
-        if len(slots) < len(paths):
-            found.obstacle = "its law and its protections cannot be told apart in `act`"
-        else:
+        if len(slots) == len(paths):
             found.slots, found.repaired = slots, _repaired_readings(slots[0].scope or {})
 
         # The rest of the law may handle bad readings, or hold a trip that sets a gain or a set point.
@@ -86,11 +95,11 @@ class _Finder:
         repairs = [(slots[0].scope or {})[f"1:{name}"] for name in found.repaired.values()]
         in_repairs = {*flow.sources(repairs)}
         for value in dict.fromkeys([*in_repairs, *in_law]):
-            is_repair = (value.whole or value) in in_repairs
-            if value not in passed and (protection := _inner_protection(value, is_repair)):
+            is_repair = _whole(value) in in_repairs
+            if inner := _inner_protection(value, is_repair) if value not in passed else _derating(value):
+                protection, own_levels = inner
                 found.protections.append(protection)
-                own = [*value.tests, *(each for each in value.parts if not each.signals)]
-                levels += flow.sources(own, passed)
+                levels += flow.sources(own_levels, passed)
                 if not is_repair and value not in levels:
                     found.obstacle = f"the protection on line {protection.line} is inside its law"
 
@@ -110,6 +119,10 @@ class _Finder:
                 found.obstacle = f"`{call.label}` is code from elsewhere, which may hold protections"
         levels += flow.sources(each for place in [*flow.writes] if _is_rating(place) for each in flow.writes[place])
 
+        # An attribute that no line sets, such as a dataclass's field, may hold any argument of any constructor.
+        if any(each.kind == "remembered" and each.label[0] == "." and not flow.writes[each.label] for each in levels):
+            levels += flow.sources(_field_values(flow, {each.label[1:] for each in levels}))
+
         # A range is the user's permission to tune. A constant that nothing reads would only drift.
         names = {each.label for each in levels if each.kind == "number"}
         read = {
@@ -125,27 +138,33 @@ class _Finder:
         return found
 
     def _kept_statements(self) -> list[ast.stmt]:
-        """Those marked `# keep`, and checks that stop the controller."""
+        """Return the statements that are marked `# keep`, and the assertions in `act`."""
         tree = self._flow.tree
         checks = [node for node in ast.walk(self._flow.act or tree) if isinstance(node, ast.Assert)]
         return [*marked_to_keep(self._source, tree), *checks]
 
     def _path(self, value: Value, bounds: Range) -> Path:
+        """Return the way back from `value` to its law. The slot is the innermost expression without a protection."""
         if (value, bounds) not in self._paths:
             path = self._step_back(value, bounds) or Path(value)
             is_slot = not path.slot and not path.protections and value.scope is not None and value.kind != "stored"
-            path = replace(path, slot=value if is_slot else path.slot, passed=path.passed | {value})
+            path = replace(path, slot=value if is_slot else path.slot, passed=path.passed | {value, _whole(value)})
             self._paths[value, bounds] = path
         return self._paths[value, bounds]
 
     def _step_back(self, value: Value, bounds: Range) -> Path | None:
-        """None if the value is a law."""
+        """Return the path through this value's own operation, or None if the value is the law itself."""
         if value.kind == "same":
             return self._path(value.parts[0], bounds)
         if value.kind == "choice":
             return self._through_choice(value, bounds)
         if value.kind == "clamp":
             return self._through_clamp(value, bounds)
+        if value.label in SELECTIONS and value.parts and value.parts[0].plain.kind == "entries":  # min([u, U_MAX])
+            listed = value.parts[0].plain.parts
+            return (
+                self._through_clamp(replace(value, parts=listed), bounds) if len({*map(_weight, listed)}) > 1 else None
+            )
         if value.label == "nan_to_num" and value.parts[0].plain.kind not in ("reading", "entries"):
             return _protected(self._path(value.parts[0], bounds), "bad reading", value, value.parts[1:])
         if value.label in ("Mult", "Div", "Add", "Sub", "USub"):
@@ -156,23 +175,23 @@ class _Finder:
         carrier = value.parts[0] if value.label == "clip" else max(value.parts, key=_weight)
         path, others = self._path(carrier, bounds), [each for each in value.parts if each is not carrier]
         sides = (0, 1) if value.label == "clip" else [int("min" in value.label)] * len(others)
-        is_loose = len(others) == len(sides) and all(
-            each.number is not None and (each.number >= bounds[1] if side else each.number <= bounds[0])
-            for each, side in zip(others, sides, strict=True)
+        is_loose = (
+            value.kind == "clamp"
+            and len(others) == len(sides)
+            and all(
+                each.number is not None and (each.number >= bounds[1] if side else each.number <= bounds[0])
+                for each, side in zip(others, sides, strict=True)
+            )
         )
         return replace(path, levels=(*path.levels, *others)) if is_loose else _protected(path, "clamp", value, others)
 
     def _through_scaling(self, value: Value) -> Path | None:
-        """A command that is protected in other units, as in `min(percent, 60) / 100`, or in its change."""
+        """Follow a command that is protected in other units, as in `min(percent, 60) / 100`, or in its change."""
         carrier = max(value.parts, key=_weight)
         others = [each for each in value.parts if each is not carrier]
         if any(each.signals for each in others):
             return None
         path = self._path(carrier, (-math.inf, math.inf))
-        if carrier.plain.label in SATURATIONS and any(
-            RATING.search(name) for each in others for name in each.constants
-        ):
-            path = _protected(path, "clamp", value, others)
         is_a_limited_signal = any(each.constants for each in others) and not path.law.constants
         if is_a_limited_signal or not path.protections:
             return None
@@ -195,13 +214,13 @@ class _Finder:
             return replace(both, law=value, slot=None) if both.protections else None
         path = _protected(arms[1 - override], kind, value, [test, value.parts[override]])
         # A test that spells the law out again would go on testing the old one.
-        copies = [each for each in _operands(test) if each not in path.passed and (each.whole or each).constants]
+        copies = [each for each in _operands(test) if each not in path.passed]
         if copies := [each for each in copies if ast.dump(each.node) == ast.dump(path.law.node)]:
             return replace(path, slot=None, passed=path.passed.union(copies))
         return path
 
     def _overriding_arm(self, choice: Value, arms: Sequence[Path]) -> int | None:
-        """Which arm takes the command away from the other. None if they are two cases of one law."""
+        """Return the index of the arm that overrides the other, or None if they are two cases of one law."""
         laws, test = [each.law for each in arms], choice.tests[0]
         for arm in 0, 1:
             if laws[1 - arm].signals and (not laws[arm].signals or _is_computed_from(laws[arm], laws[1 - arm])):
@@ -222,6 +241,18 @@ class _Finder:
         return 0 if is_named or is_exception else None
 
 
+def _field_values(flow: Dataflow, names: set[str]) -> Iterator[Value]:
+    """Yield the arguments that constructors are given for the fields of these names."""
+    classes = {each.name: each for each in ast.walk(flow.tree) if isinstance(each, ast.ClassDef)}
+    for value in flow.values:
+        if isinstance(call := value.node, ast.Call) and value.kind == "formula":
+            body = classes[value.label].body if value.label in classes else []
+            fields = [ast.unparse(each.target) for each in body if isinstance(each, ast.AnnAssign)]
+            given = [*zip(fields, call.args, strict=False), *((each.arg, each.value) for each in call.keywords)]
+            wanted = [node for name, node in given if name in names]
+            yield from (each for each in value.parts if each.node in wanted)
+
+
 def _protected(path: Path, kind: Kind, value: Value, levels: Iterable[Value]) -> Path:
     levels = tuple(levels)
     return replace(path, protections=(*path.protections, _described(kind, value, levels)), levels=path.levels + levels)
@@ -236,37 +267,71 @@ def _described(kind: Kind, value: Value, levels: Sequence[Value]) -> Protection:
         text = f"{value.label}({', '.join(['...', *bounds])})"
     else:
         text = " ".join(ast.unparse(each.node) for each in levels)
-    return Protection(kind, getattr(node, "lineno", 0), text)
+    return Protection(kind, _line(value), text)
 
 
 def _holds_law(argument: ast.AST, call: Value, levels: Sequence[Value]) -> bool:
-    """Whether this argument of a clamp is the clamped one."""
+    """Tell whether this argument of a clamp is the value that it bounds."""
     assert isinstance(call.node, ast.Call)
     arguments = [*call.node.args, *call.node.keywords]
     parts = call.parts[len(call.parts) - len(arguments) :]  # a method's owner comes first
     return any(node is argument and part not in levels for node, part in zip(arguments, parts, strict=False))
 
 
-def _inner_protection(value: Value, repairs_a_reading: bool) -> Protection | None:
-    if value.label == "nan_to_num":
-        return _described("bad reading", value, value.parts[1:])
-    if value.kind == "clamp" and repairs_a_reading and _reading_in(value):
-        return _described("bad reading", value, [each for each in value.parts if not each.signals])
+def _inner_protection(value: Value, repairs_a_reading: bool) -> tuple[Protection, list[Value]] | None:
+    """Return the protection that a value inside the law is, if any, with the values that give its levels."""
+    fixed = [each for each in value.parts if not each.signals]
+    if value.label == "nan_to_num" or (value.kind == "clamp" and repairs_a_reading and _reading_in(value)):
+        return _described("bad reading", value, fixed), fixed
     if value.kind != "choice":
-        return None
+        return _derating(value)
     test = value.tests[0]
     if _tests_validity(test) or (_tests_level(test) and _reading_in(value)):
-        return _described("bad reading", value, [test])
+        return _described("bad reading", value, [test]), [test, *fixed]
     # With `else` and a tuned constant in each arm, it is a gain schedule. In the memory, it is anti-windup or a mode.
     overrides = not getattr(value.node, "orelse", True) or any(each.number == 0 for each in value.parts)
     is_a_variable = not value.label.startswith(("[", ".", "0:"))
     if overrides and is_a_variable and _tests_level(test) and _has_level(test):
-        return _described("trip", value, [test])
+        return _described("trip", value, [test]), [test, *fixed]
     return None
 
 
+def _derating(value: Value) -> tuple[Protection, list[Value]] | None:
+    """Return the trip by which one reading turns the law down or off, as in `ramp(T) * u` or `T < 90 and T < sp`."""
+    if value.label == "Compare" and _has_level(value) and RATING.search(ast.unparse(value.node)):
+        gates = [value] if any(each.kind == "reading" for each in _operands(value)) and _tests_level(value) else []
+    elif value.kind == "formula" and value.label in ("Mult", "BoolOp", ""):  # a subscript has no label
+        factors = _factors(value)
+        gates = [*filter(_is_gate, factors)]
+        gates *= any(each.signals and each not in gates for each in factors)
+    else:
+        return None
+    return next(((Protection("trip", _line(each), ast.unparse(each.node)), [each]) for each in gates), None)
+
+
+def _is_gate(value: Value) -> bool:
+    """Tell whether the value is a ramp of one reading, or a comparison of one with a level."""
+    if value.label == "Compare":
+        return _tests_level(value) and _has_level(value)
+    return (value.kind == "clamp" or value.label in RAMPS) and len(value.readings) == 1
+
+
+def _line(value: Value) -> int:
+    return getattr(value.node, "lineno", 0)
+
+
+def _factors(value: Value) -> list[Value]:
+    parts = [each.plain for each in value.parts]
+    return [factor for each in parts for factor in (_factors(each) if each.label == value.label == "Mult" else [each])]
+
+
+def _whole(value: Value) -> Value:
+    """Return the sequence that this value is an entry of, or else the value itself."""
+    return value.whole or value
+
+
 def _repaired_readings(scope: dict[str, Value]) -> dict[int, str]:
-    """The variables that hold a reading after it has been checked. With -1, the one that holds all of them."""
+    """Map a reading's index to the variable that holds it once checked. The index -1 stands for all readings."""
     repaired = {}
     for place, value in scope.items():
         if place.startswith("1:") and value.plain.kind not in ("reading", "entries") and (label := _reading_in(value)):
@@ -275,7 +340,7 @@ def _repaired_readings(scope: dict[str, Value]) -> dict[int, str]:
 
 
 def _reading_in(value: Value) -> str | None:
-    """The index of the reading that this is, unless it was found bad or out of range; "all" for the observation."""
+    """Return the index of the reading that this value equals whenever that reading is sound, or "all" for `obs`."""
     value = value.plain
     if value.kind == "reading":
         return value.label if value.label.isdigit() else None
@@ -295,16 +360,16 @@ def _reading_in(value: Value) -> str | None:
 
 
 def _weight(value: Value) -> tuple[int, int, int]:
-    """How much of a law it is."""
+    """Rank values by how likely each is to be the law: the more readings and gains it uses, the likelier."""
     return len(value.signals), len(value.readings), len(value.constants)
 
 
 def _is_computed_from(value: Value, other: Value) -> bool:
-    return other.plain.kind != "reading" and other in value.ingredients()
+    return other.plain.kind != "reading" and not {other, _whole(other)}.isdisjoint(value.ingredients())
 
 
 def _conditions(test: Value) -> Iterator[Value]:
-    """The comparisons and flags that a test is put together from."""
+    """Yield the comparisons and flags that a test is put together from."""
     test = test.plain
     if test.kind == "choice" or test.label in LOGIC:
         for each in (*test.tests, *test.parts):
@@ -318,6 +383,8 @@ def _operands(test: Value) -> list[Value]:
 
 
 def _tests_validity(test: Value) -> bool:
+    """Tell whether the test asks for NaN or infinity, or stands for an exception."""
+
     def is_own_comparison(each: Value) -> bool:
         return each.label == "Compare" and each.parts[0].plain is each.parts[1].plain
 
@@ -325,7 +392,7 @@ def _tests_validity(test: Value) -> bool:
 
 
 def _tests_level(test: Value) -> bool:
-    """Whether it holds readings against fixed levels, or asks for a flag such as a latched trip."""
+    """Tell whether the test compares a reading with a fixed level, or asks for a flag such as a latched trip."""
 
     def is_measured(value: Value) -> bool:
         value = value.plain
@@ -340,7 +407,7 @@ def _tests_level(test: Value) -> bool:
 
 
 def _has_level(test: Value) -> bool:
-    """False for a mere test of a sign, or of the step's number."""
+    """Tell whether the test compares readings with something other than zero, and so is more than a test of sign."""
     return bool(test.readings) and any(each.number != 0 for each in _operands(test) if not each.readings)
 
 
