@@ -1,9 +1,8 @@
 """The embedded model against transformers' plain `generate`, on the prompts of a short R2PO run on CartPole.
 
-It prints CPU seconds on one thread. Results are kept in benchmarks/out/local_model/; delete it to measure again.
+It prints CPU seconds on one thread.
 """
 
-import json
 import tempfile
 import time
 from pathlib import Path
@@ -12,27 +11,18 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import reflectrl
-from reflectrl.base.files import write_json
+from benchmarks.harness import measured, print_table
 from reflectrl.models.chat import Request
 from reflectrl.models.local.engine import load_engine
 from reflectrl.models.local.loading import load_pretrained
 from reflectrl.models.local.model import TEXT_MODEL
 
-OUT = Path(__file__).parent / "out" / "local_model"
 ITERATIONS = 2
 WARM_UP = Request([{"role": "user", "content": "Say hello."}])
 
 
-def stored(name, measure):
-    path = OUT / f"{name}.json"
-    if not path.exists():
-        OUT.mkdir(parents=True, exist_ok=True)
-        write_json(path, measure())
-    return json.loads(path.read_text())
-
-
 def embedded_calls():
-    """The run's calls, each with its seconds. It starts with the weights loaded and no prompt stored."""
+    """Return the run's calls, each with its seconds. It starts with the weights loaded and no prompt stored."""
     load_engine(TEXT_MODEL).complete(WARM_UP, 4, 512)
     calls = []
 
@@ -48,7 +38,7 @@ def embedded_calls():
 
 
 def plain_seconds(calls):
-    """`generate` with its defaults, writing as many tokens after the same prompts."""
+    """Return the time that `generate`, with its defaults, takes to write as many tokens after the same prompts."""
     engine = load_engine(TEXT_MODEL)
     network = load_pretrained(AutoModelForCausalLM, TEXT_MODEL).to(engine.network.device)
 
@@ -62,17 +52,16 @@ def plain_seconds(calls):
     return [generate(Request(call["messages"]), call["completion_tokens"]) for call in calls]
 
 
-def main():
+def main(out: Path) -> None:
     torch.set_num_threads(1)  # so that other work on the machine barely moves the ratio
-    calls = stored("embedded", embedded_calls)
-    plain = stored("plain", lambda: plain_seconds(calls))
-    print(f"{TEXT_MODEL}\n| call | prompt tokens | reply tokens | `generate`, s | embedded, s | ratio |")
-    for call, seconds in zip(calls, plain, strict=True):
-        sizes = f"{call['role']} | {call['prompt_tokens']} | {call['completion_tokens']}"
-        print(f"| {sizes} | {seconds:.1f} | {call['seconds']:.1f} | {seconds / call['seconds']:.1f} |")
+    calls = measured(out / "embedded.json", embedded_calls)
+    plain = measured(out / "plain.json", lambda: plain_seconds(calls))
+
+    def row(call, seconds):
+        times = seconds, call["seconds"], seconds / call["seconds"]
+        return [call["role"], call["prompt_tokens"], call["completion_tokens"], *(f"{each:.1f}" for each in times)]
+
+    header = ["call", "prompt tokens", "reply tokens", "`generate`, s", "embedded, s", "ratio"]
+    print_table(header, map(row, calls, plain))
     ours = sum(call["seconds"] for call in calls)
-    print(f"In all: {sum(plain):.1f} s against {ours:.1f} s, {sum(plain) / ours:.1f} times as fast.")
-
-
-if __name__ == "__main__":
-    main()
+    print(f"\n{TEXT_MODEL}: {sum(plain):.1f} s against {ours:.1f} s, {sum(plain) / ours:.1f} times as fast.")

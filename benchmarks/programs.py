@@ -1,22 +1,21 @@
-"""The figures of docs/results/performance.md.
-
-    python benchmarks/programs.py [CASE ...]
+"""The speed of programs, the size of their C on a Cortex-M4, and whether all three back ends agree.
 
 Speeds are in processor time on one thread. `cortex` needs Debian's gcc-arm-none-eabi and libnewlib-arm-none-eabi.
 """
 
-import argparse
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
 import reflectrl
+from benchmarks.harness import ROOT, measured, print_table
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
@@ -24,7 +23,6 @@ from reflectrl.policies.storage import save_policy
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.tasks.loading import load_task
 
-ROOT = Path(__file__).parents[1]
 ROUNDS = 9
 BALANCING = """K = [0.03, 3.0, 12.0]
 
@@ -49,7 +47,7 @@ CORTEX_M4 = "-mcpu=cortex-m4 -mthumb -mfloat-abi=hard -mfpu=fpv4-sp-d16 -Os -std
 
 
 def rate(work):
-    """Steps a second of `work()`, which returns its steps."""
+    """Return the steps a second of `work()`, which returns its steps."""
     start = time.process_time()
     return work() / (time.process_time() - start)
 
@@ -66,7 +64,7 @@ def steps_of(backend, policy, episodes):
 
 
 def plain_loop(task, source, episodes, as_action):
-    """The program as ordinary Python, with no guard and no check."""
+    """Return work that runs the program as ordinary Python, with no guard and no check."""
     environment, names = task.make(), {}
     exec(source, names)
 
@@ -93,7 +91,7 @@ def compiled():
 
 
 def structures():
-    """From a program's text to its first episode. The first also loads the episode loop, from disk if it is there."""
+    """Time the way from a program's text to its first episode. The first also loads the episode loop."""
     task, seconds = load_task("CartPole"), []
     with closing(open_backend(task, workers=1)) as backend:
         for delay in range(1, 22):
@@ -107,7 +105,7 @@ def structures():
 
 
 def overhead():
-    """On Gymnasium's own Pendulum, which its argument keeps off the compiled back end."""
+    """Time a step on Gymnasium's own Pendulum, which its argument keeps off the compiled back end."""
     task = load_task("Pendulum-v1", kwargs={"g": 9.0})
     program = program_policy(PI, task.observation, task.action)
     linear = Policy(choose_form(task.observation, task.action), [-3, 3, 0, 0])
@@ -122,14 +120,14 @@ def overhead():
 
 
 def built_size(source, binary, flags):
-    """Of code, constants and any globals."""
+    """Return the bytes of code, constants and any globals."""
     subprocess.run(["arm-none-eabi-gcc", *CORTEX_M4.split(), source, *flags, "-o", binary], check=True)
     table = subprocess.run(["arm-none-eabi-size", binary], check=True, capture_output=True, text=True).stdout
     return sum(map(int, table.split()[6:9]))
 
 
 def cortex():
-    """Alone, and linked with what it needs from the compiler's libraries."""
+    """Measure a PI program alone, and linked with what it needs from the compiler's libraries."""
     task, sizes = load_task("Pendulum-v1"), []
     with tempfile.TemporaryDirectory() as folder:
         save_policy(program_policy(PI, task.observation, task.action), Path(folder))
@@ -142,7 +140,7 @@ def cortex():
 
 
 def agreement(count=500):
-    test = "tests/programs/test_agreement.py::test_generated_programs_agree"
+    test = "tests/compiler/test_agreement.py::test_generated_programs_agree"
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", test],
         cwd=ROOT,
@@ -152,16 +150,8 @@ def agreement(count=500):
     return f"Python, the compiled back end and C agree on {count} generated programs"
 
 
-def main():
-    cases = {case.__name__: case for case in (structures, compiled, overhead, cortex, agreement)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*", help=", ".join(cases))
-    names = parser.parse_args().cases
-    if unknown := set(names) - set(cases):
-        parser.error(f"no case {', '.join(unknown)}")
-    for name in names or cases:
-        print(f"{name}: {cases[name]()}", flush=True)
+CASES = {case.__name__: case for case in (structures, compiled, overhead, cortex, agreement)}
 
 
-if __name__ == "__main__":
-    main()
+def main(out: Path, cases: Sequence[str] = tuple(CASES)) -> None:
+    print_table(["case", "result"], ([name, measured(out / f"{name}.json", CASES[name])] for name in cases))

@@ -1,9 +1,5 @@
-"""Searches under kills and outages at random moments. Each must end with the unbroken run's summary and policy.
+"""Searches under kills and outages at random moments. Each must end with the unbroken run's summary and policy."""
 
-python benchmarks/resilience.py --runs 100
-"""
-
-import argparse
 import logging
 import multiprocessing
 import os
@@ -18,9 +14,9 @@ from pathlib import Path
 import psutil
 
 import reflectrl
+from benchmarks.harness import finish
 
 SIMULATOR = """
-import os
 import gymnasium as gym
 import numpy as np
 
@@ -56,16 +52,13 @@ DOWN = Path("down")
 def search_or_resume(out, seed, workers):
     logging.disable()
     try:
-        if Path(out, "run.json").exists():
-            reflectrl.resume(out)
-        else:
-            reflectrl.search("cart.py:Cart", out=out, seed=seed, workers=workers, **SEARCH)
+        finish(Path(out), reflectrl.search, "cart.py:Cart", seed=seed, workers=workers, **SEARCH)
     except (reflectrl.RunError, reflectrl.InputError):
         sys.exit(1)
 
 
 def strike(fault, main, draw):
-    """Whether the fault found something to hit."""
+    """Cause the fault, and return whether it found something to hit."""
     if fault == "main process killed":
         main.kill()
     elif fault == "worker killed":
@@ -80,7 +73,7 @@ def strike(fault, main, draw):
     return True
 
 
-def finish(out, seed, workers, faults, seconds, draw):
+def run_with_faults(out, seed, workers, faults, seconds, draw):
     """Start a run, and resume it until it ends. Returns its result, and the faults that struck while it ran."""
     struck = Counter()
     for _ in range(MAX_STARTS):
@@ -98,17 +91,17 @@ def finish(out, seed, workers, faults, seconds, draw):
     return None, struck
 
 
-def main(runs):
+def all_agree(runs):
     Path("cart.py").write_text(SIMULATOR)
     reflectrl.search("cart.py:Cart", out="warm", workers=1, **SEARCH)
     start = time.monotonic()
-    unbroken = [finish(f"unbroken{seed}", seed, 1, [], 0, None)[0] for seed in range(SEEDS)]
+    unbroken = [run_with_faults(f"unbroken{seed}", seed, 1, [], 0, None)[0] for seed in range(SEEDS)]
     assert all(unbroken)
     seconds, struck, same = (time.monotonic() - start) / SEEDS, Counter(), 0
     for run in range(runs):
         draw = random.Random(run)
         faults = draw.choices(FAULTS, k=FAULTS_A_RUN)
-        result, hits = finish(f"run{run}", run % SEEDS, draw.choice([1, 2]), list(faults), seconds, draw)
+        result, hits = run_with_faults(f"run{run}", run % SEEDS, draw.choice([1, 2]), list(faults), seconds, draw)
         struck += hits
         same += result == unbroken[run % SEEDS]
         if result != unbroken[run % SEEDS]:
@@ -117,11 +110,8 @@ def main(runs):
     return same == runs
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=100)
-    arguments = parser.parse_args()
+def main(runs: int = 100) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # threads do not survive a fork
     logging.disable()
     with chdir(tempfile.mkdtemp(prefix="resilience-")):
-        sys.exit(not main(arguments.runs))
+        sys.exit(not all_agree(runs))

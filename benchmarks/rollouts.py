@@ -1,12 +1,9 @@
-"""The figures of docs/results/performance.md.
+"""The back ends' speed and overheads, beside a plain loop, Gymnasium's vector environments and envpool.
 
-    python benchmarks/rollouts.py [--envpool PYTHON] [CASE ...]
-
-Each case times its contenders in turn, several times, and keeps each one's best. Results go to
-benchmarks/out/rollouts.json. Without names, the cases that are not there yet are run; named ones are run again.
+Each case times its contenders in turn, several times, and keeps each one's best. --cases takes tasks, and slow, r2po,
+r2po-falling, iterations, memory and overheads. --envpool is the interpreter of an environment that has envpool.
 """
 
-import argparse
 import json
 import math
 import multiprocessing
@@ -16,21 +13,22 @@ import subprocess
 import tempfile
 import time
 import timeit
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import rollouts_peers as peers
 
 import reflectrl
+from benchmarks import rollouts_peers as peers
+from benchmarks.harness import measured, print_table
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.tasks.loading import load_task
 
-OUT = Path(__file__).with_name("out") / "rollouts.json"
 CORES = len(os.sched_getaffinity(0))
 ROUNDS = 3
 SECONDS = 0.25  # of one timing, roughly
@@ -53,7 +51,7 @@ BALANCING = np.array([0, 0.5, 0, 1, 0, 5, 0, 2, 0, 0])
 
 
 def rate(work):
-    """Steps a second of `work()`, which returns its steps."""
+    """Return the steps a second of `work()`, which returns its steps."""
     start = time.perf_counter()
     return work() / (time.perf_counter() - start)
 
@@ -80,7 +78,7 @@ def table_loop(env, policies, seeds):
 
 
 def seeds_for(work):
-    """Enough seeds for `work(seeds)` to take about SECONDS."""
+    """Return enough seeds for `work(seeds)` to take about SECONDS."""
     count = 1
     while (elapsed := 1 / rate(lambda count=count: bool(work(count)))) < SECONDS / 4:
         count *= 4
@@ -88,7 +86,7 @@ def seeds_for(work):
 
 
 def throughput(name, envpool):
-    """Random policies, as a search starts with. Every episode is seeded."""
+    """Time random policies, such as a search starts with. Every episode is seeded."""
     task, random = load_task(name), np.random.default_rng(0)
     form, env = choose_form(task.observation, task.action), task.make()
     if form.choices:
@@ -117,7 +115,7 @@ def throughput(name, envpool):
 
 
 def gymnasium_vector_rate(task, weights):
-    """The best of Gymnasium's three kinds."""
+    """Return the rate of the best of Gymnasium's three kinds of vector environment."""
     kinds = [(32, "sync"), (CORES, "async")]
     if gym.spec(task.source).vector_entry_point:
         kinds.append((4096, "vector_entry_point"))
@@ -134,7 +132,7 @@ def envpool_rate(python, task, weights):
 
 
 def physics_share(work):
-    """The percentage of its time that `work` spends inside Batch.step, which is the bare batched physics."""
+    """Return the percentage of its time that `work` spends inside Batch.step, which is the bare batched physics."""
     from unittest.mock import patch
 
     from mujoco.batch import Batch
@@ -166,7 +164,7 @@ def independent_loop(episodes):
 
 
 def slow_environment():
-    """Calls of 20 episodes, as R2PO makes them, against one process for each core that never waits for another.
+    """Time calls of 20 episodes, as R2PO makes them, against one process for each core that never waits for another.
 
     The two are close, so this takes the median of many short rounds.
     """
@@ -182,13 +180,13 @@ def slow_environment():
 
 
 def r2po_run(iterations, centre):
-    """A model that answers at once, with vectors near `centre`. Returns seconds and steps."""
+    """Return the seconds and steps of R2PO with a model that answers at once, with vectors near `centre`."""
     random = np.random.default_rng(0)
 
     def model(messages):
         return json.dumps({"params": (centre + random.normal(0, 0.3, 10)).round(1).tolist(), "reason": "A guess."})
 
-    with tempfile.TemporaryDirectory(dir=OUT.parent) as folder:
+    with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         result = reflectrl.search("CartPole", method="r2po", model=model, iterations=iterations, out=folder)
         return time.perf_counter() - start, result.summary["steps"]
@@ -222,7 +220,7 @@ def peak_megabytes(episodes):
 
 
 def memory():
-    """Each size in a new process, with the kernel already on disk."""
+    """Measure each size in a new process, with the kernel already on disk."""
     with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
         _, small, large = pool.map(peak_megabytes, [1, 100_000, 1_000_000], chunksize=1)
     return {"MB at 100,000": small, "MB at 1,000,000": large, "bytes an episode": (large - small) * 2**20 / 900_000}
@@ -252,12 +250,8 @@ def describe(figures):
     )
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("cases", nargs="*")
-    parser.add_argument("--envpool", metavar="PYTHON", help="the interpreter of an environment that has envpool")
-    arguments = parser.parse_args()
-    cases = {name: partial(throughput, name, arguments.envpool) for name in COMPILED + MUJOCO} | {
+def main(out: Path, cases: Sequence[str] = (), envpool: str = "") -> None:
+    known = {name: partial(throughput, name, envpool) for name in COMPILED + MUJOCO} | {
         "slow": slow_environment,
         "r2po": partial(r2po, BALANCING),
         "r2po-falling": partial(r2po, -BALANCING),
@@ -265,16 +259,5 @@ def main():
         "memory": memory,
         "overheads": overheads,
     }
-    if unknown := set(arguments.cases) - set(cases):
-        parser.error(f"no case {', '.join(unknown)}; choose from {', '.join(cases)}")
-    OUT.parent.mkdir(exist_ok=True)
-    results = json.loads(OUT.read_text()) if OUT.exists() else {}
-    for name in arguments.cases or cases:
-        if arguments.cases or name not in results:
-            results[name] = cases[name]()
-            OUT.write_text(json.dumps(results, indent=1))
-        print(f"{name}: {describe(results[name])}", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    rows = ([name, describe(measured(out / f"{name}.json", known[name]))] for name in cases or known)
+    print_table(["case", "result"], rows)

@@ -1,13 +1,13 @@
-"""Run a tiny version of each of the papers' studies with the smallest embedded model.
+"""A tiny version of each of the papers' studies, with the smallest embedded model.
 
-This shows that the study files work from end to end. It says nothing about the methods. Run it again to resume.
+This shows that the study files work from end to end. It says nothing about the methods.
 """
 
 from pathlib import Path
 
-from reflectrl.studies.study import study
+import reflectrl
+from benchmarks.harness import ROOT, print_table
 
-HERE = Path(__file__).parent
 MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
 SIX_CALLS = {"seeds": [0], "episodes": 36, "rollouts": 5, "warmup": 4, "evidence": "compact", "heldout_episodes": 20}
 SMALL = {
@@ -20,6 +20,10 @@ SMALL = {
     "props-functions": {"seeds": [0], "dimensions": [2, 16], "iterations": 3},
 }
 
-for name, keys in SMALL.items():
-    file = HERE.parent / "examples" / "studies" / f"{name}.toml"
-    print(study(file, out=HERE / "out" / "studies" / name, model=MODEL, **keys).summary, flush=True)
+
+def main(out: Path, model: str = MODEL) -> None:
+    def row(name: str) -> list[object]:
+        result = reflectrl.study(ROOT / "examples/studies" / f"{name}.toml", out=out / name, model=model, **SMALL[name])
+        return [name, result.runs, result.finished, result.model_calls]
+
+    print_table(["study", "runs", "finished", "model calls"], map(row, SMALL))

@@ -1,63 +1,51 @@
 """PDE against plain PPO and its ablations on `explore demo`, with discovery's episodes counted in the budget.
 
-    python benchmarks/explore/demo.py [ARM ...]
-
-Runs go to benchmarks/out/explore_demo/. Started again, it keeps finished runs and resumes the rest.
+The demo was designed on seeds from 100 up.
 """
 
-import argparse
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 import reflectrl
+from benchmarks.harness import finish, print_table
 from reflectrl.runs.stored import StoredRun
 
-OUT = Path(__file__).parents[1] / "out" / "explore_demo"
-SEEDS = range(5)  # the demo was designed on seeds from 100 up
-SEES = "local:HuggingFaceTB/SmolVLM-256M-Instruct"
+VISION_MODEL = "local:HuggingFaceTB/SmolVLM-256M-Instruct"
 
 # An arm with a "pool" takes the discovery of that arm's run on the same seed, and is charged its episodes.
 ARMS = {
-    "pde": {"model": SEES},
+    "pde": {"model": VISION_MODEL},
     "ppo": {"method": "ppo"},
     "discovery-only": {"method": "discovery-only", "pool": "pde"},
     "no-mixed": {"original_weight": 0, "pool": "pde"},
     "best-prompt": {"method": "best-prompt", "pool": "pde"},
-    "paraphrase": {"method": "paraphrase", "model": SEES},
+    "paraphrase": {"method": "paraphrase", "model": VISION_MODEL},
     "ppo-eager": {"method": "ppo", "learning_rate": 1e-3, "entropy_bonus": 0.1},
 }
+FIGURES = ("heldout_before", "heldout_after", "heldout_best_prompt", "pool_size", "prompts_tried", "episodes", "steps")
 
 
-def run(arm, seed):
-    folder, options = OUT / f"{arm}-{seed}", dict(ARMS[arm])
-    if (folder / "run.json").exists():
-        return reflectrl.resume(folder)
+def run(out, arm, seed):
+    options = dict(ARMS[arm])
     if "pool" in options:
-        options["pool"] = run(options["pool"], seed).folder
-    return reflectrl.explore("demo", seed=seed, out=folder, **options)
+        options["pool"] = run(out, options["pool"], seed).folder
+    return finish(out / f"{arm}-{seed}", reflectrl.explore, "demo", seed=seed, **options)
 
 
 def episodes_to_target(result, target=0.8):
-    """At the first checkpoint that reaches it."""
+    """Return the episodes spent at the first checkpoint that reaches the target."""
     stretches = (entry["data"] for entry in StoredRun(result.folder).entries("transfer"))
     return next((stretch["episodes"] for stretch in stretches if stretch["heldout"] >= target), None)
 
 
-def print_arm(arm, results):
-    print(f"\n{arm}")
-    keys = ("heldout_before", "heldout_after", "heldout_best_prompt", "pool_size", "prompts_tried", "episodes", "steps")
-    for key in keys:
-        values = [result.summary[key] for result in results]
-        if None not in values:
-            print(f"  {key:<20} mean {statistics.mean(values):<10.5g} {values}")
-    print(f"  {'episodes to 80%':<36} {[episodes_to_target(result) for result in results]}", flush=True)
+def row(arm, results):
+    columns = [[result.summary[key] for result in results] for key in FIGURES]
+    means = ["" if None in values else f"{statistics.mean(values):.5g}" for values in columns]
+    lowest = min(result.heldout_after for result in results)
+    return [arm, *means, f"{lowest:.3g}", ", ".join(str(episodes_to_target(result)) for result in results)]
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("arms", nargs="*", metavar="ARM", help=f"Default: all of {', '.join(ARMS)}.")
-    arms = parser.parse_args().arms or list(ARMS)
-    if unknown := set(arms) - set(ARMS):
-        parser.error(f"unknown arm {unknown.pop()}")
-    for arm in arms:
-        print_arm(arm, [run(arm, seed) for seed in SEEDS])
+def main(out: Path, methods: Sequence[str] = tuple(ARMS), seeds: Sequence[int] = range(5)) -> None:
+    rows = (row(arm, [run(out, arm, seed) for seed in seeds]) for arm in methods)
+    print_table(["arm", *FIGURES, "lowest seed", "episodes to 80%"], rows)

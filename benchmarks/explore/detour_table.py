@@ -1,37 +1,29 @@
-"""PDE against blind paraphrases and plain PPO on detour.py: a table of docs/results/explore.md.
+"""PDE against paraphrases without feedback and plain PPO, on a policy that never met a wall in training.
 
-python benchmarks/explore/detour_table.py
-python benchmarks/explore/detour_table.py --methods pde --seeds 3 --model relay:DIR
-
-Without `--model`, it replays the replies kept in replies/. Run it again to go on after an interruption.
+Without --model, it replays the replies kept for seeds 3 to 5. The task, detour.py, was designed on other seeds.
 """
 
-import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 import reflectrl
+from benchmarks.harness import finish, kept_replies, print_table
 
-HERE = Path(__file__).resolve().parent
-METHODS = ("pde", "paraphrase", "ppo")
+TASK = f"{Path(__file__).with_name('detour.py')}:make"
 SIZES = {"episodes": 3000, "rounds": 3, "proposals": 4, "rollouts": 4, "envs": 64}
 
 
-def run(method: str, seed: int, model: str | None) -> reflectrl.Result:
-    folder = HERE.parent / "out" / "detour" / f"{method}-{seed}"
-    if (folder / "run.json").exists():
-        return reflectrl.resume(folder)
-    model = "none" if method == "ppo" else model or f"replay:{HERE / 'replies' / f'{method}-{seed}.json'}"
-    return reflectrl.explore(f"{HERE}/detour.py:make", method=method, model=model, seed=seed, out=folder, **SIZES)
+def main(
+    out: Path, methods: Sequence[str] = ("pde", "paraphrase", "ppo"), seeds: Sequence[int] = (3, 4, 5), model: str = ""
+) -> None:
+    def run(method: str, seed: int) -> reflectrl.Result:
+        name = f"{method}-{seed}"
+        supervisor = "none" if method == "ppo" else model or kept_replies("explore", name)
+        return finish(out / name, reflectrl.explore, TASK, method=method, model=supervisor, seed=seed, **SIZES)
 
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--methods", nargs="*", default=METHODS, choices=METHODS)
-    parser.add_argument("--seeds", nargs="*", type=int, default=[3, 4, 5])  # the task was designed on others
-    parser.add_argument("--model")
-    flags = parser.parse_args()
-    print("| method | success | prompts that worked |\n|---|--:|--:|")
-    for method in flags.methods:
-        results = [run(method, seed, flags.model) for seed in flags.seeds]
+    def row(method: str) -> list[str]:
+        results = [run(method, seed) for seed in seeds]
         successes = ", ".join(f"{each.heldout_after:.0%}" for each in results)
-        print(f"| {method} | {successes} | {', '.join(str(each.pool_size) for each in results)} |")
+        return [method, successes, ", ".join(str(each.pool_size) for each in results)]
+
+    print_table(["method", "success", "prompts that worked"], map(row, methods))

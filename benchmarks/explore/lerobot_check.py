@@ -1,31 +1,15 @@
 """The adapter of examples/explore_lerobot.py on LeRobot's own ACT and SmolVLA classes, with random weights.
 
-python benchmarks/explore/lerobot_check.py    # in an environment with lerobot[smolvla]
-
 Each is saved and loaded as a checkpoint. The check is that actions fit the robot, that a reset drops queued actions,
-and that the prompt reaches the policy that reads one.
+and that the prompt reaches the policy that reads one. It needs an environment with lerobot[smolvla].
 """
 
-import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import torch
-from lerobot.configs.types import FeatureType, PolicyFeature
-from lerobot.policies.factory import get_policy_class, make_policy_config, make_pre_post_processors
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
-sys.path.append(str(Path(__file__).resolve().parents[2] / "examples"))
-from explore_lerobot import from_checkpoint
-
-FEATURES = {
-    "input_features": {
-        "observation.image": PolicyFeature(FeatureType.VISUAL, (3, 64, 64)),
-        "observation.state": PolicyFeature(FeatureType.STATE, (4,)),
-    },
-    "output_features": {"action": PolicyFeature(FeatureType.ACTION, (2,))},
-}
 SMALL = {
     "act": {"pretrained_backbone_weights": None, "n_encoder_layers": 1},
     "smolvla": {"num_vlm_layers": 2, "num_steps": 2, "resize_imgs_with_padding": (64, 64)},
@@ -35,7 +19,7 @@ OBSERVATION = {"pixels": np.full((64, 64, 3), 100, np.uint8), "agent_pos": np.on
 
 
 def backbone(folder: str) -> str:
-    """The smallest SmolVLM's shape and tokenizer, with the two token names that SmolVLA asks of it."""
+    """Save the smallest SmolVLM's shape and tokenizer, with the two token names that SmolVLA asks of it."""
     names = {"fake_image_token": "<fake_token_around_image>", "global_image_token": "<global-img>"}
     AutoConfig.from_pretrained(BACKBONE).save_pretrained(folder)
     AutoProcessor.from_pretrained(BACKBONE).save_pretrained(folder)
@@ -49,11 +33,23 @@ def first_action(actor, prompt: str) -> np.ndarray:
     return actor.act(OBSERVATION, prompt)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    from lerobot.configs.types import FeatureType, PolicyFeature
+    from lerobot.policies.factory import get_policy_class, make_policy_config, make_pre_post_processors
+
+    from examples.explore_lerobot import from_checkpoint
+
+    features = {
+        "input_features": {
+            "observation.image": PolicyFeature(FeatureType.VISUAL, (3, 64, 64)),
+            "observation.state": PolicyFeature(FeatureType.STATE, (4,)),
+        },
+        "output_features": {"action": PolicyFeature(FeatureType.ACTION, (2,))},
+    }
     for kind, options in SMALL.items():
         with tempfile.TemporaryDirectory() as folder:
             options |= {"vlm_model_name": backbone(f"{folder}/backbone")} if kind == "smolvla" else {}
-            config = make_policy_config(kind, device="cpu", chunk_size=4, n_action_steps=4, **FEATURES, **options)
+            config = make_policy_config(kind, device="cpu", chunk_size=4, n_action_steps=4, **features, **options)
             for part in (get_policy_class(kind)(config), *make_pre_post_processors(config)):
                 part.save_pretrained(folder)
             actor = from_checkpoint(kind, folder)

@@ -1,20 +1,19 @@
 """R3L, its ablations and GRPO on `demo`, at equal generated tokens with reflections counted.
 
-    python benchmarks/finetuning/demo.py
-
-Run it again after an interruption: finished runs are read back.
+The demo was designed on seeds from 100 up.
 """
 
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
 
 import reflectrl
+from benchmarks.harness import finish, print_table
 from reflectrl.r3l.settings import DEMO_DEFAULTS
 
-OUT = Path(__file__).parents[1] / "out" / "finetuning_demo"
 TOKENS = 60_000
 RATE = DEMO_DEFAULTS["learning_rate"]
-SEEDS = range(5)  # the demo was designed on seeds from 100 up
 VARIANTS = {
     "r3l": {"method": "r3l"},
     "grpo": {"method": "grpo"},
@@ -24,25 +23,19 @@ VARIANTS = {
 }
 
 
-def run(variant: str, rate: float, seed: int) -> reflectrl.Result:
-    folder = OUT / f"{variant.replace(',', '').replace(' ', '-')}_{rate:g}_{TOKENS}_{seed}"
-    if (folder / "run.json").exists():
-        return reflectrl.resume(folder)
-    options = {"learning_rate": rate, "seed": seed, "generated_tokens": TOKENS, "steps": 10_000, "eval_every": 10_000}
-    return reflectrl.train("demo", out=folder, **options, **VARIANTS[variant])
+def main(out: Path, seeds: Sequence[int] = range(5)) -> None:
+    def run(variant: str, rate: float, seed: int) -> reflectrl.Result:
+        folder = out / f"{variant.replace(',', '').replace(' ', '-')}_{rate:g}_{TOKENS}_{seed}"
+        budget = {"generated_tokens": TOKENS, "steps": 10_000, "eval_every": 10_000}
+        return finish(folder, reflectrl.train, "demo", learning_rate=rate, seed=seed, **budget, **VARIANTS[variant])
 
+    def row(variant: str, rate: float) -> list[object]:
+        results = [run(variant, rate, seed) for seed in seeds]
+        scores = [result.heldout_after for result in results]
+        before, spent = fmean(r.heldout_before for r in results), fmean(r.generated_tokens for r in results)
+        error = f"{stdev(scores) / len(scores) ** 0.5:.3f}" if len(scores) > 1 else ""
+        return [variant, f"{rate:g}", f"{before:.3f}", f"{fmean(scores):.3f}", error, scores, f"{spent:,.0f}"]
 
-def measure(variant: str, rate: float) -> None:
-    results = [run(variant, rate, seed) for seed in SEEDS]
-    scores = [result.heldout_after for result in results]
-    before, spent = fmean(r.heldout_before for r in results), fmean(r.generated_tokens for r in results)
-    after = f"{fmean(scores):.3f} ± {stdev(scores) / len(scores) ** 0.5:.3f}"
-    print(f"{variant:26} rate {rate:<8g} {before:.3f} -> {after}  {scores}  {spent:,.0f} tokens", flush=True)
-
-
-if __name__ == "__main__":
-    for variant in VARIANTS:
-        measure(variant, RATE)
-    for rate in (RATE / 2, RATE * 2):
-        for variant in ("r3l", "grpo"):
-            measure(variant, rate)
+    cells = [*product(VARIANTS, [RATE]), *product(["r3l", "grpo"], [RATE / 2, RATE * 2])]
+    header = ["method", "rate", "before", "after", "standard error", "each seed", "tokens"]
+    print_table(header, (row(*cell) for cell in cells))

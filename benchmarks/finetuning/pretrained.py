@@ -1,24 +1,20 @@
-"""R3L against GRPO on Simon Says with SmolLM2-135M-Instruct, at equal generated tokens: docs/results/train.md.
+"""R3L against GRPO on Simon Says with SmolLM2-135M-Instruct, at equal generated tokens.
 
-pip install -r benchmarks/finetuning/requirements.txt
-python benchmarks/finetuning/pretrained.py          # three seeds at the chosen rate, scored on the test fold
-python benchmarks/finetuning/pretrained.py --tune   # how the rate was chosen: another seed, on the dev fold
-
-It makes the warmed-up model once, and resumes where it stopped.
+It needs `pip install -r benchmarks/finetuning/requirements.txt`. The warmed-up model is made once. Runs are scored on
+the game's test fold. --tune shows how the learning rate was chosen: on another seed, and on the dev fold.
 """
 
-import argparse
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from warm_up import PROMPTS, warm_up
-
 import reflectrl
+from benchmarks.finetuning.warm_up import PROMPTS, warm_up
+from benchmarks.harness import finish, print_table
 
 HERE = Path(__file__).resolve().parent
-OUT = HERE.parent / "out" / "finetuning_pretrained"
-MODEL, WARMED = "HuggingFaceTB/SmolLM2-135M-Instruct", OUT / "warmed"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ARMS = {
     "r3l": {"method": "r3l"},
     "grpo": {"method": "grpo"},
@@ -43,39 +39,33 @@ TRAINING = {
 COUNTS = ("episodes", "generated_tokens", "reflection_tokens", "flat_groups", "retries_helped")
 
 
-def finish(name: str, fold: str = "test", **options: Any) -> dict[str, Any]:
-    if (OUT / name / "run.json").exists():
-        return reflectrl.resume(OUT / name).summary
+def train(folder: Path, fold: str = "test", **settings: Any) -> dict[str, Any]:
     task, kwargs = f"{HERE / 'simon_says.py'}:SimonSays", {"length": GAME_LENGTH, "fold": fold}
-    options |= {"reply_tokens": 8, "lora_rank": 8}
-    return reflectrl.train(task, task_kwargs=kwargs, out=OUT / name, **options).summary
+    return finish(folder, reflectrl.train, task, task_kwargs=kwargs, reply_tokens=8, lora_rank=8, **settings).summary
 
 
-def success(name: str, model: Path | str, fold: str) -> float:
-    scoring = {"method": "grpo", "kl": 0, "steps": 0, "heldout_problems": HELDOUT_GAMES}
-    return finish(f"{name}-{fold}", fold, model=model, **scoring)["heldout_after"]
+def success(folder: Path, model: Path | str, fold: str) -> float:
+    """Return the share of held-out games that the model wins, from a run that takes no training step."""
+    return train(folder, fold, model=model, method="grpo", kl=0, steps=0, heldout_problems=HELDOUT_GAMES)[
+        "heldout_after"
+    ]
 
 
-def print_run(arm: str, rate: float, seed: int, fold: str) -> None:
-    name = f"{arm}-{rate:g}-{seed}"
-    summary = finish(name, model=WARMED, learning_rate=rate, seed=seed, **TRAINING | ARMS[arm])
-    figures = success(name, summary["checkpoint"], fold), *(summary[count] or 0 for count in COUNTS)
-    print(f"| {arm} | {rate:g} | {seed} |", " | ".join(f"{figure:.4g}" for figure in figures), "|", flush=True)
+def main(out: Path, methods: Sequence[str] = (), seeds: Sequence[int] = range(3), tune: bool = False) -> None:
+    warmed, fold = out / "warmed", "dev" if tune else "test"
+    if not warmed.exists():
+        warm_up(MODEL, warmed)
 
+    def row(arm: str, rate: float, seed: int) -> list[object]:
+        name = f"{arm}-{rate:g}-{seed}"
+        summary = train(out / name, model=warmed, learning_rate=rate, seed=seed, **TRAINING | ARMS[arm])
+        figures = success(out / f"{name}-{fold}", summary["checkpoint"], fold), *(summary[key] or 0 for key in COUNTS)
+        return [arm, f"{rate:g}", seed, *(f"{figure:.4g}" for figure in figures)]
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--arms", nargs="*", choices=list(ARMS))
-    parser.add_argument("--seeds", nargs="*", type=int, default=range(3))
-    parser.add_argument("--tune", action="store_true")
-    flags = parser.parse_args()
-    if not WARMED.exists():
-        warm_up(MODEL, WARMED)
-    print("| arm | rate | seed | success |", " | ".join(COUNTS), "|\n|---" + "|--:" * (3 + len(COUNTS)) + "|")
-    if flags.tune:
-        for arm, rate in product(flags.arms or ("r3l", "grpo"), TUNING_RATES):
-            print_run(arm, rate, TUNING_SEED, "dev")
+    if tune:
+        cells = product(methods or ("r3l", "grpo"), TUNING_RATES, [TUNING_SEED])
     else:
-        for arm, seed in product(flags.arms or ARMS, flags.seeds):
-            print_run(arm, CHOSEN_RATE, seed, "test")
-        print(f"\nSuccess after the warm-up alone: {success('warmed', WARMED, 'test'):g}")
+        cells = product(methods or ARMS, [CHOSEN_RATE], seeds)
+    print_table(["arm", "rate", "seed", "success", *COUNTS], (row(*cell) for cell in cells))
+    if not tune:
+        print(f"\nSuccess after the warm-up alone: {success(out / 'warmed-test', warmed, fold):g}")

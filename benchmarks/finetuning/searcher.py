@@ -1,41 +1,28 @@
-"""ProPS's fine-tuning of the searcher, and `search --method props` with the model before and after it.
+"""ProPS's fine-tuning of the searcher, and `search --method props` with the model before and after it."""
 
-    python benchmarks/finetuning/searcher.py
-
-Run it again after an interruption: finished runs are read back.
-"""
-
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
 import reflectrl
+from benchmarks.harness import finish, print_table
 from reflectrl.r3l.settings import DEFAULT_MODEL
 
-OUT = Path(__file__).parents[1] / "out" / "finetuning_searcher"
 TRAINING = {"lora_rank": 8, "learning_rate": 1e-3, "kl": 0, "steps": 20, "problems": 2, "reply_tokens": 32}
-SEARCH = {"method": "props", "warmup": 1, "iterations": 5}
-SEEDS = range(5)
+SEARCH = {"task": "MountainCarContinuous", "method": "props", "warmup": 1, "iterations": 5}
 
 
-def run(job, task, name, **options):
-    folder = OUT / name
-    return reflectrl.resume(folder) if (folder / "run.json").exists() else job(task, out=folder, **options)
+def main(out: Path, seeds: Sequence[int] = range(5)) -> None:
+    trained = finish(out / "train", reflectrl.train, "searcher", eval_temperature=0.7, **TRAINING)
 
-
-if __name__ == "__main__":
-    trained = run(reflectrl.train, "searcher", "train", eval_temperature=0.7, **TRAINING)
-    print({key: value for key, value in trained.summary.items() if key.startswith("heldout")}, flush=True)
-    for label, model in (("before", DEFAULT_MODEL), ("after", trained.checkpoint)):
+    def row(label: str, model: str) -> list[object]:
         results = [
-            run(
-                reflectrl.search,
-                "MountainCarContinuous",
-                f"{label}-{seed}",
-                model=f"local:{model}",
-                seed=seed,
-                **SEARCH,
-            )
-            for seed in SEEDS
+            finish(out / f"{label}-{seed}", reflectrl.search, model=f"local:{model}", seed=seed, **SEARCH)
+            for seed in seeds
         ]
         returns = [round(result.heldout_return, 1) for result in results]
-        print(f"{label:7} {fmean(returns):6.1f}  {returns}  found by {[r.found_by for r in results]}", flush=True)
+        improving = trained.summary[f"heldout_{label}"]
+        return [label, f"{improving:.3g}", f"{fmean(returns):.1f}", returns, [each.found_by for each in results]]
+
+    header = ["model", "proposals that improve", "held-out return", "each seed", "found by"]
+    print_table(header, [row("before", DEFAULT_MODEL), row("after", trained.checkpoint)])

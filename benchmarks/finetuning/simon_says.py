@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from functools import cache
 
-from textworld_express import TextWorldExpressEnv
-
 Game = tuple[str, int]  # one of the simulator's folds, and a seed in it
 
 
@@ -21,6 +19,8 @@ class SimonSays:
 
     def __init__(self, length: int, fold: str = "test", partial_credit: bool = False) -> None:
         """Only a win is rewarded, as in R3L's ALFWorld runs. With `partial_credit`, the reward is the game's score."""
+        from textworld_express import TextWorldExpressEnv
+
         self.max_turns, self._partial_credit = length, partial_credit
         self._simulator = TextWorldExpressEnv()
         self._simulator.load("simonsays", f"gameLength={length},memorization=1")

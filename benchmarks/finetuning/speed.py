@@ -1,12 +1,9 @@
 """Seconds for one GRPO step, ours against TRL's, on the same model, prompts, batch and precision.
 
-    python benchmarks/finetuning/speed.py [MODEL]
-
 The two take turns in one process. The reward is a checksum of the reply, so that no group is flat and none is skipped.
 """
 
 import csv
-import sys
 import tempfile
 import time
 import zlib
@@ -15,10 +12,6 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from datasets import Dataset
-from peft import LoraConfig
-from transformers import PrinterCallback, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
 
 import reflectrl
 from reflectrl.r3l.settings import DEFAULT_MODEL
@@ -55,6 +48,11 @@ def ours(model, folder):
 
 
 def theirs(model, folder):
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import PrinterCallback, TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
     ends = []
 
     class Clock(TrainerCallback):
@@ -81,12 +79,11 @@ def theirs(model, folder):
     return ends
 
 
-if __name__ == "__main__":
-    name = sys.argv[1] if sys.argv[1:] else DEFAULT_MODEL
+def main(model: str = DEFAULT_MODEL) -> None:
     seconds = {}
     for label, train in (("reflectrl", ours), ("TRL", theirs)):
         with tempfile.TemporaryDirectory() as scratch:
-            times = train(name, scratch)
+            times = train(model, scratch)
         steps = [end - start for start, end in pairwise(times)]  # the first step warms up
         seconds[label] = median(steps)
         print(

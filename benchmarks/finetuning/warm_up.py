@@ -8,8 +8,7 @@ from contextlib import closing
 from itertools import islice, pairwise
 from pathlib import Path
 
-from simon_says import SimonSays
-
+from benchmarks.finetuning.simon_says import SimonSays
 from reflectrl.models.prompts import Prompts
 from reflectrl.r3l.agent import Agent, Turn
 from reflectrl.r3l.episodes import Episode
@@ -54,7 +53,7 @@ def report(*values: str | int | None) -> str:
 
 
 def scripted_games(task: CheckedTask, agent: Agent, prompts: Prompts) -> Iterator[tuple[Episode, str, Episode]]:
-    """A game, its review and a won game. A review names the turn and the wrong action, but never the right one."""
+    """Yield a game, its review and a won game. A review names the turn and the wrong action, never the right one."""
     rng = random.Random(0)
     for problem in range(task.train_size):
         right = listed_actions(task, problem)

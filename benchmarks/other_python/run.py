@@ -2,11 +2,10 @@
 
 python3.9 -m venv /tmp/glucose && /tmp/glucose/bin/pip install simglucose==0.2.11 'setuptools<81'
 python3.11 -m venv /tmp/helicopter && /tmp/helicopter/bin/pip install controlgym==1.0.0
-python benchmarks/other_python/run.py --glucose /tmp/glucose/bin/python --helicopter /tmp/helicopter/bin/python
-python benchmarks/other_python/run.py --speed /tmp/helicopter/bin/python
+python -m benchmarks other-python --glucose /tmp/glucose/bin/python --helicopter /tmp/helicopter/bin/python
+python -m benchmarks other-python --speed /tmp/helicopter/bin/python
 """
 
-import argparse
 import json
 import subprocess
 import tempfile
@@ -52,7 +51,7 @@ def processor_seconds():
 
 
 def steps_a_second(python):
-    """Of processor time, ours and the worker's together, in calls of 20 episodes."""
+    """Return the steps in a second of processor time, ours and the worker's together, in calls of 20 episodes."""
     task = load_task(f"{HERE}/busy.py:Busy", max_steps=200, python=python)
     policies = [idle_policy(task.observation, task.action)]
     with closing(open_backend(task, workers=1)) as backend:
@@ -62,19 +61,15 @@ def steps_a_second(python):
         return steps / (processor_seconds() - start)
 
 
-def speed(python):
+def print_speed(python):
     theirs, ours, plain = steps_a_second(python), steps_a_second(None), run_there(python, "busy")
     print(f"--python: {theirs:,.0f} steps a second")
     print(f"  {theirs / ours:.0%} of the rate in our environment, {theirs / plain:.0%} of a plain loop in its own")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for flag in (*SEARCHES, "speed"):
-        parser.add_argument(f"--{flag}", metavar="PYTHON")
-    given = vars(parser.parse_args())
-    for name in SEARCHES:
-        if given[name]:
-            beside_its_reference(name, given[name])
-    if given["speed"]:
-        speed(given["speed"])
+def main(glucose: str = "", helicopter: str = "", speed: str = "") -> None:
+    for name, python in {"glucose": glucose, "helicopter": helicopter}.items():
+        if python:
+            beside_its_reference(name, python)
+    if speed:
+        print_speed(speed)

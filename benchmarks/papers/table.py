@@ -1,68 +1,52 @@
-"""R2PO and ProPS with a large model and 20 calls, beside their controls: a table of docs/results/search.md.
+"""R2PO, ProPS and `auto` with a large model and 20 calls, beside two controls without a model.
 
-python benchmarks/papers/table.py
-python benchmarks/papers/table.py --tasks Pong --methods r2po --seeds 0 --model relay:DIR
-
-Without `--model`, it replays the replies kept in replies/. It resumes where it stopped, and prints all that its folder
-holds. The controls `random` and `auto` use no model, and get the episodes that R2PO takes.
+Without --model, it replays the replies kept for seeds 0 to 2. The methods are those of papers/study.toml.
 """
 
-import argparse
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import reflectrl
+from benchmarks.harness import Finished, entries, kept_replies, print_table, run_column
 from reflectrl.runs.stored import StoredRun
 from reflectrl.studies.salience.measures import read_revisions
 
-HERE = Path(__file__).resolve().parent
-TASKS = ("CartPole", "MountainCarContinuous", "Pong")
-ITERATIONS = {"r2po": 10, "props": 20}  # 20 calls each
-CONTROLS, EPISODES = ("random", "auto"), 460
-ARMS = (*ITERATIONS, "auto+model", *CONTROLS)
+STUDY = Path(__file__).with_name("study.toml")
+TASKS, METHODS = entries(STUDY, "task"), entries(STUDY, "method")
+EPISODES = 460  # what R2PO's ten iterations take
 
 
-def options(task: str, arm: str, seed: int, model: str | None) -> dict[str, Any]:
-    if arm in CONTROLS:
-        return {"method": arm, "model": "none", "episodes": EPISODES}
-    model = model or f"replay:{HERE / 'replies' / f'{task}-{arm}-{seed}.json'}"
-    if arm in ITERATIONS:
-        return {"method": arm, "model": model, "iterations": ITERATIONS[arm]}
-    return {"model": model, "episodes": EPISODES, "max_calls": 20}
+def main(
+    out: Path,
+    tasks: Sequence[str] = tuple(TASKS),
+    methods: Sequence[str] = tuple(METHODS),
+    seeds: Sequence[int] = range(3),
+    model: str = "",
+) -> None:
+    runs: list[Finished] = []
+    for seed, method in product(seeds, entries(STUDY, "method", methods)):
+        runs += run_column(STUDY, out, method, seed, {task: own_settings(task, method, seed, model) for task in tasks})
+
+    def cell(task: str, method: str) -> list[Finished]:
+        return [run for run in runs if (run.task, run.method) == (task, method)]
+
+    def returns(task: str, method: str) -> str:
+        return ", ".join(f"{run.summary['heldout_return']:.3g}" for run in cell(task, method))
+
+    print_table(["method", *tasks], ([method, *(returns(task, method) for task in tasks)] for method in methods))
+    if "r2po" in methods:
+        header = ["R2PO on", "revisions", "regressed", "salient"]
+        print_table(header, ([task, *count_revisions(cell(task, "r2po"))] for task in tasks))
 
 
-def print_table(out: Path) -> None:
-    print("| task |", " | ".join(ARMS), "|\n" + "|---" * (1 + len(ARMS)) + "|")
-    for task in TASKS:
-        cells = [sorted(out.glob(f"{task}-{method}-*/summary.json")) for method in ARMS]
-        returns = [[StoredRun(path.parent).summary["heldout_return"] for path in paths] for paths in cells]
-        print(f"| {task} |", " | ".join(", ".join(f"{value:.3g}" for value in each) for each in returns), "|")
+def own_settings(task: str, method: str, seed: int, model: str) -> dict[str, Any]:
+    """Return the model and the budget. A method whose table says `model = "none"` keeps that."""
+    budget = {} if "iterations" in METHODS[method] else {"episodes": EPISODES}
+    return budget | {"model": model or kept_replies("papers", f"{task}-{method}-{seed}")}
 
 
-def print_salience(out: Path) -> None:
-    print("\n| task | revisions | regressed | salient |\n|---|---|---|---|")
-    for task in TASKS:
-        runs = [StoredRun(path.parent) for path in out.glob(f"{task}-r2po-*/summary.json")]
-        revisions = [each for run in runs for each in read_revisions(run.entries("candidate", "call", "iteration"))]
-        counts = len(revisions), sum(each.regressed for each in revisions), sum(each.salient for each in revisions)
-        print(f"| {task} |", " | ".join(map(str, counts)), "|")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tasks", nargs="*", default=TASKS, choices=TASKS)
-    parser.add_argument("--methods", nargs="*", default=ARMS, choices=ARMS)
-    parser.add_argument("--seeds", nargs="*", type=int, default=range(3))
-    parser.add_argument("--model")
-    parser.add_argument("--out", type=Path, default=HERE.parent / "out" / "papers")
-    flags = parser.parse_args()
-    for task in flags.tasks:
-        for method in flags.methods:
-            for seed in flags.seeds:
-                if ((folder := flags.out / f"{task}-{method}-{seed}") / "run.json").exists():
-                    reflectrl.resume(folder)
-                else:
-                    chosen = options(task, method, seed, flags.model)
-                    reflectrl.search(task, seed=seed, heldout_episodes=1000, out=folder, **chosen)
-    print_table(flags.out)
-    print_salience(flags.out)
+def count_revisions(runs: Sequence[Finished]) -> tuple[int, int, int]:
+    journals = (StoredRun(run.folder).entries("candidate", "call", "iteration") for run in runs)
+    revisions = [revision for journal in journals for revision in read_revisions(journal)]
+    return len(revisions), sum(each.regressed for each in revisions), sum(each.salient for each in revisions)

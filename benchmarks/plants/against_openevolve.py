@@ -1,25 +1,20 @@
-"""OpenEvolve on a plant, with the words, calls and episodes of the column `model`. table.py prints the two together.
+"""OpenEvolve on the plants, with the description, calls and episodes that program search with a model gets.
 
-python benchmarks/plants/against_openevolve.py PLANT --seed 0 [--relay DIR]
-
-OpenEvolve calls a server on this machine, which writes DIR/NNNN.prompt.md and waits for DIR/NNNN.reply.md. Without
-`--relay`, the server gives the replies kept in replies/PLANT-openevolve-SEED.json.
+OpenEvolve calls a server on this machine, which gives the replies kept for seeds 0 to 2. With --relay DIR, the server
+writes DIR/PLANT-SEED/NNNN.prompt.md and waits for NNNN.reply.md. The scores go beside those of the benchmark `plants`,
+in --scores, so run that first.
 """
 
-import argparse
 import itertools
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-from harness import HERE, OUT, PLANTS, controller, play, save_score, task_of
-from openevolve import run_evolution
-from openevolve.config import Config
-from openevolve.evaluation_result import EvaluationResult
-from table import MODEL_CALLS, MODEL_EPISODES
-
+from benchmarks.harness import ROOT
+from benchmarks.plants.scoring import HERE, controller, play, save_score, task_of
+from benchmarks.plants.table import CONTROLS, MODEL_CALLS, MODEL_EPISODES, print_comparison
 from reflectrl import InputError
 from reflectrl.models.chat import Request
 from reflectrl.models.relay import ENDED, Relay
@@ -31,15 +26,17 @@ FAILED = -1e9
 A_DAY = 86_400
 FIRST_PROGRAM = "# EVOLVE-BLOCK-START\ndef act(obs, memory):\n    return {idle}\n# EVOLVE-BLOCK-END\n"
 EVALUATOR = """import sys
-sys.path.insert(0, {here!r})
-from against_openevolve import score
+sys.path.insert(0, {root!r})
+from benchmarks.plants.against_openevolve import score
 def evaluate(file):
     return score({plant!r}, {seed}, file)
 """
 
 
-def score(plant: str, seed: int, file: str) -> EvaluationResult:
-    """Every program of a run meets the same seeds."""
+def score(plant: str, seed: int, file: str) -> object:
+    """Score a program for OpenEvolve. Every program of a run meets the same seeds."""
+    from openevolve.evaluation_result import EvaluationResult
+
     try:
         returns = play(plant, controller(plant, Path(file)), range(1000 * seed, 1000 * seed + EPISODES_EACH))
     except InputError as error:
@@ -79,7 +76,7 @@ def kept(plant: str, seed: int) -> Callable[[Request], str]:
 
 
 def serve(answer: Callable[[Request], str]) -> HTTPServer:
-    """One call at a time, and no more than the budget."""
+    """Start a chat server on loopback, which answers one call at a time and no more than the budget."""
     numbers = itertools.count(1)
 
     class Handler(BaseHTTPRequestHandler):
@@ -101,12 +98,15 @@ def serve(answer: Callable[[Request], str]) -> HTTPServer:
 
 
 def evolve(plant: str, seed: int, port: int, folder: Path) -> Path:
-    """The file of the best program."""
+    """Run OpenEvolve, and return the file of its best program."""
+    from openevolve import run_evolution
+    from openevolve.config import Config
+
     folder.mkdir(parents=True, exist_ok=True)
     first, evaluator, best = folder / "first.py", folder / "evaluator.py", folder / "best.py"
     idle = choose_form(task_of(plant).observation, task_of(plant).action).action_range.idle
     first.write_text(FIRST_PROGRAM.format(idle=idle.tolist()))
-    evaluator.write_text(EVALUATOR.format(here=str(Path(__file__).resolve().parent), plant=plant, seed=seed))
+    evaluator.write_text(EVALUATOR.format(root=str(ROOT), plant=plant, seed=seed))
     server = {"api_base": f"http://127.0.0.1:{port}/v1", "api_key": "none", "timeout": A_DAY, "retries": 0}
     config = Config.from_dict({
         "random_seed": seed,
@@ -121,17 +121,21 @@ def evolve(plant: str, seed: int, port: int, folder: Path) -> Path:
     return best
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("plant", choices=PLANTS)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--relay", type=Path)
-    parser.add_argument("--out", type=Path, default=OUT / "table")
-    flags = parser.parse_args()
-    run = flags.out / f"{flags.plant}-openevolve-{flags.seed}"
-    with serve(relayed(flags.relay) if flags.relay else kept(flags.plant, flags.seed)) as relay_server:
-        best_file = evolve(flags.plant, flags.seed, relay_server.server_port, run)
-        relay_server.shutdown()
-    save_score(flags.plant, controller(flags.plant, best_file), run.with_suffix(".json"))
-    if flags.relay:
-        (flags.relay / ENDED).write_text("OpenEvolve has finished.\n")
+def main(
+    out: Path,
+    tasks: Sequence[str] = ("inventory", "reactor", "heater"),
+    seeds: Sequence[int] = range(3),
+    relay: str = "",
+    scores: Path = HERE.parent / "out" / "plants",
+) -> None:
+    for seed, plant in itertools.product(seeds, tasks):
+        name, score_file = f"{plant}-{seed}", scores / f"{plant}-openevolve-{seed}.json"
+        if score_file.exists():
+            continue
+        with serve(relayed(Path(relay, name)) if relay else kept(plant, seed)) as server:
+            best = evolve(plant, seed, server.server_port, out / name)
+            server.shutdown()
+        save_score(plant, controller(plant, best), score_file)
+        if relay:
+            Path(relay, name, ENDED).write_text("OpenEvolve has finished.\n")
+    print_comparison(scores, "model", CONTROLS["model"])

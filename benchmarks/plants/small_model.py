@@ -1,44 +1,36 @@
-"""SmolLM2-1.7B-Instruct in R2PO and in program search, beside the same budget without a model: docs/results/search.md.
+"""A small model in R2PO and in program search, beside the same budget without a model.
 
-python benchmarks/plants/small_model.py
-OPENAI_BASE_URL=http://127.0.0.1:8080/v1 python benchmarks/plants/small_model.py --model openai:NAME
-
-Without `--model`, it replays the replies kept in replies/. It resumes where it stopped.
+Without --model, it replays the kept replies of SmolLM2-1.7B-Instruct. For a server of your own, set OPENAI_BASE_URL and
+give --model openai:NAME.
 """
 
-import argparse
 from pathlib import Path
 
-from harness import HELDOUT, HERE, OUT, play, print_row, search
-from table import MODEL_CALLS, MODEL_EPISODES
-
 import reflectrl
+from benchmarks.harness import finish, kept_replies, print_table
+from benchmarks.plants.scoring import HELDOUT, HERE, play
+from benchmarks.plants.table import MODEL_CALLS, MODEL_EPISODES
 
 R2PO_BUDGET = {"iterations": 10, "max_calls": 14}  # the kept prompts name ten iterations; the replies cover seven
 TIMEOUT = 3600  # seconds; on a CPU, one call takes minutes
 
 
-def cartpole(folder: Path, **options: object) -> reflectrl.Result:
-    if (folder / "run.json").exists():
-        return reflectrl.resume(folder)
-    return reflectrl.search("CartPole", seed=0, heldout_episodes=1000, timeout=TIMEOUT, out=folder, **options)
+def main(out: Path, model: str = "") -> None:
+    models = {name: model or kept_replies("plants", f"small-{name}") for name in ("r2po", "program")}
+    r2po = cartpole(out / "r2po", method="r2po", model=models["r2po"], **R2PO_BUDGET)
+    random = cartpole(out / "random", method="random", model="none", episodes=r2po.episodes)
+    asked = heater(out / "program", model=models["program"], max_calls=MODEL_CALLS)
+    rows = [
+        ["R2PO, or random search", r2po.episodes, f"{r2po.heldout_return:.0f}", f"{random.heldout_return:.0f}"],
+        ["programs", MODEL_EPISODES, f"{asked:.1f}", f"{heater(out / 'blocks', model='none'):.1f}"],
+    ]
+    print_table(["search", "episodes", "with the model", "without"], rows)
 
 
-def heater(folder: Path, **options: object) -> float:
-    policy = search("heater", folder, policy="program", seed=0, episodes=MODEL_EPISODES, timeout=TIMEOUT, **options)
-    return play("heater", policy, HELDOUT).mean()
+def cartpole(folder: Path, **settings: object) -> reflectrl.Result:
+    return finish(folder, reflectrl.search, "CartPole", heldout_episodes=1000, timeout=TIMEOUT, **settings)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--model")
-    parser.add_argument("--out", type=Path, default=OUT / "small_model")
-    flags = parser.parse_args()
-    models = {name: flags.model or f"replay:{HERE / 'replies' / f'small-{name}.json'}" for name in ("r2po", "program")}
-    print_row("search", "with the model", "without")
-    print_row("---", "--:", "--:")
-    r2po = cartpole(flags.out / "r2po", method="r2po", model=models["r2po"], **R2PO_BUDGET)
-    random = cartpole(flags.out / "random", method="random", model="none", episodes=r2po.summary["episodes"])
-    print_row("R2PO, or random search", f"{r2po.heldout_return:.0f}", f"{random.heldout_return:.0f}")
-    asked = heater(flags.out / "program", model=models["program"], max_calls=MODEL_CALLS)
-    print_row("programs", f"{asked:.1f}", f"{heater(flags.out / 'blocks'):.1f}")
+def heater(folder: Path, **settings: object) -> float:
+    settings |= {"policy": "program", "episodes": MODEL_EPISODES, "heldout_episodes": 0, "timeout": TIMEOUT}
+    return play("heater", finish(folder, reflectrl.search, HERE / "heater.toml", **settings).policy, HELDOUT).mean()

@@ -1,91 +1,72 @@
-"""Controllers found for each plant, against its tuned textbook controller: the main table of docs/results/programs.md.
+"""Controllers found for nine plants, against each plant's tuned textbook controller.
 
-python benchmarks/plants/table.py [--plants ...] [--columns ...] [--seeds 0 1 2 3 4]
-python benchmarks/plants/table.py --columns model --plants heater --seeds 0 --model relay:DIR
-
-It resumes where it stopped, and prints all that its folder holds. `--columns` with no name only prints. Without
-`--model`, the column `model` replays the replies kept in replies/PLANT-SEED.json.
+It needs `pip install -r benchmarks/plants/requirements.txt`. The methods are those of plants/study.toml. Without
+--model, the method `model` replays the replies kept for seeds 0 to 2. The tables show all that --out holds, so
+--methods with no name only prints.
 """
 
-import argparse
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from harness import HERE, OUT, PLANTS, print_row, read_scores, save_score, search, textbook, tune_only
 
-from reflectrl.policies.policy import Policy
+import reflectrl
+from benchmarks.harness import entries, kept_replies, print_table, run_column
+from benchmarks.plants.scoring import PLANTS, STUDY, read_scores, save_score, textbook
 
-EPISODES = 2000
-MODEL_EPISODES, MODEL_CALLS = 600, 8
-PLAIN = ("cma", "ars")
-RIVALS = ("auto", *PLAIN, "program", "model", "openevolve")
-
-
-def find(plant: str, column: str, seed: int, folder: Path, model: str | None) -> Policy:
-    if column == "textbook":
-        return tune_only(plant, folder, textbook(plant), seed=seed, episodes=EPISODES)
-    if column == "model":
-        model = model or f"replay:{HERE / 'replies' / f'{plant}-{seed}.json'}"
-        budget = {"episodes": MODEL_EPISODES, "max_calls": MODEL_CALLS}
-        return search(plant, folder, policy="program", model=model, seed=seed, **budget)
-    if column in PLAIN:
-        return search(plant, folder, method=column, seed=seed, episodes=EPISODES)
-    return search(plant, folder, policy="program" if column == "program" else None, seed=seed, episodes=EPISODES)
+MODEL_EPISODES, MODEL_CALLS = 600, entries(STUDY, "method")["model"]["max_calls"]
+CONTROLS = {"program": ("textbook", "auto"), "model": ("textbook", "openevolve"), "auto": ("cma", "ars")}
 
 
-def difference(first: np.ndarray, second: np.ndarray) -> tuple[float, float]:
-    """Of two means over runs (rows) and common episodes (columns), and twice its standard error from both."""
-    paired = first.mean(axis=0) - second.mean(axis=0)
-    by_run = sum(each.mean(axis=1).var(ddof=1) / len(each) for each in (first, second) if len(each) > 1)
-    return paired.mean(), 2 * np.sqrt(paired.var(ddof=1) / len(paired) + by_run)
+def main(
+    out: Path,
+    tasks: Sequence[str] = PLANTS,
+    methods: Sequence[str] = ("textbook", "program", "model"),
+    seeds: Sequence[int] = range(3),
+    model: str = "",
+) -> None:
+    for seed, method in product(seeds, methods):
+        if missing := [plant for plant in tasks if not (out / f"{plant}-{method}-{seed}.json").exists()]:
+            settings = {plant: own_settings(plant, method, seed, model) for plant in missing}
+            for run in run_column(STUDY, out, method, seed, settings):
+                save_score(run.task, reflectrl.load_policy(run.folder), out / f"{run.task}-{method}-{seed}.json")
+    for method, controls in CONTROLS.items():
+        print_comparison(out, method, controls)
+
+
+def own_settings(plant: str, method: str, seed: int, model: str) -> dict[str, Any]:
+    if method == "model":
+        return {"model": model or kept_replies("plants", f"{plant}-{seed}"), "episodes": MODEL_EPISODES}
+    return {"start": str(textbook(plant))} if method == "textbook" else {}
+
+
+def print_comparison(out: Path, method: str, controls: Sequence[str]) -> None:
+    """Print one method beside those of its controls that have been run."""
+    controls = [each for each in controls if any(out.glob(f"*-{each}-*.json"))]
+    rows = []
+    for plant in PLANTS:
+        scores = [read_scores(out, f"{plant}-{each}-*.json") for each in (*controls, method)]
+        if scores[-1]:
+            *theirs, ours = (np.array([run["returns"] for run in runs]) for runs in scores)
+            means = [f"{each.mean():.4g}" if each.size else "" for each in (*theirs, ours)]
+            leads = [versus(ours, each) if each.size else "" for each in theirs]
+            lines = [lines_of(run["text"]) for run in scores[-1]]
+            runs = ", ".join(str(len(each)) for each in scores)
+            rows.append([plant, *means, *leads, f"{min(lines)} to {max(lines)}", runs])
+    if rows:
+        print_table(["plant", *controls, method, *(f"less {each}" for each in controls), "lines", "runs"], rows)
 
 
 def versus(first: np.ndarray, second: np.ndarray) -> str:
-    gap, noise = difference(first, second)
+    """Compare two means over runs (rows) and common episodes (columns), within two standard errors from both."""
+    paired = first.mean(axis=0) - second.mean(axis=0)
+    by_run = sum(each.mean(axis=1).var(ddof=1) / len(each) for each in (first, second) if len(each) > 1)
+    gap, noise = paired.mean(), 2 * np.sqrt(paired.var(ddof=1) / len(paired) + by_run)
     verdict = "matches" if abs(gap) <= noise + 1e-9 else "ahead" if gap > 0 else "behind"
     return f"{gap:+.3g} \N{PLUS-MINUS SIGN} {noise:.2g}, {verdict}"
 
 
 def lines_of(program: str) -> int:
     return sum(bool(line.strip()) and not line.strip().startswith("#") for line in program.splitlines())
-
-
-def print_tables(out: Path) -> None:
-    scores = {
-        (each, column): read_scores(out, f"{each}-{column}-*.json")
-        for each in PLANTS
-        for column in ("textbook", *RIVALS)
-    }
-    returns = {key: np.array([run["returns"] for run in runs]) for key, runs in scores.items() if runs}
-    for column, controls in ("auto", PLAIN), ("program", ("textbook", "auto")), ("model", ("textbook", "openevolve")):
-        print()
-        print_row("plant", *controls, column, *(f"less {each}" for each in controls), "lines", "runs")
-        print_row("---", *["--:"] * 7)
-        for plant in PLANTS:
-            ours, theirs = returns.get((plant, column)), [returns.get((plant, each)) for each in controls]
-            lines = sorted(lines_of(run["text"]) for run in scores[plant, column])
-            print_row(
-                plant,
-                *("" if each is None else f"{each.mean():.4g}" for each in (*theirs, ours)),
-                *("" if each is None or ours is None else versus(ours, each) for each in theirs),
-                f"{lines[0]} to {lines[-1]}" if lines else "",
-                ", ".join(str(len(scores[plant, each])) for each in (*controls, column)),
-            )
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--plants", nargs="*", default=PLANTS, choices=PLANTS)
-    parser.add_argument("--columns", nargs="*", default=["textbook", "auto", "program"])
-    parser.add_argument("--seeds", nargs="*", type=int, default=range(5))
-    parser.add_argument("--model")
-    parser.add_argument("--out", type=Path, default=OUT / "table")
-    flags = parser.parse_args()
-    if unknown := set(flags.columns) - {"textbook", "auto", *PLAIN, "program", "model"}:
-        parser.error(f"there is no column {unknown.pop()}; choose from textbook, auto, cma, ars, program and model")
-    for seed in flags.seeds:
-        for plant in flags.plants:
-            for column in flags.columns:
-                if not (file := flags.out / f"{plant}-{column}-{seed}.json").exists():
-                    save_score(plant, find(plant, column, seed, file.with_suffix(""), flags.model), file)
-    print_tables(flags.out)

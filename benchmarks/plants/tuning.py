@@ -1,20 +1,19 @@
-"""`--start` with gains ten times off, against Optuna's TPE and plain CMA-ES: a table of docs/results/programs.md.
-
-python benchmarks/plants/tuning.py [--plants ...] [--seeds 0 1 2 3 4]
+"""`--start` with gains that are ten times off, against Optuna's TPE and plain CMA-ES.
 
 Each gain of the textbook controller is multiplied or divided by ten, as the seed decides. A cell is the share of the
-gain that 2,000 episodes of `--start` bring. It resumes where it stopped; `--seeds` with no number only prints.
+improvement that 2,000 episodes of `--start` bring. It needs `pip install -r benchmarks/plants/requirements.txt`.
 """
 
-import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
 import numpy as np
-import optuna
 from cmaes import CMA
-from harness import OUT, PLANTS, controller, play, print_row, read_scores, save_score, search, task_of, textbook
 
+import reflectrl
+from benchmarks.harness import print_table, run_study
+from benchmarks.plants.scoring import PLANTS, STUDY, controller, play, read_scores, save_score, task_of, textbook
 from reflectrl.policies.policy import Policy
 
 BUDGETS, FULL_BUDGET = (50, 100, 300), 2000
@@ -23,18 +22,18 @@ REACH = 1.5  # powers of ten either way, in which the rivals search for a gain
 
 
 def is_gain(start: Policy) -> np.ndarray:
-    """All but the bias and the constants that have a range."""
+    """Return which constants are gains: all but the bias and those that have a range."""
     return np.array([each.name != "BIAS" and each.high == np.inf for each in start.form.constants])
 
 
-def spoiled(plant: str, seed: int) -> Policy:
+def detuned(plant: str, seed: int) -> Policy:
     policy = controller(plant, textbook(plant))
     factors = 10.0 ** np.random.default_rng(seed).choice([-1, 1], policy.form.size)
     return Policy(policy.form, np.where(is_gain(policy), policy.params * factors, policy.params))
 
 
 def box(plant: str, start: Policy) -> tuple[np.ndarray, Callable[[np.ndarray], Policy]]:
-    """The start in a box from -1 to 1, and the policy at any point of it. The rivals are told what is a gain."""
+    """Return the start in a box from -1 to 1, and the policy at any point of it. The rivals are told what is a gain."""
     gains, action = is_gain(start), task_of(plant).action
     ranges = [
         (each.low, each.high) if each.high < np.inf else (action.low[0], action.high[0])
@@ -50,7 +49,10 @@ def box(plant: str, start: Policy) -> tuple[np.ndarray, Callable[[np.ndarray], P
 
 
 def tpe(plant: str, start: Policy, seed: int) -> Iterator[Policy]:
-    """Its best after each episode. All trials share one seed, since TPE has no way to set luck aside."""
+    """Yield TPE's best after each episode. All trials share one seed, since TPE cannot average out noise."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     first, policy_at = box(plant, start)
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed))
     names = [each.name for each in start.form.constants]
@@ -63,7 +65,7 @@ def tpe(plant: str, start: Policy, seed: int) -> Iterator[Policy]:
 
 
 def cma(plant: str, start: Policy, seed: int) -> Iterator[Policy]:
-    """Its mean after each episode. A generation shares a fresh seed."""
+    """Yield CMA-ES's mean after each episode. A generation shares a fresh seed."""
     first, policy_at = box(plant, start)
     optimiser = CMA(first, 0.4, np.array([[-1.0, 1.0]] * len(first)), seed=seed)
     while True:
@@ -74,15 +76,16 @@ def cma(plant: str, start: Policy, seed: int) -> Iterator[Policy]:
 
 
 def run(plant: str, seed: int, out: Path) -> None:
-    start, start_file = spoiled(plant, seed), out / f"{plant}-start-{seed}.py"
+    start, start_file = detuned(plant, seed), out / f"{plant}-start-{seed}.py"
     if not start_file.exists():
         save_score(plant, start, out / f"{plant}-start-0-{seed}.json")
         start_file.write_text(start.describe())
-    for budget in (*BUDGETS, FULL_BUDGET):
-        if not (file := out / f"{plant}-reflectrl-{budget}-{seed}.json").exists():
-            save_score(
-                plant, search(plant, file.with_suffix(""), start=str(start_file), episodes=budget, seed=seed), file
-            )
+    if not (out / f"{plant}-reflectrl-{FULL_BUDGET}-{seed}.json").exists():
+        budgets = (*BUDGETS, FULL_BUDGET)
+        task = {"task": f"{plant}.toml", "start": str(start_file)}
+        tasks = [task | {"episodes": budget, "label": str(budget)} for budget in budgets]
+        for each in run_study(STUDY, out / f"{plant}-{seed}", tasks=tasks, methods=["auto"], seeds=[seed]):
+            save_score(plant, reflectrl.load_policy(each.folder), out / f"{plant}-reflectrl-{each.task}-{seed}.json")
     for rival in tpe, cma:
         files = {budget: out / f"{plant}-{rival.__name__}-{budget}-{seed}.json" for budget in BUDGETS}
         if not files[BUDGETS[-1]].exists():
@@ -91,30 +94,23 @@ def run(plant: str, seed: int, out: Path) -> None:
                     save_score(plant, policy, files[spent])
 
 
-def print_table(out: Path) -> None:
+def print_shares(out: Path) -> None:
     def mean(plant: str, method: str, budget: int) -> float:
         return np.mean([each["returns"] for each in read_scores(out, f"{plant}-{method}-{budget}-*.json")])
 
     cells = [(method, budget) for budget in BUDGETS for method in METHODS]
-    print_row("plant", "start", f"{FULL_BUDGET:,}", *(f"{method} {budget}" for method, budget in cells), "runs")
-    print_row("---", *["--:"] * (len(cells) + 3))
-    shares = []
+    shares, rows = [], []
     for plant in PLANTS:
         if runs := len(read_scores(out, f"{plant}-cma-{BUDGETS[-1]}-*.json")):
             start, full = mean(plant, "start", 0), mean(plant, "reflectrl", FULL_BUDGET)
             shares.append([(mean(plant, *cell) - start) / (full - start) for cell in cells])
-            print_row(plant, f"{start:.4g}", f"{full:.4g}", *(f"{share:.1%}" for share in shares[-1]), runs)
-    print_row("mean", "", "", *(f"{share:.1%}" for share in np.mean(shares, axis=0)), "")
+            rows.append([plant, f"{start:.4g}", f"{full:.4g}", *(f"{share:.1%}" for share in shares[-1]), runs])
+    if shares:
+        rows.append(["mean", "", "", *(f"{share:.1%}" for share in np.mean(shares, axis=0)), ""])
+    print_table(["plant", "start", FULL_BUDGET, *(f"{method} {budget}" for method, budget in cells), "runs"], rows)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--plants", nargs="*", default=PLANTS, choices=PLANTS)
-    parser.add_argument("--seeds", nargs="*", type=int, default=range(5))
-    parser.add_argument("--out", type=Path, default=OUT / "tuning")
-    flags = parser.parse_args()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    for each_seed in flags.seeds:
-        for each_plant in flags.plants:
-            run(each_plant, each_seed, flags.out)
-    print_table(flags.out)
+def main(out: Path, tasks: Sequence[str] = PLANTS, seeds: Sequence[int] = range(3)) -> None:
+    for seed, plant in product(seeds, tasks):
+        run(plant, seed, out)
+    print_shares(out)

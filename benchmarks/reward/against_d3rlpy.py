@@ -1,16 +1,13 @@
 """The losses of IQL and TD3+BC beside d3rlpy's, for the same weights and the same batch.
 
-pip install d3rlpy==2.8.1    # in an environment of its own, since it pins an older Gymnasium
-python benchmarks/reward/against_d3rlpy.py DATA.npz
+Install d3rlpy==2.8.1 in an environment of its own, since it pins an older Gymnasium. --data is an .npz file.
 """
 
-import sys
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from d3rlpy.algos import IQLConfig, TD3PlusBCConfig
 from torch import nn
 
 from reflectrl.prof.data.formats import load_dataset
@@ -18,12 +15,10 @@ from reflectrl.prof.offline.learners import IQL, TD3BC, Batch, Critics, Logs, ad
 from reflectrl.prof.offline.plan import TrainingPlan
 from reflectrl.prof.settings import RewardSettings
 
-SETTINGS = RewardSettings.parse(data=sys.argv[1], method="oracle", train="iql", hidden=256, beta=3)
-
 
 @torch.no_grad()
 def copy_weights(learner: IQL | TD3BC, ours: Critics, theirs: list[nn.Module]) -> None:
-    """Their networks give plain values, so our offset and unit go into the last layer."""
+    """Copy our weights into their networks. Those give plain values, so our offset and unit go into the last layer."""
     for index, network in enumerate(theirs):
         layers = [each for each in network.modules() if isinstance(each, nn.Linear)]
         for layer, (weight, bias) in zip(layers, ours.layers, strict=True):
@@ -48,27 +43,30 @@ def show(name: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
-if __name__ == "__main__":
-    dataset = load_dataset(SETTINGS.data)
-    data, rewards = dataset.transitions, dataset.true_rewards
-    form = TrainingPlan.make(dataset, ((), ()), SETTINGS, first_release=False).form
-    columns = (data.observations, data.actions.clip(-1, 1), rewards, data.next_observations, data.terminals)
+def main(data: str) -> None:
+    from d3rlpy.algos import IQLConfig, TD3PlusBCConfig
+
+    settings = RewardSettings.parse(data=data, method="oracle", train="iql", hidden=256, beta=3)
+    dataset = load_dataset(settings.data)
+    logged, rewards = dataset.transitions, dataset.true_rewards
+    form = TrainingPlan.make(dataset, ((), ()), settings, first_release=False).form
+    columns = (logged.observations, logged.actions.clip(-1, 1), rewards, logged.next_observations, logged.terminals)
     steps = Batch(*(torch.from_numpy(np.float32(column)) for column in columns))
-    logs = Logs(steps, data, rewards, 0, SETTINGS.discount)
+    logs = Logs(steps, logged, rewards, 0, settings.discount)
     batch = logs.draw(10_000)
     same = SimpleNamespace(observations=batch.states, actions=batch.actions, next_observations=batch.next_states)
     vars(same).update(rewards=batch.rewards[:, None], terminals=batch.terminals[:, None], intervals=1, device="cpu")
 
-    iql = IQL(form, SETTINGS, logs)
+    iql = IQL(form, settings, logs)
     theirs, square = reference(IQLConfig(), iql, batch), iql.unit**2
     copy_weights(iql, iql.value, [theirs.modules.value_func])
     losses, advantages = theirs.compute_critic_loss(same, theirs.compute_target(same)), iql.advantages(batch)
     # They add the two critics' losses, and we take their mean.
     show("IQL's critics", 2 * square * iql.critic_loss(batch, iql.value(batch.next_states)[0]), losses.q_loss)
-    show("IQL's value", square * expectile_loss(advantages, SETTINGS.expectile), losses.v_loss)
+    show("IQL's value", square * expectile_loss(advantages, settings.expectile), losses.v_loss)
     show("IQL's mean weight", advantage_weights(iql.unit * advantages, 3).mean(), theirs._compute_weight(same).mean())
 
-    td3 = TD3BC(form, SETTINGS, logs)
+    td3 = TD3BC(form, settings, logs)
     theirs = reference(TD3PlusBCConfig(), td3, batch)
     # Their actor squashes its output where ours clips, so both get our actions.
     actions, next_actions = (td3.actor(states).clamp(-1, 1) for states in (batch.states, batch.next_states))

@@ -1,26 +1,19 @@
-"""Offline learning with true rewards, and PROF against its baselines: the tables of docs/results/reward.md.
+"""PROF against its baselines, and the offline learners on true rewards.
 
-python benchmarks/reward/quality.py [ranks] [policies] [learners] [--sets ...] [--seeds ...]
-python benchmarks/reward/quality.py ranks --sets Pendulum --seeds 3 --model relay:DIR
-
-Without `--model`, PROF replays the replies kept in replies/. Run it again to go on after an interruption.
+`ranks` is the rank correlation of each kind of label with the true return, `policies` the return of IQL on those
+labels, and `learners` the return of each learner on true rewards. Without --model, PROF replays the replies kept for
+seeds 3 to 5. The defaults were chosen on seeds 0 to 2.
 """
 
-import argparse
-import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, Literal, NamedTuple
 
 import reflectrl
-from reflectrl.base.files import write_json
+from benchmarks.harness import finish, kept_replies, measured, print_table, spread
 
 HERE = Path(__file__).resolve().parent
-OUT = HERE.parent / "out" / "reward"
-Summary = dict[str, Any]
 
 
 class DataSet(NamedTuple):
@@ -77,66 +70,51 @@ LEARNERS = {
 COPIES, UPDATES = 1000, 10_000
 
 
-def finish(folder: Path, job: Callable[..., Any], *arguments: Any, **options: Any) -> Summary:
-    if (folder / "run.json").exists():
-        return reflectrl.resume(folder).summary
-    return job(*arguments, out=folder, **options).summary
+def record(folder: Path, name: str) -> dict[str, Any]:
+    """Record a data set from the policies of a search, and return its files."""
+    chosen = DATA_SETS[name]
+    finish(folder / "search", reflectrl.search, chosen.task, model="none", workers=1, **chosen.search)
+    files = reflectrl.record(folder / "search", out=folder, task=chosen.task, episodes=chosen.episodes, seed=1)
+    Path(files["describe"]).write_text(chosen.goal or name)
+    return {key: files[key] for key in ("data", "expert", "describe")}
 
 
-def recorded(name: str) -> Summary:
-    chosen, folder = DATA_SETS[name], OUT / name
-    if not (folder / "recorded.json").exists():
-        finish(folder / "search", reflectrl.search, chosen.task, model="none", workers=1, **chosen.search)
-        facts = reflectrl.record(folder / "search", out=folder, task=chosen.task, episodes=chosen.episodes, seed=1)
-        Path(facts["describe"]).write_text(chosen.goal or name)
-        write_json(folder / "recorded.json", facts)
-    return json.loads((folder / "recorded.json").read_text())
+def label(out: Path, name: str, labels: str, seed: int, model: str) -> reflectrl.Result:
+    """Label a data set with rewards, in one of the ways of LABELS."""
+    files = measured(out / name / "recorded.json", lambda: record(out / name, name))
+    settings = {"seed": seed, "copies": COPIES} | LABELS[labels]
+    if "method" not in settings:
+        settings.setdefault("model", model or kept_replies("reward", f"{name}-{seed}"))
+    return finish(out / name / f"{labels}-{settings['seed']}", reflectrl.design_reward, **files, **settings)
 
 
-def labelled(name: str, arm: str, seed: int, model: str | None) -> Path:
-    options = {"seed": seed, "copies": COPIES} | LABELS[arm]
-    if "method" not in options:
-        options.setdefault("model", model or f"replay:{HERE / 'replies' / f'{name}-{seed}.json'}")
-    folder = OUT / name / f"{arm}-{options['seed']}"
-    files = {key: recorded(name)[key] for key in ("data", "expert", "describe")}
-    finish(folder, reflectrl.design_reward, **files, **options)
-    return folder
+def heldout_return(out: Path, name: str, labels: str, learner: str, seed: int, model: str) -> float:
+    """Train and score a learner. The labels are given as if they were true, so that all are scaled alike."""
+    data, chosen = label(out, name, labels, seed, model).folder / "relabelled.npz", DATA_SETS[name]
+    settings = {"method": "oracle", "updates": UPDATES, "env": chosen.task, "heldout_episodes": chosen.heldout}
+    folder = out / name / f"{learner} on {labels}-{seed}"
+    return finish(folder, reflectrl.design_reward, data, seed=seed, **settings | LEARNERS[learner]).heldout_return
 
 
-def rank_correlation(name: str, arm: str, seed: int, model: str | None) -> float:
-    return reflectrl.resume(labelled(name, arm, seed, model)).summary["spearman"]
+def main(
+    out: Path,
+    parts: Sequence[Literal["ranks", "policies", "learners"]] = ("ranks", "policies", "learners"),
+    tasks: Sequence[str] = tuple(DATA_SETS),
+    seeds: Sequence[int] = (3, 4, 5),
+    model: str = "",
+) -> None:
+    def table(title: str, rows: Iterable[str], sets: Sequence[str], figure: Callable[[str, str, int], float]) -> None:
+        cells = ([row, *(spread([figure(name, row, seed) for seed in seeds]) for name in sets)] for row in rows)
+        print_table([title, *sets], cells)
 
-
-def heldout_return(name: str, arm: str, learner: str, seed: int, model: str | None) -> float:
-    """The labels are given as if they were true, so that all are scaled alike and serve several learners."""
-    labels, chosen = labelled(name, arm, seed, model) / "relabelled.npz", DATA_SETS[name]
-    options = {"method": "oracle", "updates": UPDATES, "env": chosen.task, "heldout_episodes": chosen.heldout}
-    folder = OUT / name / f"{learner} on {arm}-{seed}"
-    return finish(folder, reflectrl.design_reward, labels, seed=seed, **options | LEARNERS[learner])["heldout_return"]
-
-
-def print_table(title: str, rows: Any, sets: list[str], seeds: list[int], figure: Callable[..., float]) -> None:
-    print(f"\n| {title} | {' | '.join(sets)} |\n|---{'|--:' * len(sets)}|")
-    for row in rows:
-        cells = [[figure(name, row, seed) for seed in seeds] for name in sets]
-        spreads = (f"{np.mean(each):.4g} \N{PLUS-MINUS SIGN} {np.std(each, ddof=len(each) > 1):.2g}" for each in cells)
-        print(f"| {row} | {' | '.join(spreads)} |", flush=True)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["ranks", "policies", "learners"])
-    parser.add_argument("--sets", nargs="*", default=list(DATA_SETS), choices=list(DATA_SETS))
-    parser.add_argument("--seeds", nargs="*", type=int, default=[3, 4, 5])  # the defaults were chosen on 0 to 2
-    parser.add_argument("--model")
-    flags = parser.parse_args()
     logging.getLogger("reflectrl").setLevel(logging.ERROR)  # a replay under other settings says so at length
-    described, model = [name for name in flags.sets if DATA_SETS[name].goal], flags.model
-    if "ranks" in flags.parts:
-        arms = ["PROF"] if model else list(LABELS)[:-1]
-        print_table("Spearman", arms, described, flags.seeds, lambda *cell: rank_correlation(*cell, model))
-    if "policies" in flags.parts:
-        print_table("IQL on", TRAINED_ON, described, flags.seeds, lambda n, a, s: heldout_return(n, a, "IQL", s, model))
-    if "learners" in flags.parts:
-        true = "true rewards"
-        print_table(true, LEARNERS, flags.sets, flags.seeds, lambda n, by, s: heldout_return(n, true, by, s, None))
+    described, true = [name for name in tasks if DATA_SETS[name].goal], "true rewards"
+    if "ranks" in parts:
+        kinds = ["PROF"] if model else [each for each in LABELS if each != true]
+        table("Spearman", kinds, described, lambda name, row, seed: label(out, name, row, seed, model).spearman)
+    if "policies" in parts:
+        table(
+            "IQL on", TRAINED_ON, described, lambda name, row, seed: heldout_return(out, name, row, "IQL", seed, model)
+        )
+    if "learners" in parts:
+        table(true, LEARNERS, tasks, lambda name, row, seed: heldout_return(out, name, true, row, seed, ""))

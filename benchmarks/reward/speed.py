@@ -1,7 +1,4 @@
-"""Scoring one candidate on 1,000,000 transitions and 10,000 noisy copies, against a plain Python loop.
-
-python benchmarks/reward/speed.py
-"""
+"""Scoring one candidate on 1,000,000 transitions and 10,000 noisy copies, against a plain Python loop."""
 
 import resource
 import time
@@ -56,7 +53,7 @@ def loop_seconds(source, data):
 
 
 def processor_seconds(sandbox):
-    """Of both processes. Each runs on one thread, as the loop does."""
+    """Return the time of both processes. Each runs on one thread, as the loop does."""
     child = psutil.Process(sandbox.process.pid).cpu_times()[:2] if sandbox.process else ()
     return time.process_time() + sum(child)
 
@@ -76,7 +73,3 @@ def main():
     own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     child = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
     print(f"Peak memory of both processes, added (Linux): {(own + child) / 1e9:.2f} GB")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,26 +1,25 @@
 """Wall time and simulator steps to a given score: `auto` against Stable-Baselines3's PPO and SAC.
 
-python benchmarks/against_deep_rl.py [--tasks ...] [--seed N] [--patience 6]
-
 Run it alone on the machine. `auto` has its defaults, and its time includes confirming the score. The learners have the
 settings of RL Baselines3 Zoo (Raffin, 2020), and the time of scoring them is left out. One that has not reached the
 score in `--patience` times `auto`'s time is stopped. LunarLander needs `pip install box2d`.
 """
 
-import argparse
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from search_table import print_row
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize, sync_envs_normalization
 
 import reflectrl
+from benchmarks.harness import measured, print_table
 
 SCORES = {"Pendulum-v1": -200, "LunarLanderContinuous-v3": 200, "Hopper-v5": 2000}
 SCORING_EPISODES, SCORINGS = 20, 12
@@ -75,7 +74,7 @@ ZOO: dict[tuple[str, type], dict[str, Any]] = {
 
 
 def search(task: str, seed: int) -> tuple[float, int, float]:
-    """Seconds, steps and the held-out return."""
+    """Return the seconds and steps that `auto` takes to the score, and its held-out return."""
     with tempfile.TemporaryDirectory() as folder:
         options = {"model": "none", "seed": seed, "heldout_episodes": 0}
         reflectrl.search(task, episodes=10, out=Path(folder, "compiling"), **options)
@@ -88,7 +87,7 @@ def search(task: str, seed: int) -> tuple[float, int, float]:
 def learn(
     task: str, kind: type, seed: int, patience: float, steps: float, copies: int = 1, normalize: bool = False, **options
 ) -> tuple[float, int, float]:
-    """Seconds, steps and the return, when it first reached the score or was stopped."""
+    """Return the learner's seconds, steps and return, when it first reached the score or was stopped."""
     training, scoring = make_vec_env(task, copies, seed), make_vec_env(task, 1, seed + 10**6)
     if normalize:
         training, scoring = VecNormalize(training, gamma=options["gamma"]), VecNormalize(scoring, training=False)
@@ -104,20 +103,18 @@ def learn(
         return score < SCORES[task] and seconds < patience
 
     learner.learn(int(steps), callback=goes_on)
-    return seconds, learner.num_timesteps, score
+    return seconds, learner.num_timesteps, float(score)
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tasks", nargs="*", default=list(SCORES), choices=list(SCORES))
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--patience", type=float, default=6)
-    flags = parser.parse_args()
-    print_row("task", "score", "method", "seconds", "steps", "return")
-    print_row(*["---"] * 6)
-    for task in flags.tasks:
-        seconds, steps, score = search(task, flags.seed)
-        print_row(task, SCORES[task], "auto", f"{seconds:.1f}", f"{steps:,}", f"{score:.0f}")
+def main(out: Path, tasks: Sequence[str] = tuple(SCORES), seed: int = 0, patience: float = 6) -> None:
+    def rows(task: str) -> Iterator[list[object]]:
+        figures = {"auto": measured(out / f"{task}-auto-{seed}.json", partial(search, task, seed))}
         for kind in (PPO, SAC):
-            took, steps, score = learn(task, kind, flags.seed, flags.patience * seconds, **ZOO[task, kind])
-            print_row(task, SCORES[task], kind.__name__, f"{took:.1f}", f"{steps:,}", f"{score:.0f}")
+            timed = partial(learn, task, kind, seed, patience * figures["auto"][0], **ZOO[task, kind])
+            figures[kind.__name__] = measured(out / f"{task}-{kind.__name__}-{seed}-{patience:g}.json", timed)
+        for method, (seconds, steps, score) in figures.items():
+            yield [task, SCORES[task], method, f"{seconds:.1f}", f"{steps:,}", f"{score:.0f}"]
+
+    print_table(
+        ["task", "score", "method", "seconds", "steps", "return"], (row for task in tasks for row in rows(task))
+    )
