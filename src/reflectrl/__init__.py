@@ -19,7 +19,12 @@ if TYPE_CHECKING:
     from reflectrl.jobs import Result as Result
     from reflectrl.jobs import resume as resume
     from reflectrl.pde.task import PromptTask as PromptTask
+    from reflectrl.policies.policy import Policy as Policy
     from reflectrl.policies.storage import load_policy as load_policy
+    from reflectrl.policy_search.candidate import Candidate as Candidate
+    from reflectrl.policy_search.proposer import Batch as Batch
+    from reflectrl.policy_search.proposer import Context as Context
+    from reflectrl.policy_search.proposer import Proposer as Proposer
     from reflectrl.prof.recording import record as record
     from reflectrl.reports.tensorboard import TensorBoardLogger as TensorBoardLogger
     from reflectrl.rollouts.check import check as check
@@ -40,6 +45,11 @@ _HOMES = {
     "resume": "jobs",
     "Result": "jobs",
     "AskTell": "ask_tell",
+    "Proposer": "policy_search.proposer",
+    "Batch": "policy_search.proposer",
+    "Context": "policy_search.proposer",
+    "Candidate": "policy_search.candidate",
+    "Policy": "policies.policy",
     "evaluate": "evaluation.commands",
     "compare": "evaluation.commands",
     "export": "exporting.export",

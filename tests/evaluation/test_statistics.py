@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from reflectrl.evaluation.scorecard import mean_over_scenarios, upper_bound
+from reflectrl.base.statistics import mean_interval, upper_bound
+from reflectrl.evaluation.scorecard import Played, Scorecard
 
 DRAWS = {
     "normal": (lambda random, size: random.normal(size=size), 0),
@@ -15,19 +16,19 @@ DRAWS = {
 @pytest.mark.parametrize("kind", DRAWS)
 def test_an_interval_holds_the_true_mean_about_as_often_as_it_says(kind, seeds):
     draw, truth = DRAWS[kind]
-    intervals = [mean_over_scenarios(table)[1] for table in draw(np.random.default_rng(0), (1000, 1, seeds))]
+    intervals = [mean_interval(row)[1] for row in draw(np.random.default_rng(0), (1000, seeds))]
     assert np.mean([low <= truth <= high for low, high in filter(None, intervals)]) >= 0.93
 
 
 def test_one_disaster_widens_the_interval_on_both_sides():
-    assert mean_over_scenarios(np.array([[-1000.0] + [0.0] * 99]))[1] == pytest.approx([-29.84, 9.84], abs=0.01)
+    assert mean_interval([-1000.0] + [0.0] * 99)[1] == pytest.approx([-29.84, 9.84], abs=0.01)
 
 
 def test_seeds_are_the_unit_and_copies_count_once():
     row = np.arange(12.0) ** 2
     student = pytest.approx(stats.ttest_1samp(row, 0).confidence_interval())
-    assert mean_over_scenarios(np.array([row] * 3))[1] == student
-    assert mean_over_scenarios(np.tile(row, 5)[None], distinct=12)[1] == student
+    assert Scorecard(range(12), {name: Played(row.tolist()) for name in "abc"}).figures()["ci"] == student
+    assert mean_interval(np.tile(row, 5), distinct=12)[1] == student
 
 
 @pytest.mark.parametrize(("count", "total"), [(0, 300), (7, 300), (3, 3)])

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,14 +7,13 @@ from toy_tasks import GOOD_CARTPOLE, Setpoint, guesser, reply
 from reflectrl import AskTell, InputError
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate, Outcome
-from reflectrl.policy_search.methods import auto
 from reflectrl.policy_search.objective import Objective, Prices
 from reflectrl.policy_search.proposer import Batch, Proposer
 from reflectrl.runs.stored import StoredRun
 
 
 class Doubler(Proposer):
-    """The example of docs/architecture.md: tries each new incumbent with twice its gains."""
+    """Recommends and names its own candidates, as the built-in proposers do."""
 
     def __init__(self, context):
         self.context, self.waiting = context, []
@@ -33,12 +30,8 @@ class Doubler(Proposer):
         return self.tried
 
 
-def test_a_proposer_from_outside_the_package_joins_the_race(search, monkeypatch):
-    def method(context, ours=auto.method):
-        return replace(made := ours(context), proposers=[Doubler(context), *made.proposers])
-
-    monkeypatch.setattr(auto, "method", method)
-    result = search(Setpoint(), model=lambda _: reply([-0.25, 0]), max_calls=1, episodes=60)
+def test_a_proposer_that_recommends_for_itself_joins_the_race(search):
+    result = search(Setpoint(), method=[Doubler, "auto"], model=lambda _: reply([-0.25, 0]), max_calls=1, episodes=60)
     assert result.params == [-2, 0]  # which settles in one step
     assert (result.proposed_by, result.refined_by, result.found_by) == ("search", ["doubler"], "doubler")
 

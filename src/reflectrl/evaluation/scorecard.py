@@ -8,15 +8,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy.special import betaincinv
 
 from reflectrl.base.errors import InputError
+from reflectrl.base.statistics import mean_interval, upper_bound
 from reflectrl.evaluation.ranking import Rank, rank
 from reflectrl.evaluation.traces import Trace, trace_of
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.episodes import HOPELESS, Backend, Episodes, Trajectory
 from reflectrl.rollouts.rig import Rig
-from reflectrl.rollouts.scoring import mean_interval, play_verified
+from reflectrl.rollouts.scoring import play_verified
 from reflectrl.rollouts.workers import trajectory
 from reflectrl.tasks.limits import FAR, Limits
 from reflectrl.tasks.simulator.stepping import Outcome
@@ -142,22 +142,12 @@ def _to_trace(played: Played, batch: range, like: Played | None) -> dict[str, in
 # The statistics of a score. The unit is always a seed: its episodes in several scenarios are not independent.
 
 
-def mean_over_scenarios(table: np.ndarray, distinct: int | None = None) -> tuple[float, list[float] | None]:
-    """The mean and 95% interval of a table with a row for each scenario and a column for each seed."""
-    return mean_interval(table.mean(axis=0), distinct)
-
-
 def count_distinct(plays: Sequence[Played], seeds: int) -> int:
     """How many of the seeds gave episodes of their own in some play. Copies are no further evidence."""
     if any(len(played.fingerprints) != seeds for played in plays):
         return seeds
     columns = zip(*(played.fingerprints for played in plays), strict=True)
     return len({place if None in column else column for place, column in enumerate(columns)})
-
-
-def upper_bound(share: float, seeds: int) -> float:
-    """Clopper and Pearson's one-sided 95% bound on a probability, from its share in so many independent trials."""
-    return 1.0 if share >= 1 else float(betaincinv(share * seeds + 1, (1 - share) * seeds, 0.95))
 
 
 # A policy's episodes in every scenario, and the figures that they give, alone or paired with another's.
@@ -227,7 +217,7 @@ class Scorecard:
 
     def figures(self) -> Figures:
         """JSON. What does not apply, or is not known, is None."""
-        mean, interval = mean_over_scenarios(self.returns, self.distinct)
+        mean, interval = mean_interval(self.returns.mean(axis=0), self.distinct)
         violations, terminated = self._violations(), self._table("terminated")
         by_scenario = dict(zip(self.played, self.returns.mean(axis=1).tolist(), strict=True))
         return {
@@ -252,7 +242,7 @@ class Scorecard:
         forfeit = min(self.forfeit, other.forfeit)
         leads = np.where(self.failed, forfeit, self.returns) - np.where(other.failed, forfeit, other.returns)
         distinct = count_distinct([*self.played.values(), *other.played.values()], len(self.seeds))
-        difference, interval = mean_over_scenarios(leads, distinct)
+        difference, interval = mean_interval(leads.mean(axis=0), distinct)
         ahead = np.where(self.failed == other.failed, leads, np.where(self.failed, -1, 1))
         counts = {"wins": ahead > 0, "losses": ahead < 0, "ties": ahead == 0}
         return {"difference": difference, "ci": interval} | {name: int(each.sum()) for name, each in counts.items()}

@@ -1,54 +1,85 @@
-"""A policy, where it came from, and what its episodes showed."""
+"""A candidate is a policy in a search, with its origin and the outcomes of its episodes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from reflectrl.policies.policy import Policy
+import numpy as np
+from numpy.typing import ArrayLike
 
+from reflectrl.policies.policy import Policy
+from reflectrl.policies.program import ProgramForm
+
+# Values of `Candidate.proposer` that the search treats specially.
 MODEL_PROPOSERS = ("search", "critic")  # the language model's two roles
-START = "start"  # the proposer of what the user handed in
-IDLE = "idle"  # of the policy that does nothing
+START = "start"  # the policy that the user gave with --start
+IDLE = "idle"  # the policy that does nothing
 
 
 class Outcome(NamedTuple):
-    """What one seed gave, over all scenarios."""
+    """The result of playing one policy from one seed, which is one episode in each scenario."""
 
     returns: tuple[float, ...]  # one for each scenario
-    steps: int = 0
+    steps: int = 0  # of all those episodes together
     terminated: int = 0  # episodes that ended before the time limit
     failed: int = 0  # episodes in which the simulator failed
-    violation: float = 0.0
-    margins: tuple[float, ...] = ()  # the least of each limit
+    violation: float = 0.0  # how far the limits were broken, summed over the steps
+    margins: tuple[float, ...] = ()  # the smallest distance to each limit; negative if it was broken
 
 
 @dataclass(eq=False)
 class Candidate:
+    """A policy that a proposer wants tried. The search fills in `outcomes` and `failure` as it plays the policy.
+
+    Attributes:
+        policy: The policy to play.
+        proposer: The name that gets the credit in the summary. By default, that of the proposer's class.
+        reason: Why it was proposed, for the report.
+        parent: The candidate that it was derived from.
+        outcomes: The result of each seed that it has played.
+        failure: Why it was dropped from the search, such as an error in its program. None while it works.
+    """
+
     policy: Policy
-    proposer: str
+    proposer: str = ""
     reason: str = ""
-    parent: "Candidate | None" = None  # what it was made from
-    trusted: bool = False  # has more behind it than a final re-test can show, so it loses only clearly
-    outcomes: dict[int, Outcome] = field(default_factory=dict)  # by seed
-    failure: str | None = None  # why it is out of the search
-    fault: str | None = None  # why the simulator last failed under it
-    digest: Any = None  # of its latest episodes
+    parent: "Candidate | None" = None
+    trusted: bool = False  # backed by more evidence than the final re-test has, so only a clear lead beats it there
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    failure: str | None = None
+    fault: str | None = None  # the simulator's latest error while this policy played
+    digest: Any = None  # what `Batch.digest` returned for its latest episodes
     id: int | None = None  # set once it is in the journal
 
     @property
     def is_from_model(self) -> bool:
+        """Whether the language model proposed it."""
         return self.proposer in MODEL_PROPOSERS
 
     @property
     def has_score(self) -> bool:
+        """Whether it has played at least one seed and has not failed."""
         return bool(self.outcomes) and not self.failure
 
     @property
     def steps(self) -> int:
+        """The simulator steps of all its episodes."""
         return sum(outcome.steps for outcome in self.outcomes.values())
 
+    def with_params(self, params: ArrayLike) -> "Candidate":
+        """Return a new candidate with the same structure and these parameters, derived from this one.
+
+        A program's constant that has a range, as in `KP = 2.0  # in [0, 5]`, is clipped to it.
+        """
+        form = self.policy.form
+        policy = Policy(form, params)
+        if isinstance(form, ProgramForm):
+            lows, highs = [each.low for each in form.constants], [each.high for each in form.constants]
+            policy = Policy(form, np.clip(policy.params, lows, highs))
+        return Candidate(policy, parent=None if self.proposer == IDLE else self)
+
     def lineage(self) -> Iterator["Candidate"]:
-        """Itself, then its ancestors."""
+        """Yield this candidate, then its parent, and so on back to the first ancestor."""
         candidate: Candidate | None = self
         while candidate:
             yield candidate

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from reflectrl.base.errors import InputError
-from reflectrl.policies.kinds import choose_form, idle_like
 from reflectrl.policies.storage import policy_to_json
 from reflectrl.policy_search.candidate import IDLE, Candidate, Outcome
 from reflectrl.policy_search.proposer import Batch, Context
@@ -27,13 +26,6 @@ Result = dict[str, Any]  # one policy's episodes in one scenario, as the journal
 
 class BudgetSpent(Exception):
     """The episodes asked for would pass the cap."""
-
-
-def idle_candidate(context: Context) -> Candidate:
-    """Doing nothing, as a policy of the class that is searched."""
-    task, wants_program = context.task, context.settings.policy == "program"
-    form = choose_form(task.observation, task.action, "program") if wants_program else context.form
-    return Candidate(idle_like(form), IDLE, "Does nothing.")
 
 
 class Evaluator:
@@ -188,7 +180,7 @@ class Evaluator:
         impassable, can_try = self._context.objective.impassable, self._standing.remaining > 0 and not self.on_rig
         if can_try and seed not in self._passable and seed not in impassable:
             impassable.add(seed)  # until some policy gets through
-            self.play(Batch([idle_candidate(self._context)], [seed]))
+            self.play(Batch([self._context.idle()], [seed]))
         return seed not in impassable
 
     def _end(self, candidate: Candidate, reason: str) -> None:

@@ -17,6 +17,7 @@ from reflectrl.policy_search.loop import Credit, Loop
 from reflectrl.policy_search.methods import find_method
 from reflectrl.policy_search.numeric.coordinates import Coordinates
 from reflectrl.policy_search.objective import Objective
+from reflectrl.policy_search.own_method import OwnMethod
 from reflectrl.policy_search.problem import (
     Problem,
     changes,
@@ -31,7 +32,7 @@ from reflectrl.policy_search.problem import (
 )
 from reflectrl.policy_search.proposer import Context
 from reflectrl.policy_search.protections import Protections
-from reflectrl.policy_search.settings import SearchSettings
+from reflectrl.policy_search.settings import NUMERIC_METHODS, VARIANTS, OwnMethodName, SearchSettings, includes_auto
 from reflectrl.policy_search.stages import open_stage
 from reflectrl.policy_search.state import Seeds, Standing, plan
 from reflectrl.policy_search.warm_start import Inheritance, load_start
@@ -52,12 +53,14 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
     settings, form = _choose_class(settings, task, start)
     Coordinates(form, settings.projection)  # refuses one that cannot be made
     protections = Protections(start, bool(settings.tune_only), StoredRun(run.folder).record.get("users_start", True))
-    if protections.why_tune_only and settings.policy == "program":  # the model only writes structures
+    # Where only numbers may change, `auto` has no use for a model, which it asks only for a program's structure.
+    if protections.why_tune_only and settings.policy == "program" and settings.method == "auto":
         settings = settings.model_copy(update={"model": "none"})
     played = [each for each in scenarios if not each.heldout_only]
     standing = Standing(plan(settings, task, len(played) or 1))
-    auto_cap = {"max_calls": standing.plan.calls} if settings.method == "auto" else {}
-    budget, method = Budget(settings.model_copy(update=auto_cap), run), find_method(settings)
+    call_cap = {} if settings.method in VARIANTS else {"max_calls": standing.plan.calls}
+    budget = Budget(settings.model_copy(update=call_cap), run)
+    method = OwnMethod(settings) if isinstance(settings.method, OwnMethodName) else find_method(settings)
 
     with ExitStack() as stack:
         backends = _open_backends(stack, Problem(settings, task, limits, played), form, run)
@@ -100,9 +103,10 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         heldout["warnings"] += notices
         keep(StoredRun(run.folder), problem, start)  # from now on, a change is one since this score
 
+    has_model_roles = settings.method in VARIANTS or includes_auto(settings.method)
     return {
         "task": task.name,
-        "method": settings.method,
+        "method": str(settings.method),
         "model": model,
         "seed": settings.seed,
         **heldout,
@@ -117,7 +121,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         "episodes": standing.episodes,
         "steps": standing.steps,
         **budget.summary(),
-        "contribution": credit.contribution(winner) if adviser else None,
+        "contribution": credit.contribution(winner) if adviser and has_model_roles else None,
         "backend": backend,
     }
 
@@ -156,7 +160,7 @@ def _choose_class(settings: SearchSettings, task: Task, start: Policy | None) ->
     if settings.tune_only and not (start and start.form.kind == kind):
         raise InputError("--tune-only changes the numbers of a start. Give --start, and leave out --policy.")
     settings = settings.model_copy(update={"policy": kind}) if settings.tune_only else settings
-    if kind == "program" and settings.method != "auto":
+    if kind == "program" and settings.method in (*VARIANTS, *NUMERIC_METHODS):
         raise InputError(f"--method {settings.method} searches numbers, not programs. Leave it out.")
     if kind == "program":
         return settings.model_copy(update={"policy": kind}), choose_form(task.observation, task.action)

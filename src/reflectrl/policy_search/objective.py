@@ -9,6 +9,7 @@ from statistics import NormalDist
 
 import numpy as np
 
+from reflectrl.base.statistics import standard_error as standard_error
 from reflectrl.evaluation.ranking import Rank, rank
 from reflectrl.policy_search.candidate import Candidate, Outcome
 from reflectrl.tasks.limits import FAR
@@ -95,10 +96,6 @@ class Prices:
 # the limits instead. Failed episodes have no price.
 
 Seeds = Sequence[int] | None  # None stands for all that a candidate has met
-
-
-def standard_error(samples: np.ndarray) -> float:
-    return float(samples.std(ddof=1) / math.sqrt(len(samples))) if len(samples) > 1 else math.inf
 
 
 @dataclass

@@ -1,4 +1,7 @@
-"""What a proposer is, what it may know, and how it asks for episodes."""
+"""The interface between a search method and the search loop, for our methods and for a user's own.
+
+A `Proposer` reads a `Context` and asks for episodes with a `Batch`. The loop does everything else.
+"""
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -8,8 +11,11 @@ from typing import Any
 import numpy as np
 
 from reflectrl.models.adviser import Adviser
+from reflectrl.models.chat import Request
+from reflectrl.policies.kinds import choose_form, idle_like
 from reflectrl.policies.policy import PolicyForm
-from reflectrl.policy_search.candidate import Candidate
+from reflectrl.policies.program import program_policy
+from reflectrl.policy_search.candidate import IDLE, Candidate
 from reflectrl.policy_search.objective import Objective
 from reflectrl.policy_search.protections import Protections
 from reflectrl.policy_search.settings import SearchSettings
@@ -19,73 +25,167 @@ from reflectrl.runs.run import Run
 from reflectrl.tasks.limits import Limits
 from reflectrl.tasks.task import Task
 
-# Boils one policy's trajectories down to the JSON that a proposer needs. Only that is journalled.
+# Reduces one policy's trajectories to the JSON that a proposer needs. The journal keeps that, and not the steps.
 Digest = Callable[[Episodes], Any]
+# A value in the journal's "iteration" entry. A candidate is stored as its id.
+Detail = Candidate | str | float | list[float] | None
+
+
+@dataclass
+class Batch:
+    """A request to play each of `candidates` from each of `seeds`.
+
+    Attributes:
+        candidates: The policies to play. Afterwards each one's `outcomes` hold its results.
+        seeds: Seeds from `context.seeds.fresh(count)` that all candidates share, or a row of them for each.
+        digest: A function from one candidate's recorded episodes to JSON, which is stored as its `digest`.
+            Give one only if the method needs trajectories.
+        watched: How many of the best candidates get a digest. By default all do.
+        decisive: Race this turn's best against the incumbent even if races have used up their share of the budget.
+    """
+
+    candidates: Sequence[Candidate]
+    seeds: Sequence[int] | Sequence[Sequence[int]] = ()
+    digest: Digest | None = None
+    watched: int | None = None
+    decisive: bool = False
+    # The built-in methods use these two to tell the report about a model's proposals.
+    listed: bool = False  # whether every candidate gets a journal entry, and not only one that becomes the incumbent
+    story: dict[str, Detail] = field(default_factory=dict)  # further keys of the journal's "iteration" entry
 
 
 @dataclass(frozen=True)
 class Context:
+    """What a proposer may read about its search. The methods below are all that most proposers need.
+
+    Attributes:
+        task: The task, with the names and bounds of its `observation` and `action`.
+        form: The structure of the linear, table or MLP policy. `Policy(form, params)` takes `form.size` numbers.
+        settings: The arguments of `search`.
+        seeds: The source of seeds: `seeds.fresh(count)` returns ones that no episode of this search has used.
+    """
+
     task: Task
-    form: PolicyForm  # of a policy without memory
+    form: PolicyForm
     settings: SearchSettings
     limits: Limits
     objective: Objective
     standing: Standing
     seed: int
     seeds: Seeds
-    run: Run  # `recall` keeps a costly computation in the journal
-    protections: Protections = field(default_factory=Protections)  # the start's; every policy is played inside them
-    starts: Sequence[Candidate] = ()  # the user's start, and the best of what the run had found before it went on
-    earlier: Sequence[tuple[Candidate, float | None, int]] = ()  # all that it had found, with mean and episodes
-    unread: Sequence[dict[str, Any]] = ()  # a call that was paid for, but whose reply never became a candidate
+    run: Run  # its `recall` keeps the result of a costly computation in the journal
+    protections: Protections = field(default_factory=Protections)  # the start's; they are added to every policy
+    starts: Sequence[Candidate] = ()  # the best candidates of the run's earlier stages, and the user's start
+    earlier: Sequence[tuple[Candidate, float | None, int]] = ()  # all of earlier stages, with mean return and seeds
+    unread: Sequence[dict[str, Any]] = ()  # an earlier stage's last model call, if its reply never became a candidate
     scenarios: Sequence[str] = ()  # the names of those that the search plays
-    adviser: Adviser | None = None
-    critic: Adviser | None = None
+    adviser: Adviser | None = None  # the model that proposes
+    critic: Adviser | None = None  # the model that revises; the same one unless --critic-model is given
+
+    @property
+    def best(self) -> Candidate:
+        """The incumbent, which is the best candidate so far. Before there is one: the start, or else doing nothing."""
+        return self.standing.incumbent or next(iter(self.starts), None) or self.idle()
+
+    @property
+    def remaining(self) -> int:
+        """How many more times a candidate can be played from a seed before the budget ends the search."""
+        return self.standing.remaining
+
+    def idle(self) -> Candidate:
+        """Return a new candidate that does nothing, in the class of policy that is searched."""
+        task, wants_program = self.task, self.settings.policy == "program"
+        form = choose_form(task.observation, task.action, "program") if wants_program else self.form
+        return Candidate(idle_like(form), IDLE, "Does nothing.")
+
+    def program(self, source: str) -> Candidate:
+        """Return a candidate for a program that defines `act(obs, memory)`. Its constants are its parameters.
+
+        Raises `InputError`, with the line and the reason, if the source is outside the checked subset of Python.
+        """
+        return Candidate(program_policy(source, self.task.observation, self.task.action))
+
+    def scores(self, batch: Batch) -> np.ndarray:
+        """Return one finite number for each candidate of a batch that has been played. Higher is better.
+
+        It is the mean return over the batch's seeds and the scenarios, less a penalty for coming near a limit.
+        Candidates that failed score lowest.
+        """
+        shared: Any = batch.seeds if np.ndim(batch.seeds) == 1 else None
+        return self.objective.fitness(batch.candidates, shared)
+
+    def ask_model(self, prompt: str) -> str | None:
+        """Return the reply of the search's `model`, or None if there is no model or its budget is spent.
+
+        The call is stored in the journal, so a resumed run does not pay for it again.
+        """
+        request = Request([{"role": "user", "content": prompt}])
+        return self.adviser.ask("proposer", request, str) if self.adviser else None
 
     def random(self, purpose: str) -> np.random.Generator:
+        """Return a new generator that depends only on the run's seed and on `purpose`. Call it once for a purpose."""
         return np.random.default_rng([self.seed, zlib.crc32(purpose.encode())])
 
 
-@dataclass
-class Batch:
-    """Episodes that a proposer asks for. When it is told, they are in each candidate's `outcomes`."""
-
-    candidates: Sequence[Candidate]
-    seeds: Sequence[int] | Sequence[Sequence[int]] = ()  # shared, or a row for each candidate
-    digest: Digest | None = None
-    watched: int | None = None  # how many of the best candidates get a digest; by default all
-    listed: bool = False  # whether each candidate is named in the journal, as every new incumbent is
-    decisive: bool = False  # whether this turn's recommendations race even if races have had their share
-    story: dict[str, Any] = field(default_factory=dict)  # for the journal's "iteration" entry
-
-
 class Proposer:
-    """A source of candidates. It plays no episode, never sets the incumbent, and reads no clock."""
+    """A search method: it proposes candidates in `ask`, and learns from their episodes in `tell`.
+
+    Subclass it, and give the class to `search(task, method=[...])`. The search plays the episodes, keeps the budget,
+    applies limits, scenarios and protections, and chooses the result. A run resumes by calling the proposer again
+    with the stored results, so draw all random numbers from `self.random` and do not read the clock.
+
+    Example:
+        >>> import reflectrl
+        >>> class HillClimb(reflectrl.Proposer):
+        ...     def __init__(self, context):
+        ...         super().__init__(context)
+        ...         self.centre = context.best
+        ...
+        ...     def ask(self):
+        ...         tries = self.random.normal(self.centre.policy.params, 0.5, (7, self.centre.policy.form.size))
+        ...         candidates = [self.centre, *map(self.centre.with_params, tries)]
+        ...         return reflectrl.Batch(candidates, self.context.seeds.fresh(2))
+        ...
+        ...     def tell(self, batch):
+        ...         self.centre = batch.candidates[self.context.scores(batch).argmax()]
+        >>> reflectrl.search("CartPole", method=[HillClimb], episodes=400).found_by
+        'HillClimb'
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.random = context.random(type(self).__name__)
 
     def ask(self) -> Batch | None:
-        """The batch that begins its turn, or None to pass."""
+        """Begin a turn by returning the batch to play, or return None to pass. The search ends when all pass."""
         return None
 
     def tell(self, batch: Batch) -> Batch | None:
-        """Learn from a batch that has been played. Returning another goes on with the turn."""
+        """Learn from a batch that has been played. Return None to end the turn, or another batch to continue it."""
         return None
 
+    # The rest are optional hooks.
+
     def recommend(self) -> list[Candidate]:
-        """After its turn: who should challenge the incumbent."""
+        """Return the candidates that should race the incumbent after a turn.
+
+        For a user's proposer, returning none stands for the best candidate of its last batch.
+        """
         return []
 
     def adopt(self, incumbent: Candidate) -> None:
-        """There is a new incumbent, whoever proposed it."""
+        """Take note of a new incumbent, which may come from another proposer."""
 
     def finalists(self) -> list[Candidate]:
-        """At the end: who should enter the final re-test beside the leaders."""
+        """Return the candidates that should join the best ones in the re-test at the end of the search."""
         return []
 
 
 class Script(Proposer):
-    """A proposer whose turn reads top to bottom, as a generator. A turn that yields nothing is a pass."""
+    """A proposer whose turn is written as one generator, which is easier to read when a turn has several batches."""
 
     def turn(self) -> Iterator[Batch]:
+        """Yield the batches of one turn. Each has been played when the generator resumes. Yield none to pass."""
         raise NotImplementedError
 
     def ask(self) -> Batch | None:

@@ -6,11 +6,12 @@ from contextlib import suppress
 
 import numpy as np
 
+from reflectrl.base.statistics import standard_error
 from reflectrl.evaluation.ranking import Rank, rank
 from reflectrl.policy_search.candidate import START, Candidate
 from reflectrl.policy_search.constraints import Clearance, Guards
-from reflectrl.policy_search.evaluator import BudgetSpent, Evaluator, idle_candidate
-from reflectrl.policy_search.objective import Prices, standard_error
+from reflectrl.policy_search.evaluator import BudgetSpent, Evaluator
+from reflectrl.policy_search.objective import Prices
 from reflectrl.policy_search.proposer import Batch, Context
 from reflectrl.policy_search.state import PANEL_SIZE, Stream
 
@@ -80,7 +81,7 @@ class Selection:
 
     def _against_idle(self, winner: Candidate, count: int) -> Candidate:
         """Doing nothing plays seeds that the winner has met, evenly spread from the winner's worst to its best."""
-        objective, idle = self._objective, idle_candidate(self._context)
+        objective, idle = self._objective, self._context.idle()
         met = sorted(winner.outcomes.keys() - objective.impassable, key=lambda seed: objective.key(winner, [seed]))
         count = min(count, len(met))
         seeds = [met[(2 * place + 1) * len(met) // (2 * count)] for place in range(count)]

@@ -1,15 +1,17 @@
 """The settings of `reflectrl search`, and the variants of the papers' methods."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
+from reflectrl.base.errors import nearest
 from reflectrl.models.settings import BaseUrl, ModelSettings, ModelSpec, VariableName
-from reflectrl.runs.settings import Reference
+from reflectrl.runs.settings import PYTHON_OBJECT, Reference
 
 # R2PO, ProPS and R2PO's six ablations, as settings of the loop in proposers/reflection.py.
 
@@ -54,6 +56,51 @@ DEFAULT_EPISODES = 4000
 MAX_EPISODES, MAX_HELDOUT = 10**8, 10**6
 
 
+class OwnMethodName(str):
+    """The name of a method that a user's own proposers make up, such as `HillClimb+auto`. It carries them along."""
+
+    proposers: list[type | str]  # each a class, or /absolute/file.py:Class
+    with_auto: bool  # whether `auto` takes the turns that they pass
+
+    @property
+    def reference(self) -> str:
+        """The text that run.json records. `resume` loads files from it, and asks for classes again."""
+        if any(isinstance(each, type) for each in self.proposers):
+            return PYTHON_OBJECT + self
+        return ",".join([*map(str, self.proposers), *["auto"] * self.with_auto])
+
+
+def read_method(value: Any) -> str:
+    """Return the name of a built-in method, or an `OwnMethodName` for proposers in a list or separated by commas."""
+    if isinstance(value, OwnMethodName):
+        return value
+    if isinstance(value, str):
+        value = re.findall(r"\s*(.+?\.py:\w+|[^,]+),?", value)  # a path may hold a comma
+    parts = list(value) if isinstance(value, list | tuple) else [value]
+    if len(parts) == 1 and isinstance(parts[0], str) and ".py" not in parts[0]:
+        if (name := parts[0].lower()) not in get_args(Method):
+            raise ValueError(f"it is neither one of ours nor file.py:MyProposer. {nearest(name, get_args(Method))}")
+        return name
+    with_auto = parts[-1:] == ["auto"]
+    proposers, names = list[type | str](), []
+    for each in parts[: -1 if with_auto else None] or [None]:
+        file, _, name = each.rpartition(":") if isinstance(each, str) else ("", "", "")
+        if not (isinstance(each, type) or file.endswith(".py")):
+            raise ValueError("give each proposer as its class or as file.py:MyProposer; only `auto` may follow them")
+        proposers.append(each if isinstance(each, type) else f"{Path(file).expanduser().resolve()}:{name}")
+        names.append(each.__name__ if isinstance(each, type) else name)
+    if taken := set(names) & {*get_args(Method), "search", "critic", "start", "idle"}:
+        raise ValueError(f"the name '{taken.pop()}' has a meaning of its own in a search. Rename the class")
+    method = OwnMethodName("+".join([*names, *["auto"] * with_auto]))
+    method.proposers, method.with_auto = proposers, with_auto
+    return method
+
+
+def includes_auto(method: str) -> bool:
+    """Return whether `auto` runs, alone or after a user's own proposers."""
+    return method.with_auto if isinstance(method, OwnMethodName) else method == "auto"
+
+
 def _as_texts(value: Any) -> Any:
     """One text stands for a list of one, and a mapping of scenarios for their flags."""
     if isinstance(value, Mapping):
@@ -69,6 +116,9 @@ def _absolute(text: str) -> str:
     return str(Path(text).expanduser().absolute())
 
 
+MethodChoice = Annotated[
+    str, PlainValidator(read_method), PlainSerializer(lambda method: getattr(method, "reference", method))
+]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
 Location = Annotated[str, BeforeValidator(str), AfterValidator(_absolute)]
 Executable = Annotated[str, BeforeValidator(str), AfterValidator(lambda text: _absolute(text) if "/" in text else text)]
@@ -76,7 +126,9 @@ Executable = Annotated[str, BeforeValidator(str), AfterValidator(lambda text: _a
 
 class SearchSettings(ModelSettings):
     task: Reference = Field(description="A catalogue name, a Gymnasium id, file.py:factory or a TOML task file.")
-    method: Method = Field("auto", description="The search method.")
+    method: MethodChoice = Field(
+        "auto", description=f"The search method: {', '.join(get_args(Method))}, or your own as file.py:MyProposer."
+    )
     episodes: int | None = Field(
         None,
         ge=1,
@@ -136,12 +188,18 @@ class SearchSettings(ModelSettings):
 
     @classmethod
     def _calls_model(cls, values: dict[str, Any]) -> bool:
-        return values.get("method") not in NUMERIC_METHODS
+        try:
+            method = read_method(values.get("method", "auto"))
+        except ValueError:  # reported when the field is validated
+            return False
+        return method in VARIANTS or includes_auto(method)
 
     @model_validator(mode="after")
     def _method_and_model_agree(self) -> Self:
-        if self.method not in ("auto", *NUMERIC_METHODS) and self.model == "none":
+        if self.method in VARIANTS and self.model == "none":
             raise ValueError(f"--method {self.method} needs a model. Give --model, or use --method auto")
-        if self.projection and self.method == "auto":
-            raise ValueError("`auto` chooses its own coordinates. Leave out --projection, or choose another --method")
+        if self.projection and self.method not in (*VARIANTS, *NUMERIC_METHODS):
+            raise ValueError(
+                f"`{self.method}` chooses its own coordinates. Leave out --projection, or choose another --method"
+            )
         return self

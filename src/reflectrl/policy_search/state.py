@@ -9,7 +9,7 @@ from enum import IntEnum
 
 from reflectrl.base.errors import InputError
 from reflectrl.policy_search.candidate import Candidate
-from reflectrl.policy_search.settings import DEFAULT_EPISODES, MAX_EPISODES, VARIANTS, SearchSettings
+from reflectrl.policy_search.settings import DEFAULT_EPISODES, MAX_EPISODES, NUMERIC_METHODS, VARIANTS, SearchSettings
 from reflectrl.rollouts.scoring import SEARCH_SEEDS
 from reflectrl.runs.run import derive_seed
 from reflectrl.tasks.task import Task
@@ -46,7 +46,7 @@ def plan(settings: SearchSettings, task: Task, scenarios: int = 1) -> Plan:
     else:
         episodes = settings.episodes or (MAX_EPISODES if settings.max_env_steps else DEFAULT_EPISODES)
         calls = AUTO_CALLS if settings.max_calls is None else settings.max_calls
-        uses_model = settings.method == "auto" and settings.model != "none"
+        uses_model = settings.method not in NUMERIC_METHODS and settings.model != "none"
         share = LIMITS_SHARE if settings.limit or task.facts.limit else RETEST_SHARE
         least = scenarios if episodes >= 2 * scenarios else 0  # one seed, on which to try doing nothing
         retest = max(int(share * episodes), least)

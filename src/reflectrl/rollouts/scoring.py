@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from logging import getLogger
-from typing import Any
 
 import numpy as np
 
-from reflectrl.base.statistics import FEW_SAMPLES, errors_for_95
+from reflectrl.base.statistics import mean_interval as mean_interval
 from reflectrl.policies.policy import Memory, Policy
 from reflectrl.rollouts.backends import Routed
 from reflectrl.rollouts.check import doubt, try_episode
@@ -31,18 +30,6 @@ FRAME_SIDE = 360
 
 def heldout_seeds(seed: int, count: int) -> np.ndarray:
     return HELDOUT_SEEDS[derive_seed("heldout", seed) % len(HELDOUT_SEEDS)] + np.arange(count)
-
-
-def mean_interval(returns: Any, distinct: int | None = None) -> tuple[float, list[float] | None]:
-    """The mean and its 95% interval, where `distinct` of the returns are independent: by default all.
-
-    A few returns that are all equal say nothing of the spread, and get no interval.
-    """
-    mean, count = float(np.mean(returns)), distinct or len(returns)
-    if count < 2 or (count < FEW_SAMPLES and not np.ptp(returns)):
-        return mean, None
-    margin = errors_for_95(count) * float(np.std(returns) / np.sqrt(count - 1))
-    return mean, [mean - margin, mean + margin]
 
 
 def animation(task: Task, policy: Policy, seed: int) -> bytes | None:

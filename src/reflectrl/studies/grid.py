@@ -11,7 +11,7 @@ from pydantic import Field, StrictInt, field_validator
 
 from reflectrl.base.errors import InputError
 from reflectrl.models.settings import ModelSettings
-from reflectrl.policy_search.settings import NUMERIC_METHODS, Method, SearchSettings
+from reflectrl.policy_search.settings import NUMERIC_METHODS, Method, SearchSettings, read_method
 from reflectrl.runs.credentials import refuse_keys
 from reflectrl.runs.settings import Settings, name_of, nearest
 from reflectrl.studies.baselines.settings import Algorithm, BaselineSettings
@@ -149,6 +149,11 @@ def _as_table(item: Any, name: str) -> dict[str, Any]:
     _check_keys(table, [name, "label", *_RUN_KEYS], f" in the table of a {name}")
     value = table.get(name)
     is_object = name != "method" and (callable(value) or hasattr(value, "step"))
+    if name == "method" and _is_own_method(value):
+        try:
+            value = str(read_method(value))
+        except ValueError as error:
+            raise InputError(f"Bad method: {str(error).rstrip('.')}.") from None
     if not (isinstance(value, str) or is_object) or not isinstance(table.get("label", ""), str):
         raise InputError(f'Write each {name} as "NAME", or as {{ {name} = "NAME", label = "TEXT", ... }}.')
     if name != "task" and (unmatched := sorted(TASK_KEYS & table.keys())):
@@ -162,7 +167,9 @@ def _cells(shared: dict[str, Any], task: dict[str, Any], method: dict[str, Any])
     job, name = _job_of(task["task"], method["method"])
     used = _keys_used_by(job, name)
     if unused := sorted(method.keys() - used - {"method", "label"}):
-        raise InputError(f"The method {name} has no use for '{unused[0]}'. Remove it from that method's table.")
+        raise InputError(
+            f"The method {method['label']} has no use for '{unused[0]}'. Remove it from that method's table."
+        )
     given = {key: value for key, value in (shared | task | method).items() if key in used}
     lists = {key: value for key, value in given.items() if isinstance(value, list) and key not in LIST_KEYS}
     if empty := [key for key, values in lists.items() if not values]:
@@ -175,7 +182,7 @@ def _cells(shared: dict[str, Any], task: dict[str, Any], method: dict[str, Any])
             model_label = values.pop("label")
             if "model" in swept:
                 swept["model"] = model_label
-                if values["model"] == "none" and name != "auto":
+                if values["model"] == "none" and name != "auto" and not _is_own_method(name):
                     continue
         analysis = AnalysisSettings.parse(
             **{key: values.pop(key) for key in given.keys() & AnalysisSettings.model_fields}
@@ -193,7 +200,16 @@ def _cells(shared: dict[str, Any], task: dict[str, Any], method: dict[str, Any])
         )
 
 
-def _job_of(task: Any, written: str) -> tuple[str, str]:
+def _is_own_method(written: Any) -> bool:
+    """Return whether a method is given as a user's own proposers: a class, file.py:MyProposer, or a list of those."""
+    return isinstance(written, type | list) or (isinstance(written, str) and ".py" in written)
+
+
+def _job_of(task: Any, written: Any) -> tuple[str, Any]:
+    if _is_own_method(written):
+        if str(task).lower() in get_args(FunctionName):
+            raise InputError(f"A proposer searches for policies, and {task} is a test function. Give it a simulator.")
+        return "search", written
     method = written.lower().replace("_", "-")
     if str(task).lower() in get_args(FunctionName):
         jobs = dict.fromkeys(get_args(Optimiser), "function")

@@ -19,8 +19,9 @@ from reflectrl.models.providers import find_model
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.storage import data_files, load_controller, load_policy, policy_to_json
 from reflectrl.policy_search.numeric.coordinates import Coordinates
+from reflectrl.policy_search.own_method import OwnMethod
 from reflectrl.policy_search.problem import Problem, inherit, prepare
-from reflectrl.policy_search.settings import DEFAULT_EPISODES
+from reflectrl.policy_search.settings import DEFAULT_EPISODES, OwnMethodName
 from reflectrl.policy_search.state import plan as plan_search
 from reflectrl.runs.inputs import Inputs
 from reflectrl.runs.run import fingerprint
@@ -50,6 +51,8 @@ class Contents:
     @classmethod
     def of(cls, job: str, settings: Any, task: Task | None, problem: Problem | None, calls_model: bool) -> "Contents":
         inputs, parts = task.inputs if task else Inputs(), [_code_of(settings.task)]
+        if isinstance(settings.method, OwnMethodName):
+            parts.append(OwnMethod(settings).REVISION)
         was_recorded = not parts[0] and all(path.lower().endswith((".py", ".fmu")) for path in inputs.files)
         if problem:
             parts += [problem.limits.texts, [each.flag for each in problem.scenarios]]
@@ -187,7 +190,7 @@ def _check(cell: Cell, study: StudySettings) -> tuple[Assignment, Contents] | st
         if study.max_cost is not None and any(getattr(settings, price) is None for price in PRICES):
             raise InputError("max_cost needs prompt_price and completion_price, each for a million tokens. Add them.")
     model = name_of(settings.model) if calls else "none"
-    listing = Listing(cell.task, cell.label, settings.method, model, 0, cell.job, "", threshold, cell.swept)
+    listing = Listing(cell.task, cell.label, str(settings.method), model, 0, cell.job, "", threshold, cell.swept)
     return Assignment(listing, settings, episodes, calls), Contents.of(cell.job, settings, task, problem, bool(calls))
 
 
