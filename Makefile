@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Only the modules that are imported get compiled, and only once for all the processes that the tests start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick pytest lint
+.PHONY: demo docs test test-quick pytest lint
 
 demo: .venv/.demo
 	$(BIN)/reflectrl search examples/reactor/reactor.toml --policy program --model none --episodes 2000 --out $(DEMO)
@@ -15,7 +15,7 @@ demo: .venv/.demo
 
 # Side by side, since mypy uses one core only.
 test: .venv/.dev .venv/reference-fmus
-	$(MAKE) --jobs 2 lint pytest
+	$(MAKE) --jobs 2 pytest lint docs
 
 test-quick: .venv/.dev
 	$(PYTEST) -m 'not slow'
@@ -28,6 +28,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, as a site in site/. A broken link, or a public name with no description, fails the build.
+docs: .venv/.dev
+	$(BIN)/mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

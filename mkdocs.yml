@@ -1,0 +1,71 @@
+site_name: reflectrl
+site_description: Reinforcement learning in which a language model reads what happened and says what to try next.
+strict: true
+use_directory_urls: false  # so that site/index.html opens without a server
+exclude_docs: hooks/
+hooks:
+  - docs/hooks/reference.py
+  - docs/hooks/repository_links.py
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false  # the theme would load its fonts from another host
+  features: [navigation.tabs, navigation.sections, navigation.footer, content.code.copy]
+  palette:
+    - { media: "(prefers-color-scheme: light)", scheme: default, primary: blue grey }
+    - { media: "(prefers-color-scheme: dark)", scheme: slate, primary: blue grey }
+extra_css: [style.css]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+nav:
+  - Guide:
+      - index.md
+      - First steps:
+          - "Tutorial: from a PID to C": tutorial.md
+          - own-task.md
+          - fmu.md
+          - models.md
+      - Controllers:
+          - programs.md
+          - program-search.md
+          - protections.md
+          - signoff.md
+          - export.md
+      - Runs:
+          - run-format.md
+          - reports.md
+          - simulators.md
+          - performance.md
+      - Research:
+          - methods.md
+          - studies.md
+          - reward.md
+          - explore.md
+          - train.md
+  - Reference:
+      - reference/commands.md
+      - reference/python.md
+      - reference/task-files.md
+      - reference/study-files.md
+  - Glossary: glossary.md
+  - Results:
+      - results/programs.md
+      - results/search.md
+      - results/reward.md
+      - results/explore.md
+      - results/train.md
+      - results/performance.md
+  - Changelog: changelog.md
+  - Developers:
+      - architecture.md
+      - contributing.md
