@@ -31,7 +31,7 @@ lint: .venv/.dev
 
 # The manual, as a site in site/. A broken link, or a public name with no description, fails the build.
 docs: .venv/.dev
-	$(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -80,7 +80,9 @@ def _section(section: Any, parameters: Mapping[str, inspect.Parameter]) -> Itera
     if kind == "text":
         yield _prose(section.value)
     elif kind in ("parameters", "other parameters", "attributes"):
-        rows = [(_name(each.name), _type(parameters.get(each.name)), _prose(each.description)) for each in section.value]
+        rows = [
+            (_name(each.name), _type(parameters.get(each.name)), _prose(each.description)) for each in section.value
+        ]
         yield _table(("Attribute" if kind == "attributes" else "Parameter", "Type", "Meaning"), rows)
     elif kind in ("returns", "yields"):
         yield f"**{kind.title()}:** " + " ".join(_prose(each.description) for each in section.value)
