@@ -48,6 +48,7 @@ nav:
           - performance.md
       - Research:
           - methods.md
+          - own-method.md
           - studies.md
           - reward.md
           - explore.md

@@ -9,7 +9,6 @@ import re
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
-from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File, Files, InclusionLevel
 from mkdocs.structure.pages import Page
 
@@ -28,11 +27,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         source = Path(page.abs_src_path)
         for link in RELATIVE_LINK.findall(page.content_string):
             target = (source.parent / link).resolve()
-            if not _is_outside_the_manual(target):
-                continue
-            if not target.exists():
-                raise PluginError(f"{page.src_uri} links to {link}, which does not exist.")
-            if _page_of(target) not in files.src_uris:
+            # A target that does not exist gets no page, so MkDocs reports the link as broken.
+            if _is_outside_the_manual(target) and target.exists() and _page_of(target) not in files.src_uris:
                 hidden = InclusionLevel.NOT_IN_NAV
                 files.append(File.generated(config, _page_of(target), content=_listing(target), inclusion=hidden))
     return files
