@@ -1,15 +1,17 @@
-"""Plain numeric optimisers to compare with: random search, CMA-ES and augmented random search (ARS).
+"""The textbook optimisers: random search, CMA-ES and augmented random search (ARS).
 
-Each keeps its textbook form, and shares only the budget, the target and the final re-test with the other methods.
+They are the methods `random`, `cma` and `ars`, and they also run inside `auto`. Each keeps its textbook form, and
+shares only the budget, the target and the final re-test with the other methods.
 """
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from itertools import chain, count
 from typing import Any
 
 import numpy as np
-from cmaes import CMA, SepCMA
 
+from reflectrl.base.cma import CmaEs
 from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate
@@ -19,12 +21,16 @@ from reflectrl.rollouts.episodes import Episodes
 
 CENTRE_EPISODES, CENTRE_EVERY = 5, 5  # how the centre of a search is scored: episodes, and iterations between
 RANDOM_BATCH = 16
-CMA_SIGMA, CMA_MAX_FULL = 0.5, 64  # with more parameters, its covariance is diagonal
+CMA_SIGMA, CMA_MAX_FULL = 0.5, 64  # the first step size; and the most parameters with a full covariance
 ARS_DIRECTIONS, ARS_BEST, ARS_NOISE, ARS_STEP = 8, 4, 0.03, 0.02  # within the ranges of Mania et al. (2018)
 
 
 class PlainSearch(Script):
-    """Samples a batch on one fresh seed, learns from it, and now and then scores its answer."""
+    """Base class of the textbook optimisers.
+
+    A turn plays a batch of samples on one fresh seed and updates the optimiser. Every `centre_every` turns, the
+    optimiser's current policy is scored as well.
+    """
 
     name: str
     centre_every = CENTRE_EVERY
@@ -50,20 +56,24 @@ class PlainSearch(Script):
         return [self._answer] if self._answer.has_score else []
 
     def answer(self) -> Candidate:
+        """Return the optimiser's current estimate of the best policy."""
         return self._answer
 
     def adopt(self, incumbent: Candidate) -> None:
+        """Search around the incumbent, if it is known before the first turn."""
         if not self._turns and incumbent.policy.form == self._coordinates.form:
             self._origin = incumbent
 
     @abstractmethod
-    def _sample(self) -> list[Policy]: ...
+    def _sample(self) -> list[Policy]:
+        """Return the policies of the next batch."""
 
     @abstractmethod
     def _learn(self, batch: list[Candidate]) -> Policy:
-        """Returns the current answer."""
+        """Update the optimiser from a batch that has been played, and return its current policy."""
 
     def _policy(self, vector: np.ndarray) -> Policy:
+        """Return the policy for a point of the search space, which is an offset from the start if there is one."""
         form, origin = self._coordinates.form, self._origin
         if form.choices is None:
             return Policy(form, self._step(vector).params + (origin.policy.params if origin else 0))
@@ -75,7 +85,7 @@ class PlainSearch(Script):
 
 
 class RandomSearch(PlainSearch):
-    """The papers' warm-up, continued."""
+    """Draws independent policies from the distribution of the papers' warm-up, and keeps the best."""
 
     name, centre_every = "random", 1
     _best: Candidate | None = None
@@ -89,7 +99,7 @@ class RandomSearch(PlainSearch):
         return self._best
 
     def adopt(self, incumbent: Candidate) -> None:
-        """It takes no steps, so a start is of no use."""
+        """Ignore the start, since each draw is independent of it."""
 
     def _sample(self) -> list[Policy]:
         return [self._coordinates.draw(self._random) for _ in range(RANDOM_BATCH)]
@@ -105,19 +115,14 @@ class CmaSearch(PlainSearch):
 
     def __init__(self, context: Context, coordinates: Coordinates) -> None:
         super().__init__(context, coordinates)
-        self._optimiser = self._begin(context.seed % 2**32)
-
-    def _begin(self, seed: int) -> CMA | SepCMA:
-        return (CMA if self._size <= CMA_MAX_FULL else SepCMA)(np.zeros(self._size), CMA_SIGMA, seed=seed)
+        seeds = chain([context.seed % 2**32], (int(self._random.integers(2**32)) for _ in count()))
+        self._optimiser = CmaEs(self._size, CMA_SIGMA, seeds, max_full=CMA_MAX_FULL)
 
     def _sample(self) -> list[Policy]:
-        if self._optimiser.should_stop():
-            self._optimiser = self._begin(int(self._random.integers(2**32)))
-        self._points = [self._optimiser.ask() for _ in range(self._optimiser.population_size)]
-        return [self._policy(point) for point in self._points]
+        return [self._policy(point) for point in self._optimiser.ask()]
 
     def _learn(self, batch: list[Candidate]) -> Policy:
-        self._optimiser.tell(list(zip(self._points, -self._context.objective.fitness(batch), strict=True)))
+        self._optimiser.tell(-self._context.objective.fitness(batch))
         return self._policy(self._optimiser.mean)
 
 
@@ -147,6 +152,7 @@ class ArsSearch(PlainSearch):
         return self._policy(self._centre)
 
     def _moments_of(self, episodes: Episodes) -> Any:
+        """Return the count, sum and sum of squares of each input in the first episode."""
         form = self._coordinates.form
         if not isinstance(form, LinearForm) or not episodes.trajectories:
             return None
@@ -154,11 +160,12 @@ class ArsSearch(PlainSearch):
         return [(features**power).sum(axis=0).tolist() for power in range(3)]
 
     def _step(self, vector: np.ndarray) -> Policy:
+        """Return the policy with the standardisation of its inputs built into its weights."""
         policy = super()._step(vector)
         if isinstance(policy.form, LinearForm) and np.any(self._moments):
-            count, total, squares = self._moments
-            mean = total / count
-            variance = squares / count - mean**2
+            steps, total, squares = self._moments
+            mean = total / steps
+            variance = squares / steps - mean**2
             layers = policy.form.layers(policy.params)
             for weights, bias in ((layers.weights, layers.bias), (layers.hidden_weights, layers.hidden_bias)):
                 weights /= np.sqrt(np.where(variance > 1e-8, variance, np.inf))[:, None]

@@ -1,12 +1,13 @@
 """Evolution strategies, run from one starting policy in scaled coordinates."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
-from cmaes import CMA, SepCMA
 
+from reflectrl.base.cma import CmaEs
 from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate
@@ -14,8 +15,6 @@ from reflectrl.policy_search.numeric.coordinates import Scales
 from reflectrl.policy_search.proposer import Batch, Context, Script
 
 # CMA-ES as a strategy: it adapts a Gaussian over steps from a centre, and does not know what they mean.
-
-MAX_FULL_COVARIANCE = 256  # parameters; beyond that a covariance takes more episodes to learn than it saves
 
 
 class Cma:
@@ -26,25 +25,21 @@ class Cma:
 
     def __init__(self, size: int, population: int, sigma: float, random: np.random.Generator) -> None:
         self.group, self._random = population, random  # samples that share a seed
-        kind = CMA if size <= MAX_FULL_COVARIANCE else SepCMA
-        self._begin = lambda: kind(np.zeros(size), sigma, seed=int(random.integers(2**31)), population_size=population)
-        self._optimiser = self._begin()
+        self._optimiser = CmaEs(size, sigma, (int(random.integers(2**31)) for _ in itertools.count()), population)
 
     def ask(self, progress: float) -> np.ndarray:
         """Steps from the centre, when the run has had this share of the budget that was left for it."""
-        if self._optimiser.should_stop():  # its arithmetic is about to break down
-            self._optimiser = self._begin()
-        self._points = np.array([self._optimiser.ask() for _ in range(self.group)])
-        return np.asarray(self._points - self._optimiser.mean)
+        self._steps: np.ndarray = self._optimiser.ask() - self._optimiser.mean
+        return self._steps
 
     def tell(self, scores: np.ndarray) -> np.ndarray:
         """The centre's move."""
-        steps, best_first = self._points - self._optimiser.mean, np.lexsort((self._random.random(len(scores)), -scores))
-        self._optimiser.tell([(self._points[place], rank) for rank, place in enumerate(best_first)])
+        best_first = np.lexsort((self._random.random(len(scores)), -scores))  # ties fall in random order
+        self._optimiser.tell(best_first.argsort())
         # Hansen's weights (arXiv 1604.00772, equation 49), shared among ties so that chance does not move the centre.
         weights = np.maximum(np.log((len(scores) + 1) / 2 / np.arange(1, len(scores) + 1)), 0)
         ties = scores[:, None] == scores[best_first]
-        return np.asarray(ties @ weights / ties.sum(axis=1) @ steps / weights.sum())
+        return np.asarray(ties @ weights / ties.sum(axis=1) @ self._steps / weights.sum())
 
 
 # NES as a strategy, for noisy returns: steps from a centre that shrink by a schedule, and not with the noise.
