@@ -5,7 +5,7 @@ import pytest
 from toy_tasks import Setpoint, guesser, prompt_of
 
 import reflectrl
-from reflectrl.policy_search.llm.review import telling_steps
+from reflectrl.policy_search.llm.review import informative_steps
 
 
 class Echo(Setpoint):
@@ -98,6 +98,6 @@ def test_the_model_is_told_the_limits_and_sees_a_violating_episode(search, optio
 def test_a_trace_is_dense_where_something_happens():
     time = np.arange(1000)
     signal = np.exp(-time / 5) + (time >= 600) * np.exp(-(time - 600).clip(0) / 5)
-    steps = np.array(telling_steps(signal[:, None], 40, events=[300]))
+    steps = np.array(informative_steps(signal[:, None], 40, events=[300]))
     settled = (steps % 600 > 40).sum()
     assert {0, 300, 599, 600, 999} <= set(steps) and settled < len(steps) / 2

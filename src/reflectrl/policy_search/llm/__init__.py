@@ -1,1 +1,1 @@
-"""Proposers that ask a language model, and what they tell it."""
+"""The proposers that ask a language model, and the text that they show it."""

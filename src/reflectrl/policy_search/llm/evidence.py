@@ -1,4 +1,4 @@
-"""What the critic is shown of a policy's episodes, within a budget of tokens."""
+"""The text about a policy's episodes that R2PO's critic and ProPS+ are shown, cut to a budget of tokens."""
 
 from typing import Any
 
@@ -9,33 +9,39 @@ from reflectrl.policy_search.settings import EvidenceMode
 from reflectrl.rollouts.episodes import Episodes, Trajectory
 from reflectrl.tasks.task import Task
 
-THREE_TRAJ_EDGE = 25  # steps shown at each end by that ablation
-COMPACT_STEPS = 60
+THREE_TRAJ_EDGE = 25  # steps that the `three-traj` ablation shows at each end of an episode
+COMPACT_STEPS = 60  # the most that are shown without `--evidence full`
 
 
 def nearest_index(returns: Any, centre: float) -> int:
-    """The episode whose return is nearest `centre`, the first on a tie."""
+    """Return the index of the return that is nearest `centre`, the first on a tie."""
     distances = np.abs(np.asarray(returns) - centre)
     # The two middle returns are equally far from their median, but for rounding.
     return int(np.argmax(distances <= distances.min() * (1 + 1e-9)))
 
 
 def median_index(returns: Any) -> int:
+    """Return the index of the return that is nearest the median."""
     return nearest_index(returns, float(np.median(returns)))
 
 
 def count_successes(returns: Any, optimum: float) -> int:
+    """Return how many returns reach the optimum, to within a thousandth."""
     return int(np.sum(np.asarray(returns) >= optimum - max(1e-6, 1e-3 * max(1.0, abs(optimum)))))
 
 
 def derive_tau(optimum: float | None, worst: float, best: float) -> float | None:
-    """For a task without tau_c: 95% of the way from the worst return seen to the optimum, else to the best seen."""
+    """Return a default for R2PO's threshold tau_c, above which the critic should change little.
+
+    It lies 95% of the way from the worst return seen to the optimum, or to the best return seen if the optimum is
+    unknown. It is None if there is no such range.
+    """
     top = best if optimum is None else optimum
     return top - 0.05 * (top - worst) if top > worst else None
 
 
 def shown_steps(length: int, room: int) -> list[int]:
-    """`room` of an episode's steps: half from its end, a sixth from its start, the rest evenly between."""
+    """Return up to `room` steps of an episode: half from its end, a sixth from its start, the rest evenly between."""
     if length <= room:
         return list(range(length))
     tail, head = (room + 1) // 2, room // 6
@@ -44,6 +50,7 @@ def shown_steps(length: int, room: int) -> list[int]:
 
 
 def describe_episodes(episodes: Episodes, task: Task, mode: EvidenceMode, tokens: int, full: bool = False) -> str:
+    """Return the critic's evidence: the episodes that `mode` selects and, in R2PO's own mode, statistics of all."""
     returns = episodes.returns
     if mode == "median":
         chosen = {"Median": median_index(returns)}
@@ -62,7 +69,7 @@ def describe_episodes(episodes: Episodes, task: Task, mode: EvidenceMode, tokens
 
 
 def describe_path(trajectory: Trajectory, task: Task, steps: int = 12) -> str:
-    """A table policy's episode on one line, for ProPS+'s history."""
+    """Return a table policy's episode on one line, for ProPS+'s history."""
     states = task.observation.index(trajectory.observations)
     moves = [
         f"{states[step]}:{_numbers(trajectory.actions[step])}:{trajectory.rewards[step]:.3g}"
@@ -86,7 +93,7 @@ def _statistics(episodes: Episodes, optimum: float | None) -> str:
 
 
 def describe_episode(label: str, trajectory: Trajectory, task: Task, tokens: int, full: bool, edges_only: bool) -> str:
-    """One labelled episode, thinned to fit. Its end is always shown."""
+    """Return one episode as a labelled table, with steps left out to fit `tokens`. The last step is always shown."""
     length = len(trajectory.rewards)
     columns = f"step: {', '.join(task.observation.names)} | action | {'next observation' if full else 'reward'}"
     cause = "the environment terminated it" if trajectory.terminated else "it hit the time limit"

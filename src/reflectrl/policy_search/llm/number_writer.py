@@ -1,4 +1,4 @@
-"""The LLM proposer: when `auto` asks the model for numbers, and what it shows it. Calls follow their yield."""
+"""Asks a language model for the parameters of a linear, table or MLP policy, as one of `auto`'s proposers."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,12 +13,16 @@ from reflectrl.policy_search.proposer import Batch, Context, Script
 from reflectrl.policy_search.selection import MIN_DEPTH
 from reflectrl.tasks.loading import DEFAULT_MAX_STEPS
 
-FIRST_PATIENCE = 150  # episodes without a new incumbent that count as a plateau
+FIRST_WAIT = 150  # episodes without a new incumbent that count as a plateau
 REASON_CHARACTERS = 300
 
 
 class LlmProposer(Script):
-    """A search call, and in the next turn a critic's. Each such pair doubles the wait, but a win ends it."""
+    """Makes a search call and, in its next turn, a critic call about the incumbent.
+
+    It calls first of all, and then whenever the search has stalled. The wait doubles with each pair of calls, so a
+    useless model costs few episodes. A proposal that beats the incumbent resets the wait to zero.
+    """
 
     def __init__(self, context: Context, scales: Callable[[], str]) -> None:
         assert context.adviser and context.critic
@@ -31,14 +35,14 @@ class LlmProposer(Script):
         self._latest: Candidate | None = None
         self._rival: Candidate | None = None  # the incumbent when the latest pair of calls began
         self._critic_is_next = False
-        self._patience = self._asked_at = 0
+        self._wait = self._asked_at = 0
         self._known: dict[bytes, Candidate] = {}  # by parameters, so that no vector has two scores
-        self._note(*(each for each, _, _ in context.earlier if each.is_from_model))
+        self._remember(*(each for each, _, _ in context.earlier if each.is_from_model))
 
     def turn(self) -> Iterator[Batch]:
         standing = self._context.standing
         critic_is_next, self._critic_is_next = self._critic_is_next, False
-        is_due = standing.spent - max(self._asked_at, standing.crowned_at) >= self._patience
+        is_due = standing.spent - max(self._asked_at, standing.crowned_at) >= self._wait
         if self._unread:
             yield self._proposal(self._unread.pop(), "proposal")
         elif critic_is_next and (subject := self._worth_criticising()) and not self._budget.exhausted():
@@ -51,25 +55,27 @@ class LlmProposer(Script):
 
     def adopt(self, incumbent: Candidate) -> None:
         if incumbent is self._latest and self._rival:
-            self._patience = 0
+            self._wait = 0
 
     def _search(self) -> Iterator[Batch]:
+        """Ask the model for a new policy, given the scores of earlier ones."""
         context, standing = self._context, self._context.standing
         if not standing.spent and context.task.max_steps == DEFAULT_MAX_STEPS and standing.remaining > 1:
-            # That may be our own cap, and only an episode can tell how long one really lasts.
+            # The step limit may be only our default, so play one episode to tell the model the real length.
             idle = Candidate(idle_policy(context.task.observation, context.task.action), review.EVIDENCE)
             yield Batch([idle], context.seeds.panel[:1])
         self._rival, self._asked_at = standing.incumbent, standing.spent
-        self._patience = max(FIRST_PATIENCE, 2 * self._patience)
-        self._note(self._rival)
+        self._wait = max(FIRST_WAIT, 2 * self._wait)
+        self._remember(self._rival)
         proposal = self._searcher.search(self._history(), self._tried(), scales=self._scales(), **self._facts())
         self._critic_is_next = proposal is not None
         yield self._proposal(proposal, "proposal")
 
     def _criticise(self, subject: Candidate) -> Iterator[Batch]:
+        """Record episodes of `subject`, and ask the critic to revise it."""
         context, objective = self._context, self._context.objective
         self._latest = None
-        watched = yield from review.watch(subject, context, self._critic.evidence_tokens)
+        watched = yield from review.record_evidence(subject, context, self._critic.evidence_tokens)
         if watched.has_score:
             facts = self._facts() | {"author": review.author(subject), "has_failures": review.has_failures(subject)}
             facts["score"] = review.describe_score(subject, context)
@@ -81,15 +87,15 @@ class LlmProposer(Script):
             yield batch
 
     def _proposal(self, candidate: Candidate | None, role: str) -> Batch:
-        """The race plays it."""
+        """Return a batch without seeds, which journals the candidate. The race then plays it."""
         self._latest = candidate
         if candidate is None:
             return Batch([], story={"proposer": None, "reward": None, "verdict": "no usable reply"})
-        self._note(candidate)
+        self._remember(candidate)
         return Batch([candidate], listed=True, decisive=True, story={role: candidate})
 
     def _worth_criticising(self) -> Candidate | None:
-        """The incumbent, unless the model cannot write its kind or its returns cannot be told from the target."""
+        """Return the incumbent, or None if the model cannot write its form or it is within noise of the target."""
         context, incumbent = self._context, self._context.standing.incumbent
         if incumbent is None or not incumbent.has_score or incumbent.policy.form != context.form:
             return None
@@ -99,7 +105,8 @@ class LlmProposer(Script):
         )
         return None if is_close and not context.objective.violation(incumbent) else incumbent
 
-    def _note(self, *candidates: Candidate | None) -> None:
+    def _remember(self, *candidates: Candidate | None) -> None:
+        """Add candidates to those that the model's history shows."""
         for each in filter(None, candidates):
             if each.policy.form == self._context.form:
                 known = self._known.setdefault(key := each.policy.params.tobytes(), each)
@@ -109,7 +116,7 @@ class LlmProposer(Script):
         return [each.policy.params.tolist() for each in self._known.values()]
 
     def _history(self) -> History:
-        """Written anew for each call, since races add episodes."""
+        """Return the history for a prompt. It is rebuilt for each call, since races add episodes."""
         context, history = self._context, History(self._context.settings.history)
         earlier = {each: mean for each, mean, _ in context.earlier if mean is not None}
         for each in self._known.values():

@@ -1,4 +1,4 @@
-"""A large model writes programs. It sees how the best and its own latest did once tuned, and revises."""
+"""Asks a language model to write and revise programs, as one of the program search's proposers."""
 
 from collections.abc import Generator, Iterator
 from contextlib import suppress
@@ -19,8 +19,8 @@ from reflectrl.programs.subset import OutsideSubset
 
 TRIAL_SEEDS = 2  # on which a program must run before it is tuned
 LEAST_WAIT = 20  # episodes of tuning between two calls
-CALLING_PART = 0.8  # of the budget; a later program could not be tuned
-KINSHIP = 0.4  # the share of words in common, from which a program counts as a revision of one that was shown
+CALLING_SHARE = 0.8  # of the budget; a later program could not be tuned
+MIN_SIMILARITY = 0.4  # the share of words in common, from which a program counts as a revision of one that was shown
 EVIDENCE_TOKENS = 3000
 SHOWN_ATTEMPTS = 10
 REASON_CHARACTERS = 500
@@ -28,14 +28,19 @@ REPLY_TOKENS = 1500
 
 
 class ProgramWriter(Script):
-    """Its calls are spread evenly over the budget. A program that fails is sent back at once."""
+    """Shows the model the leading program and its own latest one after tuning, and asks for a better program.
+
+    The calls are spread evenly over the budget. A program that fails is sent back at once with its error.
+    """
 
     def __init__(self, context: Context, lineages: Lineages) -> None:
         assert context.adviser and context.critic
         self._context, self._lineages, self._standing = context, lineages, context.standing
         self._advisers, self._budget = {"search": context.adviser, "critic": context.critic}, context.adviser.budget
         self._prompts = Prompts("reflectrl.policy_search", context.settings.prompts)
-        self._room = min(EVIDENCE_TOKENS, (context.settings.prompt_tokens or context.adviser.context_tokens) // 6)
+        self._evidence_tokens = min(
+            EVIDENCE_TOKENS, (context.settings.prompt_tokens or context.adviser.context_tokens) // 6
+        )
         self._written = [each for each, _, _ in context.earlier if each.is_from_model]
         self._unread = list(context.unread)
         self._refused: list[str] = []  # the latest program that was sent back, which the next reply may quote
@@ -49,7 +54,7 @@ class ProgramWriter(Script):
         if not is_due or standing.remaining <= 3 * TRIAL_SEEDS or not (self._unread or self._may_call()):
             return
         program = self._reread() or (yield from self._ask())
-        wait = (CALLING_PART * standing.limit - standing.spent) / max(self._calls_left, 1)
+        wait = (CALLING_SHARE * standing.limit - standing.spent) / max(self._calls_left, 1)
         self._due_at = standing.spent + max(wait, LEAST_WAIT)
         if program is None:
             yield Batch([], story={"proposer": None, "reward": None, "verdict": "no usable reply"})
@@ -71,25 +76,26 @@ class ProgramWriter(Script):
         return self._standing.plan.calls - self._budget.calls
 
     def _may_call(self) -> bool:
-        is_late = self._written and self._standing.remaining < (1 - CALLING_PART) / 2 * self._standing.limit
+        is_late = self._written and self._standing.remaining < (1 - CALLING_SHARE) / 2 * self._standing.limit
         return not is_late and not self._budget.exhausted()
 
     def _reread(self) -> Candidate | None:
-        """A reply that was paid for before the run went on."""
+        """Return the program from a reply that an earlier stage of the run paid for but did not use, if any."""
         with suppress(BadReply, IndexError):
             call = self._unread.pop()
             return self._read(call["role"], strip_thoughts(call["text"]), [])
         return None
 
     def _ask(self) -> Generator[Batch, None, Candidate | None]:
+        """Record episodes of the programs to show, or of doing nothing if there are none, and call the model."""
         context, task = self._context, self._context.task
         tuners, latest = self._lineages.tuners, next(iter(self._written[-1:]), None)
         own = self._tuner_of(latest) if latest else None
         subjects = [each for place, each in enumerate(tuners) if not place or each is own]
         programs, idle = [], None
         for tuner in subjects:
-            tokens = self._room if tuner is subjects[0] else self._room // 2
-            watched = yield from review.watch(tuner.best, context, tokens)
+            tokens = self._evidence_tokens if tuner is subjects[0] else self._evidence_tokens // 2
+            watched = yield from review.record_evidence(tuner.best, context, tokens)
             programs.append(self._facts_of(tuner, watched.digest))
         if latest and latest.failure:
             failed = {"title": "Your latest program", "score": review.describe_score(latest, context)}
@@ -98,7 +104,7 @@ class ProgramWriter(Script):
             )
         if not subjects and not latest:
             nothing = Candidate(idle_policy(task.observation, task.action), review.EVIDENCE)
-            watched = yield from review.watch(nothing, context, self._room // 2, most=1)
+            watched = yield from review.record_evidence(nothing, context, self._evidence_tokens // 2, most=1)
             idle = {"score": review.describe_score(watched, context), "evidence": watched.digest or ""}
         role, shown = "critic" if subjects else "search", [tuner.best for tuner in subjects]
         failing = any(review.has_failures(tuner.best) for tuner in subjects if tuner.best.has_score)
@@ -107,6 +113,7 @@ class ProgramWriter(Script):
         return self._advisers[role].ask(role, request, lambda text: self._read(role, text, shown))
 
     def _read(self, role: str, text: str, shown: list[Candidate]) -> Candidate:
+        """Return the reply's program as a candidate, or raise `BadReply`. Its parent is the most similar one shown."""
         known = [each.policy.describe() for each in (*self._context.starts, *self._shown, *shown)]
         source, reason = read_program(text, known=[*known, *self._refused])
         try:
@@ -114,10 +121,12 @@ class ProgramWriter(Script):
         except OutsideSubset as fault:
             self._refused = [source]
             raise BadReply(str(fault)) from None
-        likeness = {
+        similarity = {
             each: SequenceMatcher(None, source.split(), each.policy.describe().split()).ratio() for each in shown
         }
-        parent = max((each for each in shown if likeness[each] >= KINSHIP), key=likeness.__getitem__, default=None)
+        parent = max(
+            (each for each in shown if similarity[each] >= MIN_SIMILARITY), key=similarity.__getitem__, default=None
+        )
         return Candidate(policy, role, reason, parent)
 
     def _tuner_of(self, written: Candidate) -> Tuner | None:
@@ -125,6 +134,7 @@ class ProgramWriter(Script):
         return next((each for each in self._lineages.tuners if each.best.policy.form == form), None)
 
     def _facts_of(self, tuner: Tuner, evidence: str | None) -> dict[str, Any]:
+        """Return what the prompt says about a tuned program: its score, its text and which constants moved."""
         best, form = tuner.best, tuner.best.policy.form
         assert isinstance(form, ProgramForm)
         number = next((place for place, each in enumerate(self._shown, 1) if each.policy.form == form), None)

@@ -1,4 +1,4 @@
-"""An iteration of R2PO (Abu Hara et al., arXiv 2605.08315). ProPS and the ablations are settings of it."""
+"""R2PO (Abu Hara et al., arXiv 2605.08315). ProPS and the paper's ablations are variants of the same iteration."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +16,7 @@ from reflectrl.rollouts.episodes import Episodes
 
 
 class Reflection(Script):
-    """Its first turn is the warm-up."""
+    """Runs the warm-up in its first turn, and one iteration of the method in each later turn."""
 
     def __init__(self, context: Context) -> None:
         assert context.adviser and context.critic
@@ -42,6 +42,7 @@ class Reflection(Script):
         return self._kept
 
     def _warm_up(self) -> Iterator[Batch]:
+        """Fill the history with the starts and random policies, or with the policies of the run's earlier stages."""
         context, random = self._context, np.random.default_rng(self._context.seed)
         known = context.earlier or [(each, self._objective.mean(each), len(each.outcomes)) for each in context.starts]
         for candidate, mean, count in known:
@@ -54,6 +55,7 @@ class Reflection(Script):
             self._keep(candidate)
 
     def _iterate(self) -> Iterator[Batch]:
+        """Play a proposal and any revision of it on the same seeds, and keep one of the two."""
         variant, seeds = self._variant, self._context.seeds.fresh(self._context.settings.rollouts)
         proposal = self._unread.pop() if self._unread else self._search(evidence=self._latest_evidence)
         if proposal is None:
@@ -75,6 +77,7 @@ class Reflection(Script):
         return self._searcher.search(self._history, self._tried, progress=progress, **context)
 
     def _revise(self, proposal: Candidate) -> Candidate | None:
+        """Make the iteration's second call, if the variant has one, and return its candidate."""
         if proposal.proposer == "critic":  # the unread reply of an earlier stage, which ends its iteration
             return None
         mean = self._objective.mean(proposal)
@@ -88,6 +91,7 @@ class Reflection(Script):
         return None
 
     def _tau(self) -> float | None:
+        """Return R2PO's threshold tau_c for the critic's prompt, or None to leave its rule out."""
         facts, standing = self._context.task.facts, self._context.standing
         if self._variant.evidence != "median":
             return None
@@ -101,6 +105,7 @@ class Reflection(Script):
         return Batch(candidates, seeds, self._observe if watch else None, listed=True)
 
     def _observe(self, episodes: Episodes) -> str:
+        """Describe the episodes for a later prompt."""
         if self._shows_paths:
             return describe_path(episodes.trajectories[0], self._context.task) if episodes.trajectories else ""
         evidence = self._critic.evidence(episodes, self._variant.evidence)
@@ -109,6 +114,7 @@ class Reflection(Script):
         )
 
     def _keep(self, candidate: Candidate) -> None:
+        """Add the candidate to the history, and to this turn's recommendations."""
         note = candidate.digest if self._shows_paths else ""
         self._history.add(self._vector(candidate), self._objective.mean(candidate), self._score(candidate), note)
         self._kept.append(candidate)
@@ -116,6 +122,7 @@ class Reflection(Script):
             self._latest_evidence = candidate.digest or ""
 
     def _story(self, proposal: Candidate, revision: Candidate | None, kept: Candidate) -> dict[str, Any]:
+        """Return the details of this iteration for the journal."""
         criticised = self._variant.second_call == "critic" and not proposal.failure
         if kept.failure:
             verdict = f"failed: {kept.failure}"

@@ -1,4 +1,7 @@
-"""What `auto` tells a model about the task, a candidate and its episodes."""
+"""The text about the task, a candidate and its episodes that `auto` shows a language model.
+
+The prompts for parameters and for programs both use it.
+"""
 
 import math
 from collections.abc import Callable, Generator
@@ -16,15 +19,17 @@ from reflectrl.tasks.loading import DEFAULT_MAX_STEPS
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Task
 
-# An episode as a model can read it: few steps, chosen where something happens, with a name on every number.
-
 MAX_ROWS = 45
-FIRST_ROWS = 3  # in a row, so that what one step does can be seen
+FIRST_ROWS = 3  # consecutive steps, which show the effect of a single step
 NEGLIGIBLE = 0.01  # of a signal's range
 
 
-def telling_steps(signals: np.ndarray, room: int, events: list[int]) -> list[int]:
-    """The events and the ends, then each time the step that straight lines through those so far miss the most."""
+def informative_steps(signals: np.ndarray, room: int, events: list[int]) -> list[int]:
+    """Return up to `room` steps from which the signals can be reconstructed well.
+
+    The last step, the `events` and the first few steps come first. Each further step is the one that linear
+    interpolation between those chosen so far misses most.
+    """
     length = len(signals)
     spans = np.ptp(signals, axis=0)
     scaled = signals / np.where(spans > 0, spans, 1.0)
@@ -34,13 +39,14 @@ def telling_steps(signals: np.ndarray, room: int, events: list[int]) -> list[int
         missed = np.linalg.norm(scaled - lines, axis=1)
         if missed.max() < NEGLIGIBLE:
             break
-        # Weighing by the gap keeps a stretch that chatters from taking every row.
+        # Weighting by the gap keeps an oscillating stretch from taking every row.
         gaps = np.diff([-1, *kept])[np.searchsorted(kept, np.arange(length))]
         kept = sorted([*kept, int((missed * np.sqrt(gaps)).argmax())])
     return kept
 
 
 def describe_trace(label: str, path: Trajectory, task: Task, limits: Limits, tokens: int) -> str:
+    """Return one episode as text: its most informative steps, with every number named, and the limits it broke."""
     length = len(path.rewards)
     observations, last = _named(task.observation, path.observations), length - 1
     actions, earned = _named(task.action, path.actions), np.cumsum(path.rewards)
@@ -65,12 +71,13 @@ def describe_trace(label: str, path: Trajectory, task: Task, limits: Limits, tok
     ending = [f"After {length} steps {cause}, at {observations(length)}.", *notes]
     room = (tokens - estimate_tokens(" ".join(ending)) - 20) // (estimate_tokens(row(last)) + 2)
     signals = np.column_stack([path.observations[:-1], path.actions, path.rewards])
-    steps = telling_steps(signals, min(max(room, 1), MAX_ROWS), events)
+    steps = informative_steps(signals, min(max(room, 1), MAX_ROWS), events)
     sample = f"; {len(steps)} of its steps, where most changes" if len(steps) < length else ""
     return "\n".join([f"{label} episode (return {earned[-1]:.5g}{sample})", *map(row, steps), *ending])
 
 
 def _named(layout: Layout, rows: np.ndarray) -> Callable[[int], str]:
+    """Return a function that writes one step's row as `name=value` pairs, or as the name of the choice."""
     if layout.choice_names:
         return lambda step: layout.choice_names[int(rows[step, 0] - layout.low[0])]
     columns = [(name, _formatter(column), column) for name, column in zip(layout.names, rows.T, strict=True)]
@@ -78,27 +85,25 @@ def _named(layout: Layout, rows: np.ndarray) -> Callable[[int], str]:
 
 
 def _formatter(values: np.ndarray) -> Callable[[float], str]:
-    """To a thousandth of the signal's range: 326.07 keeps its digits, and a settled 1e-11 reads as 0."""
+    """Return a function that writes a value to a thousandth of the signal's range, so that 1e-11 may read as 0."""
     values = values[np.isfinite(values)]
     span = float(np.ptp(values) or np.abs(values).max()) if len(values) else 0.0
     decimals = 3 - math.floor(math.log10(span)) if 0 < span < math.inf else 0
     return lambda value: f"{round(float(value), max(decimals, 0)) + 0.0:.10g}"
 
 
-# What `auto` tells a model about the task and about a candidate, for numbers and for programs alike.
-
 EVIDENCE = "evidence"  # the proposer to which the episodes that a model is shown are charged
 EVIDENCE_EPISODES = 3
-KNOWN_ENOUGH = 5  # episodes, among which a typical one and the worst can be picked and played again
+MIN_SEEDS_TO_REPLAY = 5  # seeds; with this many, the median and the worst are replayed instead of fresh ones
 AUTHORS = {"search": "you", "critic": "you", "start": "the user"}
 
 
 def task_facts(context: Context) -> list[str]:
-    """Sentences on what the task's own description leaves out."""
+    """Return sentences on the episode length, the step time, the units and the scenarios."""
     task, standing, names = context.task, context.standing, context.scenarios
     if standing.time_limit or task.max_steps != DEFAULT_MAX_STEPS:
         facts = [f"An episode lasts at most {standing.time_limit or task.max_steps} steps."]
-    else:  # the cap may be only ours
+    else:  # the step limit may be only our default
         facts = [f"The longest episode so far had {standing.longest} steps."] if standing.longest else []
     if task.facts.step_seconds:
         facts.append(f"A step is {task.facts.step_seconds:g} s.")
@@ -112,7 +117,7 @@ def task_facts(context: Context) -> list[str]:
 
 
 def author(candidate: Candidate) -> str:
-    """Nothing is called the model's that it did not write."""
+    """Return a phrase that says who made the candidate. It credits the model only with what the model wrote."""
     if candidate.proposer in AUTHORS:
         return f"written by {AUTHORS[candidate.proposer]}"
     origin = next((each for each in candidate.lineage() if each.proposer in AUTHORS), None)
@@ -120,7 +125,7 @@ def author(candidate: Candidate) -> str:
 
 
 def describe_score(candidate: Candidate, context: Context) -> str:
-    """The mean with its standard error and count, how its episodes ended, and its gap to the incumbent."""
+    """Return the mean return with its standard error, how the episodes ended, and the gap to the incumbent."""
     if not candidate.has_score:
         return f"failed: {candidate.failure}" if candidate.failure else "not played again"
     objective, incumbent, outcomes = context.objective, context.standing.incumbent, candidate.outcomes.values()
@@ -146,18 +151,18 @@ def describe_score(candidate: Candidate, context: Context) -> str:
 
 
 def has_failures(candidate: Candidate) -> bool:
-    """Whether some episodes broke a limit or the simulator, or ended early and badly."""
+    """Return whether any episode broke a limit or the simulator, or the worst one was terminated early."""
     outcomes = list(candidate.outcomes.values())
     worst = min(outcomes, key=lambda each: sum(each.returns))
     return bool(worst.terminated) or any(each.violation or each.failed for each in outcomes)
 
 
-def watch(
+def record_evidence(
     subject: Candidate, context: Context, tokens: int, most: int = EVIDENCE_EPISODES
 ) -> Generator[Batch, None, Candidate]:
-    """A copy of the candidate whose digest shows a typical episode and, where that differs, the worst."""
+    """Play a copy of the candidate, and return it. Its `digest` describes a typical episode and perhaps the worst."""
     objective, known = context.objective, [seed for seed, each in subject.outcomes.items() if not each.failed]
-    if len(known) >= KNOWN_ENOUGH:
+    if len(known) >= MIN_SEEDS_TO_REPLAY:
         known.sort(key=lambda seed: objective.key(subject, [seed]))
         seeds = [known[0], known[len(known) // 2]][-most:]
     else:
@@ -169,7 +174,7 @@ def watch(
 
 
 def describe_breach(episodes: Episodes, context: Context, tokens: int) -> str:
-    """The episode that broke the limits most, if any did."""
+    """Describe the episode that violated the limits most, or return an empty string if none did."""
     violations = _violations(episodes, context) if context.limits else []
     if not any(violations):
         return ""
@@ -183,6 +188,7 @@ def _violations(episodes: Episodes, context: Context) -> list[float]:
 
 
 def _describe_episodes(episodes: Episodes, context: Context, tokens: int) -> str:
+    """Describe the median episode, and also the worst if it broke a limit or differs clearly."""
     limits, paths, returns = context.limits, episodes.trajectories, episodes.returns
     if not paths:
         return ""

@@ -1,4 +1,8 @@
-"""The model's two roles in the papers, search and critic: what each is told, and how its reply is read."""
+"""Prompts that ask a language model for a vector of parameters, and the reading of its replies.
+
+The model has two roles. In `search` it proposes a vector from the scores of earlier ones. As the `critic` it revises
+a vector after seeing its episodes.
+"""
 
 import bisect
 import math
@@ -23,20 +27,21 @@ from reflectrl.policy_search.settings import VARIANTS, EvidenceMode, SearchSetti
 from reflectrl.rollouts.episodes import Episodes
 from reflectrl.tasks.task import Task
 
-# The policies tried, as the model reads them.
-
 
 def vector_text(vector: np.ndarray) -> str:
+    """Return the vector as a prompt shows it, with four significant digits."""
     return f"[{', '.join([f'{value + 0:.4g}' for value in vector.tolist()])}]"
 
 
 def score_text(mean: float | None, episodes: int) -> str:
-    """As the papers give it."""
+    """Return a mean return as the papers' prompts show it."""
     return "the simulation failed" if mean is None else f"{mean:.5g}" + (" (one episode)" if episodes == 1 else "")
 
 
 @dataclass(frozen=True)
 class Line:
+    """One policy's entry in the history. `place` is its position in order of time."""
+
     place: int
     score: float
     text: str
@@ -44,6 +49,8 @@ class Line:
 
 
 class History:
+    """The policies tried so far and their scores, as lines for a prompt. `limit` shows only so many of the latest."""
+
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit
         self.tokens = 0  # of all lines
@@ -54,7 +61,7 @@ class History:
         return len(self._lines)
 
     def add(self, vector: np.ndarray, mean: float | None, score: str, note: str = "") -> None:
-        """`mean` ranks the line, and `score` is what it says."""
+        """Add a line for a policy. `mean` ranks the line, and `score` is the text that it shows."""
         text = f"{vector_text(vector)} -> {score}" + (f"\n{note}" if note else "")
         line = Line(len(self._lines), -math.inf if mean is None else mean, text, estimate_tokens(text) + 1)
         self._lines.append(line)
@@ -62,7 +69,7 @@ class History:
         bisect.insort(self._best_first, line, key=lambda each: -each.score)
 
     def text(self, tokens: int) -> str:
-        """Oldest first. When not all fit, the best get half of the room and the latest get the rest."""
+        """Return the lines, oldest first. If not all fit, the best get half of `tokens` and the latest the rest."""
         chosen: dict[int, Line] = {}
         used = 0
         passes = [(islice(reversed(self._lines), self._limit), tokens)]
@@ -78,12 +85,11 @@ class History:
         return "\n".join(chosen[place].text for place in sorted(chosen))
 
 
-# The model's two roles, search and critic: what each is told, and how its reply becomes a candidate.
-
-# Tokens of which evidence gets its share. In `auto` the history gets the rest; in the papers, all that the context has.
+# Token budgets, of which the evidence gets EVIDENCE_SHARE. In `auto` the history gets the rest. In the papers'
+# methods it may fill the model's context.
 EMBEDDED_ROOM = 600
 CRITIC_ROOM = 2000
-AUTO_ROOM = 4500  # it makes a tenth as many calls
+AUTO_ROOM = 4500  # larger, since `auto` makes a tenth as many calls
 ONE_CALL_ROOM = 8000
 MIN_HISTORY_LINES = 16
 EVIDENCE_SHARE = 0.55
@@ -93,7 +99,7 @@ AUTO = Variant("critic", "median", knows_task=True)
 
 
 class PromptTooLong(InputError):
-    """Not even one earlier policy fits beside the fixed text."""
+    """Raised when not even one earlier policy fits in a prompt beside the fixed text."""
 
 
 class Prompter:
@@ -145,10 +151,11 @@ class Prompter:
         return int((0.85 if self._full else EVIDENCE_SHARE) * self._room)
 
     def evidence(self, episodes: Episodes, mode: EvidenceMode) -> str:
+        """Describe the episodes within the tokens that a prompt has for evidence."""
         return describe_episodes(episodes, self._task, mode, self.evidence_tokens, self._full)
 
     def search(self, history: History, tried: Sequence[Sequence[float]], **facts: Any) -> Candidate | None:
-        """`facts` fill the template, as they do in `criticise`."""
+        """Ask for a new policy. Return None if there is no usable reply. `facts` are further template variables."""
         return self._ask("search", self.search_prompt(history, **facts), replace(self._format, tried=tried))
 
     def criticise(
@@ -161,6 +168,7 @@ class Prompter:
         tried: Sequence[Sequence[float]] = (),
         **facts: Any,
     ) -> Candidate | None:
+        """Ask for a revision of `proposal`, given the evidence of its episodes. Return None if no reply is usable."""
         vector = vector_text(self._coordinates.vector(proposal.policy))
         prompt = self._prompt("critic", history, proposal=vector, mean=mean, evidence=evidence, tau=tau, **facts)
         return self._ask("critic", prompt, replace(self._format, tried=tried), proposal)
@@ -180,7 +188,7 @@ class Prompter:
         return self._prompts.render(template, **facts, history=history.text(room))
 
     def _available_tokens(self, settings: SearchSettings, variant: Variant) -> int:
-        """Beside the fixed text and the reply. Rendering here also finds a broken template before any call."""
+        """Return the tokens left beside the fixed text and the reply. This also finds a broken template early."""
         line = TOKENS_PER_NUMBER * self._coordinates.size
         fixed = estimate_tokens(self._prompts.render("search", **self._facts, history=""))
         if variant.second_call == "critic":
@@ -197,6 +205,7 @@ class Prompter:
         return available
 
     def _choose_room(self, available: int, settings: SearchSettings, variant: Variant) -> int:
+        """Return the token budget of which the evidence gets its share."""
         line = TOKENS_PER_NUMBER * self._coordinates.size
         if self._full or settings.prompt_tokens:
             return available
@@ -206,7 +215,7 @@ class Prompter:
         return min(available, max(room, MIN_HISTORY_LINES * line))
 
     def reread(self, calls: Sequence[dict[str, Any]]) -> list[Candidate]:
-        """The usable replies among journalled calls."""
+        """Return a candidate for each journalled call whose reply is usable."""
         candidates = []
         for call in calls:
             with suppress(BadReply):

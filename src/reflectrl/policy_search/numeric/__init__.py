@@ -1,1 +1,1 @@
-"""Proposers that search numbers: optimisers, planners, and the tuner of a program's constants."""
+"""The proposers that need no language model: evolution strategies, planners and the tuner of constants."""

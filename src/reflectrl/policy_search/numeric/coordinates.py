@@ -1,4 +1,8 @@
-"""The coordinates in which an optimiser moves a policy's parameters."""
+"""The coordinates in which optimisers move a policy's parameters.
+
+`ConstantSpace` is for a program's constants, `Coordinates` for the papers' methods and the textbook optimisers, and
+`Scales` for `auto`'s search over linear and MLP policies.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,20 +17,22 @@ from reflectrl.programs.constants import Constant
 from reflectrl.rollouts.episodes import Episodes
 from reflectrl.tasks.spaces import Layout
 
-# A program's constants as coordinates in which a step of 1 is a fair change for any of them.
-#
-# Each axis is `origin + unit * sinh(x)`: linear near its origin and logarithmic beyond. A gain's origin is zero and its
-# unit is small, so it moves by factors and can still change sign. An offset, such as 300 K, is its own origin.
-
 GAIN_UNIT = 0.05  # of the starting value
 RANGE_UNIT = 1 / 6  # of a range's width
-REACH = 9.0  # from the start, along any axis: a factor of 8,000 for a gain
+REACH = 9.0  # the farthest move from the start along any axis: a factor of 8,000 for a gain
 RESOLUTION = 1e-3  # of a step; finer digits would only clutter the program
 
 
 class ConstantSpace:
+    """Maps a program's constants to coordinates in which a step of 1 is a moderate change for each of them.
+
+    A constant is `origin + unit * sinh(x)`, which is linear near the origin and exponential far from it. A gain has
+    origin zero and a small unit, so it moves by factors and can still change sign. An offset, such as 300 K, has its
+    starting value as its origin.
+    """
+
     def __init__(self, constants: Sequence[Constant], start: np.ndarray, layouts: Sequence[Layout] = ()) -> None:
-        """The bounds of `layouts` tell which constants are offsets in a signal's own units."""
+        """Classify each constant as a gain or an offset. A value within the bounds of `layouts` may be an offset."""
         self.start, self.size = start, len(start)
         self._low, self._high = np.array([[each.low for each in constants], [each.high for each in constants]])
         self._integer = np.array([each.integer for each in constants], bool)
@@ -39,10 +45,14 @@ class ConstantSpace:
         self._unit = np.maximum(self._unit, self._integer / 2)
 
     def points(self, values: np.ndarray) -> np.ndarray:
+        """Return the coordinates of these constants."""
         return np.arcsinh((values - self._origin) / self._unit)
 
     def values(self, points: np.ndarray) -> np.ndarray:
-        """The nearest constants that are allowed. One that has not moved keeps every digit that it was written with."""
+        """Return the constants at these coordinates, rounded and clipped to what is allowed.
+
+        A constant that has not moved keeps every digit that it was written with.
+        """
         start = self.points(self.start)
         points = points.clip(start - REACH, start + REACH)
         values = self._origin + self._unit * np.sinh(points)
@@ -52,15 +62,16 @@ class ConstantSpace:
         return np.asarray(np.where(abs(points - start) < RESOLUTION, self.start, values) + 0.0)
 
     def moved(self, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """Return the constants after each step, which is given in coordinates."""
         return self.values(self.points(values) + steps)
 
     def narrow(self, axis: int, origin: float, unit: float) -> None:
-        """From now on this constant is an offset, for which `unit` is a fair change."""
+        """Treat one constant as an offset from now on, with this origin and unit."""
         self._origin[axis], self._unit[axis], self.is_gain[axis] = origin, max(unit, self._integer[axis] / 2), False
 
 
 def _width(constant: Constant, value: float, layouts: Sequence[Layout]) -> float:
-    """Of the range over which a constant moves evenly; infinite if it moves by factors."""
+    """Return the width of the range over which an offset moves, or infinity if the constant is a gain."""
     width = constant.high - constant.low
     if width < np.inf:
         return np.inf if 0 < abs(value) < width / 20 else width
@@ -71,13 +82,13 @@ def _width(constant: Constant, value: float, layouts: Sequence[Layout]) -> float
     )
 
 
-# The vector that the papers' methods search: a policy's parameters, or a random projection of them.
-
-WARMUP_SPREAD = 3.0
+WARMUP_SPREAD = 3.0  # the standard deviation of a random policy's parameters
 MAX_PROJECTION_CELLS = 20_000_000
 
 
 class Coordinates:
+    """Maps a search vector to a policy. The vector is the policy's parameters, or a random projection of them."""
+
     def __init__(self, form: PolicyForm, projection: int | None = None, seed: int = 0) -> None:
         self.form = form
         self.size = projection or form.size
@@ -99,36 +110,36 @@ class Coordinates:
         return policy.params if self.basis is None else np.round(policy.params @ self.basis, 9)
 
     def draw(self, random: np.random.Generator) -> Policy:
-        """A warm-up policy, as the papers draw it."""
+        """Return a random policy from the distribution of the papers' warm-up."""
         if self.form.choices:
             return self.policy(random.choice(self.form.choices, self.size))
         return self.policy(random.normal(0, WARMUP_SPREAD, self.size).round(1))
 
 
-# Search coordinates in which every input that matters has unit spread, and an action's useful range is one unit.
-#
-# Only steps live in these coordinates. Each is folded back at once, so policies stay plain and keep their
-# behaviour when the statistics move on.
-
 MEMORY = 0.8  # the weight that the old statistics keep at each update
-WIDEST_ACTION = 1e6  # a half range beyond this is no bound at all
+WIDEST_ACTION = 1e6  # a half range beyond this is treated as unbounded
 
 
 @dataclass(frozen=True, eq=False)
 class Scales:
-    """A value: more episodes give a new one."""
+    """Statistics of a task's inputs and actions, which make search steps independent of their units.
+
+    In scaled coordinates each relevant input has unit variance, and half an action's range is one unit. Only steps
+    are expressed in them: `fold` converts each step to plain parameters, so a policy keeps its behaviour when the
+    statistics change. An instance is immutable, and an update returns a new one.
+    """
 
     form: LinearForm
     mean: np.ndarray  # of each input
     deviation: np.ndarray
-    matters: np.ndarray  # the other inputs get no weight
-    varies: np.ndarray  # likewise, since the bias does a constant's work
-    half_range: np.ndarray  # of each action entry, as far as it is useful
+    matters: np.ndarray  # whether each input is relevant; the others get no weight
+    varies: np.ndarray  # whether each input varies; a constant one gets no weight, since the bias can replace it
+    half_range: np.ndarray  # half of the range that is searched, for each entry of the action
     updates: int = 0
 
     @classmethod
     def of(cls, form: LinearForm) -> Self:
-        """Until episodes are seen, the declared bounds are all there is to go by."""
+        """Return first scales from the declared bounds, for use until episodes have been seen."""
         low, high = (np.repeat(each, form.feature_widths) for each in (form.observation.low, form.observation.high))
         bounded = np.isfinite(low) & np.isfinite(high) & (high > low) & ~_is_category(form)
         nearest = np.where(_is_category(form), 0.0, np.clip(0, low, high))
@@ -139,7 +150,7 @@ class Scales:
         return cls(form, (low + high) / 2, (high - low) / 2, everything, everything, half_range)
 
     def digest(self, episodes: Episodes) -> dict[str, Any] | None:
-        """The moments of the states visited."""
+        """Return the mean and variance of each input in these episodes, or None if they cannot be computed."""
         if not episodes.trajectories:
             return None
         features = self.form.features(np.concatenate([path.observations for path in episodes.trajectories]))
@@ -148,10 +159,11 @@ class Scales:
         return {"mean": features.mean(axis=0).tolist(), "variance": rounded(features.var(axis=0))}
 
     def updated(self, digests: Sequence[dict[str, Any] | None]) -> Self:
+        """Return scales whose running statistics also include these results of `digest`."""
         seen = [digest for digest in digests if digest]
         if not seen:
             return self
-        # Each policy counts alike, so that the short episodes, which show where things go wrong, are not drowned.
+        # Each policy counts alike, so that long episodes do not outweigh short ones, which show the failures.
         means, variances = (np.array([digest[key] for digest in seen]) for key in ("mean", "variance"))
         kept = min(MEMORY, self.updates / (self.updates + 1))
         mean = kept * self.mean + (1 - kept) * means.mean(axis=0)
@@ -163,16 +175,16 @@ class Scales:
         return replace(self, mean=mean, deviation=deviation, varies=varies | is_category, updates=self.updates + 1)
 
     def anew(self, digests: Sequence[dict[str, Any] | None]) -> Self:
-        """From these episodes alone."""
+        """Return scales whose statistics come only from these results of `digest`."""
         return replace(self, updates=0).updated(digests) if any(digests) else self
 
     def describe(self) -> str:
-        """The observation's statistics, for a model."""
+        """Return each input's mean and standard deviation as text for a prompt."""
         entries = zip(self.form.feature_names, self.mean, self.deviation, strict=True)
         return "; ".join(f"{name} {a:.2g} +- {b:.2g}" for name, a, b in entries) if self.updates else ""
 
     def middle(self, form: LinearForm) -> np.ndarray:
-        """The parameters that hold every action at the middle of its useful range."""
+        """Return the parameters that hold every action at the middle of the range that is searched."""
         low, high, idle = form.action_range
         nearest = np.minimum(np.maximum(idle, low + self.half_range), high - self.half_range)
         params = np.zeros(form.size)
@@ -180,14 +192,17 @@ class Scales:
         return params
 
     def free(self, form: LinearForm) -> np.ndarray:
-        """Which parameters a search moves: all but the weights of inputs that do not matter."""
+        """Return a mask of the parameters that a search moves: all but the weights of irrelevant inputs."""
         is_free = np.ones(form.size, bool)
         layers = form.layers(is_free)
         layers.weights[~self.matters] = layers.hidden_weights[~self.matters] = False
         return is_free
 
     def fold(self, form: LinearForm, steps: np.ndarray) -> np.ndarray:
-        """Changes of plain parameters, for a batch of steps. Unit noise moves an action by about half its range."""
+        """Convert steps in scaled coordinates to changes of the plain parameters.
+
+        A step of standard normal noise moves an action by about half its range.
+        """
         entries = len(np.unique(form.feature_sources[0][self.matters]))
         folded = np.array(steps, float) / np.sqrt(entries + 1)
         layers = form.layers(folded)
@@ -198,13 +213,13 @@ class Scales:
         return folded
 
     def scale_outputs(self, form: LinearForm, params: np.ndarray) -> None:
-        """In place, from halves of each action's range to the action's own units."""
+        """Convert the output layers in place, from halves of each action's range to the action's own units."""
         layers, units = form.layers(params), np.repeat(self.half_range, form.output_widths)
         for outputs in (layers.weights, layers.bias, layers.output_weights):
             outputs *= units
 
     def blank(self, random: np.random.Generator) -> Policy:
-        """A policy that holds the actions at their middle. Any hidden units are random, and not yet connected."""
+        """Return a policy that holds the actions at their middle. Any hidden units are random, with no output yet."""
         form, params = self.form, self.middle(self.form)
         if form.hidden:
             layers, drawn = form.layers(params), form.layers(self.fold(form, random.normal(size=form.size)))
@@ -212,7 +227,7 @@ class Scales:
         return Policy(form, params)
 
     def strength(self, policy: Policy) -> float:
-        """The size of a policy's linear part, in the units of `fold`."""
+        """Return how far a policy's linear part typically moves the actions, in halves of their range."""
         form = policy.form
         assert isinstance(form, LinearForm)
         layers = form.layers(policy.params - self.middle(form))
@@ -227,7 +242,7 @@ def _is_category(form: LinearForm) -> np.ndarray:
 
 
 def rounded(array: np.ndarray) -> list[Any]:
-    """Four digits serve the search as well as seventeen, and keep the journal small."""
+    """Return the array as lists with four significant digits, which is enough and keeps the journal small."""
     if array.ndim == 2:
         return [rounded(row) for row in array]
     return [float(f"{value:.4g}") for value in array.tolist()]

@@ -8,13 +8,8 @@ from scipy.spatial.distance import cdist
 
 from reflectrl.policy_search.numeric.coordinates import ConstantSpace
 
-# A Gaussian process over scores that were measured on common seeds.
-#
-# A score is the sum of four parts: what the point is worth, the luck of its seeds, how those seeds suit points near it,
-# and noise. Only the first is predicted. The last three shrink with the number of seeds.
-
-# Variances are relative to that of the first part. The priors are normal, on logarithms.
-LUCK, LEVEL, JITTER = 3.0, 3.0, 1e-4
+# Variances are relative to that of a point's true value. The priors are normal, on logarithms.
+SEED_VARIANCE, LEVEL_VARIANCE, JITTER = 3.0, 3.0, 1e-4
 PRIOR_LENGTH, PRIOR_VARIANCE = np.log(1.5), -3.0
 LENGTH_SPREAD, VARIANCE_SPREAD = 1.0, 2.0
 FIT_STEPS = 3  # few, since each fit goes on from the one before
@@ -23,6 +18,8 @@ LEAST_STRIDE, MOST_STRIDE = 0.05, 0.4
 
 @dataclass(frozen=True)
 class Measurements:
+    """The scores of some points, with the seeds on which each was measured."""
+
     points: np.ndarray
     scores: np.ndarray  # not all equal
     groups: np.ndarray  # equal where the seeds were the same
@@ -30,25 +27,31 @@ class Measurements:
 
 
 def matern(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The Matern 3/2 kernel, which suits returns with kinks, and -2 times its derivative by the squared distance."""
+    """Return the Matern 3/2 kernel, and -2 times its derivative by the squared distance. It suits kinked returns."""
     distances = np.sqrt(3) * cdist(first, second)
     decay = np.exp(-distances)
     return (1 + distances) * decay, 3 * decay
 
 
 class Surrogate:
+    """A Gaussian process that predicts a point's true value from noisy scores.
+
+    A score is the sum of four parts: the point's true value, an effect of its seeds that all points share, an
+    interaction between those seeds and the point, and noise. The last three shrink with the number of seeds.
+    """
+
     def __init__(self, size: int) -> None:
-        self._logs = np.array([PRIOR_LENGTH] * size + [PRIOR_VARIANCE] * 2)  # lengths, then suitability and noise
+        self._logs = np.array([PRIOR_LENGTH] * size + [PRIOR_VARIANCE] * 2)  # lengths, then two variances
         self._strides, self._signs = np.full(size + 2, MOST_STRIDE / 2), np.zeros(size + 2)
         self.is_fitted = False
 
     @property
     def lengths(self) -> np.ndarray:
-        """How far each coordinate can move before scores are unrelated."""
+        """The kernel's length scale for each coordinate."""
         return np.exp(self._logs[:-2])
 
     def fit(self, data: Measurements) -> None:
-        """Climb the posterior of the hyperparameters by the signs of its gradient (Rprop)."""
+        """Condition on the data, after a few Rprop steps up the posterior of the hyperparameters."""
         for _ in range(FIT_STEPS if self.is_fitted else 4 * FIT_STEPS):
             signs = np.sign(self._condition(data))
             self._strides = (self._strides * np.where(signs == self._signs, 1.3, 0.6)).clip(LEAST_STRIDE, MOST_STRIDE)
@@ -57,11 +60,14 @@ class Surrogate:
         self.is_fitted = True
 
     def mean(self, points: np.ndarray) -> np.ndarray:
-        """In standard deviations of the scores."""
+        """Return the posterior mean at each point, in standard deviations of the scores."""
         return np.asarray(matern(points / self.lengths, self._seen)[0] @ self._weights)
 
     def choose(self, points: np.ndarray, mean: np.ndarray, count: int, optimism: float) -> list[int]:
-        """The first point, and those most likely to beat it, each chosen as if the earlier had been measured."""
+        """Return the indices of `count` points to play: the first, and those with the best upper confidence bound.
+
+        Each is chosen as if the earlier ones had been measured already, which spreads the batch out.
+        """
         scaled = points / self.lengths
         cross = matern(scaled, self._seen)[0]
         explained = cross @ self._inverse
@@ -69,7 +75,7 @@ class Surrogate:
         def covariance(place: int) -> np.ndarray:
             return np.asarray(matern(scaled, scaled[[place]])[0][:, 0] - explained @ cross[place])
 
-        # Only differences from the first point matter: the level that all share is lost in the luck of the seeds.
+        # Only differences from the first point matter: the level that all share cannot be told from the seeds' effect.
         with_first = covariance(0)
         variance = 1 - (explained * cross).sum(axis=1) + with_first[0] - 2 * with_first
         chosen, learnt = [0], np.empty((0, len(points)))
@@ -83,22 +89,22 @@ class Surrogate:
         return chosen
 
     def _condition(self, data: Measurements) -> np.ndarray:
-        """Take in the data, and return the gradient of the hyperparameters' log posterior."""
+        """Condition on the data, and return the gradient of the hyperparameters' log posterior."""
         scores = (data.scores - data.scores.mean()) / data.scores.std()
         self._seen = data.points / self.lengths
         kernel, slope = matern(self._seen, self._seen)
         shared = np.equal.outer(data.groups, data.groups) / data.counts
-        suitability, noise = np.exp(self._logs[-2]) * shared, np.exp(self._logs[-1]) / data.counts
-        covariance = kernel * (1 + suitability) + LUCK * shared + LEVEL + np.diag(noise + JITTER)
+        interaction, noise = np.exp(self._logs[-2]) * shared, np.exp(self._logs[-1]) / data.counts
+        covariance = kernel * (1 + interaction) + SEED_VARIANCE * shared + LEVEL_VARIANCE + np.diag(noise + JITTER)
         self._inverse = cho_solve(cho_factor(covariance, check_finite=False), np.eye(len(scores)), check_finite=False)
         self._weights, self._noise = self._inverse @ scores, noise[-1] + JITTER
         self._scale = scores @ self._weights / len(scores)
 
         # Rasmussen and Williams, Gaussian Processes for Machine Learning, equation 5.9, with the scale profiled out.
         surprise = np.outer(self._weights, self._weights) / self._scale - self._inverse
-        pulls = surprise * slope * (1 + suitability)
+        pulls = surprise * slope * (1 + interaction)
         by_length = pulls.sum(axis=1) @ self._seen**2 - (self._seen * (pulls @ self._seen)).sum(axis=0)
-        by_variance = np.array([(surprise * kernel * suitability).sum(), np.diag(surprise) @ noise]) / 2
+        by_variance = np.array([(surprise * kernel * interaction).sum(), np.diag(surprise) @ noise]) / 2
         # Lengths are held near their own mean, and that only loosely near the prior: together they shrink freely.
         lengths = self._logs[:-2] - PRIOR_LENGTH
         by_length -= (lengths - lengths.mean() * (1 - 1 / len(lengths))) / LENGTH_SPREAD**2
@@ -106,31 +112,31 @@ class Surrogate:
         return np.concatenate([by_length, by_variance])
 
 
-# Bayesian optimisation near the best point so far. The surrogate's length scales say what near is.
-
 GENERATION = 6  # points that share their seeds
 DRAWS, CLIMB_DRAWS, CLIMBS = 150, 40, 2
-LONGEST = 2.0  # the most that a length scale counts for, in drawing
+MAX_LENGTH = 2.0  # the cap on a length scale when points are drawn
 OPTIMISM = 1.3  # standard deviations
 FAR = 2.5  # steps from the start: a factor of 12 for a gain
-PULL = 0.05  # back from beyond that, or a constant that has ceased to matter would drift without end
+DRIFT_PENALTY = 0.05  # the penalty for going beyond that, without which an irrelevant constant would drift without end
 SCATTERED = 12  # points, from the best of which a stalled search starts afresh
 KNEE = 0.3  # the quantile of the shortfalls from the best score, beyond which they count by their logarithm
 
 
 def compress(scores: np.ndarray) -> np.ndarray:
-    """Scores in the same order, in which an unstable controller's does not drown the differences among the good."""
+    """Return the scores on a logarithmic scale, so that an unstable controller does not hide small differences."""
     shortfalls = scores.max() - scores
     return np.asarray(-np.log(shortfalls + np.quantile(shortfalls[shortfalls > 0], KNEE)))
 
 
 class LocalSearch:
+    """Proposes constants near the best so far. The surrogate's length scales decide how far each may move."""
+
     def __init__(self, space: ConstantSpace, random: np.random.Generator) -> None:
         self._space, self._random, self._surrogate = space, random, Surrogate(space.size)
         self._flat_generations = 0
 
     def learn(self, values: np.ndarray, scores: np.ndarray, groups: np.ndarray, counts: np.ndarray) -> bool:
-        """Fit the surrogate to rows of constants, unless no seed has told two of them apart."""
+        """Fit the surrogate to rows of constants. Return False, with no fit, if all scores on common seeds tie."""
         if not np.subtract.outer(scores, scores)[np.equal.outer(groups, groups)].any():
             self._flat_generations += 1
             return False
@@ -138,43 +144,43 @@ class LocalSearch:
         self._surrogate.fit(Measurements(self._space.points(values), compress(scores), groups, counts))
         return True
 
-    def worth(self, values: np.ndarray) -> np.ndarray:
-        """The surrogate's mean for each row of constants, less a little for those far from the start."""
+    def predict(self, values: np.ndarray) -> np.ndarray:
+        """Return the surrogate's mean for each row of constants, less a penalty for being far from the start."""
         points = self._space.points(np.atleast_2d(values))
         beyond = (abs(points - self._space.points(self._space.start)) - FAR).clip(0)
-        return np.asarray(self._surrogate.mean(points) - PULL * (beyond**2).sum(axis=1))
+        return np.asarray(self._surrogate.mean(points) - DRIFT_PENALTY * (beyond**2).sum(axis=1))
 
     def scatter(self) -> np.ndarray:
-        """A Latin hypercube of gains, all around the start."""
+        """Return rows of constants whose gains form a Latin hypercube around the start."""
         space = self._space
         strata = self._random.random((SCATTERED, space.size)).argsort(axis=0)
         return space.moved(space.start, FAR * (2 * (strata + 0.5) / SCATTERED - 1) * space.is_gain)
 
     def propose(self, best: np.ndarray) -> np.ndarray:
-        """A generation of constants. The first is where the surrogate peaks."""
+        """Return the next rows of constants to play. The first is the surrogate's optimum near `best`."""
         space, surrogate = self._space, self._surrogate
         if self._flat_generations:
             steps = self._random.normal(size=(GENERATION - 1, space.size)) * min(1 + self._flat_generations / 4, 3)
             return np.vstack([best, space.moved(best, steps)])
         for _ in range(CLIMBS):
             nearby = self._near(best, CLIMB_DRAWS, 0.3)
-            best = nearby[self.worth(nearby).argmax()]
+            best = nearby[self.predict(nearby).argmax()]
         nearby = self._near(best, DRAWS, 1.0)
-        return nearby[surrogate.choose(space.points(nearby), self.worth(nearby), GENERATION, OPTIMISM)]
+        return nearby[surrogate.choose(space.points(nearby), self.predict(nearby), GENERATION, OPTIMISM)]
 
-    def losses(self, best: np.ndarray) -> np.ndarray:
-        """What the surrogate expects to lose when each constant alone is off by half a step, either way."""
+    def sensitivities(self, best: np.ndarray) -> np.ndarray:
+        """Return how much the predicted value changes when each constant alone moves by half a step."""
         space, steps = self._space, np.eye(self._space.size) / 2
         if not self._surrogate.is_fitted:
             return np.zeros(space.size)
-        worth = [self.worth(space.moved(best, each)) for each in (0 * steps, steps, -steps)]
-        return np.asarray(abs(worth[0] - worth[1]) + abs(worth[0] - worth[2])) / 2
+        predict = [self.predict(space.moved(best, each)) for each in (0 * steps, steps, -steps)]
+        return np.asarray(abs(predict[0] - predict[1]) + abs(predict[0] - predict[2])) / 2
 
     def _near(self, centre: np.ndarray, count: int, reach: float) -> np.ndarray:
-        """The centre, then draws at many distances, each of which moves some of the constants."""
+        """Return the centre, followed by random points at many distances that each move some of the constants."""
         random, size = self._random, self._space.size
         moving = random.random((count, size)) < random.random((count, 1))
         moving[np.arange(count), random.integers(size, size=count)] = True
         radii = np.exp(random.uniform(np.log(0.03), np.log(reach), (count, 1)))
         steps = random.normal(size=(count, size)) * moving * radii / np.sqrt(moving.sum(axis=1, keepdims=True) / 2)
-        return np.vstack([centre, self._space.moved(centre, steps * np.minimum(self._surrogate.lengths, LONGEST))])
+        return np.vstack([centre, self._space.moved(centre, steps * np.minimum(self._surrogate.lengths, MAX_LENGTH))])

@@ -1,4 +1,8 @@
-"""Model-based planning: explore, plan on the transitions seen, and distil the plan into a small network."""
+"""Model-based planning: collect transitions, plan on a model fitted to them, and distil the plan into a network.
+
+An optimiser that sees only returns settles in the nearest local optimum, such as spinning a pendulum. A plan can find
+the better behaviour beyond it.
+"""
 
 import math
 from collections.abc import Iterator
@@ -17,22 +21,20 @@ from reflectrl.policy_search.numeric.value_iteration import DistillationSet, Tra
 from reflectrl.policy_search.proposer import Batch, Context, Script
 from reflectrl.policy_search.state import Stream
 
-# Distilling a plan into a small network.
-
-SOFTNESS = 0.1  # errors beyond its root count by their size, not their square: a plan has stray actions
-DECAY = 1e-5
-ITERATIONS = 200
+SOFTNESS = 0.1  # of the pseudo-Huber loss, which is robust to the few wrong actions in a plan
+DECAY = 1e-5  # weight decay
+ITERATIONS = 200  # of L-BFGS
 
 
 def distil(form: LinearForm, examples: DistillationSet, random: np.random.Generator) -> np.ndarray:
-    """Parameters, in the units of the set."""
+    """Fit a network to the planned actions. Return its parameters, for the scaled states and actions of `examples`."""
     start = random.normal(0, 0.5, form.size)
     fit = minimize(loss, start, (form, examples), "L-BFGS-B", jac=True, options={"maxiter": ITERATIONS})
     return np.asarray(fit.x)
 
 
 def loss(params: np.ndarray, form: LinearForm, examples: DistillationSet) -> tuple[float, np.ndarray]:
-    """With its gradient."""
+    """Return the network's weighted error on the planned actions, and its gradient by the parameters."""
     layers, (states, actions, weights) = form.layers(params), examples
     inner = states @ layers.hidden_weights + layers.hidden_bias
     slopes = np.where(inner > 0, 1.0, LEAK)
@@ -47,15 +49,15 @@ def loss(params: np.ndarray, form: LinearForm, examples: DistillationSet) -> tup
     return float(weights @ sizes.sum(axis=1) + DECAY * params @ params), gradient
 
 
-# The transitions that planning has seen, the policies that show it more, and the networks that it distils.
-
-EXPLORERS = 64
+EXPLORERS = 64  # random policies that collect the first transitions
 EXPLORER_STRENGTHS = (0.4, 7.0)  # in halves of an action's range
-PATIENT_HORIZONS = 20
-STRAYING = (0.0, 0.1, 0.3, 0.6)  # steps from a policy whose surroundings are to be seen
+LONG_HORIZON_FACTOR = 20  # how many times longer the horizon is in every second plan, if episodes can terminate
+NOISE_SIZES = (0.0, 0.1, 0.3, 0.6)  # sizes of the noise that is added to a policy to see the states near its own
 
 
 class TransitionBuffer:
+    """Collects transitions from episodes, and turns them into networks that follow a plan."""
+
     def __init__(self, context: Context, form: LinearForm, scales: Scales) -> None:
         self._context, self._form, self._scales = context, form, scales
         self._random = np.random.default_rng([context.seed, Stream.PLANNING])
@@ -64,7 +66,7 @@ class TransitionBuffer:
         self._plans = 0
 
     def explorers(self) -> list[Candidate]:
-        """Random policies of every strength, half of them linear."""
+        """Return random policies from weak to strong, about half of them linear."""
         form, scales = self._form, self._scales
         steps = self._random.normal(size=(EXPLORERS, form.size))
         layers = form.layers(steps)
@@ -75,24 +77,24 @@ class TransitionBuffer:
         return [Candidate(Policy(form, each), "planner") for each in scales.middle(form) + scales.fold(form, steps)]
 
     def neighbours(self, policies: list[Policy]) -> list[Candidate]:
-        """Each policy, and some near it."""
+        """Return each policy and some noisy copies of it."""
         near = []
         for policy in policies:
             form = policy.form
             assert isinstance(form, LinearForm)
-            steps = self._random.normal(size=(len(STRAYING), form.size)) * np.array(STRAYING)[:, None]
+            steps = self._random.normal(size=(len(NOISE_SIZES), form.size)) * np.array(NOISE_SIZES)[:, None]
             near += [Policy(form, params) for params in policy.params + self._scales.fold(form, steps)]
         return [Candidate(policy, "planner") for policy in near]
 
-    def watch(self, batch: list[Candidate]) -> Iterator[Batch]:
-        """Have each play an episode, and keep its transitions."""
+    def collect(self, batch: list[Candidate]) -> Iterator[Batch]:
+        """Play one episode with each candidate, and keep its transitions."""
         scales, rows = self._scales, self._context.seeds.rows(len(batch), 1, Stream.PLANNING)
         yield Batch(batch, rows, partial(digest, form=self._form, mean=scales.mean, deviation=scales.deviation))
         self._digests += [each.digest for each in batch if each.digest]
         self._horizon = max(self._horizon, *(each.steps // self._context.standing.plan.scenarios for each in batch))
 
     def networks(self, count: int) -> list[Policy]:
-        """Networks that follow the best plan for all that has been seen."""
+        """Plan on all transitions so far, and return `count` networks that imitate the plan."""
         if not self._digests:
             return []
         self._plans += 1
@@ -100,15 +102,16 @@ class TransitionBuffer:
         return [Policy(self._form, params) for params in fitted["params"]]
 
     def _fit(self, count: int) -> np.ndarray:
+        """Plan and distil in standardised states, and return the networks' parameters in the task's units."""
         form, scales, steps = self._form, self._scales, Transitions.of(self._digests)
         random = np.random.default_rng([self._context.seed, Stream.PLANNING, len(self._digests)])
         # The explorers reach much farther than the ES run, by whose states the steps were scaled.
         arrivals = steps.states + steps.changes
         middle, width = arrivals.mean(axis=0), np.where(np.ptp(arrivals, axis=0) > 0, arrivals.std(axis=0), 1.0)
         steps = steps._replace(states=(steps.states - middle) / width, changes=steps.changes / width)
-        # Discounting hurries a plan. That helps to reach a goal, and then wastes effort on reaching it early.
-        patient = steps.ends.any() and self._plans % 2 == 0
-        horizon = self._horizon * (PATIENT_HORIZONS if patient else 1)
+        # A short horizon helps to find a goal, but spends effort on reaching it early. So plans alternate.
+        looks_far = steps.ends.any() and self._plans % 2 == 0
+        horizon = self._horizon * (LONG_HORIZON_FACTOR if looks_far else 1)
         with threadpool_limits(1):  # the fit magnifies the last bits, which vary with the number of threads
             examples = plan(steps, choices(form.action), horizon, random)
             params = np.array([distil(form, examples, random) for _ in range(count)])
@@ -120,20 +123,23 @@ class TransitionBuffer:
         return np.asarray(params + scales.middle(form))
 
 
-# Model-based planning: explore the states, plan on the transitions seen, and distil the plan into a network.
-#
-# Returns alone lead an ES run to the nearest habit, such as spinning a pendulum. A plan sees past it.
-
-MAX_INPUTS = 8  # landmarks cannot fill more dimensions
+MAX_INPUTS = 8  # in more dimensions the landmark states are too sparse
 MAX_CHOICES, MAX_HIDDEN = 27, 64
-MAX_ROUNDS, PATIENCE = 8, 2
-NETWORKS, TRIALS = 4, 6  # in a round, and episodes for each
+MAX_ROUNDS, PATIENCE = 8, 2  # rounds in all, and rounds without a better network
+NETWORKS, TRIALS = 4, 6  # networks in a round, and episodes for each
 FINALISTS, FINAL_TRIALS = 3, 12
-ROUND_EPISODES = NETWORKS * (TRIALS + len(STRAYING)) + (FINALISTS + 3) * FINAL_TRIALS  # with room for the last
-WORTH_PURSUING = -0.5  # a lead over the incumbent, as a share of its gain over chance
+ROUND_EPISODES = (
+    NETWORKS * (TRIALS + len(NOISE_SIZES)) + (FINALISTS + 3) * FINAL_TRIALS
+)  # including the final comparison
+MIN_LEAD = -0.5  # the least lead over the incumbent, as a share of the incumbent's gain over random policies
 
 
 class ModelBasedPlanner(Script):
+    """Proposes networks distilled from plans, in rounds, for as long as they improve and come near the incumbent.
+
+    `is_over` is true from the start if the task has limits, its spaces are too large, or the budget is too small.
+    """
+
     def __init__(self, context: Context, form: LinearForm, scales: Scales) -> None:
         self._context, self._form, self._scales, self._objective = context, form, scales, context.objective
         can_afford = context.standing.remaining >= EXPLORERS + TRIALS + ROUND_EPISODES
@@ -144,12 +150,12 @@ class ModelBasedPlanner(Script):
         self.winner: Candidate | None = None  # once it is over, if it found anything worth pursuing
 
     def turn(self) -> Iterator[Batch]:
-        """A round: see more of the states, plan again, and try the networks that learn the plan."""
+        """Run one round: collect more transitions, plan again, and score the new networks."""
         objective, standing, trials = self._objective, self._context.standing, self._trials
         if not self._leaders:
             yield from self._begin()
         followed = [each.policy for each in self._latest or [self._rival] * NETWORKS]
-        yield from self._buffer.watch(self._buffer.neighbours(followed))
+        yield from self._buffer.collect(self._buffer.neighbours(followed))
         self._latest = [Candidate(policy, "planner") for policy in self._buffer.networks(NETWORKS)]
         yield Batch(self._latest, trials, decisive=True)
         if not self._latest:
@@ -158,31 +164,33 @@ class ModelBasedPlanner(Script):
         self._leaders.append(objective.best(self._latest))
 
         rounds, leader = len(self._leaders), objective.best(self._leaders, trials)
-        promising = objective.value(leader, trials) - objective.value(self._rival) > WORTH_PURSUING * self._gained
+        promising = objective.value(leader, trials) - objective.value(self._rival) > MIN_LEAD * self._incumbent_gain
         gaining = rounds - 1 - self._leaders.index(leader) < PATIENCE and rounds < MAX_ROUNDS
         self.is_over = standing.remaining < ROUND_EPISODES or not (rounds == 1 or (promising and gaining))
         if self.is_over and promising:
-            yield from self._close()
+            yield from self._choose_winner()
 
     def recommend(self) -> list[Candidate]:
         return [self.winner] if self.winner else []
 
     def finalists(self) -> list[Candidate]:
-        """Its best network, even if the search stops in the middle of planning."""
+        """Return the best network, even if the search stops in the middle of planning."""
         if self.is_over:
             return [self.winner] if self.winner else []
         return self._objective.ranked(self._leaders, self._trials)[:1]
 
     def _begin(self) -> Iterator[Batch]:
+        """Collect the first transitions, and score the incumbent on the seeds that the networks will play."""
         incumbent = self._context.standing.incumbent
         assert incumbent
         self._buffer = TransitionBuffer(self._context, self._form, self._scales)
-        yield from self._buffer.watch(explorers := self._buffer.explorers())
-        self._gained = abs(self._objective.value(incumbent) - (self._objective.mean(*explorers) or 0.0))
-        self._rival = Candidate(incumbent.policy, "planner")  # a copy, to meet the trials
+        yield from self._buffer.collect(explorers := self._buffer.explorers())
+        self._incumbent_gain = abs(self._objective.value(incumbent) - (self._objective.mean(*explorers) or 0.0))
+        self._rival = Candidate(incumbent.policy, "planner")  # a copy, to play on the networks' seeds
         yield Batch([self._rival], self._trials)
 
-    def _close(self) -> Iterator[Batch]:
+    def _choose_winner(self) -> Iterator[Batch]:
+        """Choose the winner by playing the best few networks on fresh seeds."""
         field = self._objective.ranked(self._leaders, self._trials)[:FINALISTS]
         fresh = self._context.seeds.fresh(FINAL_TRIALS, Stream.PLANNING)
         yield Batch(field, fresh, decisive=True)
@@ -190,6 +198,7 @@ class ModelBasedPlanner(Script):
 
 
 def _can_plan(form: LinearForm) -> bool:
+    """Return whether the form is a small network with few inputs and few, bounded actions."""
     ranges = form.action.high - form.action.low
     small = form.inputs <= MAX_INPUTS and math.prod(levels(form.action)) <= MAX_CHOICES
     return small and 0 < form.hidden <= MAX_HIDDEN and bool(np.all(np.isfinite(ranges) & (ranges > 0)))

@@ -1,4 +1,4 @@
-"""Tuning one program's constants on few episodes: a sweep of long steps, then Bayesian optimisation."""
+"""Tunes one program's constants on few episodes: a coordinate sweep with long steps, then Bayesian optimisation."""
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
@@ -13,29 +13,32 @@ from reflectrl.policy_search.numeric.coordinates import ConstantSpace
 from reflectrl.policy_search.numeric.gaussian_process import GENERATION, LocalSearch
 from reflectrl.policy_search.proposer import Batch, Context, Script
 
-# Long steps along one constant at a time, all on the same seeds. A tuning opens with this.
-#
-# It mends gains that are off by a factor or a sign, and finds the offsets, for which any such step is far too long.
-
 STEP = 1.5  # a factor of 4.5 for a gain
-MAX_STRIDES = 3  # after a first step that paid
-MAX_ZOOMS, ZOOM = 3, 4
-SLIGHT = 0.03  # of the best score: following a smaller lead would wander about a plateau
+MAX_STRIDES = 3  # further steps in a direction that improved the score
+MAX_ZOOMS, ZOOM = 3, 4  # how often the step shrinks around a peak, and by what factor
+TIE_TOLERANCE = 0.03  # of the best score; a smaller difference counts as a tie, so that a plateau moves nothing
 
-Probes = Generator[np.ndarray, np.ndarray, None]  # yields probes, and is sent their leads
+Probes = Generator[np.ndarray, np.ndarray, None]  # yields rows of constants, and is sent each row's gain over the best
 
 
 class Sweep:
+    """A coordinate search that takes long steps along one constant at a time, all on the same seeds.
+
+    It corrects gains that are off by a factor or a sign, and detects offsets, for which such a step is far too long.
+    The caller plays `probes` and reports their scores to `tell`, until `is_over`.
+    """
+
     def __init__(self, space: ConstantSpace, starts: np.ndarray) -> None:
-        """It begins from the best row of `starts`. Only a sweep from one known place looks closely at its peaks."""
+        """Begin from the best row of `starts`. Steps shrink around a peak only if there is a single row."""
         self._space, self.best, self._script = space, starts[0], self._run(starts[1:])
         self._zooms = len(starts) == 1
         self.is_over = not space.size
         self.probes = next(self._script, np.empty((0, 0)))  # the rows of constants to try next
 
     def tell(self, best_score: float, scores: np.ndarray) -> None:
+        """Take the scores of `best` and of `probes`, keep the best of them, and prepare the next probes."""
         leads = scores - best_score
-        leads[abs(leads) <= SLIGHT * abs(best_score)] = 0
+        leads[abs(leads) <= TIE_TOLERANCE * abs(best_score)] = 0
         if leads.max() > 0:
             self.best = self.probes[leads.argmax()]
         try:
@@ -57,7 +60,10 @@ class Sweep:
                 yield from self._stride(axis, before)
 
     def _bracket(self, axis: int) -> Generator[np.ndarray, np.ndarray, bool]:
-        """Step both ways: further if nothing changes, closer while both lose. Returns whether a long step paid."""
+        """Probe one constant in both directions, and return whether a long step improved the score.
+
+        The step doubles if the score does not change, and shrinks while both directions lose.
+        """
         space, before = self._space, self.best
         both_ways = np.outer([STEP, -STEP], np.arange(space.size) == axis)
         leads = yield space.moved(before, both_ways)
@@ -76,7 +82,7 @@ class Sweep:
         return False
 
     def _stride(self, axis: int, before: np.ndarray) -> Probes:
-        """Go on in the direction that paid. A gain that wants to shrink may have the wrong sign."""
+        """Keep stepping in the direction that improved. A gain that shrinks is also tried with the opposite sign."""
         space, along = self._space, np.arange(self._space.size) == axis
         step = STEP * np.sign(self.best - before) * along
         is_shrinking = space.is_gain[axis] and abs(self.best[axis]) < abs(before[axis])
@@ -88,56 +94,59 @@ class Sweep:
             flipped = []
 
 
-# Tuning one program's constants on few episodes: a sweep of long steps, then Bayesian optimisation near the best.
-
 TUNER = "tuner"
 WINDOW = 100  # trials that the surrogate sees: the latest, so that it narrows as the search does
 SEEDS_GROW_EVERY = 20  # episodes for each constant, after which a trial gets one more seed
-PROGRESS = 0.2  # standard deviations of the window's scores
-SMALL_BUDGET = 300  # seeds; it ends before a stall would bring a restart, so the user's start opens with one
+PROGRESS = 0.2  # the least gain that counts as progress, in standard deviations of the window's scores
+SMALL_BUDGET = 300  # seeds; a smaller budget ends before any restart, so a user's start is scattered at once
 PATIENCE = 12  # generations without progress, and two more for each constant
 
 
 class Trial(NamedTuple):
+    """A candidate and the seeds on which the tuner played it."""
+
     candidate: Candidate
     seeds: list[int]
 
     def as_played(self) -> Candidate:
-        """Without the episodes that races have added since."""
+        """Return the candidate with only those seeds' outcomes, and none that races have added since."""
         outcomes = self.candidate.outcomes
         return replace(self.candidate, outcomes={seed: outcomes[seed] for seed in self.seeds if seed in outcomes})
 
 
 class Tuner(Script):
+    """Proposes better constants for the program of `start`. `best` is its current choice."""
+
     def __init__(self, context: Context, start: Candidate) -> None:
         form = start.policy.form
         assert isinstance(form, ProgramForm)
         self._context, self._form, self.start, self.best = context, form, start, start
         self._space = ConstantSpace(form.constants, start.policy.params, [form.action, form.observation])
         self._search = LocalSearch(self._space, context.random(f"{TUNER} {form.text(start.policy.params)}"))
-        is_hurried = start.proposer == START and context.standing.limit < SMALL_BUDGET and self._space.is_gain.any()
-        openings = np.vstack([start.policy.params, *(self._search.scatter() if is_hurried else ())])
+        scatters_first = start.proposer == START and context.standing.limit < SMALL_BUDGET and self._space.is_gain.any()
+        openings = np.vstack([start.policy.params, *(self._search.scatter() if scatters_first else ())])
         self._sweep, self._sweep_seeds = Sweep(self._space, openings), context.seeds.fresh(1)
         self._known = {start.policy.params.tobytes(): start}
         self._trials: list[Trial] = []
-        self._milestone, self._stalled = start, 0  # the best at the last progress, and generations since
+        self._best_at_last_progress, self._stalled = start, 0  # the best at the last progress, and generations since
         self._patience = PATIENCE + 2 * form.size
         self.spent = 0
 
     @property
     def converged(self) -> bool:
+        """Whether there is nothing to tune, or many generations have passed without progress."""
         return not self._space.size or self._stalled > self._patience
 
     def sensitivity(self) -> dict[str, float]:
-        """How much each constant matters near the best: 1 for the one that matters most, 0 if nothing is known."""
+        """Return how much each constant matters near the best: 1 for the most important, 0 if nothing is known."""
         if not self._sweep.is_over:
             self._fit()
-        losses = self._search.losses(self.best.policy.params)
+        losses = self._search.sensitivities(self.best.policy.params)
         shares = losses / (losses.max(initial=0) or 1)
         return {each.name: float(share) for each, share in zip(self._form.constants, shares, strict=True)}
 
     def turn(self) -> Iterator[Batch]:
-        """A step of the sweep while that lasts, and then a generation. Steps that need no episode do not count."""
+        """Play one step of the sweep, or one generation once it is over. Steps that need no episode are not counted."""
         before = self.spent
         while self.spent == before and self._context.standing.remaining and not self.converged:
             yield from self._generation() if self._sweep.is_over else self._sweep_step()
@@ -160,6 +169,7 @@ class Tuner(Script):
             self._learn()
 
     def _generation(self) -> Iterator[Batch]:
+        """Play one batch of Bayesian optimisation, and start a new sweep if progress has stalled."""
         count = 1 + self.spent // (SEEDS_GROW_EVERY * (self._space.size + 2))
         seeds = self._context.seeds.fresh(min(count, max(self._context.standing.remaining // GENERATION, 1)))
         yield from self._play(self._search.propose(self.best.policy.params), seeds)
@@ -171,7 +181,7 @@ class Tuner(Script):
             self._sweep_seeds = self._context.seeds.fresh(min(len(seeds), 2))
 
     def _play(self, rows: np.ndarray, seeds: list[int]) -> Generator[Batch, None, list[Candidate]]:
-        """Each row's candidate. Those that are new to the seeds play them, as far as the budget goes."""
+        """Return a candidate for each row. Play those that have not met the seeds, as far as the budget allows."""
         candidates = [self._candidate(row) for row in rows]
         due = [each for each in dict.fromkeys(candidates) if not each.failure and seeds[0] not in each.outcomes]
         if due := due[: self._context.standing.remaining // len(seeds)]:
@@ -185,18 +195,19 @@ class Tuner(Script):
         return self._known.setdefault(values.tobytes(), fresh)
 
     def _learn(self) -> None:
+        """Refit the surrogate, choose the best candidate by it, and count generations without progress."""
         self._stalled += 1
-        if working := {each: worth for each, worth in self._fit() if not each.failure}:
+        if working := {each: value for each, value in self._fit() if not each.failure}:
             self.best = max(working, key=working.__getitem__)
-            if working[self.best] > self._search.worth(self._milestone.policy.params) + PROGRESS:
-                self._milestone, self._stalled = self.best, 0
+            if working[self.best] > self._search.predict(self._best_at_last_progress.policy.params) + PROGRESS:
+                self._best_at_last_progress, self._stalled = self.best, 0
 
     def _fit(self) -> list[tuple[Candidate, float]]:
-        """Each trial's candidate, and what the surrogate thinks it is worth. Empty while all seem alike."""
+        """Fit the surrogate, and return each trial's candidate with its predicted value. Empty if all scores tie."""
         candidates = [trial.candidate for trial in self._trials]
         values = np.array([each.policy.params for each in candidates])
         scores = self._context.objective.fitness([trial.as_played() for trial in self._trials])
         groups, counts = [each.seeds[0] for each in self._trials], [len(each.seeds) for each in self._trials]
         if not self._search.learn(values, scores, np.array(groups), np.array(counts)):
             return []
-        return list(zip(candidates, self._search.worth(values), strict=True))
+        return list(zip(candidates, self._search.predict(values), strict=True))
