@@ -21,16 +21,19 @@ class Question:
     prompt: str
 
     def read(self, answer: Any) -> str:
+        """Check the caller's answer, and return it."""
         if not isinstance(answer, str):
             raise InputError('A question takes text, such as \'{"params": [1, 2], "reason": "..."}\'. Tell it again.')
         return answer
 
 
 class _Closed(BaseException):
-    """Unwinds the search's thread, past any handler of model or environment errors."""
+    """Ends the search's thread. It is no `Exception`, so that handlers of model or simulator errors let it pass."""
 
 
 class _Spaces(gym.Env[Any, Any]):
+    """An environment with spaces and nothing else, which stands for a rig that the caller runs."""
+
     __name__ = "rig"
 
     def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any]) -> None:
@@ -38,10 +41,28 @@ class _Spaces(gym.Env[Any, Any]):
 
 
 class AskTell:
-    """A search that waits for you. It is journalled like any other; `resume=True` goes on with the one in `out`.
+    """A search in which you run the episodes, for example on a test rig, or answer in the model's place.
 
-    `play="rig"` asks you for episodes (`Trial`), `"model"` for proposals (`Question`), `"both"` for both.
-    For a rig, `task` may be just `(observation_space, action_space)`. `options` are those of `search`.
+    It is written to a run folder like any other search. Iterate over it for its requests, and answer each with `tell`.
+
+    Args:
+        task: Anything that `search` takes. For a rig, `(observation_space, action_space)` is enough.
+        play: What you supply: "rig" for episodes (each request is a `Trial`), "model" for replies (a `Question`),
+            or "both".
+        out: The run folder. Default: a new one under ./runs.
+        resume: Continue the search in `out`.
+        **options: The settings of `search`.
+
+    Examples:
+        >>> import reflectrl
+        >>> from gymnasium.spaces import Box
+        >>> spaces = Box(-1, 1, (1,)), Box(-1, 1, (1,))
+        >>> with reflectrl.AskTell(spaces, method="cma", episodes=200, heldout_episodes=2) as session:
+        ...     for trial in session:
+        ...         error = trial.policy.act([1.0])[0] - 0.5
+        ...         session.tell([-abs(error) for seed in trial.seeds])
+        >>> session.result.heldout_return > -0.1
+        True
     """
 
     def __init__(
@@ -79,7 +100,10 @@ class AskTell:
         self._thread.start()
 
     def ask(self) -> Trial | Question | None:
-        """What the search needs next; the same again until it is told. None at the end, when `result` is set."""
+        """Return what the search needs next, or None when it has ended and `result` is set.
+
+        Until `tell` is called, the same request is returned again.
+        """
         if self._open is None and not self._over:
             news = self._to_caller.get()
             if isinstance(news, Trial | Question):
@@ -92,7 +116,11 @@ class AskTell:
         return self._open
 
     def tell(self, outcome: Any) -> None:
-        """Answer a question with text; a trial with a return or an episode for each seed, or None if it failed."""
+        """Answer the open request.
+
+        A `Question` takes text. A `Trial` takes a return or a whole episode for each of its seeds, or None if the
+        policy failed.
+        """
         if self._open is None:
             raise InputError("Nothing was asked. Call ask() first.")
         self._to_search.put(self._open.read(outcome))
@@ -101,7 +129,7 @@ class AskTell:
         self._to_caller.put(self._to_caller.get())
 
     def close(self) -> None:
-        """Stop, and release the run folder. An unfinished search can be resumed."""
+        """Stop the search and release the run folder. An unfinished search can be resumed."""
         self._to_search.put(_Closed())
         self._thread.join()
         self._open, self._over = None, True
@@ -122,6 +150,7 @@ class AskTell:
             self._to_caller.put(error)
 
     def _wait_for(self, request: Trial | Question) -> Any:
+        """Hand a request to the caller, and block the search's thread until it is answered."""
         self._to_caller.put(request)
         answer = self._to_search.get()
         if isinstance(answer, _Closed):
@@ -129,4 +158,5 @@ class AskTell:
         return answer
 
     def _caller(self, messages: Sequence[dict[str, str]]) -> Any:
+        """Act as the search's model, by passing its prompt to the caller."""
         return self._wait_for(Question("\n\n".join(message["content"] for message in messages)))

@@ -5,7 +5,7 @@ import pytest
 from toy_tank import STEPS, Tank
 
 import reflectrl
-from reflectrl.policy_search.objective import RARE, Prices, backoff
+from reflectrl.policy_search.objective import RARE, LimitPenalty, backoff
 
 
 def test_the_backoff_reaches_a_normal_samples_rare_quantile():
@@ -15,12 +15,12 @@ def test_the_backoff_reaches_a_normal_samples_rare_quantile():
 
 
 def test_an_unsafe_incumbent_raises_the_charge_for_nearness_but_never_past_the_ceiling():
-    prices, near, disaster = Prices(1), np.array([[0.1]]), np.array([[-1e9]])
-    prices.rescale(np.array([[3.0, 1.0]]), span=10)
-    assert prices.charges(near, np.zeros(1)) == 0
-    prices.revise(np.linspace(-0.5, 2, 20)[:, None])
-    assert 0 < prices.charges(near, np.zeros(1)) < prices.charges(disaster, np.array([1e9])) <= 20
-    assert prices.charges(np.zeros((1, 1)), np.zeros(1)) == 0  # clipped
+    penalty, near, disaster = LimitPenalty(1), np.array([[0.1]]), np.array([[-1e9]])
+    penalty.rescale(np.array([[3.0, 1.0]]), span=10)
+    assert penalty.penalties(near, np.zeros(1)) == 0
+    penalty.revise(np.linspace(-0.5, 2, 20)[:, None])
+    assert 0 < penalty.penalties(near, np.zeros(1)) < penalty.penalties(disaster, np.array([1e9])) <= 20
+    assert penalty.penalties(np.zeros((1, 1)), np.zeros(1)) == 0  # clipped
 
 
 @pytest.mark.parametrize(

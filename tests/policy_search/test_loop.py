@@ -7,7 +7,7 @@ from toy_tasks import GOOD_CARTPOLE, Setpoint, guesser, reply
 from reflectrl import AskTell, InputError
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate, Outcome
-from reflectrl.policy_search.objective import Objective, Prices
+from reflectrl.policy_search.objective import LimitPenalty, Objective
 from reflectrl.policy_search.proposer import Batch, Proposer
 from reflectrl.runs.stored import StoredRun
 
@@ -108,15 +108,15 @@ def test_the_worst_scenario_is_the_one_with_the_lowest_mean():
     assert (Objective().value(candidate), Objective(worst=True).value(candidate)) == (2.5, 2.0)
 
 
-@pytest.mark.parametrize("by_merit", [False, True])
-def test_whoever_fails_more_ranks_lower_whatever_it_earns(by_merit):
-    objective, seeds = Objective(by_merit=by_merit), range(50)
+@pytest.mark.parametrize("penalised", [False, True])
+def test_whoever_fails_more_ranks_lower_whatever_it_earns(penalised):
+    objective, seeds = Objective(penalised=penalised), range(50)
     rash, careful = candidate_with([(9.0,)] * 50), candidate_with([(1.0,)] * 50)
     rash.outcomes[7], rash.fault = Outcome((1.0,), failed=1), "diverged"
     careful.outcomes[3] = Outcome((1.0,), violation=5.0)
     assert objective.ranked([rash, careful]) == [careful, rash] and not objective.reaches(rash, 0)
     assert objective.lead(rash, careful, seeds)[0] == -np.inf and objective.fitness([rash, careful]).argmax() == 1
-    objective.impassable.add(7)
+    objective.failing_seeds.add(7)
     assert objective.best([careful, rash]) is rash
 
 
@@ -145,8 +145,8 @@ def test_no_result_is_worse_than_doing_nothing(search, tmp_path, monkeypatch, op
 
 
 @given(st.lists(st.tuples(st.integers(-9, 9), st.sampled_from([0, 0, 1, 2, None])), min_size=1, max_size=8))
-def test_results_rank_by_violation_and_fitness_follows_merit(rows):
-    objective, by_merit = Objective(prices=Prices(1)), Objective(by_merit=True, prices=Prices(1))
+def test_results_rank_by_violation_and_fitness_follows_the_penalised_return(rows):
+    objective, penalised = Objective(penalty=LimitPenalty(1)), Objective(penalised=True, penalty=LimitPenalty(1))
     batch = [
         Candidate(None, "test", failure="broke")
         if violation is None
@@ -154,7 +154,7 @@ def test_results_rank_by_violation_and_fitness_follows_merit(rows):
         for value, violation in rows
     ]
     fitness = dict(zip(batch, objective.fitness(batch), strict=True))
-    ranked = [*by_merit.ranked(batch), *(each for each in batch if each.failure)]
+    ranked = [*penalised.ranked(batch), *(each for each in batch if each.failure)]
     assert np.isfinite([*fitness.values()]).all() and (np.diff([fitness[each] for each in ranked]) <= 0).all()
     assert [each.outcomes[0].violation for each in objective.ranked(batch)] == sorted(
         v for _, v in rows if v is not None

@@ -1,1 +1,1 @@
-"""Scoring finished policies on fresh seeds: a search's held-out result, `eval` and `compare`."""
+"""Scores finished policies on fresh seeds, for a search's held-out result and for `eval` and `compare`."""

@@ -1,11 +1,11 @@
-"""The one scorer behind a search's held-out result, `eval`, `compare` and their reports."""
+"""Plays finished policies on common seeds in every scenario. Held-out scores, `eval`, `compare` and reports use it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from reflectrl.evaluation.scorecard import UNNAMED, Played, Scorecard, Watch, play
+from reflectrl.evaluation.scorecard import UNNAMED, Played, Scorecard, StepsToKeep, play
 from reflectrl.evaluation.traces import StepTable
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.settings import SearchSettings
@@ -19,13 +19,13 @@ from reflectrl.tasks.task import Task
 # The roles of the policies that are scored together. The first is the one under test.
 RESULT, START, IDLE = "result", "start", "doing_nothing"
 
-# Gets a role, a scenario's name and the work. A search puts its journal in between.
+# Takes a role, a scenario's name and a function that plays the episodes. A search answers from its journal if it can.
 Recall = Callable[[str, str, Callable[[], Played]], Played]
 
 
 @dataclass(frozen=True)
 class Bench:
-    """A task with its scenarios and limits."""
+    """Scores policies on one task, with its scenarios and limits."""
 
     task: Task
     scenarios: Sequence[Scenario]
@@ -42,15 +42,19 @@ class Bench:
         steps: StepTable | None = None,
         recall: Recall = lambda role, scenario, work: work(),
     ) -> dict[str, Scorecard]:
-        """Play every policy from every seed in every scenario. Later policies are traced on the first one's seeds."""
+        """Play every policy from every seed in every scenario, and return a scorecard under each policy's key.
+
+        With `traces`, the first policy's median and worst episodes are kept for charts, and the others' episodes from
+        the same seeds. `steps` gets every step.
+        """
         played: dict[str, dict[str, Played]] = {role: {} for role in policies}
         for scenario in self.variants:
             task, leader = self.task_in(scenario), None
             on_steps = partial(steps.add, scenario.name) if steps else None
             with self.opened(scenario) as backend:
                 for role, policy in policies.items():
-                    watch = Watch(traces and role != IDLE, leader, on_steps)
-                    work = partial(self._play, backend, task, policy, seeds, watch)
+                    keep = StepsToKeep(traces and role != IDLE, leader, on_steps)
+                    work = partial(self._play, backend, task, policy, seeds, keep)
                     played[role][scenario.name] = recall(role, scenario.name, work)
                     leader = leader or played[role][scenario.name]
         return {
@@ -60,18 +64,24 @@ class Bench:
 
     @property
     def first_task(self) -> Task:
+        """The task as it is in the first scenario."""
         return self.task_in(self.variants[0])
 
     @property
     def variants(self) -> Sequence[Scenario]:
+        """The scenarios, or a single unnamed one if there are none."""
         return self.scenarios or [Scenario(UNNAMED)]
 
     def task_in(self, scenario: Scenario) -> Task:
+        """Return the task with a scenario's arguments. A rig applies its scenarios itself."""
         return self.task if isinstance(self.settings.task, Rig) else scenario.apply(self.task)
 
     @contextmanager
     def opened(self, scenario: Scenario) -> Iterator[Callable[[], Backend]]:
-        """The scenario's back end, which starts only when it is asked for: a resumed run may need none."""
+        """Give a function that returns the scenario's back end.
+
+        It is started only when called, since a resumed run may find all its episodes in the journal.
+        """
         with ExitStack() as ours:
 
             @cache
@@ -86,6 +96,6 @@ class Bench:
             yield backend
 
     def _play(
-        self, backend: Callable[[], Backend], task: Task, policy: Policy, seeds: Sequence[int], watch: Watch
+        self, backend: Callable[[], Backend], task: Task, policy: Policy, seeds: Sequence[int], keep: StepsToKeep
     ) -> Played:
-        return play(backend(), task, self.limits, policy, seeds, watch)
+        return play(backend(), task, self.limits, policy, seeds, keep)

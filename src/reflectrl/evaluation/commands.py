@@ -1,4 +1,4 @@
-"""`eval` and `compare`: scoring finished policies on fresh seeds."""
+"""`eval` and `compare`: score one policy on fresh seeds, or two on the same seeds, so that shared luck cancels out."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,9 +16,8 @@ from reflectrl.evaluation.scorecard import UNNAMED, Scorecard
 from reflectrl.evaluation.traces import StepTable
 from reflectrl.rollouts.scoring import animation
 
-# `reflectrl eval`: scoring a search's policy, or a controller file, on fresh episodes.
-
 MAX_TRACED_EPISODES = 10_000
+SIDES = ("a", "b")
 
 
 def evaluate(
@@ -67,7 +66,7 @@ def evaluate(
         write_outputs({video: film}, "--video")
     score = card.figures()
     returns = np.where(card.failed & (card.failure_return is None), np.nan, card.returns)
-    warnings = wording.announced([*wording.warnings(score, {}), *entrants.warnings, *card.notes])
+    warnings = wording.log_warnings([*wording.warnings(score, {}), *entrants.warnings, *card.notes])
     return {
         "task": bench.task.name,
         "mean_return": score.pop("return"),
@@ -79,23 +78,19 @@ def evaluate(
     }
 
 
-# `reflectrl compare`: two policies on common seeds, where the luck that they share cancels out.
-
-SIDES = ("a", "b")
-
-
 def compare(a: str | Path, b: str | Path, *, episodes: int = 100, seed: int = 0, **plant: Any) -> dict[str, Any]:
     """Play two runs or controller files on the same seeds. `difference` is A's mean return less B's, within `ci`.
 
-    The plant is that of the first run among them, unless `plant` says otherwise. It takes these arguments of
-    `evaluate`: task, env_kwargs, max_steps, limit, scenario, failure_return, python, workers and ray.
+    The plant is the one that the runs were found on. If they were found on different plants, `DifferentPlants` is
+    raised unless `plant` chooses one. It takes these arguments of `evaluate`: task, env_kwargs, max_steps, limit,
+    scenario, failure_return, python, workers and ray. `task` may be a run folder, which stands for that run's plant.
     """
     seeds = seed_range(seed, episodes)
     return play_pair(load_entrants([a, b], **plant), seeds)[0]
 
 
 def play_pair(entrants: Entrants, seeds: Sequence[int], traces: bool = False) -> tuple[dict[str, Any], list[Scorecard]]:
-    """What `compare` returns, and the two scorecards behind it."""
+    """Play two loaded policies, and return what `compare` returns with the two scorecards behind it."""
     cards = list(entrants.bench.score(dict(zip(SIDES, entrants.policies, strict=True)), seeds, traces=traces).values())
     for name, card in zip(entrants.names, cards, strict=True):
         card.require_score(name)
@@ -107,7 +102,7 @@ def play_pair(entrants: Entrants, seeds: Sequence[int], traces: bool = False) ->
     worst = (
         _pair(first.only(first.worst_scenario), second.only(second.worst_scenario)) if len(by_scenario) > 1 else None
     )
-    doubts = [doubt for score in scores for doubt in wording.doubts(score)]
+    caveats = [caveat for score in scores for caveat in wording.caveats(score)]
     comparison = {
         "task": entrants.bench.task.name,
         "verdict": wording.verdict(scores[0], scores[1], lead),
@@ -116,11 +111,14 @@ def play_pair(entrants: Entrants, seeds: Sequence[int], traces: bool = False) ->
         **dict(zip(SIDES, scores, strict=True)),
         "by_scenario": by_scenario or None,
         "worst_case": worst,
-        "warnings": wording.announced(list(dict.fromkeys([*entrants.warnings, *doubts, *first.notes, *second.notes]))),
+        "warnings": wording.log_warnings(
+            list(dict.fromkeys([*entrants.warnings, *caveats, *first.notes, *second.notes]))
+        ),
     }
     return comparison, cards
 
 
 def _pair(first: Scorecard, second: Scorecard) -> dict[str, Any]:
+    """Return both mean returns and the first's lead, for one row of the comparison's table."""
     means = {side: card.figures()["return"] for side, card in zip(SIDES, (first, second), strict=True)}
     return means | first.against(second)

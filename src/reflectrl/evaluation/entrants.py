@@ -1,4 +1,4 @@
-"""From runs and controller files, as a user names them, to their policies and the bench that they meet on."""
+"""Loads the run folders and controller files that a user names, and works out the plant on which to score them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,8 +26,14 @@ KEPT_FOR_FACTORIES = ("env_kwargs", "python")
 FMU_ARGUMENTS = ("fmu_file", "fmu_keys")  # its path, and the task file's keys about it
 
 
+class DifferentPlants(InputError):
+    """Raised for runs that were found on different plants, unless the user chooses one plant for all."""
+
+
 @dataclass(frozen=True)
 class Entrants:
+    """Loaded policies with their names as given, what scores them, and warnings about either."""
+
     names: list[str]
     policies: list[Policy]
     bench: Bench
@@ -35,16 +41,19 @@ class Entrants:
 
 
 def is_controller_file(path: str | Path) -> bool:
+    """Return whether the path names a .py file, as opposed to a run folder."""
     return Path(path).suffix.lower() == ".py" and not Path(path).expanduser().is_dir()
 
 
 def seed_range(seed: int, episodes: int) -> range:
+    """Return the seeds of `episodes` episodes, beginning with `seed`."""
     if not 1 <= episodes <= MAX_EPISODES or not 0 <= seed < 2**62:
         raise InputError(f"Give 1 to {MAX_EPISODES:,} episodes, and a seed of 0 or more.")
     return range(seed, seed + episodes)
 
 
 def load_entrants(paths: Sequence[str | Path], **plant: Any) -> Entrants:
+    """Load the policy of each run folder or controller file. `plant` holds the arguments of `load_bench`."""
     names = [str(path) for path in paths]
     runs = {name: (_search_run(name), load_policy(name)) for name in names if not is_controller_file(name)}
     bench, warnings = load_bench(runs, **plant)
@@ -58,10 +67,10 @@ def load_entrants(paths: Sequence[str | Path], **plant: Any) -> Entrants:
 def load_bench(
     runs: dict[str, tuple[StoredRun, Policy]], task: Any = None, limit: Any = None, scenario: Any = None, **options: Any
 ) -> tuple[Bench, list[str]]:
-    """The runs' plant under all their limits and scenarios, and warnings about it. Their order does not matter.
+    """Return what scores policies on the runs' plant, under all their limits and scenarios, and warnings about it.
 
-    Whatever is given replaces the runs' own. `task` may be a run's folder, which stands for that run's plant.
-    `options` are settings of a search, and ignored if None.
+    The order of the runs does not matter. An argument that is given replaces the runs' own. `task` may be a run folder,
+    which stands for that run's plant. `options` are settings of the problem, and are ignored if None.
     """
     stored = [run for run, _ in runs.values()]
     given = {name: value for name, value in options.items() if value is not None}
@@ -81,7 +90,7 @@ def load_bench(
     elif not loaded.is_live:
         scenarios = _all_scenarios(owners, None if task is None else scenarios)
 
-    warnings = [warning for run in owners if task is None or _names(run, task) for warning in changes(run, loaded)]
+    warnings = [warning for run in owners if task is None or _is_task_of(run, task) for warning in changes(run, loaded)]
     for run in owners if task is None and given.keys() <= {"workers", "ray"} else ():
         if "task_file" not in run.record and is_task_file(run.settings["task"]) and _is_edited(run, problem):
             warnings.append(f"The task file of {run.folder} has changed, and the release that made it kept no copy.")
@@ -100,7 +109,7 @@ def _search_run(path: str | Path) -> StoredRun:
 
 
 def _common_plant(runs: list[StoredRun], given: dict[str, Any]) -> Problem:
-    """The plant that all the runs were found on."""
+    """Return the problem that all the runs were found on, or raise `DifferentPlants`."""
     if not runs:
         raise InputError("A controller file names no plant. Give one with --task, or task= in Python.")
     if any(run.settings["task"].startswith(PYTHON_OBJECT) for run in runs):
@@ -111,7 +120,7 @@ def _common_plant(runs: list[StoredRun], given: dict[str, Any]) -> Problem:
     problem = prepare(stated[0][0], runs[0])
     for run, other in zip(runs[1:], stated[1:], strict=True):
         if other != stated[0] and (differences := _differences(problem.task, prepare(other[0], run).task)):
-            raise InputError(
+            raise DifferentPlants(
                 f"{runs[0].folder} and {run.folder} were found on different plants: they differ in {differences}. "
                 f"Choose the plant for both: --task {runs[0].folder}, --task {run.folder}, or --task with a task file."
             )
@@ -119,6 +128,7 @@ def _common_plant(runs: list[StoredRun], given: dict[str, Any]) -> Problem:
 
 
 def _differences(first: Task, second: Task) -> str:
+    """Return the names of what differs between two tasks, or "" if they are the same plant."""
     one, other = (
         {
             "the simulator": (Path(task.facts.env).name, task.inputs.identity),
@@ -132,23 +142,26 @@ def _differences(first: Task, second: Task) -> str:
 
 
 def _settings(runs: list[StoredRun], task: Any, given: dict[str, Any]) -> SearchSettings:
-    """The task with the settings on which the runs agree."""
+    """Return settings for the task, with the values on which the runs agree and then those `given`."""
     kept: dict[str, Any] = {"task": task}
     for name in KEPT + (() if is_live(task) else KEPT_FOR_FACTORIES):
         values = [run.settings.get(name) for run in runs]
         if any(values) and all(value == values[0] for value in values):
             kept[name] = values[0]
     terms = list(map(terms_of, runs))
-    prices = {each.failure_return for each in terms} - {None}
-    if len(prices) > 1 and given.get("failure_return") is None:
+    failure_returns = {each.failure_return for each in terms} - {None}
+    if len(failure_returns) > 1 and given.get("failure_return") is None:
         raise InputError("The runs give a failed episode different returns. Choose one with --failure-return.")
-    kept["failure_return"] = next(iter(prices), None)
+    kept["failure_return"] = next(iter(failure_returns), None)
     kept["robust"] = "worst" if any(each.robust == "worst" for each in terms) else None
     return SearchSettings.parse(**kept | given, model="none")
 
 
 def _all_scenarios(runs: list[StoredRun], of_task: list[Scenario] | None) -> list[Scenario]:
-    """All that the runs have. Those of a task that was named take the place of their task files'."""
+    """Return the scenarios of all the runs.
+
+    If another task was named, its scenarios (`of_task`) replace those from the runs' task files.
+    """
     found: dict[str, Scenario] = {}
     for run in runs:
         flags = {text.partition("=")[0].strip() for text in run.settings.get("scenario", ())}
@@ -157,27 +170,30 @@ def _all_scenarios(runs: list[StoredRun], of_task: list[Scenario] | None) -> lis
                 continue
             known = found.setdefault(each.name, each)
             if (known.kwargs, known.ranges) != (each.kwargs, each.ranges):
-                raise InputError(
+                raise DifferentPlants(
                     f"The runs mean different plants by the scenario '{each.name}'. Choose the scenarios for both: "
                     f"--task {run.folder}, or --scenario."
                 )
     return list(({each.name: each for each in of_task or ()} | found).values())
 
 
-def _names(run: StoredRun, task: Any) -> bool:
-    """Whether `task` is the run's own, though it may have moved."""
+def _is_task_of(run: StoredRun, task: Any) -> bool:
+    """Return whether `task` names the run's own task, which may have moved to another folder."""
     return isinstance(task, str | Path) and Path(task).name == Path(run.settings["task"]).name
 
 
 def _is_edited(run: StoredRun, problem: Problem) -> bool:
-    """For formats 1 and 2, whose journal holds only a hash of the problem."""
+    """Return whether a run's task file has changed, for formats 1 and 2, which kept only a hash of the problem."""
     terms, task = terms_of(run), problem.task
     limits = Limits(terms.limits, task.observation, task.action)
     return not is_same_problem(run, problem._replace(limits=limits, scenarios=terms.scenarios))
 
 
 def _with_names_of(policy: Policy, task: Task, path: str | Path) -> Task:
-    """A task that names no entries takes the policy's names, which the run's limits are written in."""
+    """Check that the policy fits the task, and return the task with the policy's names if it has none of its own.
+
+    The run's limits are written in those names.
+    """
     form = policy.form
     if (task.observation.counts, task.action.parts) != (form.observation.counts, form.action.parts):
         raise InputError(f"The spaces of {task.name} are not those of {path}. Give the task that it was found on.")

@@ -1,4 +1,4 @@
-"""A search's result on seeds that it never saw, beside doing nothing and the policy that it started from."""
+"""Scores a search's result on seeds that the search never used, beside its start and the policy that does nothing."""
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +30,7 @@ NO_SCORE = dict.fromkeys(
 
 
 def check_scenarios(task: Task, scenarios: Sequence[Scenario], form: PolicyForm, settings: SearchSettings) -> None:
-    """Try the scenarios that the search will not play, so that a slip in one is found before anything is spent."""
+    """Try the scenarios that are only for the held-out score, so that a mistake in one is found before the search."""
     bench = Bench(task, scenarios, Limits((), task.observation, task.action), settings)
     for scenario in scenarios:
         if scenario.heldout_only and not isinstance(settings.task, Rig):
@@ -52,13 +52,16 @@ def score_search(
     seeds: Sequence[int],
     settings: SearchSettings,
 ) -> dict[str, Any]:
-    """The summary's keys about the result. A rig is not asked to do nothing: that may harm a real plant."""
+    """Play the held-out episodes through the run's journal, and return the summary's keys about the result.
+
+    A rig is not asked to play the policy that does nothing, which might harm a real plant.
+    """
     seeds = [int(seed) for seed in seeds]
     idle = None if isinstance(settings.task, Rig) else idle_policy(task.observation, task.action)
     policies = {role: each for role, each in {RESULT: policy, START: start, IDLE: idle}.items() if each}
 
     def recall(role: str, scenario: str, work: Callable[[], Played]) -> Played:
-        # Single precision forgives the last bits in which two machines' linear algebra differs.
+        # The key uses single precision, since two machines' linear algebra may differ in the last bits.
         key = [[zlib.crc32(policies[role].params.astype(np.float32).tobytes())], [seeds], *filter(None, [scenario])]
         facts = {"proposers": [role], "scenario": scenario, "seeds": seeds, "limits": limits.texts}
         kind = "heldout" if role == RESULT else "reference"
@@ -68,11 +71,12 @@ def score_search(
     bench = Bench(task, scenarios, limits, settings, backends)
     cards = bench.score(policies, seeds, traces=True, recall=recall) if seeds else {}
     summary = summarise(cards, settings.robust or "mean")
-    wording.announced(summary["warnings"])
+    wording.log_warnings(summary["warnings"])
     return summary | _program(policy)
 
 
 def summarise(cards: Mapping[str, Scorecard], robust: str) -> dict[str, Any]:
+    """Return the summary's held-out keys and warnings, from the scorecards of the result and its references."""
     card = cards.get(RESULT)
     counted: dict[str, Any] = {"heldout_episodes": len(card.seeds) if card else 0}
     if not card or card.failure:
@@ -91,7 +95,7 @@ def summarise(cards: Mapping[str, Scorecard], robust: str) -> dict[str, Any]:
 
 
 def stored_scorecards(run: StoredRun) -> dict[str, Scorecard]:
-    """The latest held-out episodes in a finished run's journal, by role."""
+    """Return the scorecards of the latest held-out episodes in a finished run's journal, by role."""
     cards: dict[str, Scorecard] = {}
     for entry in run.entries("heldout", "reference"):
         data = entry["data"]
@@ -108,6 +112,7 @@ def stored_scorecards(run: StoredRun) -> dict[str, Scorecard]:
 
 
 def _reference(result: Scorecard, other: Scorecard, robust: str) -> Figures | None:
+    """Return a reference policy's figures with the result's gain over it, or None if it has no score."""
     robust = robust if len(result.played) > 1 else "mean"
     if other.failure:
         return None
@@ -117,6 +122,7 @@ def _reference(result: Scorecard, other: Scorecard, robust: str) -> Figures | No
 
 
 def _program(policy: Policy) -> dict[str, Any]:
+    """Return the summary's keys `program` and `constants`, which are None for other kinds of policy."""
     if not isinstance(policy.form, ProgramForm):
         return {"program": None, "constants": None}
     values = zip(policy.form.constants, policy.params.tolist(), strict=True)

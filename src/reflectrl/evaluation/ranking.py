@@ -1,15 +1,15 @@
-"""Which of two controllers is better, for a search, `compare`, the advice about a start, and a study.
+"""The order in which controllers rank, in a search, in `compare`, in the advice about a start and in a study.
 
-A failed episode, in which the simulator raised, hung or gave NaN, is the worst outcome. It has not kept the limits, it
-earns the worst return seen unless the user names one, and whoever fails more ranks lower, whatever the returns. An
-outage of the simulator is no failed episode: it stops the run.
+A failed episode, in which the simulator raised an error, hung or gave NaN, is the worst outcome. It counts as breaking
+the limits, and it earns the worst return seen unless the user names another. The controller with more of them ranks
+lower, whatever the returns. An outage of the simulator is not a failed episode: it stops the run.
 """
 
 from typing import NamedTuple
 
 
 class Rank(NamedTuple):
-    """Compares as a tuple, and higher is better."""
+    """A sort key that compares as a tuple. Higher is better."""
 
     finishing: float
     safety: float
@@ -17,5 +17,5 @@ class Rank(NamedTuple):
 
 
 def rank(failures: float, violation: float, earned: float = 0.0) -> Rank:
-    """Fewer failed episodes first, then less violation of the limits, then the higher return."""
+    """Return a key that puts fewer failed episodes first, then less violation of the limits, then the higher return."""
     return Rank(-failures, -violation, earned)

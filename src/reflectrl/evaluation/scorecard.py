@@ -1,4 +1,7 @@
-"""Playing a policy in every scenario, and the figures that its episodes give."""
+"""Plays a finished policy, and turns its episodes into figures with confidence intervals.
+
+The unit of every interval and bound is a seed, because a seed's episodes in several scenarios are not independent.
+"""
 
 import hashlib
 import math
@@ -22,22 +25,27 @@ from reflectrl.tasks.limits import FAR, Limits
 from reflectrl.tasks.simulator.stepping import Outcome
 from reflectrl.tasks.task import Task
 
-# Playing one policy in one scenario, and boiling its episodes down to what a journal can hold.
-
-RECORDED_VALUES = 20_000_000  # held in memory at a time, about
+RECORDED_VALUES = 20_000_000  # roughly the most numbers of trajectories that are held in memory at a time
 MIN_BATCH = 20  # episodes
 MAX_FAILED_IN_A_ROW = 6  # episodes, after which a policy has no score
+MAX_LISTED_SEEDS = 1000
+UNNAMED = ""  # the one scenario of a task that has none
+
+Figures = dict[str, Any]
 
 
 @dataclass
 class Played:
-    """Plain data. Lists follow the seeds; format 1 stored only the first three fields."""
+    """One policy's episodes in one scenario, as plain data that a journal can hold.
+
+    The lists are in the order of the seeds. Runs of format 1 stored only the first three fields.
+    """
 
     returns: list[float | None] = field(default_factory=list)  # None where the simulator failed
     lengths: list[int] = field(default_factory=list)  # 0 where a rig told only the return
     failure: str | None = None  # of the policy as a whole, which then has no episodes
     terminated: list[bool] = field(default_factory=list)
-    first_fault: str | None = None  # why the first failed episode did
+    first_fault: str | None = None  # the simulator's error in the first failed episode
     violations: list[float] = field(default_factory=list)
     margins: list[float] = field(default_factory=list)  # the least of each limit
     saturated: dict[str, int] = field(default_factory=dict)  # steps on a bound, for each continuous action entry
@@ -46,21 +54,24 @@ class Played:
     fingerprints: list[str | None] = field(default_factory=list)  # equal for identical episodes; None without steps
 
     def rank(self, place: int) -> Rank:
-        """Orders episodes as a search orders policies."""
+        """Return the sort key of one episode, in the order in which policies rank."""
         earned = self.returns[place]
         return rank(earned is None, self.violations[place] if self.violations else 0.0, earned or 0.0)
 
 
 @dataclass(frozen=True)
-class Watch:
-    """What to keep of the steps, beside the limits' verdict."""
+class StepsToKeep:
+    """What to keep of the episodes' steps, besides their margins to the limits."""
 
     traces: bool = False
     like: Played | None = None  # trace the seeds that this one has, to draw the two together
     each: Callable[[int, Trajectory], None] | None = None  # gets every seed and its trajectory
 
 
-def play(backend: Backend, task: Task, limits: Limits, policy: Policy, seeds: Sequence[int], watch: Watch) -> Played:
+def play(
+    backend: Backend, task: Task, limits: Limits, policy: Policy, seeds: Sequence[int], keep: StepsToKeep
+) -> Played:
+    """Play one policy from each seed in one scenario, in batches small enough that their steps fit in memory."""
     width = task.observation.size + task.action.size
     batch = max(MIN_BATCH, RECORDED_VALUES // (task.max_steps * width))
     played, in_a_row = Played(), 0
@@ -77,13 +88,13 @@ def play(backend: Backend, task: Task, limits: Limits, policy: Policy, seeds: Se
         _add_outcomes(played, episodes, notes)
         if episodes.trajectories:
             _add_steps(played, task, limits, episodes.trajectories)
-            if watch.traces:
-                for label, place in _to_trace(played, range(first, first + len(some)), watch.like).items():
+            if keep.traces:
+                for label, place in _to_trace(played, range(first, first + len(some)), keep.like).items():
                     trace = trace_of(task, limits, seeds[place], episodes.trajectories[place - first])
                     played.traces[label] = trace | {"place": place}
-            if watch.each:
+            if keep.each:
                 for seed, path in zip(some, episodes.trajectories, strict=True):
-                    watch.each(seed, path)
+                    keep.each(seed, path)
     return played
 
 
@@ -95,7 +106,10 @@ def _failed_episodes(task: Task, count: int, cause: str) -> Episodes:
 
 
 def _fingerprint(path: Trajectory) -> str | None:
-    """Single precision forgives the last bits in which a solver with several threads may differ from itself."""
+    """Return a hash of an episode's steps.
+
+    It is taken in single precision, since a solver with several threads may differ from itself in the last bits.
+    """
     if not len(path.actions):
         return None
     with np.errstate(over="ignore"):
@@ -112,6 +126,7 @@ def _add_outcomes(played: Played, episodes: Episodes, notes: Collection[str]) ->
 
 
 def _add_steps(played: Played, task: Task, limits: Limits, paths: Sequence[Trajectory]) -> None:
+    """Add what needs the trajectories: fingerprints, violations, margins and the count of saturated steps."""
     played.fingerprints += map(_fingerprint, paths)
     if limits:
         measures = [limits.measure(path.observations, path.actions, path.info) for path in paths]
@@ -126,7 +141,10 @@ def _add_steps(played: Played, task: Task, limits: Limits, paths: Sequence[Traje
 
 
 def _to_trace(played: Played, batch: range, like: Played | None) -> dict[str, int]:
-    """Which episodes of the latest batch to trace, by label. The median is the first batch's."""
+    """Return the places of the latest batch's episodes that should be traced, by label.
+
+    The median is taken from the first batch only.
+    """
     if like:
         return {label: trace["place"] for label, trace in like.traces.items() if trace["place"] in batch}
     worst = min(batch, key=played.rank)
@@ -139,27 +157,21 @@ def _to_trace(played: Played, batch: range, like: Played | None) -> dict[str, in
     }
 
 
-# The statistics of a score. The unit is always a seed: its episodes in several scenarios are not independent.
-
-
 def count_distinct(plays: Sequence[Played], seeds: int) -> int:
-    """How many of the seeds gave episodes of their own in some play. Copies are no further evidence."""
+    """Return how many of the seeds gave different episodes.
+
+    A copy of another seed's episodes is no further evidence.
+    """
     if any(len(played.fingerprints) != seeds for played in plays):
         return seeds
     columns = zip(*(played.fingerprints for played in plays), strict=True)
     return len({place if None in column else column for place, column in enumerate(columns)})
 
 
-# A policy's episodes in every scenario, and the figures that they give, alone or paired with another's.
-
-MAX_LISTED_SEEDS = 1000
-UNNAMED = ""  # the one scenario of a task that has none
-
-Figures = dict[str, Any]
-
-
 @dataclass(frozen=True)
 class Scorecard:
+    """A policy's episodes in every scenario, and the figures that they give, alone or paired with another policy's."""
+
     seeds: Sequence[int]
     played: dict[str, Played]  # by scenario
     limits: Sequence[str] = ()
@@ -167,7 +179,7 @@ class Scorecard:
 
     @cached_property
     def failure(self) -> str | None:
-        """Why there is no score, if there is none."""
+        """The reason why the policy has no score, or None if it has one."""
         for name, played in self.played.items():
             is_void = self.failure_return is None and all(earned is None for earned in played.returns)
             if played.failure or is_void:
@@ -177,46 +189,50 @@ class Scorecard:
 
     @cached_property
     def failed(self) -> np.ndarray:
-        """A row for each scenario and a column for each seed."""
+        """Whether each episode failed, with a row for each scenario and a column for each seed."""
         return np.isnan(self._table("returns"))
 
     @cached_property
     def forfeit(self) -> float:
-        """What a failed episode earns."""
+        """The return that a failed episode is given."""
         return float(np.nanmin(self._table("returns"))) if self.failure_return is None else self.failure_return
 
     @cached_property
     def returns(self) -> np.ndarray:
-        """Like `failed`, with the forfeit for each failed episode."""
+        """Each episode's return, in the shape of `failed`. A failed episode has `forfeit`."""
         return np.where(self.failed, self.forfeit, self._table("returns"))
 
     @cached_property
     def distinct(self) -> int:
-        """The seeds that count in an interval or a bound."""
+        """The number of seeds that count in an interval or a bound."""
         return count_distinct(list(self.played.values()), len(self.seeds))
 
     @property
     def steps(self) -> int:
+        """The simulator steps of all episodes."""
         return sum(sum(played.lengths) for played in self.played.values())
 
     @property
     def notes(self) -> list[str]:
-        """Whatever makes the episodes themselves doubtful."""
+        """Warnings about the episodes themselves, such as that a seed did not repeat."""
         return list(dict.fromkeys(note for played in self.played.values() for note in played.notes))
 
     @property
     def worst_scenario(self) -> str:
+        """The name of the scenario with the lowest mean return."""
         return list(self.played)[self.returns.mean(axis=1).argmin()]
 
     def require_score(self, name: object) -> None:
+        """Raise `InputError` if the policy, which the user calls `name`, has no score."""
         if self.failure:
             raise InputError(f"{name} cannot be scored: {self.failure}. Fix that in the controller or the environment.")
 
     def only(self, scenario: str) -> "Scorecard":
+        """Return the scorecard of one scenario, in which a failed episode earns the same as here."""
         return Scorecard(self.seeds, {scenario: self.played[scenario]}, self.limits, self.forfeit)
 
     def figures(self) -> Figures:
-        """JSON. What does not apply, or is not known, is None."""
+        """Return the score as JSON. A figure that does not apply, or is not known, is None."""
         mean, interval = mean_interval(self.returns.mean(axis=0), self.distinct)
         violations, terminated = self._violations(), self._table("terminated")
         by_scenario = dict(zip(self.played, self.returns.mean(axis=1).tolist(), strict=True))
@@ -233,9 +249,10 @@ class Scorecard:
         }
 
     def against(self, other: "Scorecard", robust: str = "mean") -> Figures:
-        """This policy's lead on common seeds: over all scenarios, or each policy in its own worst one.
+        """Return this policy's lead on common seeds, with its interval and the counts of wins, losses and ties.
 
-        A failed episode earns the lower of the two forfeits, and loses to any that finished.
+        The lead is over all scenarios or, if `robust` is "worst", between each policy's own worst scenario. A failed
+        episode earns the lower of the two forfeits, and loses to any episode that finished.
         """
         if robust == "worst":
             return self.only(self.worst_scenario).against(other.only(other.worst_scenario))
@@ -268,6 +285,7 @@ class Scorecard:
         return self._tally(self.failed) | {"cause": cause, "earn": self.forfeit} if self.failed.any() else None
 
     def _tally(self, marked: np.ndarray) -> Figures:
+        """Return the number of marked episodes, in all and by scenario, and their seeds."""
         seeds = [int(self.seeds[place]) for place in np.flatnonzero(marked.any(axis=0))[:MAX_LISTED_SEEDS]]
         tally = {"count": int(marked.sum()), "episodes": marked.size, "seeds": seeds}
         by_scenario = dict(zip(self.played, marked.sum(axis=1).tolist(), strict=True))

@@ -1,4 +1,4 @@
-"""An episode's signals over time: thinned for a report, or whole as rows of a CSV file."""
+"""An episode's signals over time: thinned for a report's chart, or complete as the rows of a CSV file."""
 
 import csv
 import io
@@ -19,7 +19,10 @@ Trace = dict[str, Any]
 
 
 def trace_of(task: Task, limits: Limits, seed: int, path: Trajectory) -> Trace:
-    """Plain data with all that a chart needs. Step t runs from time t - 1 to time t."""
+    """Return one episode's signals as plain data, with the names, units and limits that a chart needs.
+
+    Step t runs from time t - 1 to time t.
+    """
     facts, thresholds = task.facts, limits.thresholds()
     shown: list[Signal] = [("obs", place) for place in range(min(task.observation.size, MAX_OBSERVATIONS))]
     shown += [("action", place) for place in range(min(task.action.size, MAX_ACTIONS))]
@@ -41,7 +44,7 @@ def trace_of(task: Task, limits: Limits, seed: int, path: Trajectory) -> Trace:
 
 
 def _thinned(values: np.ndarray, first_step: int) -> dict[str, Sequence[float]]:
-    """The lowest and highest point of each stretch, so that no peak is lost."""
+    """Return about `MAX_POINTS` points at most. Each stretch keeps its lowest and highest, so that no peak is lost."""
     places = np.flatnonzero(np.isfinite(values))
     if len(places) > MAX_POINTS:
         stretches = np.array_split(places, MAX_POINTS // 2)
@@ -51,7 +54,7 @@ def _thinned(values: np.ndarray, first_step: int) -> dict[str, Sequence[float]]:
 
 
 class StepTable:
-    """A row for each step: what the policy saw, what it did, and what came back."""
+    """The CSV file of `eval --trace`. Each row is a step, with its observation, action, reward and next observation."""
 
     def __init__(self, task: Task, limits: Limits) -> None:
         self._limits, self._text = limits, io.StringIO()
@@ -63,6 +66,7 @@ class StepTable:
         self._episodes = 0
 
     def add(self, scenario: str, seed: int, path: Trajectory) -> None:
+        """Append the steps of one episode."""
         steps = len(path.rewards)
         if steps:
             ended = (np.arange(1, steps + 1) == steps) & path.terminated
@@ -74,4 +78,5 @@ class StepTable:
         self._episodes += 1
 
     def text(self) -> str:
+        """Return the file's text."""
         return self._text.getvalue()

@@ -1,4 +1,4 @@
-"""A score's figures in words, for the terminal and the report. It imports nothing heavy."""
+"""Puts a score's figures into words, for the terminal and the report. The command imports it, so it stays light."""
 
 from logging import getLogger
 from typing import Any
@@ -15,7 +15,10 @@ Figures = dict[str, Any]
 
 
 def warnings(score: Figures, references: dict[str, Figures]) -> list[str]:
-    """What a reader must know before trusting `Scorecard.figures`, gravest first."""
+    """Return what a reader must know before trusting a score from `Scorecard.figures`, the most serious first.
+
+    `references` holds the figures of the start and of doing nothing, where those were played.
+    """
     found = []
     if score["failures"]:
         found.append(f"The simulator failed in {failures(score['failures'])}.")
@@ -24,7 +27,7 @@ def warnings(score: Figures, references: dict[str, Figures]) -> list[str]:
         broken = [text for text, margin in tally["margins"].items() if margin is not None and margin < 0]
         causes = ["failed"] * bool(tally["failed"]) + [f"broke {' and '.join(map(_quoted, broken))}"] * bool(broken)
         found.append(f"The limits were not kept: {_count(tally)} {' or '.join(causes)}.")
-    found += doubts(score)
+    found += caveats(score)
     if idle := references.get("doing_nothing"):
         if _ends_early(score, idle):
             found.append(
@@ -44,8 +47,8 @@ def warnings(score: Figures, references: dict[str, Figures]) -> list[str]:
     return found
 
 
-def doubts(score: Figures) -> list[str]:
-    """Why a score shows less than it seems to."""
+def caveats(score: Figures) -> list[str]:
+    """Return warnings that a score shows less than it seems to: a limit never applied, or episodes were identical."""
     margins = score["violations"]["margins"] if score["violations"] else {}
     found = [
         f"The limit {_quoted(text)} never applied, so it was not tested. Check its condition on t against the length "
@@ -62,15 +65,15 @@ def doubts(score: Figures) -> list[str]:
     return found
 
 
-def announced(warnings: list[str]) -> list[str]:
-    """Log the warnings for a caller in Python. The command prints them with the summary instead."""
+def log_warnings(warnings: list[str]) -> list[str]:
+    """Log the warnings for a caller in Python, and return them. The command prints them with the summary instead."""
     for warning in warnings:
         getLogger(__name__).warning(warning, extra={"in_summary": True})
     return warnings
 
 
 def comparison_table(comparison: Figures) -> tuple[list[str], list[list[Any]]]:
-    """A header, and a row for all episodes, for each scenario and for the worst case."""
+    """Return the header and rows of `compare`'s table: all episodes, each scenario, and the worst case."""
     tallies = [comparison[side]["violations"] for side in "ab"]
     header = ["", "A", "B", "A less B", "95% interval", "wins", "losses", *(["A broke", "B broke"] * bool(tallies[0]))]
     overall = comparison | {side: comparison[side]["return"] for side in "ab"}
@@ -86,7 +89,7 @@ def comparison_table(comparison: Figures) -> tuple[list[str], list[list[Any]]]:
 
 
 def verdict(a: Figures, b: Figures, lead: Figures) -> str:
-    """One sentence on two named scores and the first's paired lead, in the order of `rank`."""
+    """Return one sentence that says which of two scores is better, by failures, then limits, then `a`'s paired lead."""
     low, high = lead["ci"] or (-float("inf"), float("inf"))
     ahead, sign = (a, 1) if lead["difference"] >= 0 else (b, -1)
     amount = interval(sign * lead["difference"], lead["ci"] and sorted([sign * low, sign * high]))
@@ -117,25 +120,30 @@ def verdict(a: Figures, b: Figures, lead: Figures) -> str:
 
 
 def ends(ci: list[float] | None) -> str:
+    """Return an interval as "low to high"."""
     return " to ".join(map(show, ci)) if ci else show(None)
 
 
 def interval(mean: float, ci: list[float] | None) -> str:
+    """Return a mean, followed by its 95% interval if it has one."""
     return f"{show(mean)} (95% interval {ends(ci)})" if ci else show(mean)
 
 
 def gain(reference: Figures) -> str:
+    """Return the result's gain over a reference policy, with its interval."""
     where = " in the worst scenario" if reference["gain_over"] == "worst" else ""
     return interval(reference["gain"], reference["gain_ci"]) + where
 
 
 def reference(figures: Figures) -> str:
+    """Return what a reference policy earns, how often it fails or breaks a limit, and the result's gain over it."""
     failed = f", fails in {_count(figures['failures'])}" if figures.get("failures") else ""
     broken = f", and breaks a limit in {figures['violation_rate']:.0%} of episodes" if figures["violation_rate"] else ""
     return f"earns {show(figures['return'])}{failed}{broken}; the result gains {gain(figures)}"
 
 
 def sample(figures: Figures) -> str:
+    """Return how many seeds were played, and how rare an event they may have missed."""
     seeds, distinct = figures["seeds"], figures["distinct"]
     copies = f" gave {_different(distinct)}, and copies count once" if distinct < seeds else ""
     missed = f"an event that comes in under {_percent(figures['may_miss'])} of episodes may have been missed"
@@ -143,6 +151,7 @@ def sample(figures: Figures) -> str:
 
 
 def violations(tally: Figures) -> str:
+    """Return how many episodes broke a limit and on which seeds, with the smallest margin to each limit."""
     margins = ", ".join(
         f"{_quoted(text)} never applied" if margin is None else f"least margin {show(margin)} on {_quoted(text)}"
         for text, margin in tally["margins"].items()
@@ -153,7 +162,7 @@ def violations(tally: Figures) -> str:
 
 
 def failures(tally: Figures) -> str:
-    """Runs of earlier releases left them out."""
+    """Return how many episodes failed, what they earned and why. Scores of earlier releases left them out."""
     treatment = "left out of the score" if tally["earn"] is None else f"each counted as {show(tally['earn'])}"
     return f"{_count(tally)}, {treatment}{_where(tally)}; first cause: {tally['cause'] or 'a return was not finite'}"
 
@@ -195,13 +204,18 @@ def _safety(score: Figures) -> Rank:
 
 
 def _is_safer(score: Figures, reference: Figures) -> bool:
-    """Where both break the limits as often, the search has gone by the size of the violations."""
+    """Return whether the score fails less often or breaks the limits less often than the reference.
+
+    It is also taken as safer if both break the limits equally often, since the search then chose by the size of the
+    violations.
+    """
     return _safety(score) > _safety(reference) or (
         _safety(score) == _safety(reference) and bool(score["violation_rate"])
     )
 
 
 def _worse_than(score: Figures, start: Figures) -> str | None:
+    """Return in what way the score is worse than the start's, or None if it is not."""
     if _failure_rate(score) > _failure_rate(start):
         return "it fails more often"
     if _is_safer(score, start):
@@ -212,6 +226,7 @@ def _worse_than(score: Figures, start: Figures) -> str | None:
 
 
 def _ends_early(score: Figures, idle: Figures) -> bool:
+    """Return whether the policy seems to avoid costs by ending episodes sooner than doing nothing does."""
     share = score["terminated_rate"] or 0
     # The last test tells an early ending from an environment that calls its horizon a termination.
     return share >= EARLY_SHARE and score["return"] < 0 and score["length"] < (1 - EARLY_SHARE / 2) * idle["length"]

@@ -1,8 +1,8 @@
-"""The end of a search with limits: finding the hardest seeds, and moving the result until it just clears them.
+"""The last step of a search with limits, which moves the result until it only just keeps them.
 
-An optimiser leaves its answer near a limit, on either side. Many fresh episodes show how near, and on which seeds.
-A line search on those few seeds then corrects it, for a few episodes more. The result also keeps enough room that an
-export in single precision stays within the limits.
+An optimiser leaves its answer near a limit, on either side. A survey of many fresh episodes shows how near, and which
+seeds are hardest. A line search on those few seeds then corrects the answer cheaply. It also leaves enough margin that
+an export in single precision stays within the limits.
 """
 
 import math
@@ -28,65 +28,72 @@ from reflectrl.tasks.limits import FAR, FLOAT_ROOM
 CLEARANCE, REASON = "clearance", "Moved until it just clears the limits on the hardest seeds."
 SURVEY_SHARE, MAX_SURVEY = 0.5, 1000  # of the reserve, and in seeds
 HARD_SHARE, MIN_HARD, MAX_HARD = 1 / 25, 2, 12  # of the survey, and in seeds
-PROBE = 0.15  # of a constant's fair change
+PROBE = 0.15  # the size of a trial step, as a share of a constant's typical change
 MAX_LINES, MAX_MOVES = 2, 5
 LONGEST_MOVE = 4.0  # at a time, in probes
 CLIP_DIGITS = 4  # a clip at 0.6 becomes one at 0.5999
 
 Clips = Mapping[int, tuple[float, float]]  # a range for each of some commands
-# A candidate with these clips or, given none, versions of it that may keep the limits more cheaply.
+# Returns the candidate with these clips added or, given no clips, versions of it that may keep the limits more cheaply.
 Guards = Callable[[Candidate, Clips], list[Candidate]]
 Line = Callable[[float], np.ndarray]  # the parameters at a distance, of which 1 is a probe
 
 
-class Clearance:
-    def __init__(self, context: Context, evaluator: Evaluator, favourite: Candidate) -> None:
+class LimitCorrection:
+    """Corrects the leading candidate, `leader`, so that it keeps the limits on its hardest seeds."""
+
+    def __init__(self, context: Context, evaluator: Evaluator, leader: Candidate) -> None:
         self._context, self._evaluator, self._objective = context, evaluator, context.objective
-        self._favourite = favourite
-        self._hard: list[int] = []
+        self._leader = leader
+        self._hard_seeds: list[int] = []  # the seeds on which the leader came nearest to a limit
         self._seen: dict[str, Any] = {}  # the survey's digest
-        self._needed = np.zeros(len(context.limits))  # the margins that clear the hard seeds
+        self._needed = np.zeros(len(context.limits))  # the margin to each limit that a result needs on the hard seeds
 
     def finalists(self, others: Sequence[Candidate], guards: Guards | None) -> list[Candidate]:
-        """Those that clear the hardest seeds or, if none does, the one that comes nearest."""
-        field = [self._favourite, *others]
+        """Return the candidates that keep the needed margins on the hardest seeds or, if none does, the nearest.
+
+        They are chosen from the leader, its corrected versions and `others`.
+        """
+        contenders = [self._leader, *others]
         with suppress(BudgetSpent):
             self._survey()
-            self._evaluator.top_up(others, self._hard)
-            if guards and self._hard and (clips := self._clips_inside()):
-                self._clip(guards(self._favourite, clips))
-                field = list(dict.fromkeys([self._favourite, *field]))
-            self._ask_for_float_room()
-            if guards and self._hard and self._slack(self._favourite) < 0:
-                self._guard(guards(self._favourite, {}))
-                field = list(dict.fromkeys([self._favourite, *field]))
-            for moved in self._moved() if self._hard else ():
-                field.insert(0, moved)
-        met = [each for each in field if each.has_score and each.outcomes.keys() >= set(self._hard)]
-        if not (self._hard and met):
-            return field
-        fewest = min(self._objective.failures(each, self._hard) for each in met)
-        met = [each for each in met if self._objective.failures(each, self._hard) == fewest]
-        nearest = min(met, key=lambda each: (self._objective.violation(each, self._hard), -self._slack(each)))
+            self._evaluator.play_missing(others, self._hard_seeds)
+            if guards and self._hard_seeds and (clips := self._clips_inside()):
+                self._clip(guards(self._leader, clips))
+                contenders = list(dict.fromkeys([self._leader, *contenders]))
+            self._require_float32_margin()
+            if guards and self._hard_seeds and self._slack(self._leader) < 0:
+                self._guard(guards(self._leader, {}))
+                contenders = list(dict.fromkeys([self._leader, *contenders]))
+            for moved in self._moved() if self._hard_seeds else ():
+                contenders.insert(0, moved)
+        met = [each for each in contenders if each.has_score and each.outcomes.keys() >= set(self._hard_seeds)]
+        if not (self._hard_seeds and met):
+            return contenders
+        fewest = min(self._objective.failures(each, self._hard_seeds) for each in met)
+        met = [each for each in met if self._objective.failures(each, self._hard_seeds) == fewest]
+        nearest = min(met, key=lambda each: (self._objective.violation(each, self._hard_seeds), -self._slack(each)))
         return [each for each in met if self._slack(each) >= 0] or [nearest]
 
     def _survey(self) -> None:
-        context, favourite = self._context, self._favourite
+        """Play the leader on many fresh seeds, to find the hardest ones and the margin that each limit needs."""
+        context, leader = self._context, self._leader
         count = min(int(SURVEY_SHARE * context.standing.remaining), MAX_SURVEY)
-        favourite.digest = None
-        self._evaluator.play(Batch([favourite], context.seeds.fresh(count, Stream.CONFIRM), self._digest))
-        if favourite.has_score:
-            self._seen = favourite.digest or {}
-            margins = self._objective.margins(favourite)
+        leader.digest = None
+        self._evaluator.play(Batch([leader], context.seeds.fresh(count, Stream.CONFIRM), self._digest))
+        if leader.has_score:
+            self._seen = leader.digest or {}
+            margins = self._objective.margins(leader)
             self._needed = np.array([backoff(column) for column in margins.T])
             # Each limit's hardest seed first, then each one's second hardest.
-            seeds = np.array(list(favourite.outcomes))[margins.argsort(axis=0, kind="stable").ravel()]
+            seeds = np.array(list(leader.outcomes))[margins.argsort(axis=0, kind="stable").ravel()]
             count = max(min(int(HARD_SHARE * len(margins)), MAX_HARD), MIN_HARD, len(self._needed))
-            failed = [seed for seed, outcome in favourite.outcomes.items() if outcome.failed][:MIN_HARD]
+            failed = [seed for seed, outcome in leader.outcomes.items() if outcome.failed][:MIN_HARD]
             hard = dict.fromkeys([*list(dict.fromkeys(seeds.tolist()))[:count], *failed])
-            self._hard = [seed for seed in hard if seed not in self._objective.impassable]
+            self._hard_seeds = [seed for seed in hard if seed not in self._objective.failing_seeds]
 
     def _digest(self, episodes: Episodes) -> dict[str, list[float]]:
+        """Return the margin that single precision needs for each limit, and the range of each command."""
         paths = episodes.trajectories
         rooms = [self._context.limits.float_room(path.observations, path.actions, path.info) for path in paths]
         commands = np.vstack([path.actions for path in paths])
@@ -94,7 +101,10 @@ class Clearance:
         return {name: each.tolist() for name, each in figures.items()}
 
     def _clips_inside(self) -> Clips:
-        """For the commands that go right up to a limit which single precision would round, such as 0.1."""
+        """Return a slightly narrower range for each command that reaches a limit which single precision would round.
+
+        An example is a limit of 0.1, which becomes a little more than 0.1 in single precision.
+        """
         levels = defaultdict(list)
         for (role, index), level in self._context.limits.thresholds():
             if role == "action" and level and self._seen:
@@ -111,35 +121,39 @@ class Clearance:
         return clips
 
     def _clip(self, options: list[Candidate]) -> None:
-        """Go on from the clipped version, if there is one that works."""
-        self._evaluator.play(Batch(options, self._hard))
-        self._favourite = next((each for each in options if each.has_score), self._favourite)
+        """Make the first clipped version that works the leader."""
+        self._evaluator.play(Batch(options, self._hard_seeds))
+        self._leader = next((each for each in options if each.has_score), self._leader)
 
-    def _ask_for_float_room(self) -> None:
-        """Except where the plant itself stops a signal exactly on its limit, so that no trial has passed it."""
-        if self._seen and self._favourite.has_score:
+    def _require_float32_margin(self) -> None:
+        """Raise the needed margins to what single precision needs.
+
+        A limit is exempt if the plant itself stops the signal exactly on it, which shows in that no trial has passed
+        it.
+        """
+        if self._seen and self._leader.has_score:
             trials = [self._objective.margins(each) for each, _ in self._evaluator.recent if each.has_score]
-            is_on_limit = self._objective.margins(self._favourite).min(axis=0) == 0
+            is_on_limit = self._objective.margins(self._leader).min(axis=0) == 0
             is_stopped = is_on_limit & (np.vstack(trials).min(axis=0) == 0)
             self._needed = np.maximum(self._needed, np.where(is_stopped, 0.0, self._seen["room"]))
 
     def _guard(self, options: list[Candidate]) -> None:
-        """Go on from the one that comes nearest to clearing the hardest seeds."""
-        seeds = self._hard[:MIN_HARD]
+        """Make whichever has the most slack on the hardest seeds the leader: one of `options`, or itself."""
+        seeds = self._hard_seeds[:MIN_HARD]
         self._evaluator.play(Batch(options, seeds))
-        best = max([self._favourite, *options], key=lambda each: self._slack(each, seeds))
-        self._evaluator.top_up([best], self._hard)
-        self._favourite = best if best.has_score else self._favourite
+        best = max([self._leader, *options], key=lambda each: self._slack(each, seeds))
+        self._evaluator.play_missing([best], self._hard_seeds)
+        self._leader = best if best.has_score else self._leader
 
     def _slack(self, candidate: Candidate, seeds: Sequence[int] | None = None) -> float:
-        """By how much it clears the tightest limit."""
+        """Return the margin to spare at the tightest limit, which is negative if there is less than is needed."""
         if not candidate.has_score:
             return -np.inf
         return float((self._objective.margins(candidate, seeds).min(axis=0) - self._needed).min())
 
     def _moved(self) -> Iterator[Candidate]:
-        """The favourite, moved along the lines that trade return for margin best."""
-        origin, seeds, slack = self._favourite, self._hard[:MIN_HARD], self._slack(self._favourite)
+        """Yield versions of the leader, moved in the directions that trade return for margin best."""
+        origin, seeds, slack = self._leader, self._hard_seeds[:MIN_HARD], self._slack(self._leader)
         lines = self._lines()[: self._context.standing.remaining // (3 * len(seeds))]
         probes = [self._candidate(line(1.0)) for line in lines]
         self._evaluator.play(Batch(probes, seeds))
@@ -157,24 +171,28 @@ class Clearance:
             yield self._secant(line, rise)
 
     def _secant(self, line: Line, slope: float) -> Candidate:
-        """The policy on the line that clears the limits by least or, failing that, comes nearest."""
-        slack, distance, tried = self._slack(self._favourite), 0.0, []
+        """Search a line by the secant method for the policy with the least slack of 0 or more, or else the nearest."""
+        slack, distance, tried = self._slack(self._leader), 0.0, []
         aim = 0.1 * (self._needed.min() + abs(slack))
         for _ in range(MAX_MOVES):
             step = float(np.clip((aim - slack) / slope, -LONGEST_MOVE, LONGEST_MOVE))
             distance += step
             tried.append(moved := self._candidate(line(distance)))
-            self._evaluator.play(Batch([moved], self._hard))
+            self._evaluator.play(Batch([moved], self._hard_seeds))
             before, slack = slack, self._slack(moved)
             went_as_expected = 0 < (slack - before) * step * slope < np.inf
-            if 0 <= slack <= 3 * aim or not went_as_expected or self._context.standing.remaining < len(self._hard):
+            if (
+                0 <= slack <= 3 * aim
+                or not went_as_expected
+                or self._context.standing.remaining < len(self._hard_seeds)
+            ):
                 break
             slope = (slack - before) / step
         return min(tried, key=lambda each: (self._slack(each) < 0, abs(self._slack(each))))
 
     def _lines(self) -> list[Line]:
-        """Each constant of a program by itself; for weights, the way in which the latest trials' margins rose."""
-        form, params = self._favourite.policy.form, self._favourite.policy.params
+        """Return the directions to try: each constant of a program, or for weights the gradient of the slack."""
+        form, params = self._leader.policy.form, self._leader.policy.params
         if isinstance(form, ProgramForm):
             space = ConstantSpace(form.constants, params, [form.action, form.observation])
 
@@ -186,10 +204,12 @@ class Clearance:
         return [lambda distance: params + distance * ascent] if ascent.any() else []
 
     def _ascent(self) -> np.ndarray:
-        """The gradient as an evolution strategy sees it: trials that shared their seeds, weighed by their ranks."""
+        """Estimate the slack's gradient as an evolution strategy does, from recent trials on shared seeds weighed by
+        rank.
+        """
         by_seeds = defaultdict(list)
         for trial, seeds in self._evaluator.recent:
-            if trial.policy.form == self._favourite.policy.form:
+            if trial.policy.form == self._leader.policy.form:
                 by_seeds[tuple(seeds)].append((self._slack(trial, seeds), trial.policy.params))
         steps = []
         for trials in by_seeds.values():
@@ -199,8 +219,9 @@ class Clearance:
         return np.asarray(np.mean(steps or [0.0], axis=0))
 
     def _candidate(self, params: np.ndarray) -> Candidate:
-        return Candidate(Policy(self._favourite.policy.form, params), CLEARANCE, REASON, self._favourite)
+        return Candidate(Policy(self._leader.policy.form, params), CLEARANCE, REASON, self._leader)
 
 
 def _inset(level: float) -> float:
+    """Return one unit in the last of `CLIP_DIGITS` significant digits of `level`."""
     return float(10.0 ** (math.floor(math.log10(abs(level))) + 1 - CLIP_DIGITS))

@@ -1,4 +1,4 @@
-"""The one place where a search plays episodes: it counts them, journals them and hands them to their candidates."""
+"""Plays a search's episodes: penalties them to the budget, journals them and stores them on their candidates."""
 
 import math
 import zlib
@@ -18,35 +18,41 @@ from reflectrl.rollouts.rig import Rig
 from reflectrl.tasks.limits import FAR
 
 FAILURES_BEFORE_GIVING_UP = 200
-LUCKIEST_KEPT, RECENT_KEPT = 8, 200
-TOLERATED = 0.05  # the share of a policy's episodes in which it may break the simulator
+RECORD_HOLDERS_KEPT, RECENT_KEPT = 8, 200
+TOLERATED_FAILURES = 0.05  # the share of a policy's episodes in which it may break the simulator
 
 Result = dict[str, Any]  # one policy's episodes in one scenario, as the journal holds them
 
 
 class BudgetSpent(Exception):
-    """The episodes asked for would pass the cap."""
+    """Raised when the episodes that were asked for would exceed the budget."""
 
 
 class Evaluator:
+    """The only part of a search that runs the simulator. It also drops candidates that fail."""
+
     def __init__(self, backends: Mapping[str, Backend], context: Context) -> None:
-        """There is a back end for each scenario, or one named "" if there are none."""
+        """`backends` has one back end for each scenario, or one named "" if there are no scenarios."""
         self._backends, self._context, self._standing = backends, context, context.standing
-        # A rig's episodes are precious: each policy's are journalled as soon as they are in, with its parameters.
+        # A rig's episodes are costly, so each policy's are journalled as soon as they are in, with its parameters.
         self.on_rig = any(isinstance(backend, Rig) for backend in backends.values())
         self._failures = 0
-        self._forfeits: dict[int, float] = {}  # by seed, so that a seed on which all fail favours nobody
-        self._passable: set[int] = set()  # seeds that some policy has played to the end
-        self.luckiest: list[Candidate] = []  # the latest holders of the best single return, newest first
-        self.recent: deque[tuple[Candidate, list[int]]] = deque(maxlen=RECENT_KEPT)  # what was played, on which seeds
+        self._failure_returns: dict[int, float] = {}  # by seed, so that a seed on which all fail favours nobody
+        self._completed_seeds: set[int] = set()  # seeds that some policy has played to the end
+        self.record_holders: list[Candidate] = []  # the latest to set the best single return, newest first
+        self.recent: deque[tuple[Candidate, list[int]]] = deque(maxlen=RECENT_KEPT)  # the latest plays, with seeds
 
-    def top_up(self, candidates: Sequence[Candidate], seeds: Sequence[int]) -> None:
-        """Play each candidate on those of the seeds that it has not met."""
+    def play_missing(self, candidates: Sequence[Candidate], seeds: Sequence[int]) -> None:
+        """Play each candidate on those of the seeds that it has not played yet."""
         for candidate in candidates:
             self.play(Batch([candidate], [seed for seed in seeds if seed not in candidate.outcomes]))
 
     def play(self, batch: Batch) -> None:
-        """Play every candidate that has not failed, inside the start's protections."""
+        """Play every candidate that has not failed, with the start's protections added.
+
+        Near the end of a budget of steps, seeds are played one at a time, since an episode's length is not known
+        beforehand. Raises `BudgetSpent` when the next ones do not fit.
+        """
         for each in batch.candidates:
             if each.proposer != IDLE and not self._context.protections.may_run(each.policy):
                 each.failure = "it cannot take the start's protections"
@@ -70,12 +76,14 @@ class Evaluator:
                 self._charge(candidate, seeds, results)
         for candidate, _ in pairs:
             if candidate.fault and not candidate.failure and self._breaks_the_simulator(candidate):
-                self._end(candidate, candidate.fault)
+                self._drop(candidate, candidate.fault)
 
     def _steps_allow(self, episodes: int) -> bool:
+        """Return whether the budget of steps has room for this many episodes of full length."""
         return self._standing.steps + episodes * self._context.task.max_steps <= self._standing.step_limit
 
     def _recall(self, scenario: str, pairs: list[tuple[Candidate, list[int]]], batch: Batch) -> list[Result]:
+        """Return each candidate's result in one scenario, from the journal if a resumed run has it there."""
         candidates, seeds = [each for each, _ in pairs], [row for _, row in pairs]
         policies, digest = [self._context.protections.apply(each.policy) for each in candidates], batch.digest
 
@@ -90,14 +98,18 @@ class Evaluator:
             entry |= {"episodes": len(seeds) * len(seeds[0])} | ({"scenario": scenario} if scenario else {})
             return entry | ({"policies": [*map(policy_to_json, policies)], "seeds": seeds} if self.on_rig else {})
 
-        # Single precision forgives the last bits in which two machines' linear algebra differs.
+        # The key uses single precision, since two machines' linear algebra may differ in the last bits.
         checksums = [zlib.crc32(policy.params.astype(np.float32).tobytes()) for policy in policies]
         key = [checksums, seeds, scenario] if scenario else [checksums, seeds]
         results: list[Result] = self._context.run.recall("evaluation", key, compute)["results"]
         return results
 
     def _result(self, episodes: Episodes, count: int) -> Result:
-        """`failure` ends the policy. An episode in which only the simulator failed has no return, and a `fault`."""
+        """Return one policy's episodes as the journal stores them.
+
+        `failure` is an error of the policy, which ends it. An episode in which only the simulator failed has None for
+        its return, and the error is under `fault`.
+        """
         if episodes.failure and episodes.by_policy:
             return {"returns": [], "lengths": [], "failure": episodes.failure}
         if episodes.failure:
@@ -116,6 +128,7 @@ class Evaluator:
         return result
 
     def _charge(self, candidate: Candidate, seeds: list[int], results: list[Result]) -> None:
+        """Count one candidate's results, one for each scenario, against the budget, and store them on it."""
         standing = self._standing
         standing.proposals[candidate.proposer] += not candidate.outcomes and candidate.id is None
         steps = sum(sum(result["lengths"]) for result in results)
@@ -130,26 +143,31 @@ class Evaluator:
         if not failure and (earned := [value for each in results for value in each["returns"] if value is not None]):
             standing.worst_return = min(standing.worst_return, *earned)
             if max(earned) > standing.best_return:
-                standing.best_return, self.luckiest = max(earned), [candidate, *self.luckiest][:LUCKIEST_KEPT]
+                standing.best_return, self.record_holders = (
+                    max(earned),
+                    [candidate, *self.record_holders][:RECORD_HOLDERS_KEPT],
+                )
         if not failure:
             candidate.outcomes.update(zip(seeds, self._outcomes(seeds, results), strict=True))
-            self._passable.update(seed for seed in seeds if not candidate.outcomes[seed].failed)
-            self._context.objective.impassable -= self._passable.intersection(seeds)
+            self._completed_seeds.update(seed for seed in seeds if not candidate.outcomes[seed].failed)
+            self._context.objective.failing_seeds -= self._completed_seeds.intersection(seeds)
             candidate.fault = next((result["fault"] for result in results if "fault" in result), candidate.fault)
         if failure:
-            self._end(candidate, failure)
+            self._drop(candidate, failure)
         elif watched := [result for result in results if "digest" in result]:
             # There is most to learn from the scenario that goes worst.
             candidate.digest = max(watched, key=_badness)["digest"]
 
     def _outcomes(self, seeds: list[int], results: list[Result]) -> Iterator[Outcome]:
+        """Yield an outcome for each seed, combining its episodes in all scenarios."""
+
         def by_seed(key: str) -> list[tuple[Any, ...]]:
             return list(zip(*(result[key] for result in results if key in result), strict=True)) or [()] * len(seeds)
 
         columns = map(by_seed, ("returns", "lengths", "terminated", "limits"))
         for seed, returns, lengths, terminated, measured in zip(seeds, *columns, strict=True):
             if failed := returns.count(None):
-                returns = tuple(self._forfeit(seed) if value is None else value for value in returns)
+                returns = tuple(self._failure_return(seed) if value is None else value for value in returns)
             outcome = Outcome(returns, sum(lengths), sum(terminated), failed)
             if measured:
                 violations, margins = zip(*measured, strict=True)
@@ -159,42 +177,52 @@ class Evaluator:
                 outcome = outcome._replace(margins=(FAR,) * len(self._context.limits))
             yield outcome
 
-    def _forfeit(self, seed: int) -> float:
-        """What a failed episode earns: --failure-return, or else the worst return seen."""
+    def _failure_return(self, seed: int) -> float:
+        """Return what a failed episode earns: --failure-return, or else the worst return seen."""
         given, worst = self._context.settings.failure_return, self._standing.worst_return
         if given is not None:
             return given
-        return self._forfeits.setdefault(seed, worst) if worst < math.inf else 0.0
+        return self._failure_returns.setdefault(seed, worst) if worst < math.inf else 0.0
 
     def _breaks_the_simulator(self, candidate: Candidate) -> bool:
-        """A rare failure only lowers its rank. A policy is out if it fails mostly, or where others get through."""
+        """Return whether the simulator fails so often under this candidate that it must be dropped.
+
+        That is so if it fails on most seeds, or too often on seeds that other policies complete. A rare failure only
+        lowers its rank.
+        """
         failed = [seed for seed, each in candidate.outcomes.items() if each.failed]
         count = len(candidate.outcomes)
         if 2 * len(failed) > count:
             return True
-        avoidable = sum(map(self._is_passable, failed))
-        return self._context.settings.failure_return is None and avoidable > TOLERATED * count
+        avoidable = sum(map(self._can_be_completed, failed))
+        return self._context.settings.failure_return is None and avoidable > TOLERATED_FAILURES * count
 
-    def _is_passable(self, seed: int) -> bool:
-        """If no policy has got through a seed yet, doing nothing tries it once. On a rig, seeds mean nothing."""
-        impassable, can_try = self._context.objective.impassable, self._standing.remaining > 0 and not self.on_rig
-        if can_try and seed not in self._passable and seed not in impassable:
-            impassable.add(seed)  # until some policy gets through
+    def _can_be_completed(self, seed: int) -> bool:
+        """Return whether some policy completes an episode from this seed.
+
+        If none has yet, the policy that does nothing tries it once. That is not done on a rig, where seeds mean
+        nothing.
+        """
+        failing_seeds, can_try = self._context.objective.failing_seeds, self._standing.remaining > 0 and not self.on_rig
+        if can_try and seed not in self._completed_seeds and seed not in failing_seeds:
+            failing_seeds.add(seed)  # until some policy completes it
             self.play(Batch([self._context.idle()], [seed]))
-        return seed not in impassable
+        return seed not in failing_seeds
 
-    def _end(self, candidate: Candidate, reason: str) -> None:
+    def _drop(self, candidate: Candidate, reason: str) -> None:
+        """Drop a candidate. Stop the search if many have failed and none has ever worked."""
         candidate.failure = reason
-        if candidate.proposer == IDLE:  # an unstable plant is no news
+        if candidate.proposer == IDLE:  # expected on an unstable plant, so no warning
             return
         self._failures += 1
         if self._failures == 1:
             getLogger(__name__).warning(f"A policy failed, and the search goes on without it: {reason}.")
-        if self._failures >= FAILURES_BEFORE_GIVING_UP and not self.luckiest:
+        if self._failures >= FAILURES_BEFORE_GIVING_UP and not self.record_holders:
             raise InputError(f"Every policy failed: {reason}. Fix the environment, then start a new run.")
 
 
 def _badness(result: Result) -> tuple[float, float, float]:
+    """Return a sort key that is higher for more failed episodes, then more violation, then a lower return."""
     returns = result["returns"]
     failed = returns.count(None) if returns else math.inf
     return failed, sum(violation for violation, _ in result.get("limits", ())), -sum(filter(None, returns))

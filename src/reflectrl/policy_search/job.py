@@ -13,7 +13,7 @@ from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.policies.storage import policy_to_json, save_policy
 from reflectrl.policy_search.candidate import START
-from reflectrl.policy_search.loop import Credit, Loop
+from reflectrl.policy_search.loop import Attribution, Loop
 from reflectrl.policy_search.methods import find_method
 from reflectrl.policy_search.numeric.coordinates import Coordinates
 from reflectrl.policy_search.objective import Objective
@@ -35,7 +35,7 @@ from reflectrl.policy_search.protections import Protections
 from reflectrl.policy_search.settings import NUMERIC_METHODS, VARIANTS, OwnMethodName, SearchSettings, includes_auto
 from reflectrl.policy_search.stages import open_stage
 from reflectrl.policy_search.state import Seeds, Standing, plan
-from reflectrl.policy_search.warm_start import Inheritance, load_start
+from reflectrl.policy_search.warm_start import EarlierStages, load_start
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.check import clock_warnings, memory_hint, preflight
 from reflectrl.rollouts.episodes import Backend
@@ -48,10 +48,11 @@ from reflectrl.tasks.task import Task
 
 
 def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
+    """Run or resume a search in its run folder, save the best policy, and return the summary."""
     problem, start, notices = _open_problem(settings, run)
     settings, task, limits, scenarios = problem
     settings, form = _choose_class(settings, task, start)
-    Coordinates(form, settings.projection)  # refuses one that cannot be made
+    Coordinates(form, settings.projection)  # raises if the projection cannot be made
     protections = Protections(start, bool(settings.tune_only), StoredRun(run.folder).record.get("users_start", True))
     # Where only numbers may change, `auto` has no use for a model, which it asks only for a program's structure.
     if protections.why_tune_only and settings.policy == "program" and settings.method == "auto":
@@ -66,7 +67,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         backends = _open_backends(stack, Problem(settings, task, limits, played), form, run)
         check_scenarios(task, scenarios, form, settings)
         stage, entries = open_stage(run, method.REVISION)
-        earlier = Inheritance.read(entries, task, standing, budget)
+        earlier = EarlierStages.read(entries, task, standing, budget)
         seed = derive_seed("stage", settings.seed, stage) if stage else settings.seed
         objective, starts = Objective(worst=settings.robust == "worst"), earlier.starts(protections)
         context = Context(
@@ -75,8 +76,8 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         adviser, critic = _open_models(settings, run, budget) if standing.plan.calls else (None, None)
         context = replace(context, earlier=earlier.found, unread=earlier.unread, scenarios=list(backends))
         context = replace(context, adviser=adviser, critic=critic)
-        credit = Credit(context, earlier.new_bests)
-        loop = Loop(method.method(context), context, backends, budget, credit)
+        attribution = Attribution(context, earlier.new_bests)
+        loop = Loop(method.method(context), context, backends, budget, attribution)
 
         model, backend = adviser.name if adviser else "none", next(iter(backends.values())).name
         intent = f"{settings.method} on {task.name} with model {model}: {standing.plan}."
@@ -90,7 +91,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
                 f"The search stopped ({stop_reason}) without one working policy. `{command('report', run.folder)}` "
                 "shows what failed. Fix that or raise the budget, then start a new run."
             )
-        credit.enter(winner)
+        attribution.record(winner)
         policy = protections.finished(winner.policy)
         save_policy(policy, run.folder)
         best = objective.mean(winner)
@@ -101,7 +102,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         if seeds and settings.policy != "program":
             heldout["warnings"] += _memory_advice(run, next(iter(backends.values())), task)
         heldout["warnings"] += notices
-        keep(StoredRun(run.folder), problem, start)  # from now on, a change is one since this score
+        keep(StoredRun(run.folder), problem, start)  # later warnings are about changes since this score
 
     has_model_roles = settings.method in VARIANTS or includes_auto(settings.method)
     return {
@@ -115,23 +116,26 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         "policy_class": policy.form.kind,
         "params": policy.params.tolist(),
         "protections": [each.text for each in protections.found],
-        **credit.summary(winner),
+        **attribution.summary(winner),
         "stop_reason": stop_reason,
         "iterations": standing.iteration,
         "episodes": standing.episodes,
         "steps": standing.steps,
         **budget.summary(),
-        "contribution": credit.contribution(winner) if adviser and has_model_roles else None,
+        "contribution": attribution.contribution(winner) if adviser and has_model_roles else None,
         "backend": backend,
     }
 
 
 def _open_problem(settings: SearchSettings, run: Run) -> tuple[Problem, Policy | None, list[str]]:
-    """The problem, the start, and warnings about them. A new run stores its problem, and a resumed one reads that."""
+    """Return the problem, the start policy, and warnings about them.
+
+    A new run stores its problem, and a resumed run reads the stored one.
+    """
     stored = StoredRun(run.folder)
     try:
         problem = prepare(settings, stored) if run.replaying else inherit(prepare(settings))
-    except Unmade as error:  # what worked when the run began is down, not wrong
+    except Unmade as error:  # it worked when the run began, so this is an outage and not bad input
         raise RunError(error) if run.replaying else error from None
     if not is_same_problem(stored, problem):
         raise InputError(
@@ -155,7 +159,7 @@ def _open_problem(settings: SearchSettings, run: Run) -> tuple[Problem, Policy |
 
 
 def _choose_class(settings: SearchSettings, task: Task, start: Policy | None) -> tuple[SearchSettings, PolicyForm]:
-    """The settings with the class that a start implies, and the form of a policy without memory."""
+    """Return the settings with the class of policy that a start implies, and the form of a policy without memory."""
     kind = settings.policy or (start.form.kind if start else None)
     if settings.tune_only and not (start and start.form.kind == kind):
         raise InputError("--tune-only changes the numbers of a start. Give --start, and leave out --policy.")
@@ -171,10 +175,10 @@ def _choose_class(settings: SearchSettings, task: Task, start: Policy | None) ->
 
 
 def _open_backends(stack: ExitStack, problem: Problem, form: PolicyForm, run: Run) -> dict[str, Backend]:
-    """One for each scenario that the search plays, each tried before anything is spent."""
+    """Open a back end for each scenario that the search plays, and try each before anything is spent."""
     settings, task, _, scenarios = problem
     backends: dict[str, Backend] = {}
-    doubts: dict[str, None] = {}
+    warnings: dict[str, None] = {}
     for scenario in scenarios or [Scenario("")]:
         if isinstance(settings.task, Rig):
             backends[scenario.name] = settings.task.for_scenario(scenario.name)
@@ -182,17 +186,18 @@ def _open_backends(stack: ExitStack, problem: Problem, form: PolicyForm, run: Ru
         variant, placement = scenario.apply(task), settings.model_dump(include={"workers", "ray", "episode_timeout"})
         try:
             backends[scenario.name] = backend = stack.enter_context(closing(open_backend(variant, **placement)))
-            doubts |= dict.fromkeys(preflight(backend, variant, form, seconds=settings.max_seconds))
+            warnings |= dict.fromkeys(preflight(backend, variant, form, seconds=settings.max_seconds))
         except InputError as error:
-            # What worked when the run began is down, not wrong.
+            # It worked when the run began, so for a resumed run this is an outage and not bad input.
             kind = RunError if run.replaying else InputError
             raise kind(f"In the scenario '{scenario.name}': {error}" if scenarios else str(error)) from None
-    for doubt in doubts:
-        getLogger(__name__).warning(doubt)
+    for warning in warnings:
+        getLogger(__name__).warning(warning)
     return backends
 
 
 def _memory_advice(run: Run, backend: Backend, task: Task) -> list[str]:
+    """Return a warning if the task seems to need a policy with memory, which this search did not have."""
     hint = run.recall("advice", None, lambda: {"memory": memory_hint(backend, task)})["memory"]
     if hint:
         getLogger(__name__).warning(hint)
@@ -200,7 +205,7 @@ def _memory_advice(run: Run, backend: Backend, task: Task) -> list[str]:
 
 
 def _open_models(settings: SearchSettings, run: Run, budget: Budget) -> tuple[Adviser | None, Adviser | None]:
-    """The searcher and the critic."""
+    """Return the model that proposes and the model that revises, which is the same unless --critic-model is given."""
     if critic_settings := settings.for_critic():
         find_model(critic_settings)
     searcher = open_adviser(settings, run, budget=budget)
@@ -208,6 +213,7 @@ def _open_models(settings: SearchSettings, run: Run, budget: Budget) -> tuple[Ad
 
 
 def _facts(task: Task, backend: str) -> dict[str, Any]:
+    """Return what the journal records about the task, so that reports need not load it."""
     return {
         "name": task.name,
         "max_steps": task.max_steps,

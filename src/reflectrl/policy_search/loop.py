@@ -1,4 +1,8 @@
-"""The search loop, which plays the episodes, runs the races and writes the journal."""
+"""The search loop that all methods share, and its record of who proposed what.
+
+Proposers take turns. The loop plays the batches that they ask for, lets their best candidates challenge the incumbent
+(the best candidate so far), and writes each turn to the journal as an iteration.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,30 +15,30 @@ from reflectrl.policy_search.constraints import Guards
 from reflectrl.policy_search.evaluator import BudgetSpent, Evaluator
 from reflectrl.policy_search.proposer import Batch, Context, Proposer
 from reflectrl.policy_search.selection import Race, Selection
-from reflectrl.policy_search.warm_start import Starts
+from reflectrl.policy_search.warm_start import StartProposer
 from reflectrl.rollouts.episodes import Backend
 
-# Who proposed what: candidates' entries in the journal, and the credit that the summary gives.
 
+class Attribution:
+    """Writes candidates to the journal, and works out which proposers the summary credits with the result."""
 
-class Credit:
     def __init__(self, context: Context, new_bests: list[str]) -> None:
-        """`new_bests` names the proposer of each that the run had before it went on."""
+        """`new_bests` names the proposer of each new incumbent in the run's earlier stages."""
         self._context, self._new_bests = context, new_bests
-        self._opening: Candidate | None = None
-        self._first: dict[Hashable, Candidate] = {}
-        self._entered = 0
+        self._first_incumbent: Candidate | None = None
+        self._first_by_policy: dict[Hashable, Candidate] = {}
+        self._next_id = 0
         for candidate, _, _ in context.earlier:
             if candidate.id is not None:
-                self._first.setdefault(candidate.policy.identity, candidate)
-                self._entered += 1
+                self._first_by_policy.setdefault(candidate.policy.identity, candidate)
+                self._next_id += 1
 
-    def enter(self, candidate: Candidate) -> int:
-        """Give a candidate, and its ancestors before it, an id and a place in the journal."""
+    def record(self, candidate: Candidate) -> int:
+        """Write a candidate and its ancestors to the journal, unless they are there, and return its id."""
         context = self._context
         for each in reversed([each for each in candidate.lineage() if each.id is None]):
-            each.id, self._entered = self._entered, self._entered + 1
-            self._first.setdefault(each.policy.identity, each)
+            each.id, self._next_id = self._next_id, self._next_id + 1
+            self._first_by_policy.setdefault(each.policy.identity, each)
             context.run.record(
                 "candidate",
                 id=each.id,
@@ -50,15 +54,19 @@ class Credit:
         assert candidate.id is not None
         return candidate.id
 
-    def crown(self, candidate: Candidate, contested: bool) -> None:
-        """Being the first incumbent is no achievement, unless the result turns out to stem from it."""
-        self.enter(candidate)
+    def record_incumbent(self, candidate: Candidate, contested: bool) -> None:
+        """Record a new incumbent, which counts as a new best only if it beat another.
+
+        The first incumbent counts later, if the result turns out to be derived from it.
+        """
+        self.record(candidate)
         if contested:
             self._new_bests.append(self._original(candidate).proposer)
         else:
-            self._opening = candidate
+            self._first_incumbent = candidate
 
     def summary(self, winner: Candidate) -> dict[str, Any]:
+        """Return the summary's keys that say who first proposed the winner, who refined it and who found it."""
         lineage = [self._original(each) for each in self._original(winner).lineage()][::-1]
         refiners = [each.proposer for each in dict.fromkeys(lineage)][1:]
         return {
@@ -68,10 +76,10 @@ class Credit:
         }
 
     def contribution(self, winner: Candidate) -> dict[str, int]:
-        """What the model's proposals cost, and how many of the run's new bests they were."""
-        standing, opening = self._context.standing, self._opening
-        led_there = opening and opening in self._original(winner).lineage()
-        new_bests = [*self._new_bests, opening.proposer] if opening and led_there else self._new_bests
+        """Return how many proposals the model made, their episodes, and how many of the new bests they were."""
+        standing, first = self._context.standing, self._first_incumbent
+        led_there = first and first in self._original(winner).lineage()
+        new_bests = [*self._new_bests, first.proposer] if first and led_there else self._new_bests
         return {
             "proposals": sum(standing.proposals[role] for role in MODEL_PROPOSERS),
             "episodes": sum(standing.episodes_by_proposer[role] for role in (*MODEL_PROPOSERS, "evidence")),
@@ -80,38 +88,44 @@ class Credit:
         }
 
     def _original(self, candidate: Candidate) -> Candidate:
-        """Whoever hands in a known policy again has not found it."""
-        return self._first.get(candidate.policy.identity, candidate)
-
-
-# The loop of every method. It alone plays episodes, runs the races and writes the story into the journal.
+        """Return the first candidate with the same policy, so that proposing a known policy again earns no credit."""
+        return self._first_by_policy.get(candidate.policy.identity, candidate)
 
 
 @dataclass(frozen=True)
 class Method:
+    """A search method: its proposers, and how their candidates are compared."""
+
     proposers: Sequence[Proposer]  # the first that has something to ask gets the turn
     selection: type[Selection] = Race
     warm_up: Proposer | None = None  # gets one turn before the first iteration
-    calls: int = 0  # that an iteration cannot do without
-    seeds: int = 1  # likewise
+    calls: int = 0  # the model calls that an iteration needs
+    seeds: int = 1  # the plays of a policy from a seed that an iteration needs
     stops_at_target: bool = True
-    guards: Guards | None = None  # tried on a result that does not clear the limits
+    guards: Guards | None = None  # adds clips or ceilings to a result that does not keep the limits
 
 
 class Loop:
+    """Runs one method until its budget is spent, its target is met or its proposers have nothing left to ask."""
+
     def __init__(
-        self, method: Method, context: Context, backends: Mapping[str, Backend], budget: Budget, credit: Credit
+        self,
+        method: Method,
+        context: Context,
+        backends: Mapping[str, Backend],
+        budget: Budget,
+        attribution: Attribution,
     ) -> None:
-        self._method, self._context, self._budget, self._credit = method, context, budget, credit
+        self._method, self._context, self._budget, self._attribution = method, context, budget, attribution
         self._standing = context.standing
         self._evaluator = Evaluator(backends, context)
         target = context.task.facts.target if method.stops_at_target else None
         self._selection = method.selection(context, self._evaluator, target)
 
     def run(self) -> tuple[Candidate | None, str]:
-        """The policy chosen, and the reason for stopping."""
+        """Search, and return the chosen candidate and the reason for stopping. The candidate is None if all failed."""
         try:
-            for opener in filter(None, [Starts(self._context), self._method.warm_up]):
+            for opener in filter(None, [StartProposer(self._context), self._method.warm_up]):
                 self._turn(opener, is_iteration=False)
             while not (reason := self._reason_to_stop()):
                 if not any(self._turn(proposer) for proposer in self._method.proposers):
@@ -125,14 +139,14 @@ class Loop:
         return next(filter(self._is_protected, standby), None), reason
 
     def _turn(self, proposer: Proposer, is_iteration: bool = True) -> bool:
-        """Whether the proposer took its turn."""
+        """Give the proposer one turn, and return False if it passed."""
         batches, before = list[Batch](), self._standing.incumbent
         batch = proposer.ask()
         while batch is not None:
             batches.append(batch)
             self._evaluator.play(batch)
             for candidate in batch.candidates if batch.listed and len(batch.seeds) else ():
-                self._credit.enter(candidate)
+                self._attribution.record(candidate)
             batch = proposer.tell(batch)
         if not batches:
             return False
@@ -142,26 +156,28 @@ class Loop:
                     self._challenge(candidate)
             for candidate in self._selection.confirmable([each for batch in batches for each in batch.candidates]):
                 self._challenge(candidate)
-        except BudgetSpent:  # a paid reply belongs in the story, however far its race got
+        except BudgetSpent:  # a reply that was paid for is journalled, however far its race got
             self._record(batches, before, is_iteration)
             raise
         self._record(batches, before, is_iteration)
-        self._selection.revise_prices()
+        self._selection.revise_penalty()
         return True
 
     def _challenge(self, candidate: Candidate) -> None:
+        """Let the candidate challenge the incumbent, and tell every proposer if it wins."""
         rival = self._standing.incumbent
         if self._selection.confirmed or candidate is rival or not self._selection.challenge(candidate):
             return
-        self._credit.crown(candidate, contested=rival is not None)
+        self._attribution.record_incumbent(candidate, contested=rival is not None)
         for proposer in self._method.proposers:
             proposer.adopt(candidate)
 
     def _record(self, batches: list[Batch], before: Candidate | None, is_iteration: bool) -> None:
+        """Write a turn to the journal and the progress display. `before` was the incumbent when the turn began."""
         standing, objective, run = self._standing, self._context.objective, self._context.run
         listed = [each for batch in batches if batch.listed for each in batch.candidates]
         for candidate in listed:
-            self._credit.enter(candidate)
+            self._attribution.record(candidate)
         if not is_iteration:
             return
         proposed = listed or batches[0].candidates
@@ -192,20 +208,23 @@ class Loop:
         return self._budget.exhausted(method.calls) if standing.iteration or method.calls else None
 
     def _spent_budget(self) -> str:
+        """Return the name of the budget that is closer to being spent: steps or episodes."""
         standing = self._standing
         by_steps = standing.steps / standing.step_limit > standing.episodes / standing.episode_limit
         return "max_env_steps" if by_steps else "episodes"
 
     def _choose(self) -> Candidate | None:
+        """Gather the finalists, most promising first, and return the one that wins the final re-test."""
         leaders, starts = self._standing.leaders, self._context.starts
         offered = [each for proposer in self._method.proposers for each in proposer.finalists()]
         trusted = [each for each in offered if each.trusted]
         handed_in = [each for each in starts if each.proposer == START]
-        finalists = [*trusted, *leaders[:1], *handed_in, *offered, *leaders[1:]] or self._evaluator.luckiest
-        # With nothing left to spend, a run that went on still has what it had found.
+        finalists = [*trusted, *leaders[:1], *handed_in, *offered, *leaders[1:]] or self._evaluator.record_holders
+        # With nothing left to spend, a later stage still has the candidates that it began with.
         chosen = self._selection.retest([*filter(self._is_protected, dict.fromkeys(finalists))], self._method.guards)
         return chosen or next((each for each in starts if not each.failure), None)
 
     def _is_protected(self, candidate: Candidate) -> bool:
+        """Return whether the candidate works and keeps the start's protections, and mark it as failed if not."""
         candidate.failure = candidate.failure or self._context.protections.breach(candidate.policy)
         return not candidate.failure

@@ -1,6 +1,7 @@
-"""A search's problem: its task, limits and scenarios. A run keeps it, and hands it on to a run that starts from it.
+"""The problem that policies are scored on: a task with its limits and scenarios.
 
-The task file's text goes into run.json, and so do digests of all else that the task reads.
+A run stores its problem in run.json: the task file's text, and digests of all else that the task reads. From that,
+`eval` scores on the same problem later, and can warn about what has changed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,8 @@ NONE = "none"  # as the only --limit or --scenario: take none from the start's r
 
 
 class Problem(NamedTuple):
+    """A loaded task, with its limits, its scenarios and the settings that gave them."""
+
     settings: SearchSettings  # with the task file's keys folded in
     task: Task
     limits: Limits
@@ -37,7 +40,7 @@ class Problem(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What a run was scored under, whether a flag or its task file said so."""
+    """The conditions under which a run was scored, whether a flag or its task file gave them."""
 
     limits: list[str]
     scenarios: list[Scenario]
@@ -46,14 +49,17 @@ class Terms(NamedTuple):
 
 
 def prepare(settings: SearchSettings, run: StoredRun | None = None) -> Problem:
-    """The problem that the settings state. The task file is read from `run`, if that has kept it."""
+    """Load the problem that the settings describe. The task file is read from `run`, if that has stored it."""
     is_rig = isinstance(settings.task, Rig)
     named = settings.task.task if is_rig else settings.task
     return _problem(settings, task_of_run(dict(settings), (run and kept_task_file(run, named)) or named, not is_rig))
 
 
 def _problem(settings: SearchSettings, task: Task) -> Problem:
-    """A flag replaces the task file's key of the same name, but limits and scenarios add up."""
+    """Combine the settings with the task file.
+
+    A flag replaces the file's key of the same name, but limits and scenarios add up.
+    """
     keys = {"policy", "start", "tune_only", "robust", "max_env_steps", "failure_return"}
     written = task.facts.model_dump(include=keys)
     settings = settings.model_copy(update={key: each for key, each in written.items() if dict(settings)[key] is None})
@@ -73,10 +79,12 @@ def _problem(settings: SearchSettings, task: Task) -> Problem:
 
 
 def _listed(texts: str | Sequence[str]) -> list[str]:
+    """Return one text or several as a list, without the word `none`."""
     return [each for each in ([texts] if isinstance(texts, str) else texts) if each.lower() != NONE]
 
 
 def terms_of(run: StoredRun) -> Terms:
+    """Return the limits, scenarios and scoring rules of a stored run, without loading its task."""
     table: dict[str, Any] = {}
     path, text = run.settings["task"], run.record.get("task_file")
     if text or is_task_file(path):
@@ -90,7 +98,10 @@ def terms_of(run: StoredRun) -> Terms:
 
 
 def start_run(settings: SearchSettings) -> StoredRun | None:
-    """The search whose policy is the start: its folder, its policy.json or a folder under `earlier` may be named."""
+    """Return the search whose result is the start, or None if the start is not from one.
+
+    --start may name its folder, its policy.json, or a folder under `earlier`.
+    """
     path = Path(settings.start or "")
     if not settings.start or path.suffix.lower() == ".py":
         return None
@@ -101,7 +112,10 @@ def start_run(settings: SearchSettings) -> StoredRun | None:
 
 
 def inherit(problem: Problem) -> Problem:
-    """The problem with the terms of the start's run, as if flags had given them. A flag that is given replaces them."""
+    """Return the problem with the limits, scenarios and scoring rules of the start's run added.
+
+    A flag that is given replaces that run's value.
+    """
     settings, task, limits, scenarios = problem
     if not (run := start_run(settings)):
         return problem
@@ -127,7 +141,7 @@ def inherit(problem: Problem) -> Problem:
 
 
 def keep(run: StoredRun, problem: Problem, start: Policy | None) -> None:
-    """Write the problem into run.json, so that the run needs neither its task file nor its start again."""
+    """Write the problem into run.json, so that the run no longer needs its task file or its start."""
     settings, task, _, _ = problem
     flags = {"task", "limit", "scenario", "robust", "failure_return", "observation_names", "action_names"}
     update_record(
@@ -139,7 +153,10 @@ def keep(run: StoredRun, problem: Problem, start: Policy | None) -> None:
 
 
 def changes(run: StoredRun, task: Task | None = None) -> list[str]:
-    """Warnings about what has changed since the run read it. Without `task`, none of the user's code runs."""
+    """Return warnings about files and packages that have changed since the run read them.
+
+    Without `task`, none of the user's code is run.
+    """
     inputs, found = Inputs(**run.record.get("inputs", {})), []
     kept = kept_task_file(run)
     if not task and (run.settings.get("python") or (kept and kept.table().get("python"))):
@@ -163,29 +180,34 @@ def changes(run: StoredRun, task: Task | None = None) -> list[str]:
 
 
 def problem_key(problem: Problem) -> list[Any]:
-    """What may not change while a run lasts. A factory's file may move."""
+    """Return the parts of a problem that must not change while a run lasts. The folder of a factory's file may."""
     _, task, limits, scenarios = problem
     key = [Path(task.facts.env).name, task.max_steps, task.facts.model_dump(mode="json", include={"kwargs"})]
     return [*key, limits.texts, [repr(each) for each in scenarios]] if limits or scenarios else key
 
 
 def is_same_problem(run: StoredRun, problem: Problem) -> bool:
+    """Return whether the run's journal was written for this problem."""
     first = next(run.entries("task"), None)
     return not first or first.get("key") == fingerprint(problem_key(problem))
 
 
 def stage_seeds(run: StoredRun, stage: int) -> range:
-    """A stage's held-out seeds. They are new, since whoever goes on from a result has seen its score."""
+    """Return a stage's held-out seeds.
+
+    Each stage gets new ones, because the user has seen the scores on the earlier ones.
+    """
     return next(islice(_unseen_seeds(run), stage, None))
 
 
 def seen_seeds(run: StoredRun) -> list[list[int]]:
-    """The held-out seeds of a run's stages and of all the runs that led to it, each as [first, past the last]."""
+    """Return the held-out seeds of a run's stages and of all the runs that led to it, each range as [start, stop]."""
     own = islice(_unseen_seeds(run), len(run.record.get("stages", [])) + 1)
     return [*run.record.get("seen_seeds", []), *([each.start, each.stop] for each in own)]
 
 
 def _unseen_seeds(run: StoredRun) -> Iterator[range]:
+    """Yield ranges of held-out seeds that no run which led to this one has used."""
     size = run.settings["heldout_episodes"]
     for first in count(int(heldout_seeds(run.settings["seed"], 1)[0]), MAX_HELDOUT):
         if not any(first < stop and start < first + size for start, stop in run.record.get("seen_seeds", [])):

@@ -134,7 +134,7 @@ class Proposer:
     applies limits, scenarios and protections, and chooses the result. A run resumes by calling the proposer again
     with the stored results, so draw all random numbers from `self.random` and do not read the clock.
 
-    Example:
+    Examples:
         >>> import reflectrl
         >>> class HillClimb(reflectrl.Proposer):
         ...     def __init__(self, context):

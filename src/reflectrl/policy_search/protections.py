@@ -1,7 +1,8 @@
-"""The protections of a user's controller, as something that every other controller must have.
+"""Carries the protections of the user's controller over to every policy that a search plays or returns.
 
-Another law is put inside the user's own lines. Where those cannot be told apart from the user's law, or the file is
-outside the subset, only its numbers may change.
+A protection is a line such as a trip, a clamp or a rate limit. The user's program is split into its control law and a
+frame, which is all the rest, and each candidate's law is put inside that frame. If the two cannot be told apart, or the
+file is outside the checked subset of Python, only the start's numbers may change.
 """
 
 import ast
@@ -43,14 +44,16 @@ def _findings(form: ProgramForm, source: str) -> Findings:
 
 
 def findings_of(policy: Policy) -> Findings:
+    """Return the protections that are found in a policy's source. Only a program can have any."""
     form = policy.form
     return _findings(form, policy.describe()) if isinstance(form, ProgramForm) else Findings()
 
 
 class Protections:
-    """With no start, or one that protects nothing, every policy has them as it is."""
+    """The protections of a search's start. With no start, or one that has none, policies are left as they are."""
 
     def __init__(self, start: Policy | None = None, tune_only: bool = False, is_users: bool = True) -> None:
+        """`is_users` is False for a start that an earlier search wrote, whose lines are not protections."""
         found = findings_of(start) if start and is_users else Findings()
         self.found, self.levels = found.protections, found.levels
         self.start = start
@@ -60,13 +63,16 @@ class Protections:
         if start is None or not isinstance(form := start.form, ProgramForm):
             return
         self.start = replace(form, source=with_fixed(start.describe(), found.levels)).as_written()
-        if not tune_only and (self.found or found.obstacle) and not self._take_law_out():
+        if not tune_only and (self.found or found.obstacle) and not self._split_start():
             is_outside = self.found and not form.in_subset
             unclear = "its law and its protections cannot be told apart in `act`"
             self.why_tune_only = "it is outside the subset" if is_outside else found.obstacle or unclear
 
     def apply(self, policy: Policy) -> Policy:
-        """The policy inside the protections, with the same parameters. Raises `OutsideSubset` if it does not fit."""
+        """Return the policy inside the protections, with the same parameters.
+
+        Raises `OutsideSubset` if it does not fit.
+        """
         if self._frame is None:
             return policy
         policy = policy if isinstance(policy.form, ProgramForm) else as_program(policy)
@@ -77,7 +83,7 @@ class Protections:
         return Policy(self._forms[form], policy.params)
 
     def may_run(self, policy: Policy) -> bool:
-        """False if it does not fit inside the protections, or has another structure where only numbers may change."""
+        """Return False if the policy does not fit the protections, or changes a structure that must stay as it is."""
         try:
             self.apply(policy)
         except OutsideSubset:
@@ -85,7 +91,7 @@ class Protections:
         return not (self.start and self.why_tune_only) or policy.form == self.start.form
 
     def finished(self, policy: Policy) -> Policy:
-        """As the user gets it: inside the protections, and without constants that no line reads."""
+        """Return the policy as the user gets it: inside the protections, and without constants that no line reads."""
         with suppress(OutsideSubset):
             policy, form = (applied := self.apply(policy)), applied.form
             if isinstance(form, ProgramForm) and form.in_subset and not (self.start and form == self.start.form):
@@ -93,14 +99,14 @@ class Protections:
         return policy
 
     def are_in(self, policy: Policy) -> bool:
-        """Whether it has the start's own lines around its law already."""
+        """Return whether the policy already has the start's protections around its law."""
         if self._frame is None or (self.start and policy.form == self.start.form):
             return True
         frame = _frame_of(policy)
         return bool(frame and frame.shape == self._frame.shape) or self._frame.is_around(policy.describe())
 
     def without_trips(self, policy: Policy) -> Policy:
-        """A program to build on, where `apply` will add the protections again."""
+        """Return the program without its protective branches, for a proposer to extend. `apply` adds them again."""
         source, form = policy.describe(), policy.form
         if self._frame is None or not isinstance(form, ProgramForm) or not self.are_in(policy):
             return policy
@@ -113,7 +119,10 @@ class Protections:
         return policy
 
     def breach(self, policy: Policy) -> str | None:
-        """What shows that this policy, with `apply`, does not have the protections."""
+        """Try the protected policy on extreme readings.
+
+        Return how it breaks the protections, or None if it keeps them.
+        """
         if not self.may_run(policy):
             return "it cannot take the start's protections"
         if self._frame is None:
@@ -121,11 +130,11 @@ class Protections:
         policy = self.apply(policy)
         # A level that has a range may have been tuned.
         own = _frame_of(policy) if self.are_in(policy) else None
-        judge = _judge(own if own and own.shape == self._frame.shape else self._frame, policy)
-        return next(filter(None, (_first_difference(policy, judge, trial) for trial in self._trials)), None)
+        command_filter = _command_filter(own if own and own.shape == self._frame.shape else self._frame, policy)
+        return next(filter(None, (_first_breach(policy, command_filter, trial) for trial in self._trials)), None)
 
     def describe(self) -> list[str]:
-        """What will be tuned and what is kept, for the user to read before any episode."""
+        """Return lines that tell the user, before any episode, what will be tuned and what will be kept."""
         if self.start is None or not isinstance(form := self.start.form, ProgramForm):
             return []
         tuned = dict.fromkeys(each.name.partition("[")[0] for each in form.constants)
@@ -141,33 +150,38 @@ class Protections:
             lines.append(f"Only the start's numbers will change{reason}.")
         return lines
 
-    def _take_law_out(self) -> bool:
-        """The frame is trusted only if it has every protection, and passes its own test with three different laws."""
+    def _split_start(self) -> bool:
+        """Split the start into law and frame, and return whether that worked.
+
+        The frame is accepted only if it holds every protection, and if three different laws inside it pass the test of
+        `breach`: the start's own, and ones that always ask for the lowest and for the highest commands.
+        """
         assert self.start
         if (frame := _frame_of(self.start)) is None:
             return False
         form = self.start.form
         try:
-            judge = _judge(frame, self.start)
-            extremes = [_inside(frame, _pushing(form, bound)).as_written() for bound in form.action_range[:2]]
+            command_filter = _command_filter(frame, self.start)
+            extremes = [_inside(frame, _constant_law(form, bound)).as_written() for bound in form.action_range[:2]]
         except OutsideSubset:
             return False
         if {each.text for each in self.found} - {each.text for each in findings_of(extremes[0]).protections}:
             return False
         trials = _trials(self.start)
-        if any(_first_difference(each, judge, trial) for each in (self.start, *extremes) for trial in trials):
+        if any(_first_breach(each, command_filter, trial) for each in (self.start, *extremes) for trial in trials):
             return False
         self._frame, self._trials = frame, trials
         return True
 
 
-def _pushing(form: PolicyForm, commands: np.ndarray) -> Policy:
-    """A law that reads everything, and always asks for these commands."""
+def _constant_law(form: PolicyForm, commands: np.ndarray) -> Policy:
+    """Return a program that reads every observation and always asks for these commands."""
     entries = ", ".join(f"{each!r} + 0.0 * sum(obs)" for each in commands.tolist())
     return program_policy(f"def act(obs, memory):\n    return [{entries}]", form.observation, form.action)
 
 
 def _frame_of(policy: Policy) -> Frame | None:
+    """Return a program's lines around its control law, or None if they cannot be separated."""
     form = policy.form
     if not (isinstance(form, ProgramForm) and form.in_subset):
         return None
@@ -177,7 +191,10 @@ def _frame_of(policy: Policy) -> Frame | None:
 
 
 def _inside(frame: Frame, law: Policy) -> ProgramForm:
-    """With the way of handing the law's result over that fails least."""
+    """Return the law inside the frame.
+
+    Of the ways to hand the law's result to the frame, the one that fails least is used.
+    """
     form, middle = law.form, _middle(law.form.observation)
     tried = {}
     for adapter in ADAPTERS:
@@ -191,8 +208,8 @@ def _inside(frame: Frame, law: Policy) -> ProgramForm:
     return min(tried, key=tried.__getitem__)
 
 
-def _judge(frame: Frame, like: Policy) -> Policy:
-    """A program that takes readings and then commands, and gives those commands as the protections leave them."""
+def _command_filter(frame: Frame, like: Policy) -> Policy:
+    """Return a program that takes readings followed by commands, and gives the commands as the frame leaves them."""
     observation, action = like.form.observation, like.form.action
     given = "_given[0]" if action.size == 1 else "list(_given)"
     law = ProgramForm(
@@ -208,15 +225,18 @@ def act(obs, memory):
     return ProgramForm(both, action, source).as_written()
 
 
-def _first_difference(policy: Policy, judge: Policy, trial: Trial) -> str | None:
-    """A command that keeps the protections comes through them unchanged."""
-    memory, judge_memory = Memory(), Memory()
+def _first_breach(policy: Policy, command_filter: Policy, trial: Trial) -> str | None:
+    """Return a description of the trial's first step at which the policy breaks the protections, or None.
+
+    A command that keeps the protections passes through `command_filter` unchanged.
+    """
+    memory, filter_memory = Memory(), Memory()
     for readings, of_start in trial:
         command = _command(policy, memory, readings)
         command = policy.form.action_range.idle if command is None else command  # as on a device
         allowed = None
         with suppress(Exception):
-            allowed = judge.step(judge_memory, np.append(readings, command))
+            allowed = command_filter.step(filter_memory, np.append(readings, command))
         # A bad reading that the start does not handle gets the idle action, whatever its other lines say.
         is_as_start = not np.isfinite(readings).all() and np.array_equal(command, of_start)
         if not is_as_start and (allowed is None or (abs(command - allowed) > 1e-9 * abs(allowed)).any()):
@@ -225,6 +245,7 @@ def _first_difference(policy: Policy, judge: Policy, trial: Trial) -> str | None
 
 
 def _command(policy: Policy, memory: Memory, readings: np.ndarray) -> np.ndarray | None:
+    """Return the policy's command for these readings, or None if it fails on them."""
     try:
         return policy.respond(memory, readings)
     except InputError:
@@ -232,7 +253,10 @@ def _command(policy: Policy, memory: Memory, readings: np.ndarray) -> np.ndarray
 
 
 def _trials(start: Policy) -> list[Trial]:
-    """Short runs of readings, in each of which one reading is bad, far out, or near a number of the program."""
+    """Return short sequences of readings.
+
+    In each, one reading is not finite, far out, or near a number in the program.
+    """
     values = [each.value for each in ast.walk(ast.parse(start.describe())) if isinstance(each, ast.Constant)]
     numbers = {each for each in values if isinstance(each, int | float)}
     near = [each * factor for each in sorted(numbers) if each < FAR[-1] for factor in (1 - NEAR_LEVEL, 1 + NEAR_LEVEL)]
@@ -254,4 +278,5 @@ def _trials(start: Policy) -> list[Trial]:
 
 
 def _middle(layout: Layout) -> np.ndarray:
+    """Return a reading near the middle of each entry's range."""
     return np.floor((layout.low.clip(-FAR[0], FAR[0]) + layout.high.clip(-FAR[0], FAR[0])) / 2)

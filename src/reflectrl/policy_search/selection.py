@@ -1,4 +1,7 @@
-"""Which candidate leads a search, and which one it returns."""
+"""Decides which candidate leads a search (the incumbent), and which one the search returns.
+
+The best mean among many candidates is partly luck, so the result is chosen by a final re-test on fresh seeds.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,57 +12,63 @@ import numpy as np
 from reflectrl.base.statistics import standard_error
 from reflectrl.evaluation.ranking import Rank, rank
 from reflectrl.policy_search.candidate import START, Candidate
-from reflectrl.policy_search.constraints import Clearance, Guards
+from reflectrl.policy_search.constraints import Guards, LimitCorrection
 from reflectrl.policy_search.evaluator import BudgetSpent, Evaluator
-from reflectrl.policy_search.objective import Prices
+from reflectrl.policy_search.objective import LimitPenalty
 from reflectrl.policy_search.proposer import Batch, Context
-from reflectrl.policy_search.state import PANEL_SIZE, Stream
-
-# Who leads a search, and which policy it returns. The leaders' own means are lucky maxima, so fresh seeds decide.
+from reflectrl.policy_search.state import COMMON_SEEDS, Stream
 
 MAX_LEADERS = 8
-PRICE_REVISIONS = 12
+PENALTY_REVISIONS = 12  # in a search
 WATCH_SHARE = 0.08  # of the budget, for the incumbent's margins at those revisions
-MIN_EPISODES_EACH = 4
-MIN_CONFIRMING, MAX_CONFIRMING = 50, 200  # episodes
+MIN_EPISODES_EACH = 4  # for a finalist, in each round of the re-test
+MIN_CONFIRMING, MAX_CONFIRMING = 50, 200  # fresh seeds that confirm a target
 CLEAR_LEAD = 2.5  # standard errors, by which a trusted finalist must be beaten
 IDLE_SHARE, MAX_IDLE_SEEDS = 0.15, 20  # for doing nothing: of the reserve, and in seeds
+MIN_DEPTH = 4  # the fewest seeds on which a challenger can win a race
+RACE_SHARE = 0.08  # of all episodes, for routine races
 
 
 class Selection:
-    """Leaders by the episodes that each has played anyway, as the papers and the baselines keep them."""
+    """Ranks challengers by the episodes that they have already played, as the papers and the baselines do.
+
+    It also holds what all methods share: confirming a target, adapting the penalty for limits, and the final re-test.
+    """
 
     def __init__(self, context: Context, evaluator: Evaluator, target: float | None) -> None:
         self._context, self._evaluator, self._target = context, evaluator, target
         self._objective, self._standing, self._seeds = context.objective, context.standing, context.seeds
-        self._revised = 1  # the first stretch is left to find what controls the plant
-        self._objective.prices = Prices(len(context.limits), is_mild=context.settings.policy == "program")
+        self._revised = 1  # the first revision is skipped, to let the search find what controls the plant
+        self._objective.penalty = LimitPenalty(len(context.limits), is_mild=context.settings.policy == "program")
         self._safest: list[Candidate] = []  # the challenger of least violation
         self.confirmed = False  # whether the incumbent has met the target on enough fresh episodes
 
     def admits(self, batch: Batch) -> bool:
-        """Whether the turn that ended with this batch may challenge the incumbent."""
+        """Return whether the turn that ended with this batch may challenge the incumbent."""
         return True
 
     def confirmable(self, played: Sequence[Candidate]) -> list[Candidate]:
-        """Of those played in a turn, one that nobody recommended but that ends the search by meeting the target."""
+        """Return those of a turn's candidates that are confirmed to meet the target, recommended or not."""
         return []
 
-    def revise_prices(self) -> None:
-        """After each turn. The incumbent is looked at a fixed number of times, whatever the budget."""
+    def revise_penalty(self) -> None:
+        """Adapt the penalty for limits after a turn.
+
+        The incumbent's margins are measured a fixed number of times in a search, whatever its budget.
+        """
         objective, standing, incumbent = self._objective, self._standing, self._standing.incumbent
         if not self._context.limits:
             return
-        objective.rescale_prices(self._evaluator.recent, standing.best_return - standing.worst_return)
-        due = PRICE_REVISIONS * standing.spent // max(standing.limit, 1)
+        objective.rescale_penalty(self._evaluator.recent, standing.best_return - standing.worst_return)
+        due = PENALTY_REVISIONS * standing.spent // max(standing.limit, 1)
         if due > self._revised and incumbent and incumbent.has_score:
             self._revised = due
-            count = min(max(int(WATCH_SHARE * standing.limit / PRICE_REVISIONS), 1), standing.remaining)
+            count = min(max(int(WATCH_SHARE * standing.limit / PENALTY_REVISIONS), 1), standing.remaining)
             self._play_fresh([incumbent], count, Stream.CONFIRM)
-            objective.prices.revise(objective.margins(incumbent))
+            objective.penalty.revise(objective.margins(incumbent))
 
     def challenge(self, candidate: Candidate) -> bool:
-        """Whether the candidate became the incumbent."""
+        """Let the candidate challenge the incumbent, and return whether it is now the incumbent."""
         standing = self._standing
         self.confirmed = self._confirms(candidate)
         ranked = self._objective.ranked([candidate] if self.confirmed else [*standing.leaders, candidate])
@@ -69,20 +78,26 @@ class Selection:
         return standing.incumbent is candidate
 
     def retest(self, finalists: Sequence[Candidate], guards: Guards | None = None) -> Candidate | None:
-        """The best finalist, by the episodes kept back, unless doing nothing is better. That may harm a rig."""
+        """Spend the reserved episodes on the finalists, and return the best, unless doing nothing is better.
+
+        Doing nothing is not tried on a rig, which it might harm, or where only the start's numbers may change.
+        """
         standing = self._standing
         standing.open_reserve()
-        self._objective.by_merit = False
+        self._objective.penalised = False
         may_idle = not (self._evaluator.on_rig or self._context.protections.why_tune_only)
         wanted = may_idle * min(math.ceil(IDLE_SHARE * standing.remaining), MAX_IDLE_SEEDS)
         with standing.holding_back(wanted):
-            winner = self._halve(finalists, guards)
+            winner = self._successive_halving(finalists, guards)
         return winner and self._against_idle(winner, min(wanted, standing.remaining))
 
     def _against_idle(self, winner: Candidate, count: int) -> Candidate:
-        """Doing nothing plays seeds that the winner has met, evenly spread from the winner's worst to its best."""
+        """Return the better of the winner and doing nothing.
+
+        They are compared on `count` of the winner's seeds, spread evenly from its worst to its best.
+        """
         objective, idle = self._objective, self._context.idle()
-        met = sorted(winner.outcomes.keys() - objective.impassable, key=lambda seed: objective.key(winner, [seed]))
+        met = sorted(winner.outcomes.keys() - objective.failing_seeds, key=lambda seed: objective.key(winner, [seed]))
         count = min(count, len(met))
         seeds = [met[(2 * place + 1) * len(met) // (2 * count)] for place in range(count)]
         if not seeds or idle.policy.identity == winner.policy.identity:
@@ -91,40 +106,48 @@ class Selection:
             self._evaluator.play(Batch([idle], seeds))
         return objective.best([winner, idle], list(idle.outcomes)) if idle.has_score else winner
 
-    def _halve(self, finalists: Sequence[Candidate], guards: Guards | None) -> Candidate | None:
-        """Successive halving. `finalists` come best first, which settles ties."""
+    def _successive_halving(self, finalists: Sequence[Candidate], guards: Guards | None) -> Candidate | None:
+        """Return the best finalist by successive halving. `finalists` come best first, which settles ties."""
         standing, distinct = self._standing, {each.policy.identity: each for each in reversed(finalists)}
         standby = sorted((each for each in distinct.values() if not each.failure), key=finalists.index)
-        field = list(standby)
-        if self._context.limits and field:
-            starts = [each for each in field if each.proposer == START]
-            others = [each for each in dict.fromkeys([*field[1:3], *starts, *self._safest]) if each is not field[0]]
-            field = Clearance(self._context, self._evaluator, field[0]).finalists(others, guards)
-        while len(field) > 1 and standing.remaining < MIN_EPISODES_EACH * len(field) * _rounds(field):
-            optional = [each for each in field[1:] if each.proposer != START]
-            if not optional and standing.remaining >= len(field):
+        contenders = list(standby)
+        if self._context.limits and contenders:
+            starts = [each for each in contenders if each.proposer == START]
+            others = [
+                each for each in dict.fromkeys([*contenders[1:3], *starts, *self._safest]) if each is not contenders[0]
+            ]
+            contenders = LimitCorrection(self._context, self._evaluator, contenders[0]).finalists(others, guards)
+        while len(contenders) > 1 and standing.remaining < MIN_EPISODES_EACH * len(contenders) * _rounds(contenders):
+            optional = [each for each in contenders[1:] if each.proposer != START]
+            if not optional and standing.remaining >= len(contenders):
                 break
-            field.remove((optional or field)[-1])
+            contenders.remove((optional or contenders)[-1])
         seeds: list[int] = []
         with suppress(BudgetSpent):
-            if len(field) == 1 and not field[0].outcomes:  # unopposed, but the summary wants its return
-                self._play_fresh(field, min(MIN_EPISODES_EACH, standing.remaining), Stream.RETEST)
-            while len(field) > 1 and (count := standing.remaining // _rounds(field) // len(field)):
-                seeds += self._play_fresh(field, count, Stream.RETEST)
-                field = self._better_half(field, seeds)
+            if len(contenders) == 1 and not contenders[0].outcomes:  # it has no rival, but the summary needs its return
+                self._play_fresh(contenders, min(MIN_EPISODES_EACH, standing.remaining), Stream.RETEST)
+            while len(contenders) > 1 and (count := standing.remaining // _rounds(contenders) // len(contenders)):
+                seeds += self._play_fresh(contenders, count, Stream.RETEST)
+                contenders = self._better_half(contenders, seeds)
         # If every finalist broke the simulation here, a policy that never has is better than none.
-        return next((each for each in [*field, *standby, *self._evaluator.luckiest] if each.has_score), None)
+        return next((each for each in [*contenders, *standby, *self._evaluator.record_holders] if each.has_score), None)
 
     def _remember_if_safe(self, candidate: Candidate) -> None:
+        """Keep the candidate for the final re-test if it is the safest challenger so far."""
+
         def safety(each: Candidate) -> tuple[Rank, bool, float]:
             objective, is_tried = self._objective, len(each.outcomes) >= MIN_EPISODES_EACH
             return rank(objective.failures(each), objective.violation(each)), is_tried, objective.value(each)
 
         self._safest = [max([candidate, *self._safest], key=safety)]
 
-    def _better_half(self, field: list[Candidate], seeds: list[int]) -> list[Candidate]:
-        """A trusted finalist and the user's start stay to the last round: rare disasters take long to show."""
-        ranked = self._objective.ranked(field, seeds)
+    def _better_half(self, contenders: list[Candidate], seeds: list[int]) -> list[Candidate]:
+        """Return the half of the finalists that goes on to the next round.
+
+        A trusted finalist and the user's start stay until the last round, because a rival's rare bad episodes take many
+        seeds to show.
+        """
+        ranked = self._objective.ranked(contenders, seeds)
         if len(ranked) > 2:
             ranked.sort(key=lambda each: not (each.trusted or each.proposer == START))
         elif len(ranked) == 2:
@@ -135,10 +158,13 @@ class Selection:
             elif ranked[1].trusted:
                 margin, error = self._objective.lead(ranked[0], ranked[1], seeds)
                 ranked = ranked if margin > CLEAR_LEAD * error else ranked[::-1]
-        return ranked[: math.ceil(len(field) / 2)]
+        return ranked[: math.ceil(len(contenders) / 2)]
 
     def _confirms(self, candidate: Candidate) -> bool:
-        """Whether fresh episodes put the mean two standard errors above the target. Gives up once it is below."""
+        """Return whether fresh episodes put the mean two standard errors above the target.
+
+        It stops playing as soon as the mean falls below the target.
+        """
         target, seeds = self._target, list[int]()
         while target is not None and self._objective.reaches(candidate, target):
             if len(seeds) >= MIN_CONFIRMING:
@@ -152,38 +178,42 @@ class Selection:
         return False
 
     def _play_fresh(self, candidates: list[Candidate], count: int, stream: Stream) -> list[int]:
+        """Play the candidates on `count` new seeds, and return the seeds."""
         self._evaluator.play(Batch(candidates, seeds := self._seeds.fresh(count, stream)))
         return seeds
 
 
-def _rounds(field: list[Candidate]) -> int:
-    return math.ceil(math.log2(len(field)))
-
-
-# `auto`'s incumbent. Challengers meet it on common seeds, and get more episodes only while they keep up.
-
-MIN_DEPTH = 4  # episodes that decide a race; at most the panel's
-SHARE = 0.08  # of all episodes, for routine challenges
+def _rounds(contenders: list[Candidate]) -> int:
+    """Return how many halvings leave one finalist."""
+    return math.ceil(math.log2(len(contenders)))
 
 
 class Race(Selection):
+    """Compares each challenger with the incumbent on common seeds, as `auto` and users' own methods do.
+
+    A challenger gets more seeds only while it keeps up. Routine races together get a fixed share of the episodes.
+    """
+
     def __init__(self, context: Context, evaluator: Evaluator, target: float | None) -> None:
         super().__init__(context, evaluator, target)
-        self._objective.by_merit = bool(context.limits)
+        self._objective.penalised = bool(context.limits)
         self._passed: Candidate | None = None  # has just met the target, so its challenge need not ask again
         self._confirming = 0  # spent on candidates that nobody recommended
-        self._past: list[Candidate] = []
-        self._spent = SHARE * context.standing.spent  # a run that goes on has no savings from before
+        self._past_incumbents: list[Candidate] = []
+        self._spent = RACE_SHARE * context.standing.spent  # a later stage cannot use the earlier stages' share
 
     def admits(self, batch: Batch) -> bool:
-        return batch.decisive or self._spent <= SHARE * self._standing.spent
+        return batch.decisive or self._spent <= RACE_SHARE * self._standing.spent
 
     def confirmable(self, played: Sequence[Candidate]) -> list[Candidate]:
-        """A lucky episode is common, so these confirmations have a share of their own."""
+        """Confirm the turn's best candidate that seems to meet the target.
+
+        One lucky episode often does, so these confirmations have their own share of the budget.
+        """
         wants_program = self._context.settings.policy == "program"
         eligible = [each for each in played if each.policy.form.has_memory == wants_program]
         reaching = [each for each in eligible if self._objective.reaches(each, self._target)]
-        if self.confirmed or not reaching or self._confirming > 2 * SHARE * self._standing.spent:
+        if self.confirmed or not reaching or self._confirming > 2 * RACE_SHARE * self._standing.spent:
             return []
         before, best = self._standing.spent, self._objective.best(reaching)
         self._passed = best if self._confirms(best) else None
@@ -194,40 +224,51 @@ class Race(Selection):
         standing, order = self._standing, self._order(candidate)
         before = standing.spent
         if not candidate.outcomes:
-            self._evaluator.top_up([candidate], order[:1])
+            self._evaluator.play_missing([candidate], order[:1])
         self.confirmed = candidate is self._passed or self._confirms(candidate)
         # One that has played many episodes of its own is not dismissed on the luck of a few.
         proven = len(candidate.outcomes) > 4 * MIN_DEPTH
-        won = self.confirmed or self._outruns(candidate, order, 3 * MIN_DEPTH if proven else 1)
+        won = self.confirmed or self._beats_incumbent(candidate, order, 3 * MIN_DEPTH if proven else 1)
         self._remember_if_safe(candidate)
         if won:
             standing.incumbent, standing.crowned_at = candidate, standing.spent
-            self._past += [] if candidate in self._past else [candidate]
-        elif self._past and (former := self._objective.best(self._past)) is not standing.incumbent:
+            self._past_incumbents += [] if candidate in self._past_incumbents else [candidate]
+        elif (
+            self._past_incumbents and (former := self._objective.best(self._past_incumbents)) is not standing.incumbent
+        ):
             # More episodes have made the incumbent look worse than one that it replaced.
-            standing.incumbent = former if self._outruns(former, self._order(former)) else standing.incumbent
-        ranked = self._objective.ranked(self._past)
+            standing.incumbent = former if self._beats_incumbent(former, self._order(former)) else standing.incumbent
+        ranked = self._objective.ranked(self._past_incumbents)
         standing.leaders = sorted(ranked, key=lambda each: each is not standing.incumbent)[:MAX_LEADERS]
         # The model's challenges are limited by its calls, and must not crowd out the numeric search's.
         self._spent += 0 if candidate.is_from_model else standing.spent - before
         return won
 
     def _order(self, candidate: Candidate) -> list[int]:
-        """Seeds that either has met come first, being cheaper; shuffled, so that no lucky one guards the door."""
+        """Return the common seeds in the order in which to race on them.
+
+        Seeds that either side has played come first, because they cost less. Otherwise they are shuffled, so that the
+        same few do not decide every comparison.
+        """
         panel, incumbent = self._seeds.panel, self._standing.incumbent
         order = np.random.default_rng([panel[0], self._standing.spent]).permutation(panel).tolist()
         known = incumbent.outcomes if incumbent else {}
         return sorted(order, key=lambda seed: (seed not in candidate.outcomes, seed not in known))
 
-    def _outruns(self, candidate: Candidate, order: list[int], count: int = 1) -> bool:
+    def _beats_incumbent(self, candidate: Candidate, order: list[int], count: int = 1) -> bool:
+        """Return whether the candidate beats the incumbent.
+
+        The race begins with `count` seeds, and doubles them until the candidate is behind, clearly ahead, or has played
+        enough.
+        """
         objective, rival = self._objective, self._standing.incumbent
         # Early on, differences are large and the incumbent changes often.
-        depth = min(max(self._standing.spent // 40, MIN_DEPTH, count), PANEL_SIZE)
+        depth = min(max(self._standing.spent // 40, MIN_DEPTH, count), COMMON_SEEDS)
         if rival and len(rival.outcomes) < depth // 2 and objective.returns(rival).std():
-            # A few lucky episodes must not keep the title for good.
-            self._evaluator.top_up([rival], [seed for seed in order if seed not in rival.outcomes][:2])
+            # An incumbent with only a few episodes may have been lucky, so it gets more.
+            self._evaluator.play_missing([rival], [seed for seed in order if seed not in rival.outcomes][:2])
         while rival and not (candidate.failure or rival.failure):
-            self._evaluator.top_up([candidate, rival], order[:count])
+            self._evaluator.play_missing([candidate, rival], order[:count])
             if candidate.failure or rival.failure:
                 break
             margin, error = objective.lead(candidate, rival, order[:count])

@@ -1,6 +1,7 @@
-"""A run goes on in a new stage when it gets more budget, or when its method's revision or its simulator has changed.
+"""Divides a run into stages, so that it can continue after something has changed.
 
-A stage begins from what the journal holds before it. Within a stage, a run resumes exactly.
+Within a stage, a run resumes exactly, by replaying its journal. A new stage begins when the run gets more budget, or
+when its method's revision or its simulator has changed. It starts from the best candidates of the stages before it.
 """
 
 import shutil
@@ -20,7 +21,10 @@ EARLIER = "earlier"  # the folder that keeps each finished stage's result
 
 
 def open_stage(run: Run, revision: int) -> tuple[int, Iterator[Entry]]:
-    """The number of the present stage, from 0, and the entries before it. Read them all before going on."""
+    """Return the number of the current stage, from 0, and the journal's entries before it.
+
+    A new stage is begun if need be. The caller must read all the entries before the run continues.
+    """
     stored, log = StoredRun(run.folder), getLogger(__name__)
     record, stages = stored.record, stored.record.get("stages", [])
     if not run.replaying:
@@ -42,7 +46,7 @@ def open_stage(run: Run, revision: int) -> tuple[int, Iterator[Entry]]:
 
 
 def raise_budget(stored: StoredRun, episodes: int) -> None:
-    """Begin a stage with this total of episodes. The result so far, if there is one, moves to `earlier/N`."""
+    """Begin a new stage with this total of episodes. The result so far, if there is one, moves to `earlier/N`."""
     stages, summary = stored.record.get("stages", []), stored.summary
     spent = max((each["data"]["episodes"] for each in stored.entries("iteration")), default=0)
     if episodes <= (spent := summary["episodes"] if summary else spent):
@@ -58,7 +62,7 @@ def raise_budget(stored: StoredRun, episodes: int) -> None:
 
 
 def restore(stored: StoredRun) -> None:
-    """Write a finished run's policy.json again, if it is gone."""
+    """Write a finished run's policy.json again from its journal, if the file is gone."""
     summary = stored.summary
     if summary is None or (stored.folder / POLICY).exists():
         return

@@ -1,4 +1,4 @@
-"""A search's budget, its seeds, and how far it has come."""
+"""A search's budget, how much of it is spent, which candidate leads, and where its seeds come from."""
 
 import math
 from collections import Counter
@@ -14,22 +14,25 @@ from reflectrl.rollouts.scoring import SEARCH_SEEDS
 from reflectrl.runs.run import derive_seed
 from reflectrl.tasks.task import Task
 
-# What a search will spend at most, worked out before it starts.
-
 PAPER_CALLS = 200
 AUTO_CALLS = 20
-RETEST_SHARE = 0.05
-LIMITS_SHARE = 0.25  # in its place: a rare violation takes many episodes to show
+RETEST_SHARE = 0.05  # of the budget, kept for the final re-test
+LIMITS_SHARE = 0.25  # the same with limits, since a rare violation takes many episodes to show
+LENGTH_MEMORY = 0.98  # the decay, for each episode, of the running mean of an episode's length
+SEEDS_PER_STREAM = 10**8
+COMMON_SEEDS = 64
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The most that a search will spend, worked out before it starts."""
+
     episodes: int  # a hard cap on all but the held-out episodes
-    calls: int  # bad replies aside
+    calls: int  # model calls, not counting those repeated after a bad reply
     iterations: int | None = None
-    warmup: int = 0  # random policies
+    warmup: int = 0  # random policies that are played before the first iteration
     retest: int = 0  # episodes kept back for choosing among the leaders
-    scenarios: int = 1  # episodes that a seed costs
+    scenarios: int = 1  # the episodes that one seed costs
     steps: float = math.inf  # a hard cap too
 
     def __str__(self) -> str:
@@ -41,6 +44,7 @@ class Plan:
 
 
 def plan(settings: SearchSettings, task: Task, scenarios: int = 1) -> Plan:
+    """Return the budget that the settings give, or raise `InputError` if it is too small for a single policy."""
     if settings.method in VARIANTS:
         planned = _plan_papers(settings, task, scenarios)
     else:
@@ -63,6 +67,7 @@ def plan(settings: SearchSettings, task: Task, scenarios: int = 1) -> Plan:
 
 
 def _plan_papers(settings: SearchSettings, task: Task, scenarios: int) -> Plan:
+    """Return the budget of R2PO, ProPS or an ablation, which is spent in whole iterations after a random warm-up."""
     calls_each = VARIANTS[settings.method].calls
     seeds_each = calls_each * settings.rollouts
     budget = settings.episodes and settings.episodes // scenarios
@@ -90,19 +95,18 @@ def _plan_papers(settings: SearchSettings, task: Task, scenarios: int) -> Plan:
     return Plan(seeds * scenarios, calls, iterations, warmup, (seeds - searching) * scenarios)
 
 
-# Where a search stands. The loop writes it, and proposers only read it.
-
-LENGTH_MEMORY = 0.98  # of the running mean of an episode's length
-
-
 class Standing:
-    """`spent`, `remaining` and `limit` count seeds, each of which costs an episode in every scenario."""
+    """The progress of a search: what it has spent, and its best candidates.
+
+    The loop writes it, and proposers only read it. `spent`, `remaining` and `limit` count plays of one policy from one
+    seed, each of which costs an episode in every scenario.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.incumbent: Candidate | None = None
         self.leaders: list[Candidate] = []  # the incumbent, then its best rivals
-        self.crowned_at = 0  # what had been spent when the incumbent took over
+        self.crowned_at = 0  # the value of `spent` when the incumbent took over
         self.iteration = self.episodes = self.steps = 0
         self.episodes_by_proposer: Counter[str] = Counter()
         self.proposals: Counter[str] = Counter()
@@ -114,24 +118,30 @@ class Standing:
 
     @property
     def spent(self) -> int:
+        """The plays so far."""
         return self.episodes // self.plan.scenarios
 
     @property
     def remaining(self) -> int:
-        """An estimate under a budget of steps, since episodes vary in length."""
+        """The plays that the budget still allows.
+
+        Under a budget of steps it is an estimate, since episodes vary in length.
+        """
         by_steps = (self.step_limit - self.steps) / max(self._length, 1)
         return max(0, int(min(self.episode_limit - self.episodes, by_steps)) // self.plan.scenarios)
 
     @property
     def limit(self) -> int:
+        """The plays that the budget allows in all."""
         return self.spent + self.remaining
 
     @property
     def progress(self) -> float:
-        """The share of the budget that is spent."""
+        """The share of the budget that is spent, from 0 to 1."""
         return max(self.episodes / self.episode_limit, self.steps / self.step_limit)
 
     def charge(self, proposer: str, episodes: int, steps: int) -> None:
+        """Count episodes that were played for a proposer, and update the mean length of an episode."""
         self.episodes += episodes
         self.episodes_by_proposer[proposer] += episodes
         self.steps += steps
@@ -139,20 +149,20 @@ class Standing:
         self._length = memory * self._length + (1 - memory) * steps / episodes
 
     def make_room(self, seeds: int) -> None:
-        """Raise the cap, if need be, so that this many seeds remain."""
+        """Raise the budget of episodes, if need be, so that this many plays remain."""
         more = max(self.episodes + seeds * self.plan.scenarios - self.episode_limit, 0)
         self.plan = replace(self.plan, episodes=self.plan.episodes + more)
         self.episode_limit += more
 
     def open_reserve(self) -> None:
-        """From here on, what was kept back for the final re-test may be spent."""
+        """Make the part of the budget that was kept for the final re-test available, and only that part."""
         plan = self.plan
         self.episode_limit = min(plan.episodes, self.episodes + plan.retest)
         self.step_limit = min(plan.steps, self.steps + RETEST_SHARE * plan.steps)
 
     @contextmanager
     def holding_back(self, seeds: int) -> Iterator[None]:
-        """Keeps this many seeds out of reach for a while."""
+        """Lower the budget by this many plays inside the `with` block."""
         limits, episodes = (self.episode_limit, self.step_limit), seeds * self.plan.scenarios
         self.episode_limit -= episodes
         self.step_limit -= episodes * self._length
@@ -162,33 +172,38 @@ class Standing:
             self.episode_limit, self.step_limit = limits
 
 
-# A search's seeds. They come in streams, so that what one purpose gets does not depend on the others.
-
-SEEDS_PER_STREAM = 10**8
-PANEL_SIZE = 64
-
-
 class Stream(IntEnum):
+    """A purpose for which seeds are drawn.
+
+    Each has its own range, so that the seeds of one do not depend on how many the others have used.
+    """
+
     SEARCH = 0
     RETEST = 1
-    PANEL = 2
+    COMMON = 2
     CONFIRM = 3
     EVIDENCE = 4
     PLANNING = 5
 
 
 class Seeds:
+    """Hands out the seeds of a search's episodes. They never overlap those of held-out scores."""
+
     def __init__(self, seed: int) -> None:
         self._first = SEARCH_SEEDS[derive_seed("search", seed) % SEEDS_PER_STREAM]
         self._drawn: Counter[int] = Counter()
-        self.panel = self.fresh(PANEL_SIZE, Stream.PANEL)  # on which every race is run
+        self.panel = self.fresh(COMMON_SEEDS, Stream.COMMON)  # the seeds on which all races compare candidates
 
     def fresh(self, count: int, stream: Stream = Stream.SEARCH) -> list[int]:
+        """Return `count` seeds that have not been handed out before."""
         start = self._first + stream * SEEDS_PER_STREAM + self._drawn[stream]
         self._drawn[stream] += count
         return list(range(start, start + count))
 
     def rows(self, count: int, group: int = 1, stream: Stream = Stream.SEARCH) -> list[list[int]]:
-        """One episode for each of `count` candidates, with a fresh seed for every `group` of them."""
+        """Return a row with one seed for each of `count` candidates.
+
+        Every `group` of candidates shares a fresh seed.
+        """
         seeds = self.fresh(-(-count // group), stream)
         return [[seeds[place // group]] for place in range(count)]

@@ -1,4 +1,4 @@
-"""Beginning from what is known: the user's start, and what a run had found and paid for before it went on."""
+"""What a search begins from: the user's start, and what the run's earlier stages found and spent."""
 
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
@@ -24,8 +24,8 @@ LEADERS_KEPT = 4
 OPENING_SEEDS = 4
 
 
-class Starts(Proposer):
-    """Opens a search with `context.starts`, on seeds that the races will use again."""
+class StartProposer(Proposer):
+    """Takes the first turn of a search to score `context.starts`, on seeds that the races will use again."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -43,7 +43,10 @@ class Starts(Proposer):
 
 
 def load_start(reference: str, task: Task, run: Run) -> Policy:
-    """A controller file, or the policy of a run. A run that resumes has its own copy, whatever became of that."""
+    """Return the policy of --start, from a controller file or a run folder.
+
+    A resumed run reads the copy in its journal, since the original may have changed.
+    """
     if stored := next(StoredRun(run.folder).entries(START), None):
         return policy_from_json(stored["data"]["policy"], task.observation, task.action)
     path = Path(reference)
@@ -59,17 +62,18 @@ def load_start(reference: str, task: Task, run: Run) -> Policy:
 
 
 @dataclass
-class Inheritance:
-    """What the journal's earlier stages left. Reading them also counts what they spent."""
+class EarlierStages:
+    """The candidates and the unused model reply that a run's earlier stages left in its journal."""
 
-    found: list[tuple[Candidate, float | None, int]] = field(default_factory=list)  # with mean and episodes
-    new_bests: list[str] = field(default_factory=list)  # their proposers
+    found: list[tuple[Candidate, float | None, int]] = field(default_factory=list)  # with mean return and seeds
+    new_bests: list[str] = field(default_factory=list)  # the proposer of each new incumbent
     unread: list[dict[str, Any]] = field(default_factory=list)  # calls whose reply never became a candidate
     last_best: Candidate | None = None
     violations: dict[Candidate, float] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, entries: Iterable[Entry], task: Task, standing: Standing, budget: Budget) -> "Inheritance":
+    def read(cls, entries: Iterable[Entry], task: Task, standing: Standing, budget: Budget) -> "EarlierStages":
+        """Read the journal's entries, and charge their episodes and model calls to the search's budgets."""
         self, by_id, best = cls(), dict[int, Candidate](), None
         for entry in entries:
             data = entry["data"]
@@ -87,7 +91,7 @@ class Inheritance:
                 self.unread = [] if latest.is_from_model else self.unread
                 standing.proposals[latest.proposer] += 1
             elif entry["kind"] == "iteration":
-                # The first release did not count a failed policy's episodes in its evaluation, but only here.
+                # Journals of format 1 count a failed policy's episodes only here, and not in its evaluation.
                 standing.iteration, standing.episodes = data["iteration"], data["episodes"]
                 if data["verdict"] == "new best":
                     self.last_best = latest
@@ -99,7 +103,7 @@ class Inheritance:
         return self
 
     def starts(self, protections: Protections) -> list[Candidate]:
-        """The last incumbent, the best of the rest by what was measured then, and the user's start."""
+        """Return the candidates that the stage begins with: the last incumbent, the next best, and the user's start."""
         scored = [(count > 1, -self.violations.get(each, 0), mean, each) for each, mean, count in self.found if count]
         ranked = sorted((row for row in scored if row[2] is not None), key=lambda row: row[:3], reverse=True)
         # A proposal whose episodes were cut short has been paid for all the same.
@@ -114,6 +118,7 @@ class Inheritance:
         return list(dict.fromkeys([*kept, *(known[:1] or [Candidate(start, START)])]))
 
     def _read_evaluation(self, data: dict[str, Any], task: Task, standing: Standing) -> None:
+        """Charge an entry's episodes, and keep its policies as candidates if it stores them."""
         for place, (proposer, result) in enumerate(zip(data["proposers"], data["results"], strict=True)):
             count = data.get("episodes", 0) // len(data["results"]) or len(result["returns"]) or 1
             standing.charge(proposer, count, sum(result["lengths"]))
