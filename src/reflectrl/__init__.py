@@ -6,33 +6,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from reflectrl.api import check as check
+    from reflectrl.api import compare as compare
     from reflectrl.api import design_reward as design_reward
+    from reflectrl.api import evaluate as evaluate
     from reflectrl.api import explore as explore
+    from reflectrl.api import export as export
+    from reflectrl.api import list_tasks as list_tasks
+    from reflectrl.api import load_policy as load_policy
+    from reflectrl.api import record as record
+    from reflectrl.api import report as report
+    from reflectrl.api import resume as resume
     from reflectrl.api import search as search
+    from reflectrl.api import study as study
     from reflectrl.api import train as train
     from reflectrl.ask_tell import AskTell as AskTell
     from reflectrl.base.errors import InputError as InputError
     from reflectrl.base.errors import RunError as RunError
-    from reflectrl.evaluation.commands import compare as compare
-    from reflectrl.evaluation.commands import evaluate as evaluate
-    from reflectrl.exporting.export import export as export
     from reflectrl.jobs import Result as Result
-    from reflectrl.jobs import resume as resume
     from reflectrl.pde.task import PromptTask as PromptTask
     from reflectrl.policies.policy import Policy as Policy
-    from reflectrl.policies.storage import load_policy as load_policy
     from reflectrl.policy_search.candidate import Candidate as Candidate
     from reflectrl.policy_search.proposer import Batch as Batch
     from reflectrl.policy_search.proposer import Context as Context
     from reflectrl.policy_search.proposer import Proposer as Proposer
-    from reflectrl.prof.recording import record as record
     from reflectrl.reports.tensorboard import TensorBoardLogger as TensorBoardLogger
-    from reflectrl.rollouts.check import check as check
     from reflectrl.rollouts.registry import register_kernel as register_kernel
     from reflectrl.runs.run import Event as Event
-    from reflectrl.studies.report import report as report
-    from reflectrl.studies.study import study as study
-    from reflectrl.tasks.loading import list_tasks as list_tasks
 
 __version__ = "0.1.0"
 
@@ -42,7 +42,7 @@ _HOMES = {
     "design_reward": "api",
     "explore": "api",
     "train": "api",
-    "resume": "jobs",
+    "resume": "api",
     "Result": "jobs",
     "AskTell": "ask_tell",
     "Proposer": "policy_search.proposer",
@@ -50,16 +50,16 @@ _HOMES = {
     "Context": "policy_search.proposer",
     "Candidate": "policy_search.candidate",
     "Policy": "policies.policy",
-    "evaluate": "evaluation.commands",
-    "compare": "evaluation.commands",
-    "export": "exporting.export",
-    "load_policy": "policies.storage",
-    "check": "rollouts.check",
-    "list_tasks": "tasks.loading",
-    "study": "studies.study",
-    "report": "studies.report",
+    "evaluate": "api",
+    "compare": "api",
+    "export": "api",
+    "load_policy": "api",
+    "check": "api",
+    "list_tasks": "api",
+    "study": "api",
+    "report": "api",
     "TensorBoardLogger": "reports.tensorboard",
-    "record": "prof.recording",
+    "record": "api",
     "PromptTask": "pde.task",
     "register_kernel": "rollouts.registry",
     "Event": "runs.run",
@@ -69,10 +69,14 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def _import_public_name(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'reflectrl' has no attribute '{name}'")
     return getattr(importlib.import_module(f"reflectrl.{_HOMES[name]}"), name)
+
+
+if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+    __getattr__ = _import_public_name
 
 
 def __dir__() -> list[str]:

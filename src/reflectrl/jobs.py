@@ -28,7 +28,10 @@ RAISABLE_BUDGETS = {"search": "episodes", "train": "steps"}
 
 @dataclass(frozen=True)
 class Job:
-    """A package with `settings.py`, `job.py` (`execute(settings, run) -> summary`) and `sections.py`."""
+    """A kind of run, and the package that implements it.
+
+    The package has `settings.py`, `job.py` with `execute(settings, run) -> summary`, and `sections.py` for the report.
+    """
 
     package: str
     settings_class: str
@@ -36,13 +39,15 @@ class Job:
     page: str = ""  # the module with `sections`, if that is not the package's own
 
     def load(self, module: str, name: str) -> Any:
+        """Import a module of the job's package, and return one of its names."""
         return getattr(importlib.import_module(f"reflectrl.{self.package}.{module}"), name)
 
     def sections(self, run: StoredRun, **plant: Any) -> Any:
-        """The content of the run's report."""
+        """Return the content of the run's report."""
         return importlib.import_module(f"reflectrl.{self.page or f'{self.package}.sections'}").sections(run, **plant)
 
     def parse(self, values: dict[str, Any]) -> Settings:
+        """Validate `values` as the job's settings."""
         settings: Settings = self.load("settings", self.settings_class).parse(**values)
         return settings
 
@@ -59,9 +64,79 @@ JOBS = {
 }
 
 
+class _SummaryKeys:
+    """The types of the main keys of a summary, which `Result` offers as attributes."""
+
+    task: str
+    method: str
+    model: str
+    seed: int
+    episodes: int
+    steps: int
+    stop_reason: str
+    model_calls: int
+    prompt_tokens: int
+    completion_tokens: int
+    cost: float | None
+    heldout_ci: list[float] | None
+    heldout_return: float | None
+    heldout_violation_rate: float | None
+    warnings: list[str]
+    program: str | None
+    constants: dict[str, float] | None
+    params: list[float]
+    protections: list[str]
+    score: float
+    heldout_before: float | None
+    heldout_after: float | None
+    best_prompt: str | None
+    checkpoint: str
+
+
 @dataclass(frozen=True)
-class Result:
-    """A finished run. Each key of `summary` is an attribute too, as in `result.heldout_return`."""
+class Result(_SummaryKeys):
+    """A finished run or study.
+
+    Each key of `summary` is also an attribute. The main ones are listed here, and a key that the job does not write
+    raises `AttributeError`.
+
+    Attributes:
+        folder: The run folder.
+        summary: The contents of summary.json, which is also what `--json` prints.
+        task: The name of the task.
+        method: The method that was used.
+        model: The name of the model, or `none`.
+        seed: The random seed.
+        episodes: The number of episodes that were spent, without the held-out ones. For `design_reward`, the number in
+            the logs.
+        steps: The number of simulator steps. For `train`, the number of batches.
+        stop_reason: The budget or condition that ended the run.
+        model_calls: The number of model calls.
+        prompt_tokens: The number of tokens in all prompts.
+        completion_tokens: The number of tokens in all replies.
+        cost: The cost of the model calls, or None if no prices were given.
+        heldout_ci: The 95% interval of `heldout_return`, or of `heldout_after`.
+        heldout_return: The policy's mean return on fresh episodes, or None if it was not scored.
+        heldout_violation_rate: The share of those episodes that broke a limit, or None if there are no limits.
+        warnings: What to know before trusting the result of a search.
+        program: The source of the program that a search found, or None for another class of policy.
+        constants: The program's tuned constants, by name.
+        params: The parameters of the policy that a search found.
+        protections: The protections of the start, which the search kept.
+        score: The dominance score of the reward that `design_reward` chose, from 0 to 1.
+        heldout_before: The success rate before `train` or `explore`.
+        heldout_after: The success rate after `train` or `explore`.
+        best_prompt: The most successful prompt that `explore` found, or None.
+        checkpoint: The folder of the model that `train` saved.
+
+    Examples:
+        >>> result = reflectrl.resume("runs/pole")
+        >>> low, high = result.heldout_ci
+        >>> low <= result.heldout_return <= high
+        True
+        >>> result.summary["stop_reason"] == result.stop_reason
+        True
+    """
 
     folder: Path
     summary: dict[str, Any]
@@ -74,13 +149,14 @@ class Result:
 
     @property
     def policy(self) -> "Policy":
-        """The policy that a search found."""
+        """The policy that a search found, or that `design_reward` trained."""
         from reflectrl.policies.storage import load_policy
 
         return load_policy(self.folder)
 
 
 def start(job: str, values: dict[str, Any], out: str | Path | None, callback: Callback | None) -> Result:
+    """Run a job in a new run folder. If bad input stops it before it spends anything, the folder is removed."""
     settings = JOBS[job].parse(values)
     recorded = settings.model_dump(mode="json")
     refuse_keys(recorded)
@@ -103,12 +179,7 @@ def start(job: str, values: dict[str, Any], out: str | Path | None, callback: Ca
 
 
 def resume(folder: str | Path, *, callback: Callback | None = None, **changes: Any) -> Result:
-    """Finish an interrupted run, repeating no finished call. A finished run is returned as it is.
-
-    Pass again whatever was a Python object (`task=env`, `model=function`). Settings that only say where the
-    work is done, such as `base_url` and `workers`, may be changed, and so may the folder of the task's file.
-    `episodes` gives a search a larger total budget, and `steps` a training run, even a finished one.
-    """
+    """Run a stored job again from its journal, with `changes` to its settings. See `reflectrl.resume`."""
     if Path(folder, "study.json").exists():
         raise InputError(f"{folder} is a study. Go on by running `reflectrl study FILE --out {folder}` again.")
     stored = StoredRun(folder)
@@ -144,12 +215,13 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
 
 
 def _assist_if_not_first(job: str, settings: Settings) -> None:
-    """Under `accelerate launch` the first process owns the folder. The others serve it, then exit."""
+    """In every process of `accelerate launch` but the first, which owns the folder, help to train and then exit."""
     if job == "train" and os.environ.get("RANK", "0") != "0":
         JOBS[job].load("job", "assist")(settings)
 
 
 def _execute(job: Job, settings: Settings, folder: Path, callback: Callback | None) -> Result:
+    """Run the job and store its summary. Errors are raised with a remedy."""
     # Torch's idle threads spin by default, which makes it many times slower beside any other busy process.
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     remedy = f"Nothing is lost: go on with `{command('resume', folder)}`."

@@ -1,1 +1,1 @@
-"""The command line: each file parses, calls the library and prints."""
+"""The `reflectrl` command, which parses flags, calls the library and prints."""

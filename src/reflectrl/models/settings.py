@@ -1,4 +1,4 @@
-"""The flags of every job that calls a model."""
+"""The settings that every job with a language model shares."""
 
 import os
 from importlib.util import find_spec
@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, model_validator
 
-from reflectrl.runs.settings import AbsolutePath, Settings, name_of
+from reflectrl.runs.settings import AbsolutePath, Accepts, Settings, name_of
 
 
 def default_model() -> str:
+    """Return the spec of the model that is used when none is given."""
     if spec := os.environ.get("REFLECTRL_MODEL"):
         return spec
     if all(find_spec(module) for module in ("torch", "transformers", "llguidance")):
@@ -35,6 +36,7 @@ def _resolve_folder(spec: Any) -> Any:
 
 
 def check_url(url: str) -> str:
+    """Return a server's address, or raise `ValueError` if it is incomplete or could hold a key."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not url.isprintable():
         raise ValueError("give a full address, such as http://127.0.0.1:8080/v1")
@@ -49,34 +51,49 @@ def _check_variable_name(name: str) -> str:
     return name
 
 
-ModelSpec = Annotated[Any, BeforeValidator(_resolve_folder), PlainSerializer(name_of)]
+ModelSpec = Annotated[
+    Any, BeforeValidator(_resolve_folder), PlainSerializer(name_of), Accepts("str | Callable[..., str | None]")
+]
 BaseUrl = Annotated[str, AfterValidator(check_url)]
 VariableName = Annotated[str, AfterValidator(_check_variable_name)]
 
 
 class ModelSettings(Settings):
+    """Which model to call, how to reach it, and what may be spent."""
+
     model: ModelSpec = Field(
         None,
-        description="none, local[:HUB_ID or folder], ollama:NAME, openai:NAME, anthropic:NAME, gemini:NAME, "
-        "relay:DIR (prompts and replies as files) or replay:DIR. "
-        "Default: REFLECTRL_MODEL, else local where installed, else none.",
+        description="The language model: none, local[:HUB_ID or folder], ollama:NAME, openai:NAME, anthropic:NAME, "
+        "gemini:NAME, relay:DIR (prompts and replies as files) or replay:DIR. In Python it may also be "
+        "a function from messages to text. Default: REFLECTRL_MODEL, else local where installed, else "
+        "none.",
     )
-    base_url: BaseUrl | None = Field(None, description="Address of your own OpenAI-compatible or Ollama server.")
-    api_key_env: VariableName | None = Field(None, description="Environment variable that holds the key.")
-    context_tokens: int | None = Field(None, ge=512, description="The model's context size; prompts fit into it.")
-    reply_tokens: int | None = Field(None, ge=16, description="Cap on one reply, thinking included.")
-    temperature: float | None = Field(None, ge=0, le=2, description="Sampling temperature.")
-    reasoning_effort: str | None = Field(None, description="For reasoning models: none, low, medium or high.")
+    base_url: BaseUrl | None = Field(None, description="The address of your own OpenAI-compatible or Ollama server.")
+    api_key_env: VariableName | None = Field(
+        None, description="The name of the environment variable that holds the key."
+    )
+    context_tokens: int | None = Field(
+        None, ge=512, description="The size of the model's context, into which prompts are fitted."
+    )
+    reply_tokens: int | None = Field(None, ge=16, description="The most tokens in one reply, thinking included.")
+    temperature: float | None = Field(None, ge=0, le=2, description="The model's sampling temperature.")
+    reasoning_effort: str | None = Field(
+        None, description="How long a reasoning model thinks: none, low, medium or high."
+    )
     timeout: float | None = Field(
-        None, gt=0, description="Seconds to wait for one reply. Default: 300 for a server, no limit for a relay."
+        None,
+        gt=0,
+        description="The number of seconds to wait for one reply. Default: 300 for a server, no limit for a relay.",
     )
-    prompts: AbsolutePath | None = Field(None, description="Folder of Jinja templates that replace ours by name.")
-    max_calls: int | None = Field(None, ge=0, description="Budget of model calls.")
-    max_tokens: int | None = Field(None, ge=0, description="Budget of prompt and completion tokens.")
-    max_cost: float | None = Field(None, ge=0, description="Budget of money, at the prices that you give.")
-    prompt_price: float | None = Field(None, ge=0, description="Price of a million prompt tokens.")
-    completion_price: float | None = Field(None, ge=0, description="Price of a million completion tokens.")
-    max_seconds: float | None = Field(None, gt=0, description="Budget of time.")
+    prompts: AbsolutePath | None = Field(
+        None, description="A folder of Jinja templates that replace the built-in prompts of the same name."
+    )
+    max_calls: int | None = Field(None, ge=0, description="The budget of model calls.")
+    max_tokens: int | None = Field(None, ge=0, description="The budget of prompt and completion tokens together.")
+    max_cost: float | None = Field(None, ge=0, description="The budget of money, at the prices that you give.")
+    prompt_price: float | None = Field(None, ge=0, description="The price of a million prompt tokens.")
+    completion_price: float | None = Field(None, ge=0, description="The price of a million completion tokens.")
+    max_seconds: float | None = Field(None, gt=0, description="The budget of time, in seconds.")
 
     @classmethod
     def parse(cls, /, **values: Any) -> Self:
@@ -86,7 +103,7 @@ class ModelSettings(Settings):
 
     @classmethod
     def _calls_model(cls, values: dict[str, Any]) -> bool:
-        """Whether the chosen method has any use for a default model."""
+        """Return whether the chosen method has any use for a default model."""
         return True
 
     @model_validator(mode="after")

@@ -11,15 +11,15 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, Pl
 
 from reflectrl.base.errors import nearest
 from reflectrl.models.settings import BaseUrl, ModelSettings, ModelSpec, VariableName
-from reflectrl.runs.settings import PYTHON_OBJECT, Reference
-
-# R2PO, ProPS and R2PO's six ablations, as settings of the loop in proposers/reflection.py.
+from reflectrl.runs.settings import PYTHON_OBJECT, Accepts, Reference
 
 EvidenceMode = Literal["median", "mean", "three", "none"]
 
 
 @dataclass(frozen=True)
 class Variant:
+    """R2PO, ProPS or one of R2PO's six ablations, as settings of the loop in llm/reflection.py."""
+
     second_call: Literal["critic", "search", "informed search"] | None = None
     evidence: EvidenceMode = "none"  # `median` also brings the statistics and the revision rule
     always_revise: bool = False
@@ -28,7 +28,7 @@ class Variant:
 
     @property
     def calls(self) -> int:
-        """Model calls, and policies evaluated, in one iteration."""
+        """The number of model calls, and of policies evaluated, in one iteration."""
         return 2 if self.second_call else 1
 
 
@@ -44,8 +44,6 @@ VARIANTS = {
     "props+": Variant(knows_task=True),
 }
 
-
-# The flags of `reflectrl search`.
 
 Method = Literal[
     "auto", "r2po", "props", "props+", "rep-traj", "three-traj", "always-critic", "critic-only", "pure-search",
@@ -102,7 +100,7 @@ def includes_auto(method: str) -> bool:
 
 
 def _as_texts(value: Any) -> Any:
-    """One text stands for a list of one, and a mapping of scenarios for their flags."""
+    """Turn one text into a list of one, and a mapping of scenarios into NAME=JSON texts."""
     if isinstance(value, Mapping):
         try:
             return [f"{name}={json.dumps(table)}" for name, table in value.items()]
@@ -112,19 +110,30 @@ def _as_texts(value: Any) -> Any:
 
 
 def _absolute(text: str) -> str:
-    """Links are kept, since a virtual environment's python is one."""
+    """Make a path absolute without following links, since a virtual environment's python is one."""
     return str(Path(text).expanduser().absolute())
 
 
 MethodChoice = Annotated[
-    str, PlainValidator(read_method), PlainSerializer(lambda method: getattr(method, "reference", method))
+    str,
+    PlainValidator(read_method),
+    PlainSerializer(lambda method: getattr(method, "reference", method)),
+    Accepts(f"Literal{list(get_args(Method))} | str | type[Proposer] | Sequence[type[Proposer] | str]"),
 ]
-Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts)]
-Location = Annotated[str, BeforeValidator(str), AfterValidator(_absolute)]
-Executable = Annotated[str, BeforeValidator(str), AfterValidator(lambda text: _absolute(text) if "/" in text else text)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts), Accepts("str | Sequence[str]")]
+Scenarios = Annotated[Texts, Accepts("str | Sequence[str] | Mapping[str, Mapping[str, Any]]")]
+Location = Annotated[str, BeforeValidator(str), AfterValidator(_absolute), Accepts("str | Path")]
+Executable = Annotated[
+    str,
+    BeforeValidator(str),
+    AfterValidator(lambda text: _absolute(text) if "/" in text else text),
+    Accepts("str | Path"),
+]
 
 
 class SearchSettings(ModelSettings):
+    """The settings of a search. Those that describe the task replace the keys of its task file."""
+
     task: Reference = Field(description="A catalogue name, a Gymnasium id, file.py:factory or a TOML task file.")
     method: MethodChoice = Field(
         "auto", description=f"The search method: {', '.join(get_args(Method))}, or your own as file.py:MyProposer."
@@ -133,50 +142,75 @@ class SearchSettings(ModelSettings):
         None,
         ge=1,
         le=MAX_EPISODES,
-        description=f"Budget of episodes. Default: {DEFAULT_EPISODES}, or what the papers' iterations take.",
+        description=f"The budget of episodes. Default: {DEFAULT_EPISODES}, or what the papers' iterations take.",
     )
     iterations: int | None = Field(None, ge=1, description="Stop after this many iterations.")
-    seed: int = Field(0, ge=0, description="One seed gives one result.")
-    target: float | None = Field(None, description="auto, random, cma and ars stop once this mean is confirmed.")
+    seed: int = Field(0, ge=0, description="The random seed. One seed gives one result.")
+    target: float | None = Field(
+        None, description="Stop once this mean return is confirmed. It applies to auto, random, cma and ars."
+    )
     policy: Literal["linear", "table", "mlp", "program"] | None = Field(
-        None, description="The class of policy. A program has memory and tuned constants."
+        None, description="The class of policy to search for. A program has memory and tuned constants."
     )
     start: Location | None = Field(
         None, description="Begin from your controller's .py file, or from a run's folder with its limits and scenarios."
     )
-    tune_only: bool | None = Field(None, description="With --start: change its numbers and nothing else.")
-    limit: Texts = Field((), description='What must hold at every step, such as "T <= 330" or "info.cost == 0".')
-    scenario: Texts = Field((), description="""A variant of the plant, such as 'heavy={"mass": 2}'.""")
-    robust: Literal["mean", "worst"] | None = Field(None, description="What counts over scenarios. Default: mean.")
-    failure_return: float | None = Field(None, description="What an episode earns if the simulator fails in it.")
-    max_env_steps: int | None = Field(None, ge=1, description="Budget of simulator steps.")
-    python: Executable | None = Field(None, description="The interpreter that runs the simulator, if it is not ours.")
-    hidden: int = Field(8, ge=1, le=256, description="Hidden units of an MLP policy.")
-    projection: int | None = Field(None, ge=1, description="Search this many random directions, as ProPS does.")
-    description: str | None = Field(None, description="What the task is, in words, for the model.")
+    tune_only: bool | None = Field(None, description="Change only the numbers of the start, and keep its structure.")
+    limit: Texts = Field(
+        (), description='A condition that must hold at every step, such as "T <= 330" or "info.cost == 0".'
+    )
+    scenario: Scenarios = Field((), description="""A variant of the plant, such as 'heavy={"mass": 2}'.""")
+    robust: Literal["mean", "worst"] | None = Field(
+        None, description="Whether the mean or the worst scenario's return counts. Default: mean."
+    )
+    failure_return: float | None = Field(None, description="The return of an episode in which the simulator fails.")
+    max_env_steps: int | None = Field(None, ge=1, description="The budget of simulator steps.")
+    python: Executable | None = Field(
+        None, description="The Python interpreter that runs the simulator, if it needs another."
+    )
+    hidden: int = Field(8, ge=1, le=256, description="The number of hidden units in an MLP policy.")
+    projection: int | None = Field(
+        None, ge=1, description="Search only along this many random directions, as ProPS does."
+    )
+    description: str | None = Field(None, description="The task in words, for the model to read.")
     observation_names: tuple[str, ...] = Field((), description="A name for each observation entry.")
     action_names: tuple[str, ...] = Field((), description="A name for each action entry, or for each choice.")
-    hint: str | None = Field(None, description="Advice for the model. Implies --hints.")
+    hint: str | None = Field(None, description="Advice for the model. Giving it also turns hints on.")
     hints: bool = Field(False, description="Show the model the task's hint.")
     env_kwargs: dict[str, Any] = Field(default_factory=dict, description="Keyword arguments of the environment.")
-    max_steps: int | None = Field(None, ge=1, description="Cap on an episode's steps.")
-    optimum: float | None = Field(None, description="The best return thought possible; told to the model.")
-    tau_c: float | None = Field(None, description="R2PO's critic is told to hold back at this mean return.")
-    rollouts: int = Field(20, ge=1, le=10_000, description="Episodes for each policy, in the papers' methods.")
-    warmup: int | None = Field(None, ge=0, description="Random policies that the papers' methods try first.")
-    history: int | None = Field(None, ge=1, description="Show the model only the latest this many policies.")
-    evidence: Literal["compact", "full"] = Field("compact", description="`full` shows every step, as the paper does.")
-    prompt_tokens: int | None = Field(None, ge=500, description="Size that prompts are fitted to.")
-    critic_model: ModelSpec = Field(None, description="The critic's model, if it is not --model.")
-    critic_base_url: BaseUrl | None = Field(None, description="Address of the critic's server.")
-    critic_api_key_env: VariableName | None = Field(None, description="Variable that holds the critic's key.")
-    heldout_episodes: int = Field(100, ge=0, le=MAX_HELDOUT, description="Fresh episodes that score the final policy.")
-    workers: int | None = Field(None, ge=1, le=4096, description="Processes for rollouts. Default: as many as pay.")
-    ray: str | None = Field(None, description="Run rollouts on the Ray cluster at this address.")
-    episode_timeout: float = Field(600, gt=0, description="Seconds after which a hung episode fails.")
+    max_steps: int | None = Field(None, ge=1, description="The most steps in an episode.")
+    optimum: float | None = Field(None, description="The best return that you think possible, which the model is told.")
+    tau_c: float | None = Field(None, description="The mean return above which R2PO's critic is told to change little.")
+    rollouts: int = Field(
+        20, ge=1, le=10_000, description="The number of episodes for each policy, in the papers' methods."
+    )
+    warmup: int | None = Field(
+        None, ge=0, description="The number of random policies that the papers' methods try first."
+    )
+    history: int | None = Field(None, ge=1, description="Show the model only this many of the latest policies.")
+    evidence: Literal["compact", "full"] = Field(
+        "compact", description="How much of an episode the model reads. `full` is every step, as in the paper."
+    )
+    prompt_tokens: int | None = Field(None, ge=500, description="The number of tokens that each prompt is fitted into.")
+    critic_model: ModelSpec = Field(None, description="The critic's model, if it is not the main one.")
+    critic_base_url: BaseUrl | None = Field(None, description="The address of the critic's server.")
+    critic_api_key_env: VariableName | None = Field(
+        None, description="The name of the environment variable that holds the critic's key."
+    )
+    heldout_episodes: int = Field(
+        100, ge=0, le=MAX_HELDOUT, description="The number of fresh episodes that score the final policy."
+    )
+    workers: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="The number of processes that play episodes. Default: as many as make it quicker.",
+    )
+    ray: str | None = Field(None, description="Play episodes on the Ray cluster at this address.")
+    episode_timeout: float = Field(600, gt=0, description="The number of seconds after which a hung episode fails.")
 
     def for_critic(self) -> Self | None:
-        """The settings of the critic's own model, if it has one. It shares a server only with its own provider."""
+        """Return the settings of the critic's own model, or None. Only the same provider's server is shared."""
         if self.critic_model is None and self.critic_base_url is None:
             return None
         model = self.critic_model or self.model

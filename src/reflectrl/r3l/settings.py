@@ -1,4 +1,4 @@
-"""The flags of `reflectrl train`."""
+"""The settings of `reflectrl train`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, TypeAdapter, model_validator
 
 from reflectrl.models.settings import ModelSettings, ModelSpec
-from reflectrl.runs.settings import Reference
+from reflectrl.runs.settings import Accepts, Reference
 from reflectrl.runs.user_code import is_factory_reference
 
 Method = Literal["r3l", "grpo", "gspo", "raft", "reflect-grpo", "pde"]
@@ -29,7 +29,7 @@ DEMO_DEFAULTS: dict[str, Any] = {
 
 
 def _model_name(name: str) -> str:
-    """A hub id, or a folder made absolute. `local:`, as the other commands write it, is allowed."""
+    """Return a hub id, or a folder made absolute. The prefix `local:` of the other commands is allowed."""
     name = name.strip().removeprefix("local:")
     if name == "local":
         return DEFAULT_MODEL
@@ -41,7 +41,7 @@ def _model_name(name: str) -> str:
 
 
 def _with_absolute_paths(task: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Resolve the file that a task of ours takes, so that the run resumes from any directory."""
+    """Resolve the file that a built-in task takes, so that the run resumes from any directory."""
     name = "env" if task == "searcher" else "heldout"
     ours = isinstance(task, str | Path) and not is_factory_reference(str(task))
     if ours and isinstance(kwargs.get(name), str | Path):
@@ -50,62 +50,89 @@ def _with_absolute_paths(task: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 class TrainSettings(ModelSettings):
+    """The settings of fine-tuning. Here `model` is the one that is trained, and `reflector` the one that is called."""
+
     task: Reference = Field(
-        description="demo, countdown, scienceworld, searcher, a JSONL or CSV file of problems and answers, "
+        description="`demo`, `countdown`, `scienceworld`, `searcher`, a JSONL or CSV file of problems and answers, "
         "or file.py:factory."
     )
-    method: Method = Field("r3l", description="The training method; grpo if left out with `searcher`.")
-    model: Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_model_name)] = Field(
-        DEFAULT_MODEL, description="The model to fine-tune: a Hugging Face id or a folder. `demo` has its own."
+    method: Method = Field("r3l", description="The training method. Default: r3l, or grpo for the task `searcher`.")
+    model: Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_model_name), Accepts("str | Path")] = (
+        Field(
+            DEFAULT_MODEL, description="The model to fine-tune, as a Hugging Face id or a folder. The demo has its own."
+        )
     )
-    seed: int = Field(0, ge=0, lt=2**63, description="One seed gives one result.")
+    seed: int = Field(0, ge=0, lt=2**63, description="The random seed. One seed gives one result.")
     task_kwargs: dict[str, Any] = Field(default_factory=dict, description="Keyword arguments of the task.")
-    steps: int = Field(100, ge=0, le=10**7, description="Batches to learn from. 0 only evaluates.")
-    generated_tokens: int | None = Field(None, ge=1, description="Also stop after this many, reflections counted.")
-    problems: int = Field(8, ge=1, le=10**5, description="Problems in a batch.")
-    group_size: int = Field(8, ge=2, le=1024, description="Episodes for a problem, retries included.")
-    max_turns: int | None = Field(None, ge=1, le=10_000, description="Cap on an episode's turns. Default: the task's.")
-    learning_rate: float = Field(1e-6, gt=0, le=1, description="AdamW's rate; 1e-4 if left out with LoRA.")
+    steps: int = Field(100, ge=0, le=10**7, description="The number of batches to learn from. 0 only evaluates.")
+    generated_tokens: int | None = Field(
+        None, ge=1, description="Also stop after generating this many tokens, reflections included."
+    )
+    problems: int = Field(8, ge=1, le=10**5, description="The number of problems in a batch.")
+    group_size: int = Field(8, ge=2, le=1024, description="The number of episodes for each problem, retries included.")
+    max_turns: int | None = Field(
+        None, ge=1, le=10_000, description="The most turns in an episode. Default: the task's."
+    )
+    learning_rate: float = Field(
+        1e-6, gt=0, le=1, description="AdamW's learning rate. Default: 1e-6, or 1e-4 with LoRA."
+    )
     lora_rank: int = Field(0, ge=0, le=1024, description="Train a LoRA adapter of this rank. 0 trains every weight.")
     kl: float = Field(
-        0.01, ge=0, description="Weight of the KL penalty; if left out, 0.001 for r3l, and 0 for raft and --rule paper."
+        0.01,
+        ge=0,
+        description="The weight of the KL penalty. Default: 0.01, but 0.001 for r3l, and 0 for raft and for the "
+        "rule `paper`.",
     )
-    updates: int = Field(1, ge=1, le=100, description="Optimiser steps on each batch.")
+    updates: int = Field(1, ge=1, le=100, description="The number of optimiser steps on each batch.")
 
-    retry: bool = Field(True, description="R3L: reflect on each episode and retry it.")
-    pivot: bool = Field(True, description="R3L: retry from the turn that the reflection names, not from the start.")
-    pivot_mask: bool = Field(True, description="R3L: do not train on the turns that a retry shares with its base.")
-    distill: bool = Field(True, description="R3L: remove the guidance from a retry before training on it.")
-    amplify: bool = Field(True, description="R3L: amplify positive advantages.")
-    auxiliary: bool = Field(True, description="R3L: also learn from reflections and guided retries that worked.")
-    rule: Literal["code", "paper"] = Field("code", description="R3L: follow the released code or the paper's text.")
-    alpha: float = Field(3.0, ge=1, description="R3L: the factor of amplification.")
+    retry: bool = Field(True, description="In R3L, reflect on each episode and retry it.")
+    pivot: bool = Field(True, description="In R3L, retry from the turn that the reflection names, not from the start.")
+    pivot_mask: bool = Field(
+        True, description="In R3L, do not train on the turns that a retry shares with its first attempt."
+    )
+    distill: bool = Field(True, description="In R3L, remove the guidance from a retry before training on it.")
+    amplify: bool = Field(True, description="In R3L, amplify positive advantages.")
+    auxiliary: bool = Field(True, description="In R3L, also learn from the reflections and guided retries that worked.")
+    rule: Literal["code", "paper"] = Field(
+        "code", description="Whether R3L follows its released code or its paper's text."
+    )
+    alpha: float = Field(3.0, ge=1, description="The factor by which R3L amplifies positive advantages.")
     reflector: ModelSpec = Field(
         None,
         description="Another model that reflects, or proposes PDE's hints: local[:ID], ollama:NAME, openai:NAME, "
-        "anthropic:NAME, gemini:NAME, relay:DIR or replay:DIR. The flags for servers, prices and --max-calls are its.",
+        "anthropic:NAME, gemini:NAME, relay:DIR or replay:DIR. The settings for servers, prices and "
+        "calls apply to it.",
     )
-    rounds: int = Field(10, ge=1, le=1000, description="PDE: rounds of discovery.")
-    proposals: int = Field(5, ge=1, le=100, description="PDE: hints proposed in a round.")
-    rollouts: int = Field(10, ge=1, le=10**5, description="PDE: episodes that test a hint.")
+    rounds: int = Field(10, ge=1, le=1000, description="The number of PDE's rounds of discovery.")
+    proposals: int = Field(5, ge=1, le=100, description="The number of hints that PDE proposes in each round.")
+    rollouts: int = Field(10, ge=1, le=10**5, description="The number of episodes with which PDE tests a hint.")
 
-    temperature: float = Field(1.0, gt=0, le=2, description="Temperature of training episodes.")
-    eval_temperature: float = Field(0.4, ge=0, le=2, description="Temperature of held-out episodes.")
-    reply_tokens: int = Field(256, ge=1, description="Cap on one reply of the trained model.")
-    reflection_tokens: int = Field(384, ge=64, description="Cap on one reflection.")
-    context_tokens: int | None = Field(None, ge=64, description="An episode ends at this length. Default: the model's.")
+    temperature: float = Field(1.0, gt=0, le=2, description="The sampling temperature in training episodes.")
+    eval_temperature: float = Field(0.4, ge=0, le=2, description="The sampling temperature in held-out episodes.")
+    reply_tokens: int = Field(256, ge=1, description="The most tokens in one reply of the trained model.")
+    reflection_tokens: int = Field(384, ge=64, description="The most tokens in one reflection.")
+    context_tokens: int | None = Field(
+        None, ge=64, description="An episode ends when it is this many tokens long. Default: the model's context."
+    )
     heldout_problems: int = Field(100, ge=0, description="Score the model on up to this many held-out problems.")
-    eval_every: int | None = Field(None, ge=1, description="Also score it every this many steps.")
+    eval_every: int | None = Field(None, ge=1, description="Also score the model after every this many steps.")
     save_every: int = Field(
-        10, ge=1, description="Steps between checkpoints: a loadable model, and the state to resume from."
+        10,
+        ge=1,
+        description="The number of steps between checkpoints, which hold a loadable model and the state to resume "
+        "from.",
     )
 
     device: str = Field("auto", description="The torch device.")
     precision: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="`auto` is bfloat16 on a GPU that has it."
+        "auto", description="The type of the model's arithmetic. `auto` is bfloat16 on a GPU that has it."
     )
-    parallel: int = Field(256, ge=1, description="Episodes that a process plays at once.")
-    batch_tokens: int = Field(4096, ge=1, description="Tokens in one backward pass. Changes memory, not results.")
+    parallel: int = Field(256, ge=1, description="The number of episodes that a process plays at once.")
+    batch_tokens: int = Field(
+        4096,
+        ge=1,
+        description="The number of tokens in one backward pass. It changes the memory needed, not the result.",
+    )
     gradient_checkpointing: bool = Field(False, description="Save memory by computing activations twice.")
 
     @classmethod
@@ -128,6 +155,7 @@ class TrainSettings(ModelSettings):
 
     @property
     def reflects(self) -> bool:
+        """Whether the method reflects on episodes and retries them."""
         return self.method == "reflect-grpo" or (self.method == "r3l" and self.retry)
 
     @property

@@ -1,4 +1,7 @@
-"""A run in progress. Resuming is running again while the journal answers for the work already done."""
+"""A run in progress, and the events that it sends to a callback.
+
+A run is resumed by executing the job again from its start, while the journal supplies the results of finished work.
+"""
 
 import hashlib
 import json
@@ -18,32 +21,49 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Event:
-    """What a callback receives: every journal entry, and passing news such as `progress`."""
+    """What a `callback` receives: each entry of the run's journal, and news that is not stored, such as progress.
+
+    Attributes:
+        kind: The kind of event. A run begins with `opened` and ends with `finished`. In between come `plan`,
+            `progress`, and the kinds of the journal, such as `call` and `iteration`.
+        data: The event's fields. For `finished`, they are the summary.
+        replayed: Whether a resumed run read the event back from its journal.
+
+    Examples:
+        >>> events = []
+        >>> _ = reflectrl.search("Nim", model="none", episodes=20, heldout_episodes=5, callback=events.append)
+        >>> events[0].kind, events[-1].kind
+        ('opened', 'finished')
+    """
 
     kind: str
     data: dict[str, Any]
-    replayed: bool = False  # read back from the journal by a resumed run
+    replayed: bool = False
 
 
 Callback = Callable[[Event], None]
 
 
 def derive_seed(*parts: object) -> int:
-    """A 31-bit seed that depends on nothing but `parts`, such as (run seed, "critic", call number)."""
+    """Return a 31-bit seed that depends only on `parts`, such as (run seed, "critic", call number)."""
     return int(fingerprint(parts), 16) % 2**31
 
 
 def fingerprint(request: object) -> str:
+    """Return a short, stable hash of a JSON value."""
     return hashlib.blake2b(json.dumps(request).encode(), digest_size=8).hexdigest()
 
 
 class Run:
-    """A job's only way to spend: whatever is costly or not repeatable goes through `recall`."""
+    """A job's handle on its folder, journal and callback.
+
+    Whatever is costly or not repeatable goes through `recall`, so that a resumed run does not do it again.
+    """
 
     def __init__(self, folder: Path, callback: Callback | None = None) -> None:
         self.folder = folder
         self.journal = Journal(folder / JOURNAL)
-        self.closing = ExitStack()  # what must be told that the run has ended
+        self.closing = ExitStack()  # clean-up that runs when the job ends, finished or not
         self._callback = callback
         self._started = time.monotonic()
         self._clock_checks = 0
@@ -56,7 +76,7 @@ class Run:
 
     @property
     def seconds(self) -> float:
-        """Working time so far, summed over all resumptions."""
+        """The working time so far, summed over all resumptions."""
         return time.monotonic() - self._started
 
     def recall(self, kind: str, request: object, compute: Callable[[], T]) -> T:
@@ -78,7 +98,7 @@ class Run:
         return cast(T, entry["data"])
 
     def pass_over(self, count: int) -> Iterator[Entry]:
-        """Hand out the journal's first entries as history, where `recall` would have to ask for each again."""
+        """Yield the journal's entries up to number `count` without replaying the work that wrote them."""
         while self.journal.length < count:
             if not self.replaying:
                 raise InputError(f"{self.journal.path} has lost lines that the run needs. Restore it from a backup.")
@@ -96,12 +116,15 @@ class Run:
         self.emit("progress", stage=stage, done=done, total=total, figures=figures)
 
     def emit(self, kind: str, /, **data: Any) -> None:
-        """Tell the callback only. Allowed anywhere, since nothing is stored."""
+        """Send an event to the callback without storing it. Unlike `record`, this is allowed inside `compute`."""
         if self._callback:
             self._callback(Event(kind, data, self.replaying))
 
     def out_of_time(self, limit: float | None) -> bool:
-        """The only decision that may read the clock. It is journalled, so a resumed run repeats it."""
+        """Return whether the run has worked for `limit` seconds.
+
+        This is the only decision that may read the clock. It is journalled, so a resumed run stops at the same place.
+        """
         self._clock_checks += 1
         upcoming = self.journal.upcoming
         if upcoming is not None:
@@ -113,6 +136,7 @@ class Run:
         return bool(late)
 
     def _take(self, kind: str, key: str) -> Entry:
+        """Return the next stored entry, after checking that it is the step that the job now asks for."""
         entry = self.journal.take()
         if (entry["kind"], entry.get("key")) != (kind, key):
             raise InputError(

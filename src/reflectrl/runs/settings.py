@@ -1,5 +1,10 @@
-"""The base of every command's settings: one class gives its defaults, flags and recorded configuration."""
+"""The base class of settings.
 
+One settings class is the only definition of a job's options. It gives the defaults, the command's flags, the keyword
+arguments of the public function, and the configuration that is stored in the run folder.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -8,6 +13,16 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Pla
 from reflectrl.base.errors import InputError, nearest
 
 PYTHON_OBJECT = "python:"
+
+
+@dataclass(frozen=True)
+class Accepts:
+    """Marks an `Annotated` setting with the type that a caller may pass, where that differs from the stored type.
+
+    `annotation` is source text, which may use the names that `reflectrl.api` imports or defines.
+    """
+
+    annotation: str
 
 
 def _resolve_file_reference(value: Any) -> Any:
@@ -25,7 +40,7 @@ def _resolve_file_reference(value: Any) -> Any:
 
 
 def name_of(value: Any) -> Any:
-    """How a setting is recorded. Of an object only the name is kept: its repr could hold a key."""
+    """Return a setting as it is recorded. Of an object only the name is kept, since its repr could hold a key."""
     if value is None or isinstance(value, str):
         return value
     return PYTHON_OBJECT + getattr(value, "__name__", type(value).__name__)
@@ -33,17 +48,18 @@ def name_of(value: Any) -> Any:
 
 # Text on the command line; in Python also a live object, which `resume` must then be given again.
 Reference = Annotated[Any, BeforeValidator(_resolve_file_reference), PlainSerializer(name_of)]
+TaskReference = Annotated[Reference, Accepts("str | Path | Environment | Callable[..., Environment]")]
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 
 
 class Settings(BaseModel):
-    """Immutable settings. A field's description is its help text."""
+    """Immutable, validated settings. A field's description is its help text and its entry in the reference."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
 
     @classmethod
     def parse(cls, /, **values: Any) -> Self:
-        """Validate `values`, and report the first fault as one message."""
+        """Validate `values` and return the settings. The first fault is raised as an `InputError`."""
         for key in values:
             if key not in cls.model_fields:
                 raise InputError(f"Unknown setting '{key}'. {nearest(key, cls.model_fields)}")

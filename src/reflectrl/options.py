@@ -1,0 +1,72 @@
+"""The options of the functions and commands that work on a stored run.
+
+These classes only give names, types and descriptions to the signatures in `api` and the flags in `cli`. The values are
+validated later, as settings of the run's own job.
+"""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from reflectrl.models.settings import ModelSpec
+from reflectrl.policy_search.settings import Executable, MethodChoice, Scenarios, Texts
+from reflectrl.prof.settings import DataReference
+from reflectrl.runs.settings import Accepts, Settings, TaskReference
+
+
+class ScoringOptions(Settings):
+    """The plant on which a finished policy is played, and where its episodes run."""
+
+    task: TaskReference = Field(None, description="The task. A controller file needs one; a run has its own.")
+    env_kwargs: dict[str, Any] | None = Field(
+        None, description="Keyword arguments of the environment. Default: the run's."
+    )
+    max_steps: int | None = Field(None, description="The most steps in an episode. Default: the run's.")
+    limit: Texts | None = Field(None, description="A condition that must hold at every step. Default: the run's.")
+    scenario: Scenarios | None = Field(None, description="A variant of the plant, as NAME=JSON. Default: the run's.")
+    failure_return: float | None = Field(
+        None, description="The return of an episode in which the simulator fails. Default: the worst return seen."
+    )
+    python: Executable | None = Field(None, description="The Python interpreter that runs the simulator.")
+    workers: int | None = Field(None, description="The number of processes that play episodes.")
+    ray: str | None = Field(None, description="Play episodes on the Ray cluster at this address.")
+
+
+class ReportOptions(ScoringOptions):
+    """The options of the episodes that a report plays for a controller file or a pair of policies."""
+
+    episodes: int | None = Field(
+        None, description="The number of episodes to play for a controller file or a pair. Default: 100."
+    )
+    seed: int | None = Field(None, description="The seed of the first of those episodes. Default: 0.")
+
+
+class ResumeOptions(Settings):
+    """The settings that may be given when a run is resumed."""
+
+    episodes: int | None = Field(None, description="A larger total of episodes for a search, finished or not.")
+    steps: int | None = Field(None, description="A new total of steps for a training run, finished or not.")
+    task: Annotated[Any, Accepts("str | Path | Environment | PromptTask | Callable[..., Any]")] = Field(
+        None, description="The task's file if it has moved, or the task again if it was a Python object."
+    )
+    method: MethodChoice | None = Field(None, description="Your own proposers again, if they were given as classes.")
+    model: ModelSpec = Field(None, description="The model again, if it was a Python function.")
+    critic_model: ModelSpec = Field(None, description="The critic's model again, if it was a Python function.")
+    reflector: ModelSpec = Field(None, description="The reflector again, if it was a Python function.")
+    data: DataReference = Field(None, description="The logs again, if they were arrays.")
+    expert: DataReference = Field(None, description="The expert's episodes again, if they were arrays.")
+    env: TaskReference = Field(None, description="The task of `design_reward` again, if it was a Python object.")
+    base_url: str | None = Field(None, description="The new address of the model's server.")
+    api_key_env: str | None = Field(None, description="The environment variable that holds the key.")
+    critic_base_url: str | None = Field(None, description="The new address of the critic's server.")
+    critic_api_key_env: str | None = Field(None, description="The environment variable that holds the critic's key.")
+    timeout: float | None = Field(None, description="The number of seconds to wait for one reply.")
+    python: Executable | None = Field(None, description="The Python interpreter that runs the simulator.")
+    workers: int | None = Field(None, description="The number of processes that play episodes.")
+    ray: str | None = Field(None, description="Play episodes on the Ray cluster at this address.")
+    device: str | None = Field(None, description="The torch device.")
+    parallel: int | None = Field(None, description="The number of episodes that a training process plays at once.")
+    batch_tokens: int | None = Field(None, description="The number of tokens in one backward pass of training.")
+    gradient_checkpointing: bool | None = Field(
+        None, description="Save memory in training by computing activations twice."
+    )
