@@ -11,9 +11,8 @@ from PIL import Image
 
 from reflectrl.base.errors import InputError
 from reflectrl.models.chat import Request, VectorFormat
-from reflectrl.models.images import tile
 from reflectrl.models.local import engine as linear
-from reflectrl.models.local.engine import BLOCK_TOKENS, BlockStore, Continuation, load_engine
+from reflectrl.models.local.engine import BLOCK_TOKENS, BlockStore, Continuation, load_engine, tile
 from reflectrl.models.local.loading import load_pretrained
 from reflectrl.models.replies import read_vector
 

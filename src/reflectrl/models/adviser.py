@@ -1,4 +1,4 @@
-"""How a method talks to a model: every call is journalled and counted against a budget."""
+"""How a method calls a model: each call is journalled, charged to a budget, and repeated if its reply is unusable."""
 
 import zlib
 from collections import Counter
@@ -15,16 +15,17 @@ from reflectrl.models.replies import strip_thoughts
 from reflectrl.models.settings import ModelSettings
 from reflectrl.runs.run import Run, derive_seed
 
-# What a run may spend on models, and what it has spent.
-
 
 class Budget:
-    """The account that a run's advisers share. A resumed run rebuilds it by reading the journal again."""
+    """What a run has spent on models, and its limits.
+
+    All of a run's advisers share one. A resumed run rebuilds it as it replays the journal.
+    """
 
     def __init__(self, settings: ModelSettings, run: Run) -> None:
         self._limits = settings
         self._run = run
-        self._late = False
+        self._out_of_time = False
         self.advisers = 0
         self.calls_by_role: Counter[str] = Counter()
         self.prompt_tokens = 0
@@ -46,7 +47,7 @@ class Budget:
             self.cost = (self.cost or 0.0) + call["cost"]
 
     def exhausted(self, calls: int = 1) -> str | None:
-        """Why work that needs `calls` more calls must not start, or None. With `calls=0` only time counts.
+        """Return the name of the limit that forbids `calls` more calls, or None. With `calls=0` only time counts.
 
         The size of a reply is not known beforehand, so the last call can overshoot the tokens and the money.
         """
@@ -60,10 +61,11 @@ class Budget:
                 return "max_cost"
             if self.replay_ended:
                 return "replay_ended"
-        self._late = self._late or self._run.out_of_time(limits.max_seconds)
-        return "max_seconds" if self._late else None
+        self._out_of_time = self._out_of_time or self._run.out_of_time(limits.max_seconds)
+        return "max_seconds" if self._out_of_time else None
 
     def summary(self) -> dict[str, Any]:
+        """Return what was spent, as keys of the run's summary."""
         spent = {
             "model_calls": self.calls,
             "prompt_tokens": self.prompt_tokens,
@@ -72,8 +74,6 @@ class Budget:
         }
         return spent if self.replay_parted_at is None else spent | {"replay_parted_at_call": self.replay_parted_at}
 
-
-# How a method talks to a model: every call is journalled, budgeted and, after a bad reply, asked again.
 
 T = TypeVar("T")
 MAX_REPLY_CHARACTERS = 1_000_000
@@ -86,7 +86,7 @@ _log = getLogger(__name__)
 def open_adviser(
     settings: ModelSettings, run: Run, vision: bool = False, budget: Budget | None = None
 ) -> "Adviser | None":
-    """The adviser for `settings.model`, or None for `none`. With `vision`, a bare `local` is a model that sees.
+    """Return the adviser for `settings.model`, or None for `none`. With `vision`, a bare `local` is a vision model.
 
     This writes to the journal, so check all other input first; `find_model` checks a second model.
     """
@@ -97,12 +97,14 @@ def open_adviser(
 
 
 class Adviser:
+    """A model as a method uses it: `ask` sends a request, parses the reply, and asks again if that fails."""
+
     def __init__(self, model: ChatModel | Recording, settings: ModelSettings, run: Run, budget: Budget) -> None:
         self._model, self._settings, self._run = model, settings, run
         self.budget = budget
         self._warned = False
         # Prompts depend on these facts. Journalled, they spare a resumed or replayed run from asking the model.
-        facts = run.recall("model", None, self._describe)
+        facts = run.recall("model", None, self._model_facts)
         budget.advisers += 1
         self.name: str = facts["name"]
         self.context_tokens: int = facts["context_tokens"]
@@ -118,23 +120,23 @@ class Adviser:
                 break
             answer = strip_thoughts(call["text"])
             try:
-                self._check_whole(answer, call["cut_off"], request)
+                self._require_complete(answer, call["cut_off"], request)
                 return parse(answer)
             except BadReply as fault:
-                attempt = self._corrected(request, answer, call["cut_off"], fault)
+                attempt = self._with_correction(request, answer, call["cut_off"], fault)
                 if number == attempts and not self._warned:
                     self._warned = True
                     remedy = LONGER_REPLIES if call["cut_off"] else ""
                     _log.warning("%s gave no usable reply as '%s'; going on. %s%s", self.name, role, fault, remedy)
         return None
 
-    def _describe(self) -> dict[str, Any]:
+    def _model_facts(self) -> dict[str, Any]:
         if isinstance(self._model, Recording):
             return self._model.model(self.budget.advisers)
         return {fact: getattr(self._model, fact) for fact in _FACTS}
 
     def _call(self, role: str, request: Request) -> dict[str, Any] | None:
-        """One journalled call, or None when a replay has no reply left."""
+        """Make one journalled call and return its entry, or None when a replay has no reply left."""
         index = self.budget.calls_by_role[role]
         recorded = (
             self._recorded_reply(self._model, role, index, request) if isinstance(self._model, Recording) else None
@@ -163,6 +165,7 @@ class Adviser:
         )
 
     def _recorded_reply(self, recording: Recording, role: str, index: int, request: Request) -> Reply | None:
+        """Return a replay's next reply. Warn if there is none, or if it answered another prompt."""
         budget = self.budget
         reply = recording.reply(role, index)
         if reply is None:
@@ -191,7 +194,8 @@ class Adviser:
             entry["cost"] = (reply.prompt_tokens * (prices[0] or 0) + reply.completion_tokens * (prices[1] or 0)) / 1e6
         return entry
 
-    def _check_whole(self, answer: str, cut_off: bool, request: Request) -> None:
+    def _require_complete(self, answer: str, cut_off: bool, request: Request) -> None:
+        """Raise `BadReply` if the answer is empty or was cut off."""
         # A small model's free prose runs on until it is stopped, and is still of use.
         is_prose = self.embedded and not (request.json_schema or request.grammar)
         if cut_off and not is_prose:
@@ -199,8 +203,8 @@ class Adviser:
         if not answer:
             raise BadReply("The reply was empty. Give the answer itself, outside any thinking.")
 
-    def _corrected(self, request: Request, answer: str, cut_off: bool, fault: BadReply) -> Request:
-        """The same request, followed by the latest bad reply and its fault, so that retries do not pile up."""
+    def _with_correction(self, request: Request, answer: str, cut_off: bool, fault: BadReply) -> Request:
+        """Return the request with the latest bad reply and its fault added. Earlier bad replies do not pile up."""
         quoted = answer[: min(MAX_QUOTED_CHARACTERS, self.context_tokens // 16)]
         note = f"Your last reply began:\n{quoted}\n\nIt" if quoted else "Your last reply"
         *earlier, last = request.messages

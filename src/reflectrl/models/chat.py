@@ -1,4 +1,7 @@
-"""Requests, replies and their sizes: what every language model looks like to a method."""
+"""The interface of every language model: requests, replies, and estimates of their size in tokens.
+
+Sizes are estimated without a tokeniser, so that a prompt is built the same way for every model and in a replay.
+"""
 
 import inspect
 import string
@@ -11,15 +14,13 @@ from reflectrl.base.errors import RunError
 from reflectrl.runs.settings import name_of
 from reflectrl.runs.user_code import describe_exception
 
-# What every language model looks like to a method.
-
 Message = dict[str, str]  # role and content
 MAX_REASON_CHARACTERS = 1_500
 
 
 @dataclass(frozen=True)
 class VectorFormat:
-    """Asks for `{"params": [...], "reason": "..."}`."""
+    """The format of a reply that holds a parameter vector: `{"params": [...], "reason": "..."}`."""
 
     size: int
     low: float = -6.0
@@ -29,7 +30,7 @@ class VectorFormat:
     tried: Sequence[Sequence[float]] = ()  # a constrained model never repeats one of these
 
     def schema(self) -> dict[str, Any]:
-        """The JSON schema for a server. It leaves the range to the prompt, where it is advice and not a rule."""
+        """Return the JSON schema for a server. The range is left to the prompt, where it is advice and not a rule."""
         params: dict[str, Any] = {"type": "array", "items": {"type": "number"}}
         if self.choices is not None:
             params["items"] = {"type": "integer", "enum": [int(choice) for choice in self.choices]}
@@ -44,7 +45,7 @@ class VectorFormat:
 
 @dataclass(frozen=True)
 class Request:
-    """One call. The formats only constrain a model that can be constrained: describe them in the prompt too."""
+    """The input of one model call. Not every model enforces a format, so describe it in the prompt too."""
 
     messages: Sequence[Message]
     images: Sequence[bytes] = ()  # PNG files, shown with the last message
@@ -62,6 +63,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Reply:
+    """A model's text, its token counts, and whether the token limit cut it off."""
+
     text: str
     prompt_tokens: int
     completion_tokens: int
@@ -69,7 +72,7 @@ class Reply:
 
 
 def encodable(text: str) -> str:
-    """Without lone surrogates, which JSON and undecodable file names can hold, and no tokenizer or file takes."""
+    """Replace lone surrogates, which JSON and undecodable file names can hold, but no tokeniser or file accepts."""
     return text.encode(errors="replace").decode()
 
 
@@ -78,8 +81,10 @@ class BadReply(ValueError):
 
 
 class ChatModel(Protocol):
+    """What `Adviser` needs of a model."""
+
     name: str
-    embedded: bool  # small, slow and constrained: wants short prompts
+    embedded: bool  # runs in this process: it is small and slow, obeys grammars, and needs short prompts
 
     @property
     def context_tokens(self) -> int: ...
@@ -88,11 +93,9 @@ class ChatModel(Protocol):
     def sees_images(self) -> bool: ...
 
     def complete(self, request: Request) -> Reply:
-        """Raise `RunError` once bounded retries have failed."""
+        """Return the reply to one request. Raise `RunError` once a bounded number of retries have failed."""
         ...
 
-
-# Sizing a prompt without a tokeniser, so that it is built the same way for every model and in a replay.
 
 _SYMBOLS = (string.digits + string.punctuation + "\n").encode()
 _ASCII = bytes(range(128))
@@ -100,7 +103,7 @@ _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def estimate_tokens(text: str) -> int:
-    """A count that errs high: small models spend a token on each digit and symbol, and prompts are full of them."""
+    """Estimate the tokens in a text, erring high: small models spend a token on each digit and symbol."""
     data = text.encode(errors="replace")
     words = data.translate(None, _SYMBOLS)
     foreign = len(words.translate(None, _ASCII))
@@ -109,21 +112,23 @@ def estimate_tokens(text: str) -> int:
 
 
 def estimate_prompt(request: Request) -> int:
+    """Estimate the tokens in a request's messages."""
     return sum(estimate_tokens(message["content"]) for message in request.messages)
 
 
 def estimate_reply(request: Request, text: str) -> Reply:
-    """The reply of a model that reports no counts."""
+    """Return a reply with estimated token counts, for a model that reports none."""
     return Reply(text, estimate_prompt(request), estimate_tokens(text))
 
-
-# Any Python callable from messages to text, as a model.
 
 DEFAULT_CONTEXT_TOKENS = 32_768
 
 
 class FunctionModel:
-    """Calls `function(messages)`. A function with a parameter named `images` is given the PNG files too."""
+    """A Python function from messages to text, as a model.
+
+    If it has a parameter `images`, it gets the PNG files too.
+    """
 
     embedded = False
 

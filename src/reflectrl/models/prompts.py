@@ -1,4 +1,4 @@
-"""Prompts are Jinja templates in a `prompts` folder beside the method. A user's folder overrides them."""
+"""Prompt templates."""
 
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from reflectrl.runs.settings import nearest
 
 
 class Prompts:
+    """The Jinja templates in a package's `prompts` folder. Files in a user's `overrides` replace them by name."""
+
     def __init__(self, package: str, overrides: Path | None = None) -> None:
         ours = PackageLoader(package, "prompts")
         theirs = FileSystemLoader([overrides] if overrides else [], encoding="utf-8-sig")

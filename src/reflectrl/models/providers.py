@@ -1,4 +1,4 @@
-"""From a model's spec to the model. Nothing here loads weights or calls a model."""
+"""Turning a model's spec, such as `ollama:NAME`, into the model. Nothing here loads weights or calls a model."""
 
 from reflectrl.base.errors import InputError
 from reflectrl.models.chat import ChatModel, FunctionModel
@@ -14,7 +14,10 @@ PROVIDERS = ("none", "local", "ollama", "openai", "anthropic", "gemini", "relay"
 
 
 def find_model(settings: ModelSettings, vision: bool = False) -> ChatModel | Recording | None:
-    """Check the spec, the key and the extra. It writes nothing, so it can also vet a second model up front."""
+    """Return the model that the settings name, or None for `none`, after checking its spec, key and extra.
+
+    It writes nothing, so it can also check a second model before the run begins.
+    """
     spec = settings.model
     if callable(spec):
         return FunctionModel(spec, settings.context_tokens)

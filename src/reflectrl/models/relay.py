@@ -29,7 +29,10 @@ _log = getLogger(__name__)
 
 
 class Relay:
-    """The folder is the only state. A call finds its files by their text, so any number of runs can share it."""
+    """A model whose prompts are written to a folder as NNNN.prompt.md, and answered there as NNNN.reply.md.
+
+    The folder is the only state. A call finds its files by the prompt's text, so any number of runs can share it.
+    """
 
     embedded = False
     sees_images = True
@@ -43,7 +46,7 @@ class Relay:
         self.context_tokens = settings.context_tokens or DEFAULT_CONTEXT_TOKENS
 
     def open(self, run: Run) -> None:
-        """Make the folder, and see to it that whoever answers learns of the run's end."""
+        """Create the folder, and arrange for ended.txt to be written there when the run ends."""
         try:
             if (ended := self._folder / ENDED).exists() and not ended.read_bytes().startswith(ENDED_START.encode()):
                 raise InputError(f"The relay would overwrite {ended}. Move it, or choose another folder.")
@@ -52,28 +55,28 @@ class Relay:
             (self._folder / ENDED).unlink(missing_ok=True)
         except OSError as error:
             raise InputError(f"Cannot write to the folder {self._folder}: {error.strerror}. Choose another.") from None
-        run.closing.push(lambda failure, *_: self._sign_off(run.folder.resolve(), finished=failure is None))
+        run.closing.push(lambda failure, *_: self._write_end_notice(run.folder.resolve(), finished=failure is None))
 
     def complete(self, request: Request) -> Reply:
         with FileLock(self._folder / LOCK):
-            stem = self._find(request) or self._pose(request)
+            stem = self._find(request) or self._write_prompt(request)
         return estimate_reply(request, self._wait(stem))
 
-    def _sign_off(self, run: Path, finished: bool) -> None:
+    def _write_end_notice(self, run: Path, finished: bool) -> None:
         stopped = f"stopped early. If `{command('resume', run)}` takes it up, replies saved meanwhile are used."
-        with suppress(OSError):  # a courtesy, which must not cost the run its result
+        with suppress(OSError):  # the notice must not cost the run its result
             write_atomically(self._folder / ENDED, f"{ENDED_START} {run} has {'finished.' if finished else stopped}\n")
 
     def _find(self, request: Request) -> str | None:
-        """The number of the file that already holds this very prompt."""
+        """Return the number of the file that already holds this prompt, or None."""
         for path in sorted(self._folder.glob("[0-9]*.prompt.md")):
             stem = path.name.partition(".")[0]
             if path.read_text("utf-8-sig", errors="replace").split() == _prompt_text(request, stem).split():
                 return stem
         return None
 
-    def _pose(self, request: Request) -> str:
-        """Write the prompt under a number that no earlier prompt or reply has."""
+    def _write_prompt(self, request: Request) -> str:
+        """Write the prompt under a number that no earlier prompt or reply has, and return that number."""
         taken = (int(found[1]) for path in self._folder.iterdir() if (found := _NUMBERED.match(path.name)))
         stem = f"{max(taken, default=0) + 1:04d}"
         for name, image in zip(_image_names(request, stem), request.images, strict=True):
@@ -97,12 +100,12 @@ class Relay:
 
 
 class _ReplyWatch:
-    """Follows a reply that a person or a program may still be writing."""
+    """Polls a reply file that a person or a program may still be writing."""
 
     def __init__(self, folder: Path, stem: str) -> None:
         self._folder, self._stem = folder, stem
-        self._complaint = ""
-        self._text, self._fault, age = self._look()
+        self._reported_fault = ""
+        self._text, self._fault, age = self._read()
         self._changed_at = time.monotonic() - age
 
     @property
@@ -110,19 +113,20 @@ class _ReplyWatch:
         return bool(self._text)
 
     def settled_text(self) -> str | None:
-        text, fault, _ = self._look()
+        """Return the reply once it has stopped changing, and None until then."""
+        text, fault, _ = self._read()
         if (text, fault) != (self._text, self._fault):
             self._text, self._fault, self._changed_at = text, fault, time.monotonic()
         needed = UNFINISHED_SETTLE_SECONDS if looks_unfinished(text) else SETTLE_SECONDS
         if time.monotonic() - self._changed_at < needed:
             return None
-        if fault and fault != self._complaint:
-            self._complaint = fault
+        if fault and fault != self._reported_fault:
+            self._reported_fault = fault
             _log.warning("%s The run goes on waiting.", fault)
         return text or None
 
-    def _look(self) -> tuple[str, str, float]:
-        """The text so far, why it cannot be read, and its age in seconds."""
+    def _read(self) -> tuple[str, str, float]:
+        """Return the text so far, the reason if it cannot be read, and its age in seconds."""
         saved = {path.name.lower(): path for path in self._folder.glob(f"{self._stem}.*")}
         for path in filter(None, (saved.get(self._stem + suffix) for suffix in _REPLY_SUFFIXES)):
             try:

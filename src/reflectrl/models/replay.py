@@ -14,6 +14,8 @@ from reflectrl.runs.stored import FORMAT_VERSION, StoredRun, read_json
 
 
 class _ModelFacts(BaseModel):
+    """What prompts need to know about a model, as its "model" entry in the journal has it."""
+
     name: str
     context_tokens: int
     embedded: bool
@@ -26,8 +28,8 @@ class _Call(BaseModel):
     reply: Reply
 
 
-class _Kept(BaseModel):
-    """All that a replay needs of a run."""
+class _RecordedRun(BaseModel):
+    """The models and calls of a run, which are all that a replay needs."""
 
     models: list[_ModelFacts]
     calls: list[_Call]
@@ -55,20 +57,21 @@ class Recording:
             self._calls[call.role].append(call)
 
     def model(self, index: int) -> dict[str, Any]:
-        """The "model" entry of the adviser that was opened at this position."""
+        """Return the "model" entry of the adviser that the run opened at this position."""
         return self._models[min(index, len(self._models) - 1)].model_dump()
 
     def reply(self, role: str, index: int) -> Reply | None:
+        """Return the reply to a role's call number `index`, or None if the run made no such call."""
         calls = self._calls[role]
         return calls[index].reply if index < len(calls) else None
 
     def matches(self, role: str, index: int, request: Request) -> bool:
-        """Whether the recorded reply answered this very prompt."""
+        """Return whether the recorded reply answered this same prompt."""
         return self._calls[role][index].prompt_hash == fingerprint(list(request.messages))
 
 
-def _from_run(folder: Path) -> _Kept:
-    kept = _Kept(models=[], calls=[])
+def _from_run(folder: Path) -> _RecordedRun:
+    kept = _RecordedRun(models=[], calls=[])
     for entry in StoredRun(folder).entries("model", "call"):
         data = entry["data"]
         if entry["kind"] == "model":
@@ -79,8 +82,8 @@ def _from_run(folder: Path) -> _Kept:
     return kept
 
 
-def _from_file(path: Path) -> _Kept:
+def _from_file(path: Path) -> _RecordedRun:
     try:
-        return _Kept.model_validate(read_json(path))
+        return _RecordedRun.model_validate(read_json(path))
     except ValidationError:
         raise InputError(f"{path} holds no kept replies. Give a run's folder, or a file from keep_replies.") from None

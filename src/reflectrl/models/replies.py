@@ -1,4 +1,8 @@
-"""Reading what a model wrote: numbers, JSON and code. A fault is a `BadReply` that tells the model what to mend."""
+"""Parsing a model's reply into numbers, JSON or a program.
+
+A fault raises `BadReply`, whose message tells the model what to fix. A program is only extracted here, for controllers
+and reward code alike, and never run or checked.
+"""
 
 import ast
 import json
@@ -13,8 +17,6 @@ from typing import Any, NamedTuple
 
 from reflectrl.models.chat import MAX_REASON_CHARACTERS, BadReply, VectorFormat, encodable
 
-# Reading what a model wrote. Every fault is a `BadReply` whose message tells the model what to fix.
-
 MAX_JSON_STARTS = 200  # opening braces tried in one reply; keeps reading linear in its length
 
 _THOUGHT_END = re.compile(r"</(?:think|thinking|thought)>|\[/THINK\]|<\|channel\|>final<\|message\|>", re.IGNORECASE)
@@ -28,12 +30,15 @@ _DECODER = json.JSONDecoder(strict=False)  # models put real line breaks in stri
 
 
 def strip_thoughts(text: str) -> str:
-    """Keep only the answer. Some servers drop the opening tag, and a cut-off reply lacks the closing one."""
+    """Return the answer without the model's thinking.
+
+    Some servers drop the opening tag, and a reply that was cut off lacks the closing one.
+    """
     return _THOUGHT_START.split(_THOUGHT_END.split(text)[-1], maxsplit=1)[0].strip()
 
 
 def read_json(text: str) -> dict[str, Any]:
-    """The last JSON object in `text`, which may stand in a code fence or in prose."""
+    """Return the last JSON object in `text`, which may stand in a code fence or in prose."""
     objects = list(_json_objects(text))
     if not objects:
         raise BadReply("The reply holds no valid JSON object. Answer with one JSON object.")
@@ -41,7 +46,7 @@ def read_json(text: str) -> dict[str, Any]:
 
 
 def read_vector(text: str, form: VectorFormat) -> tuple[list[float], str]:
-    """The parameters and the reason, from `{"params": [...], "reason": "..."}` or `params[0]: 1.5, ...`."""
+    """Return the parameters and the reason, from `{"params": [...], "reason": "..."}` or `params[0]: 1.5, ...`."""
     entries, reason = _find_vector(text, form.size)
     if len(entries) != form.size:
         raise BadReply(f'"params" has {len(entries)} numbers, but it needs exactly {form.size}.')
@@ -55,13 +60,13 @@ def read_vector(text: str, form: VectorFormat) -> tuple[list[float], str]:
 
 
 def looks_unfinished(text: str) -> bool:
-    """Whether the text stops inside a code block, a JSON object or a thought."""
+    """Return whether the text stops inside a code block, a JSON object or a thought."""
     answer = strip_thoughts(text)
     return bool(text) and (not answer or answer.count("```") % 2 == 1 or answer.count("{") > answer.count("}"))
 
 
 def _json_objects(text: str) -> Iterator[dict[str, Any]]:
-    """The outermost objects, in order."""
+    """Yield the outermost JSON objects in the text, in order."""
     end = 0
     for brace in islice(_OBJECT_START.finditer(text), MAX_JSON_STARTS):
         if brace.start() >= end:
@@ -88,7 +93,7 @@ def _find_vector(text: str, size: int) -> tuple[list[Any], str]:
 
 
 def _indexed_vector(pairs: list[tuple[str, str]], size: int) -> list[str]:
-    """The last full list. Prose before and after it may quote single entries, or an older vector."""
+    """Return the last complete run of `params[i]` values. Prose may quote single entries, or an older vector."""
     runs: list[list[str]] = [[]]
     for index, value in pairs:
         if int(index) == 0:
@@ -106,6 +111,7 @@ def _indexed_vector(pairs: list[tuple[str, str]], size: int) -> list[str]:
 
 
 def _loose_reason(text: str) -> str:
+    """Return the reason in a reply that is not JSON: what follows a label such as `reason:`, or else the prose."""
     if labelled := _REASON.search(text):
         return labelled[1].strip(" \n\"'*`}")
     prose = (line for line in text.splitlines() if re.search(r"[^\W\d]{2}", _INDEXED.sub("", line)))
@@ -122,8 +128,6 @@ def _finite(entry: Any, index: int) -> float:
     return value
 
 
-# Finding the program in a reply, for controllers and reward code alike. Nothing here runs or checks it.
-
 # Beyond these, blocks are neither compared nor joined, so that a runaway reply is read quickly.
 MAX_BLOCKS = 30
 MAX_BLOCK_CHARACTERS = 40_000
@@ -136,7 +140,7 @@ _LITERAL = re.compile(r"-?\b\d[\d.]*(e[-+]?\d+)?")
 
 
 class Statement(NamedTuple):
-    """A statement at the top level of a block."""
+    """A top-level statement of a code block, with the global names that it sets and reads."""
 
     block: int
     line: int
@@ -147,10 +151,10 @@ class Statement(NamedTuple):
 
 
 def read_program(text: str, function: str = "act", known: Iterable[str] = ()) -> tuple[str, str]:
-    """The program that defines `function`, and the prose around the code blocks as the reason.
+    """Return the program that defines `function`, and the prose around the code blocks as the reason.
 
-    Of several, it is the last of those that differ most from the `known` programs, which a reply may quote
-    anywhere. Constants, helpers and imports that it lacks are taken from the other blocks.
+    Of several, it is the last of those that differ most from the `known` programs, which a reply may quote anywhere.
+    Constants, helpers and imports that it lacks are taken from the other blocks.
     """
     blocks, prose = _split_fences(text.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " "))
     definition = re.compile(rf"^[ \t]*def {function}\b", re.MULTILINE)
@@ -167,13 +171,16 @@ def read_program(text: str, function: str = "act", known: Iterable[str] = ()) ->
     near = range(max(0, defining[-1] - MAX_BLOCKS), min(len(blocks), defining[-1] + MAX_BLOCKS))
     statements = [each for number in near for each in _statements(blocks[number], number)]
     old = [{each.code for each in _statements(source)} for source in known]
-    programs = [_completed(blocks[number], number, statements, set().union(*old), defining) for number in defining]
+    programs = [
+        _with_missing_definitions(blocks[number], number, statements, set().union(*old), defining)
+        for number in defining
+    ]
     source = max(reversed(programs), key=lambda program: _novelty(program, old))
     return source + "\n", " ".join(prose.split())[:MAX_REASON_CHARACTERS]
 
 
 def _split_fences(text: str) -> tuple[list[str], str]:
-    """The code blocks, and the text outside them. A block that is never closed runs to the end."""
+    """Return the code blocks, and the text outside them. A block that is never closed runs to the end."""
     blocks, prose, start = [], [], 0
     while opening := _FENCE.search(text, start):
         closing = re.compile(rf"^[ \t]*{opening[1]}|{opening[1]}$", re.MULTILINE).search(text, opening.end())
@@ -184,7 +191,7 @@ def _split_fences(text: str) -> tuple[list[str], str]:
 
 
 def _without_sentences(text: str, function: str) -> str:
-    """Bare code may stand between sentences, which start at the margin and are not Python."""
+    """Return unfenced code without the prose around it, which starts at the margin and is not Python."""
     lines = text.split("\n")
     definition = next((index for index, line in enumerate(lines) if re.match(rf"def {function}\b", line)), None)
     if definition is None or _statements(text):
@@ -195,7 +202,7 @@ def _without_sentences(text: str, function: str) -> str:
 
 
 def _statements(source: str, block: int = 0) -> list[Statement]:
-    """Empty if `source` is not Python."""
+    """Return the top-level statements of `source`, or an empty list if it is not Python."""
     if len(source) > MAX_BLOCK_CHARACTERS:
         return []
     lines, statements, start = source.split("\n"), list[Statement](), 0
@@ -214,7 +221,7 @@ def _statements(source: str, block: int = 0) -> list[Statement]:
 
 
 def _global_names(code: str) -> tuple[set[str], set[str]]:
-    """The names that `code` sets at the top level, and the global names that it reads anywhere."""
+    """Return the names that `code` sets at the top level, and the global names that it reads anywhere."""
     scopes = [symtable.symtable(code, "program", "exec")]
     sets = {each.get_name() for each in scopes[0].get_symbols() if each.is_assigned() or each.is_imported()}
     for scope in scopes:
@@ -223,8 +230,10 @@ def _global_names(code: str) -> tuple[set[str], set[str]]:
     return sets, {each.get_name() for each in symbols if each.is_referenced() or each.is_declared_global()}
 
 
-def _completed(source: str, block: int, statements: list[Statement], old: set[str], defining: list[int]) -> str:
-    """A block, with the definitions that it lacks.
+def _with_missing_definitions(
+    source: str, block: int, statements: list[Statement], old: set[str], defining: list[int]
+) -> str:
+    """Return a code block together with the definitions that it needs from the other blocks.
 
     Preferred, in this order: one that is not `old`, one outside the whole programs, one before the block, the nearest.
     """
@@ -236,8 +245,8 @@ def _completed(source: str, block: int, statements: list[Statement], old: set[st
     defined = {name for each in taken for name in each.sets}
     for statement in taken:  # which grows, since a definition may need others
         for name in sorted(statement.reads):
-            if name not in defined and (giver := next((each for each in others if name in each.sets), None)):
-                given = [each for each in others if each.block == giver.block and name in each.sets]
+            if name not in defined and (definer := next((each for each in others if name in each.sets), None)):
+                given = [each for each in others if each.block == definer.block and name in each.sets]
                 taken += [each for each in given if each not in taken]
                 defined.update(*(each.sets for each in given))
     texts = {block: source}
@@ -248,7 +257,10 @@ def _completed(source: str, block: int, statements: list[Statement], old: set[st
 
 
 def _novelty(source: str, old: list[set[str]]) -> int:
-    """From 0 for a quotation to 3 for a new program. Broken code beats a quotation, so that its fault is sent back."""
+    """Rate a block from 0, a quotation of a known program, to 3, a new program.
+
+    Broken code ranks above a quotation, so that its fault is sent back to the model.
+    """
     codes = {each.code for each in _statements(source)}
     if _LEFT_OUT.search(source) or (codes and any(codes <= program for program in old)):
         return 0

@@ -1,17 +1,18 @@
-"""What a job can show in a report, and numbers as a person reads them. Every string is plain text."""
+"""The blocks that make up a report, and the formatting of numbers for people.
+
+A job describes its report as sections of blocks. Every string in them is plain text, which the renderer escapes.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-# Numbers as a person reads them.
-
 MISSING = "\N{EN DASH}"
 
 
 def show(value: str | float | None) -> str:
-    """Four significant digits, with no exponent at everyday sizes."""
+    """Format a value for reading: a number gets four significant digits, and no exponent at everyday sizes."""
     if isinstance(value, str | bool):
         return str(value)
     if value is None or math.isnan(value):
@@ -22,7 +23,7 @@ def show(value: str | float | None) -> str:
 
 
 def show_alike(*values: float) -> list[str]:
-    """With the same decimals, as a mean and its spread should have."""
+    """Format numbers with the same number of decimals, as a mean and its spread should have."""
     largest = max(map(abs, values))
     if not 1e-3 <= largest < 1e12:
         return [show(value) for value in values]
@@ -31,7 +32,7 @@ def show_alike(*values: float) -> list[str]:
 
 
 def round_ticks(low: float, high: float, most: int) -> list[float]:
-    """Multiples of 1, 2 or 5 times a power of ten that lie in [low, high]: about `most` of them at most."""
+    """Return up to about `most` axis ticks in [low, high], spaced by 1, 2 or 5 times a power of ten."""
     rough = (high - low) / most
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
@@ -39,20 +40,20 @@ def round_ticks(low: float, high: float, most: int) -> list[float]:
 
 
 def tick_label(tick: float) -> str:
+    """Format an axis tick without the noise of floating-point arithmetic."""
     return f"{tick + 0.0:,.10g}"
-
-
-# What a job can show in a report. Every string is plain text: the renderer escapes all of it.
 
 
 @dataclass(frozen=True)
 class Paragraph:
+    """A paragraph of text."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Alert:
-    """A paragraph that must not be missed."""
+    """A paragraph that is highlighted as a warning."""
 
     text: str
 
@@ -75,6 +76,8 @@ class Code:
 
 @dataclass(frozen=True)
 class Table:
+    """A table, whose numbers the renderer formats with `show`."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[str | float | None]]
     caption: str = ""
@@ -82,6 +85,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Series:
+    """One labelled set of points in a chart. `band` gives the lower and upper edges of a shaded interval."""
+
     label: str
     x: Sequence[float] | Sequence[str]  # names, for bars
     y: Sequence[float]
@@ -92,6 +97,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
+    """One or more series on common axes."""
+
     title: str
     x_label: str
     y_label: str
@@ -102,6 +109,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class Picture:
+    """An image that is embedded in the page."""
+
     content: bytes
     caption: str
     media_type: Literal["image/png", "image/gif", "image/jpeg", "image/webp"] = "image/png"
@@ -135,5 +144,7 @@ Block = Paragraph | Alert | Figures | Code | Table | Chart | Picture | Columns |
 
 @dataclass(frozen=True)
 class Section:
+    """A titled part of a report."""
+
     title: str
     blocks: Sequence[Block]

@@ -1,4 +1,4 @@
-"""Torch state on disk as safetensors, so that nothing is pickled. Needs torch."""
+"""Choosing a torch device, and storing torch state as safetensors so that nothing is pickled. Needs torch."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ from reflectrl.runs.stored import FORMAT_VERSION
 
 
 def choose_device(requested: str = "auto") -> torch.device:
-    """`auto` is the GPU where there is one."""
+    """Return the requested device after checking that it computes. `auto` is the GPU where there is one."""
     if requested == "auto":
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
@@ -46,7 +46,7 @@ def save_state(path: Path, state: Any) -> None:
 
 
 def load_state(path: Path) -> Any:
-    """The inverse of `save_state`, with tensors on the CPU."""
+    """Read what `save_state` stored, with the tensors on the CPU."""
 
     def unpack(value: Any) -> Any:
         match value:

@@ -1,6 +1,8 @@
-"""Keys among a task's arguments. A run records its arguments, so a key must be given as "env:NAME".
+"""Keeping API keys and passwords out of run folders.
 
-A simulator's process imports this, so it needs only Python 3.8.
+A run records its task's arguments, so a key among them is refused. It must be given as "env:NAME", which is replaced by
+that environment variable only when the task is made. A simulator's process imports this module, so it needs only Python
+3.8.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from typing import Any
 
 from reflectrl.base.errors import HIDDEN, InputError
 
-ARGUMENTS = ("kwargs", "env_kwargs", "task_kwargs", "scenario")  # the settings that hold them
+ARGUMENTS = ("kwargs", "env_kwargs", "task_kwargs", "scenario")  # the settings that hold a task's arguments
 _REMEDY = (
     "seems to hold a key or a password, which the run's folder would record. Put it in an environment variable, "
     'and give "env:NAME" in its place.'
@@ -48,11 +50,8 @@ def refuse_keys(settings: Any) -> None:
 
 
 def refuse_keys_in_task_file(task: Any) -> None:
-    """Any other fault of the file is left to its reader."""
-    from reflectrl.base.files import (
-        read_text,  # which need a later Python
-        read_toml,  # which need a later Python
-    )
+    """Raise if `task` is a TOML file that holds a key. Any other fault of the file is left to its reader."""
+    from reflectrl.base.files import read_text, read_toml  # these need a later Python
 
     table, text = {}, ""
     if isinstance(task, (str, Path)) and str(task).lower().endswith(".toml"):
@@ -64,13 +63,16 @@ def refuse_keys_in_task_file(task: Any) -> None:
 
 
 def key_in_task_file(table: Any, text: str) -> str | None:
-    """Where it holds one. A run keeps the file whole, so comments count."""
+    """Return where a task file holds a key, or None. A run stores the whole file, so comments count too."""
     lines = [number for number, line in enumerate(text.splitlines(), 1) if _KEY.search(line.partition("#")[2])]
     return next(_places_of_keys(table), f"The comment on line {lines[0]}" if lines else None)
 
 
 def looks_like_a_key(name: str, text: str) -> bool:
-    """By its form under any name, or by its name. An `eos_token`, a `sort_key` or a commit's hash is none."""
+    """Return whether the text of the argument `name` looks like a secret, by its form or by that name.
+
+    An `eos_token`, a `sort_key` and a commit's hash do not count.
+    """
     name = _snake_case(name)
     if _KEY.search(text):
         return True
@@ -83,7 +85,7 @@ def looks_like_a_key(name: str, text: str) -> bool:
 
 
 def with_keys(value: Any) -> Any:
-    """The arguments as the task gets them, with the variable's value in place of each "env:NAME"."""
+    """Return the arguments as the task gets them, with the variable's value in place of each "env:NAME"."""
     if type(value) is dict:
         return {name: with_keys(each) for name, each in value.items()}
     if type(value) in (list, tuple):
@@ -108,7 +110,7 @@ def _arguments(settings: Any) -> list[tuple[tuple[str, ...], str]]:
 
 
 def _texts(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
-    """Every text, with the names that lead to it."""
+    """Yield every string in a nested value, with the keys that lead to it."""
     if isinstance(value, str) and path and _snake_case(path[-1]) == "scenario":
         with suppress(ValueError, RecursionError):  # NAME=JSON
             value = json.loads(value[value.index("{") :])

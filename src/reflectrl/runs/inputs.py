@@ -1,4 +1,7 @@
-"""What a run reads besides its settings: the modules beside a script, data files and installed packages."""
+"""Finding the modules, data files and packages that a task depends on, so that a later change can be reported.
+
+Source code is only parsed here, never run.
+"""
 
 import ast
 import hashlib
@@ -26,13 +29,14 @@ OUTPUT_KEY = re.compile(r"(^|[_-])(logs?|out|output|save|record|trace|results?)(
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a run cannot hold: a digest for each file's absolute path, and a version for each package."""
+    """A record of what a run depends on: a digest for each file's absolute path, and a version for each package."""
 
     files: dict[str, str] = field(default_factory=dict)
     packages: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of_files(cls, paths: Iterable[Path]) -> "Inputs":
+        """Return the record of those of the files that can be read."""
         return cls({str(path.resolve()): found for path in paths if (found := file_digest(path))})
 
     def __or__(self, other: "Inputs") -> "Inputs":
@@ -40,15 +44,18 @@ class Inputs:
 
     @property
     def identity(self) -> list[Any]:
-        """Equal for the same contents, in whatever folder they lie."""
+        """A JSON value that is equal for the same file names, contents and versions, whatever the folders."""
         return [sorted((Path(path).name, each) for path, each in self.files.items()), sorted(self.packages.items())]
 
     def reread(self) -> "Inputs":
-        """With today's digests of the files that are still there."""
+        """Return a copy with the present digests of the files that still exist."""
         return self | Inputs.of_files(map(Path, self.files))
 
     def changes(self, now: "Inputs | None" = None) -> list[str]:
-        """What differs today, in a few words each. `now` is what a task has just read, perhaps in another folder."""
+        """Describe in a few words each file or package that has changed since it was recorded.
+
+        `now` is what the task has just read, perhaps in another folder. Without it, the recorded paths are read again.
+        """
         found = []
         for path, recorded in self.files.items():
             name = Path(path).name
@@ -64,11 +71,12 @@ class Inputs:
 
 
 def digest(content: bytes) -> str:
+    """Return a short hash of a file's content."""
     return hashlib.sha256(content).hexdigest()[:16]
 
 
 def file_digest(path: Path) -> str | None:
-    """None unless it is a file that can be read."""
+    """Return the `digest` of a file, or None if it cannot be read."""
     with suppress(OSError, ValueError):
         if path.is_file():
             with path.open("rb") as file:
@@ -77,13 +85,14 @@ def file_digest(path: Path) -> str | None:
 
 
 def installed_version(name: str) -> str | None:
+    """Return a package's version, or None if it is not installed."""
     with suppress(PackageNotFoundError, ValueError):
         return version(name)
     return None
 
 
 def neighbours(source: str, file: Path) -> dict[str, tuple[Path, str]]:
-    """The local modules that a script may import, directly or through each other: by name, the file and its text.
+    """Return the file and text of each local module that a script may import, directly or indirectly, by name.
 
     Nothing is run. An import inside a function counts, and one under `if __name__ == "__main__"` does not.
     """
@@ -92,7 +101,9 @@ def neighbours(source: str, file: Path) -> dict[str, tuple[Path, str]]:
     while waiting:
         text, package = waiting.pop()
         if "sys.path" in text:  # it may add its parent folder, or one that it names
-            named = [base / each for base in (file.parent, file.parent.parent) for each in [*_texts(text), ""]]
+            named = [
+                base / each for base in (file.parent, file.parent.parent) for each in [*_string_literals(text), ""]
+            ]
             roots += [each for each in named if os.path.isdir(each) and each not in roots]  # noqa: PTH112 (never raises)
         for name in imported_names(text, package):
             for module, path in _files_of(name, roots):
@@ -105,7 +116,7 @@ def neighbours(source: str, file: Path) -> dict[str, tuple[Path, str]]:
 
 
 def imported_names(source: str, package: str = "") -> Iterator[str]:
-    """The full name of whatever the source imports. `from a import b` gives a.b, which need not be a module."""
+    """Yield the full name of whatever the source imports. `from a import b` gives a.b, which need not be a module."""
     for node in _nodes(source):
         match node:
             case ast.Import(names=names):
@@ -121,8 +132,8 @@ def imported_names(source: str, package: str = "") -> Iterator[str]:
 
 
 def holds_a_key(source: str) -> bool:
-    """Whether a text in the module looks like a key or a password, by its form or by the name that it is given."""
-    named = [("", text) for text in _texts(source)]
+    """Return whether a string in the source looks like a key or a password, by its form or by its variable's name."""
+    named = [("", text) for text in _string_literals(source)]
     for node in _nodes(source):
         match node:
             case (
@@ -135,23 +146,23 @@ def holds_a_key(source: str) -> bool:
 
 
 def files_named_in(sources: Mapping[Path, str]) -> list[Path]:
-    """The data files whose names are written in these modules. A module that writes files is passed over."""
+    """Return the existing data files whose names occur in these modules. A module that writes files is skipped."""
     return [
         path
         for file, source in sources.items()
         if not WRITES_FILES.search(source)
-        for path in _existing(_texts(source), [file.parent, file.parent / "data", Path.cwd()])
+        for path in _existing(_string_literals(source), [file.parent, file.parent / "data", Path.cwd()])
         if path.suffix != ".py"
     ]
 
 
 def files_given(arguments: Any, folders: Iterable[Path]) -> list[Path]:
-    """The files that keyword arguments name, at any depth, but for those under a key such as `log_file`."""
+    """Return the existing files that keyword arguments name at any depth, except under a key such as `log_file`."""
     return list(_existing(_argument_texts(arguments), [Path.cwd(), *folders]))
 
 
 def without_outputs(arguments: Mapping[str, Any], sources: Iterable[str]) -> dict[str, Any]:
-    """The arguments whose names occur on no line that writes a file."""
+    """Return the arguments whose names occur on no line of the sources that writes a file."""
     writing = " ".join(line for source in sources for line in source.splitlines() if WRITES_FILES.search(line))
     names = set(re.findall(r"\w+", writing))
     return {key: value for key, value in arguments.items() if key not in names}
@@ -174,7 +185,10 @@ def _existing(texts: Iterable[str], folders: list[Path]) -> Iterator[Path]:
 
 
 def _files_of(name: str, roots: list[Path]) -> list[tuple[str, Path]]:
-    """Each package on the way to a module, and the module. A folder without __init__.py counts if it holds that."""
+    """Return the name and file of each package on the way to a local module, and of the module itself.
+
+    A folder without __init__.py counts if the module is in it.
+    """
     parts = name.split(".")
     if parts[0] in ("", "__main__", "numpy", *sys.builtin_module_names):
         return []
@@ -191,16 +205,18 @@ def _files_of(name: str, roots: list[Path]) -> list[tuple[str, Path]]:
     return []
 
 
-def _texts(source: str) -> list[str]:
+def _string_literals(source: str) -> list[str]:
+    """Return the string literals in the source that are short enough to be paths."""
     values = (node.value for node in _nodes(source) if isinstance(node, ast.Constant))
     return [each for each in values if isinstance(each, str) and 0 < len(each) < MAX_PATH_CHARACTERS]
 
 
 def _nodes(source: str) -> Iterator[ast.AST]:
-    with suppress(SyntaxError, ValueError, RecursionError):  # whoever imports it is told
+    """Yield the syntax nodes of the source, except those under `if __name__ == "__main__"`."""
+    with suppress(SyntaxError, ValueError, RecursionError):  # importing the module reports these
         with warnings.catch_warnings(action="ignore"):
             statements = ast.parse(source).body
         for statement in statements:
-            is_demonstration = isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
-            for part in statement.orelse if isinstance(statement, ast.If) and is_demonstration else [statement]:
+            is_main_block = isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
+            for part in statement.orelse if isinstance(statement, ast.If) and is_main_block else [statement]:
                 yield from ast.walk(part)

@@ -1,4 +1,7 @@
-"""An append-only JSON-lines file whose reader forgives a torn last line and nothing else."""
+"""The journal of a run: an append-only file with one JSON entry on each line.
+
+A half-written last line, as a crash leaves, is ignored and then overwritten. Damage anywhere else is an error.
+"""
 
 import json
 import os
@@ -38,7 +41,7 @@ def read_entries(path: Path) -> Iterator[Entry]:
 
 
 class Journal:
-    """First hands back the stored entries in order, then takes new ones."""
+    """A journal that is open for a run. It first hands back the stored entries in order, then appends new ones."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -72,6 +75,7 @@ class Journal:
         return stored
 
     def _open_after_last_entry(self) -> int:
+        """Cut off a half-written last line, and open the file for appending."""
         with self.path.open("a+b") as file:
             file.seek(0)
             file.truncate(sum(len(file.readline()) for _ in range(self.length)))

@@ -1,4 +1,7 @@
-"""A run folder on disk: claiming it for one process, and reading it, finished or not."""
+"""Run folders on disk: reading one, finished or not, and creating and locking one.
+
+Only one process works in a folder at a time, and a new run never overwrites files that are already there.
+"""
 
 import json
 import platform
@@ -15,8 +18,6 @@ from filelock import FileLock, Timeout
 from reflectrl.base.errors import InputError, command
 from reflectrl.base.files import read_text, write_json
 from reflectrl.runs.journal import Entry, read_entries
-
-# A run folder as it lies on disk, finished or not.
 
 FORMAT_VERSION = 3
 RECORD, JOURNAL, SUMMARY = "run.json", "journal.jsonl", "summary.json"
@@ -56,11 +57,9 @@ class StoredRun:
         return read_json(path) if path.exists() else None
 
     def entries(self, *kinds: str) -> Iterator[Entry]:
-        """The journal's entries of these kinds (all, if none is given), each with `kind` and `data`."""
+        """Yield the journal's entries of these kinds, or all if none is given. Each has `kind` and `data`."""
         return (entry for entry in read_entries(self.folder / JOURNAL) if not kinds or entry["kind"] in kinds)
 
-
-# Claiming a run folder: one process at a time, and never on top of somebody's files.
 
 LOCK = ".lock"
 RECORDED_LIBRARIES = (
@@ -82,7 +81,7 @@ def fresh_folder(job: str) -> Path:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Create the folder and hold it. The system drops the lock when the process dies."""
+    """Create the folder and lock it against other processes. The system drops the lock when the process dies."""
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -98,7 +97,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def write_record(folder: Path, job: str, settings: dict[str, Any], outputs: Iterable[str]) -> None:
-    """Mark a locked folder as this run's, unless the run would overwrite something in it."""
+    """Write run.json into a locked folder, unless one of the run's `outputs` would overwrite a file there."""
     if (folder / RECORD).exists():
         raise InputError(
             f"{folder} already holds a run. Go on with `{command('resume', folder)}`, or choose another --out."
@@ -111,6 +110,7 @@ def write_record(folder: Path, job: str, settings: dict[str, Any], outputs: Iter
 
 
 def update_record(folder: Path, **changes: Any) -> None:
+    """Change keys of run.json, and mark it as being of this release's format."""
     write_json(folder / RECORD, read_json(folder / RECORD) | changes | {"format": FORMAT_VERSION})
 
 

@@ -13,11 +13,15 @@ from reflectrl.runs.run import fingerprint
 
 
 def is_factory_reference(text: str) -> bool:
+    """Return whether the text is meant as `file.py:factory`, even if it lacks the factory's name."""
     return text.endswith(".py") or text.rpartition(":")[0].endswith(".py")
 
 
 def close_or_warn(thing: Any, name: str) -> None:
-    """A failure to close must neither undo a finished run nor hide the error that ended it."""
+    """Close `thing` if it has `close`, and only warn if that fails.
+
+    A failure to close must neither undo a finished run nor hide the error that ended it.
+    """
     try:
         if hasattr(thing, "close"):
             thing.close()
@@ -26,7 +30,7 @@ def close_or_warn(thing: Any, name: str) -> None:
 
 
 def split_reference(reference: str) -> tuple[Path, str]:
-    """The file of `file.py:factory`, once it is known to be readable, and the factory's name."""
+    """Return the path and the name in `file.py:factory`, after checking that the file can be read."""
     if reference.endswith(".py"):
         raise InputError(f"Name the function or class to call, as in {reference}:make.")
     file, _, name = reference.rpartition(":")
@@ -38,7 +42,7 @@ def split_reference(reference: str) -> tuple[Path, str]:
 
 
 def load_factory(reference: str) -> Callable[..., Any]:
-    """Import `file.py` into this process, beside its neighbours, and return the named callable."""
+    """Import `file.py` into this process, with its folder on `sys.path`, and return the named callable."""
     path, name = split_reference(reference)
     source = read_text(path)
     # Keyed by content, so that an edited file is loaded again in a notebook.

@@ -1,5 +1,11 @@
-"""A loaded model: from messages to tokens, and from tokens to a reply."""
+"""Inference with a loaded transformers model.
 
+`Engine` turns messages into tokens and samples the reply. Two things make that quick on a CPU: `FastLinear` layers, and
+`Continuation`, which reuses the attention cache of earlier prompts.
+"""
+
+import io
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -12,23 +18,17 @@ import numpy as np
 import torch
 import transformers
 from jinja2 import TemplateError
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from reflectrl.base.errors import InputError, RunError
 from reflectrl.models.chat import Message, Reply, Request, encodable
-from reflectrl.models.images import tile
 from reflectrl.models.local.grammars import ANY_TEXT, grid_ends, schema_grammar
 from reflectrl.models.local.loading import CHAT_OPTIONS, load_causal_model, load_pretrained
 from reflectrl.models.local.sampling import MAX_REASON_TOKENS, Masker, Sampler
 from reflectrl.runs.checkpoints import choose_device
 from reflectrl.runs.run import fingerprint
-
-# Faster linear layers for a CPU.
-#
-# Writing a reply reads every weight once for each token, so it is bound by memory and uses int8 weights.
-# Reading a prompt is bound by arithmetic and uses bfloat16 where the CPU has it. Activations are never
-# rounded to int8: small models have outliers that it would wreck.
 
 FEW_ROWS = 6  # up to here the int8 kernel is the quicker one
 KERNEL_WIDTH = 32  # it reads rows in whole vectors
@@ -40,13 +40,18 @@ def has_fast_bfloat16() -> bool:
 
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 rows and a bfloat16 scale for each."""
+    """Return a weight matrix as int8 rows, and a bfloat16 scale for each row."""
     scales = (weight.abs().amax(1).float() / 127).clamp_min(1e-12).bfloat16()
     return (weight / scales.float()[:, None]).round_().clamp_(-127, 127).to(torch.int8), scales
 
 
 class FastLinear(nn.Module):
-    """Stands in for an `nn.Linear` in float32 inference. Each form of the weights is made when first needed."""
+    """A quicker `nn.Linear` for float32 inference on a CPU. Each form of the weights is made when first needed.
+
+    Writing a reply reads every weight once for each token, so it is bound by memory and uses int8 weights. Reading a
+    prompt is bound by arithmetic and uses bfloat16 where the CPU has it. Activations are never rounded to int8: small
+    models have outliers that it would wreck.
+    """
 
     def __init__(self, linear: nn.Linear, use_bfloat16: bool) -> None:
         super().__init__()
@@ -81,7 +86,7 @@ class FastLinear(nn.Module):
 
 
 def speed_up_for_cpu(network: nn.Module) -> None:
-    """Swap the linear layers, and run the rest in float32, whose attention is the quickest on a CPU."""
+    """Swap in `FastLinear` layers, and run the rest in float32, whose attention is the quickest on a CPU."""
     use_bfloat16 = has_fast_bfloat16()
     for parent in list(network.modules()):
         for name, child in parent.named_children():
@@ -90,11 +95,6 @@ def speed_up_for_cpu(network: nn.Module) -> None:
     network.float()
 
 
-# Next-token logits after a prompt, reusing the work of earlier prompts that began the same way.
-#
-# A prompt is always read in the same fixed blocks, whether or not some are already stored. So reuse changes no
-# arithmetic, and a resumed run, which starts with nothing stored, gets the same replies as an unbroken one.
-
 BLOCK_TOKENS = 64
 MAX_STORED_BYTES = 2**29
 
@@ -102,7 +102,7 @@ Block = list[tuple[Tensor, Tensor]]  # each layer's keys and values
 
 
 class ReservedLayer(DynamicLayer):
-    """A layer's keys and values in reserved memory, where transformers' own copies all of them at every token."""
+    """One layer's attention cache in preallocated memory. The cache of transformers copies itself at every token."""
 
     def __init__(self, capacity: int) -> None:
         super().__init__()
@@ -122,7 +122,7 @@ class ReservedLayer(DynamicLayer):
 
 
 class BlockStore:
-    """The blocks used most recently, each under a hash of the prompt up to its end."""
+    """The attention caches of the prompt blocks used most recently, each under a hash of the prompt up to its end."""
 
     def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
         self._blocks: OrderedDict[str, Block] = OrderedDict()
@@ -142,7 +142,11 @@ class BlockStore:
 
 
 class Continuation:
-    """One prompt and whatever reply is being tried after it."""
+    """Computes next-token logits after one prompt, reusing the work of earlier prompts that began the same way.
+
+    A prompt is always read in the same fixed blocks, whether or not some are already stored. So reuse changes no
+    arithmetic, and a resumed run, which starts with nothing stored, gets the same replies as an unbroken one.
+    """
 
     def __init__(
         self, network: Any, store: BlockStore, prompt: list[int], room: int, images: dict[str, Tensor] | None = None
@@ -160,7 +164,7 @@ class Continuation:
                 self._read_blocks(store)
 
     def logits(self, reply: Sequence[int]) -> Tensor:
-        """The logits of the token after `reply`, which may go on from the last one or step back into it."""
+        """Return the logits of the token after `reply`, which may extend the previous reply or step back into it."""
         tokens = [*self._prompt, *reply]
         shared = min(len(self._read), len(tokens) - 1)
         while tokens[:shared] != self._read[:shared]:
@@ -203,15 +207,25 @@ class Continuation:
         return logits.float().cpu()
 
 
-# A loaded model: from messages to tokens, and from tokens to a reply.
-
 DEFAULT_TEMPERATURE = 0.7
-IMAGE_SIDE = 512
+IMAGE_SIDE, IMAGE_GAP = 512, 4
 _log = getLogger(__name__)
 
 
+def tile(images: Sequence[bytes], side: int) -> Image.Image:
+    """Return the frames as one square picture, in reading order, since a small model has time for only one."""
+    columns = math.ceil(math.sqrt(len(images)))
+    cell = side // columns
+    inner = max(cell - IMAGE_GAP, 1) if columns > 1 else cell
+    sheet = Image.new("RGB", (side, side), "white")
+    for index, content in enumerate(images):
+        frame = ImageOps.contain(Image.open(io.BytesIO(content)).convert("RGB"), (inner, inner))
+        sheet.paste(frame, (index % columns * cell, index // columns * cell))
+    return sheet
+
+
 def load_engine(name: str, sees_images: bool = False, device: str = "auto") -> "Engine":
-    """The model, kept for later runs in this process unless its folder has been written again."""
+    """Load a model, and keep it for later runs in this process unless its folder has been written again."""
     written = max((file.stat().st_mtime_ns for file in Path(name).glob("*.safetensors")), default=0)
     return _load_engine(name, sees_images, device, written)
 
@@ -229,6 +243,8 @@ def _load_engine(name: str, sees_images: bool, device: str, written: int) -> "En
 
 
 class Engine:
+    """A network and its tokeniser, which answer one request at a time."""
+
     def __init__(self, name: str, network: Any, tokenizer: Any, sees_images: bool = False) -> None:
         self.name, self.network, self.tokenizer, self._sees_images = name, network, tokenizer, sees_images
         ends = network.generation_config.eos_token_id
@@ -240,11 +256,12 @@ class Engine:
         self._warned = False
 
     def complete(self, request: Request, limit: int, context_tokens: int) -> Reply:
+        """Sample a reply of at most `limit` tokens in the request's format. A vector is always written to its end."""
         if form := request.vector:  # it always ends, at a token a character at worst
             width = max(len(str(end)) for end in form.choices or grid_ends(form)) + form.decimals + 4
             limit = form.size * width + MAX_REASON_TOKENS + 32
         prompt, images = self.encode(request)
-        prompt = self._fitted(prompt, context_tokens - limit, bool(images))
+        prompt = self._truncate(prompt, context_tokens - limit, bool(images))
         temperature = DEFAULT_TEMPERATURE if request.temperature is None else request.temperature
         try:
             with self._lock, torch.inference_mode():
@@ -261,8 +278,10 @@ class Engine:
             raise RunError(f"{self.name} ran out of memory on {self.network.device}. Free some.") from None
 
     def encode(self, request: Request) -> tuple[list[int], dict[str, torch.Tensor]]:
-        """The prompt's tokens, and the network's other inputs for its images."""
-        messages = [message | {"content": self._defused(message["content"])} for message in request.messages]
+        """Return the prompt's tokens, and the network's other inputs for its images."""
+        messages = [
+            message | {"content": self._escape_special_tokens(message["content"])} for message in request.messages
+        ]
         if not request.images:
             return self.tokenizer.encode(self._render(messages, self.tokenizer), add_special_tokens=False), {}
         text = self._render(messages, self._processor, with_image=True)
@@ -281,8 +300,8 @@ class Engine:
             processor.image_processor.size = {"longest_edge": IMAGE_SIDE}
         return processor
 
-    def _defused(self, text: str) -> str:
-        """Text that spells a special token, such as the end of a turn, stays text."""
+    def _escape_special_tokens(self, text: str) -> str:
+        """Break up text that spells a special token, such as the end of a turn, so that it stays text."""
         for marker in self._markers:
             text = text.replace(marker, f"{marker[0]} {marker[1:]}")
         return encodable(text)
@@ -305,8 +324,8 @@ class Engine:
             merged = first | {"content": f"{system['content']}\n\n{first['content']}"}
             return self._render([merged, *others], template, with_image)
 
-    def _fitted(self, prompt: list[int], room: int, has_image: bool) -> list[int]:
-        """An overlong prompt loses its middle: the task stands at the start and the question at the end."""
+    def _truncate(self, prompt: list[int], room: int, has_image: bool) -> list[int]:
+        """Cut the middle out of an overlong prompt, since the task stands at its start and the question at its end."""
         if len(prompt) <= room:
             return prompt
         problem = f"A prompt of {len(prompt):,} tokens and its reply do not fit the context of {self.name}"

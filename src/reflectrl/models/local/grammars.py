@@ -14,7 +14,7 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 
 
 def vector_grammar(form: VectorFormat) -> str:
-    """A reply up to `"reason":`, with exactly `size` entries on the format's grid."""
+    """Return the grammar of a vector reply up to `"reason":`, with `size` entries on the format's grid."""
     if form.choices is not None:
         number = "|".join(str(int(choice)) for choice in form.choices)
     else:
@@ -28,14 +28,14 @@ def vector_grammar(form: VectorFormat) -> str:
 
 
 def grid_ends(form: VectorFormat) -> tuple[int, int]:
-    """The range in units of the last decimal place."""
+    """Return the ends of the format's range as integers, in units of the last decimal place."""
     scale = 10**form.decimals
     low = math.ceil(round(form.low * scale, 6))
     return low, max(low, math.floor(round(form.high * scale, 6)))
 
 
 def schema_grammar(schema: dict[str, Any]) -> str:
-    """JSON on one line. Strings and arrays without a bound are given one, so that the reply ends."""
+    """Return the grammar of one-line JSON that fits a schema. Strings and arrays get bounds, so that the reply ends."""
     return f"start: %json {json.dumps(_bounded(schema) | {'x-guidance': _LAYOUT})}"
 
 
@@ -56,7 +56,7 @@ def _bounded(schema: Any) -> Any:
 
 
 def _magnitudes(low: int, high: int, decimals: int) -> list[str]:
-    """Patterns that together match the decimals low / 10^decimals to high / 10^decimals."""
+    """Return regular expressions that together match the decimals from low / 10^decimals to high / 10^decimals."""
     patterns = []
     while low <= high:
         free = 0  # trailing digits that can take any value

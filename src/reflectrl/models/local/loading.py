@@ -12,7 +12,7 @@ CHAT_OPTIONS = {"tokenize": False, "add_generation_prompt": True, "enable_thinki
 
 
 def load_pretrained(loader_class: Any, name: str, **kwargs: Any) -> Any:
-    """`loader_class.from_pretrained(name, **kwargs)`. What is already on disk loads without the network."""
+    """Return `loader_class.from_pretrained(name, **kwargs)`. What is already on disk loads without the network."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from transformers.utils import logging
 
@@ -36,12 +36,12 @@ def load_pretrained(loader_class: Any, name: str, **kwargs: Any) -> Any:
 
 
 def is_adapter(name: str) -> bool:
-    """Whether `name` is a folder with a LoRA adapter, such as `reflectrl train --lora-rank` writes."""
+    """Return whether `name` is a folder with a LoRA adapter, such as `reflectrl train --lora-rank` writes."""
     return Path(name, "adapter_config.json").is_file()
 
 
 def load_config(name: str) -> Any:
-    """The configuration of a model, or of the model under an adapter."""
+    """Load the configuration of a model, or of the base model of an adapter."""
     from transformers import AutoConfig
 
     if is_adapter(name):
@@ -53,7 +53,7 @@ def load_config(name: str) -> Any:
 
 
 def load_causal_model(name: str, dtype: Any) -> Any:
-    """A causal language model, with its adapter merged in if `name` is one."""
+    """Load a causal language model, with its adapter merged in if `name` is one."""
     from transformers import AutoModelForCausalLM
 
     if not is_adapter(name):

@@ -1,4 +1,4 @@
-"""`local[:NAME]`. Torch and the weights load at the first live call."""
+"""The model `local[:NAME]`, which runs in this process."""
 
 import os
 from functools import cached_property
@@ -16,6 +16,8 @@ DEFAULT_CONTEXT_TOKENS = 32_768  # used when the model allows more, or does not 
 
 
 class LocalModel:
+    """A Hugging Face model that runs in this process. Its weights load only at the first call that is not replayed."""
+
     embedded = True
 
     def __init__(self, name: str, settings: ModelSettings, vision: bool = False) -> None:
@@ -30,7 +32,7 @@ class LocalModel:
 
     @cached_property
     def _config(self) -> Any:
-        """Read when a run opens, so whatever would fail at the first call is checked here."""
+        """The model's configuration. It is read when a run opens, so it checks what would fail at the first call."""
         import transformers
 
         from reflectrl.runs.checkpoints import choose_device

@@ -1,4 +1,8 @@
-"""Writing a reply under a grammar. Tokens that the grammar forces cost no forward pass."""
+"""Sampling a reply under a grammar.
+
+`Masker` and `Constraint` say which tokens the grammar allows next. They know nothing of the network, so training uses
+them too. `Sampler` draws the reply, and tokens that the grammar forces cost it no forward pass.
+"""
 
 import json
 import re
@@ -16,16 +20,9 @@ from reflectrl.base.errors import InputError
 from reflectrl.models.chat import VectorFormat
 from reflectrl.models.local.grammars import REST_OF_STRING, grid_ends, vector_grammar
 
-# Which tokens a grammar allows next. It knows nothing of the network, so any sampler can use it:
-#
-# masker = Masker(tokenizer, vocabulary_size, end_tokens)
-# constraint = masker.start('start: "yes" | "no"')      # one for each row of a batch
-# logits.masked_fill_(~constraint.allowed(), -inf)
-# constraint.advance(token)
-
 
 class Constraint:
-    """One reply's place in its grammar."""
+    """The state of one reply in its grammar. Mask the logits with `allowed`, draw a token, and `advance` by it."""
 
     def __init__(self, matcher: LLMatcher, vocabulary_size: int) -> None:
         self._matcher, self._vocabulary_size = matcher, vocabulary_size
@@ -36,13 +33,13 @@ class Constraint:
         return self._matcher.is_stopped()
 
     def allowed(self) -> torch.Tensor:
-        """A boolean for each token. End tokens are allowed where the reply may stop."""
+        """Return a boolean mask of the tokens that may come next. End tokens are allowed where the reply may stop."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         return torch.from_numpy(np.unpackbits(bits, count=self._vocabulary_size, bitorder="little").view(bool))
 
     def forced(self) -> list[int]:
-        """The tokens that must come next, and so need no sampling. It does not advance."""
+        """Return the tokens that must come next, and so need no sampling. It does not advance."""
         return self._matcher.compute_ff_tokens()
 
     def advance(self, *tokens: int) -> None:
@@ -65,21 +62,19 @@ class Masker:
         self._tokenizer = from_tokenizer(tokenizer, max(vocabulary_size, len(tokenizer)), list(end_tokens))
 
     def start(self, grammar: str) -> Constraint:
-        """A constraint at the start of `grammar`, in llguidance's Lark dialect."""
+        """Return a constraint at the start of `grammar`, which is in llguidance's Lark dialect."""
         constraint = Constraint(LLMatcher(self._tokenizer, grammar, log_level=0), self._vocabulary_size)
         constraint._check()
         return constraint
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """The text exactly as the grammar saw it."""
+        """Return the text of the tokens exactly as the grammar saw it."""
         return self._tokenizer.decode_str(list(tokens))
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of `text` in the middle of a reply."""
+        """Return the tokens of `text` as they would be in the middle of a reply."""
         return self._tokenizer.tokenize_str(text)
 
-
-# Writing a reply under a grammar. Tokens that the grammar forces cost no step of their own.
 
 TOP_TOKENS = 50  # prose is drawn from the likeliest tokens only, as `generate` does
 MAX_REASON_TOKENS = 24
@@ -88,16 +83,18 @@ _SENTENCE_END = re.compile(r'"|[^\W\d]{2}[.!?]$')
 
 
 @dataclass
-class Fork:
-    """A place in a vector where the model has a choice, with the probability left behind each token."""
+class ChoiceNode:
+    """A node in the tree of replies: the allowed tokens, and the log probability that is left under each."""
 
     tokens: np.ndarray
     log_mass: np.ndarray
-    after: dict[int, "Fork"] = field(default_factory=dict)
+    after: dict[int, "ChoiceNode"] = field(default_factory=dict)
 
 
 @dataclass
 class Sampler:
+    """Draws free text or a parameter vector from a function that gives next-token logits."""
+
     logits: Callable[[Sequence[int]], Tensor]  # of the token after a reply's beginning
     masker: Masker
     end_tokens: Collection[int]
@@ -107,16 +104,16 @@ class Sampler:
     def text(
         self, grammar: str, limit: int, after: Sequence[int] = (), until: re.Pattern[str] | None = None
     ) -> tuple[list[int], bool]:
-        """At most `limit` tokens that follow `after`, and whether the limit cut them off."""
+        """Return at most `limit` tokens that follow `after`, and whether the limit cut them off."""
         constraint = self.masker.start(grammar)
         reply: list[int] = []
         while not constraint.finished and not (until and until.search(self.masker.decode(reply))):
             if len(reply) >= limit:
                 return reply[:limit], True
             if not (tokens := constraint.forced()):
-                fork = self._fork(constraint, [*after, *reply])
-                likeliest = np.sort(np.argpartition(fork.log_mass, -min(TOP_TOKENS, len(fork.tokens)))[-TOP_TOKENS:])
-                tokens = [int(fork.tokens[likeliest[self._draw(fork.log_mass[likeliest])]])]
+                node = self._choice_node(constraint, [*after, *reply])
+                likeliest = np.sort(np.argpartition(node.log_mass, -min(TOP_TOKENS, len(node.tokens)))[-TOP_TOKENS:])
+                tokens = [int(node.tokens[likeliest[self._draw(node.log_mass[likeliest])]])]
                 if tokens[0] in self.end_tokens:
                     break
             constraint.advance(*tokens)
@@ -124,7 +121,7 @@ class Sampler:
         return reply, False
 
     def vector(self, form: VectorFormat) -> tuple[str, int]:
-        """A whole JSON reply with a vector that was not tried, and its length in tokens."""
+        """Return a whole JSON reply with a vector that was not tried, and its length in tokens."""
         tokens, params = self._untried_vector(form)
         tokens += self.masker.encode(' "')
         words, cut_off = self.text(REST_OF_STRING, MAX_REASON_TOKENS, after=tokens, until=_SENTENCE_END)
@@ -135,53 +132,53 @@ class Sampler:
         """Sample without replacement: a repeat's probability is taken out, and the draw is made again.
 
         This is the model's own distribution given that the vector is new. Masking a repeat as it is written
-        would instead only ever change its last digit. Forks that were already seen need no step.
+        would instead only ever change its last digit. Nodes that were already seen need no step.
         """
         tried = _excluded(form)
         start = self.masker.start(vector_grammar(form))
-        root: dict[int, Fork] = {}
+        root: dict[int, ChoiceNode] = {}
         while True:
-            constraint, forks, choice = start.copy(), root, 0
+            constraint, nodes, choice = start.copy(), root, 0
             reply: list[int] = []
-            path: list[tuple[Fork, int]] = []
+            path: list[tuple[ChoiceNode, int]] = []
             while not constraint.finished:
                 if not (tokens := constraint.forced()):
-                    if choice not in forks:
-                        forks[choice] = self._fork(constraint, reply)
-                    fork = forks[choice]
-                    choice, forks = self._draw(fork.log_mass), fork.after
-                    path.append((fork, choice))
-                    tokens = [int(fork.tokens[choice])]
+                    if choice not in nodes:
+                        nodes[choice] = self._choice_node(constraint, reply)
+                    node = nodes[choice]
+                    choice, nodes = self._draw(node.log_mass), node.after
+                    path.append((node, choice))
+                    tokens = [int(node.tokens[choice])]
                 constraint.advance(*tokens)
                 reply += tokens
             params = json.loads(self.masker.decode(reply) + "null}")["params"]
             if tuple(params) not in tried:
                 return reply, params
-            _remove(path)
+            _remove_probability(path)
 
-    def _fork(self, constraint: Constraint, reply: list[int]) -> Fork:
+    def _choice_node(self, constraint: Constraint, reply: list[int]) -> ChoiceNode:
         tokens = np.flatnonzero(constraint.allowed().numpy())
         if len(tokens) == 1:
-            return Fork(tokens, np.zeros(1))
+            return ChoiceNode(tokens, np.zeros(1))
         scores = np.nan_to_num(self.logits(reply).numpy()[tokens]).astype(float) / max(self.temperature, COLDEST)
         scores -= scores.max()
-        return Fork(tokens, scores - np.log(np.exp(scores).sum()))
+        return ChoiceNode(tokens, scores - np.log(np.exp(scores).sum()))
 
     def _draw(self, log_mass: np.ndarray) -> int:
         return int(np.argmax(log_mass + self.rng.gumbel(size=len(log_mass))))
 
 
-def _remove(path: list[tuple[Fork, int]]) -> None:
-    """Take one reply's probability out of every fork on its way."""
+def _remove_probability(path: list[tuple[ChoiceNode, int]]) -> None:
+    """Subtract one reply's probability from every node on its path."""
     log_share_left = -np.inf
-    for fork, choice in reversed(path):
-        before = np.logaddexp.reduce(fork.log_mass)
-        fork.log_mass[choice] += log_share_left
-        log_share_left = np.logaddexp.reduce(fork.log_mass) - before
+    for node, choice in reversed(path):
+        before = np.logaddexp.reduce(node.log_mass)
+        node.log_mass[choice] += log_share_left
+        log_share_left = np.logaddexp.reduce(node.log_mass) - before
 
 
 def _excluded(form: VectorFormat) -> set[tuple[float, ...]]:
-    """The tried vectors as a prompt shows them; none, if that would leave nothing to say."""
+    """Return the tried vectors, rounded as a prompt shows them, or none if no other vector is possible."""
     low, high = grid_ends(form)
     tried = {tuple(round(float(value), form.decimals) for value in vector) for vector in form.tried}
     if form.choices is not None:

@@ -1,4 +1,7 @@
-"""A server's address and key, its error replies, and retrying within bounds."""
+"""HTTP requests to a model's server, with a bounded number of retries.
+
+`RULES` says what to do about each error that servers are known to send.
+"""
 
 import json
 import math
@@ -17,12 +20,12 @@ from typing import Any
 from reflectrl.base.errors import InputError, RunError
 from reflectrl.models.settings import check_url
 
-# What servers answer in place of a reply, and what to do about each answer.
-
 MAX_READ_CHARACTERS = 10_000
 
 
 class Action(Enum):
+    """What to do about an error from the server."""
+
     WAIT = auto()  # send the same again after a pause
     SKIP = auto()  # this prompt or this draw failed, not the server: count an empty reply
     CUT_OFF = auto()  # count a reply that used up its cap
@@ -33,6 +36,8 @@ class Action(Enum):
 
 @dataclass(frozen=True)
 class Rule:
+    """An `Action` for the errors that have one of these statuses and whose body matches `words`."""
+
     statuses: Container[int]
     words: str  # a regular expression, sought in the body whatever its case
     action: Action
@@ -78,7 +83,7 @@ _STATED_WAIT = re.compile(r"(?:retryDelay\W{1,8}|(?:retry|try again) in )(\d{1,9
 
 
 class Refusal(Exception):
-    """An HTTP error."""
+    """An HTTP error from the server, with its status and body."""
 
     def __init__(self, status: int, body: str, retry_after: str = "") -> None:
         with suppress(ValueError, RecursionError):  # undoes escapes, behind which a key could hide
@@ -86,6 +91,7 @@ class Refusal(Exception):
         self.status, self.text, self._retry_after = status, body, retry_after
 
     def rule(self, images: int = 0) -> Rule:
+        """Return the first of `RULES` that fits this error, for a request with that many images."""
         return next(
             rule
             for rule in RULES
@@ -106,8 +112,6 @@ class Refusal(Exception):
         return float(stated[1]) + 1 if stated else None  # it may be rounded down
 
 
-# A server's address and key, and getting one answer out of it with a bounded number of tries.
-
 DEFAULT_TIMEOUT_SECONDS = 300
 MAX_TRIES = 6
 FEWER_TRIES = 3  # after timeouts, which are slow, and for a server that has never answered
@@ -125,6 +129,8 @@ class NoAnswer(Exception):
 
 @dataclass
 class Endpoint:
+    """A server's address, its timeout, and the key that is read from the environment variable `key_variable`."""
+
     url: str
     key_variable: str
     timeout: float
@@ -148,13 +154,14 @@ class Endpoint:
         return text.replace(self.key, "[key]") if len(self.key) >= SHORTEST_KEY else text
 
     def describe(self, failure: Exception) -> str:
+        """Describe a failure on one line, with the key hidden."""
         if isinstance(failure, TimeoutError):
             return f"no reply within {self.timeout:g} s"
         text = f"HTTP {failure.status}: {failure.text}" if isinstance(failure, Refusal) else str(failure)
         return " ".join(self.hide_key(text).split())[:400].rstrip(".")
 
-    def persist(self, send: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """Call `send` until it answers. A refusal that waiting cannot cure is raised as it is."""
+    def send_with_retries(self, send: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Call `send` until it answers or the tries run out. A refusal that waiting cannot cure is raised at once."""
         for tries in count(1):
             try:
                 answer = send()
@@ -168,7 +175,7 @@ class Endpoint:
         return answer
 
     def _pause_after(self, failure: Exception, tries: int) -> float:
-        """Seconds to wait before the next try, if there is to be one."""
+        """Return the seconds to wait before the next try, or raise `RunError` if there is to be none."""
         pause = FIRST_PAUSE_SECONDS * 2.0 ** (tries - 1)
         if isinstance(failure, Refusal):
             limit, remedy = MAX_TRIES, "Wait until it recovers."
@@ -187,7 +194,7 @@ class Endpoint:
         return pause
 
     def fetch(self, path: str, body: dict[str, Any] | None, timeout: float) -> dict[str, Any]:
-        """POST `body`, or GET without one."""
+        """POST `body`, or GET without one, and return the JSON answer."""
         import httpx2
 
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
@@ -206,7 +213,7 @@ class Endpoint:
         return parse_body(content)
 
     def probe(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        """What the server says about its model, if it cares to."""
+        """Make one quick request for facts about the model. Return an empty dict if it fails."""
         try:
             return self.fetch(path, body, min(PROBE_SECONDS, self.timeout))
         except (Refusal, NoAnswer, TimeoutError):
@@ -214,7 +221,7 @@ class Endpoint:
 
 
 def read_body(chunks: Iterable[bytes], deadline: float) -> str:
-    """A client's own timeout is for each read, so a server that trickles would never meet it."""
+    """Read a response by a deadline. A client's own timeout is for each read, so a trickling server never meets it."""
     body = bytearray()
     for chunk in chunks:
         body += chunk
@@ -226,6 +233,7 @@ def read_body(chunks: Iterable[bytes], deadline: float) -> str:
 
 
 def parse_body(body: str) -> dict[str, Any]:
+    """Return the JSON object in a response. Raise `Refusal` if it reports an error, or `NoAnswer` if there is none."""
     with suppress(ValueError, RecursionError):
         if isinstance(answer := json.loads(body), dict):
             if answer.get("error"):  # gateways report an upstream failure with status 200

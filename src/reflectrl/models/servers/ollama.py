@@ -8,7 +8,14 @@ from typing import Any
 
 from reflectrl.models.chat import Request
 from reflectrl.models.servers.endpoint import DEFAULT_TIMEOUT_SECONDS, Endpoint, NoAnswer
-from reflectrl.models.servers.server import DEFAULT_CONTEXT_TOKENS, Answer, Dialect, ServerModel, dig, positive
+from reflectrl.models.servers.server import (
+    DEFAULT_CONTEXT_TOKENS,
+    Answer,
+    Dialect,
+    ServerModel,
+    get_nested,
+    positive_int,
+)
 from reflectrl.models.settings import ModelSettings
 
 DEFAULT_PORT = 11434
@@ -18,7 +25,7 @@ _THINKING_SWITCH = {"none": False, "off": False, "false": False, "on": True, "tr
 
 
 def default_address() -> str:
-    """OLLAMA_HOST as Ollama reads it: it may be quoted, and the scheme, the host and the port may be left out."""
+    """Return the address in OLLAMA_HOST as Ollama reads it: it may be quoted, or lack its scheme, host or port."""
     value = os.environ.get("OLLAMA_HOST", "").strip().strip("\"'").strip()
     scheme, _, rest = ("https://ollama.com" if value == "ollama.com" else value).rpartition("://")
     place, slash, path = rest.partition("/")
@@ -31,6 +38,8 @@ def default_address() -> str:
 
 
 class OllamaModel(ServerModel):
+    """A model that an Ollama server runs."""
+
     def __init__(self, model: str, settings: ModelSettings) -> None:
         url = (settings.base_url or default_address()).rstrip("/").removesuffix("/v1").removesuffix("/api")
         endpoint = Endpoint(url, settings.api_key_env or "OLLAMA_API_KEY", settings.timeout or DEFAULT_TIMEOUT_SECONDS)
@@ -42,8 +51,8 @@ class OllamaModel(ServerModel):
 
     def probe(self) -> tuple[int | None, bool | None]:
         card = self.endpoint.probe("/api/show", {"model": self._model})
-        family = dig(card, "model_info", "general.architecture")
-        longest = positive(dig(card, "model_info", f"{family}.context_length"))
+        family = get_nested(card, "model_info", "general.architecture")
+        longest = positive_int(get_nested(card, "model_info", f"{family}.context_length"))
         abilities = card.get("capabilities")
         # Ollama reserves memory for the whole context, so the model's longest is too much to ask for.
         context = longest and min(longest, DEFAULT_CONTEXT_TOKENS)
@@ -70,5 +79,5 @@ class OllamaModel(ServerModel):
     def read(self, answer: dict[str, Any]) -> Answer:
         cut_off = answer.get("done_reason") == "length" or answer.get("done") is False
         return Answer(
-            dig(answer, "message", "content"), answer.get("prompt_eval_count"), answer.get("eval_count"), cut_off
+            get_nested(answer, "message", "content"), answer.get("prompt_eval_count"), answer.get("eval_count"), cut_off
         )

@@ -15,7 +15,7 @@ from reflectrl.models.servers.endpoint import (
     parse_body,
     read_body,
 )
-from reflectrl.models.servers.server import Answer, Dialect, ServerModel, dig, positive
+from reflectrl.models.servers.server import Answer, Dialect, ServerModel, get_nested, positive_int
 from reflectrl.models.settings import ModelSettings
 
 HOSTS = {
@@ -29,6 +29,8 @@ CONTEXT_FIELDS = (("max_model_len",), ("meta", "n_ctx"), ("context_length",))  #
 
 
 class OpenAIModel(ServerModel):
+    """A model behind the chat completions API, whether hosted or on the user's own server."""
+
     unknown_model_remedy = "Check the name of the model, and --base-url, which usually ends in /v1."
 
     def __init__(self, provider: str, model: str, settings: ModelSettings) -> None:
@@ -52,11 +54,11 @@ class OpenAIModel(ServerModel):
         listing = self.endpoint.probe("/models")
         models = listing["data"] if isinstance(listing.get("data"), list) else []
         # A server with one model answers to any name.
-        card = dig([card for card in models if dig(card, "id") == self._model or len(models) == 1], 0)
-        context = next(filter(None, (positive(dig(card, *path)) for path in CONTEXT_FIELDS)), None)
-        if context is None and any(dig(each, "owned_by") == "library" for each in models):  # Ollama's mark
+        card = get_nested([card for card in models if get_nested(card, "id") == self._model or len(models) == 1], 0)
+        context = next(filter(None, (positive_int(get_nested(card, *path)) for path in CONTEXT_FIELDS)), None)
+        if context is None and any(get_nested(each, "owned_by") == "library" for each in models):  # Ollama's mark
             context = OLLAMA_CONTEXT_TOKENS
-        abilities = dig(listing, "models", 0, "capabilities") if len(models) == 1 else None  # llama.cpp
+        abilities = get_nested(listing, "models", 0, "capabilities") if len(models) == 1 else None  # llama.cpp
         return context, "multimodal" in abilities if isinstance(abilities, list) else None
 
     def body(self, request: Request, schema: dict[str, Any] | None, max_tokens: int) -> dict[str, Any]:
@@ -103,12 +105,12 @@ class OpenAIModel(ServerModel):
         return answer
 
     def read(self, answer: dict[str, Any]) -> Answer:
-        text = dig(answer, "choices", 0, "message", "content")  # never the side field with the thoughts
+        text = get_nested(answer, "choices", 0, "message", "content")  # never the side field with the thoughts
         if isinstance(text, list):
-            text = "".join(str(dig(part, "text") or "") for part in text if dig(part, "type") == "text")
-        cut_off = dig(answer, "choices", 0, "finish_reason") == "length"
+            text = "".join(str(get_nested(part, "text") or "") for part in text if get_nested(part, "type") == "text")
+        cut_off = get_nested(answer, "choices", 0, "finish_reason") == "length"
         prompt, completion, total = (
-            positive(dig(answer, "usage", f"{part}_tokens")) for part in ("prompt", "completion", "total")
+            positive_int(get_nested(answer, "usage", f"{part}_tokens")) for part in ("prompt", "completion", "total")
         )
         if prompt and total:  # Gemini bills thinking, but counts it only in the total
             completion = max(completion or 0, total - prompt)

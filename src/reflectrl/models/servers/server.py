@@ -1,4 +1,4 @@
-"""A call to any server: sizing the request, and dropping the options that the server refuses."""
+"""What all servers share: sizing a request, dropping the options that are refused, and checking the answer."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -11,8 +11,6 @@ from reflectrl.models.chat import Reply, Request, estimate_prompt, estimate_toke
 from reflectrl.models.servers.endpoint import Action, Endpoint, Refusal, Rule
 from reflectrl.models.settings import ModelSettings
 
-# Servers differ in what they accept. This starts with everything, and remembers what one of them refused.
-
 _BOUNDS = frozenset(
     {"minItems", "maxItems", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minLength", "maxLength"}
 )
@@ -23,6 +21,8 @@ FEWEST_REPLY_TOKENS = 256
 
 @dataclass
 class Dialect:
+    """The request options that one server accepts. It starts with all of them, and remembers what was refused."""
+
     token_field: str = "max_tokens"  # neither name works everywhere
     dropped: set[str] = field(default_factory=set)
     schema_refusals: int = 0
@@ -30,19 +30,22 @@ class Dialect:
     _lowered_caps: list[tuple[int, int]] = field(default_factory=list)  # each with its prompt's size
 
     def schema(self, schema: dict[str, Any] | None) -> dict[str, Any] | None:
-        """The whole schema, then the schema without bounds, then none."""
+        """Return the schema to send: all of it at first, without bounds after one refusal, and none after two."""
         return (schema, _unbounded(schema), None)[self.schema_refusals]
 
     def options(self, **options: Any) -> dict[str, Any]:
-        """Those that are set and were not refused."""
+        """Return those of the options that are set and were not refused."""
         return {name: value for name, value in options.items() if value is not None and name not in self.dropped}
 
     def cap(self, prompt_tokens: int, wanted: int) -> int:
-        """Servers count the prompt and the cap together, so a much shorter prompt is not held to a long one's cap."""
+        """Return the cap on a reply's tokens: `wanted`, or a lower one that an earlier refusal forced.
+
+        Servers count the prompt and the cap together, so a much shorter prompt is not held to a long one's cap.
+        """
         return min([wanted, *(cap for prompt, cap in self._lowered_caps if prompt_tokens >= prompt / 2)])
 
     def lower_cap(self, prompt_tokens: int, refused: int) -> str | None:
-        """Halve the cap and say so, or return None when no reply would fit."""
+        """Halve the cap and return a description of that, or return None when no reply would fit."""
         if refused <= FEWEST_REPLY_TOKENS:
             return None
         cap = max(refused // 2, FEWEST_REPLY_TOKENS)
@@ -50,7 +53,7 @@ class Dialect:
         return f"asking for at most {cap} tokens"
 
     def simplify(self, complaint: str, sent: set[str], sent_schema: bool) -> str | None:
-        """Change one thing after a refusal and say what, or return None when nothing is left to change."""
+        """Change one option after a refusal and return a description of that, or None when nothing is left."""
         complaint = complaint.lower()
         if self.token_field in complaint and self.token_field in _TOKEN_FIELDS and not self._renamed:
             self._renamed = True
@@ -69,14 +72,13 @@ class Dialect:
 
 
 def _unbounded(schema: Any) -> Any:
+    """Return a JSON schema without its bounds on sizes and values."""
     if isinstance(schema, list):
         return [_unbounded(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
     return {key: _unbounded(value) for key, value in schema.items() if key not in _BOUNDS or isinstance(value, dict)}
 
-
-# What a call to any server goes through: sizing, giving way to refusals, and checking the answer.
 
 DEFAULT_CONTEXT_TOKENS = 16_384
 ANSWER_TOKENS = 1_024
@@ -97,6 +99,8 @@ class Answer:
 
 
 class ServerModel(ABC):
+    """A model behind HTTP. A subclass translates requests and answers for one API."""
+
     embedded = False
     unknown_model_remedy: str
 
@@ -106,17 +110,19 @@ class ServerModel(ABC):
 
     @abstractmethod
     def probe(self) -> tuple[int | None, bool | None]:
-        """The context size and whether the model sees images, as far as the server tells."""
+        """Return the context size and whether the model sees images, each None if the server does not tell."""
 
     @abstractmethod
-    def body(self, request: Request, schema: dict[str, Any] | None, max_tokens: int) -> dict[str, Any]: ...
+    def body(self, request: Request, schema: dict[str, Any] | None, max_tokens: int) -> dict[str, Any]:
+        """Return the JSON body of a request."""
 
     @abstractmethod
     def send(self, body: dict[str, Any]) -> dict[str, Any]:
-        """One try. Raises `Refusal`, `NoAnswer` or `TimeoutError`."""
+        """Send the body once and return the answer. Raise `Refusal`, `NoAnswer` or `TimeoutError` if that fails."""
 
     @abstractmethod
-    def read(self, answer: dict[str, Any]) -> Answer: ...
+    def read(self, answer: dict[str, Any]) -> Answer:
+        """Pick the text and the token counts out of an answer."""
 
     @cached_property
     def _probed(self) -> tuple[int | None, bool | None]:
@@ -131,13 +137,14 @@ class ServerModel(ABC):
         return self._probed[1] is not False
 
     def complete(self, request: Request) -> Reply:
+        """Return the reply to a request, simplifying the request each time the server refuses it."""
         estimate = estimate_prompt(request)
         while True:  # ends, because a dialect has only so much to give up
             schema = self.dialect.schema(request.json_schema)
             cap = self.dialect.cap(estimate, self._reply_room(request, estimate))
             body = self.body(request, schema, cap)
             try:
-                return self._reply(self.read(self.endpoint.persist(partial(self.send, body))), estimate)
+                return self._reply(self.read(self.endpoint.send_with_retries(partial(self.send, body))), estimate)
             except Refusal as refusal:
                 rule, change = refusal.rule(len(request.images)), None
                 cause = f"The server at {self.endpoint.url} refused the request ({self.endpoint.describe(refusal)})."
@@ -156,6 +163,7 @@ class ServerModel(ABC):
                 _log.warning("%s From now on, %s.", cause, change)
 
     def note_once(self, topic: str, text: str) -> None:
+        """Log a warning, unless one on this topic was logged before."""
         if topic not in self._noted:
             self._noted.add(topic)
             _log.warning(text)
@@ -171,7 +179,7 @@ class ServerModel(ABC):
 
     def _reply(self, answer: Answer, estimate: int) -> Reply:
         text = self.endpoint.hide_key(answer.text) if isinstance(answer.text, str) else ""
-        prompt_tokens = positive(answer.prompt_tokens) or estimate
+        prompt_tokens = positive_int(answer.prompt_tokens) or estimate
         if estimate > TRUNCATED_FROM_TOKENS and prompt_tokens < TRUNCATED_SHARE * estimate:
             self.note_once(
                 "truncation",
@@ -179,15 +187,18 @@ class ServerModel(ABC):
                 "part of it. Give it a longer context (for Ollama, use --model ollama:NAME), or lower "
                 "--context-tokens.",
             )
-        return Reply(text, prompt_tokens, positive(answer.completion_tokens) or estimate_tokens(text), answer.cut_off)
+        return Reply(
+            text, prompt_tokens, positive_int(answer.completion_tokens) or estimate_tokens(text), answer.cut_off
+        )
 
 
-def positive(value: Any) -> int | None:
+def positive_int(value: Any) -> int | None:
+    """Return `value` if it is a plausible count, and None otherwise."""
     return value if type(value) is int and 0 < value < 2**31 else None
 
 
-def dig(value: Any, *path: str | int) -> Any:
-    """`value[path[0]][path[1]]...`, or None where a server left something out."""
+def get_nested(value: Any, *path: str | int) -> Any:
+    """Return `value[path[0]][path[1]]...`, or None where a server left something out."""
     try:
         for step in path:
             value = value[step]
