@@ -29,7 +29,7 @@ markdown_extensions:
 
 nav:
   - Guide:
-      - index.md
+      - Overview: index.md
       - First steps:
           - "Tutorial: from a PID to C": tutorial.md
           - own-task.md
@@ -41,7 +41,7 @@ nav:
           - protections.md
           - signoff.md
           - export.md
-      - Runs:
+      - Running:
           - run-format.md
           - reports.md
           - simulators.md
