@@ -15,10 +15,12 @@ from reflectrl.policies.policy import (
     exact_number,
     rough_number,
 )
-from reflectrl.policies.source import array_text, described_text, runner_text, step_text
+from reflectrl.policies.source import array_text, compiler_text, described_text, runner_text, step_text
 from reflectrl.tasks.spaces import MAX_ONE_HOT, Layout
 
-# A linear policy: outputs = features @ weights + bias.
+LEAK = 0.2  # of the leaky ReLU, as in ProPS
+# A vector times a matrix. In Python, NumPy sums it and not BLAS, so that close scores tie alike on every machine.
+ORDERED_PRODUCT, MATRIX_PRODUCT = "np.add.reduce({}[:, None] * {})", "{} @ {}"
 
 
 class Layers(NamedTuple):
@@ -96,8 +98,6 @@ class LinearForm(PolicyForm):
         ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
         return list(zip([0, *ends[:-1]], ends, shapes, strict=True))
 
-    # As Python
-
     @cached_property
     def runner(self) -> str:
         layers = [f"params[{start}:{end}].reshape({shape})" for start, end, shape in self._spans]
@@ -106,30 +106,40 @@ class LinearForm(PolicyForm):
     def python(self, params: np.ndarray) -> str:
         return described_text(self._step_text([array_text(each) for each in self.layers(params)]), self.text(params))
 
+    def compiler_source(self, params: np.ndarray) -> str:
+        """Return the same step for the compiler. It does not clip, since exported C clips every policy's action."""
+        parameters, fixed, body, action = self._step_parts([*map(array_text, self.layers(params))], MATRIX_PRODUCT)
+        return compiler_text(step_text(parameters, fixed, [*body, f"return {action}"]))
+
     def _step_text(self, layers: list[str]) -> str:
-        named = zip(Layers._fields, layers, self._spans, strict=True)
-        fixed: dict[str, np.ndarray] = {}
-        parameters = {name.upper(): layer for name, layer, (start, end, _) in named if end > start}
-        body = self._output_lines()
-        if any(self.one_hot):
-            fixed |= zip(("ENTRY", "VALUE", "ONE_HOT"), self.feature_sources, strict=True)
-            body.insert(0, "x = np.where(ONE_HOT, x[ENTRY] == VALUE, x[ENTRY])")
-        if "discrete" in self.action.kinds:
-            body.append("scores = np.fmax(y, -np.inf)  # NaN loses")
+        parameters, fixed, body, action = self._step_parts(layers, ORDERED_PRODUCT)
         if any(self.action.counts):
-            body.append(f"y = np.array([{', '.join(self.entry_expressions())}], float)")
+            body.append(f"y = np.array({action}, float)")
         if "box" not in self.action.kinds:
             return step_text(parameters, fixed, [*body, "return y"])
         fixed |= zip(("LOW", "HIGH", "IDLE"), self.action_range, strict=True)
         body.append("return np.where(np.isnan(y), IDLE, np.minimum(np.maximum(y, LOW), HIGH))")
         return step_text(parameters, fixed, body)
 
-    def _output_lines(self) -> list[str]:
-        # Products are summed by NumPy, not by BLAS, so that close scores tie the same way on every machine.
-        return ["y = np.add.reduce(x[:, None] * WEIGHTS) + BIAS"]
+    def _step_parts(self, layers: list[str], product: str) -> tuple[dict[str, str], dict[str, Any], list[str], str]:
+        """Return a step's parameter arrays, its fixed arrays, its lines, and an expression for the unclipped action."""
+        named = zip(Layers._fields, layers, self._spans, strict=True)
+        parameters = {name.upper(): layer for name, layer, (start, end, _) in named if end > start}
+        fixed: dict[str, np.ndarray] = {}
+        body, inputs = [], "x"
+        if any(self.one_hot):
+            fixed |= zip(("ENTRY", "VALUE", "ONE_HOT"), self.feature_sources, strict=True)
+            body, inputs = ["features = np.where(ONE_HOT, x[ENTRY] == VALUE, x[ENTRY])"], "features"
+        body.append(f"y = {product.format(inputs, 'WEIGHTS')} + BIAS")
+        if self.hidden:
+            body.append(f"hidden = {product.format(inputs, 'HIDDEN_WEIGHTS')} + HIDDEN_BIAS")
+            body.append(f"y += {product.format(f'np.maximum(hidden, {LEAK} * hidden)', 'OUTPUT_WEIGHTS')}")
+        if "discrete" in self.action.kinds:
+            body.append("scores = np.where(y == y, y, -np.inf)  # NaN loses")
+        return parameters, fixed, body, f"[{', '.join(self._entry_expressions())}]" if any(self.action.counts) else "y"
 
-    def entry_expressions(self) -> list[str]:
-        """Each entry of the action, as Python, from the outputs `y` and the `scores`."""
+    def _entry_expressions(self) -> list[str]:
+        """Return a Python expression for each entry of the action, in terms of the outputs `y` and the `scores`."""
         expressions, start = [], 0
         for kind, width, low in zip(self.action.kinds, self.output_widths, self.action.low, strict=True):
             if kind == "discrete":
@@ -138,8 +148,6 @@ class LinearForm(PolicyForm):
                 expressions.append(f"y[{start}] > 0" if kind == "binary" else f"y[{start}]")
             start += width
         return expressions
-
-    # In words
 
     @cached_property
     def feature_names(self) -> list[str]:
@@ -212,24 +220,12 @@ def _value_name(layout: Layout, value: float) -> str:
     return layout.choice_names[int(value - layout.low[0])] if layout.choice_names else f"{value:g}"
 
 
-# A linear policy plus one layer of hidden units.
-
-LEAK = 0.2  # of the leaky ReLU, as in ProPS
-
-
 @dataclass(frozen=True)
 class MlpForm(LinearForm):
     hidden: int = 8
 
     kind: ClassVar[str] = "mlp"
     _adjective: ClassVar[str] = "a small network"
-
-    def _output_lines(self) -> list[str]:
-        return [
-            *super()._output_lines(),
-            "h = np.add.reduce(x[:, None] * HIDDEN_WEIGHTS) + HIDDEN_BIAS",
-            f"y += np.add.reduce(np.maximum(h, {LEAK} * h)[:, None] * OUTPUT_WEIGHTS)",
-        ]
 
     @property
     def _unit_names(self) -> list[str]:

@@ -112,6 +112,11 @@ def runner_text(step: str, dtype: str) -> str:
     return "import numpy as np\n\n\ndef build(params):\n" + textwrap.indent(body, "    ")
 
 
+def compiler_text(step: str) -> str:
+    """Turn the text of a step into a program that the compiler can lower."""
+    return "import numpy as np\n" + step.replace("def _step(memory, x)", "def act(x, memory)")
+
+
 def described_text(step: str, description: str) -> str:
     """The body of an exported file, from the text of a step and the policy in words."""
     lines, comment = description.splitlines(), []

@@ -8,7 +8,9 @@ import numpy as np
 
 from reflectrl.base.errors import InputError
 from reflectrl.policies.policy import Memory, PolicyForm, Step, element_name
-from reflectrl.policies.source import array_text, described_text, runner_text, step_text
+from reflectrl.policies.source import array_text, compiler_text, described_text, runner_text, step_text
+
+STATE_CHECK = "if (x < FIRST_STATE).any() or (x > LAST_STATE).any():", '    raise ValueError("No such state.")'
 
 
 @dataclass(frozen=True)
@@ -38,15 +40,16 @@ class TableForm(PolicyForm):
             raise InputError(f"The table has no state {state}. Give one from the observation space.")
         return step(memory, values)
 
-    # As Python
-
     @cached_property
     def runner(self) -> str:
         return runner_text(self._step_text("params"), "int64")
 
     def python(self, params: np.ndarray) -> str:
-        check = ["if (x < FIRST_STATE).any() or (x > LAST_STATE).any():", '    raise ValueError("No such state.")']
-        return described_text(self._step_text(array_text(params), *check), self.text(params))
+        return described_text(self._step_text(array_text(params), *STATE_CHECK), self.text(params))
+
+    def compiler_source(self, params: np.ndarray) -> str:
+        """Return the same step for the compiler."""
+        return compiler_text(self._step_text(str(params.tolist()), *STATE_CHECK))
 
     def _step_text(self, table: str, *first_lines: str) -> str:
         observation, action = self.observation, self.action
@@ -63,8 +66,6 @@ class TableForm(PolicyForm):
             "return index // ACTION_STRIDES % ACTION_COUNTS + FIRST_ACTION",
         ]
         return step_text({"TABLE": table}, arrays, [*first_lines, *body])
-
-    # In words
 
     def describe(self) -> str:
         entries = zip(self.observation.names, self.observation.low, self.observation.strides, strict=True)
