@@ -46,7 +46,7 @@ def test_probes_show_the_pair_its_sign_and_its_dead_time_among_distractors():
     error, [heater] = Error((2,), reference=0), evidence.actuators
     assert list(evidence.goals) == [error]
     assert [each.index for each in evidence.driven] == [2]
-    assert evidence.pull(heater, error) < 0
+    assert evidence.effect(heater, error) < 0
     assert evidence.lag(heater, error) == Pipe.DELAY
     assert evidence.hides_state
 
@@ -116,7 +116,7 @@ ACTUATOR = probing.actuators(Layout.of(Box(-np.inf, np.inf), "action"))[0]
 @pytest.mark.parametrize(
     "block",
     [
-        blocks.Level(Error((0, 1), (2,), target=2.0, leeway=1.0)),
+        blocks.Proportional(Error((0, 1), (2,), target=2.0, leeway=1.0)),
         blocks.Limited(ERROR, 0.5),
         blocks.Rate(READING, 0.4),
         blocks.Deviation(READING, 0.1),
@@ -125,8 +125,8 @@ ACTUATOR = probing.actuators(Layout.of(Box(-np.inf, np.inf), "action"))[0]
         blocks.Latch(READING, 0.1, 0.8),
         blocks.Override(Reading(0), False, 0.2, 1.0),
         blocks.Product(READING, ERROR),
-        blocks.Pending(ACTUATOR, 3),
-        blocks.Recent(ACTUATOR, 0.3),
+        blocks.PendingCommands(ACTUATOR, 3),
+        blocks.CommandAverage(ACTUATOR, 0.3),
         blocks.Wave(CYCLE, 2, 1.0),
         blocks.Window(CYCLE, 5.0, 3.0),
         probing.Dither(123),
@@ -134,7 +134,9 @@ ACTUATOR = probing.actuators(Layout.of(Box(-np.inf, np.inf), "action"))[0]
     ids=lambda block: type(block).__name__,
 )
 def test_a_block_computes_on_a_record_what_its_text_computes(block):
-    structure = blank(Box(-9, 9, (3,)), Box(-np.inf, np.inf)).plus({Term(ACTUATOR, blocks.Level(Reading(2))): 1.0})
+    structure = blank(Box(-9, 9, (3,)), Box(-np.inf, np.inf)).plus(
+        {Term(ACTUATOR, blocks.Proportional(Reading(2))): 1.0}
+    )
     policy, memory = structure.plus({Term(ACTUATOR, block): 0.25}).policy(), {}
     observations = np.random.default_rng(0).normal(size=(31, 3))
     actions = np.array([policy.step(memory, each) for each in observations[:-1]])
@@ -164,7 +166,7 @@ def test_a_structure_keeps_its_tuned_bound_as_it_grows():
     evidence = probed(Pipe())
     structure = replace(evidence.blank(), bounds=(next(bounds(evidence)),))
     tuned = structure.tuned(Policy(structure.policy().form, np.array([0.0, 330.0])))
-    grown = tuned.plus({Term(evidence.actuators[0], blocks.Level(Reading(0, 325.0))): 1.0}).policy()
+    grown = tuned.plus({Term(evidence.actuators[0], blocks.Proportional(Reading(0, 325.0))): 1.0}).policy()
     assert grown.act(np.array([334.0, 0, 0])) == pytest.approx(5) and grown.describe().count("def ") == 1
 
 
@@ -178,7 +180,7 @@ def test_an_override_sets_in_before_a_limit_on_either_side():
 def test_an_integral_does_not_wind_up():
     structure = blank(Box(-9, 9, (2,)), Box(-1, 1))
     [valve] = structure.actuators
-    gains = {Term(valve, blocks.Level(ERROR)): 1.0, Term(valve, blocks.Integral(ERROR)): 0.2}
+    gains = {Term(valve, blocks.Proportional(ERROR)): 1.0, Term(valve, blocks.Integral(ERROR)): 0.2}
     policy, memory = structure.plus(gains).policy(), {}
     assert [policy.step(memory, np.array([0.0, 0.1]))[0] for _ in range(3)] == pytest.approx([0.1, 0.12, 0.14])
     for _ in range(500):
@@ -236,7 +238,7 @@ def test_the_regulator_is_the_textbook_one_and_an_unstabilisable_model_has_none(
 def test_any_names_become_safe_and_distinct_identifiers():
     names = ["class", "max", "__import__('os')", "2 nd\nline", "Füllstand", "Füllstand", "水位", "BIAS"]
     structure = blank(Box(-9, 9, (8,)), Box(-np.inf, np.inf), names)
-    policy = structure.plus({Term(ACTUATOR, blocks.Level(Reading(i))): 2.0**i for i in range(8)}).policy()
+    policy = structure.plus({Term(ACTUATOR, blocks.Proportional(Reading(i))): 2.0**i for i in range(8)}).policy()
     assert policy.step({}, np.ones(8)) == [255]
     assert not any(isinstance(node, ast.Call | ast.Import) for node in ast.walk(ast.parse(policy.form.source)))
 
@@ -246,7 +248,7 @@ def test_a_term_is_added_to_anothers_program_whatever_it_returns(result):
     structure = blank(Box(-9, 9, (2,)), Box(-np.inf, np.inf))
     source = f"GAIN = 2.0\nK_OBS1 = 7.0\n\ndef act(obs, memory):\n    return {result}\n"
     theirs = program_policy(source, structure.observation, structure.action)
-    grown = structure.around(theirs, np.zeros(2)).plus({Term(ACTUATOR, blocks.Level(Reading(1))): 10.0})
+    grown = structure.around(theirs, np.zeros(2)).plus({Term(ACTUATOR, blocks.Proportional(Reading(1))): 10.0})
     assert grown.policy().step({}, np.array([1.0, 3.0])) == [32]
     retuned = grown.tuned(Policy(grown.policy().form, [5.0, 7.0, 1.0]))
     assert retuned.policy().step({}, np.array([1.0, 3.0])) == [8]

@@ -1,4 +1,4 @@
-"""Every kind of policy as a program in the subset, and so as the IR."""
+"""Lower any kind of policy to the compiler's IR, from which C is written."""
 
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ MAX_PASSES = 10**9  # the sizes of these policies are limited already
 
 
 def lowered(policy: Policy) -> Program:
+    """Return the policy's IR. Raises InputError, with the line at fault, for a program that cannot become C."""
     form, sizes = policy.form, (policy.form.observation.size, policy.form.action.size)
     if isinstance(form, LinearForm | TableForm):
         return lower(form.compiler_source(policy.params), *sizes, max_passes=MAX_PASSES)

@@ -1,4 +1,4 @@
-"""The kinds of policy by name, and which of them suits a task's spaces."""
+"""Choose a kind of policy by its name or from a task's spaces, and make the idle policy of each kind."""
 
 from typing import Any
 
@@ -18,7 +18,10 @@ MAX_PARAMS = 100_000
 
 
 def choose_form(observation: Layout, action: Layout, kind: str | None = None, hidden: int = 8) -> PolicyForm:
-    """The form of this kind; by default a table for small finite spaces and linear otherwise. A program idles."""
+    """Return the form of this kind. The default is a table for small finite spaces, and otherwise linear.
+
+    For the kind `program`, the form returns the idle action. Raises InputError if the form would be too large.
+    """
     if kind == ProgramForm.kind:
         return ProgramForm(observation, action, f"{CONTROLLER}:\n    return {ActionRange.of(action).idle.tolist()}\n")
     table_fits = 0 < observation.combinations * action.combinations <= MAX_TABLE_CELLS
@@ -39,18 +42,19 @@ def choose_form(observation: Layout, action: Layout, kind: str | None = None, hi
 
 
 def form_from_json(stored: dict[str, Any], observation: Layout, action: Layout) -> PolicyForm:
+    """Return the form that `PolicyForm.to_json` stored."""
     if stored["kind"] == ProgramForm.kind:
         return ProgramForm.from_json(stored, observation, action)
     return choose_form(observation, action, stored["kind"], int(stored["hidden"]))
 
 
 def idle_policy(observation: Layout, action: Layout) -> Policy:
-    """The linear policy that does nothing: see `ActionRange`."""
+    """Return the linear policy that always takes the idle action, which `ActionRange` defines."""
     return idle_like(LinearForm(observation, action))
 
 
 def idle_like(form: PolicyForm) -> Policy:
-    """The policy of this form's kind that does nothing."""
+    """Return the policy of this form's kind that always takes the idle action."""
     if isinstance(form, TableForm):
         return Policy(form, np.full(form.size, form.choices.start))
     if not isinstance(form, LinearForm):

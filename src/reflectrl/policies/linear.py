@@ -1,4 +1,4 @@
-"""Linear policies, and those with one layer of hidden units."""
+"""Linear policies, and networks that add one layer of hidden units to them."""
 
 import math
 from dataclasses import dataclass
@@ -24,9 +24,10 @@ ORDERED_PRODUCT, MATRIX_PRODUCT = "np.add.reduce({}[:, None] * {})", "{} @ {}"
 
 
 class Layers(NamedTuple):
-    """outputs = x @ weights + bias + leaky_relu(x @ hidden_weights + hidden_bias) @ output_weights.
+    """The arrays of a policy, in the order of its parameter vector, where each is stored row by row.
 
-    The vector holds these in order, each row by row. A linear policy has no hidden units.
+    outputs = x @ weights + bias + leaky_relu(x @ hidden_weights + hidden_bias) @ output_weights. A linear policy has no
+    hidden units.
     """
 
     weights: np.ndarray
@@ -38,14 +39,18 @@ class Layers(NamedTuple):
 
 @dataclass(frozen=True)
 class LinearForm(PolicyForm):
-    """Box entries are clipped, a discrete entry takes its first highest score, a binary one is 1 above 0."""
+    """A linear policy: outputs = features @ weights + bias.
+
+    A continuous entry of the action is its output, clipped. A discrete entry is the first choice with the highest
+    score. A binary entry is 1 where its output is above 0.
+    """
 
     kind: ClassVar[str] = "linear"
     _adjective: ClassVar[str] = "linear"
 
     @cached_property
     def one_hot(self) -> tuple[bool, ...]:
-        """Which observation entries are spread over one feature for each of their values."""
+        """For each observation entry, whether it is one-hot encoded."""
         entries = zip(self.observation.kinds, self.observation.counts, strict=True)
         return tuple(kind == "discrete" and count <= MAX_ONE_HOT for kind, count in entries)
 
@@ -57,7 +62,7 @@ class LinearForm(PolicyForm):
 
     @cached_property
     def output_widths(self) -> tuple[int, ...]:
-        """A discrete action entry has a score for each choice; any other entry has one output."""
+        """The number of outputs for each action entry: a score for each choice if it is discrete, and otherwise one."""
         entries = zip(self.action.kinds, self.action.counts, strict=True)
         return tuple(count if kind == "discrete" else 1 for kind, count in entries)
 
@@ -74,7 +79,7 @@ class LinearForm(PolicyForm):
         return (self.inputs + 1) * (self.outputs + self.hidden) + self.hidden * self.outputs
 
     def features(self, values: np.ndarray) -> np.ndarray:
-        """The inputs, for one observation's values or a batch of them."""
+        """Return the features of one flat observation, or of a batch of them."""
         if not any(self.one_hot):
             return values
         entry, value, spread = self.feature_sources
@@ -82,13 +87,14 @@ class LinearForm(PolicyForm):
 
     @cached_property
     def feature_sources(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each feature: its observation entry, the value that turns it on, and whether it is one-hot."""
         entry = np.repeat(np.arange(self.observation.size), self.feature_widths)
         value = self.observation.low[entry] + np.concatenate([np.arange(width) for width in self.feature_widths])
         spread = np.array(self.one_hot)[entry]
         return entry, np.where(spread, value, 0.0), spread
 
     def layers(self, params: np.ndarray) -> Layers:
-        """Views into one vector, or into a batch of them along the last axis."""
+        """Return views into one parameter vector, or into a batch of vectors along the last axis."""
         return Layers(*(params[..., start:end].reshape(params.shape[:-1] + shape) for start, end, shape in self._spans))
 
     @cached_property
@@ -200,6 +206,7 @@ class LinearForm(PolicyForm):
         return products(terms.weights[:, place], self.feature_names)
 
     def _rules(self, number: NumberFormat) -> list[str]:
+        """Return sentences that say how the outputs become an action."""
         action, rules = self.action, []
         if "discrete" in action.kinds:
             rules.append("The choice with the highest score is taken.")
@@ -213,6 +220,7 @@ class LinearForm(PolicyForm):
 
 
 def products(factors: np.ndarray, names: list[str]) -> list[str]:
+    """Return the text of each product of a factor and a name, leaving out those with a factor of zero."""
     return [f"{factor}*{name}" for factor, name in zip(factors, names, strict=True) if factor not in ("0", "-0")]
 
 
@@ -222,6 +230,8 @@ def _value_name(layout: Layout, value: float) -> str:
 
 @dataclass(frozen=True)
 class MlpForm(LinearForm):
+    """A linear policy plus one layer of leaky ReLU units."""
+
     hidden: int = 8
 
     kind: ClassVar[str] = "mlp"

@@ -1,4 +1,7 @@
-"""A policy is a form, which gives its kind and structure, and a flat vector of parameters."""
+"""The `Policy` class and its `PolicyForm`, with the action ranges and the wording that all kinds of policy share.
+
+A policy is a form, which gives its kind and structure, together with a flat vector of parameters.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,17 +17,15 @@ from reflectrl.programs.runtime.bad_readings import answer_bad_reading
 from reflectrl.tasks.simulator.stepping import builder
 from reflectrl.tasks.spaces import Layout, Part
 
-# The range that every policy's actions are kept in, and what doing nothing means.
-
 LARGEST_FLOAT = 1e30  # where a space gives no bound
 LARGEST_WHOLE = 2.0**53  # a float holds every whole number up to here
 
 
 class ActionRange(NamedTuple):
-    """For each entry of an action: finite bounds that its type can hold, and its idle value.
+    """The finite bounds and the idle value of each entry of an action.
 
-    Idle is zero where the bounds allow it, else their middle (or the only bound). A discrete entry idles
-    at its first choice.
+    The bounds are the space's, narrowed to what the entry's type can hold. The idle value is zero if the bounds allow
+    it, and otherwise their middle, or the only bound. A discrete entry idles at its first choice.
     """
 
     low: np.ndarray
@@ -42,6 +43,7 @@ class ActionRange(NamedTuple):
 
 
 def whole_entries(action: Layout) -> list[bool]:
+    """Return, for each entry of the action, whether it must be a whole number."""
     return [part.is_whole for part in action.parts for _ in range(part.size)]
 
 
@@ -52,13 +54,11 @@ def _type_limits(part: Part) -> tuple[float, float]:
     return -LARGEST_WHOLE, LARGEST_WHOLE  # a narrower type has its own limits as the space's bounds
 
 
-# Spaces and numbers in words, as every kind of policy shows them.
-
 NumberFormat = Callable[[float], str]
 
 
 def exact_number(value: float) -> str:
-    """The fewest digits that read back as the same number."""
+    """Return the shortest text that reads back as the same float."""
     return repr(float(value)).removesuffix(".0")
 
 
@@ -67,22 +67,22 @@ def rough_number(value: float) -> str:
 
 
 def describe_range(low: float, high: float, number: NumberFormat = rough_number) -> str:
+    """Return " [low, high]", or an empty string if both bounds are infinite."""
     return f" [{number(low)}, {number(high)}]" if np.isfinite(low) or np.isfinite(high) else ""
 
 
 def describe_entries(layout: Layout) -> str:
+    """Return the entries' names with their ranges, on one line."""
     bounds = zip(layout.names, layout.low, layout.high, strict=True)
     return ", ".join(name + describe_range(low, high) for name, low, high in bounds)
 
 
 def element_name(layout: Layout, index: int) -> str:
-    """One element of a finite space, such as `x=1 y=2` or `push_left`."""
+    """Return the name of one element of a finite space, such as `x=1 y=2` or `push_left`."""
     if layout.choice_names:
         return layout.choice_names[index]
     return " ".join(f"{name}={value:g}" for name, value in zip(layout.names, layout.values_at(index), strict=True))
 
-
-# A policy is a form, which gives its kind and structure, and a flat vector of parameters.
 
 Memory = dict[Any, Any]
 Step = Callable[[Memory, np.ndarray], np.ndarray]
@@ -90,7 +90,7 @@ Step = Callable[[Memory, np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class PolicyForm(ABC):
-    """What the policies of one kind and structure share. Each kind is a subclass, in a file of its own."""
+    """A policy's kind and structure, without its parameters. Each kind of policy is a subclass."""
 
     observation: Layout
     action: Layout
@@ -108,23 +108,23 @@ class PolicyForm(ABC):
     @property
     @abstractmethod
     def runner(self) -> str:
-        """Python that defines `build(params) -> step(memory, values)`, and needs only Python 3.8 and NumPy 1."""
+        """Source that defines `build(params) -> step(memory, values)`, and needs only Python 3.8 and NumPy 1."""
 
     @abstractmethod
     def python(self, params: np.ndarray) -> str:
-        """The body of an exported file, which imports `np` and defines `_step(memory, x)` with these parameters."""
+        """Return the body of an exported file, which imports `np` and defines `_step(memory, x)`."""
 
     @abstractmethod
     def describe(self) -> str:
-        """What each parameter does, for a prompt."""
+        """Return what each parameter does, for a prompt."""
 
     @abstractmethod
     def text(self, params: np.ndarray) -> str:
-        """The policy with these parameters, for a person. Every number is exact."""
+        """Return the policy with these parameters as readable text, in which every number is exact."""
 
     @abstractmethod
     def describe_change(self, place: int, old: Any, new: Any) -> str:
-        """One parameter's name, with its value before and after."""
+        """Return one parameter's name, with its old and new values."""
 
     @property
     def choices(self) -> range | None:
@@ -139,22 +139,23 @@ class PolicyForm(ABC):
         return random.normal(0, scale, self.size)
 
     def takes(self, params: np.ndarray) -> bool:
+        """Return whether these are valid parameters for this form."""
         return bool(np.isfinite(params).all())
 
     def respond(self, step: Step, memory: Memory, values: np.ndarray) -> np.ndarray:
-        """`step` as it is deployed, where the values may be any finite ones. Raises InputError if it has no answer."""
+        """Call `step` in deployment, where the values may be any finite ones. Raises InputError if it fails."""
         return step(memory, values)
 
     def fork(self, memory: Memory) -> Memory:
-        """A memory to go on from, which leaves this one as it is."""
+        """Return a copy of the memory, from which an episode can go on without changing the original."""
         return dict(memory)
 
     def showing(self, params: np.ndarray) -> "PolicyForm":
-        """An equal form whose own text, if it has any, holds these parameters."""
+        """Return an equal form whose source, if it has one, holds these parameters."""
         return self
 
     def to_json(self) -> dict[str, Any]:
-        """The form without its spaces."""
+        """Return the form as JSON, without its spaces."""
         return {"kind": self.kind, "hidden": self.hidden}
 
 
@@ -170,17 +171,18 @@ class Policy:
 
     @property
     def identity(self) -> tuple[PolicyForm, bytes]:
-        """Equal for policies of the same kind, source and parameters."""
+        """A key that is equal for policies of the same kind, source and parameters."""
         return self.form, (self.params + 0).tobytes()  # adding 0 turns -0.0 into 0.0
 
     def describe(self) -> str:
-        """The policy as a formula, a table or a program, with exactly the numbers that it acts on."""
+        """Return the policy as a formula, a table or a program, with exactly the numbers that it uses."""
         return self.form.text(self.params)
 
     def act(self, observation: Any) -> Any:
-        """The action for one observation, both as the environment has them. A program remembers until `reset()`.
+        """Return the action for one observation, both in the environment's own types.
 
-        A NaN or infinite reading gets the idle action and is not remembered, unless a program handles it itself.
+        A program keeps its memory until `reset()`. A NaN or infinite reading gets the idle action and is not
+        remembered, unless the program handles it itself.
         """
         return self._act(self._memory, observation)
 
@@ -191,9 +193,10 @@ class Policy:
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
     ) -> tuple[Any, Any]:
-        """Stable-Baselines3's signature: one observation or a batch in, (action or actions, state) out.
+        """Return (action, state) for one observation or a batch, as Stable-Baselines3's `predict` does.
 
-        As for its recurrent policies, `state` carries the memory. None starts all episodes, and `episode_start` some.
+        As for its recurrent policies, `state` carries the memory. A state of None starts every episode afresh, and
+        `episode_start` marks single ones to start afresh.
         """
         batch = self.form.observation.unbatch(observation)
         observations = [observation] if batch is None else batch
@@ -205,11 +208,11 @@ class Policy:
         return (np.array(actions) if self.form.action.template is None else actions), state
 
     def step(self, memory: Memory, values: np.ndarray) -> np.ndarray:
-        """The action's flat values for an observation's. `memory` is an empty dict at the start of an episode."""
+        """Return the flat action for a flat observation. `memory` is an empty dict at the start of an episode."""
         return self._step(memory, values)
 
     def respond(self, memory: Memory, values: np.ndarray) -> np.ndarray:
-        """`step` as it is deployed, where a reading may be NaN or infinite. Raises InputError if it has no answer."""
+        """Do a `step` in deployment, where a reading may be NaN or infinite. Raises InputError if it fails."""
         if np.isfinite(values).all():
             return self.form.respond(self.step, memory, values)
         idle, tests = self.form.action_range.idle, self.reading_tests

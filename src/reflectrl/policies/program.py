@@ -1,4 +1,4 @@
-"""A program as a policy: `act(obs, memory)` in Python, whose named constants are the parameters."""
+"""A policy that is a Python function `act(obs, memory)`, whose named constants are its parameters."""
 
 import ast
 import copy
@@ -20,7 +20,10 @@ from reflectrl.tasks.spaces import Layout
 
 @dataclass(frozen=True)
 class ProgramForm(PolicyForm):
-    """Forms are equal if only their constants' values differ. A form in the subset is checked as it is made."""
+    """The structure of a program. Two forms are equal if their sources differ only in the constants' values.
+
+    Unless it comes from the user's own `file`, the source is checked against the subset when the form is made.
+    """
 
     source: str = field(compare=False)
     file: str | None = None  # of the user's own program, if that is outside the subset and runs unchecked
@@ -53,14 +56,15 @@ class ProgramForm(PolicyForm):
         return len(self.constants)
 
     def values(self, params: np.ndarray) -> list[float]:
-        """The constants as the program sees them."""
+        """Return the constants as the program sees them, with integer ones rounded."""
         return [round(x) if each.integer else x for each, x in zip(self.constants, params.tolist(), strict=True)]
 
     def as_written(self) -> Policy:
+        """Return the policy whose parameters are the constants in the source."""
         return Policy(self, [constant.value for constant in self.constants])
 
     def random_params(self, random: np.random.Generator, scale: float = 1.0) -> np.ndarray:
-        """The constants as written: other values may well be ones that the program cannot run with."""
+        """Return the constants in the source, since the program may not run with random ones."""
         return self.as_written().params
 
     def respond(self, step: Step, memory: Memory, values: np.ndarray) -> np.ndarray:
@@ -106,7 +110,7 @@ class ProgramForm(PolicyForm):
 
 
 def program_policy(source: str, observation: Layout, action: Layout) -> Policy:
-    """A model's program, with its constants as written. Raises `OutsideSubset` unless it passes the check."""
+    """Tidy a generated program and return it as a policy. Raises `OutsideSubset` if it fails the check."""
     return ProgramForm(observation, action, tidy(source)).as_written()
 
 

@@ -1,4 +1,7 @@
-"""Policies as Python that needs only NumPy: a worker's runner, and an exported file."""
+"""Write policies as Python that needs only NumPy: the runner that a worker process executes, and the exported file.
+
+The pieces that all kinds of policy share come first, and then those for programs.
+"""
 
 import ast
 import os
@@ -19,14 +22,18 @@ from reflectrl.programs.subset import printable
 from reflectrl.runs.inputs import holds_a_key, neighbours
 from reflectrl.tasks.spaces import Layout, Part, nest
 
-# The files of `runtime` as one text, for a Python that does not have reflectrl.
+if TYPE_CHECKING:
+    from reflectrl.policies.program import ProgramForm
 
 FILES = ("library", "guards", "functions", "instrument", "scripts", "controller")  # each uses only earlier ones
 
 
 @cache
 def runtime_text(names: tuple[str, ...] = FILES) -> str:
-    """The files in a row, without their docstrings and their imports of each other. Type hints are not evaluated."""
+    """Return these files of `programs.runtime` as one text, for a Python that does not have reflectrl.
+
+    Their module docstrings and their imports of each other are removed, and type hints are not evaluated.
+    """
     texts = (files("reflectrl.programs.runtime").joinpath(f"{name}.py").read_text("utf-8") for name in names)
     return "from __future__ import annotations\n" + "\n".join(map(_standing_alone, texts))
 
@@ -41,14 +48,12 @@ def _standing_alone(text: str) -> str:
     return "\n" + "\n".join(lines).strip() + "\n"
 
 
-# Policies as Python that needs only NumPy: an exported file, and the pieces that it shares with a search's runner.
-
 HEADER = '"""A policy exported by reflectrl. act(observation) returns the action."""'
 MAX_COMMENT_LINES = 64
 
 
 def policy_source(policy: Policy) -> str:
-    """A module that defines `act(observation)` and `reset()`, and acts exactly as the policy does."""
+    """Return a module that defines `act(observation)` and `reset()`, and acts exactly as the policy does."""
     form, step = policy.form, policy.form.python(policy.params)
     otherwise, promise = array_text(form.action_range.idle), "and is not remembered"
     mend = ""
@@ -77,7 +82,7 @@ def act(observation):
 
 
 def _with_bad_readings(step: str, idle: str, tests: ReadingTests) -> str:
-    """The rule is inside a function, so that its names and the program's do not meet."""
+    """Append `_bad_reading(x)` to the step. Its helpers are nested, so that they cannot clash with the program."""
     rule = runtime_text(("bad_readings",)).partition("\n")[2].strip().replace("\n\n\n", "\n\n")
     inside = ", ".join("np.inf" if each == np.inf else repr(each) for each in tests.inside)
     # `_step` must show which entries came out as NaN.
@@ -100,14 +105,14 @@ def array_text(values: Any) -> str:
 
 
 def step_text(parameters: dict[str, str], fixed: dict[str, Any], body: Iterable[str]) -> str:
-    """Constants, then `_step(memory, x)`. The `fixed` arrays are marked, so that tuning the file leaves them alone."""
+    """Return the constants and `_step(memory, x)`. The `fixed` arrays are marked, so that a tuner leaves them alone."""
     lines = [f"{name} = {text}" for name, text in parameters.items()]
     lines += [f"{name} = {array_text(array)}  # fixed" for name, array in fixed.items()]
     return "\n".join([*lines, "", "", "def _step(memory, x):", *(f"    {line}" for line in body)]) + "\n"
 
 
 def runner_text(step: str, dtype: str) -> str:
-    """A runner, from the text of a step whose constants read `params`."""
+    """Return a runner, given the text of a step whose constants are read from `params`."""
     body = f"params = np.asarray(params, np.{dtype})\n{step}return _step\n"
     return "import numpy as np\n\n\ndef build(params):\n" + textwrap.indent(body, "    ")
 
@@ -118,7 +123,7 @@ def compiler_text(step: str) -> str:
 
 
 def described_text(step: str, description: str) -> str:
-    """The body of an exported file, from the text of a step and the policy in words."""
+    """Return the body of an exported file: the step, below a comment that holds the description."""
     lines, comment = description.splitlines(), []
     for line in lines[:MAX_COMMENT_LINES]:
         # Names are the user's text: without control characters they cannot leave the comment.
@@ -130,7 +135,7 @@ def described_text(step: str, description: str) -> str:
 
 
 def flat_text(layout: Layout, name: str) -> str:
-    """`layout.values(name)`, as an expression."""
+    """Return a NumPy expression that does what `layout.values(name)` does."""
     arrays = [
         f"np.asarray({name}{''.join(f'[{key!r}]' for key in part.path)}, np.float64).reshape({part.size})"
         for part in layout.parts
@@ -139,13 +144,13 @@ def flat_text(layout: Layout, name: str) -> str:
 
 
 def element_text(layout: Layout, name: str) -> str:
-    """`layout.element(name)`, as an expression."""
+    """Return a NumPy expression that does what `layout.element(name)` does."""
     starts = np.cumsum([0, *(part.size for part in layout.parts)])
     return repr(nest(layout.template, map(partial(_cast, name), layout.parts, starts)))
 
 
 class _Code(str):
-    """Code that stays code when the tuple or dict around it is printed."""
+    """A string whose repr has no quotes, so that the repr of a tuple or dict that holds it is code."""
 
     def __repr__(self) -> str:
         return str(self)
@@ -160,11 +165,6 @@ def _cast(name: str, part: Part, start: int) -> _Code:
     return _Code(f"{values}.astype({part.dtype!r})" + ("" if len(part.shape) == 1 else f".reshape({part.shape})"))
 
 
-# A program inside the Python that runs it: a search's runner, and an exported file.
-
-if TYPE_CHECKING:
-    from reflectrl.policies.program import ProgramForm
-
 Neighbours = tuple[tuple[str, str, str], ...]  # for each module: its name, its path from the script's folder, its text
 
 MAX_NEIGHBOURS_CHARACTERS = 5_000_000
@@ -174,7 +174,7 @@ CLASHES = re.compile(r"\b(reset|_step|_memory|_controller|__future__)\b|(?<!def 
 
 
 def read_neighbours(source: str, file: str) -> Neighbours:
-    """The local modules that the user's file imports, as they are now. One that holds a key stays in its folder."""
+    """Read the local modules that the user's file imports. One that holds an API key is left out."""
     found = [(name, module) for name, module in neighbours(source, Path(file)).items() if not holds_a_key(module[1])]
     if sum(len(text) for _, (_, text) in found) > MAX_NEIGHBOURS_CHARACTERS:
         raise InputError(
@@ -187,6 +187,7 @@ def read_neighbours(source: str, file: str) -> Neighbours:
 
 
 def runner(form: "ProgramForm") -> str:
+    """Return a program's runner: the runtime's text, and a `Controller` for this program."""
     low, high, idle = (array.tolist() for array in form.action_range)
     return f"""{runtime_text()}
 
@@ -206,7 +207,11 @@ build = Controller(
 
 
 def exported(form: "ProgramForm", text: str) -> str:
-    """The program as it stands, or, if it must start afresh in each episode, as a text that is run again."""
+    """Return the body of a program's exported file.
+
+    The program is included as it is, unless it keeps global state or its names clash with ours. Then it is included as
+    a string, which is executed again for each episode.
+    """
     if not form.remembers_globally and not CLASHES.search(text):
         return f"""{text}{END_OF_PROGRAM}import numpy as np
 
@@ -250,7 +255,7 @@ def _quoted(text: str) -> str:
 
 
 def program_within(text: str) -> tuple[str, str | None, Neighbours] | None:
-    """The program in what looks like an exported file, and if it is unchecked, its file and its neighbours."""
+    """Extract the program from an exported file, with its path and local modules if it is outside the subset."""
     program, found, _ = text.removeprefix(f"{HEADER}\n\n").rpartition(END_OF_PROGRAM)
     if not found:
         return None
@@ -266,7 +271,7 @@ def program_within(text: str) -> tuple[str, str | None, Neighbours] | None:
 
 
 def _adapter(form: "ProgramForm") -> str:
-    """An `act` of one argument gets and gives what the environment does."""
+    """Return `_adapt`, which wraps an `act` of one argument that uses the environment's own types."""
     call = f"act({element_text(form.observation, 'x')})"
     flat = "action" if form.action.template is None else flat_text(form.action, "action")
     return f"""def _adapt(act):
@@ -279,6 +284,7 @@ def _adapter(form: "ProgramForm") -> str:
 
 
 def _action_lines(form: "ProgramForm") -> str:
+    """Return the lines that clip and round a program's result, and replace NaN with the idle action."""
     low, high, idle = map(array_text, form.action_range)
     whole = whole_entries(form.action)
     lines = [f"y = np.clip(np.asarray(result, float).reshape({form.action.size}), {low}, {high})"]

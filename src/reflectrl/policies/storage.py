@@ -1,4 +1,8 @@
-"""Reading and writing policies: policy.json, and the user's own controller file."""
+"""Save and load policy.json, and load the user's own controller file.
+
+policy.json holds the spaces too, so that the policy acts without its environment. Loading a controller file runs none
+of its code.
+"""
 
 import re
 import symtable
@@ -18,23 +22,23 @@ from reflectrl.runs.inputs import files_named_in, holds_a_key, neighbours
 from reflectrl.runs.stored import FORMAT_VERSION, RECORD, SUMMARY, read_json
 from reflectrl.tasks.spaces import Layout
 
-# policy.json: a policy with its spaces, so that it acts without the environment.
-
 POLICY = "policy.json"
 
 
 def save_policy(policy: Policy, folder: Path) -> None:
+    """Write the policy and its spaces to policy.json in this folder."""
     form = policy.form.showing(policy.params)
     spaces = {"observation": form.observation.to_json(), "action": form.action.to_json()}
     write_json(folder / POLICY, {"format": FORMAT_VERSION, **policy_to_json(Policy(form, policy.params)), **spaces})
 
 
 def policy_to_json(policy: Policy) -> dict[str, Any]:
-    """A policy without its spaces, as the journal holds it."""
+    """Return a policy as JSON without its spaces, as the journal holds it."""
     return {**policy.form.to_json(), "params": policy.params.tolist()}
 
 
 def policy_from_json(stored: dict[str, Any], observation: Layout, action: Layout) -> Policy:
+    """Return the policy that `policy_to_json` stored."""
     form = form_from_json(stored, observation, action)
     return Policy(form, stored["params"])
 
@@ -59,13 +63,11 @@ def load_policy(path: str | Path) -> Policy:
     return policy
 
 
-# Reading the user's own controller. Nothing in it runs here: only where episodes are played.
-
 MAX_FILE_BYTES = 5_000_000  # the largest exported network fits
 
 
 def load_controller(path: str | Path, observation: Layout, action: Layout) -> Policy:
-    """The policy in a Python file that defines `act`. Outside the subset it runs unchecked, as the user named it."""
+    """Load a Python file that defines `act`. One outside the subset will run unchecked, since the user chose it."""
     path = Path(path).expanduser()
     source = read_text(path, MAX_FILE_BYTES).rstrip() + "\n"
     try:
@@ -83,7 +85,7 @@ def load_controller(path: str | Path, observation: Layout, action: Layout) -> Po
 
 
 def data_files(policy: Policy) -> list[Path]:
-    """What a controller reads that is not stored with it: files that it names, and modules that hold a key."""
+    """Return the files that a controller needs but that are not stored with it: data, and modules that hold a key."""
     form = policy.form
     if not (isinstance(form, ProgramForm) and form.file):
         return []
@@ -98,7 +100,7 @@ def data_files(policy: Policy) -> list[Path]:
 
 
 def _exported_program(source: str, observation: Layout, action: Layout) -> Policy | None:
-    """The program that we exported to this file, unless the lines around it have been edited since."""
+    """Return the program in a file that reflectrl exported, or None if the lines around it have been edited."""
     with suppress(OutsideSubset, SyntaxError, ValueError, TypeError):
         if found := program_within(source):
             policy = ProgramForm(observation, action, *found).as_written()

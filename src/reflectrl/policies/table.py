@@ -15,6 +15,8 @@ STATE_CHECK = "if (x < FIRST_STATE).any() or (x > LAST_STATE).any():", '    rais
 
 @dataclass(frozen=True)
 class TableForm(PolicyForm):
+    """A lookup table for finite observation and action spaces."""
+
     kind: ClassVar[str] = "table"
     dtype: ClassVar[type] = np.int64
 
@@ -24,7 +26,7 @@ class TableForm(PolicyForm):
 
     @cached_property
     def choices(self) -> range:
-        """A table's entries: the action itself if it is one number, else its index among all combinations."""
+        """The values of an entry: the action itself if that is one number, or else its index among all combinations."""
         first = int(self.action.low[0]) if self.action.size == 1 else 0
         return range(first, first + self.action.combinations)
 

@@ -1,4 +1,4 @@
-"""The numbers in a program's text that may be tuned, and the same text with other numbers in their place."""
+"""Find the tunable constants in a program's text, and write other values in their place."""
 
 import ast
 import io
@@ -17,6 +17,8 @@ KEEP_MARK = re.compile(r"#\s*keep(?![-\w])|[,;:(\[]\s*keep\W*$", re.IGNORECASE)
 
 
 class Constant(NamedTuple):
+    """A tunable number, with the range that its comment gives."""
+
     name: str  # an entry of a list is named as it is read: K[0]
     value: float
     low: float = -math.inf
@@ -25,27 +27,27 @@ class Constant(NamedTuple):
 
 
 def find_constants(source: str) -> list[Constant]:
-    """The floats given to upper-case names at the top level, but for those marked `# fixed`.
+    """Return the tunable constants: floats assigned to upper-case names at the top level, unless marked `# fixed`.
 
-    `# in [0, 10]` gives a range. An int is tuned only if it has one.
+    The comment `# in [0, 10]` gives a range. An int is tunable only if it has a range.
     """
     return [constant for constant, _ in _found(source)]
 
 
 def with_values(source: str, values: Iterable[float]) -> str:
-    """The same text, comments included, with these values for its constants, to their last digit."""
+    """Return the source with these exact values for its constants. Comments and layout stay."""
     pairs = zip(_found(source), map(float, values), strict=True)
     texts = [(node, repr(round(new) if old.integer else new)) for (old, node), new in pairs if new != old.value]
     return replace_nodes(source, texts)
 
 
 def template(source: str) -> str:
-    """The same text with `__values__[i]` for constant i: the program's structure."""
+    """Return the source with `__values__[i]` in the place of constant i, which leaves only its structure."""
     return replace_nodes(source, [(node, f"__values__[{place}]") for place, (_, node) in enumerate(_found(source))])
 
 
 def replace_nodes(source: str, texts: Iterable[tuple[ast.expr, str]]) -> str:
-    """The source with other text in the place of these nodes, each of which lies on one line."""
+    """Return the source with other text in the place of these nodes, each of which must lie on one line."""
     lines = source.encode().split(b"\n")  # the tree counts columns in bytes
     for node, text in sorted(texts, key=lambda pair: -pair[0].col_offset):
         line = lines[node.lineno - 1]
@@ -55,7 +57,7 @@ def replace_nodes(source: str, texts: Iterable[tuple[ast.expr, str]]) -> str:
 
 @lru_cache(maxsize=64)
 def named_numbers(source: str) -> list[tuple[Constant | None, ast.expr]]:
-    """Each number of an upper-case name at the top level, as a constant if it is tuned, and its place in the text."""
+    """Return each number assigned to an upper-case name at the top level: its `Constant` if tunable, and its node."""
     assignments = [(statement, *pair) for statement in ast.parse(source).body for pair in _assignments(statement)]
     counts = Counter(name for _, name, _ in assignments)
     comments, found = _comments(source), []
@@ -70,7 +72,7 @@ def named_numbers(source: str) -> list[tuple[Constant | None, ast.expr]]:
 
 
 def untuned_names(source: str) -> list[str]:
-    """Of the numbers at the top level that are not tuned, though nothing marks them as fixed."""
+    """Return the names of top-level numbers that are not tuned although they are not marked `# fixed`."""
     tuned, comments = {each.name.partition("[")[0] for each in find_constants(source)}, _comments(source)
     unmarked = [each for each in ast.parse(source).body if not FIXED_MARK.search(comments.get(each.lineno, ""))]
     pairs = [pair for statement in unmarked for pair in _assignments(statement)]
@@ -78,7 +80,7 @@ def untuned_names(source: str) -> list[str]:
 
 
 def with_fixed(source: str, names: Collection[str]) -> str:
-    """The same program, in which these constants are no longer tuned."""
+    """Return the same program, changed so that these constants are no longer tuned."""
     found = _found(source)
     shared = {node.lineno for constant, node in found if constant.name not in names}
     statements = [each for each in ast.parse(source).body if each.lineno != each.end_lineno]
@@ -92,7 +94,7 @@ def with_fixed(source: str, names: Collection[str]) -> str:
 
 
 def marked_to_keep(source: str, tree: ast.Module) -> list[ast.stmt]:
-    """The statements that have the comment `# keep` on one of their own lines, or alone on the line above."""
+    """Return the statements that have the comment `# keep` on one of their lines, or alone on the line above."""
     lines, statements = source.split("\n"), [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
     kept = []
     for line in (line for line, comment in _comments(source).items() if KEEP_MARK.search(comment)):
@@ -125,6 +127,7 @@ def _assignments(statement: ast.stmt) -> list[tuple[str, ast.expr]]:
 
 
 def _numbers(name: str, node: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    """Yield each literal number in an assigned value, with the expression that reads it, such as `K[0]`."""
     match node:
         case ast.Constant(value=value) | ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=ast.Constant(value=value)):
             if isinstance(value, int | float) and not isinstance(value, bool) and node.lineno == node.end_lineno:
@@ -140,7 +143,8 @@ def _numbers(name: str, node: ast.expr) -> Iterator[tuple[str, ast.expr]]:
 
 
 def _marked(name: str, value: float, comments: list[str]) -> Constant | None:
-    if abs(value) > 1e300:  # infinity, by another name
+    """Return the constant that a number and its comments declare, or None if it is not tunable."""
+    if abs(value) > 1e300:  # stands for infinity
         return None
     for comment in comments:
         if FIXED_MARK.search(comment):

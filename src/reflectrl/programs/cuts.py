@@ -1,4 +1,4 @@
-"""The ways to leave something out of a program: a constant, a term or a branch, with all that then is dead."""
+"""List the ways to shorten a program by removing a constant, a term or a branch, with the code that is then dead."""
 
 import ast
 import textwrap
@@ -14,12 +14,16 @@ MAX_QUOTED = 60  # characters of code in a reason
 
 
 class Cut(NamedTuple):
+    """A shorter program, and a sentence that says what was removed."""
+
     source: str
     reason: str
-    constant: str = ""  # if the cut is to set one to zero
+    constant: str = ""  # the name of the constant that the cut sets to zero, if any
 
 
 class Size(NamedTuple):
+    """Measures of a program's length, which order programs from short to long."""
+
     nodes: int
     statements: int
     constants: int  # times that one is read
@@ -37,7 +41,7 @@ class Size(NamedTuple):
 
 
 def cuts(source: str) -> list[Cut]:
-    """Those that take a constant or a statement with them. Those of a constant come first, then the largest."""
+    """Return the cuts that remove a constant or a statement: those that zero a constant first, then the largest."""
     clean, found = without_dead_code(source), dict[str, Cut]()
     before = Size.of(clean)
     for cut in islice(_rough_cuts(clean), MAX_WORK // len(source)):
@@ -50,6 +54,7 @@ def cuts(source: str) -> list[Cut]:
 
 
 def _rough_cuts(source: str) -> Iterator[Cut]:
+    """Yield every cut, before its dead code is removed."""
     for constant in find_constants(source):
         if constant.low <= 0 <= constant.high and not constant.integer:
             yield Cut(_folded(source, constant.name), f"Dropped {constant.name}.", constant.name)
@@ -70,7 +75,7 @@ def _rough_cuts(source: str) -> Iterator[Cut]:
 
 
 def _folded(source: str, name: str) -> str:
-    """With zero for the constant, and the arithmetic on that zero worked out."""
+    """Return the source with zero in the constant's place, and the arithmetic on that zero simplified."""
     while True:
         rewrites = ((node, _simpler(source, node, name)) for node in ast.walk(ast.parse(source)))
         node, text = next((pair for pair in rewrites if pair[1]), (None, None))
@@ -80,6 +85,7 @@ def _folded(source: str, name: str) -> str:
 
 
 def _simpler(source: str, node: ast.AST, name: str) -> str | None:
+    """Return simpler text for the node, given that the constant `name` is zero, or None."""
     match node:
         case ast.Name(ctx=ast.Load()) | ast.Subscript(ctx=ast.Load()) if ast.unparse(node) == name:
             return "0.0"
@@ -103,7 +109,7 @@ def _simpler(source: str, node: ast.AST, name: str) -> str | None:
 
 
 def _only(source: str, branching: ast.If, block: list[ast.stmt]) -> str:
-    """With one of its blocks in the place of an `if` or an `elif`."""
+    """Return the source with an `if` or an `elif` replaced by one of its blocks."""
     indent = " " * branching.col_offset
     lines = source.split("\n")[block[0].lineno - 1 : block[-1].end_lineno] if block else ["pass"]
     if block:

@@ -1,4 +1,8 @@
-"""Changing a program's text and removing its dead code, so that comments and layout stay."""
+"""Edit a program's text and remove its dead code, keeping its comments and layout.
+
+In the analysis of dead code, a place is a variable's name or a dict's key. The order of statements and the scopes of
+names are ignored, which can only keep too much.
+"""
 
 import ast
 import io
@@ -9,17 +13,16 @@ from itertools import pairwise
 
 from reflectrl.programs.constants import find_constants, marked_to_keep, replace_nodes
 
-# Changing a program in its text, so that its comments and layout stay.
-
 BLOCK_LEFTOVERS = re.compile(r"^( *else:\n)? *pass *(#.*)?\n", re.MULTILINE)
 
 
 def segment(source: str, node: ast.expr | ast.stmt) -> str:
+    """Return the node's own text."""
     return ast.get_source_segment(source, node) or ""
 
 
 def spliced(source: str, node: ast.expr | ast.stmt, text: str) -> str:
-    """The source with `text` in the node's place. An expression gets brackets only if it needs them."""
+    """Return the source with `text` in the node's place. An expression gets brackets only if it needs them."""
     lines = source.encode().splitlines(keepends=True)  # the tree counts columns in bytes
     last = (node.end_lineno or node.lineno) - 1
     before = b"".join([*lines[: node.lineno - 1], lines[node.lineno - 1][: node.col_offset]]).decode()
@@ -32,14 +35,14 @@ def spliced(source: str, node: ast.expr | ast.stmt, text: str) -> str:
 
 
 def without_statements(source: str, statements: Iterable[ast.stmt]) -> str:
-    """With `pass` in the place of each, none of which holds another."""
+    """Return the source with `pass` in the place of each statement. None of them may contain another."""
     for statement in sorted(statements, key=lambda each: (each.lineno, each.col_offset), reverse=True):
         source = spliced(source, statement, "pass")
     return source
 
 
 def renamed(source: str, names: dict[str, str]) -> str:
-    """With other names for variables and functions, in every scope. Attributes and text stay as they are."""
+    """Return the source with variables and functions renamed in every scope. Attributes and strings stay."""
     tokens = [*tokenize.generate_tokens(io.StringIO(source).readline)]
     lines = source.split("\n")
     for before, token in reversed([*pairwise([tokens[-1], *tokens])]):
@@ -50,7 +53,7 @@ def renamed(source: str, names: dict[str, str]) -> str:
 
 
 def without_leftovers(source: str) -> str:
-    """Without the `pass` lines that no block needs, and the blank lines that they stood between."""
+    """Remove the `pass` lines that no block needs, and the runs of blank lines that this leaves."""
     for found in reversed([*BLOCK_LEFTOVERS.finditer(source)]):
         if _shape(shorter := source[: found.start()] + source[found.end() :]):
             source = shorter
@@ -58,21 +61,18 @@ def without_leftovers(source: str) -> str:
 
 
 def _shape(source: str) -> str | None:
+    """Return a dump of the syntax tree, for comparing two texts, or None if the source is not valid."""
     try:
         return ast.dump(ast.parse(source))
     except SyntaxError:
         return None
 
 
-# Removing the statements, memory and constants on which no action depends.
-#
-# A place is a name or a key of a dict. The order of statements and the scope of names are ignored, which can only keep
-# too much.
-
 MUTATORS = {"append", "extend", "insert", "pop", "popleft", "appendleft", "clear", "setdefault", "update", "fill"}
 
 
 def without_dead_code(source: str) -> str:
+    """Remove the statements, memory and constants on which no action depends, unless they are marked `# keep`."""
     tree = ast.parse(source)
     live, places = _live(tree, marked_to_keep(source, tree))
     source = without_statements(source, _outermost_dead(tree, live))
@@ -87,7 +87,7 @@ def without_dead_code(source: str) -> str:
 
 
 def without_unused_constants(source: str) -> str:
-    """Without the tuned constants that no line reads."""
+    """Remove the tunable constants that no line reads."""
     tree, tuned = ast.parse(source), {each.name.partition("[")[0] for each in find_constants(source)}
     unused = tuned - {
         each.id for each in ast.walk(tree) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)
@@ -98,7 +98,7 @@ def without_unused_constants(source: str) -> str:
 
 
 def _without_unread_entries(source: str) -> str:
-    """Without the entries of lists of constants that no line reads. The others are numbered again."""
+    """Remove the entries that no line reads from lists of constants, and renumber the others."""
     for name in {each.name.partition("[")[0] for each in find_constants(source) if "[" in each.name}:
         nodes = [*ast.walk(ast.parse(source))]
         uses = [each for each in nodes if isinstance(each, ast.Name) and each.id == name]
@@ -116,7 +116,7 @@ def _without_unread_entries(source: str) -> str:
 
 
 def _live(tree: ast.Module, marked: list[ast.stmt]) -> tuple[set[ast.stmt], set[str]]:
-    """The statements that matter, and the places that they read."""
+    """Return the statements that affect the action, and the places that they read."""
     statements = [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
     mutated = {place for each in statements for place in _changed(each, in_place=True)}
     writes = {each: _writes(each, mutated) for each in statements}
@@ -140,7 +140,7 @@ def _live(tree: ast.Module, marked: list[ast.stmt]) -> tuple[set[ast.stmt], set[
 
 
 def _writes(statement: ast.stmt, mutated: set[str]) -> set[str] | None:
-    """The places for whose sake the statement stays. None if it stays in any case."""
+    """Return the places whose use keeps the statement alive, or None if it must always stay."""
     match statement:
         case ast.Assign(targets=[ast.Name(id=name)], value=value) if name in mutated:
             return _changed(statement) | _place(value)  # changing the name may change what it was taken from
@@ -156,6 +156,7 @@ def _writes(statement: ast.stmt, mutated: set[str]) -> set[str] | None:
 
 
 def _changed(statement: ast.stmt, in_place: bool = False) -> set[str]:
+    """Return the places that the statement assigns or mutates; with `in_place`, only those that it mutates."""
     places = set[str]()
     for node in _own_nodes(statement):
         match node:
@@ -169,7 +170,7 @@ def _changed(statement: ast.stmt, in_place: bool = False) -> set[str]:
 
 
 def _place(node: ast.expr) -> set[str]:
-    """What an expression refers to, or is a part of."""
+    """Return the place that an expression refers to or is a part of."""
     match node:
         case ast.Name(id=name):
             return {name}
@@ -183,6 +184,7 @@ def _place(node: ast.expr) -> set[str]:
 
 
 def _mentions(node: ast.AST, stores: bool = True) -> set[str]:
+    """Return the places that appear in a node; without `stores`, only those that it reads."""
     nodes = [*_own_nodes(node)]
     stored = {each.slice for each in nodes if isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Store)}
     names = {each.id for each in nodes if isinstance(each, ast.Name) and (stores or isinstance(each.ctx, ast.Load))}
@@ -191,7 +193,7 @@ def _mentions(node: ast.AST, stores: bool = True) -> set[str]:
 
 
 def _own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Without the statements in its blocks."""
+    """Yield the node and its descendants, but not the statements in its blocks."""
     yield node
     for child in ast.iter_child_nodes(node):
         yield from () if isinstance(child, ast.stmt) else _own_nodes(child)

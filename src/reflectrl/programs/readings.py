@@ -1,6 +1,8 @@
-"""Which bad readings a program tests for, found by following each entry of the observation through its text.
+"""Find which bad readings (NaN or infinity) a program tests for, by following each reading through its text.
 
-`runtime/bad_readings.py` and the exported C decide from this whose answer a bad reading gets.
+`runtime/bad_readings.py` and the exported C use this to choose between the program's own action and the idle one.
+Unlike `dataflow.py`, this analysis tracks whether a value rises or falls with a reading, and unrolls loops entry by
+entry.
 """
 
 import ast
@@ -32,14 +34,14 @@ NOTHING: Sources = frozenset()
 
 
 class ReadingTests(NamedTuple):
-    """For each entry of the observation."""
+    """What a program tests for. Each list has one item for each entry of the observation."""
 
     caught: list[int]  # the bits of the bad values that the program tests for
     inside: list[float]  # a value on the normal side of its trip; infinity if it has a trip on each side
 
 
 def reading_tests(source: str, size: int, modules: Iterable[str] = ()) -> ReadingTests | None:
-    """None if the program tests no reading at all. `modules` are the texts of the user's own that it imports."""
+    """Return the program's tests, or None if it has none. `modules` are the texts of the local modules it imports."""
     reader = _Reader(size)
     with suppress(RecursionError):
         for text in (*modules, source):
@@ -56,6 +58,7 @@ def reading_tests(source: str, size: int, modules: Iterable[str] = ()) -> Readin
 
 
 def _sources(*values: Value) -> Sources:
+    """Return all the (entry, sign) pairs in these values."""
     parts = (_sources(*each) if isinstance(each, tuple) else each for each in values)
     return NOTHING.union(*(part for part in parts if isinstance(part, frozenset)))
 
@@ -65,6 +68,7 @@ def _entries(*values: Value) -> set[int]:
 
 
 def _scaled(value: Value, sign: float) -> Value:
+    """Return the value multiplied by a number of this sign."""
     if isinstance(value, tuple):
         return tuple(_scaled(each, sign) for each in value)
     return frozenset((entry, own * ((sign > 0) - (sign < 0))) for entry, own in _sources(value))
@@ -77,10 +81,12 @@ def _magnitude(value: Value) -> Value:
 
 
 def _computed(*values: Value) -> Sources:
+    """Return a value that depends on these in no known direction."""
     return _scaled(_sources(*values), 0)
 
 
 def _either(first: Value, second: Value) -> Value:
+    """Return the value that may be either of these, as after a branch."""
     if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
         return tuple(map(_either, first, second))
     return first if first == second or second is None else second if first is None else _sources(first, second)
@@ -91,6 +97,7 @@ def _is_number(value: Value) -> bool:
 
 
 def _combined(op: ast.operator, left: Value, right: Value) -> Value:
+    """Return the result of a binary operation on two values."""
     if _is_number(left) and _is_number(right):
         with suppress(KeyError, ArithmeticError):
             return ARITHMETIC[type(op)](left, right)
@@ -109,7 +116,7 @@ def _returns(body: list[ast.stmt]) -> bool:
 
 
 def _is_clamp(test: ast.expr, arms: Sequence[ast.AST]) -> bool:
-    """As in `if u > TOP: u = TOP`."""
+    """Return whether a branch only clamps a value, as `if u > TOP: u = TOP` does."""
     if not isinstance(test, ast.Compare) or len(test.ops) > 1 or isinstance(test.ops[0], ast.Eq | ast.NotEq):
         return False
 
@@ -122,7 +129,10 @@ def _is_clamp(test: ast.expr, arms: Sequence[ast.AST]) -> bool:
 
 
 class _Reader:
-    """Goes through every branch. Keys and attributes are known by their names alone, whatever holds them."""
+    """An abstract interpreter that takes every branch, and notes in `caught` each test of a reading.
+
+    Dict keys and attributes are identified by their names alone, whatever object holds them.
+    """
 
     def __init__(self, size: int) -> None:
         self.caught, self.inside, self.has_handler = [0] * size, [0.0] * size, False
@@ -134,6 +144,7 @@ class _Reader:
         self._calls, self._is_else = 0, False
 
     def run(self, body: Sequence[ast.stmt], names: dict[str, Value]) -> None:
+        """Interpret statements, with `names` as the variables. The returned value is kept under the name "return"."""
         for place, node in enumerate(body):
             match node:
                 case ast.FunctionDef(name=name) | ast.Assign(targets=[ast.Name(id=name)], value=ast.Lambda()):
@@ -170,6 +181,7 @@ class _Reader:
                     self._within(node, names)
 
     def _within(self, node: ast.AST, names: dict[str, Value]) -> Sources:
+        """Interpret the children of a node that has no rule of its own."""
         found = []
         for part in ast.iter_child_nodes(node):
             if isinstance(part, ast.stmt):
@@ -179,6 +191,7 @@ class _Reader:
         return _computed(*found)
 
     def _branch(self, test: ast.expr, first: list[ast.stmt], second: list[ast.stmt], names: dict[str, Value]) -> None:
+        """Interpret both arms of an `if`, note its test, and merge the arms' variables."""
         self.value(test, names, 0)  # for what `:=` binds
         arms = [names | {"return": None} for _ in range(2)]
         for body, arm in zip((first, second), arms, strict=True):
@@ -197,7 +210,10 @@ class _Reader:
         names["return"] = _either(earlier, _either(arms[0]["return"], arms[1]["return"]))
 
     def _test(self, test: ast.expr, names: dict[str, Value], used_if_true: set[int]) -> None:
-        """In `control(x) if x < TRIP else SAFE`, it is what fails the test that is caught."""
+        """Note a branch's test. For readings that only the true arm uses, the values that fail it are the caught ones.
+
+        An example is `control(x) if x < TRIP else SAFE`.
+        """
         self.value(test, names, 1, set(range(len(self.caught))) - used_if_true)
         if used_if_true:
             self._is_else = True
@@ -225,7 +241,11 @@ class _Reader:
         return value if isinstance(value, tuple) and len(value) <= MAX_PASSES else [_sources(value)]
 
     def value(self, node: ast.expr, names: dict[str, Value], sense: int = 1, only: set[int] | None = None) -> Value:
-        """A comparison catches what passes it (`sense` 1), what fails it (-1) or nothing (0), in `only` these."""
+        """Return the abstract value of an expression.
+
+        A comparison in it catches the values that pass it (`sense` 1), those that fail it (-1), or none (0). `only`
+        restricts that to these entries of the observation.
+        """
         match node:
             case ast.Constant(value=int() | float() as number):
                 return number
@@ -301,7 +321,7 @@ class _Reader:
         return _computed(*values)
 
     def _note_level(self, pair: tuple[Value, ...], has_margin: bool, sense: int, only: set[int] | None) -> None:
-        """Of the test `pair[0] > pair[1]`."""
+        """Note which bad values the comparison `pair[0] > pair[1]` catches, and a value on its normal side."""
         level = next((each for each in pair if not _sources(each)), None)
         excess = _sources(_combined(ast.Sub(), *map(_sources, pair)))
         # `x < setpoint`, `error > 0` and the far side of a band around the set point are control, and test no reading.
@@ -356,7 +376,7 @@ class _Reader:
         return self._aliases.get(name, name)
 
     def call(self, name: str, given: list[Value], keywords: dict[str, Value], outer: dict[str, Value] = {}) -> Value:  # noqa: B006
-        """Of every function and method of that name."""
+        """Interpret every function and method of this name, and return the merged result."""
         name = self._aliases.get(name, name)
         self._note(tuple(given), TESTS.get(name, 0))
         result = None

@@ -1,4 +1,4 @@
-"""Whether a program in the subset might remember anything outside its `memory`, as by appending to a global list."""
+"""Find whether a program in the subset might keep state outside its `memory`, such as in a global list."""
 
 import ast
 
@@ -7,9 +7,9 @@ READERS = NUMBER_FUNCTIONS | {"all", "any", "clip", "dot", "enumerate", "interp"
 
 
 def remembers_globally(tree: ast.Module) -> bool:
-    """False only if it is evident that calls leave the top level as they found it.
+    """Return False only if no call can change the program's global variables.
 
-    That is so if the top level holds only imports, functions, numbers, and containers that are merely read.
+    That is so if the top level holds only imports, functions, numbers, and containers that are only read.
     """
     flat: dict[str, bool] = {}  # for each container, whether its entries are numbers
     for statement in tree.body:
@@ -36,7 +36,7 @@ def remembers_globally(tree: ast.Module) -> bool:
 
 
 def _is_fixed(node: ast.expr, containers: dict[str, bool]) -> bool:
-    """Whether this is a number, a text or a tuple of them."""
+    """Return whether the expression is immutable: a number, a string or a tuple of them."""
     match node:
         case ast.Constant() | ast.Attribute(attr="pi" | "tau" | "e" | "inf"):
             return True
@@ -63,6 +63,7 @@ def _is_container(node: ast.expr, containers: dict[str, bool]) -> bool:
 
 
 def _is_flat(node: ast.expr, containers: dict[str, bool]) -> bool:
+    """Return whether the expression is a list, dict or array whose entries are numbers or strings."""
     match node:
         case ast.List(elts=entries) | ast.Dict(values=entries):
             return all(_is_fixed(entry, containers) and not isinstance(entry, ast.Tuple) for entry in entries)
@@ -72,6 +73,7 @@ def _is_flat(node: ast.expr, containers: dict[str, bool]) -> bool:
 
 
 def _only_reads(parent: ast.AST, use: ast.Name, is_flat: bool) -> bool:
+    """Return whether this use of a global container can neither change it nor make an alias of it."""
     match parent:
         case ast.BinOp() | ast.UnaryOp() | ast.Compare():
             return True

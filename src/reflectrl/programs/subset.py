@@ -1,7 +1,8 @@
-"""The subset of Python that a model's program may use, checked on the syntax tree before anything runs.
+"""Check on the syntax tree, before anything runs, that a program keeps to the allowed subset of Python.
 
-The check stands on its own, because an exported program is run by a full Python: every name, attribute and import
-must be in the library, on all paths. What only shows at run time, such as an endless loop, is left to `runtime`.
+The check must suffice by itself, because an exported program is run by a full Python. So every name, attribute and
+import must be in the library, on all paths. Faults that show only at run time, such as an endless loop, are left to
+`runtime`.
 """
 
 import ast
@@ -35,7 +36,7 @@ USUAL_IMPORTS = {"np": "import numpy as np", "math": "import math", "deque": "fr
 
 
 class OutsideSubset(InputError):
-    """Why a program is refused, in words for the model or the person who wrote it."""
+    """A program is refused. The message gives the reason to the model or the person who wrote it."""
 
     def __init__(self, reason: str, line: int | None = None) -> None:
         super().__init__(f"line {line}: {reason}" if line else reason)
@@ -43,17 +44,17 @@ class OutsideSubset(InputError):
 
 
 def printable(line: str) -> str:
-    """Without control characters, which could end a comment or hide code from a reader."""
+    """Replace control characters with spaces, since they could end a comment or hide code from a reader."""
     return "".join(character if character.isprintable() or character == "\t" else " " for character in line)
 
 
 def without_self_test(source: str) -> str:
-    """Without a closing `if __name__ == "__main__":` block."""
+    """Remove a closing `if __name__ == "__main__":` block."""
     return SELF_TEST.sub("", source).rstrip() + "\n"
 
 
 def tidy(source: str) -> str:
-    """A model's program as it was meant: without control characters or a self-test, and with forgotten imports."""
+    """Remove control characters and a self-test from a model's program, and add the usual imports that it forgot."""
     source = without_self_test("\n".join(map(printable, source[: 2 * MAX_CHARACTERS].splitlines())))
     forgotten = [
         line
@@ -65,7 +66,7 @@ def tidy(source: str) -> str:
 
 
 def check(source: str, signature: str = CONTROLLER) -> ast.Module:
-    """The syntax tree of a program that is in the subset and defines `signature`; otherwise `OutsideSubset`."""
+    """Return the syntax tree of a program that is in the subset and defines `signature`, or raise `OutsideSubset`."""
     if len(source) > MAX_CHARACTERS:
         raise OutsideSubset(f"the program is over {MAX_CHARACTERS:,} characters long; write a short one")
     if control := re.search(r"[\x00-\x08\x0b-\x1f]", source):
@@ -89,7 +90,7 @@ def check(source: str, signature: str = CONTROLLER) -> ast.Module:
 
 
 def parse(source: str) -> ast.Module:
-    """The syntax tree of any Python that compiles. Nothing is run."""
+    """Return the syntax tree of any valid Python without running it, or raise `OutsideSubset`."""
     try:
         with warnings.catch_warnings(action="ignore"):
             compile(source, "program", "exec", dont_inherit=True, optimize=0)
@@ -103,7 +104,7 @@ def parse(source: str) -> ast.Module:
 
 
 def _walk(node: ast.AST, line: int = 1, depth: int = 0) -> Iterator[tuple[ast.AST, int]]:
-    """Every node outside the type hints, which are checked here."""
+    """Yield each node with its line. Type hints are checked here instead of being yielded."""
     line = getattr(node, "lineno", line)
     if depth > MAX_DEPTH:
         raise OutsideSubset("the program is nested too deeply; write a simpler one", line)
@@ -122,7 +123,7 @@ def _fits_a_hint(part: ast.AST) -> bool:
 
 
 def _tested_types(node: ast.AST) -> list[ast.expr]:
-    """Each `np.ndarray` that is only asked about. Called, it would give an array of whatever lies in memory."""
+    """Return each `np.ndarray` in an `isinstance` test. Elsewhere it is refused: a call exposes raw memory."""
     match node:
         case ast.Call(func=ast.Name(id="isinstance"), args=[_, types]):
             listed = types.elts if isinstance(types, ast.Tuple) else [types]
@@ -131,6 +132,7 @@ def _tested_types(node: ast.AST) -> list[ast.expr]:
 
 
 def _syntax_fault(node: ast.AST) -> str | None:
+    """Return why this node's syntax is not allowed, or None."""
     match node:
         case ast.ClassDef():
             return "classes are not allowed; use functions, lists and dicts"
@@ -155,6 +157,7 @@ def _syntax_fault(node: ast.AST) -> str | None:
 
 
 def _library_fault(node: ast.AST, modules: dict[str, str]) -> str | None:
+    """Return why this import or attribute is not in the library, or None."""
     match node:
         case ast.Import(names=aliases):
             refused = [alias.name for alias in aliases if alias.name not in MODULES]
@@ -176,6 +179,7 @@ def _library_fault(node: ast.AST, modules: dict[str, str]) -> str | None:
 
 
 def _check_globals(source: str, tree: ast.Module) -> None:
+    """Refuse a global name that is not defined, or that is a built-in outside the library."""
     with warnings.catch_warnings(action="ignore"):
         scopes = [symtable.symtable(source, "program", "exec")]
     for scope in scopes:

@@ -1,1 +1,1 @@
-"""Proposers of programs that need no model: blocks, lineages and the simplifier."""
+"""The search for programs without a language model: probe the plant, build controllers from blocks, tune, simplify."""

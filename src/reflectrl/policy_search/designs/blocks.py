@@ -1,6 +1,7 @@
-"""The blocks that controllers are built from: linear, switching and periodic.
+"""The blocks that controllers are built from: linear ones first, then switching ones, then periodic ones.
 
-A command is a bias plus a gain times each of its blocks. Adding a block takes a class here and a line in growth.py.
+Each command is a bias plus a gain times each of its blocks. A block can compute its value on a recorded episode and can
+write itself as program text. To add one, write a class here and offer it in growth.py.
 """
 
 import math
@@ -12,29 +13,35 @@ import numpy as np
 from scipy.signal import lfilter
 
 from reflectrl.policy_search.designs.signals import Actuator, Cycle, Reading, Signal
-from reflectrl.policy_search.designs.writer import Writer, less, number
+from reflectrl.policy_search.designs.writer import Writer, minus, number
 from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.tasks.spaces import Layout
 
-# What every block can do.
-
 
 class Block(Hashable, Protocol):
+    """One term of a controller, without its gain."""
+
     def series(self, episode: Trajectory) -> np.ndarray:
-        """Its value at each step, by which its gain is fitted or scaled."""
+        """Return the block's value at each step of a recorded episode, for fitting or scaling its gain."""
         ...
 
-    def gain_name(self, writer: Writer) -> str: ...
+    def gain_name(self, writer: Writer) -> str:
+        """Return the name that the block's gain should have in the program."""
+        ...
 
     def write(self, writer: Writer) -> str:
-        """An expression for its value, after any lines that this needs."""
+        """Add the lines that the block needs to `writer`, and return an expression for its value."""
         ...
 
-    def describe(self, observation: Layout) -> str: ...
+    def describe(self, observation: Layout) -> str:
+        """Return the block in words, for a report or a prompt."""
+        ...
 
 
 @dataclass(frozen=True)
-class OfSignal:
+class SignalBlock:
+    """Base class of the blocks that act on one signal. `prefix` starts the gain's name, and `words` describes it."""
+
     signal: Signal
     prefix: ClassVar[str]
     words: ClassVar[str]
@@ -53,19 +60,17 @@ class OfSignal:
         return f"{self.signal.stem(writer)}_{suffix}"
 
 
-# Blocks that are linear in the observations and in past commands.
-
 BLEND_RANGE = (0.02, 1.0)  # the weight of the newest value in a running average
 
 
 def _average(values: np.ndarray, blend: float) -> np.ndarray:
-    """The running average of the values before each step, which starts at zero."""
+    """Return the exponential moving average of the values before each step, starting from zero."""
     return np.asarray(lfilter([0, blend], [1, blend - 1], values))
 
 
 @dataclass(frozen=True)
-class Level(OfSignal):
-    """Proportional feedback, or feed-forward if the signal comes from outside."""
+class Proportional(SignalBlock):
+    """The signal itself: proportional feedback, or feed-forward if the signal is a reference or a disturbance."""
 
     prefix, words = "kp", "{}"
 
@@ -77,8 +82,12 @@ class Level(OfSignal):
 
 
 @dataclass(frozen=True)
-class Integral(Level):
-    """Writes its signal: the structure sums an actuator's integrals in one place, where it stops their windup."""
+class Integral(Proportional):
+    """The integral of a signal.
+
+    `write` returns only the integrand. `Structure` sums all of an actuator's integrals in one variable, with
+    anti-windup.
+    """
 
     prefix, words = "ki", "the integral of {}"
 
@@ -89,8 +98,8 @@ class Integral(Level):
 
 
 @dataclass(frozen=True)
-class Rate(OfSignal):
-    """The change of a reading's running average. With a blend of 1, it is the change since the last step."""
+class Rate(SignalBlock):
+    """A filtered derivative: the change of a reading's moving average. With a blend of 1 there is no filter."""
 
     blend: float = field(compare=False)
     prefix, words = "kd", "the rate of {}"
@@ -108,8 +117,8 @@ class Rate(OfSignal):
 
 
 @dataclass(frozen=True)
-class Deviation(OfSignal):
-    """How far a reading is from its own slow average: whether a price is high, whatever its usual level."""
+class Deviation(SignalBlock):
+    """A high-pass filter: a reading minus its slow moving average, such as a price against its usual level."""
 
     blend: float = field(compare=False)
     prefix, words = "k_deviation", "the distance of {} from its average"
@@ -127,8 +136,8 @@ class Deviation(OfSignal):
 
 
 @dataclass(frozen=True)
-class Delayed(OfSignal):
-    """How far a reading has moved since `steps` ago. With its level, this is a delayed feed-forward."""
+class Delayed(SignalBlock):
+    """A reading minus its value `steps` ago. With a proportional term, this is delayed feed-forward."""
 
     steps: int
     prefix, words = "k_delayed", "an earlier value of {}"
@@ -144,8 +153,8 @@ class Delayed(OfSignal):
 
 
 @dataclass(frozen=True)
-class Pending:
-    """The sum of an actuator's last commands, which a dead time has not yet let through."""
+class PendingCommands:
+    """Dead-time compensation: the sum of an actuator's last commands, which have not yet reached the output."""
 
     actuator: Actuator
     steps: int
@@ -160,7 +169,7 @@ class Pending:
     def write(self, writer: Writer) -> str:
         command = writer.commands[self.actuator.index]
         line = f'@ = memory.get("@", [0.0] * {self.steps})'
-        update = f'memory["@"] = @[1:] + [{less(command, self.actuator.centre).strip("()")}]'
+        update = f'memory["@"] = @[1:] + [{minus(command, self.actuator.centre).strip("()")}]'
         return f"sum({writer.variable(self, f'{command}_pending', line, update=update)})"
 
     def describe(self, observation: Layout) -> str:
@@ -168,8 +177,8 @@ class Pending:
 
 
 @dataclass(frozen=True)
-class Recent:
-    """The running average of an actuator's commands. It smooths them, or gives a switch its hysteresis."""
+class CommandAverage:
+    """The moving average of an actuator's past commands, which smooths them or gives a switch hysteresis."""
 
     actuator: Actuator
     blend: float = field(compare=False)
@@ -185,18 +194,15 @@ class Recent:
         blend = writer.constant(self, f"{command}_blend", self.blend, BLEND_RANGE)
         centre = self.actuator.centre
         line, update = f'@ = memory.get("@", {number(centre)})', f'memory["@"] = @ + {blend} * ({command} - @)'
-        return less(writer.variable((self, "value"), f"{command}_recent", line, update=update), centre)
+        return minus(writer.variable((self, "value"), f"{command}_recent", line, update=update), centre)
 
     def describe(self, observation: Layout) -> str:
         return "the recent commands"
 
 
-# Blocks that limit, switch or multiply.
-
-
 @dataclass(frozen=True)
-class Limited(OfSignal):
-    """A signal that counts only up to a limit, like the speed asked of an inner loop."""
+class Limited(SignalBlock):
+    """A signal clipped to plus or minus `limit`, like the speed that is asked of an inner loop."""
 
     limit: float = field(compare=False)
     prefix, words = "kp", "{} up to a limit"
@@ -210,8 +216,8 @@ class Limited(OfSignal):
 
 
 @dataclass(frozen=True)
-class Threshold(OfSignal):
-    """While a signal is above a level, or below it: 1, or the signal `passed`. Otherwise 0."""
+class Threshold(SignalBlock):
+    """A switch: 1 (or the signal `passed`) while a signal is above `level` (or below it), and otherwise 0."""
 
     above: bool
     level: float = field(compare=False)
@@ -235,8 +241,8 @@ class Threshold(OfSignal):
 
 
 @dataclass(frozen=True)
-class Override(OfSignal):
-    """How far a reading has gone past a level on its way to a limit. Short of that level, 0."""
+class Override(SignalBlock):
+    """An override near a limit: how far a reading is beyond `level`, or 0 if it has not reached that level."""
 
     above: bool
     level: float = field(compare=False)
@@ -253,8 +259,8 @@ class Override(OfSignal):
 
 
 @dataclass(frozen=True)
-class Latch(OfSignal):
-    """A mode that comes on above one level and stays on until the signal falls below another."""
+class Latch(SignalBlock):
+    """A relay with hysteresis: it turns on above `level + band` and off below `level - band`."""
 
     level: float = field(compare=False)
     band: float = field(compare=False)  # half the distance between the two
@@ -276,8 +282,8 @@ class Latch(OfSignal):
 
 
 @dataclass(frozen=True)
-class Product(OfSignal):
-    """A gain that is scheduled on another signal, or a square."""
+class Product(SignalBlock):
+    """The product of two signals, which gives gain scheduling or a square."""
 
     other: Signal
     prefix = "k_product"
@@ -293,16 +299,13 @@ class Product(OfSignal):
 
 
 def _uncentred(signal: Signal, writer: Writer) -> tuple[str, float]:
-    """A signal and what must be added to a level of it, so that a reading's threshold is in the reading's units."""
+    """Return a signal's expression without its centring, and the centre, so that thresholds are in sensor units."""
     return (writer.reading(signal.index), signal.centre) if isinstance(signal, Reading) else (signal.write(writer), 0.0)
-
-
-# Blocks that follow a cycle.
 
 
 @dataclass(frozen=True)
 class Wave:
-    """A sine that peaks `harmonic` times in a cycle, first at `peak`."""
+    """A sinusoid that peaks `harmonic` times in each cycle, first at `peak`."""
 
     cycle: Cycle
     harmonic: int
@@ -328,7 +331,7 @@ class Wave:
 
 @dataclass(frozen=True)
 class Window:
-    """1 during a part of each cycle, and 0 for the rest."""
+    """A time window: 1 for `length` from `start` in each cycle, and otherwise 0."""
 
     cycle: Cycle
     start: float
@@ -352,8 +355,11 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Resonance(OfSignal):
-    """An integrator for one frequency: it learns to cancel a disturbance that repeats every `period` steps."""
+class Resonance(SignalBlock):
+    """A resonant controller, which learns to cancel a disturbance that repeats every `period` steps.
+
+    It integrates the signal's cosine and sine components. As for `Integral`, `write` returns only the integrand.
+    """
 
     period: float
     shift: float = field(compare=False)  # radians

@@ -1,4 +1,8 @@
-"""What the probes, the names and the units say about a plant: its goals, its clocks and its periods."""
+"""Work out from the probes, the names and the units what a controller needs to know about the plant.
+
+That is: which observations the commands move, which errors the reward penalises, the signs and dead times of the loops,
+and any clocks or periodic disturbances.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,14 +19,12 @@ from reflectrl.tasks.set_points import find_set_points
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Task
 
-# Clocks among the observations, and periods in any series.
-
 LEAST_SHARE = 0.3  # of a series' variance that a sine must explain
 LEAST_TURNS, LEAST_PERIOD = 1.8, 4
 
 
 def clock(episodes: Sequence[Trajectory], index: int) -> tuple[float, Cycle | None] | None:
-    """If the observation moves by the same tick at nearly every step: that tick, and its cycle if it wraps round."""
+    """Return the tick of an observation that counts time, and its cycle if it wraps. None if it is not a clock."""
     changes = np.concatenate([np.diff(each.observations[:, index]) for each in episodes])
     tick = np.median(changes)
     is_tick = abs(changes - tick) <= 0.01 * abs(tick)
@@ -36,7 +38,10 @@ def clock(episodes: Sequence[Trajectory], index: int) -> tuple[float, Cycle | No
 
 
 def find_period(series: Sequence[np.ndarray]) -> float | None:
-    """The period in steps of a sine that explains much of each series beyond its trend, whatever its phase in each."""
+    """Return the period, in steps, of a sinusoid that explains much of the detrended series, or None.
+
+    The phase may differ between the series.
+    """
     longest = max(map(len, series))
     if longest < 2 * LEAST_TURNS * LEAST_PERIOD:
         return None
@@ -56,9 +61,7 @@ def find_period(series: Sequence[np.ndarray]) -> float | None:
     return float(round(period)) if abs(period - round(period)) < 0.1 * period**2 / longest else round(period, 2)
 
 
-# What the plant should keep small: read from the rewards, and from the observations' names and units.
-
-MAX_STEPS = 1_500
+MAX_STEPS = 1_500  # that the rewards are regressed on
 TARGETS = 17  # tried for each observation
 
 
@@ -75,7 +78,11 @@ def named_pairs(observation: Layout, units: Sequence[str]) -> list[Error]:
 def find_goals(
     episodes: Sequence[Trajectory], driven: Sequence[int], others: Sequence[int], named: Sequence[Error], most: int
 ) -> dict[Signal, float]:
-    """The errors whose size lowers the reward, each with its share of what they explain."""
+    """Return the errors that the reward penalises, each with its share of the explained cost.
+
+    The reward is regressed on several cost shapes of each candidate error. `driven` are the observations that the
+    commands move, `others` are possible references, and the `named` errors win near ties.
+    """
     # The last reward of a failed episode is a penalty for something else.
     kept = [(each, len(each.rewards) - each.terminated) for each in episodes]
     rewards = np.concatenate([each.rewards[:steps] for each, steps in kept])
@@ -109,13 +116,13 @@ def find_goals(
 
 
 def _effort(actions: np.ndarray) -> np.ndarray:
-    """What commands commonly cost, so that it is not laid to an observation."""
+    """Return columns for the usual costs of commands, so that these are not attributed to an observation."""
     centred, changes = actions - actions.mean(axis=0), np.diff(actions, axis=0, prepend=actions[:1])
     return np.hstack([centred, centred**2, abs(actions), abs(changes), changes**2])
 
 
 def _errors(index: int, values: np.ndarray, driven: Sequence[int], others: Sequence[int]) -> list[Signal]:
-    """The observation against each other one, against zero, and against targets among its `values`."""
+    """Return an observation's candidate errors: from each other observation, from zero, and from fixed targets."""
     spread = values.std() or 1.0
     targets = np.quantile(values, np.linspace(0, 1, TARGETS))
     return [
@@ -129,16 +136,18 @@ def _has_target(signal: Signal) -> bool:
     return isinstance(signal, Error) and signal.reference is None
 
 
-# What the probes, the names and the units say about a plant.
-
-MAX_SIGNALS = 24  # a longer observation is left to plain feedback, but for its first entries
+MAX_SIGNALS = 24  # later entries of a longer observation are left to the search without memory
 MAX_MODELLED_ACTUATORS = 8
-LEAST_STEPS = 12  # fewer say nothing
-MAX_UNORDERED = 8  # more choices than this are a quantity
+LEAST_STEPS = 12  # of probing, for anything to be measured
+MAX_UNORDERED = 8  # more choices than this are taken to be in order already
 
 
 class Evidence:
-    """Without probes, as on a rig that reports only returns, the bounds stand in for them and nothing is measured."""
+    """What is known about the plant, from which designs are built.
+
+    A rig that reports only returns gives no probes. Then `is_measured` is false, and scales come from the spaces'
+    bounds.
+    """
 
     dynamics: Dynamics | None
     outside: list[Reading]
@@ -146,13 +155,13 @@ class Evidence:
     def __init__(
         self, task: Task, actuators: Sequence[Actuator], probes: Sequence[Trajectory], earlier: "Evidence | None" = None
     ) -> None:
-        """Probes under feedback cannot tell cause from effect, so they take that from the `earlier` evidence."""
+        """Analyse the probes. Closed-loop probes confuse cause and effect, so they reuse that of `earlier`."""
         self.observation, self.action = task.observation, task.action
         self.is_measured = sum(len(each.rewards) for each in probes) >= LEAST_STEPS
         self.actuators = tuple(
             _ordered(each, probes) if self.is_measured and not earlier else each for each in actuators
         )
-        self.episodes = self.in_ranks(probes) if self.is_measured else [_stand_in(task, actuators)]
+        self.episodes = self.in_ranks(probes) if self.is_measured else [_synthetic_episode(task, actuators)]
         self.steps = max(len(each.rewards) for each in self.episodes)
         self._seen = np.vstack([each.observations for each in self.episodes])
         self.hides_state = history_helps(probes)
@@ -182,10 +191,11 @@ class Evidence:
         self.stocks = {actuator: stock for actuator, stock in stocks.items() if stock}
 
     def blank(self) -> Structure:
+        """Return a structure with no terms."""
         return Structure(self.observation, self.action, self.actuators)
 
     def in_ranks(self, episodes: Sequence[Trajectory]) -> list[Trajectory]:
-        """With each discrete action as the command that chooses it."""
+        """Return the episodes with each discrete action replaced by its rank among the actuator's choices."""
         ranked = [replace(each, actions=each.actions.copy()) for each in episodes]
         for episode in ranked:
             for each in self.actuators:
@@ -195,24 +205,25 @@ class Evidence:
         return ranked
 
     def progress(self, value: float, steps: float) -> float:
-        """Where the return of that many steps lies between the probes' mean reward, 0, and their best, 1."""
+        """Return the reward per step of this return, on a scale from the probes' mean reward (0) to their best (1)."""
         rewards = np.concatenate([each.rewards for each in self.episodes])
         return float((value / steps - rewards.mean()) / (rewards.max() - rewards.mean())) if np.ptp(rewards) else 0.0
 
     def spread(self, signal: Signal) -> float:
+        """Return the signal's standard deviation in the probes, or 1 if it is constant."""
         return float(signal.series(self._seen).std()) or 1.0
 
-    def pull(self, actuator: Actuator, signal: Signal) -> float:
-        """How far, in spreads, a command at the end of its reach moves a signal; 0 if that is not known."""
+    def effect(self, actuator: Actuator, signal: Signal) -> float:
+        """Return the signal's mean response to a full-size probe step, in standard deviations; 0 if unknown."""
         return float(self._response(actuator, signal).mean()) * actuator.reach / self.spread(signal)
 
     def lag(self, actuator: Actuator, signal: Signal) -> int:
-        """The steps that pass before a command moves a signal at half its full speed."""
+        """Return the dead time: the steps until the signal's step response reaches half its steepest slope."""
         speed = abs(np.diff(self._response(actuator, signal), prepend=0))
         return int(np.argmax(speed >= speed.max() / 2))
 
     def cycles(self, episodes: Sequence[Trajectory]) -> list[Cycle]:
-        """Those of the clocks that wrap, or else a period in an outside signal, a goal or the rewards."""
+        """Return the cycles of clocks that wrap, or else a period found in an outside signal, a goal or the rewards."""
         wrapping = [cycle for _, cycle in self._clocks.values() if cycle]
         if wrapping or not self.is_measured:
             return wrapping
@@ -229,7 +240,7 @@ class Evidence:
         return self.dynamics.step_response(actuator, signal, steps) if self.dynamics else np.zeros(steps)
 
     def _distinct(self, first: Sequence[int]) -> list[int]:
-        """The observations that vary and are no copy of another, with a preference for the `first`."""
+        """Return the observations that vary and are not copies of others. Those in `first` are preferred."""
         kept: dict[int, np.ndarray] = {}
         for index in dict.fromkeys([*first, *range(self.observation.size)]):
             values = self._seen[:, index]
@@ -240,7 +251,7 @@ class Evidence:
         return sorted(kept)
 
     def _stock(self, actuator: Actuator, modelled: Sequence[int]) -> Error | None:
-        """A sum of observations that grows by what the actuator sends, as goods do on their way through a chain."""
+        """Return the inventory position, if there is one: a sum of observations that grows by what is commanded."""
         indices = np.array(modelled)
         changes = np.vstack([np.diff(each.observations[:, indices], axis=0) for each in self.episodes])
         sent = np.concatenate([each.actions[:, actuator.index] for each in self.episodes])
@@ -255,29 +266,29 @@ class Evidence:
             return None
         stock = Error(tuple(added), tuple(subtracted))
         # The intercept is what leaves in a step, and each place in the chain should hold about that much.
-        target = weights[-1] * len(added) if weights[-1] > 0.01 * sent.std() else -_usual(self.episodes, stock)
+        target = weights[-1] * len(added) if weights[-1] > 0.01 * sent.std() else -_typical_value(self.episodes, stock)
         return replace(stock, target=rounded(target, self.spread(stock)), leeway=self.spread(stock))
 
 
 def readings_in(episodes: Sequence[Trajectory], indices: Sequence[int]) -> list[Reading]:
-    """Each observation, less its usual value in these episodes unless that is next to nothing."""
+    """Return these observations as readings, centred on their typical values unless those are near zero."""
     spreads = np.vstack([each.observations for each in episodes]).std(axis=0)
     readings = []
     for index in indices:
-        usual, spread = _usual(episodes, Reading(index)), spreads[index]
+        usual, spread = _typical_value(episodes, Reading(index)), spreads[index]
         readings.append(Reading(index, rounded(usual, spread or abs(usual)) if abs(usual) > spread / 2 else 0.0))
     return readings
 
 
-def _usual(episodes: Sequence[Trajectory], signal: Signal) -> float:
-    """The signal's mean over the better half of the steps, which lies nearer to where a good controller works."""
+def _typical_value(episodes: Sequence[Trajectory], signal: Signal) -> float:
+    """Return the signal's mean over the better-rewarded half of the steps, which estimates the operating point."""
     rewards = np.concatenate([each.rewards for each in episodes])
     values = np.concatenate([signal.series(each.observations[1:]) for each in episodes])
     return float(values[rewards >= np.median(rewards)].mean())
 
 
 def _ordered(actuator: Actuator, probes: Sequence[Trajectory]) -> Actuator:
-    """With its choices in the order of their effect, if that is clearly not the order of their numbers."""
+    """Return the actuator with its choices sorted by their effect, if that clearly differs from their numbering."""
     taken = np.concatenate([each.actions[:, actuator.index] for each in probes])
     if not 2 < len(actuator.choices) <= MAX_UNORDERED or len(set(taken)) < len(actuator.choices):
         return actuator
@@ -285,14 +296,14 @@ def _ordered(actuator: Actuator, probes: Sequence[Trajectory]) -> Actuator:
     changes = (changes - changes.mean(axis=0)) / (changes.std(axis=0) + 1e-300)
     effects = np.linalg.svd([changes[taken == each].mean(axis=0) for each in actuator.choices], full_matrices=False)
     scores = effects.U[:, 0] * effects.S[0]
-    doubt = 4 * np.sqrt(len(scores) / len(taken))
-    if np.diff(scores).min() > -doubt or np.diff(scores).max() < doubt:
+    noise = 4 * np.sqrt(len(scores) / len(taken))
+    if np.diff(scores).min() > -noise or np.diff(scores).max() < noise:
         return actuator
     return replace(actuator, choices=tuple(actuator.choices[place] for place in np.argsort(scores)))
 
 
-def _stand_in(task: Task, actuators: Sequence[Actuator]) -> Trajectory:
-    """Values from all over the bounds, which give each block a scale."""
+def _synthetic_episode(task: Task, actuators: Sequence[Actuator]) -> Trajectory:
+    """Return a made-up episode with values from across the bounds, which gives each block a scale without probes."""
     steps, random = min(task.max_steps, 200) + 1, np.random.default_rng(0)
     middle, half = _middle_and_half(task.observation)
     draws = random.uniform(-1, 1, (steps + 1, task.observation.size))

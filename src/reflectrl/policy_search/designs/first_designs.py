@@ -1,4 +1,4 @@
-"""The first structures: whole controllers, each at several strengths, with constants worked out from the evidence."""
+"""Propose complete controllers of several families, each at several strengths, with gains sized from the evidence."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,13 +10,13 @@ from scipy.optimize import linear_sum_assignment
 
 from reflectrl.policy_search.designs.blocks import (
     Block,
+    CommandAverage,
     Deviation,
     Integral,
     Latch,
-    Level,
-    Pending,
+    PendingCommands,
+    Proportional,
     Rate,
-    Recent,
     Resonance,
     Threshold,
 )
@@ -28,34 +28,34 @@ from reflectrl.policy_search.designs.structure import Structure, Term
 from reflectrl.policy_search.designs.writer import rounded
 from reflectrl.rollouts.episodes import Trajectory
 
-# Each ladder has its likeliest rung first, since a small budget tries only the first few designs.
-EFFORTS = (0.1, 1.0, 0.01, 10.0, 0.001)  # the regulator's price of a command, beside that of the goals
-STRENGTHS = (2.0, 0.6, 6.0, 0.2, 20.0)  # reaches of command for one spread of error
-RESETS = (0.15, 0.04)  # an integral's time, as a share of the episode
-LEAD = 0.03  # a rate's time, likewise
+# In each list the likeliest value comes first, since a small budget tries only the first few designs.
+EFFORTS = (0.1, 1.0, 0.01, 10.0, 0.001)  # the LQR's weight on commands, relative to that on the goals
+STRENGTHS = (2.0, 0.6, 6.0, 0.2, 20.0)  # the command, in probe amplitudes, for one standard deviation of error
+RESETS = (0.15, 0.04)  # integral times, as a share of the episode
+LEAD = 0.03  # the derivative time, likewise
 LOOP_TIMES = ((RESETS[0], 0), (math.inf, LEAD), (RESETS[1], 0), (RESETS[0], LEAD))
 BLENDS = (1.0, 0.5, 0.2)
-MAX_TERMS = 12  # of a design, shared among the actuators
+MAX_TERMS = 12  # in a design, shared among the actuators
 
 
 def designs(evidence: Evidence, random: np.random.Generator) -> Iterator[Structure]:
-    """One of each family in turn, and random feedback once they have run out."""
+    """Yield one design of each family in turn, and random feedback without end once the families have run out."""
     families = [
         _regulators(evidence, random),
         _loops(evidence),
         _base_stocks(evidence),
         _schedules(evidence),
-        _switches(evidence),
-        _repeaters(evidence),
+        _relays(evidence),
+        _resonant_loops(evidence),
     ]
     for each in zip_longest(*families):
         yield from filter(None, each)
     while True:
-        yield _guess(evidence, random)
+        yield _random_feedback(evidence, random)
 
 
 def _regulators(evidence: Evidence, random: np.random.Generator) -> Iterator[Structure]:
-    """The few blocks that best imitate an optimal regulator of the linear model. They find damping and decoupling."""
+    """Yield the few blocks that best imitate an LQR of the fitted model. These find damping and decoupling."""
     if not evidence.dynamics:
         return
     weights: dict[Signal, float] = dict(evidence.goals)
@@ -72,28 +72,29 @@ def _regulators(evidence: Evidence, random: np.random.Generator) -> Iterator[Str
         replays, wanted = regulated
         readings = readings_in(replays, [each.index for each in evidence.driven + evidence.outside])
         readings = [each for each in readings if each not in evidence.goals and each not in evidence.clocks]
-        levels: list[Block] = [Level(signal) for signal in [*evidence.goals, *readings]]
-        options = [levels + _memories(evidence, blend) for blend in BLENDS]
+        levels: list[Block] = [Proportional(signal) for signal in [*evidence.goals, *readings]]
+        options = [levels + _dynamic_blocks(evidence, blend) for blend in BLENDS]
         _, full = min((_imitate(evidence, blocks, replays, wanted) for blocks in options), key=lambda pair: pair[0])
         yield from _with_integrals(full, evidence)
         yield _imitate(evidence, levels, replays, wanted)[1]
 
 
-def _memories(evidence: Evidence, blend: float) -> list[Block]:
+def _dynamic_blocks(evidence: Evidence, blend: float) -> list[Block]:
+    """Return the blocks with memory that an imitation of the regulator may use."""
     blocks: list[Block] = [Rate(each, blend) for each in evidence.driven]
     for actuator in evidence.actuators:
         lags = {evidence.lag(actuator, signal) for signal in evidence.goals}
-        blocks += [Pending(actuator, lag) for lag in sorted(lags) if lag > 1]
-        blocks += [Recent(actuator, each) for each in (0.9, 0.4, 0.15)]
+        blocks += [PendingCommands(actuator, lag) for lag in sorted(lags) if lag > 1]
+        blocks += [CommandAverage(actuator, each) for each in (0.9, 0.4, 0.15)]
     return blocks
 
 
 def _imitate(
     evidence: Evidence, blocks: Sequence[Block], replays: Sequence[Trajectory], wanted: np.ndarray
 ) -> tuple[float, Structure]:
-    """What is left unexplained of the `wanted` commands, with a price on each term, and the structure."""
+    """Regress the `wanted` commands on a few of the blocks. Return the loss, penalised per term, and the structure."""
     columns = np.column_stack([np.concatenate([block.series(each) for each in replays]) for block in blocks])
-    favour = np.array([1.3 if isinstance(b, Level) and b.signal in evidence.goals else 1.0 for b in blocks])
+    favour = np.array([1.3 if isinstance(b, Proportional) and b.signal in evidence.goals else 1.0 for b in blocks])
     structure, loss = evidence.blank(), 0.0
     for actuator in evidence.actuators:
         # Far beyond the bounds, it does not matter what was wanted.
@@ -110,13 +111,17 @@ def _imitate(
 
 
 def _with_integrals(structure: Structure, evidence: Evidence) -> Iterator[Structure]:
-    """With an integral beside each loop's proportional term, slow and then fast, and without."""
-    loops = [pair for pair in _pairings(evidence)[0].items() if Term(pair[0], Level(pair[1][0])) in structure.gains]
+    """Yield the structure with a slow integral in each loop, then with a fast one, then unchanged."""
+    loops = [
+        pair for pair in _pairings(evidence)[0].items() if Term(pair[0], Proportional(pair[1][0])) in structure.gains
+    ]
     for reset in RESETS if loops and evidence.goals else ():
         steps = max(reset * evidence.steps, 2)
         yield structure.plus(
             {
-                Term(actuator, Integral(signal)): sign * abs(structure.gains[Term(actuator, Level(signal))]) / steps
+                Term(actuator, Integral(signal)): sign
+                * abs(structure.gains[Term(actuator, Proportional(signal))])
+                / steps
                 for actuator, (signal, sign) in loops
             }
         )
@@ -124,7 +129,7 @@ def _with_integrals(structure: Structure, evidence: Evidence) -> Iterator[Struct
 
 
 def _pairings(evidence: Evidence) -> list[dict[Actuator, tuple[Signal, float]]]:
-    """Which signal each actuator should hold, with the sign of its gain. Where that is unknown, a few guesses."""
+    """Return which signal each actuator should control, with its gain's sign. Without a model, return a few guesses."""
     signals: list[Signal] = [*evidence.goals] or [*evidence.driven]
     actuators = evidence.actuators
     if not signals:
@@ -135,17 +140,17 @@ def _pairings(evidence: Evidence) -> list[dict[Actuator, tuple[Signal, float]]]:
             for shift in range(min(len(signals), 3))
             for signs in product((1.0, -1.0), repeat=min(len(actuators), 2))
         ]
-    pulls = np.array([[evidence.pull(each, signal) for signal in signals] for each in actuators])
-    # The largest product of pulls: for two loops, this is the pairing by relative gain.
-    merits = np.log(abs(pulls) + 1e-9) + np.log([evidence.goals.get(signal, 1.0) for signal in signals])
+    effects = np.array([[evidence.effect(each, signal) for signal in signals] for each in actuators])
+    # The largest product of effects: for two loops, this is the pairing by relative gain.
+    merits = np.log(abs(effects) + 1e-9) + np.log([evidence.goals.get(signal, 1.0) for signal in signals])
     places = merits.argmax(axis=1)
     rows, columns = linear_sum_assignment(merits, maximize=True)
     places[rows] = columns
-    return [{a: (signals[p], -np.copysign(1, pulls[a.index, p])) for a, p in zip(actuators, places, strict=True)}]
+    return [{a: (signals[p], -np.copysign(1, effects[a.index, p])) for a, p in zip(actuators, places, strict=True)}]
 
 
 def _loops(evidence: Evidence) -> Iterator[Structure]:
-    """A PI, PD or PID loop for each actuator. They need no more than a sign from the model."""
+    """Yield PI, PD and PID loops, one for each actuator. They take only the pairing and the signs from the model."""
     readings = {each.index: each for each in evidence.driven}
     for strength, pairing in product(STRENGTHS, _pairings(evidence)):
         for reset, lead in LOOP_TIMES if evidence.goals else [(math.inf, LEAD)]:
@@ -153,24 +158,26 @@ def _loops(evidence: Evidence) -> Iterator[Structure]:
             for actuator, (signal, sign) in pairing.items():
                 gain = sign * strength * actuator.reach / evidence.spread(signal)
                 damping = lead and gain * max(lead * evidence.steps, 1) * (-1 if isinstance(signal, Error) else 1)
-                gains[Term(actuator, Level(signal))] = gain
+                gains[Term(actuator, Proportional(signal))] = gain
                 gains[Term(actuator, Integral(signal))] = gain / max(reset * evidence.steps, 2)
                 gains[Term(actuator, Rate(readings[signal.index], 0.6))] = damping
             yield evidence.blank().plus(gains)
 
 
 def _base_stocks(evidence: Evidence) -> Iterator[Structure]:
-    """Each actuator sends what its stock lacks."""
+    """Yield base-stock policies, in which each actuator orders what its inventory position lacks of a target."""
     for factor in (1.1, 1.5, 0.8, 2.2, 0.5) if evidence.stocks else ():
         gains = {}
         for actuator, stock in evidence.stocks.items():
             target = rounded(factor * stock.target, stock.leeway)
-            gains[Term(actuator, Level(replace(stock, target=target, leeway=abs(target) / 2 or stock.leeway)))] = 1.0
+            gains[
+                Term(actuator, Proportional(replace(stock, target=target, leeway=abs(target) / 2 or stock.leeway)))
+            ] = 1.0
         yield evidence.blank().plus(gains, {each: -each.centre for each in evidence.stocks})
 
 
-def _switches(evidence: Evidence) -> Iterator[Structure]:
-    """On and off with hysteresis, as a thermostat is."""
+def _relays(evidence: Evidence) -> Iterator[Structure]:
+    """Yield on-off controllers with hysteresis, like a thermostat."""
     for band, pairing in product((0.15, 0.4, 0.05), _pairings(evidence)[:2] if evidence.goals else ()):
         gains, shifts = {}, {}
         for actuator, (signal, sign) in pairing.items():
@@ -179,8 +186,8 @@ def _switches(evidence: Evidence) -> Iterator[Structure]:
         yield evidence.blank().plus(gains, shifts)
 
 
-def _repeaters(evidence: Evidence) -> Iterator[Structure]:
-    """Loops that learn to cancel a periodic disturbance, at each of a few phases."""
+def _resonant_loops(evidence: Evidence) -> Iterator[Structure]:
+    """Yield proportional-resonant loops against a periodic disturbance, at each of a few phases."""
     pairing = _pairings(evidence)[0] if evidence.goals and evidence.dynamics else {}
     periods = {
         each: find_period([each.series(e.observations) for e in evidence.episodes]) for each, _ in pairing.values()
@@ -188,14 +195,14 @@ def _repeaters(evidence: Evidence) -> Iterator[Structure]:
     for shift in (0.8, 1.6, 2.4, 0.0, 3.1, 4.7) if any(periods.values()) else ():
         gains = {}
         for actuator, (signal, sign) in pairing.items():
-            gain = gains[Term(actuator, Level(signal))] = sign * 0.2 * actuator.reach / evidence.spread(signal)
+            gain = gains[Term(actuator, Proportional(signal))] = sign * 0.2 * actuator.reach / evidence.spread(signal)
             if period := periods[signal]:
                 gains[Term(actuator, Resonance(signal, period, shift))] = 4 * gain / period
         yield evidence.blank().plus(gains)
 
 
 def _schedules(evidence: Evidence) -> Iterator[Structure]:
-    """Commands that follow a cycle, or that go one way when a signal from outside is high and back when it is low."""
+    """Yield commands that follow a cycle, or that switch on whether an outside signal is high or low."""
     growth = Growth(evidence, evidence.blank(), evidence.episodes)
     for move in growth.waves():
         yield from (growth.after([each]) for each in growth.sized(move, 1.5))
@@ -213,14 +220,14 @@ def _schedules(evidence: Evidence) -> Iterator[Structure]:
         yield growth.after([Move(Term(actuator, Deviation(signal, SLOW_BLEND)), step=sign)])
 
 
-def _guess(evidence: Evidence, random: np.random.Generator) -> Structure:
-    """Feedback from a few of the readings, and perhaps their rates, with random gains."""
+def _random_feedback(evidence: Evidence, random: np.random.Generator) -> Structure:
+    """Return feedback with random gains from a few of the readings, and half of the time from their rates too."""
     gains, has_rates = {}, random.random() < 0.5
     strength, lead = random.choice(STRENGTHS[:3]), 10 ** random.uniform(0, 1.5)
     for actuator in evidence.actuators:
         for place in sorted(random.permutation(len(evidence.driven))[: max(4 // len(evidence.actuators), 1)]):
             reading = evidence.driven[place]
             gain = strength * actuator.reach / evidence.spread(reading) * random.normal()
-            gains[Term(actuator, Level(reading))] = gain
+            gains[Term(actuator, Proportional(reading))] = gain
             gains[Term(actuator, Rate(reading, 0.8))] = gain * lead * has_rates
     return evidence.blank().plus(gains, {each: random.normal(0, each.reach / 4) for each in evidence.actuators})

@@ -1,4 +1,8 @@
-"""The ways in which a structure can grow: by a term, or by a bound on a set point or a command."""
+"""The changes that can be tried on a structure: one more term, a reshaped term, or a bound that helps to keep a limit.
+
+A model that is too small to write programs can choose among the terms: see `choose_moves`. Under a limit, a bound on a
+set point (the simplest reference governor) or on a command often costs least, since the loop keeps its gains.
+"""
 
 import ast
 import math
@@ -17,17 +21,17 @@ from reflectrl.policies.program import program_policy
 from reflectrl.policy_search.constraints import Clips
 from reflectrl.policy_search.designs.blocks import (
     Block,
+    CommandAverage,
     Delayed,
     Deviation,
     Integral,
     Latch,
-    Level,
     Limited,
     Override,
-    Pending,
+    PendingCommands,
     Product,
+    Proportional,
     Rate,
-    Recent,
     Resonance,
     Threshold,
     Wave,
@@ -41,23 +45,23 @@ from reflectrl.programs.constants import find_constants
 from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.tasks.task import Task
 
-# The ways in which a structure can grow by one term, each sized by episodes of that structure at work.
-
 SLOW_BLEND = 0.06
-MAX_ACTUATORS = 6  # that grow; with more, a short program has no room for it
+MAX_ACTUATORS = 6  # that get new terms; a short program has no room for more
 
 
 @dataclass(frozen=True)
 class Move:
-    """A term to try with either sign, or to put in the place of another, whose gain it takes."""
+    """A term to add. If `replaces` is set, the term takes that one's place and gain."""
 
     term: Term
     rarity: float = 0.0  # 0 for what most controllers have; rarer moves wait for later rounds
     replaces: Term | None = None
-    step: float = 0.0  # how far the term swings the command, beside its present swing
+    step: float = 0.0  # the term's standard deviation, relative to that of the command
 
 
 class Growth:
+    """Lists the moves for one structure, and sizes their gains from episodes that this structure played."""
+
     def __init__(
         self,
         evidence: Evidence,
@@ -77,21 +81,22 @@ class Growth:
         self._cycles = evidence.cycles(episodes)
 
     def moves(self) -> list[Move]:
+        """Return every move whose term the structure does not have yet."""
         everything = [*self.overrides(), *self._linear(), *self.waves(), *self._switching(), *self._reshaping()]
         return [move for move in everything if move.term not in self.structure.gains]
 
     def sized(self, move: Move, step: float) -> list[Move]:
-        """The move at this size, with each sign that it may take."""
+        """Return the move at this size, once for each sign that is worth trying."""
         actuator, block = move.term
         if move.replaces:
             return [move]
         # An integral must push against its error, where the probes have shown which way that is.
         is_single_loop = len(self._actuators) == len(self._errors) == 1
-        pull = self._evidence.pull(actuator, block.signal) if isinstance(block, Integral) and is_single_loop else 0
-        return [replace(move, step=each) for each in ([-math.copysign(step, pull)] if pull else [step, -step])]
+        effect = self._evidence.effect(actuator, block.signal) if isinstance(block, Integral) and is_single_loop else 0
+        return [replace(move, step=each) for each in ([-math.copysign(step, effect)] if effect else [step, -step])]
 
     def after(self, moves: Iterable[Move]) -> Structure:
-        """The structure after these moves. One whose block never varies is left out."""
+        """Return the structure after these moves. A move whose block is constant in the episodes is skipped."""
         structure = self.structure
         for move in moves:
             (actuator, block), values = move.term, self._series(move.term.block)
@@ -106,14 +111,16 @@ class Growth:
         return structure
 
     def waves(self) -> Iterator[Move]:
+        """Yield a cosine and a sine for the first three harmonics of each cycle."""
         for harmonic, actuator, cycle in product((1, 2, 3), self._actuators, self._cycles):
             for peak in (0.0, cycle.period / harmonic / 4):
                 yield Move(Term(actuator, Wave(cycle, harmonic, rounded(peak, cycle.period))), (harmonic - 1) / 2)
 
     def overrides(self) -> Iterator[Move]:
+        """Yield an override for each limited observation and each actuator."""
         for (index, limit), actuator in product(self._limited, self._actuators):
             reading = Reading(index)
-            values, spread = self._series(Level(reading)), self._spread(reading)
+            values, spread = self._series(Proportional(reading)), self._spread(reading)
             above = bool(np.median(values) < limit)
             # It sets in before the limit, and early enough to have acted in these episodes.
             nearest = min(limit, np.quantile(values, 0.9)) if above else max(limit, np.quantile(values, 0.1))
@@ -121,17 +128,21 @@ class Growth:
             yield Move(Term(actuator, Override(reading, above, level, 2 * spread)))
 
     def _linear(self) -> Iterator[Move]:
+        """Yield proportional, integral, derivative, feed-forward, dead-time and resonant terms."""
         evidence = self._evidence
         aimed = {each.index for each in self._errors if isinstance(each, Error) and each.reference is None}
         blend = self.structure.values.get(Rate, 0.6)
         for actuator in self._actuators:
-            blocks: list[tuple[Block, float]] = [(Recent(actuator, 0.9), 0), (Recent(actuator, 0.25), 0.5)]
+            blocks: list[tuple[Block, float]] = [
+                (CommandAverage(actuator, 0.9), 0),
+                (CommandAverage(actuator, 0.25), 0.5),
+            ]
             for error in self._errors:
                 lag = evidence.lag(actuator, error)
-                # Among several loops, each minds its own error first.
+                # Among several loops, each actuator tries its own error first.
                 rarity = 0 if not self.structure.gains or self._uses(actuator, error) else 0.7
-                blocks += [(Level(error), rarity), (Integral(error), 1.5 * rarity)]
-                blocks += [(Pending(actuator, lag), rarity)] if lag > 1 else []
+                blocks += [(Proportional(error), rarity), (Integral(error), 1.5 * rarity)]
+                blocks += [(PendingCommands(actuator, lag), rarity)] if lag > 1 else []
                 blocks += [(Delayed(each, lag), 1.5) for each in self._outside if lag > 1]
                 if period := evidence.is_measured and find_period(
                     [error.series(e.observations) for e in self._episodes]
@@ -141,14 +152,15 @@ class Growth:
             for reading in self._driven:
                 rarity = 0 if self._uses(actuator, reading) or len(self._actuators) == 1 else 0.7
                 blocks += [(Rate(reading, blend), rarity)]
-                blocks += [(Level(reading), rarity + 0.2)] if reading.index not in aimed else []
+                blocks += [(Proportional(reading), rarity + 0.2)] if reading.index not in aimed else []
                 blocks += [(Integral(reading), 1)] if not self._errors else []
             for reading in self._outside:
                 changes = [(Rate(reading, blend), 0.8), (Deviation(reading, SLOW_BLEND), 0.6)]
-                blocks += [(Level(reading), 0.1), *(() if reading in evidence.clocks else changes)]
+                blocks += [(Proportional(reading), 0.1), *(() if reading in evidence.clocks else changes)]
             yield from (Move(Term(actuator, block), rarity) for block, rarity in blocks)
 
     def _switching(self) -> Iterator[Move]:
+        """Yield windows, thresholds, relays and products."""
         clocks = [each for each in self._outside if each in self._evidence.clocks]
         signals = [*dict.fromkeys([*self._errors, *self._outside, *self._driven])]
         for actuator in self._actuators:
@@ -164,17 +176,18 @@ class Growth:
                 yield Move(Term(actuator, Product(one, other)), 2)
 
     def _reshaping(self) -> Iterator[Move]:
+        """Yield replacements for present terms: a clipped or gated signal, or a slightly different delay."""
         for term in self.structure.gains:
             actuator, block = term
-            if type(block) is Level:
+            if type(block) is Proportional:
                 signal = next((each for each in self._errors if each == block.signal), block.signal)
-                limit = float(f"{np.quantile(abs(self._series(Level(signal))), 0.85):.2g}")
+                limit = float(f"{np.quantile(abs(self._series(Proportional(signal))), 0.85):.2g}")
                 others: list[Block] = [Limited(signal, limit)] if limit else []
                 if signal in self._errors:  # a dead band on one side, like a reorder point
                     others += [self._threshold(signal, True, 0.6, signal), self._threshold(signal, False, 0.4, signal)]
                 others += [self._threshold(c, False, 0.85, signal) for c in self._outside if c in self._evidence.clocks]
                 yield from (Move(Term(actuator, other), 0.9, replaces=term) for other in others)
-            if isinstance(block, Pending | Delayed):
+            if isinstance(block, PendingCommands | Delayed):
                 change = max(block.steps // 5, 1)
                 for steps in {max(block.steps - change, 1), block.steps + change}:
                     yield Move(Term(actuator, replace(block, steps=steps)), 0.5, replaces=term)
@@ -182,11 +195,11 @@ class Growth:
     def _threshold(self, signal: Signal, above: bool, quantile: float, passed: Signal | None = None) -> Threshold:
         spread = self._spread(signal)
         return Threshold(
-            signal, above, rounded(np.quantile(self._series(Level(signal)), quantile), spread), spread, passed
+            signal, above, rounded(np.quantile(self._series(Proportional(signal)), quantile), spread), spread, passed
         )
 
     def _swing(self, actuator: Actuator) -> float:
-        """How much the command varies. Where it mostly sits at a bound, its largest term says more."""
+        """Return how much the command varies. If it is mostly saturated, the spread of its largest term counts too."""
         commands = np.concatenate([each.actions[:, actuator.index] for each in self._episodes])
         swings = [commands.std(), actuator.reach / 20]
         if np.isin(commands, (actuator.low, actuator.high)).mean() > 0.7:
@@ -196,23 +209,24 @@ class Growth:
 
     def _uses(self, actuator: Actuator, signal: Signal) -> bool:
         blocks = [term.block for term in self.structure.gains if term.actuator == actuator]
-        return any(isinstance(block, Level) and block.signal.index == signal.index for block in blocks)
+        return any(isinstance(block, Proportional) and block.signal.index == signal.index for block in blocks)
 
     def _series(self, block: Block) -> np.ndarray:
         return np.concatenate([block.series(each) for each in self._episodes])
 
     def _spread(self, signal: Signal) -> float:
-        return float(self._series(Level(signal)).std()) or self._evidence.spread(signal)
+        return float(self._series(Proportional(signal)).std()) or self._evidence.spread(signal)
 
-
-# A model too small to write programs picks blocks from a menu instead. A schema holds it to the menu.
 
 MAX_OPTIONS, MAX_CHOSEN = 12, 3
 MAX_DESCRIPTION, MAX_OPTION, MAX_REASON = 600, 100, 120  # characters; a small model reads and writes slowly
 
 
 def choose_moves(adviser: Adviser, task: Task, structure: Structure, moves: Sequence[Move]) -> tuple[list[Move], str]:
-    """Those of the first few `moves` that the model would make together, and its reason. None without a reply."""
+    """Ask the model to choose terms from a menu of the first `moves`, which a schema enforces.
+
+    Returns the chosen moves and the model's reason, both empty if there is no usable reply.
+    """
     menu: dict[str, Move] = {}
     for move in moves:
         menu.setdefault(structure.describe_term(move.term)[:MAX_OPTION], move)
@@ -243,15 +257,11 @@ def choose_moves(adviser: Adviser, task: Task, structure: Structure, moves: Sequ
     return (adviser.ask("search", request, parse) if options else None) or ([], "")
 
 
-# A program with a bound on a set point, which is the simplest reference governor, or with one on a command.
-#
-# Under a limit these often cost least, since the loop keeps its gains and only stops asking for what it may not have.
-
 CUT_OFF = 0.25  # the share of a set point's values that a bound first cuts off
 
 
 def bounds(evidence: Evidence) -> Iterator[Bound]:
-    """A ceiling and a floor for each set point that varies."""
+    """Yield a ceiling and a floor for each set point that varies."""
     seen = np.vstack([each.observations for each in evidence.episodes])
     for index in dict.fromkeys(goal.reference for goal in evidence.goals if isinstance(goal, Error)):
         if index is not None and (spread := np.ptp(seen[:, index])):
@@ -260,7 +270,7 @@ def bounds(evidence: Evidence) -> Iterator[Bound]:
 
 
 def clamped(policy: Policy, bound: Bound) -> Policy:
-    """Any program with this bound, and otherwise as it was written. Raises `OutsideSubset` for a file that is not."""
+    """Return any program with this bound added as its first line. Raises `OutsideSubset` if it is not in the subset."""
     form, source = policy.form, policy.describe()
     statement = bound.write(writer := Writer(form.observation, form.action, {}), "@")
     is_there = np.array([each.name in writer.keys for each in find_constants(source)], bool)
@@ -270,7 +280,7 @@ def clamped(policy: Policy, bound: Bound) -> Policy:
 
 
 def narrowed(structure: Structure, index: int, levels: list[float]) -> Iterator[Structure]:
-    """With one command held to each of the ranges that these levels cut its own into."""
+    """Yield the structure with one command restricted to each of the ranges into which `levels` cut its range."""
     actuator = structure.actuators[index]
     cuts = sorted({level for level in levels if actuator.low < level < actuator.high})
     if cuts and not actuator.choices:
@@ -282,7 +292,7 @@ def narrowed(structure: Structure, index: int, levels: list[float]) -> Iterator[
 
 
 def clipped(structure: Structure, clips: Clips) -> Structure:
-    """With these commands held to these ranges, as well as to their own."""
+    """Return the structure with these commands restricted to these ranges, as well as to their own."""
     actuators = list(structure.actuators)
     for index, (low, high) in clips.items():
         own = actuators[index]
@@ -291,7 +301,7 @@ def clipped(structure: Structure, clips: Clips) -> Structure:
 
 
 def _with_opening(source: str, constant: str, statement: str) -> str:
-    """With one more constant, and a first statement of `act` in which `@` stands for the observation."""
+    """Return the source with one more constant, and a first statement of `act`, where `@` is the observation."""
     body, lines = ast.parse(source).body, source.split("\n")
     for place, act in enumerate(body):
         if isinstance(act, ast.FunctionDef) and act.name == "act" and act.args.args:

@@ -1,4 +1,9 @@
-"""Which program is tuned next. A lineage is one structure, with the tuner of its constants."""
+"""Share the tuning budget among programs. A lineage is one program structure, with the tuner of its constants.
+
+A new lineage first gets a fixed number of turns. After that, each gets a third as many episodes as the one ranked above
+it. It gets none once it has converged or a program derived from it is ahead, and the last part of the budget goes to
+the leader alone.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -13,14 +18,12 @@ from reflectrl.policy_search.numeric.tuner import Tuner
 from reflectrl.policy_search.proposer import Batch, Context, Proposer, Script
 from reflectrl.policy_search.state import Standing
 
-# `auto`'s own search as one lineage among the programs, for the plants on which plain feedback or a table is best.
-
 RACE_SEEDS = (2, 6, 12)  # of the panel; a challenger that is behind after any of them is out
-RACE_SHARE = 0.15  # of its episodes
+RACE_SHARE = 0.15  # of `Memoryless`'s episodes, for its races
 
 
-class _OwnStanding:
-    """The search's budget, with a champion of its own."""
+class _PrivateState:
+    """A view of the search's state that shares its budget, but has an incumbent of its own."""
 
     def __init__(self, shared: Standing) -> None:
         self._shared = shared
@@ -32,7 +35,10 @@ class _OwnStanding:
 
 
 class Memoryless(Script):
-    """Stands where a tuner would. `best` is the search's champion, written out as a program."""
+    """Runs `auto`'s search over linear, MLP and table policies as one lineage, in the place of a tuner.
+
+    It serves the plants on which a policy without memory is best. `best` is its own incumbent, written as a program.
+    """
 
     converged = False
 
@@ -41,10 +47,10 @@ class Memoryless(Script):
         form = context.form
         largest = form if form.choices else MlpForm(form.observation, form.action, context.settings.hidden)
         as_program(Policy(largest, largest.random_params(context.random("size"))))
-        self._context, self._own = context, _OwnStanding(context.standing)
+        self._context, self._own = context, _PrivateState(context.standing)
         settings, standing = context.settings.model_copy(update={"policy": None}), cast(Standing, self._own)
         self._search = make_search(replace(context, settings=settings, standing=standing, starts=(), adviser=None))
-        self.best = _written_out(Candidate(idle_policy(context.task.observation, context.task.action), "random"))
+        self.best = _transcribed(Candidate(idle_policy(context.task.observation, context.task.action), "random"))
         self.spent = self._raced = 0
 
     def turn(self) -> Iterator[Batch]:
@@ -61,35 +67,31 @@ class Memoryless(Script):
         self.spent, self._raced = self.spent + standing.spent - began, self._raced + standing.spent - searched
 
     def finalists(self) -> list[Candidate]:
-        return [*map(_written_out, self._search.finalists())]
+        return [*map(_transcribed, self._search.finalists())]
 
     def _race(self, challenger: Candidate) -> Iterator[Batch]:
-        objective, champion = self._context.objective, self._own.incumbent
-        for count in RACE_SEEDS if champion else RACE_SEEDS[:1]:
+        """Make the challenger this lineage's incumbent, unless it falls behind on a growing set of common seeds."""
+        objective, incumbent = self._context.objective, self._own.incumbent
+        for count in RACE_SEEDS if incumbent else RACE_SEEDS[:1]:
             seeds = self._context.seeds.panel[-count:]  # the lineages are ranked on the other end
-            for each in filter(None, (champion, challenger)):
+            for each in filter(None, (incumbent, challenger)):
                 yield Batch([each], [seed for seed in seeds if seed not in each.outcomes])
-            if challenger.failure or (champion and objective.key(challenger, seeds) < objective.key(champion, seeds)):
+            if challenger.failure or (incumbent and objective.key(challenger, seeds) < objective.key(incumbent, seeds)):
                 return
-        if challenger is not champion:
+        if challenger is not incumbent:
             self._own.incumbent, self._own.leaders = challenger, [challenger, *self._own.leaders[:3]]
-            self.best = _written_out(challenger)
+            self.best = _transcribed(challenger)
             self._search.adopt(challenger)
 
 
-def _written_out(candidate: Candidate) -> Candidate:
+def _transcribed(candidate: Candidate) -> Candidate:
     reason = "a policy without memory, written as a program"
     return Candidate(as_program(candidate.policy), candidate.proposer, reason, trusted=candidate.trusted)
 
 
-# Which program is tuned next. A lineage is one structure, with the tuner of its constants.
-#
-# The rule: a newcomer first gets a share of its own. After that, each lineage gets a third as many episodes as the one
-# ranked above it, and none once it has converged, once a program made from it is ahead, or when the end is near.
-
-RATIO = 3
+RATIO = 3  # between the episodes of a lineage and those of the next
 MAX_RUNNING = 4
-TURN = 1 / 32  # of the budget
+TURN = 1 / 32  # the share of the budget in one turn
 LEAST_TURN = 10  # episodes
 FIRST_TURNS = {START: 5, "search": 2, "critic": 2}  # by who proposed the program; any other gets one
 LAST_PART = 0.15  # of the budget, for the leader alone
@@ -98,29 +100,35 @@ PANEL = 8  # seeds on which lineages are ranked
 
 @dataclass(eq=False)
 class Lineage:
+    """One program structure, its tuner, and what the tuner has been given."""
+
     start: Candidate
     search: Tuner | Memoryless
     first_turns: int
     is_ranked: bool = False
-    charged: float = 0.0  # episodes, each weighed by the rank at which it was spent
+    charged: float = 0.0  # episodes, each multiplied by RATIO ** (the rank when it was played)
 
 
 class Lineages(Script):
+    """The proposer that gives each turn to one lineage's tuner, and keeps the lineages ranked."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._standing = context, context.standing
         self._lineages: list[Lineage] = []  # best first, then those that have had no turn
         self._recommended: list[Candidate] = []
 
     def add(self, candidate: Candidate) -> None:
+        """Start a lineage that tunes this candidate."""
         self.enter(Tuner(self._context, candidate), candidate, FIRST_TURNS.get(candidate.proposer, 1))
 
     def enter(self, search: Tuner | Memoryless, start: Candidate, first_turns: int) -> None:
+        """Add a lineage with its own search. It starts level with the running lineage that is charged least."""
         charged = min((each.charged for each in self._running()[:MAX_RUNNING]), default=0.0)
         self._lineages.append(Lineage(start, search, first_turns, charged=charged))
 
     @property
     def tuners(self) -> list[Tuner]:
-        """Of the programs that work, best first."""
+        """The tuners of the programs that have not failed, best first."""
         return [each.search for each in self._working() if isinstance(each.search, Tuner)]
 
     @property
@@ -132,7 +140,7 @@ class Lineages(Script):
         return not self._running()
 
     def share(self, tuner: Tuner) -> float:
-        """Beside the leader's share of 1."""
+        """Return this tuner's share of the episodes, where the leader's is 1."""
         return RATIO ** -float([each.search for each in self._working()].index(tuner))
 
     def turn(self) -> Iterator[Batch]:
@@ -169,7 +177,7 @@ class Lineages(Script):
                 batch = search.tell(batch)
 
     def _rank(self) -> Iterator[Batch]:
-        """On the races' own seeds, so that the races need not play them again."""
+        """Rank the lineages on the first seeds of the races, so that a race can reuse these episodes."""
         seeds = self._context.seeds.panel[: min(PANEL, max(self._standing.plan.episodes // 100, 2))]
         ranked = [each for each in self._lineages if each.is_ranked]
         if len(ranked) < 2:
@@ -183,8 +191,9 @@ class Lineages(Script):
         return [each for each in self._lineages if not each.search.best.failure]
 
     def _running(self) -> list[Lineage]:
-        running, outgrown = [], set[Candidate]()
+        """Return the lineages that have not failed or converged, and that no better one descends from."""
+        running, superseded = [], set[Candidate]()
         for each in self._working():
-            running += [] if each.search.converged or each.start in outgrown else [each]
-            outgrown.update(each.start.lineage())
+            running += [] if each.search.converged or each.start in superseded else [each]
+            superseded.update(each.start.lineage())
         return running

@@ -1,4 +1,7 @@
-"""A linear model of the plant, fitted to the probes by least squares."""
+"""Fit a linear (ARX) model of the plant to the probes, and design a linear-quadratic regulator for it.
+
+The model only suggests first designs. Real episodes decide among them.
+"""
 
 from collections.abc import Hashable, Sequence
 from itertools import product
@@ -10,11 +13,12 @@ from scipy.special import fdtrc
 from reflectrl.policy_search.designs.signals import Actuator, Signal
 from reflectrl.rollouts.episodes import Trajectory
 
-# Least squares, as the evidence needs it.
-
 
 def fit(columns: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The coefficients and the residuals. Columns may repeat, be empty or differ in size by any factor."""
+    """Return least-squares coefficients and residuals.
+
+    Columns may be collinear, all zero, or of very different scales.
+    """
     sizes = np.linalg.norm(columns, axis=0)
     sizes[sizes == 0] = 1
     scaled = columns / sizes
@@ -23,7 +27,7 @@ def fit(columns: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def lagged(values: np.ndarray, count: int, before: np.ndarray | float) -> np.ndarray:
-    """Row t holds rows t, t - 1, ... t - count + 1 of `values`, side by side. `before` stands in for earlier ones."""
+    """Return a matrix whose row t holds rows t, t - 1, ... t - count + 1 of `values`, padded with `before`."""
     padded = np.vstack([np.broadcast_to(before, (count, values.shape[1])), values])
     return np.hstack([padded[count - lag : len(padded) - lag] for lag in range(count)])
 
@@ -40,10 +44,11 @@ def select(
     least_gain: float = 0.1,
     enough: float = 0.002,
 ) -> list[int]:
-    """Stepwise regression: the few columns, at most one of a group, that explain what the `given` ones do not.
+    """Choose by stepwise regression up to `most` columns that explain what the `given` columns leave of `target`.
 
-    A column must remove `least_gain` of the variance that is left, with a coefficient of the given `sign` if there is
-    one. The search ends when only the share `enough` is left. Near ties go to the column with more `favour`.
+    At most one column of each group is chosen. A column must remove the share `least_gain` of the remaining variance,
+    with a coefficient of the given `sign` if that is not 0. Selection ends when only the share `enough` of the variance
+    is left. Near ties go to the column with more `favour`.
     """
     numbers = {group: number for number, group in enumerate(groups)}
     group_of = np.array([numbers[group] for group in groups])
@@ -51,7 +56,7 @@ def select(
     squares = np.einsum("ij,ij->j", columns, columns)
 
     def best_beside(others: list[int]) -> tuple[int, float, float]:
-        """The best column, the variance that it removes, and the variance before it."""
+        """Return the best column to add, the variance that it removes, and the variance before it."""
         known = np.column_stack([np.ones(len(target)), given, columns[:, others]])
         axes, sizes, _ = np.linalg.svd(known / (np.linalg.norm(known, axis=0) + 1e-300), full_matrices=False)
         axes = axes[:, sizes > 1e-7]
@@ -76,8 +81,6 @@ def select(
     return chosen
 
 
-# A linear model of the plant, fitted to the probes. It only suggests where to start: real episodes decide.
-
 READING_LAGS = (1, 2, 3)
 COMMAND_LAGS = (1, 2, 4, 8, 12, 18, 26, 40)
 MAX_PAST_COMMANDS = 80  # of all actuators together
@@ -91,7 +94,7 @@ def _commands(episode: Trajectory, actuators: Sequence[Actuator]) -> np.ndarray:
 
 
 def find_driven(episodes: Sequence[Trajectory], actuators: Sequence[Actuator], indices: Sequence[int]) -> list[int]:
-    """The observations that past commands help to predict. An F-test will do, since the probes are random."""
+    """Return the observations that past commands help to predict, by an F-test. The commands must be random."""
     commands = [_commands(each, actuators) for each in episodes]
     pasts = [np.vstack([lagged(each[:, [one.index]], 32, 0) for each in commands]) for one in actuators]
 
@@ -112,9 +115,10 @@ def find_driven(episodes: Sequence[Trajectory], actuators: Sequence[Actuator], i
 
 
 class Dynamics:
-    """`next = a @ state + b @ commands`. A state is the last readings, the last commands and a 1, all scaled.
+    """A state-space model, `next = a @ state + b @ commands`, whose lags are chosen by a penalised loss.
 
-    Only the `driven` readings are modelled. The others come from outside, and are expected to fade as they have.
+    The state is the last readings, the last commands and a constant 1, all scaled. Only the `driven` readings depend on
+    the commands. Each other reading is modelled as decaying at its measured rate.
     """
 
     def __init__(
@@ -131,7 +135,7 @@ class Dynamics:
         self._a, self._b = self._matrices(fits[self._lags][1])
 
     def step_response(self, actuator: Actuator, signal: Signal, steps: int) -> np.ndarray:
-        """The signal's change over time after the command rises by one of its units."""
+        """Return the signal's change at each step after the command rises by one of its own units."""
         state, row, response = np.zeros(len(self._a)), self._row(signal), []
         for _ in range(steps):
             state = np.clip(self._a @ state + self._b[:, actuator.index] / actuator.reach, -1e30, 1e30)
@@ -141,10 +145,10 @@ class Dynamics:
     def regulate(
         self, costs: dict[Signal, float], effort: float, random: np.random.Generator
     ) -> tuple[list[Trajectory], np.ndarray] | None:
-        """The probes' episodes again, on the model and under its linear-quadratic regulator.
+        """Simulate the model under its linear-quadratic regulator, with the disturbances of the probes' episodes.
 
-        The regulator minimises the sum of `cost * signal**2` and `effort * commands**2`. Also returns the commands
-        that it wanted, before dither and bounds. Returns None if no feedback can stabilise the model.
+        The regulator minimises the sum of `cost * signal**2` and `effort * commands**2`. Returns the simulated episodes
+        and the regulator's commands before dither and clipping, or None if no feedback can stabilise the model.
         """
         rows = np.array([np.sqrt(cost) * self._row(signal) for signal, cost in costs.items()])
         try:
@@ -177,7 +181,7 @@ class Dynamics:
         return -np.linalg.solve(r + b.T @ cost_to_go @ b, b.T @ cost_to_go @ a)
 
     def _row(self, signal: Signal) -> np.ndarray:
-        """The signal is `row @ state`."""
+        """Return the row vector for which `row @ state` is the signal."""
         values = signal.series(self._centre + np.vstack([np.diag(self._spread)[self._used], 0 * self._spread]))
         row = np.zeros(len(self._a))
         row[: len(self._used)], row[-1] = values[:-1] - values[-1], values[-1]
@@ -190,7 +194,7 @@ class Dynamics:
         return np.hstack([lagged(readings, reading_lags, readings[0]), past, np.ones((len(readings), 1))])
 
     def _fit(self, reading_lags: int, command_lags: int) -> tuple[float, np.ndarray]:
-        """A penalised loss, and how the driven readings change with the state and the commands."""
+        """Fit the model with these lags. Return its penalised loss, and the coefficients of the readings' changes."""
         inputs, changes = [], []
         for episode in self._episodes:
             states = self._states(episode, reading_lags, command_lags)
@@ -202,10 +206,11 @@ class Dynamics:
         coefficients, residuals = fit(*within)
         coefficients[states.shape[1] - 1] = (np.vstack(changes) - np.vstack(inputs) @ coefficients).mean(axis=0)
         unexplained = residuals.var(axis=0) / (within[1].var(axis=0) + 1e-300)
-        price = len(coefficients) * (np.log(len(residuals)) / len(residuals) + 0.002)
-        return float(np.log(unexplained + 1e-3).mean() + price), coefficients.T
+        penalty = len(coefficients) * (np.log(len(residuals)) / len(residuals) + 0.002)
+        return float(np.log(unexplained + 1e-3).mean() + penalty), coefficients.T
 
     def _matrices(self, coefficients: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return `a` and `b`, in companion form."""
         readings, commands = len(self._used), len(self._actuators)
         size, first_command = coefficients.shape[1] - commands, readings * self._lags[0]
         both = np.zeros((size, size + commands))

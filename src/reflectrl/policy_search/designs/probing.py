@@ -1,4 +1,4 @@
-"""The first episodes, in which random commands show how the plant answers, and the record that is kept of them."""
+"""Probe the plant with random commands, and store the resulting episodes in the journal."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -41,7 +41,7 @@ def act(obs, memory):
 
 @dataclass(frozen=True)
 class Dither:
-    """A block of noise, for probing the plant while a controller holds it where it will work."""
+    """A block of pseudo-random noise, for probing in closed loop around the operating point."""
 
     salt: int
 
@@ -59,7 +59,7 @@ class Dither:
 
 
 def actuators(action: Layout, share: float = 1.0) -> tuple[Actuator, ...]:
-    """The actuators, each probed over `share` of its range, around the command that does nothing."""
+    """Return the actuators, each to be probed over `share` of its range, around its idle command."""
     found = []
     for index, (low, high, count) in enumerate(
         zip(action.low.tolist(), action.high.tolist(), action.counts, strict=True)
@@ -75,7 +75,7 @@ def actuators(action: Layout, share: float = 1.0) -> tuple[Actuator, ...]:
 
 
 def probe(observation: Layout, action: Layout, share: float, number: int, random: np.random.Generator) -> Policy:
-    """A program that ignores what it sees. All probes have one structure, so a back end compiles it once."""
+    """Return a program that sends random commands. All probes differ only in constants, so they are compiled once."""
     each = actuators(action, share)
     source = _PROBE.format(
         hold=HOLDS[number % len(HOLDS)],
@@ -87,8 +87,12 @@ def probe(observation: Layout, action: Layout, share: float, number: int, random
     return program_policy(source, observation, action)
 
 
-def bearable_share(action: Layout, trials: Mapping[float, Sequence[Trajectory]]) -> float:
-    """The largest share that neither cuts episodes short nor, where the bounds may be mere formality, ruins them."""
+def tolerated_share(action: Layout, trials: Mapping[float, Sequence[Trajectory]]) -> float:
+    """Return the largest tried share of the actuators' range that the plant tolerates.
+
+    A share is too large if it ends episodes much earlier than the others. Where a bound is infinite or a range starts
+    at zero, the bounds may not be physical, so a share is also too large if its return is far below the best.
+    """
     lengths = {share: np.mean([len(each.rewards) for each in tried]) for share, tried in trials.items() if tried}
     lasting = [share for share, length in lengths.items() if length >= max(lengths.values()) / 3]
     if not lasting or (np.isfinite(action.high - action.low) & (action.low != 0)).all():
@@ -99,7 +103,7 @@ def bearable_share(action: Layout, trials: Mapping[float, Sequence[Trajectory]])
 
 
 def record(episodes: Episodes) -> list[dict[str, Any]]:
-    """The start of each episode, as JSON."""
+    """Return the first steps of each episode as JSON. Episodes with huge or non-finite values are left out."""
     records = []
     for each in episodes.trajectories:
         steps = max(MAX_RECORDED_NUMBERS // (each.observations.shape[1] + each.actions.shape[1] + 1), 20)
@@ -111,7 +115,7 @@ def record(episodes: Episodes) -> list[dict[str, Any]]:
 
 
 def recall(records: list[dict[str, Any]] | None) -> list[Trajectory]:
-    """The inverse of `record`. A rig that reports only returns leaves none."""
+    """Return the trajectories that `record` stored. A rig that reports only returns has none."""
     episodes = []
     for each in records or ():
         observations, actions, rewards = (np.array(text.split(), float) for text in each["steps"])

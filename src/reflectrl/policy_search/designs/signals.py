@@ -1,11 +1,14 @@
-"""What a block reads and what it drives. Fields that do not tell one signal from another are left out of equality."""
+"""The inputs and outputs of blocks: readings, errors, cycles, bounds on set points, and actuators.
+
+Tunable fields are left out of equality, so that a signal is still the same one after tuning.
+"""
 
 import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from reflectrl.policy_search.designs.writer import Writer, less
+from reflectrl.policy_search.designs.writer import Writer, minus
 from reflectrl.tasks.spaces import Layout
 
 UNBOUNDED_SPAN = 100  # in multiples of an actuator's reach
@@ -13,7 +16,7 @@ UNBOUNDED_SPAN = 100  # in multiples of an actuator's reach
 
 @dataclass(frozen=True)
 class Actuator:
-    """One entry of the action. A discrete one is commanded by rank: 0 for the first of its `choices`, and so on."""
+    """One entry of the action. A discrete entry is commanded by rank: 0 for the first of its `choices`, and so on."""
 
     index: int
     low: float = field(compare=False)
@@ -30,7 +33,7 @@ class Actuator:
 
 @dataclass(frozen=True)
 class Reading:
-    """An observation, less its usual value."""
+    """One entry of the observation, minus its typical value `centre`."""
 
     index: int
     centre: float = field(default=0.0, compare=False)
@@ -42,7 +45,7 @@ class Reading:
         return writer.stem(self.index)
 
     def write(self, writer: Writer) -> str:
-        return less(writer.reading(self.index), self.centre)
+        return minus(writer.reading(self.index), self.centre)
 
     def describe(self, observation: Layout) -> str:
         return observation.names[self.index]
@@ -50,7 +53,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Error:
-    """How far an observation, or a sum of several, falls short of another observation or of a tuned target."""
+    """A control error: a reference observation or a tuned target, minus a measurement or a signed sum of several."""
 
     added: tuple[int, ...]
     subtracted: tuple[int, ...] = ()
@@ -92,7 +95,7 @@ Signal = Reading | Error
 
 @dataclass(frozen=True)
 class Bound:
-    """A ceiling or a floor that is put on a set point before anything reads it."""
+    """A ceiling or a floor that is applied to a set point before the controller reads it."""
 
     index: int
     word: str  # "ceiling" or "floor"
@@ -100,6 +103,7 @@ class Bound:
     leeway: float = field(compare=False)
 
     def write(self, writer: Writer, observation: str = "obs") -> str:
+        """Declare the bound's constant, and return the statement that applies it."""
         name = writer.position(self, f"{writer.stem(self.index)}_{self.word}", self.level, self.leeway)
         entry = f"{observation}[{self.index}]"
         return f"{entry} = {'min' if self.word == 'ceiling' else 'max'}({entry}, {name})"
@@ -107,7 +111,7 @@ class Bound:
 
 @dataclass(frozen=True)
 class Cycle:
-    """Something that comes round every `period`: in the units of an observed clock, or in steps if there is none."""
+    """A repeating cycle. `period` is in the units of the observation at index `clock`, or in steps if that is None."""
 
     clock: int | None
     period: float

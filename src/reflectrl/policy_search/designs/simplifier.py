@@ -1,7 +1,7 @@
-"""At the end of a search: drop what the best program does not need, and round its constants.
+"""Simplify the best program at the end of a search: remove what it does not need, and round its constants.
 
-Each change is compared with the program as it was found, on common seeds, so small losses cannot add up. Episodes
-say nothing about code that they never reach, so protections and anti-windup stay whatever the scores.
+Each change is compared with the original program on common seeds, so that small losses cannot add up. Episodes say
+nothing about code that they never reach, so protections and anti-windup stay whatever the scores.
 """
 
 from collections.abc import Callable, Generator, Iterator
@@ -24,8 +24,8 @@ SIMPLIFIER = "simplifier"
 LAST_PART = 0.1  # of the budget
 LEAST_TO_CUT = 20  # episodes; with fewer, constants are only rounded
 LEAST_SEEDS, MOST_SEEDS, CONFIRMING_SEEDS = 3, 8, 48  # for a single change, and for all of them together
-FOR_CUTS, FOR_ROUNDING = 0.55, 0.75  # how much of its episodes may be gone when each ends
-OF_SPREAD, OF_RETURN = 0.05, 0.001  # a loss is none if it is within either share
+FOR_CUTS, FOR_ROUNDING = 0.55, 0.75  # the share of its episodes by which each stage must end
+OF_SPREAD, OF_RETURN = 0.05, 0.001  # a loss within either share is ignored
 HELD_DIRECTIONS, HELD_SIZES = 3, (1.0, 30.0, 1000.0)  # of the random readings in the test for windup
 WOUND_UP = 1e6
 
@@ -33,8 +33,10 @@ Test = Generator[Batch, None, bool]
 
 
 class Simplifier(Script):
+    """The proposer that takes one turn, in the last `part` of the budget, to simplify the best program."""
+
     def __init__(self, context: Context, leaders: Callable[[], list[Candidate]], part: float = LAST_PART) -> None:
-        """One turn, in the last `part` of the budget. The first of `leaders` may be newer than the incumbent."""
+        """`leaders` returns the tuners' best candidates, the first of which may be newer than the incumbent."""
         self._objective, self._standing, self._panel = context.objective, context.standing, context.seeds.panel
         self._leaders, self._part, self._protections = leaders, part, context.protections
         self._versions: list[Candidate] = []  # the program as it was found, then each simpler one
@@ -58,6 +60,7 @@ class Simplifier(Script):
         return [each for each in self._versions if each.trusted]
 
     def _choose(self, incumbent: Candidate) -> Generator[Batch, None, Candidate]:
+        """Return the program to simplify: the incumbent, or the tuners' leader."""
         leader, seeds = next(iter(self._leaders()), incumbent), self._seeds[: self._depth]
         if leader is incumbent or not (yield from self._play([leader, incumbent], seeds)):
             return leader if incumbent.failure else incumbent
@@ -66,7 +69,7 @@ class Simplifier(Script):
         return leader if margin > (-error if leader.policy.form == incumbent.policy.form else error) else incumbent
 
     def _cut(self) -> Iterator[Batch]:
-        """Each cut gets one try, and none if it takes away a constant that has proved to be needed."""
+        """Try each cut once, except those that remove a constant which has already proved necessary."""
         found, tried, needed = self._versions[0].policy, set[str](), set[str]()
         options, are_in = cuts(found.describe()), self._protections.are_in
         while options and self._has_left(FOR_CUTS):
@@ -85,7 +88,7 @@ class Simplifier(Script):
                     needed.add(constant)
 
     def _round(self) -> Iterator[Batch]:
-        """All constants at once, and by halves where that loses."""
+        """Round the constants to three digits and then two. A group whose rounding loses is split and tried again."""
         form = self._versions[-1].policy.form
         assert isinstance(form, ProgramForm)
         for digits in (3, 2):
@@ -101,23 +104,26 @@ class Simplifier(Script):
                     groups += np.array_split(changed, 2) if len(changed) > 1 else []
 
     def _confirm(self) -> Iterator[Batch]:
-        """A rare loss takes more seeds to show. Go back by one change for as long as one does."""
+        """Test the simplest version on more seeds, to find rare losses. Undo one change at a time until one passes."""
         while len(self._versions) > 1:
             left = self._began + self._allowance - self._standing.spent
-            if (yield from self._holds(self._versions[-1], min(self._depth + max(left, 0) // 2, CONFIRMING_SEEDS))):
+            if (
+                yield from self._is_as_good(self._versions[-1], min(self._depth + max(left, 0) // 2, CONFIRMING_SEEDS))
+            ):
                 self._versions[-1].trusted = True
                 return
             self._versions.pop()
 
     def _try(self, policy: Policy, reason: str) -> Test:
+        """Return whether this policy is as good as the original, and if so make it the latest version."""
         last = self._versions[-1]
         candidate = Candidate(policy, SIMPLIFIER, reason, last.parent if last.reason == reason else last)
-        if holds := (yield from self._holds(candidate, self._depth)):
+        if is_as_good := (yield from self._is_as_good(candidate, self._depth)):
             self._versions.append(candidate)
-        return holds
+        return is_as_good
 
-    def _holds(self, candidate: Candidate, depth: int) -> Test:
-        """Whether it is as good as the program that was found. One that is clearly not gets few episodes."""
+    def _is_as_good(self, candidate: Candidate, depth: int) -> Test:
+        """Return whether the candidate is as good as the original on `depth` seeds. A clear loser stops early."""
         objective, found = self._objective, self._versions[0]
         for count in sorted({1, LEAST_SEEDS, depth}):
             seeds = self._seeds[:count]
@@ -131,7 +137,7 @@ class Simplifier(Script):
         return True
 
     def _play(self, candidates: list[Candidate], seeds: list[int]) -> Test:
-        """Whether all of them came through these seeds, within the budget."""
+        """Play the seeds that each candidate lacks. Return false if one fails or the budget is too small."""
         for candidate in candidates:
             due = [seed for seed in seeds if seed not in candidate.outcomes]
             if len(due) > self._standing.remaining:
@@ -147,15 +153,15 @@ class Simplifier(Script):
 
 
 def keeps_guards(program: Policy, shorter: Policy) -> bool:
-    """Whether the shorter program has the same trips, clamps and checks, and is as safe from windup."""
+    """Return whether the shorter program has the same trips, clamps and checks, and is as safe from windup."""
     before, after = ({each.text for each in findings_of(policy).protections} for policy in (program, shorter))
-    return before <= after and _weaknesses(shorter) <= _weaknesses(program)
+    return before <= after and _windup_faults(shorter) <= _windup_faults(program)
 
 
-def _weaknesses(policy: Policy) -> set[tuple[int, str]]:
-    """The trials in which it fails, or in which something that it remembers is far too large and still grows.
+def _windup_faults(policy: Policy) -> set[tuple[int, str]]:
+    """Return the trials in which the policy raises, or in which a huge value in its memory keeps growing.
 
-    The readings stand still, as when an actuator is out.
+    Each trial is_as_good the readings constant, as when an actuator has failed.
     """
     directions = np.random.default_rng(0).normal(size=(HELD_DIRECTIONS, policy.form.observation.size))
     held = [0 * directions[0], *(sign * size * each for sign in (1, -1) for size in HELD_SIZES for each in directions)]
@@ -180,7 +186,7 @@ def _weaknesses(policy: Policy) -> set[tuple[int, str]]:
 
 
 def _numbers_in(memory: Any) -> Iterator[tuple[Any, Any]]:
-    """Each dict or list that holds a float or an array, with its key."""
+    """Yield the container and the key of each float or array in the memory."""
     for key in memory if isinstance(memory, dict) else range(len(memory)):
         if isinstance(memory[key], float | np.ndarray):
             yield memory, key

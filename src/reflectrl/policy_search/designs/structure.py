@@ -1,4 +1,4 @@
-"""A controller as a sum of terms for each actuator, and the short program that it is written as."""
+"""Represent a controller as a sum of terms for each actuator, and write it as a short program."""
 
 import ast
 import math
@@ -14,7 +14,7 @@ import numpy as np
 from reflectrl.base.errors import InputError
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
-from reflectrl.policy_search.designs.blocks import Block, Integral, Level, Resonance
+from reflectrl.policy_search.designs.blocks import Block, Integral, Proportional, Resonance
 from reflectrl.policy_search.designs.signals import Actuator, Bound, Error
 from reflectrl.policy_search.designs.writer import Writer, number, rounded
 from reflectrl.programs.constants import find_constants, with_values
@@ -29,15 +29,18 @@ UNWIND_RANGE = (0.02, 1.0)
 
 
 class Term(NamedTuple):
+    """One block that drives one actuator."""
+
     actuator: Actuator
     block: Block
 
 
 @dataclass(frozen=True, eq=False)
 class Structure:
-    """`values` holds the constants other than gains: a bias under its actuator, the rest under the blocks' keys.
+    """A controller made of blocks: for each actuator, a bias plus a gain times each block.
 
-    With a `base`, the source of somebody else's program, the terms are added to what that program returns.
+    `values` holds the constants other than gains: each bias under its actuator, and the rest under the blocks' keys. If
+    `base` holds the source of another program, the terms are added to what that program returns.
     """
 
     observation: Layout
@@ -53,14 +56,14 @@ class Structure:
         return self.values.get(actuator, 0.0 if self.base else actuator.centre)
 
     def plus(self, gains: Mapping[Term, float], shifts: Mapping[Actuator, float] | None = None) -> "Structure":
-        """With these gains, of which a zero removes its term, and with the biases moved by `shifts`."""
+        """Return a copy with these gains set and the biases moved by `shifts`. A gain of zero removes its term."""
         kept = {term: float(f"{gain:.3g}") for term, gain in gains.items()}
         biases = {each: rounded(self.bias(each) + shift, each.reach / 10) for each, shift in (shifts or {}).items()}
         merged = {term: gain for term, gain in {**self.gains, **kept}.items() if gain}
         return replace(self, gains=merged, values={**self.values, **biases})
 
     def around(self, policy: Policy, observation: np.ndarray) -> "Structure | None":
-        """With another's program as the base. None if its actions are choices, or its source cannot be built on."""
+        """Return a copy whose base is this program. None if actions are discrete or the program cannot be extended."""
         if any(self.action.counts):
             return None
         for gives_number in (False, True):
@@ -71,7 +74,7 @@ class Structure:
         return None
 
     def tuned(self, policy: Policy) -> "Structure":
-        """With the constants of `policy`, which is this structure's after tuning."""
+        """Return a copy with the constants of `policy`, which must be this structure's program after tuning."""
         by_name = dict(zip((each.name for each in find_constants(self.source)), policy.params.tolist(), strict=True))
         by_key = {key: by_name.pop(name) for name, key in self._program[1].items() if name in by_name}
         gains = {term: by_key.pop(term) for term in self.gains}
@@ -99,7 +102,7 @@ class Structure:
 
     @cached_property
     def _program(self) -> tuple[str, dict[str, Hashable]]:
-        """The source, and the key of each constant. Gains and errors get a line each while there is room."""
+        """The source, and the key of each constant. The compact layout is used if the usual one is too long."""
         source, keys = self._write(is_compact=False)
         return (source, keys) if self._fits(source) else self._write(is_compact=True)
 
@@ -117,6 +120,7 @@ class Structure:
         return writer.program(returned, commands, prelude, opening), writer.keys
 
     def _command(self, actuator: Actuator, start: str, writer: Writer) -> list[str]:
+        """Return the lines that compute one actuator's command and update its integral."""
         command = writer.commands[actuator.index]
         owner = f"{command}_" if len(self.actuators) > 1 else ""
         gains = {term: gain for term, gain in self.gains.items() if term.actuator == actuator}
@@ -148,7 +152,7 @@ class Structure:
             return [*_sum(command, parts), f'memory["{integral}"] += {" + ".join(increments)}']
         # Anti-windup by back-calculation: what the bounds cut off the command comes off the integral.
         wanted = writer.variable((actuator, "wanted"), f"{owner}wanted")
-        unwind = writer.constant("unwind", "unwind", _unwinding(gains), UNWIND_RANGE)
+        unwind = writer.constant("unwind", "unwind", _back_calculation_gain(gains), UNWIND_RANGE)
         return [
             *_sum(wanted, parts),
             f"{command} = {_bounded(actuator, wanted)}",
@@ -156,16 +160,22 @@ class Structure:
         ]
 
     def _tunes_bias(self, actuator: Actuator, gains: Mapping[Term, float], is_compact: bool) -> bool:
-        """A tuned target does a bias's work, unless an integral needs the target. The integral does most of it too."""
+        """Return whether the actuator needs a tunable bias.
+
+        Without an integral, a tuned target already acts as one. With an integral, the bias is dropped only to save a
+        line.
+        """
         if self.base:
             return bool(self.bias(actuator))
         blocks = [term.block for term in gains]
-        aims = any(type(b) is Level and isinstance(b.signal, Error) and b.signal.reference is None for b in blocks)
+        aims = any(
+            type(b) is Proportional and isinstance(b.signal, Error) and b.signal.reference is None for b in blocks
+        )
         return not is_compact if any(isinstance(block, Integral) for block in blocks) else not aims
 
 
 def _shared_names(source: str) -> list[str]:
-    """The words that another function must not reuse: all but those that are only a function's own variables."""
+    """Return the names and memory keys of a program that added code must not reuse: all but its local variables."""
     tree = ast.parse(source)
     texts = [str(node.value) for node in ast.walk(tree) if isinstance(node, ast.Constant)]  # the memory's keys
     outer = [node.name if isinstance(node, ast.FunctionDef) else ast.unparse(node) for node in tree.body]
@@ -175,7 +185,7 @@ def _shared_names(source: str) -> list[str]:
 
 
 def _sum(name: str, parts: Sequence[str]) -> list[str]:
-    """Lines of a readable length that add the parts up."""
+    """Return lines of a readable length that assign the sum of `parts` to `name`."""
     lines = [f"{name} = {parts[0]}"]
     for part in parts[1:]:
         fits = len(lines[-1]) + len(part) <= LINE_LENGTH
@@ -183,10 +193,10 @@ def _sum(name: str, parts: Sequence[str]) -> list[str]:
     return lines
 
 
-def _unwinding(gains: Mapping[Term, float]) -> float:
-    """To start with, the integral unwinds as fast as it builds up beside its proportional term."""
+def _back_calculation_gain(gains: Mapping[Term, float]) -> float:
+    """Return the first back-calculation gain: KI / KP of the fastest loop, kept within the allowed range."""
     speeds = [
-        abs(gain / gains.get(Term(actuator, Level(block.signal)), math.inf))
+        abs(gain / gains.get(Term(actuator, Proportional(block.signal)), math.inf))
         for (actuator, block), gain in gains.items()
         if isinstance(block, Integral)
     ]
@@ -194,6 +204,7 @@ def _unwinding(gains: Mapping[Term, float]) -> float:
 
 
 def _bounded(actuator: Actuator, command: str) -> str:
+    """Return the command's expression, clipped to the actuator's range, and rounded if the actuator is discrete."""
     if math.isfinite(actuator.low):
         command = f"max({command}, {number(actuator.low)})"
     if math.isfinite(actuator.high):
@@ -202,6 +213,7 @@ def _bounded(actuator: Actuator, command: str) -> str:
 
 
 def _choice(actuator: Actuator, command: str) -> str:
+    """Return the expression that turns a discrete actuator's rank into its action."""
     choices = actuator.choices
     if list(choices) != sorted(choices):
         return f"{list(choices)}[{command}]"

@@ -1,4 +1,4 @@
-"""A linear policy, a network or a table, written out as a program that acts the same."""
+"""Write a linear policy, a network or a table as a readable program, with a named constant for each row of weights."""
 
 import numpy as np
 
@@ -6,11 +6,11 @@ from reflectrl.policies.linear import LEAK, LinearForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy
 from reflectrl.policies.table import TableForm
-from reflectrl.policy_search.designs.writer import Writer, less
+from reflectrl.policy_search.designs.writer import Writer, minus
 
 
 def as_program(policy: Policy) -> Policy:
-    """A program stays as it is. Raises `OutsideSubset` if the policy is too large for one."""
+    """Return a program that acts as the policy does. Raises `OutsideSubset` if it would be too long."""
     form = policy.form
     writer = Writer(form.observation, form.action, {})
     if isinstance(form, TableForm):
@@ -23,8 +23,9 @@ def as_program(policy: Policy) -> Policy:
 
 
 def _table(form: TableForm, params: np.ndarray, writer: Writer) -> list[str]:
+    """Write the table's lookup, and return an expression for each entry of the action."""
     layout = form.observation
-    places = [less(writer.reading(index), low) for index, low in enumerate(layout.low)]
+    places = [minus(writer.reading(index), low) for index, low in enumerate(layout.low)]
     terms = [
         place if stride == 1 else f"{stride} * {place}" for place, stride in zip(places, layout.strides, strict=True)
     ]
@@ -39,19 +40,20 @@ def _table(form: TableForm, params: np.ndarray, writer: Writer) -> list[str]:
 
 
 def _network(form: LinearForm, params: np.ndarray, writer: Writer) -> list[str]:
+    """Write a line for each hidden unit and output, and return an expression for each entry of the action."""
     inputs = []
     for index, width in enumerate(form.feature_widths):
         reading, low = writer.reading(index), int(form.observation.low[index]) if form.one_hot[index] else 0
         inputs += [f"({reading} == {low + place})" for place in range(width)] if form.one_hot[index] else [reading]
 
-    def unit(wish: str, weights: np.ndarray, values: list[str]) -> str:
-        """The last weight is the bias."""
-        name = writer.variable((wish, len(writer.lines)), f"{wish}_weights".upper())
+    def unit(preferred: str, weights: np.ndarray, values: list[str]) -> str:
+        """Write one weighted sum, whose last weight is the bias, and return its name."""
+        name = writer.variable((preferred, len(writer.lines)), f"{preferred}_weights".upper())
         writer.constants.append(f"{name} = {[float(f'{weight:.9g}') for weight in weights]}")
         total = " + ".join(
             [*(f"{name}[{place}] * {value}" for place, value in enumerate(values)), f"{name}[{len(values)}]"]
         )
-        return writer.variable((wish, len(writer.lines), "value"), wish, f"@ = {total}")
+        return writer.variable((preferred, len(writer.lines), "value"), preferred, f"@ = {total}")
 
     layers = form.layers(params)
     hidden = np.vstack([layers.hidden_weights, layers.hidden_bias]).T

@@ -1,4 +1,4 @@
-"""The text of a program as it is being written: safe names, named constants, and the lines of `act`."""
+"""Build the text of a program piece by piece: safe and distinct names, named constants, and the lines of `act`."""
 
 import builtins
 import keyword
@@ -16,21 +16,26 @@ _RESERVED = {*dir(builtins), *keyword.kwlist, "act", "obs", "memory", "math", "n
 
 
 def number(value: float) -> str:
-    """A float literal with enough digits for a small difference on a large offset."""
+    """Return a float literal of seven significant digits, enough for a small difference on a large offset."""
     return repr(float(f"{value:.7g}") + 0.0)
 
 
 def rounded(value: float, scale: float) -> float:
-    """`value` to the second significant digit of `scale`."""
+    """Round `value` to the decimal place of the second significant digit of `scale`."""
     return round(float(value), 1 - math.floor(math.log10(scale)))
 
 
-def less(expression: str, offset: float) -> str:
+def minus(expression: str, offset: float) -> str:
+    """Return the text of `expression - offset`."""
     return f"({expression} {'-' if offset > 0 else '+'} {number(abs(offset))})" if offset else expression
 
 
 class Writer:
-    """Whatever is asked for twice under one key is written once. `values` overrides a constant's default."""
+    """Collects the constants and lines of one program.
+
+    Each constant and variable has a key, and is written only the first time that its key is asked for. A `preferred` is the
+    preferred name, which gets a suffix if it is taken. `values` overrides the defaults of constants, by key.
+    """
 
     def __init__(
         self,
@@ -54,17 +59,18 @@ class Writer:
         self.updates: list[str] = []  # lines that need the commands
 
     def stem(self, index: int) -> str:
-        """What to call things that are made from an observation."""
+        """Return the name of an observation entry, from which related names are derived."""
         return self._stems[index]
 
     def reading(self, index: int) -> str:
+        """Return the expression that reads an observation entry."""
         if not self._is_named[index]:
             return f"obs[{index}]"
         self._read.add(index)
         return self._stems[index]
 
     def readings(self, indices: Sequence[int]) -> list[str]:
-        """The parts of a sum, in which a long run of neighbours is one slice."""
+        """Return the terms of a sum of observation entries. A long run of consecutive entries becomes one slice."""
         runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0])]
         sums = [[f"sum(obs[{run[0]}:{run[-1] + 1}])"] if len(run) > 3 else [*map(self.reading, run)] for run in runs]
         return [part for parts in sums for part in parts]
@@ -74,31 +80,35 @@ class Writer:
         lines = '@ = memory.get("@", 0.0)', f'memory["@"] = (@ + 1) % {number(period)}'
         return self.variable(("step", period), "step", *lines)
 
-    def constant(self, key: Hashable, wish: str, default: float, bounds: tuple[float, float] | None = None) -> str:
+    def constant(self, key: Hashable, preferred: str, default: float, bounds: tuple[float, float] | None = None) -> str:
+        """Declare a tunable constant, with a range if `bounds` is given, and return its name."""
         if key not in self._names:
-            name = self._names[key] = self._claim(wish.upper())
+            name = self._names[key] = self._claim(preferred.upper())
             self.keys[name] = key
             mark = f"  # in [{number(bounds[0])}, {number(bounds[1])}]" if bounds else ""
             self.constants.append(f"{name} = {number(self._values.get(key, default))}{mark}")
         return self._names[key]
 
-    def position(self, key: Hashable, wish: str, default: float, reach: float) -> str:
-        """A constant that is a place on a scale and not a gain. The tuner may move it by `reach` either way."""
+    def position(self, key: Hashable, preferred: str, default: float, reach: float) -> str:
+        """Declare a constant such as a threshold or a phase, which the tuner may move by `reach` either way."""
         value = self._values.get(key, default)
-        return self.constant(key, wish, value, (rounded(value - reach, reach), rounded(value + reach, reach)))
+        return self.constant(key, preferred, value, (rounded(value - reach, reach), rounded(value + reach, reach)))
 
-    def constant_list(self, wish: str, values: Mapping[Any, float]) -> None:
-        """Write several constants on one line. `constant` then gives each one's entry."""
-        name = self._claim(wish.upper())
+    def constant_list(self, preferred: str, values: Mapping[Any, float]) -> None:
+        """Declare several constants as one list. `constant` then returns the list's entry for each key."""
+        name = self._claim(preferred.upper())
         for place, key in enumerate(values):
             self._names[key] = f"{name}[{place}]"
             self.keys[f"{name}[{place}]"] = key
         self.constants.append(f"{name} = [{', '.join(map(number, values.values()))}]")
 
-    def variable(self, key: Hashable, wish: str, *lines: str, update: str | None = None) -> str:
-        """Name a quantity, and write the lines that compute it, in which `@` stands for the name."""
+    def variable(self, key: Hashable, preferred: str, *lines: str, update: str | None = None) -> str:
+        """Return the name of a variable, and add the lines that compute it, in which `@` stands for that name.
+
+        `update` is a line that runs after the commands have been computed.
+        """
         if key not in self._names:
-            name = self._names[key] = self._claim(wish)
+            name = self._names[key] = self._claim(preferred)
             self.lines += [line.replace("@", name) for line in lines]
             self.updates += [update.replace("@", name)] if update else []
         return self._names[key]
@@ -106,7 +116,7 @@ class Writer:
     def program(
         self, returned: Sequence[str], commands: Sequence[str] = (), prelude: str = "", opening: Sequence[str] = ()
     ) -> str:
-        """The whole text. `commands` are the lines between those that read and those that remember."""
+        """Return the whole program. `commands` are the lines that compute the commands, and `opening` starts `act`."""
         result = returned[0] if len(returned) == 1 else f"[{', '.join(returned)}]"
         body = [*opening, *self._unpacking(), *self.lines, *commands, *self.updates, f"return {result}"]
         needs_math = any("math." in line for line in body) and not re.search(r"(?m)^import math$", prelude)
@@ -125,8 +135,9 @@ class Writer:
         names, entries = (self._stems[index] for index in read), (f"obs[{index}]" for index in read)
         return [f"{', '.join(names)} = {', '.join(entries)}"] if read else []
 
-    def _claim(self, wish: str) -> str:
-        stem = "_".join(re.findall(r"[A-Za-z0-9]+", re.sub(r"\[(\d+)]", r"\1", wish)))[:MAX_NAME].rstrip("_")
+    def _claim(self, preferred: str) -> str:
+        """Return an unused identifier that is close to `preferred`, and reserve it."""
+        stem = "_".join(re.findall(r"[A-Za-z0-9]+", re.sub(r"\[(\d+)]", r"\1", preferred)))[:MAX_NAME].rstrip("_")
         stem = stem if stem[:1].isalpha() else f"x{stem}"
         name, copies = stem, 1
         while name in self._taken:

@@ -1,1 +1,1 @@
-"""What runs a program. These files also run beside a simulator, so they need only Python 3.8 and NumPy 1."""
+"""The code that runs a program. It also runs beside a simulator, so it needs only Python 3.8 and NumPy 1."""

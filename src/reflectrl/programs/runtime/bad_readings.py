@@ -1,4 +1,4 @@
-"""The answer to an observation that holds NaN or infinity, for a program that tests its readings."""
+"""Choose the action for an observation that holds NaN or infinity, when the program tests some of its readings."""
 
 import sys
 from collections import deque

@@ -1,4 +1,4 @@
-"""Steps a controller: starts it afresh for each episode, watches its memory, and makes an action of its result."""
+"""Run a controller: start it afresh for each episode, limit its memory, and turn its result into an action."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class ProgramError(Exception):
 
 
 class Actions:
-    """Makes the flat values of an action of what a controller returns."""
+    """Turns what a controller returns into a flat action, clipped and rounded, or raises `ProgramError`."""
 
     def __init__(self, low: list[float], high: list[float], idle: list[float], whole: list[bool]) -> None:
         self._low, self._high, self._idle, self._whole = map(np.array, (low, high, idle, whole))
@@ -67,9 +67,9 @@ class Actions:
 
 
 class Controller:
-    """One structure, compiled once. It is guarded, unless it is the user's own `file` outside the subset.
+    """One program structure, compiled once. It is guarded, unless it is the user's own `file` outside the subset.
 
-    `template` is its source with `__values__[i]` for each constant. `adapt` serves an `act` of one argument.
+    `template` is its source with `__values__[i]` for each constant. `adapt` wraps an `act` of one argument.
     """
 
     def __init__(
@@ -88,6 +88,7 @@ class Controller:
         warnings.filterwarnings("ignore", category=RuntimeWarning, module=__name__)  # wild constants overflow
 
     def build(self, params: Sequence[float]) -> Callable[[dict[str, Any], np.ndarray], np.ndarray]:
+        """Return `step(episode, values)` for these constants. `episode` is an empty dict when an episode starts."""
         constants = [round(float(x)) if integer else float(x) for x, integer in zip(params, self._integers)]
         shared: dict[str, Any] = {}  # where the top level cannot change, all episodes use one run of it
 
@@ -113,6 +114,7 @@ class Controller:
         return step
 
     def _start(self, constants: list[float]) -> dict[str, Any]:
+        """Run the program's top level, and return its `act` and a function that gives its globals."""
         if self._file:
             names = run_script(self._code, self._file, {"__values__": constants}, self._neighbours)
         else:
@@ -121,7 +123,7 @@ class Controller:
         return {"act": METER.run(start_episode, names, self._adapt), "variables": lambda: names}
 
     def _audit(self, memory: dict[Any, Any], names: dict[str, Any]) -> int:
-        """Stop a memory that grows without bound. Returns the steps until the next audit."""
+        """Raise if the memory has grown too large. Otherwise return the steps until the next audit."""
         kept = [*memory.items()]
         if self._remembers_globally:
             kept += [(name, value) for name, value in names.items() if not name.startswith("__")]
@@ -134,6 +136,7 @@ class Controller:
         return min(STEPS_BETWEEN_AUDITS[0] + entries // 8, STEPS_BETWEEN_AUDITS[1])
 
     def _at_returns(self, reason: str) -> str:
+        """Prefix the reason with the lines on which `act` returns."""
         functions = [node for node in ast.parse(self._source).body if isinstance(node, ast.FunctionDef)]
         acts = [function for function in functions if function.name == "act"]
         body = [part for act in acts for part in act.body if not isinstance(part, ast.FunctionDef)]

@@ -1,4 +1,7 @@
-"""Bounds on what a program in the subset may spend. Each guard gives what Python gives, or stops the program."""
+"""Limit the time and memory that a program in the subset may use.
+
+A guarded operation either returns exactly what Python would, or stops the program.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +28,11 @@ SEQUENCES = (list, tuple, deque, str, bytes)
 
 
 class OverLimit(BaseException):
-    """Not an Exception, so that a program's own `except Exception` lets it pass."""
+    """A program has passed a limit. This is no `Exception`, so that the program's `except Exception` misses it."""
 
 
 class Meter:
-    """Counts the work of one call of a program."""
+    """Counts the work in one call of a program, and raises `OverLimit` when there is too much."""
 
     def __init__(self) -> None:
         self.ticks = 0
@@ -38,6 +41,7 @@ class Meter:
         self._deadline = math.inf
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the function with the count reset."""
         self.ticks, self.stopped = 0, None
         self._next_reading, self._deadline = TICKS_PER_CLOCK_READING, math.inf
         result = function(*arguments)
@@ -46,12 +50,14 @@ class Meter:
         return result
 
     def tick(self, ticks: int = 1) -> bool:
+        """Count some work. Returns True, so that it can stand in a condition."""
         self.ticks += ticks
         if self.ticks >= self._next_reading:
             self._check()
         return True
 
     def allocate(self, entries: float) -> None:
+        """Count a new value with this many entries, before it is made."""
         if entries > MAX_ENTRIES:
             self.stop(f"this makes a value of over {MAX_ENTRIES:,} entries; keep lists, arrays and ranges small")
         self.tick(max(0, int(entries)) // ENTRIES_PER_TICK)
@@ -74,7 +80,7 @@ METER = Meter()
 
 
 def count_entries(value: Any) -> int:
-    """How many entries a value holds at all depths. Counting stops just over the limit."""
+    """Return how many entries a value holds at all depths. Counting stops just over the limit."""
     total, waiting, seen = 0, [value], set()
     while waiting and total <= MAX_ENTRIES:
         value = waiting.pop()
@@ -92,7 +98,7 @@ def count_entries(value: Any) -> int:
 
 
 def broadcast_entries(*values: Any) -> float:
-    """The size that arrays of several dimensions spread to, as a column and a row do; 0 for other values."""
+    """Return the size to which these arrays broadcast, or 0 unless one of several has two or more dimensions."""
     shapes = [value.shape[::-1] for value in values if isinstance(value, np.ndarray)]
     if len(shapes) < 2 or max(map(len, shapes)) < 2:
         return 0
@@ -101,7 +107,7 @@ def broadcast_entries(*values: Any) -> float:
 
 
 def product_entries(left: Any, right: Any) -> float:
-    """The size of a matrix product."""
+    """Return the number of entries in a matrix product."""
     inner = np.shape(left)[-1] if np.ndim(left) and np.ndim(right) else 1
     return np.size(left) * np.size(right) / max(inner, 1) ** 2
 

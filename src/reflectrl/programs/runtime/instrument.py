@@ -1,4 +1,4 @@
-"""Rewrites a checked program so that its loops and calls are counted, and its operators go through the guards."""
+"""Rewrite a checked program so that its loops and calls are counted, and its operators go through the guards."""
 
 from __future__ import annotations
 import __future__
@@ -31,17 +31,18 @@ _GUARDS = {
 
 
 def compile_guarded(source: str) -> CodeType:
-    """Code with the source's own line numbers, to be run by `METER.run` in a `guarded_namespace`."""
+    """Compile the rewritten program, with its own line numbers, for `METER.run` in a `guarded_namespace`."""
     tree = ast.fix_missing_locations(_Instrumenter().visit(ast.parse(source)))
     return compile(tree, FILENAME, "exec", __future__.annotations.compiler_flag, dont_inherit=True, optimize=0)
 
 
 def guarded_namespace() -> dict[str, Any]:
+    """Return fresh globals for a guarded program."""
     return {"__name__": __name__, "__builtins__": guarded_builtins(), **_GUARDS}
 
 
 def describe_failure(error: BaseException, source: str, filename: str = FILENAME) -> str:
-    """What went wrong, after the last line of the program that was running."""
+    """Return the error's message, after the line of the program that was running."""
     reason = str(error) if isinstance(error, OverLimit) else f"{type(error).__name__}: {error}"
     frames = traceback.walk_tb(error.__traceback__)
     lines = [line for frame, line in frames if frame.f_code.co_filename == filename]
@@ -49,6 +50,7 @@ def describe_failure(error: BaseException, source: str, filename: str = FILENAME
 
 
 def at_line(line: int, source: str, reason: str) -> str:
+    """Prefix a reason with the number and the text of a line."""
     text = "".join(source.split("\n")[line - 1 : line]).partition("#")[0].strip()
     text = re.sub(r"__values__\[\d+\]", "...", text)
     return f"line {line}, `{text[:100]}`: {reason[:500]}"
@@ -63,6 +65,8 @@ def _is_float(node: ast.expr) -> bool:
 
 
 class _Instrumenter(ast.NodeTransformer):
+    """Adds a tick to each loop pass and call, and replaces operators with calls of their guards."""
+
     def _count_each_pass(self, node: Any) -> ast.AST:
         self.generic_visit(node)
         node.body.insert(0, ast.copy_location(ast.Expr(_call("tick")), node))

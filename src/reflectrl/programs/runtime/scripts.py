@@ -1,4 +1,4 @@
-"""Running a user's own file, which may be any Python."""
+"""Run a user's own controller file, which may be any Python, with fresh copies of its local modules."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from typing import Any, Callable, Iterator, Sequence, cast
 def run_script(
     code: CodeType, file: str, names: dict[str, Any], neighbours: Sequence[Sequence[str]] = ()
 ) -> dict[str, Any]:
-    """The globals of a fresh run of `code`, for which the modules beside `file` are imported afresh too.
+    """Run `code` and return its globals. The modules beside `file` are imported afresh too.
 
-    So nothing is left from an earlier episode, and another folder's modules of the same names are not disturbed.
-    Each of `neighbours` is a module's name, its path from the folder and its text, which stands for what is there now.
+    So nothing is left from an earlier episode, and another folder's modules of the same names are not disturbed. Each
+    of `neighbours` is a module's name, its path from the folder and its stored text, which is used instead of the file.
     """
     importer = _Importer(Path(file).parent, neighbours)
     module = sys.modules["reflectrl_controller"] = ModuleType("reflectrl_controller")  # dataclasses look it up
@@ -32,7 +32,7 @@ def run_script(
 
 
 class _Importer:
-    """One run's own copies of a script's neighbours, which are in `sys.modules` only while the script imports."""
+    """Holds one run's copies of a script's local modules, which are in `sys.modules` only while it imports."""
 
     def __init__(self, folder: Path, neighbours: Sequence[Sequence[str]]) -> None:
         self.folder, self.builtins = folder, {**vars(builtins), "__import__": self._import}
@@ -44,6 +44,7 @@ class _Importer:
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
+        """Put this run's modules into `sys.modules`, and restore the previous ones afterwards."""
         others = self._take_out()
         sys.modules.update(self._loaded)
         sys.path.insert(0, str(self.folder))
@@ -88,14 +89,14 @@ def _compiled(text: str, file: str) -> CodeType:
 
 
 def start_episode(names: dict[str, Any], adapt: Callable[[Any], Any]) -> Callable[[Any, Any], Any]:
-    """A program's `act`, after its `reset()` if it has one. `adapt` is for an `act` that takes no memory."""
+    """Call the program's `reset()` if it has one, and return its `act`, wrapped by `adapt` if it takes no memory."""
     if callable(names.get("reset")) and not _parameters(names["reset"]):
         names["reset"]()
     return names["act"] if len(_parameters(names["act"])) > 1 else adapt(names["act"])
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:
-    """Those that a caller is meant to give: not an option such as `dt=0.1`."""
+    """Return the parameters that a caller must give, and `memory`, but not options such as `dt=0.1`."""
     given = inspect.signature(function).parameters.values()
     named = [each for each in given if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     return [each for each in named if each.default is each.empty or each.name == "memory"]
