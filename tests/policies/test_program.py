@@ -365,6 +365,12 @@ def test_an_exported_network_is_a_controller_whose_weights_are_its_constants(tmp
     assert all(data_equivalence(loaded.act(x), policy.act(x), exact=True) for x in (MIXED.sample() for _ in range(9)))
 
 
+def test_an_export_whose_docstrings_were_worded_otherwise_loads_as_its_program(tmp_path):
+    policy = program_policy(LEAKY["list"], *SPACES)
+    (tmp_path / "policy.py").write_text(policy_source(policy).replace('    """', '    """Other words. ', 1))
+    assert load_controller(tmp_path / "policy.py", *SPACES).identity == policy.identity
+
+
 def test_an_edit_below_an_exported_program_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     edited = policy_source(program_policy(PI, *SPACES)).replace("x.copy(), memory)", "x.copy(), memory) + 1")

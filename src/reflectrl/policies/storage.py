@@ -4,6 +4,7 @@ policy.json holds the spaces too, so that the policy acts without its environmen
 of its code.
 """
 
+import ast
 import re
 import symtable
 import warnings
@@ -104,8 +105,17 @@ def _exported_program(source: str, observation: Layout, action: Layout) -> Polic
     with suppress(OutsideSubset, SyntaxError, ValueError, TypeError):
         if found := program_within(source):
             policy = ProgramForm(observation, action, *found).as_written()
-            return policy if policy_source(policy) == source else None
+            return policy if _code(policy_source(policy)) == _code(source) else None
     return None
+
+
+def _code(source: str) -> str:
+    """Return the syntax tree as text, without docstrings, whose wording may differ between releases."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
+            del node.body[0]
+    return ast.dump(tree)
 
 
 def _may_define_act(source: str) -> bool:

@@ -1,7 +1,8 @@
-"""What a controller's result is computed from, found by reading its text. Nothing is run.
+"""Find what a controller's result is computed from, by reading its text. Nothing is run.
 
-One step of `act` becomes a graph of `Value`s. Helper functions and methods are followed, both arms of a branch are
-taken, and a loop's body is read twice. Keys of dicts and names of attributes are told apart, but not their owners.
+One step of `act` becomes a graph of `Value`s. Helper functions and methods are inlined, both arms of a branch are
+taken, and a loop's body is read twice. Dict keys and attributes are identified by their names alone, whatever object
+holds them.
 """
 
 import ast
@@ -17,8 +18,9 @@ from reflectrl.programs.runtime.library import MODULES
 
 MAX_VALUES = 200_000
 CLAMPS = {"min", "max", "minimum", "maximum", "fmin", "fmax", "clip"}
-CONVERSIONS = {"float", "int", "bool", "round", "list", "tuple", "array", "asarray", "copy", "item", "astype", "tolist"}
-CONVERSIONS |= {"float32", "float64", "atleast_1d", "ravel", "flatten", "squeeze", "rint"}
+# Calls that pass a value on: the first keep NaN and infinity as they are, and the others may round or raise.
+COPIES = {"float", "float32", "float64", "array", "asarray", "list", "tuple", "tolist", "copy", "ravel", "astype"}
+CONVERSIONS = COPIES | {"int", "bool", "round", "rint", "item", "atleast_1d", "flatten", "squeeze"}
 ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "Div": operator.truediv}
 
 Kind = Literal["reading", "number", "remembered", "same", "choice", "clamp", "entries", "stored", "formula"]
@@ -27,7 +29,10 @@ Scope = dict[str, "Value"]  # a variable under "depth:name", a dict's entry unde
 
 @dataclass(eq=False)
 class Value:
-    """A quantity in one step. The `parts` of a choice are its two arms; of a stored entry, sequence and item."""
+    """A node of the graph: one quantity in one step.
+
+    The `parts` of a "choice" are its two arms. Those of a "stored" entry are the sequence and the item.
+    """
 
     kind: Kind
     node: ast.AST
@@ -49,11 +54,11 @@ class Value:
 
     @property
     def plain(self) -> "Value":
-        """Without conversions and calls that only hand it on."""
+        """The same value without the conversions and calls that only pass it on."""
         return self.parts[0].plain if self.kind == "same" else self
 
     def ingredients(self) -> set["Value"]:
-        """Its parts, their parts, and so on."""
+        """Return all the values that this one is computed from, directly or not."""
         waiting, found = list(self.parts), set[Value]()
         while waiting:
             if (part := waiting.pop()) not in found:
@@ -66,7 +71,7 @@ GOES_ON = Value("formula", ast.Pass())  # the outcome of a block that does not r
 
 
 class Dataflow:
-    """Raises RecursionError for a program that is too large to follow."""
+    """The graph of one step of a program. Building it raises RecursionError if the program is too large."""
 
     def __init__(self, source: str, inputs: int, modules: Iterable[str] = ()) -> None:
         """`inputs` is the observation's size, and `modules` are the texts of those that the program imports."""
@@ -102,13 +107,13 @@ class Dataflow:
         self.result = self._inline(self.act, arguments, {}) if self.act else self._unseen(self.tree, arguments, "act")
 
     def entry(self, value: Value, index: int) -> Value:
-        """One entry of a sequence. A number stands for each of them."""
+        """Return one entry of a sequence. A scalar is returned as it is, since it broadcasts."""
         if (value, index) not in self._entries:
             self._entries[value, index] = self._entry(value, index)
         return self._entries[value, index]
 
     def sources(self, values: Iterable[Value], stops: Iterable[Value] = ()) -> Iterator[Value]:
-        """These values and all that they depend on, in earlier steps too, but nothing through `stops`."""
+        """Yield these values and all that they depend on, in earlier steps too, without passing through `stops`."""
         waiting, seen = list(values), set(stops)
         while waiting:
             if (value := waiting.pop()) not in seen:
@@ -156,7 +161,7 @@ class Dataflow:
     # Statements
 
     def _block(self, statements: Sequence[ast.stmt]) -> Value:
-        """What the block returns, with GOES_ON for the ways through it that do not."""
+        """Return what the block returns, with GOES_ON for the paths through it that do not return."""
         for place, statement in enumerate(statements):
             outcome = self._statement(statement)
             if outcome is not GOES_ON:
@@ -164,6 +169,7 @@ class Dataflow:
         return GOES_ON
 
     def _then(self, outcome: Value, rest: Value) -> Value:
+        """Return `outcome` with `rest` in the place of each path that has not returned yet."""
         if outcome is GOES_ON:
             return rest
         if not _goes_on(outcome):
@@ -391,7 +397,7 @@ def _goes_on(outcome: Value) -> bool:
 
 
 def _is_flag(value: Value) -> bool:
-    """Whether it is a truth value, or a choice between 0 and 1."""
+    """Return whether the value is a truth value, or a choice between 0 and 1."""
     value = value.plain
     is_switch = value.kind == "choice" and {each.number for each in value.parts} == {0, 1}
     return is_switch or value.label in ("Compare", "BoolOp", "Not")
@@ -402,7 +408,7 @@ def _span(node: ast.expr) -> tuple[int, int, int | None]:
 
 
 def _functions(trees: Sequence[ast.Module]) -> dict[str, ast.FunctionDef]:
-    """Functions and methods by name. A class stands for its `__init__`."""
+    """Return the functions and methods by name. A class's name gives its `__init__`."""
     found = {}
     for node in (node for tree in trees for node in reversed([*ast.walk(tree)])):
         match node:
@@ -418,7 +424,7 @@ def _functions(trees: Sequence[ast.Module]) -> dict[str, ast.FunctionDef]:
 
 
 def _imported_names(tree: ast.Module) -> Iterator[str]:
-    """All but those of NumPy and the standard modules that a program in the subset may use."""
+    """Yield the names that are imported from modules outside the subset's library."""
     for node in ast.walk(tree):
         for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
             if (getattr(node, "module", None) or alias.name).partition(".")[0] not in MODULES:

@@ -7,10 +7,11 @@ entry.
 
 import ast
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
+
+from reflectrl.programs.dataflow import ARITHMETIC, COPIES
 
 NAN, HIGH, LOW = 1, 2, 4  # the bits of a test: for NaN, for infinity, and for minus infinity
 ANY = NAN | HIGH | LOW
@@ -19,10 +20,6 @@ TESTS = {
     **dict.fromkeys(["isfinite", "nan_to_num"], ANY),
     **{"isinf": HIGH | LOW, "isposinf": HIGH, "isneginf": LOW},
 }
-CONVERSIONS = {"float", "float32", "float64", "array", "asarray", "list", "tuple", "tolist", "copy", "ravel", "astype"}
-ARITHMETIC: dict[type, Any] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
-}  # fmt: skip
 MAX_CALLS = 2000  # that are followed
 MAX_PASSES = 64  # of a loop that is followed pass by pass
 
@@ -100,7 +97,7 @@ def _combined(op: ast.operator, left: Value, right: Value) -> Value:
     """Return the result of a binary operation on two values."""
     if _is_number(left) and _is_number(right):
         with suppress(KeyError, ArithmeticError):
-            return ARITHMETIC[type(op)](left, right)
+            return ARITHMETIC[type(op).__name__](left, right)
     if isinstance(left, tuple) and not isinstance(op, ast.MatMult):
         others = right if isinstance(right, tuple) and len(right) == len(left) else [right] * len(left)
         return tuple(_combined(op, *pair) for pair in zip(left, others, strict=True))
@@ -366,7 +363,7 @@ class _Reader:
                 return {"zip": tuple(zip(*given, strict=False)), "enumerate": tuple(enumerate(first))}.get(
                     name, len(first)
                 )
-        return first if name in CONVERSIONS else _computed(owner, *given, *keywords.values())
+        return first if name in COPIES else _computed(owner, *given, *keywords.values())
 
     def _name(self, function: ast.expr) -> str:
         if isinstance(function, ast.Lambda):
@@ -394,5 +391,5 @@ class _Reader:
             self._running.pop()
             result = _either(result, names["return"])
         if result is None:
-            return given[0] if name in CONVERSIONS and given else _computed(*given)
+            return given[0] if name in COPIES and given else _computed(*given)
         return result

@@ -35,6 +35,7 @@ from reflectrl.runs.blocks import (
     show,
 )
 from reflectrl.tasks.limits import Limits
+from reflectrl.tasks.set_points import find_set_points
 from reflectrl.tasks.task import Task
 
 # The head of a page: the score, what stands beside it, and what is wrong with it.
@@ -115,7 +116,6 @@ def _scenarios(summary: Summary, card: Scorecard) -> Table:
 # The controller at work: its signals over time in a median and in the worst episode.
 
 MAX_FOLDED_SCENARIOS = 12
-SET_POINT = re.compile(r"(?<![a-z])(set[ _]?point|sp|ref|reference|target|goal|desired)(?![a-z])", re.IGNORECASE)
 SET_POINT_COLOUR, LIMIT_COLOUR = 7, 8
 TIME_UNITS = (("days", 86400.0), ("hours", 3600.0), ("minutes", 60.0), ("seconds", 1.0), ("milliseconds", 0.001))
 
@@ -188,19 +188,19 @@ def _time_axis(step_seconds: float | None, steps: int) -> tuple[str, float]:
 
 
 def _followers(signals: list[Signal]) -> dict[int, int]:
-    """For each observation that is named as a set point, the one that should follow it: by name, else the nearest."""
-    observed = {place: one for place, one in enumerate(signals) if one["role"] == "obs" and one["values"]}
-    measured = [place for place, one in observed.items() if not SET_POINT.search(one["name"])]
+    """Return the signal that follows each set point: by name and unit, and among equals the nearest in value."""
+    places = [place for place, one in enumerate(signals) if one["role"] == "obs" and one["values"]]
+    observed = [signals[place] for place in places]
 
-    def mismatch(set_point: Signal, other: Signal) -> tuple[bool, bool, float]:
-        is_namesake = SET_POINT.sub("", set_point["name"]).strip(" _.").casefold() == other["name"].casefold()
+    def distance(set_point: Signal, other: Signal) -> float:
         gaps = np.interp(other["steps"], set_point["steps"], set_point["values"]) - other["values"]
-        return not is_namesake, set_point["unit"] != other["unit"], float(np.abs(gaps).mean())
+        return float(np.abs(gaps).mean())
 
+    found = find_set_points([one["name"] for one in observed], [one["unit"] for one in observed])
     return {
-        place: min(measured, key=lambda other: mismatch(one, signals[other]))
-        for place, one in observed.items()
-        if measured and place not in measured and not one["limits"]
+        places[index]: places[min(followers, key=lambda other: distance(observed[index], observed[other]))]
+        for index, followers in found.items()
+        if not observed[index]["limits"]
     }
 
 

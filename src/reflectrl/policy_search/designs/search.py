@@ -292,7 +292,7 @@ class StructureSearch(Script):
         return self._winners[:1]
 
     def guards(self, candidate: Candidate, clips: Clips) -> list[Candidate]:
-        """Return variants of a candidate that may keep the limits: with these clips, or else with bounded set points."""
+        """Return variants of a candidate that may keep the limits: with these clips, or else with bounds."""
         if not self._evidence:
             return []
         if clips:

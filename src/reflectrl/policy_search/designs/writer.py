@@ -33,8 +33,8 @@ def minus(expression: str, offset: float) -> str:
 class Writer:
     """Collects the constants and lines of one program.
 
-    Each constant and variable has a key, and is written only the first time that its key is asked for. A `preferred` is the
-    preferred name, which gets a suffix if it is taken. `values` overrides the defaults of constants, by key.
+    Each constant and variable has a key, and is written only the first time that its key is asked for. A `preferred`
+    name gets a suffix if it is taken. `values` overrides the defaults of constants, by key.
     """
 
     def __init__(

@@ -9,10 +9,10 @@ import numpy as np
 
 
 def answer_bad_reading(step: Any, memory: Any, x: Any, idle: Any, caught: Any, inside: Any) -> Any:
-    """The program's own action, but idle in each entry that depends on a bad reading which it does not test for.
+    """Return the program's action, but idle in each entry that depends on a bad reading that it does not test for.
 
-    To find that out, the step is tried with other values in that reading's place. It is remembered only if it leaves
-    the same memory each time, with no new NaN or infinity. The exported C does the same.
+    To find that out, the step is tried with other values in that reading's place. The step's changes to the memory are
+    kept only if they are the same each time, with no new NaN or infinity. The exported C does the same.
     """
     kinds = np.isnan(x) * 1 + (x == np.inf) * 2 + (x == -np.inf) * 4
     is_untested = kinds & ~np.array(caught) != 0
@@ -46,7 +46,7 @@ def answer_bad_reading(step: Any, memory: Any, x: Any, idle: Any, caught: Any, i
 
 
 def _parts(memory: Any) -> Any:
-    """All that the program can change: its containers and objects, and the variables of its own functions."""
+    """Return every object that the program can change: containers, instances, and its own functions' variables."""
     found, waiting = {}, [memory]
     while waiting:
         part = waiting.pop()
@@ -73,13 +73,14 @@ def _parts(memory: Any) -> Any:
 
 
 def _is_own(names: Any) -> bool:
-    """A library's module stays in `sys.modules`. The program and its neighbours are run afresh for each episode."""
+    """Return whether these globals are the program's or a local module's, and not a library's."""
     name = names.get("__name__")
     is_ours = "METER" in names or "_memory" in names  # the runner, or the exported file
     return name == "reflectrl_controller" or not (is_ours or name in sys.modules)
 
 
 def _contents(part: Any) -> Any:
+    """Return a shallow copy of an object's contents, for `_restore`."""
     if isinstance(part, (dict, list, deque, set, np.ndarray)):
         return part.copy()
     try:
@@ -103,7 +104,7 @@ def _restore(part: Any, contents: Any) -> None:
 
 
 def _numbers(memory: Any) -> Any:
-    """Every number and text that the program remembers."""
+    """Return every number and string that the program remembers."""
     found: list[Any] = []
     values: Any
     for part in _parts(memory):

@@ -1,4 +1,7 @@
-"""The library as a program meets it. A function that could make something huge first asks how large it would be."""
+"""The built-ins and modules that a guarded program sees.
+
+A function that could make a huge value checks its size first.
+"""
 
 from __future__ import annotations
 
@@ -78,6 +81,8 @@ _OTHER_SIZES: dict[str, Callable[..., float]] = {
 
 
 def _sized(function: Callable[..., Any], size: Callable[..., float]) -> Callable[..., Any]:
+    """Wrap a function so that the size of its result is counted before the call."""
+
     def call(*arguments: Any, **keywords: Any) -> Any:
         try:
             entries = size(*arguments, **keywords)
@@ -102,7 +107,7 @@ def _round(number: Any, ndigits: Any = None) -> Any:
 
 
 def bounded_extend(method: Callable[[Any], None]) -> Callable[[Any], None]:
-    """A list's `extend`, which could otherwise double the list on each pass of a loop."""
+    """Wrap a list's `extend`, which could otherwise double the list on each pass of a loop."""
     return lambda values: method(bounded_list(values))
 
 
@@ -127,5 +132,6 @@ def _import(name: str, scope: Any = None, _: Any = None, fromlist: Any = (), lev
 
 
 def guarded_builtins() -> dict[str, Any]:
+    """Return the allowed built-ins, with guarded versions of those that could use too much time or memory."""
     names = {name: getattr(builtins, name) for name in BUILTINS}
     return {**names, "range": _sized(range, _steps), "pow": _pow, "round": _round, "__import__": _import}

@@ -1,4 +1,4 @@
-"""All that a program in the subset can name. None of it reaches a file, a socket, a process or a random number."""
+"""The names that a program in the subset may use. None reaches a file, a socket, a process or a random number."""
 
 from __future__ import annotations
 
