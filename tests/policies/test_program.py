@@ -135,7 +135,7 @@ def test_a_runner_needs_only_numpy_and_old_python():
     runner = program_policy(PI, *SPACES).form.runner
     tree = ast.parse(runner, feature_version=(3, 8))
     imported = {getattr(n, "module", 0) or n.names[0].name for n in ast.walk(tree) if type(n).__name__[:6] == "Import"}
-    assert imported - sys.stdlib_module_names == {"numpy"}
+    assert {name.partition(".")[0] for name in imported} - sys.stdlib_module_names == {"numpy"}
 
 
 def failure(body, steps=1, top=""):

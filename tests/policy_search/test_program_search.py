@@ -30,6 +30,7 @@ def spent_by(folder):
     return counts
 
 
+@pytest.mark.slow
 def test_a_short_program_beats_the_best_policy_without_memory(search, programs):
     found, plain = programs(Pipe(), episodes=400), search(Pipe(), episodes=400, heldout_episodes=30)
     assert found.heldout_return > 0.8 * plain.heldout_return
@@ -37,12 +38,14 @@ def test_a_short_program_beats_the_best_policy_without_memory(search, programs):
     assert len(found.summary["program"].splitlines()) <= 25
 
 
+@pytest.mark.slow
 def test_it_finds_a_schedule_and_one_seed_gives_one_result(programs):
     first, again = (programs(Store(), episodes=150) for _ in range(2))
     assert first.heldout_return > 12  # of about 16 that the prices allow
     assert first.summary["program"] == again.summary["program"]
 
 
+@pytest.mark.slow
 def test_it_balances_a_pole_without_velocities(programs):
     space = gym.spaces.Box(-5, 5, (2,))
     blind = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda seen: seen[[0, 2]], space)
@@ -68,12 +71,14 @@ def test_a_start_gets_all_of_a_small_budget(programs, tmp_path):
     assert not spent_by(tmp_path / "run").keys() & {"blocks", "probe"}
 
 
+@pytest.mark.slow
 def test_a_larger_budget_gives_a_start_the_memory_that_it_lacks(programs, tmp_path):
     (tmp_path / "mine.py").write_text(PROPORTIONAL)
     tuned, grown = (programs(Pipe(), start=tmp_path / "mine.py", episodes=episodes) for episodes in (100, 600))
     assert grown.heldout_return > 0.8 * tuned.heldout_return
 
 
+@pytest.mark.slow
 def test_returns_alone_are_enough(tmp_path):
     rig = Pipe()
     observation = gym.spaces.Box(np.array([320.0, -5, 320]), np.array([340.0, 5, 340]), dtype=np.float64)

@@ -96,6 +96,7 @@ def spaces_of(plant):
 
 
 @pytest.mark.parametrize("plant", [Pipe(), Store(), Chain(), Thermostat()], ids=lambda each: type(each).__name__)
+@pytest.mark.slow
 def test_every_design_and_every_move_is_a_program_in_the_subset_that_runs(plant):
     evidence = probed(plant, 6)
     structures = list(islice(designs(evidence, np.random.default_rng(0)), 30))
