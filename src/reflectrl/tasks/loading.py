@@ -176,14 +176,16 @@ def list_tasks() -> list[dict[str, str]]:
     return [task.model_dump(include={"name", "env", "description"}) for task in catalogue().values()]
 
 
-def load_task(reference: Any, stepped: bool = True, seconds: float | None = None, **overrides: Any) -> Task:
+def load_task(
+    reference: Any, stepped: bool = True, seconds: float | None = None, run: StoredRun | None = None, **overrides: Any
+) -> Task:
     """Resolve a catalogue name, Gymnasium id, `file.py:factory`, TOML file, FMU, environment or factory.
 
     `overrides` are task-file keys; those that are None or empty are ignored. A real rig is not `stepped` by us.
-    `seconds` is the time that the whole run may take.
+    `seconds` is the time that the whole run may take. For a stored `run`, an FMU is connected as its policy expects.
     """
     reference = TaskText.read(reference) if is_task_file(reference) else reference
-    source, facts = _resolve(reference, overrides)
+    source, facts = _resolve(reference, overrides, run)
     name = facts.name or name_of(source).removeprefix(PYTHON_OBJECT)
     opening = _open(source, facts, name, OPENING_SECONDS if seconds is None else max(seconds, LEAST_OPENING_SECONDS))
     max_steps = facts.max_steps or opening.description["step_limit"]
@@ -214,16 +216,26 @@ def load_task(reference: Any, stepped: bool = True, seconds: float | None = None
     )
 
 
-def task_of_run(settings: Mapping[str, Any], reference: Any = None, stepped: bool = True) -> Task:
+def task_of_run(
+    settings: Mapping[str, Any], reference: Any = None, stepped: bool = True, run: StoredRun | None = None
+) -> Task:
     """The task that a run's settings name, or `reference` in its place, with what the settings say about it."""
     reference = settings["task"] if reference is None else reference
     if isinstance(reference, str) and reference.startswith(PYTHON_OBJECT):
         raise InputError("This run's task was a Python object. Give it again with --task, or task= in Python.")
     overrides = {key: settings.get(key) for key in OVERRIDES}
-    return load_task(reference, stepped, settings.get("max_seconds"), kwargs=settings.get("env_kwargs"), **overrides)
+    return load_task(
+        reference, stepped, settings.get("max_seconds"), run, kwargs=settings.get("env_kwargs"), **overrides
+    )
 
 
-def _resolve(reference: Any, overrides: dict[str, Any]) -> tuple[Source, TaskFile]:
+def _stored_spaces(run: StoredRun | None) -> list[Layout]:
+    """Return the observation and the action that a run's journal records, or nothing."""
+    entry = next(run.entries("task"), None) if run else None
+    return [Layout.from_json(entry["data"][role]) for role in ("observation", "action")] if entry else []
+
+
+def _resolve(reference: Any, overrides: dict[str, Any], run: StoredRun | None) -> tuple[Source, TaskFile]:
     given = {key: value for key, value in overrides.items() if value not in (None, (), [], {}, "")}
     if isinstance(reference, Path):
         reference = str(reference)
@@ -235,7 +247,7 @@ def _resolve(reference: Any, overrides: dict[str, Any]) -> tuple[Source, TaskFil
         return reference, TaskFile.parse(**given)
     written = _read_task_file(reference) if isinstance(reference, TaskText) else {"env": reference}
     if is_fmu(written["env"]):
-        return PLANT, TaskFile.parse(**fmu_facts(written, given))
+        return PLANT, TaskFile.parse(**fmu_facts(written, given, _stored_spaces(run)))
     facts = written | given | {"kwargs": written.get("kwargs", {}) | given.get("kwargs", {})}
     if known := _from_catalogue(facts["env"]):
         # Other arguments or another step cap make another task, of which the catalogue's figures say nothing.

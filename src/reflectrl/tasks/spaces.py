@@ -56,6 +56,8 @@ class Layout:
     # What the task says of these signals. It is stored with a policy, for its exports.
     units: tuple[str, ...] = field(default=(), compare=False)
     step_seconds: float | None = field(default=None, compare=False)
+    # For each entry, the only values that it may take, in rising order; empty if it takes any within its bounds.
+    allowed_values: tuple[tuple[int, ...], ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, space: Any, role: Literal["observation", "action"]) -> Layout:
@@ -63,7 +65,8 @@ class Layout:
         template = _collect(space, (), parts, role)
         if not 0 < sum(part.size for part in parts) <= MAX_VALUES:
             raise _too_large(role, sum(part.size for part in parts))
-        return cls(tuple(parts), tuple(name for part in parts for name in _default_names(part, role)), template)
+        names = tuple(name for part in parts for name in _default_names(part, role))
+        return cls(tuple(parts), names, template, allowed_values=getattr(space, "allowed_values", ()))
 
     def named(self, names: Sequence[str], setting: str) -> Layout:
         """With a name for each entry or, if the space is one discrete entry, for each of its values."""
@@ -132,9 +135,19 @@ class Layout:
             return _fitted(self.parts[0], element)
         return np.concatenate([_fitted(part, _pick(element, part.path)) for part in self.parts])
 
+    def nearest_allowed(self, values: np.ndarray) -> np.ndarray:
+        """Move each entry to the nearest of its `allowed_values`, the lower of two. Works on a batch too."""
+        if not self.allowed_values:
+            return values
+        values = np.array(values, np.float64)
+        for entry, allowed in enumerate(self.allowed_values):
+            if allowed:
+                values[..., entry] = np.take(allowed, abs(values[..., entry, None] - allowed).argmin(axis=-1))
+        return values
+
     def as_held(self, rows: np.ndarray) -> np.ndarray:
-        """Rows of values, rounded as the space's types hold them."""
-        pieces = np.split(rows, np.cumsum([part.size for part in self.parts])[:-1], axis=1)
+        """Return rows of values as the environment receives them: allowed values, in the space's number types."""
+        pieces = np.split(self.nearest_allowed(rows), np.cumsum([part.size for part in self.parts])[:-1], axis=1)
         return np.hstack([_typed(part, piece) for part, piece in zip(self.parts, pieces)]).astype(np.float64)
 
     def unbatch(self, element: Any) -> list[Any] | None:
@@ -145,14 +158,15 @@ class Layout:
         return [nest(self.template, iter(row)) for row in zip(*arrays)]
 
     def element(self, values: np.ndarray) -> Any:
-        """The inverse of `values`."""
+        """Return the element of the space that has these flat values. This is the inverse of `values`."""
+        values = self.nearest_allowed(values)
         if self.template is None:
             return _cast(self.parts[0], values)
         pieces = np.split(values, np.cumsum([part.size for part in self.parts])[:-1])
         return nest(self.template, map(_cast, self.parts, pieces))
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value or key != "allowed_values"}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Layout:
@@ -168,6 +182,7 @@ class Layout:
             for part in stored["parts"]
         )
         layout = cls(parts, tuple(stored["names"]), stored["template"], tuple(stored["choice_names"]))
+        layout = replace(layout, allowed_values=tuple(tuple(map(int, x)) for x in stored.get("allowed_values", ())))
         return layout.measured(stored.get("units", ()), stored.get("step_seconds"))
 
 

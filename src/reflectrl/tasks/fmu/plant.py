@@ -33,11 +33,16 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
     """A step holds the action and the signals for `step_seconds`. All that it returns is as at the step's end."""
 
     def __init__(
-        self, fmu_file: str, fmu_keys: dict[str, Any], fmu_steps: int = DEFAULT_MAX_STEPS, **overrides: Any
+        self,
+        fmu_file: str,
+        fmu_keys: dict[str, Any],
+        fmu_steps: int = DEFAULT_MAX_STEPS,
+        fmu_stored_signals: dict[str, Any] | None = None,
+        **overrides: Any,
     ) -> None:
         self._max_steps = fmu_steps
         self._model, self._keys = read_model(fmu_file), FmuKeys.parse(**fmu_keys)
-        self._wiring = wiring = Wiring(self._model, self._keys, overrides)
+        self._wiring = wiring = Wiring(self._model, self._keys, overrides, fmu_stored_signals)
         variables = self._model.variables
         self._fed = [name for name in wiring.signals if name in variables]
         self._varied = [name for name in self._fed if wiring.signals[name].varies]
@@ -51,6 +56,9 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
         self._clocks = [name for name in CLOCKS if name not in variables and name not in wiring.signals]
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (len(wiring.observed),), np.float64)
         self.action_space = self._action_space()
+        if any(variables[name].has_gaps for name in wiring.driven):
+            # No Gymnasium space has gaps. `Layout` reads this, so that limits, traces and exports see the items.
+            vars(self.action_space)["allowed_values"] = tuple(map(self._allowed_values, wiring.driven))
         if self._model.is_once_per_process:
             _needs_process[self._model] = True
         self._simulation, self._has_played = self._open_simulation(), False
@@ -158,6 +166,10 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
         self._values |= {name: self._values[source] for name, source in self._aliases.items()}
         info = Readings(self._values, self._simulation, self._model.variables)
         return np.array([self._values[name] for name in self._wiring.observed]), info
+
+    def _allowed_values(self, name: str) -> tuple[int, ...]:
+        variable, (low, high) = self._model.variables[name], self._wiring.driven[name]
+        return tuple(item for item in variable.items if low <= item <= high) if variable.has_gaps else ()
 
     def _action_space(self) -> gym.Space[Any]:
         spans = self._wiring.driven

@@ -4,8 +4,11 @@ import json
 import math
 import re
 import tomllib
+from collections.abc import Sequence
 from logging import getLogger
 from typing import Any
+
+import numpy as np
 
 from reflectrl.base.errors import InputError
 from reflectrl.runs.settings import nearest
@@ -13,6 +16,7 @@ from reflectrl.tasks.fmu.archive import read_model
 from reflectrl.tasks.fmu.description import Model, Variable
 from reflectrl.tasks.fmu.timing import default_timing, substeps_for
 from reflectrl.tasks.fmu.wiring import FmuKeys, Wiring
+from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import TaskFile
 
 # What `check plant.fmu` prints: the FMU's variables, and a task file to start from.
@@ -114,6 +118,7 @@ def _finite(bound: float) -> float | None:
 # From a task file whose env is an FMU to the facts of a task like any other.
 
 PLANT = "reflectrl/Fmu-v0"
+STORED_SIGNALS = "fmu_stored_signals"  # an argument of PLANT that comes from a run's policy, not from its task
 MAX_DESCRIPTION_CHARACTERS = 20_000
 MAX_DESCRIBED = 60
 FMU_ONLY_KEYS = FmuKeys.model_fields.keys() - TaskFile.model_fields.keys()
@@ -127,11 +132,16 @@ def common_keys(table: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if key not in FMU_ONLY_KEYS}
 
 
-def fmu_facts(written: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The task's keys, with `PLANT`'s arguments as its kwargs. `given` are the keys that flags override."""
+def fmu_facts(written: dict[str, Any], given: dict[str, Any], stored_spaces: Sequence[Layout] = ()) -> dict[str, Any]:
+    """Return the keys of an ordinary task, with the FMU environment's arguments as its kwargs.
+
+    `written` is the task file's table, and `given` are the keys that flags override. `stored_spaces` are the
+    observation and the action of the run that the task is loaded for, if there is one.
+    """
     model = read_model(written["env"])
+    stored = _stored_signals(model, *stored_spaces) if stored_spaces else {}
     if not written.keys() & FMU_ONLY_KEYS:
-        written = {"name": model.path.stem} | tomllib.loads(starter_task_file(model)) | written
+        written = {"name": model.path.stem} | tomllib.loads(starter_task_file(model)) | stored | written
         getLogger(__name__).warning(
             f"Nothing says what {model.path.name} is for, so the reward is a guess: {written['reward']}. "
             f"To state your own, edit the task file that `reflectrl check {model.path.name}` prints."
@@ -139,7 +149,7 @@ def fmu_facts(written: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     table = written | given
     keys = _read_keys(table, model)
     overrides = written.get("kwargs", {}) | given.get("kwargs", {})
-    wiring = Wiring(model, keys, overrides)
+    wiring = Wiring(model, keys, overrides, stored)
     description = f"{table.get('description', '')}\n\n{_describe(wiring)}".strip()
     facts: dict[str, Any] = {"step_seconds": keys.step_seconds}
     for role, names in (("observation", wiring.observed), ("action", list(wiring.driven))):
@@ -148,7 +158,19 @@ def fmu_facts(written: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         facts["max_steps"] = max(round(math.prod(default_timing(model)) / keys.step_seconds), 1)
     facts |= common_keys(table) | {"env": str(model.path)}
     arguments = {"fmu_file": str(model.path), "fmu_keys": keys.model_dump(mode="json")}
+    arguments |= {STORED_SIGNALS: stored} if stored else {}
     return facts | {"description": description[:MAX_DESCRIPTION_CHARACTERS], "kwargs": overrides | arguments}
+
+
+def _stored_signals(model: Model, observation: Layout, action: Layout) -> dict[str, Any]:
+    """Return a stored policy's `observe` and `drive` if it uses an alias, which no default connects. Else nothing."""
+    variables = model.variables
+    uses_alias = any(variables[name].is_alias for name in (*observation.names, *action.names) if name in variables)
+    if not (uses_alias and variables.keys() >= set(action.names)):
+        return {}
+    bounds = zip(action.names, np.column_stack([action.low, action.high]).tolist(), strict=True)
+    drive = {name: [*map(int, span)] if variables[name].is_whole else span for name, span in bounds}
+    return {"observe": list(observation.names), "drive": drive}
 
 
 def _read_keys(table: dict[str, Any], model: Model) -> FmuKeys:

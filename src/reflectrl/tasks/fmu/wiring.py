@@ -127,9 +127,17 @@ class FmuKeys(Settings):
 
 
 class Wiring:
-    """`overrides` are the environment's keyword arguments, which take the place of what the file sets."""
+    """Which of an FMU's variables a task drives, sets and observes, checked against what the FMU declares.
 
-    def __init__(self, model: Model, keys: FmuKeys, overrides: Mapping[str, Any]) -> None:
+    `overrides` are the environment's keyword arguments, which replace what the task file sets. `stored_signals` are
+    the `observe` and `drive` of a stored policy. They replace the task file's, and may drive one variable under two
+    names, in which case the FMU gets the later one's value.
+    """
+
+    def __init__(
+        self, model: Model, keys: FmuKeys, overrides: Mapping[str, Any], stored_signals: Mapping[str, Any] | None = None
+    ) -> None:
+        keys = keys.model_copy(update=stored_signals)
         self.model, self.keys = model, keys
         self.driven = {
             element: self._bounds(element, bounds)
@@ -146,7 +154,10 @@ class Wiring:
         for name in given.keys() - self.set_points:
             self._check_settable(model.variables[name])
         # The name under which each of the FMU's values is written.
-        self.written = self._by_address([*self.driven, *(name for name in given if name in model.variables)])
+        driven = (
+            {model.variables[name].address: name for name in self.driven}.values() if stored_signals else self.driven
+        )
+        self.written = self._by_address([*driven, *(name for name in given if name in model.variables)])
 
         outputs = [output.name for output in model.with_causality("output") if output.type != "String"]
         observed = keys.observe or [*outputs, *self.set_points]
