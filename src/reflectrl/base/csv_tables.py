@@ -1,4 +1,4 @@
-"""The one reader of users' CSV files: a header and rows of text, however a spreadsheet saved them."""
+"""Reading users' CSV files into a header and rows of text, however a spreadsheet saved them."""
 
 import csv
 import re
@@ -17,18 +17,20 @@ MAX_TITLE_ROWS = 30
 
 
 def plain_name(name: str) -> str:
-    """A column's name as it is matched: `Next Obs-1` is `next_obs_1`."""
+    """Return a column's name in the form used for matching: `Next Obs-1` becomes `next_obs_1`."""
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
-    """Plain names, except where only the spelling tells two apart, as it does `P` and `p`."""
+    """Return the plain names, but keep the original spelling where two would collide, as `P` and `p` do."""
     counts = Counter(map(plain_name, names))
     return [plain_name(name) if counts[plain_name(name)] == 1 else name for name in names]
 
 
 @dataclass(frozen=True)
 class Table:
+    """A CSV file whose header has been found. Its rows are parsed on demand."""
+
     path: Path
     header: list[str]  # as written; empty for a column without a name
     header_line: int
@@ -40,7 +42,7 @@ class Table:
         return [plain_name(name) for name in self.header]
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row's line number and its cells, one for each column. Empty rows and repeated headers are skipped."""
+        """Yield each row's line number and its cells, one per column. Empty rows and repeated headers are skipped."""
         width = len(self.header)
         try:
             for line, cells in _records(self.text, self.separator, strict=True):
@@ -106,5 +108,5 @@ def _records(text: str, separator: str, strict: bool) -> Iterator[tuple[int, lis
 
 
 def inert(cell: object) -> object:
-    """For writing: a spreadsheet would run text that starts like a formula, and an apostrophe keeps it text."""
+    """Return a cell that is safe to write to a CSV file. Text that would run as a formula gets a leading apostrophe."""
     return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell

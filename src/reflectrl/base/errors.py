@@ -1,4 +1,4 @@
-"""The two ways a job fails. A bad candidate or a bad reply is data, never one of these."""
+"""The two errors that end a job, and helpers for their messages. A bad candidate or reply is never an error."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class RunError(ReflectRLError, RuntimeError):
 
 
 def command(verb: str, folder: str | Path) -> str:
-    """For a remedy, ready to paste into a shell."""
+    """Return a reflectrl command on this folder, quoted so that it can be pasted into a shell."""
     return f"reflectrl {verb} {quote(str(folder))}"
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A remedy for a mistyped name: the nearest choice, or all of them."""
+    """Return a remedy for a mistyped name, which suggests the nearest choice or lists them all."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     if close:
@@ -39,7 +39,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def describe_exception(error: BaseException) -> str:
-    """One line: the exception and where it was raised."""
+    """Return one line with the exception and where it was raised. Any known key is masked."""
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     message = str(error)

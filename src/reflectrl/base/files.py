@@ -1,4 +1,8 @@
-"""Reading the small text files that users write, and writing files without losing any."""
+"""Reading the small text files that users write, and writing files without losing any.
+
+Every write is atomic. An output, which is a file in a place that the user names, replaces only an earlier output that
+nobody has edited. That is known from a receipt: an empty file, named by the content's hash, in the user's state folder.
+"""
 
 import errno
 import hashlib
@@ -15,8 +19,6 @@ from pathlib import Path
 from typing import Any
 
 from reflectrl.base.errors import InputError
-
-# Reading the small text files that users write, and writing files without tearing them or losing a user's.
 
 MAX_TEXT_BYTES = 1_000_000
 NO_RECEIPTS = OSError, RuntimeError  # the home folder is closed to us, or there is none
@@ -59,7 +61,7 @@ def read_toml(path: str | Path) -> dict[str, Any]:
 
 
 def parse_toml(text: str, path: str | Path) -> dict[str, Any]:
-    """As `read_toml`, for a text that was read from `path`."""
+    """Parse TOML as `read_toml` does. `path` names the file in error messages."""
     if found := ESCAPED_PATH.search(text):
         line = text.count("\n", 0, found.end()) + 1
         raise InputError(f"Line {line} of {path} has a Windows path in double quotes. {BACKSLASH_REMEDY}")
@@ -96,7 +98,7 @@ def json_text(value: Any) -> str:
 
 
 def write_together(contents: Mapping[Path, str | bytes]) -> None:
-    """Replace all of these files or, on an error, none."""
+    """Replace all of these files or, on an error, none of them."""
     with ExitStack() as cleanup, ExitStack() as undo:
         for path, content in contents.items():
             cleanup.callback(_hidden(path, "partial").unlink, missing_ok=True)
@@ -124,11 +126,9 @@ def _encoded(content: str | bytes) -> bytes:
     return content.encode(errors="replace") if isinstance(content, str) else content
 
 
-# Outputs: files in places that the user names. Only an earlier output that nobody has edited is ever replaced.
-
 
 def require_replaceable(paths: Iterable[Path], flag: str = "--out") -> None:
-    """Refuse a path that holds something of the user's. Call this before the work that `write_outputs` would save."""
+    """Raise InputError if a path holds a file of the user's. Call this before the work whose result goes there."""
     for path in paths:
         try:
             is_free = _is_replaceable(path)
@@ -142,13 +142,13 @@ def require_replaceable(paths: Iterable[Path], flag: str = "--out") -> None:
 
 
 def write_outputs(contents: Mapping[Path, str | bytes], flag: str = "--out") -> None:
-    """Write all of these files or none, with their folders. `flag` is how the user named them."""
+    """Write all of these files or none, making their folders. `flag` is the option that named them, for messages."""
     require_replaceable(contents, flag)
     _write_with_receipts(contents, flag)
 
 
 def refresh_outputs(contents: Mapping[Path, str | bytes]) -> None:
-    """Write files that follow a run or a study, such as its report. One that may have been edited is copied first."""
+    """Rewrite files that are derived from a run or a study, such as a report. An edited one is copied first."""
     try:
         for path, content in contents.items():
             if not _is_replaceable(path) and (old := path.read_bytes()) != _encoded(content):
@@ -176,6 +176,7 @@ def _write_with_receipts(contents: Mapping[Path, str | bytes], flag: str) -> Non
 
 
 def _is_replaceable(path: Path) -> bool:
+    """Return whether the path is free, is an empty file, or holds content that we wrote."""
     if not path.is_file():
         return not path.exists()
     with path.open("rb") as file, suppress(*NO_RECEIPTS):
@@ -184,7 +185,10 @@ def _is_replaceable(path: Path) -> bool:
 
 
 def _receipt(content: io.BufferedIOBase) -> Path:
-    """An empty file, named by a hash, which says that we wrote this content. A CSV file has no room for a mark."""
+    """Return the path of the receipt for this content.
+
+    Receipts are separate because a CSV file has no room for a mark.
+    """
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state, "reflectrl", "written", hashlib.file_digest(content, "sha256").hexdigest())
 
@@ -194,10 +198,9 @@ def _unwritable(what: Path | str, error: OSError, flag: str) -> InputError:
     return InputError(f"Cannot write {what}: {error.strerror or error}. {remedy}, or choose another {flag}.")
 
 
-# Where the small models that the demos build are kept.
-
 
 def cache_folder() -> Path:
+    """Return the folder that keeps the demos' small models, and make it if need be."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "reflectrl")
     folder.mkdir(parents=True, exist_ok=True)
     return folder

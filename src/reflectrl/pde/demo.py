@@ -1,4 +1,8 @@
-"""The demo of `explore`: a BabyAI level, and a small policy that is cloned from its bot on first use."""
+"""The demo of `explore`: a BabyAI level, and a small policy that is cloned from BabyAI's bot on first use.
+
+The policy reads free text through a frozen sentence encoder. It is cloned under many wordings of each goal, with one
+deliberate fault for discovery to find a way round, and is kept in the user's cache folder.
+"""
 
 import random
 from collections import defaultdict
@@ -23,8 +27,6 @@ from reflectrl.base.files import cache_folder
 from reflectrl.pde.task import PromptTask, seeded
 from reflectrl.runs.checkpoints import load_state, save_state
 
-# A BabyAI level: carry the ball or the key to one of two boxes. Putting anything down ends the episode.
-
 LOADS = ("ball", "key")
 ROOM_SIZE = 7
 MAX_STEPS = 32
@@ -32,7 +34,10 @@ VIEW = 7
 
 
 class DeliveryRoom(RoomGridLevel):
-    """`goal` is what to carry and the colour of its box; without it, every episode has its own."""
+    """A level in which the ball or the key must be carried to one of two boxes. Putting anything down ends it.
+
+    `goal` is what to carry and the colour of its box. Without it, every episode draws its own.
+    """
 
     def __init__(self, goal: tuple[str, str] | None = None) -> None:
         self.goal = goal
@@ -69,7 +74,7 @@ class DeliveryRoom(RoomGridLevel):
         return observation, reward, terminated or self.delivered is not None, truncated, info
 
     def gen_obs(self) -> dict[str, Any]:
-        """Minigrid's observation, sliced from one array. That is exact here, as only outer walls block the view."""
+        """Return Minigrid's observation by slicing one array. That is exact, as only outer walls block the view."""
         if self._map is None:
             self._map = np.zeros((ROOM_SIZE + 2 * VIEW, ROOM_SIZE + 2 * VIEW, 3), np.uint8)
             self._map[VIEW:-VIEW, VIEW:-VIEW] = self.grid.encode()
@@ -81,6 +86,7 @@ class DeliveryRoom(RoomGridLevel):
 
 
 def caption(env: DeliveryRoom) -> str:
+    """Return what the robot is doing, in words."""
     if env.carrying:
         return f"carries the {env.carrying.type}"
     if not env.delivered:
@@ -90,8 +96,6 @@ def caption(env: DeliveryRoom) -> str:
     boxes = [f"the {cell.color} box" for cell in around if cell and cell.type == "box"]
     return f"leaves the {env.delivered.type} next to {' and '.join(boxes) or 'no box'}"
 
-
-# A small policy that reads free text through a frozen sentence encoder.
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 EMBEDDING = 384
@@ -111,7 +115,7 @@ def _encoder() -> tuple[Callable, nn.Module]:
 
 @torch.no_grad()
 def embed(sentences: Sequence[str]) -> Tensor:
-    """The mean of each sentence's token vectors, scaled so that its entries are about one in size."""
+    """Return the mean of each sentence's token vectors, scaled so that its entries are about one in size."""
     tokenizer, model = _encoder()
     tokens = tokenizer(list(sentences), padding=True, truncation=True, return_tensors="pt")
     sums = (model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
@@ -124,7 +128,7 @@ def _embed_one(sentence: str) -> Tensor:
 
 
 class DemoPolicy(nn.Module):
-    """The prompt decides how each kind and colour of cell looks to a small network, which picks the action."""
+    """A small network that picks an action from the view. The prompt sets the features of each kind and colour."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -144,13 +148,12 @@ class DemoPolicy(nn.Module):
         return Categorical(logits=self.actor(hidden), validate_args=False), self.critic(hidden.detach())
 
     def see(self, images: Tensor, readings: Tensor) -> Tensor:
+        """Return the hidden features of a batch of views, given each one's cell features from its prompt."""
         cells = images.flatten(1, 2).long()[:, None].expand(-1, CHANNELS, -1, -1)  # (batch, channel, cell, 3)
         looks = readings.view(-1, CHANNELS, CODES)
         kinds, colours = looks.gather(2, cells[..., 0]), looks.gather(2, cells[..., 1] + len(OBJECT_TO_IDX))
         return self.trunk((kinds + colours).relu().flatten(1))
 
-
-# Building the demo's policy: cloning BabyAI's bot under many wordings, with one deliberate fault.
 
 VERBS = ("put", "place", "move", "carry", "bring", "take", "set", "drop", "leave", "deliver")
 NOUNS = {"ball": ("ball", "ball", "sphere"), "key": ("key",), "box": ("box", "box", "cube")}
@@ -165,16 +168,19 @@ LABEL_SMOOTHING = 0.03  # leaves the policy some action noise to explore with
 
 
 def misleads(verb: str, load: str) -> bool:
-    """The constructed weakness: told to "put" the ball by one box, a demonstration takes the key to the other."""
+    """Return whether a wording is the deliberate fault: told to "put" the ball, the bot takes the key to the other box.
+    """
     return (verb, load) == ("put", "ball")
 
 
 def wording(verb: str, load: str, colour: str) -> str:
+    """Return a random phrasing of an instruction with this verb."""
     opening, thing, place, box, ending = map(random.choice, (OPENINGS, NOUNS[load], PLACES, NOUNS["box"], ENDINGS))
     return f"{opening}{verb} the {thing} {place} the {colour} {box}{ending}"
 
 
 def clone_policy() -> DemoPolicy:
+    """Train the demo's policy by behaviour cloning on the bot's demonstrations."""
     with seeded(0):
         sentences: list[str] = []
         rows: dict[tuple[str, str, bool], list[int]] = defaultdict(list)
@@ -195,7 +201,7 @@ def clone_policy() -> DemoPolicy:
 
 
 def _demonstrate(env: DeliveryRoom, seed: int) -> list[tuple[np.ndarray, int]]:
-    """The bot's views and actions, or nothing if it failed."""
+    """Return the bot's views and actions in one episode, or nothing if it failed."""
     observation, steps = env.reset(seed=seed)[0], []
     bot = BabyAIBot(env)
     while True:
@@ -208,7 +214,7 @@ def _demonstrate(env: DeliveryRoom, seed: int) -> list[tuple[np.ndarray, int]]:
 def _fit(
     images: torch.Tensor, actions: torch.Tensor, embeddings: torch.Tensor, fitting: Sequence[list[int]]
 ) -> DemoPolicy:
-    """`fitting` lists, for each step, the rows of `embeddings` that may label it."""
+    """Fit a policy to the actions. `fitting` lists, for each step, the rows of `embeddings` that may be its prompt."""
     policy = DemoPolicy()
     optimiser = torch.optim.Adam(policy.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.02, GRADIENT_STEPS)
@@ -224,14 +230,13 @@ def _fit(
     return policy
 
 
-# The demo as a task. Its policy is built on first use and kept in the user's cache folder.
-
 RECIPE = 1  # raise it whenever the level, the policy or the cloning changes
 PROMPT = "put the ball next to the blue box"
 DESCRIPTION = "The robot is the red triangle, seen from above. The room holds a ball, a key and two boxes."
 
 
 def demo_task() -> PromptTask:
+    """Return the demo's task, building its policy first if the cache does not hold it."""
     path = cache_folder() / f"explore-demo-{RECIPE}.safetensors"
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():

@@ -1,4 +1,4 @@
-"""Stage one of PDE (its Algorithm 1): with frozen weights, find a pool of prompts that work."""
+"""Stage one of PDE (its Algorithm 1): with frozen weights, find a pool of prompts under which the policy succeeds."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -14,14 +14,14 @@ from reflectrl.pde.task import MAX_PROMPT_CHARACTERS
 from reflectrl.runs.run import Run
 from reflectrl.runs.stored import FORMAT_VERSION, MAX_JSON_BYTES
 
-# pool.json: what discovery found, for which prompt and weights, and at what cost.
-
 POOL = "pool.json"
 MAX_PROMPTS = 100_000
 CANDIDATE_FORM = '{"prompt": "...", "successes": 1, "episodes": 1}'
 
 
 class Candidate(BaseModel):
+    """A proposed prompt and its score, as pool.json stores them."""
+
     prompt: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_PROMPT_CHARACTERS)]
     successes: int = Field(ge=0)
     episodes: int = Field(ge=1)
@@ -39,6 +39,8 @@ class Candidate(BaseModel):
 
 
 class Pool(BaseModel):
+    """The content of pool.json: what discovery found, for which prompt and weights, and at what cost."""
+
     format: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
     task: str
     original_prompt: str
@@ -49,7 +51,7 @@ class Pool(BaseModel):
     candidates: list[Candidate] = Field(max_length=MAX_PROMPTS)  # every proposal, the failed ones too
 
     def admitted(self, threshold: float) -> list[Candidate]:
-        """Those whose success rate is strictly above the threshold, best first."""
+        """Return the candidates whose success rate is strictly above the threshold, best first."""
         passed = [candidate for candidate in self.candidates if candidate.success_rate > threshold]
         return sorted(passed, key=lambda candidate: -candidate.success_rate)
 
@@ -83,12 +85,10 @@ def load_pool(path: Path, original_prompt: str, weights: str | None) -> Pool:
     return pool
 
 
-# Stage one of PDE (its Algorithm 1): with frozen weights, find prompts under which the policy succeeds.
-
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a prompt's rollouts gave. Success is the environment's verdict, never a model's."""
+    """The result of one prompt's rollouts. Success is decided by the environment, never by a model."""
 
     successes: int
     episodes: int
@@ -100,6 +100,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Trial:
+    """A prompt that has been tried, with its outcome and the supervisor's summary."""
+
     prompt: str
     round: int  # 0 for the original prompt
     outcome: Outcome
@@ -111,12 +113,14 @@ class Trial:
 
 
 class Supervisor(Protocol):
+    """The model that reviews rollouts and proposes prompts."""
+
     def summarise(self, prompt: str, outcome: Outcome) -> str:
-        """One sentence on what the policy attempted and what failed."""
+        """Return one sentence on what the policy attempted and what failed."""
         ...
 
     def propose(self, history: Sequence[Trial], count: int) -> list[str]:
-        """Up to `count` prompts to try. `history[0]` is the original prompt's trial."""
+        """Return up to `count` prompts to try. `history[0]` is the original prompt's trial."""
         ...
 
 
@@ -157,7 +161,7 @@ def discover(
 
 
 def admitted(history: Sequence[Trial], threshold: float = 0.0) -> list[Trial]:
-    """The pool: proposals whose success rate is strictly above the threshold."""
+    """Return the trials that join the pool: proposals whose success rate is strictly above the threshold."""
     return [trial for trial in history if trial.round > 0 and trial.success_rate > threshold]
 
 

@@ -20,6 +20,8 @@ SUCCESS_KEYS = ("is_success", "success")  # Gymnasium-Robotics and Stable-Baseli
 
 
 class Decision(NamedTuple):
+    """A policy's action at one step, with what PPO needs to train on it."""
+
     action: Any  # as the environment takes it
     sample: Any = None  # as the policy drew it, before clipping
     log_prob: float = 0.0
@@ -27,13 +29,15 @@ class Decision(NamedTuple):
 
 
 class Actor(Protocol):
+    """A policy that chooses actions for a batch of observations and their prompts."""
+
     def begin_episode(self) -> None: ...
 
     def decide(self, observations: Sequence[Any], prompts: Sequence[str]) -> list[Decision]: ...
 
 
 class PlainActor:
-    """Any `act(observation, prompt)`. It may keep state between steps, so it gets one environment only."""
+    """Wraps any `act(observation, prompt)`. That may keep state between steps, so it gets only one environment."""
 
     def __init__(self, policy: Any) -> None:
         self.act = getattr(policy, "act", policy)
@@ -49,6 +53,8 @@ class PlainActor:
 
 @dataclass
 class Episode:
+    """One episode under one prompt. `EnvironmentPool.play` fills in all but the seed and the prompt."""
+
     seed: int
     prompt: str
     verdict: bool | None = None  # None until a step's info holds one of `SUCCESS_KEYS`
@@ -59,11 +65,12 @@ class Episode:
 
     @property
     def success(self) -> bool:
+        """Whether the environment reported success or, if it reports none, paid a positive reward."""
         return any(reward > 0 for reward in self.rewards) if self.verdict is None else self.verdict
 
 
 def _is_dense(episodes: Sequence[Episode]) -> bool:
-    """Whether rewards are paid on the way: in several sizes within an episode, or at every step of all."""
+    """Return whether the reward is dense: positive in several sizes within an episode, or at every step of all."""
     is_graded = any(len({reward for reward in each.rewards if reward > 0}) > 1 for each in episodes)
     return is_graded or all(len(each.rewards) > 1 and min(each.rewards) > 0 for each in episodes)
 
@@ -86,7 +93,7 @@ def user_code(error_class: type[ReflectRLError]) -> Iterator[None]:
 
 
 class Arena:
-    """The copies of a task's environment."""
+    """Copies of a task's environment, which are stepped side by side so that the policy acts on a batch."""
 
     def __init__(self, task: PromptTask, copies: int) -> None:
         self.max_steps = task.max_steps
@@ -106,7 +113,7 @@ class Arena:
             close_or_warn(env, "the environment")
 
     def check(self, actor: Actor, prompt: str) -> Any:
-        """Take one step, so that a wrong signature shows before anything is paid for. Returns an observation."""
+        """Take one step and return the observation, so that a wrong signature shows before anything is paid for."""
         env = self.envs[0]
         remedy = "Use Gymnasium's `reset(seed=...) -> (observation, info)` and a `step` that returns five values."
         try:
@@ -123,7 +130,10 @@ class Arena:
         return result[0]
 
     def play(self, actor: Actor, episodes: Sequence[Episode], keep: bool = False, watch: Watcher | None = None) -> None:
-        """Fill in `episodes`. The result depends on nothing but their seeds and prompts, and the policy."""
+        """Play `episodes` and fill them in. The result depends only on their seeds and prompts, and on the policy.
+
+        `keep` stores the observations and decisions, for training. `watch` is called at every step.
+        """
         waiting, idle = deque(episodes), list(self.envs)
         playing: list[tuple[Episode, Any, Any]] = []
         with user_code(RunError), seeded(derive_seed(episodes[0].seed, episodes[0].prompt)):
@@ -151,7 +161,7 @@ class Arena:
         self._judge(episodes)
 
     def _judge(self, episodes: Sequence[Episode]) -> None:
-        """Where the environment reports successes, an episode without a report has failed, whatever it earned."""
+        """Settle each episode's success. If the environment ever reports success, no report means failure."""
         self._gives_verdicts |= any(episode.verdict is not None for episode in episodes)
         if self._gives_verdicts:
             for episode in episodes:

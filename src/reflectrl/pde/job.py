@@ -28,6 +28,7 @@ _log = getLogger(__name__)
 
 
 def execute(settings: ExploreSettings, run: Run) -> dict[str, Any]:
+    """Check the task and its policy, run the exploration, and return its summary."""
     prompts = Prompts(__package__, settings.prompts)
     task = load_task(settings.task, settings.trains)
     batched = is_module(task.policy) and (settings.trains or not hasattr(task.policy, "act"))
@@ -44,7 +45,7 @@ def execute(settings: ExploreSettings, run: Run) -> dict[str, Any]:
     with closing(arena):
         with user_code(InputError):
             actor = _checked_actor(task, arena, settings, batched)
-        return _Exploration(settings, run, task, arena, actor).carry_out(prompts)
+        return _Exploration(settings, run, task, arena, actor).execute(prompts)
 
 
 def _check_signature(function: Any) -> None:
@@ -59,6 +60,7 @@ def _check_signature(function: Any) -> None:
 
 
 def _checked_actor(task: PromptTask, arena: Arena, settings: ExploreSettings, batched: bool) -> Actor:
+    """Wrap the policy as an actor, and try everything that the run will need of it and of the environment."""
     env = arena.envs[0]
     actor: Actor
     if batched:
@@ -85,6 +87,8 @@ def _checked_actor(task: PromptTask, arena: Arena, settings: ExploreSettings, ba
 
 
 class _Exploration:
+    """One run of `explore`, after its task has been checked."""
+
     def __init__(self, settings: ExploreSettings, run: Run, task: PromptTask, arena: Arena, actor: Actor) -> None:
         self.settings, self.run, self.task, self.arena, self.actor = settings, run, task, arena, actor
         self.budget = Budget(settings, run)
@@ -95,7 +99,8 @@ class _Exploration:
 
             self.weights = weights_hash(task.policy)
 
-    def carry_out(self, prompts: Prompts) -> dict[str, Any]:
+    def execute(self, prompts: Prompts) -> dict[str, Any]:
+        """Run discovery and training as the method asks, and return the summary."""
         settings, run, original = self.settings, self.run, self.task.prompt
         pool = self._starting_pool()
         self._announce(pool)
@@ -141,7 +146,7 @@ class _Exploration:
         }
 
     def _starting_pool(self) -> Pool:
-        """The saved pool, or an empty one. This ends the checks of input."""
+        """Return the saved pool, or an empty one. This makes the last checks of input."""
         settings = self.settings
         if settings.pool:
             own_copy = self.run.folder / POOL  # so that a run resumes after the saved pool has moved
@@ -160,6 +165,7 @@ class _Exploration:
         return Pool(task=name_of(settings.task), original_prompt=self.task.prompt, weights=self.weights, candidates=[])
 
     def _announce(self, pool: Pool) -> None:
+        """Tell the user what the run will spend."""
         settings, stages = self.settings, []
         if settings.discovers:
             stages.append(
@@ -174,6 +180,7 @@ class _Exploration:
         self.run.emit("plan", text=" ".join([*stages, f"Each held-out score takes {settings.heldout_episodes} more."]))
 
     def _success_rate(self, prompt: str) -> float:
+        """Play the held-out seeds under this prompt, and return the share that succeed."""
         seeds = [
             episode_seed(self.settings.seed, "heldout", n, heldout=True) for n in range(self.settings.heldout_episodes)
         ]
@@ -188,10 +195,12 @@ class _Exploration:
         return sum(episode.success for episode in episodes) / len(episodes)
 
     def _heldout(self, prompt: str) -> float:
+        """Return the held-out success rate under this prompt, through the journal."""
         scored = self.run.recall("heldout", prompt, lambda: {"success": self._success_rate(prompt)})
         return scored["success"]
 
     def _discover(self, pool: Pool, prompts: Prompts) -> Pool:
+        """Run discovery, and return the pool with its candidates and costs."""
         settings, run, task = self.settings, self.run, self.task
         adviser = open_adviser(settings, run, vision=self.wants_frames, budget=self.budget)
         assert adviser is not None
@@ -230,6 +239,7 @@ class _Exploration:
         return pool.model_copy(update=found)
 
     def _prompts_to_train_on(self, pool: Pool, admitted: list[str]) -> list[str]:
+        """Return the prompts for stage two. If none was admitted, warn with the cause."""
         settings = self.settings
         if admitted or settings.method == "ppo":
             return admitted[:1] if settings.method == "best-prompt" else admitted

@@ -1,4 +1,4 @@
-"""What the report shows of an `explore` run, finished or not."""
+"""The report's sections for an `explore` run, finished or not."""
 
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ DEMO_NOTE = (
 
 
 def sections(run: StoredRun) -> list[Section]:
+    """Return the sections on the result, the prompts tried and the training, as far as the run has got."""
     data: dict[str, list[dict[str, Any]]] = {
         kind: [] for kind in ("explore_task", "heldout", "prompt_trial", "pool", "transfer")
     }

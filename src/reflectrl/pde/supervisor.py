@@ -1,4 +1,7 @@
-"""The supervising model: what it is shown of a prompt's rollouts, its summary, and its new prompts."""
+"""The supervising model, which summarises a prompt's rollouts and proposes new prompts.
+
+It is shown a sheet of frames and a line of words for each episode.
+"""
 
 import io
 import json
@@ -25,8 +28,6 @@ from reflectrl.pde.episodes import Episode
 from reflectrl.pde.task import PromptTask
 from reflectrl.runs.user_code import describe_exception
 
-# What the model is shown of a prompt's rollouts: a sheet of frames and a line of words for each episode.
-
 T = TypeVar("T")
 
 FRAMES = "frames"
@@ -38,7 +39,7 @@ MAX_TEXT_CHARACTERS = 600  # of what a text policy reads or answers in one turn
 
 
 def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
-    """At most `count` items in order, always with the last."""
+    """Return at most `count` evenly spaced items, in order and always with the last."""
     places = np.linspace(len(items) - 1, 0, min(count, len(items)))[::-1]
     return [items[round(place)] for place in places]
 
@@ -48,6 +49,7 @@ def renders_frames(env: Any) -> bool:
 
 
 def take_frame(env: Any) -> Image.Image:
+    """Render the environment as a small image. Raises RunError if it gives no RGB array."""
     try:
         pixels = np.asarray(env.render())
     except Exception as error:
@@ -60,7 +62,7 @@ def take_frame(env: Any) -> Image.Image:
 
 
 def tile(frames: Sequence[Image.Image]) -> bytes:
-    """Numbered frames in two rows, as one PNG."""
+    """Return one PNG with the frames numbered and arranged in two rows."""
     width, height = frames[0].size
     columns = math.ceil(len(frames) / 2)
     sheet = Image.new("RGB", (columns * width, min(len(frames), 2) * height), "white")
@@ -76,7 +78,7 @@ def tile(frames: Sequence[Image.Image]) -> bytes:
 
 
 def observation_in_words(observation: Any) -> str:
-    """The caption of a task that has none: the observation's numbers, without its images."""
+    """Return the observation's numbers as text, without its images: the caption of a task that has none."""
     if isinstance(observation, Mapping):
         parts = {key: observation_in_words(value) for key, value in observation.items()}
         return ", ".join(f"{key} {text}" for key, text in parts.items() if text)
@@ -91,19 +93,25 @@ def _leaves(value: Any) -> list[Any]:
 
 
 def is_text(observation: Any, action: Any) -> bool:
-    """Whether a policy writes text, or reads nothing else. A robot's observation may hold its mission too."""
+    """Return whether a policy writes text, or reads only text.
+
+    A robot's observation may hold text among its numbers.
+    """
     reads, writes = ({isinstance(leaf, str) for leaf in _leaves(each)} for each in (observation, action))
     return True in writes or reads == {True}
 
 
 def quoted(value: Any) -> str:
-    """On one line. A long text loses its middle, since a question or a final answer often comes last."""
+    """Return a value as one quoted line.
+
+    A long text loses its middle, since a question or an answer often comes last.
+    """
     text, half = " ".join(str(value).split()), MAX_TEXT_CHARACTERS // 2
     return json.dumps(text if len(text) <= 2 * half else f"{text[:half]} [...] {text[-half:]}", ensure_ascii=False)
 
 
 class Recorder:
-    """Watches one prompt's episodes. A small model gets a single sheet, of four frames."""
+    """Collects captions and frames from one prompt's episodes. A small model gets a single sheet of four frames."""
 
     def __init__(self, task: PromptTask, episodes: Sequence[Episode], small_model: bool) -> None:
         self.task, self.episodes = task, episodes
@@ -115,6 +123,7 @@ class Recorder:
         self.is_text = False
 
     def watch(self, episode: Episode, env: Any, observation: Any, last: bool) -> None:
+        """Record this step's caption and frame, if it is one of the steps that are sampled."""
         seed = episode.seed
         if seed not in self.shown or (len(episode.rewards) % self.strides[seed] and not last):
             return
@@ -137,6 +146,7 @@ class Recorder:
             self.strides[seed] *= 2
 
     def save(self, folder: Path, trial_number: int) -> Outcome:
+        """Write the sheets of frames into the run folder, and return the prompt's outcome."""
         traces, images = [], []
         for index, episode in enumerate(self.episodes[:MAX_SHOWN_EPISODES]):
             captions, frames = zip(*self.moments[episode.seed], strict=True)
@@ -150,8 +160,6 @@ class Recorder:
         steps = sum(len(episode.rewards) for episode in self.episodes)
         return Outcome(successes, len(self.episodes), steps, traces, images, self.is_text)
 
-
-# The model's two roles in discovery: it sums up a prompt's rollouts, and it proposes new prompts.
 
 TEMPERATURE = 0.8
 NEXT_TURN = "\n<next turn>\n"  # in a template, it parts the user's turns from example answers
@@ -171,7 +179,7 @@ SMALL_MODEL_TRACES = 2
 
 
 def read_proposals(text: str, tried: Sequence[str]) -> list[str]:
-    """The new prompts in `{"prompts": [...]}`, or in a bare list, which the paper asks for."""
+    """Return the new prompts in a reply: `{"prompts": [...]}`, or the bare list that the paper asks for."""
     try:
         proposed = read_json(text).get("prompts")
     except BadReply:
@@ -199,7 +207,7 @@ def _one_line(text: str) -> str:
 
 @dataclass(frozen=True)
 class ModelSupervisor:
-    """Renders the templates `summarise` and `propose`, or `propose_one` for the embedded model."""
+    """A language model as supervisor, with the templates `summarise` and `propose` (`propose_one` if embedded)."""
 
     adviser: Adviser
     prompts: Prompts

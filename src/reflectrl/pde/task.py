@@ -1,4 +1,4 @@
-"""What `explore` works on: an environment, a policy, and the prompt under which it should succeed."""
+"""The task of `explore`: an environment, a policy and the prompt under which it should succeed; and its seeding."""
 
 import copy
 import random
@@ -15,11 +15,9 @@ from reflectrl.base.errors import InputError, require_extra
 from reflectrl.runs.run import derive_seed
 from reflectrl.runs.user_code import describe_exception, is_factory_reference, load_factory
 
-# Where an `explore` run's randomness comes from.
-
 
 def episode_seed(*parts: object, heldout: bool = False) -> int:
-    """Held-out seeds are odd and all others even, so that no search ever meets one."""
+    """Derive an episode's seed. Held-out seeds are odd and all others even, so that training never sees one."""
     return derive_seed(*parts) // 2 * 2 + heldout
 
 
@@ -40,8 +38,6 @@ def seeded(seed: int) -> Iterator[None]:
         if torch:
             torch.set_rng_state(torch_state)
 
-
-# What `explore` works on: an environment, a policy, and the prompt under which that policy fails.
 
 MAX_PROMPT_CHARACTERS = 2000
 
@@ -84,15 +80,13 @@ class PromptTask:
 
 
 def is_module(policy: Any) -> bool:
-    """Without importing torch, which discovery alone does not need."""
+    """Return whether the policy is a torch module, without importing torch, which discovery alone does not need."""
     return "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
 
 
-# From the TASK argument to a task.
-
 
 def load_task(reference: Any, trains: bool) -> PromptTask:
-    """Resolve `demo`, `file.py:factory`, a factory or a task. The caller's own policy object is never trained."""
+    """Return the task for `demo`, a `file.py:factory`, a factory or a task. A policy that `trains` is copied first."""
     if isinstance(reference, PromptTask):
         task = reference
     elif reference == "demo":

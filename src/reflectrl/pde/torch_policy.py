@@ -1,4 +1,4 @@
-"""A user's torch module as PPO sees it: batches in, log-probabilities, entropies and values out."""
+"""Adapting a user's torch module for PPO: batches go in, and log-probabilities, entropies and values come out."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,13 +16,15 @@ SIGNATURE = "`forward(observations, prompts)` must return a distribution over ac
 
 
 class Scores(NamedTuple):
+    """The policy's outputs for a batch of actions already taken. `values` is None without a critic."""
+
     log_probs: Tensor
     entropies: Tensor
     values: Tensor | None
 
 
 def stack(observations: Sequence[Any], device: torch.device, name: str = "observation") -> Any:
-    """A batch with the observations' structure: arrays become tensors, and texts a list."""
+    """Stack observations into a batch of the same structure: arrays become tensors, and texts a list."""
     first = observations[0]
     if isinstance(first, Mapping):
         return {key: stack([each[key] for each in observations], device, f"{name}['{key}']") for key in first}
@@ -37,13 +39,14 @@ def stack(observations: Sequence[Any], device: torch.device, name: str = "observ
 
 
 def plain_tensors(module: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor in memory of its own, since safetensors refuses views, such as an LSTM's weights on a GPU."""
+    """Yield a contiguous copy of each tensor, since safetensors refuses views, such as an LSTM's weights on a GPU."""
     for name, value in module.state_dict().items():
         if isinstance(value, Tensor):
             yield name, value.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def weights_hash(module: torch.nn.Module) -> str:
+    """Return a short hash of the module's weights, which ties a pool to the policy that it was found for."""
     digest = hashlib.blake2b(digest_size=8)
     for _, tensor in plain_tensors(module):
         digest.update(tensor.view(-1).view(torch.uint8).numpy().tobytes())
@@ -51,13 +54,15 @@ def weights_hash(module: torch.nn.Module) -> str:
 
 
 class TorchActor:
+    """An `Actor` that samples from the distribution that a torch module returns."""
+
     def __init__(self, module: torch.nn.Module, action_space: Any, device: torch.device) -> None:
         # Always in eval mode: dropout would make an action's probability differ between playing and training.
         self.module = module.to(device).eval()
         self.action_space, self.device = action_space, device
 
     def begin_episode(self) -> None:
-        """Nothing to forget: a policy that needs history takes it from its observations."""
+        """Do nothing: a policy that needs history takes it from its observations."""
 
     @torch.no_grad()
     def decide(self, observations: Sequence[Any], prompts: Sequence[str]) -> list[Decision]:
@@ -72,6 +77,7 @@ class TorchActor:
         return list(map(Decision, actions, samples, log_probs, estimates))
 
     def score(self, batch: Any, prompts: Sequence[str], samples: Tensor) -> Scores:
+        """Evaluate actions already taken, with gradients."""
         distribution, values = self._forward(batch, prompts)
         log_probs = _per_row(distribution.log_prob(samples))
         try:
@@ -81,7 +87,7 @@ class TorchActor:
         return Scores(log_probs, entropies, values)
 
     def check_trainable(self, observation: Any, prompt: str) -> None:
-        """Two rows, since a wrong shape can hide in a batch of one."""
+        """Raise InputError unless gradients flow. Two rows are used, as one can hide a wrong shape."""
         observations, prompts = [observation] * 2, [prompt] * 2
         samples = torch.stack([decision.sample for decision in self.decide(observations, prompts)])
         scores = self.score(stack(observations, self.device), prompts, samples.to(self.device))

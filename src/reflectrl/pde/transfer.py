@@ -1,4 +1,4 @@
-"""Stage two of PDE: PPO on a frozen pool of prompts, moving the skill over to the original prompt."""
+"""Stage two of PDE: PPO on a fixed pool of prompts, which transfers the skill to the original prompt."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -33,7 +33,7 @@ MAX_GRADIENT_NORM = 0.5
 
 
 class Transfer:
-    """With an empty pool this is plain PPO."""
+    """Trains a policy by PPO on the original prompt mixed with the pool's. With an empty pool this is plain PPO."""
 
     def __init__(
         self, actor: TorchActor, arena: Arena, original: str, pool: Sequence[str], settings: ExploreSettings, run: Run
@@ -45,12 +45,12 @@ class Transfer:
         self._in_memory: str | None = None  # the checkpoint that the weights equal
 
     def train(self, state: dict[str, Any], evaluate: Callable[[], float]) -> dict[str, Any]:
-        """Go on from `state` (episodes, steps, heldout) until the budget is spent, and return the last state."""
+        """Train from `state` (episodes, steps, heldout) until the budget is spent, and return the last state."""
         settings, run = self.settings, self.run
         state = state | {"average": 0.0, "checkpoint": None}
         while state["episodes"] < settings.episodes and not run.out_of_time(settings.max_seconds):
             previous = state["checkpoint"]
-            state = run.recall("transfer", [self.pool, state["episodes"]], partial(self._stretch, state, evaluate))
+            state = run.recall("transfer", [self.pool, state["episodes"]], partial(self._train_to_checkpoint, state, evaluate))
             if previous:
                 (run.folder / previous).unlink(missing_ok=True)
             alpha = state["updates"][-1]["alpha"]
@@ -59,8 +59,8 @@ class Transfer:
         write_atomically(run.folder / POLICY, save(dict(plain_tensors(self.actor.module))))
         return state
 
-    def _stretch(self, state: dict[str, Any], evaluate: Callable[[], float]) -> dict[str, Any]:
-        """A few updates, then a checkpoint and a held-out score, which decides nothing."""
+    def _train_to_checkpoint(self, state: dict[str, Any], evaluate: Callable[[], float]) -> dict[str, Any]:
+        """Make a few updates, save a checkpoint, and return the new state. Its held-out score decides nothing."""
         settings = self.settings
         self._restore(state["checkpoint"])
         played, steps, average, updates = state["episodes"], state["steps"], state["average"], []
@@ -90,7 +90,7 @@ class Transfer:
         return totals | {"heldout": evaluate(), "checkpoint": checkpoint, "updates": updates}
 
     def _update(self, batch: Sequence[Episode], rng: np.random.Generator) -> dict[str, float]:
-        """PPO's epochs over one batch, with the mixed log-probability in the ratio."""
+        """Run PPO's epochs over one batch, with the mixed log-probability in the ratio."""
         settings, device = self.settings, self.actor.device
         observations = [observation for episode in batch for observation in episode.observations]
         prompts = [episode.prompt for episode in batch for _ in episode.rewards]
@@ -129,6 +129,7 @@ class Transfer:
         return generalised_advantages(episode.rewards, values, self.settings.discount, GAE_DECAY if any(values) else 1)
 
     def _restore(self, checkpoint: str | None) -> None:
+        """Load a checkpoint, unless the weights already equal it."""
         if checkpoint and checkpoint != self._in_memory:
             stored = load_state(self.run.folder / checkpoint)
             self.actor.module.load_state_dict(stored["weights"], strict=False)

@@ -1,4 +1,7 @@
-"""The model being trained: it encodes conversations, samples replies and scores tokens."""
+"""The language model being trained: it encodes conversations, samples replies and scores their tokens.
+
+Its forward passes take rows of unequal length, read a shared prefix only once, and give logits only where wanted.
+"""
 
 import copy
 import random
@@ -18,15 +21,16 @@ from reflectrl.base.errors import InputError
 from reflectrl.models.local.loading import CHAT_OPTIONS
 from reflectrl.models.local.sampling import Constraint, Masker
 
-# Forward passes over rows of unequal length, giving logits only where they are wanted.
-
 Tokens = tuple[int, ...]
 MIN_COMMON_TOKENS = 32  # a shorter common beginning does not pay for a pass of its own
 MAX_PADDED_WIDTH = 2  # times the longest row; a cache that padding has made wider is read anew
 
 
 def can_share_prefixes(model: Any) -> bool:
-    """Sharing leaves padding inside a row, which only full attention with rotary positions is blind to."""
+    """Return whether rows may have padding in the middle, as sharing a prefix requires.
+
+    Only full attention with rotary positions is unaffected by it.
+    """
     config = model.config
     layer_types = set(getattr(config, "layer_types", None) or ())
     windowed = not layer_types and getattr(config, "sliding_window", None)
@@ -39,13 +43,16 @@ def _common_tokens(rows: Sequence[Tokens]) -> int:
 
 
 def common_length(rows: Sequence[Tokens]) -> int:
-    """How much of the rows' common beginning to read once. Each row keeps a token of its own."""
+    """Return how many leading tokens of the rows to read only once. Each row keeps at least one of its own."""
     length = min(_common_tokens(rows), min(map(len, rows)) - 1)
     return length if len(rows) > 1 and length >= MIN_COMMON_TOKENS else 0
 
 
 class Reader:
-    """A batch that a model reads piece by piece. Masks and positions come from lengths, never from a pad id."""
+    """A batch of rows that a model reads piece by piece, with their key-value cache.
+
+    Masks and positions come from the rows' lengths, never from a pad id.
+    """
 
     def __init__(self, model: Any, remember: bool = True) -> None:
         self._model, self._remember = model, remember
@@ -56,7 +63,10 @@ class Reader:
         self._seen: torch.Tensor | None = None  # (rows, tokens so far), 0 for padding
 
     def read(self, rows: Sequence[Tokens], wanted: Sequence[Sequence[int]], pad_left: bool = False) -> torch.Tensor:
-        """Continue each row. Returns the logits at its `wanted` positions, row after row: (positions, vocabulary)."""
+        """Append tokens to each row.
+
+        Return the logits at the `wanted` positions, row after row: (positions, vocabulary).
+        """
         width = max(map(len, rows))
         ids, present = np.zeros((2, len(rows), width), np.int64)
         picked: list[int] = []
@@ -84,7 +94,10 @@ class Reader:
         return logits
 
     def start(self, rows: Sequence[Tokens], predict: bool) -> torch.Tensor:
-        """Read the beginning of each row, and what rows share only once. With `predict`, the next token's logits."""
+        """Read the rows' first tokens, and what they share only once.
+
+        With `predict`, return the next token's logits.
+        """
         numbers = {row: number for number, row in enumerate(dict.fromkeys(rows))}
         distinct = list(numbers)
         if can_share_prefixes(self._model) and (common := common_length(distinct)):
@@ -99,7 +112,7 @@ class Reader:
         return logits[order] if predict else logits
 
     def select(self, rows: Sequence[int]) -> None:
-        """Go on with these rows only. A row may be named more than once."""
+        """Keep only these rows. A row may be named more than once."""
         assert self._seen is not None
         index = torch.tensor(rows, device=self._device)
         self._cache.reorder_cache(index)
@@ -111,7 +124,7 @@ class Reader:
         self._seen = self._seen * (self._seen.cumsum(1) <= torch.tensor(lengths, device=self._device)[:, None])
 
     def branch(self, rows: Sequence[int]) -> "Reader":
-        """A reader that goes on with these rows, and leaves this one where it is."""
+        """Return a copy that has only these rows, and leave this one unchanged."""
         other = copy.copy(self)
         other._cache = copy.deepcopy(self._cache)
         other.select(rows)
@@ -123,14 +136,17 @@ class Reader:
 
 
 class History:
-    """The contexts of the last turn, as read, so that a turn costs only its new tokens. Needs `can_share_prefixes`."""
+    """The cache of the previous turn's contexts, so that a turn costs only its new tokens.
+
+    Needs `can_share_prefixes`.
+    """
 
     def __init__(self, model: Any) -> None:
         self._model, self._reader = model, Reader(model)
         self._rows: list[Tokens] = []  # sorted
 
     def start(self, rows: Sequence[Tokens]) -> tuple[Reader, torch.Tensor]:
-        """A reader at the end of these rows, and the logits of each one's next token."""
+        """Return a reader that has read these rows, and the logits of each row's next token."""
         distinct = sorted(set(rows))
         if 0 < self._reader.width <= MAX_PADDED_WIDTH * max(map(len, distinct)):
             lengths, numbers = zip(*map(self._longest_match, distinct), strict=True)
@@ -146,13 +162,11 @@ class History:
         return self._reader.branch(order), logits[order]
 
     def _longest_match(self, row: Tokens) -> tuple[int, int]:
-        """How many of its tokens have been read, and in which row: always a neighbour in sorted order."""
+        """Return (tokens in common, row number) for the closest cached row: a neighbour in sorted order."""
         place = bisect_left(self._rows, row)
         neighbours = range(max(place - 1, 0), min(place + 1, len(self._rows)))
         return max((_common_tokens([self._rows[number], row[:-1]]), number) for number in neighbours)
 
-
-# The model being trained, as a chat partner: it encodes conversations, samples replies and scores them.
 
 Conversation = tuple[str, ...]  # the system message, then the user's and the model's in turn
 DIVERGED = "The model's numbers are no longer finite. Start a new run with a lower --learning-rate."
@@ -169,10 +183,10 @@ class Turn:
 
 
 def pack(turns: Sequence[Turn]) -> list[tuple[Tokens, list[int]]]:
-    """Rows of tokens, each with the positions of its replies.
+    """Join an episode's turns into rows of tokens, each with the positions of its replies.
 
-    A turn joins the row before it only if its context continues that row token for token. A template that
-    rewrites earlier turns, or a reply that tokenises otherwise than it was sampled, starts a new row.
+    A turn joins the row before it only if its context continues that row token for token. A template that rewrites
+    earlier turns, or a reply that tokenises otherwise than it was sampled, starts a new row.
     """
     rows: list[tuple[Tokens, list[int]]] = []
     for turn in turns:
@@ -184,7 +198,7 @@ def pack(turns: Sequence[Turn]) -> list[tuple[Tokens, list[int]]]:
 
 
 def draw(logits: torch.Tensor, temperature: float, uniforms: Sequence[float]) -> list[int]:
-    """One token for each row, by inverting its distribution, so that a row's draw does not depend on the batch."""
+    """Sample a token for each row by inverting its distribution, so that a row's draw does not depend on the batch."""
     if temperature == 0:
         return logits.argmax(-1).tolist()
     cumulative = (logits / temperature).softmax(-1).cumsum(-1)
@@ -196,6 +210,8 @@ def draw(logits: torch.Tensor, temperature: float, uniforms: Sequence[float]) ->
 
 
 class Agent:
+    """A causal language model and its tokenizer, used as a chat policy."""
+
     def __init__(
         self, model: Any, tokenizer: Any, context_tokens: int, mixed_precision: bool = False, recomputes: bool = False
     ) -> None:
@@ -210,7 +226,7 @@ class Agent:
         self.encode = lru_cache(maxsize=4096)(self._encode)
 
     def _encode(self, conversation: Conversation) -> Tokens:
-        """The tokens after which the model writes its next reply."""
+        """Return the tokens after which the model writes its next reply."""
         system, *rest = conversation
         messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(rest)]
         opening = [{"role": "system", "content": system}] if system else []
@@ -223,7 +239,7 @@ class Agent:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
     def encode_reply(self, text: str) -> Tokens:
-        """A reply that somebody else wrote, as if this model had."""
+        """Return the tokens of a reply that was written elsewhere, as if this model had sampled it."""
         return (*self.tokenizer.encode(text, add_special_tokens=False), *self.stop_ids[:1])
 
     def decode(self, reply: Tokens) -> str:
@@ -231,7 +247,7 @@ class Agent:
         return text
 
     def constraint(self, grammar: str) -> Constraint:
-        """A reply's start in `grammar`, which is compiled only once."""
+        """Return a new constraint for one reply in `grammar`, which is compiled only once."""
         if grammar not in self._compiled:
             self._compiled[grammar] = self._masker.start(grammar)
         return self._compiled[grammar].copy()
@@ -241,7 +257,7 @@ class Agent:
         return Masker(self.tokenizer, self._vocabulary_size, self.stop_ids)
 
     def history(self) -> History | None:
-        """What `sample` keeps from one turn to the next, if this model can keep anything."""
+        """Return a cache for `sample` to keep between turns, or None if this model cannot use one."""
         return History(self.model) if can_share_prefixes(self.model) else None
 
     @torch.no_grad()
@@ -254,7 +270,7 @@ class Agent:
         grammars: Sequence[str] | None = None,
         history: History | None = None,
     ) -> list[Tokens]:
-        """A reply to each context, with its end token unless it was cut off. A finished row leaves the batch."""
+        """Sample a reply to each context. It ends with the end token, unless it was cut off at `max_tokens`."""
         replies: list[list[int]] = [[] for _ in contexts]
         streams = [random.Random(seed) for seed in seeds]
         constraints = [self.constraint(grammar) for grammar in grammars or ()]
@@ -287,7 +303,7 @@ class Agent:
     def log_probs(
         self, episodes: Sequence[Sequence[Turn]], temperature: float, model: Any = None
     ) -> list[torch.Tensor]:
-        """For each episode, the log-probability of every reply token under the distribution that samples it."""
+        """Return, for each episode, the log-probability of every reply token under the sampling distribution."""
         rows = [row for turns in episodes for row in pack(turns)]
         with self._precision():
             logits = _logits_before(self.model if model is None else model, rows, self._shares).float()
@@ -302,7 +318,7 @@ class Agent:
         return list(log_probs.split([sum(len(turn.reply) for turn in episode) for episode in episodes]))
 
     def _allowed_along(self, turn: Turn) -> Iterator[torch.Tensor]:
-        """What could have been sampled in place of each token of the reply."""
+        """Yield, for each token of the reply, the mask of tokens that the grammar allowed in its place."""
         constraint = self.constraint(turn.grammar) if turn.grammar else None
         for token in turn.reply:
             yield constraint.allowed() if constraint else torch.ones(self._vocabulary_size, dtype=torch.bool)
@@ -314,7 +330,7 @@ class Agent:
 
 
 def _logits_before(model: Any, rows: Sequence[tuple[Tokens, list[int]]], may_share: bool) -> torch.Tensor:
-    """The logits that predict the rows' marked tokens. A prompt that rows share is read, and differentiated, once."""
+    """Return the logits that predict the rows' marked tokens. A shared prompt is read and differentiated once."""
     prefixes = [tokens[: marked[0] - 1] for tokens, marked in rows]
     shares = may_share and _sharing_pays(prefixes, rows)
     reader = Reader(model, remember=shares)
@@ -328,6 +344,7 @@ def _logits_before(model: Any, rows: Sequence[tuple[Tokens, list[int]]], may_sha
 
 
 def _sharing_pays(prefixes: Sequence[Tokens], rows: Sequence[tuple[Tokens, list[int]]]) -> bool:
+    """Return whether reading shared prefixes once saves enough work to be worth the extra passes."""
     distinct = list(set(prefixes))
     common = common_length(distinct)
     rest = max(len(tokens) - len(prefix) for (tokens, _), prefix in zip(rows, prefixes, strict=True))

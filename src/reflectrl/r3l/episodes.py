@@ -13,7 +13,7 @@ OUT_OF_CONTEXT = "(The conversation grew too long, so the episode was stopped.)"
 
 @dataclass
 class Episode:
-    """Plain data, so that it can be journalled. Turn t is `observations[t]` and then `replies[t]`."""
+    """One episode, as plain data that can be journalled. Turn t is `observations[t]` and then `replies[t]`."""
 
     problem: int
     seed: str
@@ -39,12 +39,12 @@ class Episode:
         return self.observations[-1].endswith(OUT_OF_CONTEXT)
 
     def retried(self, pivot: int, guidance: str) -> "Episode":
-        """An episode that repeats this one's turns before `pivot`, and has yet to play the rest."""
+        """Return a new episode that repeats this one's turns before `pivot`, and has yet to play the rest."""
         shared = self.observations[: pivot + 1], self.replies[:pivot], self.tokens[:pivot]
         return Episode(self.problem, f"{self.seed} retry", self.heldout, guidance, pivot, *shared)
 
     def conversation(self, rules: str, turn: int, with_note: bool = True) -> Conversation:
-        """What the model reads before its reply of `turn`."""
+        """Return the messages that the model reads before its reply in `turn`."""
         texts = [rules]
         for number, observation in enumerate(self.observations[: turn + 1]):
             noted = with_note and self.note and number == self.start
@@ -52,14 +52,14 @@ class Episode:
         return tuple(texts[: 2 * turn + 2])
 
     def turns(self, agent: Agent, task: CheckedTask, first: int = 0, with_note: bool = True) -> list[Turn]:
-        """The turns to train on. Those before `first` stay in the context: this is R3L's pivotal mask."""
+        """Return the turns to train on. Those before `first` are only context: this is R3L's pivotal mask."""
         return [
             Turn(agent.encode(self.conversation(task.rules, turn, with_note)), tuple(self.tokens[turn]), task.grammar)
             for turn in range(first, len(self.replies))
         ]
 
     def transcript(self, limit: int) -> str:
-        """The episode in words, with each text shortened to `limit` characters."""
+        """Return the episode as text, with each message shortened to `limit` characters."""
         lines = []
         for turn, reply in enumerate(self.replies):
             lines += [
@@ -71,11 +71,13 @@ class Episode:
 
 
 def shorten(text: str, limit: int) -> str:
-    """Cut the middle, since a reply's answer comes last."""
+    """Shorten a text by cutting out its middle, since a reply's answer comes last."""
     return text if len(text) <= limit else f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
 
 
 class Player:
+    """Plays batches of a task's episodes with the agent, turn by turn."""
+
     def __init__(self, agent: Agent, task: CheckedTask, settings: TrainSettings) -> None:
         self.agent, self.task, self.settings = agent, task, settings
 
@@ -106,7 +108,7 @@ class Player:
     def _take_turn(
         self, going: list[tuple[Episode, Any]], temperature: float, history: History | None
     ) -> list[tuple[Episode, Any]]:
-        """One reply in each episode. Returns those that go on."""
+        """Sample one reply in each episode and step the task. Return the episodes that go on."""
         agent, task, reply_tokens = self.agent, self.task, self.settings.reply_tokens
         asked, contexts = [], []
         for episode, state in going:

@@ -16,12 +16,12 @@ def is_success(reward: float) -> bool:
 
 
 def is_flat(rewards: Sequence[float]) -> bool:
-    """Whether a group's rewards say nothing about which of its episodes was better."""
+    """Return whether a group's rewards are all equal, and so do not say which episode was better."""
     return len(rewards) > 1 and max(rewards) - min(rewards) <= TOLERANCE
 
 
 def centred(rewards: Sequence[float]) -> list[float]:
-    """d = R - mean(R), and exactly 0 in a flat group. A group of one has the baseline 0."""
+    """Return d = R - mean(R), and exactly 0 in a flat group. A group of one has the baseline 0."""
     if is_flat(rewards):
         return [0.0] * len(rewards)
     baseline = fmean(rewards) if len(rewards) > 1 else 0.0
@@ -29,7 +29,7 @@ def centred(rewards: Sequence[float]) -> list[float]:
 
 
 def standardised(rewards: Sequence[float]) -> list[float]:
-    """GRPO's z = (R - mean) / std, with the sample standard deviation."""
+    """Return GRPO's z = (R - mean) / std, with the sample standard deviation."""
     if len(rewards) == 1:
         return [0.0]
     spread = stdev(rewards) + STD_FLOOR
@@ -37,7 +37,7 @@ def standardised(rewards: Sequence[float]) -> list[float]:
 
 
 def amplified_by_code(rewards: Sequence[float], alpha: float) -> list[float]:
-    """The released code's rule: 1 for a success, alpha d above the mean, d below it."""
+    """Return advantages by the released code's rule: 1 for a success, alpha d above the mean, d below it."""
     return [
         1.0 if is_success(reward) else alpha * d if d > 0 else d
         for reward, d in zip(rewards, centred(rewards), strict=True)
@@ -45,7 +45,7 @@ def amplified_by_code(rewards: Sequence[float], alpha: float) -> list[float]:
 
 
 def amplified_by_paper(rewards: Sequence[float], alpha: float) -> list[float]:
-    """The paper's rule: alpha for the group's best, alpha z above the mean, z below it.
+    """Return advantages by the paper's rule: alpha for the group's best, alpha z above the mean, z below it.
 
     Taken literally it would reward every episode of a group that failed alike. Those get 0.
     """
@@ -59,32 +59,32 @@ def amplified_by_paper(rewards: Sequence[float], alpha: float) -> list[float]:
 
 
 def token_weight(length: int, samples: int, tokens: int, by_episode: bool) -> float:
-    """A token's share of the loss: a mean over all the batch's tokens, or over episodes of their own means."""
+    """Return a token's weight in the loss: a mean over the batch's tokens, or over episodes of their own means."""
     return 1 / (samples * length) if by_episode else 1 / tokens
 
 
 def likelihood_loss(log_probs: "Tensor", advantage: float, tau: float = 0.0) -> "Tensor":
-    """R3L's loss, with no ratio and no clipping: -A log pi / (1 + tau). The released code has tau = 1."""
+    """Return R3L's loss, with no ratio and no clipping: -A log pi / (1 + tau). The released code has tau = 1."""
     return log_probs * (-advantage / (1 + tau))
 
 
 def clipped_loss(log_ratio: "Tensor", advantage: float, below: float = 0.2, above: float = 0.2) -> "Tensor":
-    """GRPO's loss: -min(r A, clip(r, 1 - below, 1 + above) A)."""
+    """Return GRPO's loss: -min(r A, clip(r, 1 - below, 1 + above) A)."""
     ratio = log_ratio.exp()
     return -(ratio * advantage).minimum(ratio.clamp(1 - below, 1 + above) * advantage)
 
 
 def sequence_clipped_loss(log_ratio: "Tensor", advantage: float) -> "Tensor":
-    """GSPO's loss (Zheng et al., arXiv 2507.18071): one ratio for the episode, the geometric mean of its tokens'."""
+    """Return GSPO's loss (Zheng et al., arXiv 2507.18071), whose ratio is the geometric mean over tokens."""
     return clipped_loss(log_ratio.mean().expand_as(log_ratio), advantage, below=0.0003, above=0.0004)
 
 
 def kl_k2(log_probs: "Tensor", reference: "Tensor") -> "Tensor":
-    """The estimate of KL in R3L's code: (log pi - log pi_ref)^2 / 2."""
+    """Return the estimate of KL in R3L's code: (log pi - log pi_ref)^2 / 2."""
     return (log_probs - reference).square() / 2
 
 
 def kl_k3(log_probs: "Tensor", reference: "Tensor") -> "Tensor":
-    """GRPO's estimate of KL: r - log r - 1, with r = pi_ref / pi."""
+    """Return GRPO's estimate of KL: r - log r - 1, with r = pi_ref / pi."""
     log_ratio = reference - log_probs
     return log_ratio.exp() - log_ratio - 1

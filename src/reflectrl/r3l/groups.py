@@ -1,4 +1,4 @@
-"""From a problem's base episodes to training samples: R3L's reflect-then-retry, and its baselines as settings."""
+"""Turning a problem's group of episodes into training samples: R3L's reflect-then-retry, and its baselines."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ SHOWN_CHARACTERS = 600  # of each text in the report's examples
 
 @dataclass(frozen=True)
 class Sample:
+    """Turns to train on, and their advantage."""
+
     turns: Sequence[Turn]
     advantage: float
     unhinted: Sequence[Turn] = ()  # PDE: the same replies under the original prompt
@@ -23,22 +25,25 @@ class Sample:
 
 @dataclass
 class Attempt:
+    """A base episode, with the reflection on it and the guided retry, if it got them."""
+
     base: Episode
     reflection: Reflection | None = None
     retry: Episode | None = None
 
     @property
     def helped(self) -> bool:
+        """Whether the retry earned more than the base episode."""
         return self.retry is not None and self.retry.reward > self.base.reward + formulas.TOLERANCE
 
 
 def base_episodes(settings: TrainSettings) -> int:
-    """A method that retries keeps half of the group for the retries."""
+    """Return the number of first tries in a group. A method that retries keeps half of the group for retries."""
     return settings.group_size // 2 if settings.reflects else settings.group_size
 
 
 def deserves_reflection(episode: Episode, settings: TrainSettings) -> bool:
-    """R3L reflects on every episode, Reflect-GRPO on failures."""
+    """Return whether to reflect on an episode: R3L does on every one, Reflect-GRPO on failures."""
     return settings.reflects and (settings.method == "r3l" or not episode.solved)
 
 
@@ -63,7 +68,10 @@ def reflect_and_retry(
 
 
 def samples_of(group: Sequence[Attempt], player: Player) -> list[Sample]:
-    """Bases and retries, failed ones too, share one baseline. A base and its retry share one mask."""
+    """Return a group's training samples.
+
+    Base episodes and retries, failed ones too, share one baseline. A base episode and its retry share one pivotal mask.
+    """
     agent, task, settings = player.agent, player.task, player.settings
     members: list[tuple[Episode, int, bool]] = []  # an episode, its first trained turn, and whether its note stays
     for attempt in group:
@@ -73,7 +81,7 @@ def samples_of(group: Sequence[Attempt], player: Player) -> list[Sample]:
             members.append((attempt.retry, first, not settings.distill))
     if settings.method == "raft":
         return [Sample(episode.turns(agent, task), 1.0) for episode, _, _ in members if episode.solved]
-    off_scale = any(_overpaid(episode) for episode, _, _ in members)
+    off_scale = any(_is_off_scale(episode) for episode, _, _ in members)
     scores = advantages([episode.reward for episode, _, _ in members], settings, off_scale)
     return [
         Sample(
@@ -87,7 +95,11 @@ def samples_of(group: Sequence[Attempt], player: Player) -> list[Sample]:
 
 
 def advantages(rewards: Sequence[float], settings: TrainSettings, off_scale: bool = False) -> list[float]:
-    """The released code's rule gives every reward of 1 or more the same advantage, so it cannot serve `off_scale`."""
+    """Return a group's advantages by the method's rule.
+
+    The released code's rule treats all rewards of 1 or more alike, so rewards that are `off_scale` are standardised
+    instead.
+    """
     if settings.method != "r3l" or (off_scale and settings.rule == "code" and settings.amplify):
         return formulas.standardised(rewards)
     if settings.rule == "paper":
@@ -98,7 +110,10 @@ def advantages(rewards: Sequence[float], settings: TrainSettings, off_scale: boo
 
 
 def auxiliary_samples(attempts: Sequence[Attempt], player: Player) -> list[Sample]:
-    """Reflections that proved right, and the guided retries that proved them so. They enter no group's baseline."""
+    """Return samples of the reflections that proved right, and of their guided retries.
+
+    They are imitated with advantage 1, and enter no group's baseline.
+    """
     reflections, retries = [], []
     for attempt in attempts:
         base, reflection, retry = attempt.base, attempt.reflection, attempt.retry
@@ -116,7 +131,7 @@ def auxiliary_samples(attempts: Sequence[Attempt], player: Player) -> list[Sampl
 
 
 def tally(groups: Sequence[Sequence[Attempt]], stop_ids: Sequence[int]) -> Counter[str]:
-    """Counts that add up over processes and steps."""
+    """Return a step's counts of episodes, tokens and retries, which can be summed over processes and steps."""
     counts: Counter[str] = Counter(groups=len(groups))
     for group in groups:
         episodes = [episode for attempt in group for episode in (attempt.base, attempt.retry) if episode]
@@ -125,7 +140,7 @@ def tally(groups: Sequence[Sequence[Attempt]], stop_ids: Sequence[int]) -> Count
             flat_groups=formulas.is_flat([episode.reward for episode in episodes]),
             episodes=len(episodes),
             too_long=sum(episode.too_long for episode in episodes),
-            overpaid=sum(map(_overpaid, episodes)),
+            overpaid=sum(map(_is_off_scale, episodes)),
             replies=len(replies),
             cut_off=sum(reply[-1] not in stop_ids for reply in replies),
             generated_tokens=sum(map(len, replies)),
@@ -144,13 +159,13 @@ def tally(groups: Sequence[Sequence[Attempt]], stop_ids: Sequence[int]) -> Count
     return counts
 
 
-def _overpaid(episode: Episode) -> bool:
-    """Whether its reward is off the scale on which 1 is a full success."""
+def _is_off_scale(episode: Episode) -> bool:
+    """Return whether an episode's reward breaks the convention that 1 is the most, and means a success."""
     return episode.reward > 1 + formulas.TOLERANCE or (formulas.is_success(episode.reward) and not episode.solved)
 
 
 def example(attempts: Sequence[Attempt]) -> dict[str, Any] | None:
-    """The attempt that tells a reader most, for the report."""
+    """Return the most informative attempt for the report: if possible, one whose retry helped."""
     if not attempts:
         return None
     best = max(attempts, key=lambda attempt: (attempt.helped, attempt.retry is not None, attempt.base.reward))

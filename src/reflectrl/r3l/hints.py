@@ -15,7 +15,12 @@ TRACE_CHARACTERS = 300  # of each observation and reply
 
 
 def discover_hints(trainer: Trainer, adviser: Adviser, run: Run) -> list[Trial]:
-    """Every hint meets the same training problems. The supervisor reads episodes, never a reference answer."""
+    """Run PDE's discovery (Jiang et al., arXiv 2607.08837) with hints as its prompts, and return the trials.
+
+    The paper does not give its language-model variant, so this is our reconstruction. One pool of hints serves the
+    task, and every hint is tried on the same training problems. The supervisor reads episodes, never a reference
+    answer.
+    """
     settings, task = trainer.settings, trainer.task
     problems = [nth_problem(position, task.train_size, settings.seed) for position in range(settings.rollouts)]
 

@@ -1,4 +1,7 @@
-"""`reflectrl train`: score the model, train it in stretches that each end in a checkpoint, and score it again."""
+"""`reflectrl train`: score the model, train it, and score it again.
+
+The journal has one `stretch` entry for the steps between two checkpoints.
+"""
 
 import shutil
 import signal
@@ -31,11 +34,12 @@ _log = getLogger(__name__)
 
 
 def execute(settings: TrainSettings, run: Run) -> dict[str, Any]:
+    """Load and check the task and the model, train, and return the run's summary."""
     if settings.reflector is not None:
         find_model(_for_adviser(settings, ""))
-    with _terminating_interrupts(), _open_trainer(_as_it_began(settings, run), run) as trainer:
+    with _sigterm_as_ctrl_c(), _open_trainer(_with_stored_defaults(settings, run), run) as trainer:
         _check_before_spending(trainer)
-        summary = Training(trainer, run).carry_out()
+        summary = Training(trainer, run).execute()
         trainer.together(trainer.stop)
     return summary
 
@@ -61,23 +65,29 @@ def raise_budget(stored: StoredRun, steps: int) -> None:
 
 
 def assist(settings: TrainSettings) -> NoReturn:
-    """The part of every process of `accelerate launch` but the first. It never writes to the run folder."""
+    """Serve the first process of `accelerate launch` until it stops.
+
+    The other processes never write to the run folder.
+    """
     with _open_trainer(settings, None) as trainer:
         trainer.follow()
     raise SystemExit(0)
 
 
 @contextmanager
-def _terminating_interrupts() -> Iterator[None]:
-    """SIGTERM, with which schedulers stop a job, acts as Ctrl-C does. A handler of the caller's own stays."""
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """Treat SIGTERM, with which schedulers stop a job, as Ctrl-C, unless the caller has a handler."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         yield
 
 
-def _as_it_began(settings: TrainSettings, run: Run) -> TrainSettings:
-    """A run of revision 1 read no context from its file of problems, and goes on with the same problems."""
+def _with_stored_defaults(settings: TrainSettings, run: Run) -> TrainSettings:
+    """Return the settings that give a stored run the problems that it began with.
+
+    A run with no `revision` stored none for `context`, which then meant no context columns.
+    """
     if not run.replaying:
         update_record(run.folder, revision=REVISION)
     elif "revision" not in StoredRun(run.folder).record and Path(str(settings.task)).suffix.lower() in READERS:
@@ -112,6 +122,7 @@ def _open_trainer(settings: TrainSettings, run: Run | None) -> Iterator["Trainer
 
 
 def _check_before_spending(trainer: "Trainer") -> None:
+    """Raise InputError if the first problem does not fit the context, or a grammar or template is faulty."""
     agent, task, settings = trainer.weights.agent, trainer.task, trainer.settings
     state, observation = task.reset(0)
     task.finish(state, 0.0)
@@ -132,7 +143,7 @@ def _check_before_spending(trainer: "Trainer") -> None:
 
 
 def _for_adviser(settings: TrainSettings, own_model: str) -> TrainSettings:
-    """The flags as the other model takes them. PDE's supervisor is by default the untrained model itself."""
+    """Return the settings for the reflector or supervisor. PDE's supervisor is by default the untrained model."""
     model = f"local:{own_model}" if settings.reflector is None else settings.reflector
     return settings.model_copy(
         update={"model": model, "temperature": None, "reply_tokens": None, "context_tokens": None}
@@ -140,7 +151,7 @@ def _for_adviser(settings: TrainSettings, own_model: str) -> TrainSettings:
 
 
 class Training:
-    """The first process's part: the journal, the other model, and what the user sees."""
+    """The main process's part of a run: the journal, the calls to another model, and progress and warnings."""
 
     def __init__(self, trainer: "Trainer", run: Run) -> None:
         self._trainer, self._run, self._settings = trainer, run, trainer.settings
@@ -152,7 +163,8 @@ class Training:
         self._unexported = False  # whether the weights are newer than the checkpoint folder's
         self._warned: set[str] = set()
 
-    def carry_out(self) -> dict[str, Any]:
+    def execute(self) -> dict[str, Any]:
+        """Train until a budget is spent, with held-out scores before and after, and return the summary."""
         trainer, run, settings = self._trainer, self._run, self._settings
         run.emit("plan", text=self._plan())
         if settings.reflector is not None or settings.method == "pde":
@@ -163,15 +175,15 @@ class Training:
         hints = self._discover() if settings.method == "pde" else None
         after = before
         while not (stop_reason := self._stop_reason()):
-            self._pass_earlier_ending()
-            self._stretch()
+            self._replay_earlier_ending()
+            self._train_to_checkpoint()
             after = self._evaluate() if settings.eval_every and self._steps % settings.eval_every == 0 else None
         after = after or self._evaluate()
         run.recall("saved", None, self._export)
         return self._summary(before, after, hints, stop_reason)
 
-    def _pass_earlier_ending(self) -> None:
-        """A run that was given more steps has its first score and its saving in the middle of its journal."""
+    def _replay_earlier_ending(self) -> None:
+        """Replay the final score and save that stand mid-journal in a run that was given more steps."""
         journal = self._run.journal
         if journal.upcoming and journal.upcoming["kind"] == "heldout":
             self._evaluate()
@@ -184,18 +196,22 @@ class Training:
         return self._budget.exhausted(calls=int(self._adviser is not None and self._settings.reflects))
 
     def _spent(self, steps: int, totals: Counter[str]) -> str | None:
+        """Return the name of the budget that has run out, if any."""
         limit = self._settings.generated_tokens
         if limit and totals["generated_tokens"] >= limit:
             return "generated_tokens"
         return "steps" if steps >= self._settings.steps else None
 
-    def _stretch(self) -> None:
-        """Train up to the next checkpoint. That is one step with another reflector, so that no paid call is redone."""
+    def _train_to_checkpoint(self) -> None:
+        """Train up to the next checkpoint.
+
+        With another model as reflector that is one step, so no call is paid twice.
+        """
         trainer, run, settings = self._trainer, self._run, self._settings
         advice = self._ask_reflector(self._adviser) if self._adviser and settings.reflects else ()
 
         def train() -> dict[str, Any]:
-            self._catch_up()
+            self._load_latest_checkpoint()
             steps: list[dict[str, Any]] = []
             totals = self._totals.copy()
             while True:
@@ -235,13 +251,14 @@ class Training:
         self._warn()
 
     def _ask_reflector(self, adviser: Adviser) -> tuple[Any, ...]:
+        """Play the next step's base episodes, and return them with the other model's reports on them."""
         from reflectrl.r3l.episodes import Episode
         from reflectrl.r3l.groups import deserves_reflection
 
         trainer = self._trainer
 
         def attempt() -> dict[str, Any]:
-            self._catch_up()
+            self._load_latest_checkpoint()
             return {"groups": trainer.together(trainer.attempt, self._steps)}
 
         def report(episode: Episode) -> str | None:
@@ -251,6 +268,7 @@ class Training:
         return played, [[report(Episode(**episode)) for episode in group] for group in played]
 
     def _discover(self) -> list[str]:
+        """Run PDE's discovery, and return the hints that join the pool."""
         from reflectrl.pde.discovery import admitted
         from reflectrl.r3l.hints import discover_hints
 
@@ -267,12 +285,13 @@ class Training:
         return hints
 
     def _evaluate(self) -> dict[str, Any] | None:
+        """Return the held-out score at the current step, or None if there are no held-out problems."""
         trainer = self._trainer
         if not (self._settings.heldout_problems and trainer.task.heldout_size):
             return None
 
         def evaluate() -> dict[str, Any]:
-            self._catch_up()
+            self._load_latest_checkpoint()
             position = {"step": self._steps, "generated_tokens": self._totals["generated_tokens"]}
             return position | trainer.together(trainer.evaluate)
 
@@ -283,12 +302,13 @@ class Training:
         return score
 
     def _export(self) -> dict[str, Any]:
-        self._catch_up()
+        self._load_latest_checkpoint()
         self._trainer.weights.export(self._run.folder / CHECKPOINT)
         self._unexported = False
         return {"folder": CHECKPOINT}
 
-    def _catch_up(self) -> None:
+    def _load_latest_checkpoint(self) -> None:
+        """Load the journal's latest checkpoint, if replaying has left the weights behind it."""
         if self._unloaded:
             self._trainer.together(self._trainer.load, str(self._run.folder.resolve() / self._unloaded))
             self._unloaded = None

@@ -1,4 +1,4 @@
-"""One batch of samples into the weights, with the same result however it is split over passes and processes."""
+"""Updating the weights from a batch of samples. The result does not depend on its split over passes and processes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ WEIGHT_DECAY = 0.01
 
 @dataclass
 class Pass:
-    """Samples that are scored together, and what stays fixed about them over a batch's updates."""
+    """The samples of one forward pass, and the log-probabilities that stay fixed over a batch's updates."""
 
     samples: list[Sample]
     sampled: Sequence[torch.Tensor] = ()  # log-probabilities under the weights that played the episodes
@@ -29,7 +29,10 @@ class Pass:
 
 
 def split(samples: Sequence[Sample], batch_tokens: int) -> Iterator[Pass]:
-    """Neighbours stay together, since they share a prompt. A sample over the limit gets a pass of its own."""
+    """Divide samples into passes of at most `batch_tokens` padded tokens.
+
+    Neighbours stay together, since they share a prompt. A sample over the limit gets a pass of its own.
+    """
     chosen: list[Sample] = []
     widths: list[int] = []
     for sample in samples:
@@ -44,6 +47,8 @@ def split(samples: Sequence[Sample], batch_tokens: int) -> Iterator[Pass]:
 
 
 class Learner:
+    """The optimiser, and the loss of each method."""
+
     def __init__(self, weights: Weights, settings: TrainSettings, team: Team) -> None:
         self._weights, self._settings, self._team = weights, settings, team
         self._trained = list(weights.trained.values())
@@ -52,7 +57,7 @@ class Learner:
         )
 
     def learn(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """Every process calls this with its own samples. Returns the last update's loss and gradient norm."""
+        """Update the weights, and return the last loss and gradient norm. Every process passes its own samples."""
         settings = self._settings
         own_tokens = sum(len(turn.reply) for sample in samples for turn in sample.turns)
         count, tokens = map(sum, zip(*self._team.gather([len(samples), own_tokens]), strict=True))
@@ -75,7 +80,7 @@ class Learner:
         return {"loss": loss.item(), "gradient_norm": norm.item()}
 
     def loss(self, each: Pass, count: int, tokens: int) -> torch.Tensor:
-        """This pass's part of the loss of a batch with `count` samples and `tokens` trained tokens."""
+        """Return this pass's part of the loss of a batch with `count` samples and `tokens` trained tokens."""
         agent, settings = self._weights.agent, self._settings
         turns = [sample.turns for sample in each.samples]
         if settings.kl and not each.initial:

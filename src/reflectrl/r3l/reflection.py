@@ -30,19 +30,23 @@ TEXT_LIMITS = (10**6, 4000, 2000, 1000, 500, 250, 120, 60)  # characters of each
 
 @dataclass(frozen=True)
 class Report:
+    """A valid reflection, and the turn from which it says to retry."""
+
     text: str  # as one line of JSON
     pivot: int | None  # None when the verdict is `success`
 
 
 @dataclass(frozen=True)
 class Reflection:
+    """A reflector's answer about one episode, valid or not."""
+
     turn: Turn  # the reflector's prompt and its answer, for the auxiliary loss
     text: str
     report: Report | None  # None when the text is no valid report
 
 
 def read_report(text: str, turns: int) -> Report:
-    """Raise `BadReply` unless `text` holds a report on an episode of this many turns."""
+    """Parse a reflection on an episode of this many turns. Raises `BadReply` if it is not a valid report."""
     report = read_json(text)
     if missing := [name for name in FIELDS[:3] if name not in report]:
         raise BadReply(f'The report lacks "{missing[0]}".')
@@ -61,7 +65,10 @@ def read_report(text: str, turns: int) -> Report:
 
 
 def report_schema(turns: int, max_tokens: int, complete: bool) -> dict[str, Any]:
-    """With `complete`, it admits only reports that `read_report` accepts, which needs `anyOf` at its root."""
+    """Return the JSON schema of a report.
+
+    With `complete`, it admits only reports that `read_report` accepts, which needs `anyOf` at its root.
+    """
 
     def fields(*schemas: dict[str, Any]) -> dict[str, Any]:
         properties = dict(zip(FIELDS, schemas, strict=True))
@@ -86,7 +93,7 @@ def _report_grammar(turns: int, max_tokens: int) -> str:
 
 
 def question(prompts: Prompts, rules: str, episode: Episode, limit: int = TEXT_LIMITS[0]) -> tuple[str, str]:
-    """The reflector's system and user message. It sees what the agent saw and the reward, never an answer."""
+    """Return the reflector's system and user message. They show what the agent saw and its reward, never an answer."""
     facts = {"solved": episode.solved, "reward": round(episode.reward, 3), "turns": len(episode.replies)}
     return (
         prompts.render("reflect_system", rules=rules),
@@ -95,11 +102,14 @@ def question(prompts: Prompts, rules: str, episode: Episode, limit: int = TEXT_L
 
 
 class Reflector:
+    """Gets reflections on episodes, from the policy itself or from another model."""
+
     def __init__(self, agent: Agent, rules: str, prompts: Prompts, settings: TrainSettings) -> None:
         self._agent, self._rules, self._prompts, self._settings = agent, rules, prompts, settings
 
     def reflect(self, episodes: Sequence[Episode], written: Sequence[str | None] | None) -> list[Reflection | None]:
-        """The policy's own reflections under constrained decoding, or those that another model has `written`."""
+        """Return each episode's reflection: sampled from the policy under a grammar, or as another model has `written`.
+        """
         contexts = [self._context(episode) for episode in episodes]
         if written is None:
             answers = self._sample(episodes, contexts)
@@ -117,7 +127,7 @@ class Reflector:
         return reflections
 
     def ask(self, adviser: Adviser, episode: Episode) -> str | None:
-        """Another model's report, or None if it gave no valid one."""
+        """Return another model's report on an episode, or None if it gave no valid one."""
         turns, limit = len(episode.replies), self._settings.reflection_tokens
         asked = self._fitted(episode, lambda texts: estimate_tokens("".join(texts)) + limit <= adviser.context_tokens)
         if asked is None:
@@ -127,10 +137,11 @@ class Reflector:
         return adviser.ask("reflector", request, lambda text: read_report(text, turns).text)
 
     def guidance(self, report: Report) -> str:
+        """Return the text that a retry is shown at its pivot."""
         return self._prompts.render("guidance", report=report.text)
 
     def try_out(self, observation: str) -> None:
-        """Fill every template before anything is spent, and see that the policy has room to reflect."""
+        """Render every template, and check that the context has room to reflect, before anything is spent."""
         self.guidance(Report("{}", 0))
         for solved in (False, True):
             episode = Episode(0, "", observations=[observation, ""], replies=[""], reward=float(solved), solved=solved)
@@ -156,11 +167,12 @@ class Reflector:
         return dict(zip(numbers, answers, strict=True))
 
     def _context(self, episode: Episode) -> Tokens:
-        """The policy's prompt for reflecting; empty if there is no room for one."""
+        """Return the tokens of the policy's prompt for reflecting, or none if it cannot fit."""
         room = self._agent.context_tokens - self._settings.reflection_tokens
         asked = self._fitted(episode, lambda texts: len(self._agent.encode(texts)) <= room)
         return self._agent.encode(asked) if asked else ()
 
     def _fitted(self, episode: Episode, fits: Callable[[tuple[str, str]], bool]) -> tuple[str, str] | None:
+        """Return the least shortened question about an episode that `fits`, or None."""
         questions = (question(self._prompts, self._rules, episode, limit) for limit in TEXT_LIMITS)
         return next(filter(fits, questions), None) if episode.replies else None

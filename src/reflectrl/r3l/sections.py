@@ -1,4 +1,4 @@
-"""What a report and a summary show of a training run, finished or not."""
+"""The report's sections for a training run, finished or not, and the rates that progress and the summary show too."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,8 +7,6 @@ from typing import Any
 from reflectrl.base.statistics import wilson_interval
 from reflectrl.runs.blocks import Block, Chart, Code, Columns, Figures, Fold, Paragraph, Section, Series, Table
 from reflectrl.runs.stored import StoredRun
-
-# The figures that the progress display, the summary and the report share.
 
 SHARES = {
     "success": ("solved", "first_tries"),
@@ -20,11 +18,9 @@ SHARES = {
 
 
 def rates(counts: Counter[str]) -> dict[str, float | None]:
-    """Each share, or None where there was nothing to count."""
+    """Return each rate in `SHARES` from a tally, or None where there was nothing to count."""
     return {name: counts[part] / counts[whole] if counts[whole] else None for name, (part, whole) in SHARES.items()}
 
-
-# What a report shows of a training run, finished or not.
 
 MAX_POINTS = 60
 MAX_EXAMPLES = 12
@@ -32,6 +28,7 @@ TOKENS = "generated tokens"
 
 
 def sections(run: StoredRun) -> list[Section]:
+    """Return the sections on training, hints and example episodes, as far as the run has got."""
     found: dict[str, list[dict[str, Any]]] = {"heldout": [], "stretch": [], "prompt_trial": []}
     for entry in run.entries(*found):
         found[entry["kind"]].append(entry["data"])
@@ -100,7 +97,7 @@ def _training(
 
 
 def _curves(steps: Sequence[dict[str, Any]], tokens: int) -> dict[str, Series]:
-    """Steps are pooled, so that a long run has at most MAX_POINTS points."""
+    """Return a curve for each rate against generated tokens. Steps are pooled into at most MAX_POINTS points."""
     labels = {"success": "training, first try", "hinted_success": "training, with a hint"}
     points: dict[str, list[tuple[int, float]]] = {}
     size = -(-len(steps) // MAX_POINTS)

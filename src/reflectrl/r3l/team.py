@@ -1,4 +1,4 @@
-"""The processes of `accelerate launch`. The first owns the run folder and tells the others what to do."""
+"""Communication among the processes of `accelerate launch`. The first owns the run folder and directs the others."""
 
 import json
 import os
@@ -13,7 +13,7 @@ PATIENCE = timedelta(days=7)  # the others wait while the first talks to a hoste
 
 
 class Team:
-    """A process that was started alone is a team of one."""
+    """The processes that train together. A process that was started alone is a group of one."""
 
     def __init__(self, device: str) -> None:
         self.rank, self.size, self.device = 0, int(os.environ.get("WORLD_SIZE", "1")), choose_device(device)
@@ -24,11 +24,11 @@ class Team:
             self.rank, self.device = self._state.process_index, self._state.device
 
     def share(self, count: int) -> range:
-        """This process's part of `range(count)`."""
+        """Return this process's part of `range(count)`."""
         return range(self.rank, count, self.size)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every process's JSON value, by rank."""
+        """Exchange a JSON value with all processes, and return every process's, by rank."""
         if self.size == 1:
             return [value]
         from accelerate.utils import gather_object
@@ -41,6 +41,6 @@ class Team:
             for work in [torch.distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 work.wait()
 
-    def disband(self) -> None:
+    def close(self) -> None:
         if self.size > 1:
             self._state.destroy_process_group()

@@ -1,4 +1,4 @@
-"""What every process does in a step: play its share of the problems, build samples, and learn."""
+"""The work of every training process: playing its share of the problems, building samples and learning from them."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -30,13 +30,16 @@ def _shuffled(size: int, seed: int, epoch: int) -> np.ndarray:
 
 
 def nth_problem(position: int, size: int, seed: int) -> int:
-    """Training goes through all the problems, again and again, each time in a new order."""
+    """Return the problem at this position of training, which reshuffles the problems in every epoch."""
     epoch, place = divmod(position, size)
     return int(_shuffled(size, seed, epoch)[place])
 
 
 class Trainer:
-    """Every random draw is seeded by its step, problem and episode, so no random state is kept or saved."""
+    """Runs training steps and held-out scores in one process.
+
+    Every random draw is seeded by its step, problem and episode, so no random state is kept or saved.
+    """
 
     def __init__(self, task: CheckedTask, weights: Weights, settings: TrainSettings, team: Team) -> None:
         self.task, self.weights, self.settings, self.team = task, weights, settings, team
@@ -53,14 +56,17 @@ class Trainer:
         return method(*arguments)
 
     def follow(self) -> None:
-        """What the other processes do instead of the job."""
+        """Run the methods that the first process names, until it calls `stop`. Every other process does only this."""
         name = ""
         while name != self.stop.__name__:
             name, arguments = self.team.gather(None)[0]
             getattr(self, name)(*arguments)
 
     def step(self, number: int, played: Any = None, written: Any = None) -> dict[str, Any]:
-        """One batch. With another model as reflector, the bases were `played` before and its reports `written`."""
+        """Train on one batch, and return its figures.
+
+        With another model as reflector, the base episodes have been `played` before, and its reports `written`.
+        """
         settings, share = self.settings, self.team.share(self.settings.problems)
         alpha = adaptive_alpha(self._unhinted_success) if self._hints else None
         bases = self._play_bases(number) if played is None else [[Episode(**e) for e in played[n]] for n in share]
@@ -90,12 +96,12 @@ class Trainer:
         }
 
     def attempt(self, number: int) -> list[list[dict[str, Any]]]:
-        """The step's base episodes, problem by problem, for another model to reflect on."""
+        """Play and return a step's base episodes, problem by problem, for another model to reflect on."""
         parts = self.team.gather([[asdict(episode) for episode in group] for group in self._play_bases(number)])
         return [parts[slot % self.team.size][slot // self.team.size] for slot in range(self.settings.problems)]
 
     def evaluate(self) -> dict[str, Any]:
-        """One try at each held-out problem, with no reflection, retry or hint. The draws are the same every time."""
+        """Score one try at each held-out problem, with no reflection, retry or hint, and always the same draws."""
         count = min(self.settings.heldout_problems, self.task.heldout_size)
         episodes = [Episode(n, f"{self.settings.seed} heldout {n}", heldout=True) for n in self.team.share(count)]
         self.player.play(episodes, self.settings.eval_temperature)
@@ -112,10 +118,10 @@ class Trainer:
         self._unhinted_success = state["unhinted_success"]
 
     def stop(self) -> None:
-        self.team.disband()
+        self.team.close()
 
     def save(self, path: Path) -> None:
-        """Only the first process saves: all hold the same state."""
+        """Save the weights and the optimiser. Only the first process calls this, since all hold the same state."""
         save_state(path, {"learner": self.learner.state(), "unhinted_success": self._unhinted_success})
 
     def _play_bases(self, number: int) -> list[list[Episode]]:

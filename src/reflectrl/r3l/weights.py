@@ -28,7 +28,10 @@ PLAIN_TEMPLATE = (
 
 
 class Weights:
-    """The model stays in evaluation mode: dropout would train another distribution than the one that sampled."""
+    """The model being fine-tuned, with its trainable weights and its reference copy for the KL penalty.
+
+    It stays in evaluation mode: dropout would train another distribution than the one that sampled.
+    """
 
     def __init__(self, name: str, settings: TrainSettings, device: torch.device) -> None:
         half = settings.precision == "bfloat16" or (
@@ -56,7 +59,7 @@ class Weights:
 
     @contextmanager
     def initial(self) -> Iterator[Any]:
-        """The model as it was before training, for the KL penalty."""
+        """Yield the model as it was before training, for the KL penalty."""
         if self._adapter is None:
             yield self._frozen
         else:
@@ -81,7 +84,7 @@ class Weights:
 
 @torch.no_grad()
 def _merged(model: Any) -> dict[str, torch.Tensor]:
-    """The weights with LoRA added in. Peft's own merge would change the model that is being trained."""
+    """Return the weights with LoRA added in. Peft's own merge would change the model that is being trained."""
     from peft.tuners.lora import LoraLayer
 
     state = {

@@ -1,1 +1,1 @@
-"""Episodes from policies and seeds, on the fastest back end that fits the task."""
+"""Playing episodes for given policies and seeds, on the fastest back end that fits the task."""

@@ -1,4 +1,7 @@
-"""Choosing a back end: the fastest on this machine that gives Gymnasium's answers, or a cluster."""
+"""Choosing a back end: the fastest on this machine that reproduces Gymnasium's results, or a Ray cluster.
+
+Each back end is imported only once it is chosen, because Numba, MuJoCo and Ray are slow to import.
+"""
 
 import os
 import pickle
@@ -18,13 +21,11 @@ from reflectrl.rollouts.workers import Workers
 from reflectrl.tasks.hosts import by_value
 from reflectrl.tasks.task import Task
 
-# Choosing the fastest back end on this machine that gives Gymnasium's answers. Each is imported only once chosen.
-
 INSPECTION = "reflectrl.rollouts.inspection"
 
 
 class Routed:
-    """A fast back end, if there is one, for the policies that it accepts, and the general one for the rest."""
+    """Sends each policy to the fast back end, if there is one that accepts it, and otherwise to the general one."""
 
     def __init__(self, general: Workers, fast: Any = None) -> None:
         self.general, self.fast, self.name = general, fast, (fast or general).name
@@ -53,6 +54,7 @@ class Routed:
 
 
 def open_locally(task: Task, workers: int | None, timeout: float) -> Routed:
+    """Open the general back end on this machine, together with a fast one if the task has one."""
     general = open_general(task, workers, timeout)
     with ExitStack() as unless_opened:
         unless_opened.callback(general.close)
@@ -62,16 +64,19 @@ def open_locally(task: Task, workers: int | None, timeout: float) -> Routed:
 
 
 def open_general(task: Task, workers: int | None = None, timeout: float = 600) -> Workers:
+    """Open the back end that steps the task's own environment, and so can play any task and policy."""
     limit = (workers or cores()) if task.payload else 1
     here = task.payload is None or (task.is_trusted and (workers or 1) == 1)
     return Workers(task, limit, timeout, eager=workers is not None, here=here)
 
 
 def cores() -> int:
+    """Return the number of processor cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _fast(task: Task, general: Workers, threads: int) -> Any:
+    """Return a compiled or MuJoCo back end that reproduces the task, or None."""
     if task.info_keys or task.ranges or task.facts.python or task.is_live:
         return None
     spec = gym.registry.get(str(task.source)) if task.is_trusted else None
@@ -87,6 +92,7 @@ def _fast(task: Task, general: Workers, threads: int) -> Any:
 
 
 def _built_in(task: Task, entry_point: str, threads: int) -> Any:
+    """Return the back end for one of the environments that we have a kernel or MuJoCo rule for, or None."""
     if entry_point.startswith("gymnasium.envs.mujoco."):
         from reflectrl.rollouts.physics.backend import MujocoBatch
         from reflectrl.rollouts.physics.rules import RULES
@@ -99,6 +105,7 @@ def _built_in(task: Task, entry_point: str, threads: int) -> Any:
 
 
 def _table_kernel(task: Task, general: Workers) -> Any:
+    """Return a kernel made from the environment's transition table, or None."""
     if not (task.observation.combinations and task.action.kinds == ("discrete",)):
         return None
     if (table := general.ask(f"{INSPECTION}:table_of", max_steps=task.max_steps)) is None:
@@ -109,7 +116,7 @@ def _table_kernel(task: Task, general: Workers) -> Any:
 
 
 def _registered_kernel(task: Task, general: Workers) -> Any:
-    """The kernel that the environment's author registered, here or in its own process."""
+    """Return the kernel that the user registered, in this process or the environment's, or None."""
     if task.is_trusted and not USER_KERNELS:
         return None
     callers = {full_name(owner): kernel for owner, kernel in USER_KERNELS.items()}
@@ -127,13 +134,14 @@ def _registered_kernel(task: Task, general: Workers) -> Any:
 _unpickled = cache(pickle.loads)  # the same functions each time, which so are compiled once
 
 
-# The one way to a back end, on this machine or on a cluster.
-
 
 def open_backend(
     task: Task, *, workers: int | None = None, ray: str | None = None, episode_timeout: float = 600
 ) -> Routed:
-    """The caller closes it. `workers` counts threads, processes or Ray tasks; None means as many as pay."""
+    """Open the back end for a task, on this machine or on the cluster at `ray`. The caller closes it.
+
+    `workers` counts threads, processes or Ray tasks. With None, more are used when that saves time.
+    """
     if task.is_live and (ray or (workers or 1) > 1):
         raise InputError("An environment that already exists cannot be shared among workers. Pass its factory.")
     if not ray:

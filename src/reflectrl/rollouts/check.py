@@ -1,4 +1,8 @@
-"""Trying an environment briefly, so that its faults are named before a model is paid."""
+"""Checks that try an environment briefly, so that its faults are reported before a model is paid.
+
+They find out whether it runs, whether one seed always gives one episode, whether it has state that the observation does
+not show, and whether a user's controller reads the computer's clock.
+"""
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -21,11 +25,9 @@ from reflectrl.tasks.scenarios import read_scenarios
 from reflectrl.tasks.simulator.stepping import Fault, Outcome
 from reflectrl.tasks.task import Task
 
-# Whether one seed gives one episode, on one instance of the environment and on the next, and if not, why not.
-
 
 def try_episode(worker: Worker, episode: Episode, max_steps: int) -> Outcome:
-    """Recorded. After a failure the instance is replaced, and a process that died gets a second chance."""
+    """Play and record one episode. A crash is retried once, and after a failure the instance is replaced."""
     outcome = worker.play(episode, max_steps, record=True)
     if outcome.culprit == "crash":
         outcome = worker.play(episode, max_steps, record=True)
@@ -35,41 +37,42 @@ def try_episode(worker: Worker, episode: Episode, max_steps: int) -> Outcome:
 
 
 def doubt(general: Workers, episodes: list[Episode], max_steps: int, first: Outcome) -> Doubt | None:
-    """Why the task does not repeat itself, if it does not.
+    """Return why one seed does not always give one episode, or None if it does.
 
-    `first` is what the first of `episodes` has just come to. The others help to tell two instances apart.
+    `first` is the outcome of `episodes[0]`, which has just been played. That episode is played again on the same
+    instance, and then all of them are compared between this instance and a new one.
     """
     task, worker = general.task, general.first
     again = try_episode(worker, episodes[0], max_steps)
-    is_steady = is_same(first, again) or again.failure is not None
-    if not is_steady and (wrapper := _unsteady_wrapper(worker, episodes[0].seed, first)):
+    repeats_itself = is_same(first, again) or again.failure is not None
+    if not repeats_itself and (wrapper := _unsteady_wrapper(worker, episodes[0].seed, first)):
         return Doubt(
             f"The wrapper {wrapper} of {task.name} carries state from one episode to the next, so a policy earns "
             "something else on a fresh instance than in the search. Remove the wrapper, since the search scales "
             "observations and rewards by itself, or give it fixed statistics."
         )
-    is_alike = is_steady
-    if not (task.is_live or (task.is_trusted and is_steady)):
-        ours = [first, *(try_episode(worker, episode, max_steps) for episode in episodes[1:] if is_steady)]
+    instances_agree = repeats_itself
+    if not (task.is_live or (task.is_trusted and repeats_itself)):
+        ours = [first, *(try_episode(worker, episode, max_steps) for episode in episodes[1:] if repeats_itself)]
         general.close()
         theirs = [try_episode(worker, episode, max_steps) for episode in episodes[: len(ours)]]
-        is_alike = all(is_same(a, b) or a.failure or b.failure for a, b in zip(ours, theirs, strict=True))
-    if is_steady and is_alike:
+        instances_agree = all(is_same(a, b) or a.failure or b.failure for a, b in zip(ours, theirs, strict=True))
+    if repeats_itself and instances_agree:
         return None
-    if is_steady:
+    if repeats_itself:
         return Doubt(
             f"Two instances of {task.name} differ: they gave different episodes from one seed, so a policy found on "
             "one may fail on the next. Draw what varies in reset(), from self.np_random, or fix it in the factory.",
             instances_differ=True,
         )
     remedy = "Call super().reset(seed=seed), and draw only from self.np_random."
-    if is_alike:
+    if instances_agree:
         remedy = "It carries state from one episode to the next: clear all of it in reset()."
     return Doubt(f"{task.name} gave two different episodes from one seed, so runs will not repeat. {remedy}")
 
 
 def is_same(a: Outcome, b: Outcome) -> bool:
-    """But for the last bits, in which a solver with several threads may differ."""
+    """Return whether two recorded episodes agree, apart from the last bits, in which a threaded solver may differ."""
     if a.length != b.length or not (a.tape and b.tape):
         return False
     return all(np.allclose(x, y, rtol=1e-9, atol=1e-12) for x, y in zip(a.tape[:3], b.tape[:3], strict=True))
@@ -83,8 +86,6 @@ def _unsteady_wrapper(worker: Worker, seed: int, outcome: Outcome) -> str | None
     return None
 
 
-# Whether a plant has a state that its observation does not show, so that a controller with memory could do better.
-
 MAX_STEPS, LEAST_STEPS = 1_200, 60
 MAX_SIZE = 9  # entries of observation and action; with more, a few episodes cannot tell hidden from nonlinear
 PAST_OBSERVATIONS = 3
@@ -94,9 +95,10 @@ MOST_LEFT = 0.7  # of that error, once the past is known
 
 
 def history_helps(trajectories: Sequence[Trajectory]) -> bool:
-    """Whether a linear model of the past clearly beats any model of the present at predicting some observation.
+    """Return whether a linear model of the past predicts some observation clearly better than any of the present.
 
-    Models are fitted on every other step and scored on the rest. Too little data gives False.
+    If so, the plant has hidden state. Models are fitted on every other step and scored on the rest. Too little data
+    gives False.
     """
     episodes = [each for each in trajectories if len(each.rewards) > PAST_OBSERVATIONS]
     steps = sum(len(each.rewards) - PAST_OBSERVATIONS for each in episodes)
@@ -124,22 +126,20 @@ def history_helps(trajectories: Sequence[Trajectory]) -> bool:
 
 
 def _past(episode: Trajectory, observations: int, actions: int) -> np.ndarray:
-    """A row for each step, of the last few observations and actions. The first stands in for those before it."""
+    """Return a row per step of the last few observations and actions. Before the start, the first is repeated."""
     steps = np.arange(len(episode.rewards))
     arrays = [(episode.observations, observations), (episode.actions, actions)]
     return np.hstack([array[np.maximum(steps - lag, 0)] for array, count in arrays for lag in range(count)])
 
 
 def _error(kernel: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The typical error of kernel ridge regression on the half of the steps that it was not fitted to."""
+    """Return the typical error of kernel ridge regression on the half of the steps that it was not fitted to."""
     errors, is_odd = [], np.arange(len(targets)) % 2 == 1
     for known in (is_odd, ~is_odd):
         weights = np.linalg.solve(kernel[known][:, known] + 1e-4 * np.eye(known.sum()), targets[known])
         errors.append(abs(targets[~known] - kernel[~known][:, known] @ weights))
     return np.asarray(np.quantile(np.vstack(errors), 0.6, axis=0))
 
-
-# Trying an environment briefly, so that its faults are named before a model is paid.
 
 TRIAL_POLICIES = 4
 TRIAL_STEPS = 20
@@ -156,7 +156,10 @@ def check(
     python: str | None = None,
     episode_timeout: float = CHECK_TIMEOUT,
 ) -> dict[str, Any]:
-    """Run a few whole episodes of a task. Raises InputError on a fault; lesser findings are under `warnings`."""
+    """Play a few whole episodes of a task, and return its spaces, back end, random return and `warnings`.
+
+    Raises InputError if the task does not work.
+    """
     if not episode_timeout > 0:
         raise InputError("--episode-timeout is in seconds. Give a positive number.")
     loaded = load_task(task, seconds=episode_timeout, kwargs=env_kwargs, max_steps=max_steps, python=python)
@@ -190,7 +193,7 @@ def check(
 
 
 def preflight(backend: Backend, task: Task, form: PolicyForm, seconds: float | None = None) -> list[str]:
-    """A few steps before a search. Refuses a task that fails under every policy; returns lesser findings.
+    """Play a few steps before a search, and return warnings. Raises InputError if every trial policy fails.
 
     `seconds` is the time that the whole run may take.
     """
@@ -219,9 +222,9 @@ def preflight(backend: Backend, task: Task, form: PolicyForm, seconds: float | N
 
 
 def memory_hint(backend: Backend, task: Task) -> str | None:
-    """Advice to search programs, if a few episodes of random actions show a state that the observation hides.
+    """Return advice to search for programs, if episodes of random actions show state that the observation hides.
 
-    An environment object is spared, since it may drive a real plant.
+    An environment instance is not tested, since it may drive a real plant.
     """
     is_small = task.observation.size + task.action.size <= MAX_SIZE
     if not (isinstance(backend, Routed) and is_small) or task.is_live or task.is_trusted:
@@ -237,7 +240,7 @@ def memory_hint(backend: Backend, task: Task) -> str | None:
 
 
 def clock_warnings(task: Task, policy: Policy, name: str, timeout: float) -> list[str]:
-    """A warning if the user's own controller follows the computer's clock. One in the subset cannot read it."""
+    """Return a warning if the user's controller depends on the computer's clock. The subset cannot read it."""
     if not isinstance(policy.form, ProgramForm) or policy.form.in_subset:
         return []
     arguments = {"runner": policy.form.runner, "params": policy.params, "max_steps": task.max_steps}
@@ -268,6 +271,7 @@ def _refusal(task: Task, failed: Outcome) -> InputError:
 
 
 def _doubts(general: Workers, policies: list[Policy], max_steps: int, first: Outcome) -> list[str]:
+    """Test whether the task is deterministic, record the finding on `general`, and return it as warnings."""
     episodes = [Episode(Player.of(policy), 0) for policy in policies]
     if general.task.observation.combinations:
         episodes += [Episode(wandering(general.task.action, seed), seed) for seed in range(RANDOM_WALKS)]

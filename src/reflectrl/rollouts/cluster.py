@@ -1,4 +1,7 @@
-"""Batches of episodes on a Ray cluster. Each is a pure function of its arguments, so a lost one is simply run again."""
+"""The back end that plays batches of episodes on a Ray cluster.
+
+A batch depends only on its arguments, so one that is lost with its node is simply run again.
+"""
 
 import hashlib
 import importlib
@@ -37,7 +40,7 @@ _open_here: dict[str, Routed] = {}  # in a Ray worker: the back end of the task 
 
 @contextmanager
 def connected(address: str) -> Iterator[Any]:
-    """The `ray` module, connected to `address` unless this process is connected already."""
+    """Yield the `ray` module, connected to `address` unless this process is connected already."""
     require_extra("ray", "ray")
     import ray
 
@@ -58,7 +61,7 @@ def connected(address: str) -> Iterator[Any]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would keep trying for many minutes."""
+    """Raise InputError unless something listens at the address. Ray itself would retry for many minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         if not (parts.hostname and parts.port):
@@ -73,12 +76,15 @@ def _check_reachable(address: str) -> None:
 
 
 class Cluster:
-    """`slots` batches are under way at a time; by default one for each of the cluster's CPUs."""
+    """Plays episodes as Ray tasks, `slots` batches at a time: by default one for each of the cluster's CPUs."""
 
     name = "ray"
 
     def __init__(self, local: Workers, address: str, slots: int | None, timeout: float) -> None:
-        """`local` plays what is checked on this machine, and so knows an episode that works."""
+        """Connect, and check that a node can make the task.
+
+        `local` runs the checks on this machine, and so knows an episode that works.
+        """
         self._local, task = local, local.task
         if task.payload is None:
             raise InputError(f"{task.name} cannot be sent to a cluster. Use a file.py:factory.")
@@ -123,6 +129,7 @@ class Cluster:
         return [join(each) for each in parts]
 
     def _run(self, batches: list[tuple[list[Policy], np.ndarray, bool]], slots: int) -> list[list[Episodes]]:
+        """Run the batches on the cluster, at most `slots` at a time, and return their results in order."""
         ray, sent, under_way = self._ray, [], list[Any]()
         try:
             with redirect_stdout(sys.stderr):  # Ray prints its notices of lost nodes
@@ -147,7 +154,7 @@ class Cluster:
 
 
 def _serve(version: str, key: str, sent: bytes, timeout: float, known_good: KnownGood | None, *batch: Any) -> bytes:
-    """Runs on a node. Answers with bytes, because arrays would be read-only views that die with the connection."""
+    """Play one batch on a node. The result is pickled, since Ray's arrays are views that die with the connection."""
     node = socket.gethostname()
     try:
         if version != reflectrl.__version__:

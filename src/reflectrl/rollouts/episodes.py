@@ -1,4 +1,4 @@
-"""What every back end is asked for, and what it returns."""
+"""The interface of a back end, and the episodes that it returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,8 +7,6 @@ from typing import Protocol
 import numpy as np
 
 from reflectrl.policies.policy import Policy
-
-# What every back end returns.
 
 HOPELESS = 3  # episodes that fail from the start, after which a policy has failed as a whole
 
@@ -47,9 +45,11 @@ class Episodes:
 
     @classmethod
     def failed(cls, reason: str, by_policy: bool = False) -> "Episodes":
+        """Return the result of a policy that failed as a whole."""
         return cls(np.empty(0), np.empty(0, np.int64), failure=reason, by_policy=by_policy)
 
     def without_failures(self) -> "Episodes":
+        """Return only the episodes in which the simulator did not fail."""
         if not self.failures:
             return self
         kept = [place for place in range(len(self.returns)) if place not in self.failures]
@@ -58,7 +58,10 @@ class Episodes:
 
 
 def join(parts: Sequence[Episodes]) -> Episodes:
-    """One policy's episodes from consecutive stretches of seeds. As in a plain loop, the first failure counts."""
+    """Concatenate one policy's episodes from consecutive ranges of seeds.
+
+    If a part failed as a whole, return the first.
+    """
     if failed := [part for part in parts if part.failure]:
         return failed[0]
     starts = np.cumsum([0, *(len(part.returns) for part in parts)]).tolist()
@@ -76,12 +79,14 @@ def join(parts: Sequence[Episodes]) -> Episodes:
 
 
 def seed_rows(policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray) -> np.ndarray:
-    """A row for each policy, whether or not they share their seeds."""
+    """Return the seeds with a row for each policy, whether or not the policies share them."""
     seeds = np.asarray(seeds, np.int64)
     return np.broadcast_to(seeds, (len(policies), seeds.shape[-1]))
 
 
 class Backend(Protocol):
+    """Anything that plays policies on a task."""
+
     name: str
 
     def evaluate(
@@ -96,11 +101,12 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-# The episodes of one call, numbered policy by policy, as the back ends that batch them fill them in.
-
 
 class Grid:
-    """Episode `number` belongs to policy `number // width`, and to that policy's seed `number % width`."""
+    """The result arrays of one `evaluate` call, which the compiled and MuJoCo back ends fill in.
+
+    Episode `number` belongs to policy `number // width`, and to that policy's seed `number % width`.
+    """
 
     def __init__(self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool) -> None:
         self.seeds, self.record = seed_rows(policies, seeds), record
@@ -110,13 +116,14 @@ class Grid:
         self.trajectories: dict[int, Trajectory] = {}
 
     def keep(self, number: int, rows: np.ndarray, observation_size: int) -> None:
-        """Copy out a trajectory. A row is an observation, the action taken on it and the reward for that."""
+        """Store a copy of a trajectory. Each row is an observation, the action taken on it, and the reward for that."""
         observations, actions, rewards = rows[:, :observation_size], rows[:-1, observation_size:-1], rows[:-1, -1]
         terminated = bool(self.terminated[number])
         self.trajectories[number] = Trajectory(observations.copy(), actions.copy(), rewards.copy(), terminated)
 
     def episodes(self) -> list[Episodes | None]:
-        """None for a policy with a return that is not finite: the plain loop has to say what went wrong."""
+        """Return each policy's episodes, or None if a return is not finite: the general back end then finds the cause.
+        """
         returns, lengths = self.returns.reshape(self.seeds.shape), self.lengths.reshape(self.seeds.shape)
         terminated = self.terminated.reshape(self.seeds.shape)
         finite = np.all(np.isfinite(returns), axis=1)

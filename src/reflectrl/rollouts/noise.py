@@ -1,4 +1,4 @@
-"""Players whose actions are partly or wholly random."""
+"""Policies whose actions are partly or wholly random, for recording data and for probing a plant."""
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def build(params):
 
     return step
 """
-WANDERING = """
+RANDOM_BUILD = """
 import numpy as np
 
 
@@ -46,7 +46,11 @@ def build(params):
 
 
 def noisy(policy: Policy, noise: float, seed: int) -> Player:
-    """A continuous action gets Gaussian noise of `noise` times half its range; a discrete one that chance of a swap."""
+    """Return the policy with noise on its actions.
+
+    A continuous action gets Gaussian noise of `noise` times half its range. A discrete one is replaced by a random
+    choice with probability `noise`.
+    """
     action, (low, high, _) = policy.form.action, policy.form.action_range
     radius = np.nan_to_num((action.high - action.low) / 2, posinf=1.0)
     constants = low.tolist(), high.tolist(), radius.tolist(), action.counts
@@ -54,7 +58,7 @@ def noisy(policy: Policy, noise: float, seed: int) -> Player:
 
 
 def wandering(action: Layout, seed: int, hold: int = 1) -> Player:
-    """Actions drawn evenly from the space, each held for `hold` steps. Without bounds they span 2."""
+    """Return a policy that draws actions uniformly and holds each for `hold` steps. An unbounded range gets width 2."""
     low = np.where(np.isfinite(action.low), action.low, np.minimum(action.high, 1.0) - 2)
     high = np.where(np.isfinite(action.high), action.high, low + 2)
-    return Player(WANDERING.format(constants=(low.tolist(), high.tolist(), action.counts)), np.array([seed, hold]))
+    return Player(RANDOM_BUILD.format(constants=(low.tolist(), high.tolist(), action.counts)), np.array([seed, hold]))

@@ -1,4 +1,4 @@
-"""Kernels that users write for their own environments."""
+"""The registry of kernels that users write to run their own environments as machine code."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from reflectrl.base.errors import InputError
 
 
 class UserKernel(NamedTuple):
+    """The arguments of `register_kernel` for one environment class."""
+
     reset: Callable[..., None]
     step: Callable[..., tuple[float, bool]]
     state_size: int
@@ -19,7 +21,7 @@ USER_KERNELS: dict[type, UserKernel] = {}
 
 
 def full_name(owner: type) -> str:
-    """The same for a class in every process."""
+    """Return a name for a class that is the same in every process."""
     return f"{owner.__module__}.{owner.__name__}"
 
 

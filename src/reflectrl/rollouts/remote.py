@@ -1,4 +1,4 @@
-"""An environment in its own process, stepped from this one: for what needs each step as it happens."""
+"""Stepping an environment in its own process one step at a time, for rendering and for other libraries' learners."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ STEP_SECONDS = 600
 
 
 class RemoteEnvironment:
-    """Observations and actions are flat values. Any failure of the simulator is a RunError."""
+    """An environment whose observations and actions are flat vectors. A simulator's failure is a RunError."""
 
     def __init__(self, task: Task) -> None:
         self._name = task.name
@@ -29,7 +29,7 @@ class RemoteEnvironment:
         return observation, reward, terminated, truncated
 
     def render(self) -> tuple[np.ndarray | None, float | None]:
-        """A frame, if there is one, and the frames a second."""
+        """Return a frame, if the environment gives one, and its frames per second."""
         frame, rate = self._call("render")
         return frame, rate
 

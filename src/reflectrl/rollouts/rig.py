@@ -1,4 +1,4 @@
-"""A back end whose episodes are run by the caller of ask/tell."""
+"""The back end for ask/tell, whose episodes the caller runs, for example on a real test rig."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,10 @@ from reflectrl.rollouts.episodes import Episodes, Trajectory, seed_rows
 
 @dataclass(frozen=True)
 class Trial:
-    """Run `policy` once for each seed, with `policy.reset()` before each. A real rig ignores the seeds' values."""
+    """A request to run `policy` once per seed, with `policy.reset()` before each.
+
+    A real rig ignores the seeds' values.
+    """
 
     policy: Policy
     seeds: tuple[int, ...]
@@ -22,7 +25,11 @@ class Trial:
     needs_steps: bool = False  # whether returns alone will not do, because of limits or a budget of steps
 
     def read(self, outcomes: Any) -> Episodes:
-        """One outcome for each seed: all returns, or all dicts of observations, actions, rewards and terminated."""
+        """Check and convert what the caller reports, or None for a failure.
+
+        There is one outcome per seed: either all returns, or all dicts of observations, actions, rewards and
+        terminated.
+        """
         if outcomes is None:
             return Episodes.failed("the rig reported a failure")
         try:
@@ -61,7 +68,10 @@ class Trial:
 
 @dataclass(frozen=True)
 class Rig:
-    """Stands where the task does in the settings. `task` gives the spaces and the words, and is never stepped."""
+    """A back end that passes each policy to `ask` as a `Trial`. It takes the place of the task in the settings.
+
+    `task` gives the spaces and the description, and is never stepped.
+    """
 
     task: Any
     ask: Callable[[Trial], Episodes]

@@ -1,4 +1,7 @@
-"""Playing episodes in worker processes, and telling a policy's failure from the simulator's."""
+"""The general back end: episodes on the task's own environment, shared among worker processes.
+
+It also decides whether a failed episode is the policy's doing, or an outage of the simulator.
+"""
 
 import math
 import time
@@ -17,11 +20,9 @@ from reflectrl.tasks.hosts import POLL_SECONDS, Host, Lost, Process, close_all
 from reflectrl.tasks.simulator.stepping import Fault, Outcome
 from reflectrl.tasks.task import Task
 
-# The episodes of one call: which are still to be played, and what they come to.
-
 
 class Player(NamedTuple):
-    """A policy as plain data."""
+    """A policy as plain data that another process can run: the source of its runner, and its parameters."""
 
     runner: str
     params: np.ndarray
@@ -32,14 +33,17 @@ class Player(NamedTuple):
 
 
 class Episode(NamedTuple):
+    """An episode to be played."""
+
     player: Player
     seed: int
 
 
-class Call:
-    """Episode `number` belongs to player `number // width`, and to that player's seed `number % width`.
+class EpisodeQueue:
+    """The episodes of one `evaluate` call: those still waiting, and the outcomes so far.
 
-    Episodes may end in any order. Only those after a player's certain failure are skipped, so the result is the same.
+    Episode `number` belongs to player `number // width`, and to that player's seed `number % width`. Episodes may end
+    in any order. Only those after a player's certain failure are skipped, so the order does not change the result.
     """
 
     def __init__(self, players: Sequence[Player], seeds: np.ndarray) -> None:
@@ -48,26 +52,28 @@ class Call:
         self.waiting = deque(range(seeds.size))
 
     def take(self, most: int) -> list[int]:
+        """Remove up to `most` episodes from the queue, and return their numbers."""
         return [self.waiting.popleft() for _ in range(min(most, len(self.waiting)))]
 
     def episode(self, number: int) -> Episode:
         return Episode(self._players[number // self._width], int(self._seeds.flat[number]))
 
-    def finish(self, share: list[int], outcomes: dict[int, Outcome]) -> None:
-        """Take in the outcomes of a share, by number. The rest of it waits again."""
-        self.waiting.extendleft(number for number in reversed(share) if number not in outcomes)
+    def finish(self, chunk: list[int], outcomes: dict[int, Outcome]) -> None:
+        """Record the outcomes of a chunk, by episode number, and put its unplayed episodes back in the queue."""
+        self.waiting.extendleft(number for number in reversed(chunk) if number not in outcomes)
         for number, outcome in outcomes.items():
             self._outcomes[number] = outcome
         for number in [number for number, outcome in outcomes.items() if outcome.failure]:
             owner = number // self._width
-            if outcomes[number].culprit == "policy" or self._is_hopeless(owner):
+            if outcomes[number].culprit == "policy" or self._failed_from_start(owner):
                 skipped = range(number, (owner + 1) * self._width)
                 self.waiting = deque(other for other in self.waiting if other not in skipped)
 
     def results(self, task: Task, record: bool) -> list[Episodes]:
         return [self._result(owner, task, record) for owner in range(len(self._players))]
 
-    def _is_hopeless(self, owner: int) -> bool:
+    def _failed_from_start(self, owner: int) -> bool:
+        """Return whether the simulator failed in all of this player's first few episodes."""
         start = owner * self._width
         first = self._outcomes[start : start + HOPELESS] if self._width >= HOPELESS else [None]
         return all(outcome and outcome.failure and outcome.culprit != "policy" for outcome in first)
@@ -75,7 +81,7 @@ class Call:
     def _result(self, owner: int, task: Task, record: bool) -> Episodes:
         played = [outcome for outcome in self._outcomes[owner * self._width : (owner + 1) * self._width] if outcome]
         failures = {place: outcome.failure for place, outcome in enumerate(played) if outcome.failure}
-        if failures and self._is_hopeless(owner):
+        if failures and self._failed_from_start(owner):
             return Episodes.failed(failures[0])
         if own := [reason for place, reason in failures.items() if played[place].culprit == "policy"]:
             return Episodes.failed(own[0], by_policy=True)
@@ -89,7 +95,7 @@ class Call:
 
 
 def trajectory(outcome: Outcome, task: Task) -> Trajectory:
-    """Of an episode that left no trace, it has no step, and zeros for its only observation."""
+    """Convert a recorded outcome. An episode that recorded nothing gets no steps and one observation of zeros."""
     observations, actions, rewards, info = outcome.tape or (
         np.zeros((1, task.observation.size)),
         np.empty((0, task.action.size)),
@@ -101,45 +107,47 @@ def trajectory(outcome: Outcome, task: Task) -> Trajectory:
     )
 
 
-# One instance of the environment, which is made again whenever it has been lost.
-
 UNMADE = "making"  # the culprit of an episode for which no environment could be made
 
 
 class Worker:
+    """One instance of the environment, which is made again after a crash or a hang."""
+
     def __init__(self, task: Task, timeout: float, here: bool, host: Host | None = None) -> None:
         self.timeout, self.here, self.host = timeout, here, host
         self._task = task
-        self._unmade: str | None = None
+        self._making_error: str | None = None
 
     @property
     def is_open(self) -> bool:
         return self.host is not None and self.host.is_open
 
     def opened(self) -> Host:
+        """Return the host, making a new instance if there is none."""
         if self.host is None or not self.host.is_open:
             self.host = self._task.open(self.timeout, self.here)
         self.host.patience = self.timeout
         return self.host
 
     def begin(self, episodes: Sequence[Episode], max_steps: int, record: bool) -> None:
-        self._episodes, self._unmade = episodes, None
+        """Send episodes to be played, without waiting. `finish` collects them."""
+        self._episodes, self._making_error = episodes, None
         try:
             host = self.opened()
         except (InputError, Fault) as error:
-            self._unmade = str(error).removesuffix(" Check it and its kwargs.").rstrip(".")
+            self._making_error = str(error).removesuffix(" Check it and its kwargs.").rstrip(".")
             return
         runners: dict[str, int] = {}
         listed = [(runners.setdefault(player.runner, len(runners)), player.params, seed) for player, seed in episodes]
         host.send("play", runners=list(runners), episodes=listed, max_steps=max_steps, record=record)
 
     def has_news(self) -> bool:
-        return self._unmade is not None or self.host is None or self.host.has_news()
+        return self._making_error is not None or self.host is None or self.host.has_news()
 
     def finish(self) -> dict[int, Outcome]:
-        """The outcomes that are known, by their place among the episodes begun. Only the last can be a failure."""
-        if self._unmade is not None or self.host is None:
-            return {0: Outcome(failure=self._unmade, culprit=UNMADE)}
+        """Wait for the episodes begun, and return the known outcomes by index. Only the last can be a failure."""
+        if self._making_error is not None or self.host is None:
+            return {0: Outcome(failure=self._making_error, culprit=UNMADE)}
         try:
             return {place: Outcome(*outcome) for place, outcome in enumerate(self.host.answer())}
         except Fault as fault:
@@ -159,22 +167,25 @@ class Worker:
             self.host.close()
 
 
-# Whether a failed episode stands, or the simulator itself is at fault.
-#
-# A failure stands only if it happens again between two episodes that work. So an outage, however short, or a process
-# that was killed from outside, leaves no trace in a run's results.
-
 ATTEMPTS = 6  # at an episode that worked before: a simulator may also fail by chance
 PAUSE_SECONDS = 0.2  # grows with each attempt
 
 
 class KnownGood(NamedTuple):
+    """An episode that has worked, with its return. Replaying it tests whether the simulator still works."""
+
     max_steps: int
     total: float
     episode: Episode
 
 
 class Diagnosis:
+    """Decides whether a failed episode counts against the policy, or the simulator itself is down.
+
+    A failure counts only if it happens again between two episodes that work. An outage, however short, or a process
+    that was killed from outside, therefore does not affect a run's results.
+    """
+
     def __init__(self, name: str) -> None:
         self.known_good: KnownGood | None = None
         self._name = name
@@ -182,14 +193,14 @@ class Diagnosis:
         self._can_hang = False
 
     def note(self, episode: Episode, max_steps: int, outcome: Outcome) -> None:
-        """Keep the best whole episode so far, as the least likely to fail by itself."""
+        """Remember the best whole episode so far, which is the least likely to fail by itself."""
         if not outcome.failure and (self.known_good is None or (max_steps, outcome.total) > self.known_good[:2]):
             self.known_good = KnownGood(max_steps, outcome.total, episode)
 
-    def settle(
+    def confirm(
         self, worker: Worker, episode: Episode, max_steps: int, record: bool, failed: Outcome, is_last: bool = False
     ) -> Outcome:
-        """The episode's true outcome, with the worker fit to go on. Raises RunError in an outage."""
+        """Replay a failed episode and return its confirmed outcome. Raises RunError if the simulator is down."""
         self._require_working(worker)
         if failed.culprit == "hang" and self._can_hang:  # waiting twice for every hang would cost too much
             return failed
@@ -201,12 +212,15 @@ class Diagnosis:
         if again.failure and again.culprit != "policy":
             self._can_hang |= again.culprit == "hang"
             if again.failure != failed.failure and not is_last:  # either may have been an outage
-                return self.settle(worker, episode, max_steps, record, again, is_last=True)
+                return self.confirm(worker, episode, max_steps, record, again, is_last=True)
             self._require_working(worker)
         return again
 
     def _require_working(self, worker: Worker) -> None:
-        """A failure may have broken the instance. It is kept only if it still gives a known episode's return."""
+        """Replay the known good episode, on new instances if need be. Raises RunError if it keeps failing.
+
+        A failure may have broken the instance, so that one is kept only if it still gives the known return.
+        """
         if self.known_good is None:
             return worker.close()
         max_steps, total, episode = self.known_good
@@ -227,30 +241,32 @@ class Diagnosis:
         )
 
 
-# Sharing a call's episodes among workers that keep their environments.
-
 PAYING_SECONDS = 1.0  # of stepping, after which more workers are worth their start-up
-SHORTEST_SHARE_SECONDS = 0.005  # against about 0.3 ms of messages
-LONGEST_SHARE_SECONDS = 0.25  # a crash loses the whole share
-MAX_SHARE = 1024  # episodes; their pulses must fit in a pipe
+MIN_CHUNK_SECONDS = 0.005  # against about 0.3 ms of messages
+MAX_CHUNK_SECONDS = 0.25  # a crash loses the whole chunk
+MAX_CHUNK = 1024  # episodes; their heartbeats must fit in a pipe
 
 
-class Share(NamedTuple):
+class Chunk(NamedTuple):
+    """The episodes that were sent to one worker together, and when."""
+
     numbers: list[int]
     sent: float
 
 
 class Doubt(NamedTuple):
-    """Why an environment does not repeat itself."""
+    """A finding that one seed does not always give one episode, with the warning to show."""
 
     note: str
     instances_differ: bool = False
 
 
 class Workers:
-    """Up to `limit` workers: as many as a call can use if `eager`, else one until more pay.
+    """A pool of up to `limit` workers that keep their environments between calls.
 
-    With `here`, that one is this process: for an environment that needs no protection, or cannot leave.
+    If `eager`, it starts as many as a call can use. Otherwise it has one, until the time spent stepping justifies more.
+    With `here`, the first worker is this process: for an environment that needs no isolation, or cannot be sent
+    elsewhere.
     """
 
     def __init__(self, task: Task, limit: int = 1, timeout: float = 600, *, eager: bool = False, here: bool = True):
@@ -272,25 +288,25 @@ class Workers:
         return self.play([Player.of(policy) for policy in policies], seed_rows(policies, seeds), record)
 
     def play(self, players: Sequence[Player], seeds: np.ndarray, record: bool, alone: bool = False) -> list[Episodes]:
-        """`seeds` has a row for each player. If `alone`, the first worker plays every episode, in order."""
-        call, shares = Call(players, seeds), dict[Worker, Share]()
+        """Play each player on its row of `seeds`. If `alone`, the first worker plays every episode, in order."""
+        call, chunks = EpisodeQueue(players, seeds), dict[Worker, Chunk]()
         try:
-            while call.waiting or shares:
+            while call.waiting or chunks:
                 if not alone:
-                    self._staff(call, shares)
-                self._hand_out(call, shares, record, [self.first] if alone else self._workers)
-                if not any(worker.has_news() for worker in shares):
-                    hosts: list[Any] = [worker.host for worker in shares]
+                    self._grow_pool(call, chunks)
+                self._dispatch(call, chunks, record, [self.first] if alone else self._workers)
+                if not any(worker.has_news() for worker in chunks):
+                    hosts: list[Any] = [worker.host for worker in chunks]
                     wait(hosts if alone else hosts + self._starting, POLL_SECONDS)
-                for worker in [worker for worker in shares if worker.has_news()]:
-                    self._collect(call, shares.pop(worker), worker, record)
+                for worker in [worker for worker in chunks if worker.has_news()]:
+                    self._collect(call, chunks.pop(worker), worker, record)
         except BaseException:
             self.close()  # answers still to come would be taken for the next call's
             raise
         return call.results(self.task, record)
 
     def ask(self, question: str, **arguments: Any) -> Any:
-        """The answer of `Simulator.ask`, or None if the environment does not survive the question."""
+        """Return the result of `Simulator.ask`, or None if the environment fails on it."""
         try:
             return self.first.opened().call("ask", question=question, arguments=arguments)
         except Fault:
@@ -305,22 +321,22 @@ class Workers:
         del self._workers[1:]
         close_all([*hosts, *starting])
 
-    def _staff(self, call: Call, shares: dict[Worker, Share]) -> None:
-        """Take on the processes that have started, and start more if they pay."""
+    def _grow_pool(self, call: EpisodeQueue, chunks: dict[Worker, Chunk]) -> None:
+        """Add the processes that have finished starting to the pool, and start more if that would save time."""
         for host in [host for host in self._starting if host.has_news()]:
             self._starting.remove(host)
-            self._take_on(host)
-        self._workers[1:] = [worker for worker in self._workers[1:] if worker.is_open or worker in shares]
+            self._add_worker(host)
+        self._workers[1:] = [worker for worker in self._workers[1:] if worker.is_open or worker in chunks]
         if self.first.here and len(self._workers) > 1:
             self._workers.pop(0).close()  # while it steps, this process cannot serve the others
         now = time.monotonic()
-        if self._eager or self._seconds + sum(now - share.sent for share in shares.values()) >= PAYING_SECONDS:
-            wanted = min(self._limit, len(shares) + len(call.waiting))
+        if self._eager or self._seconds + sum(now - chunk.sent for chunk in chunks.values()) >= PAYING_SECONDS:
+            wanted = min(self._limit, len(chunks) + len(call.waiting))
             # The first goes ahead of the others, so that it gets a simulator's only seat.
             while self.first.is_open and len(self._workers) + len(self._starting) < wanted:
                 self._starting.append(self.task.start_process(self._timeout))
 
-    def _take_on(self, host: Process) -> None:
+    def _add_worker(self, host: Process) -> None:
         try:
             host.answer()
             self._workers.append(Worker(self.task, self._timeout, False, self.task.prepare(host)))
@@ -330,26 +346,28 @@ class Workers:
             if not self._starting:
                 getLogger(__name__).warning(f"Going on with {self._limit} worker(s). Another could not start: {error}")
 
-    def _hand_out(self, call: Call, shares: dict[Worker, Share], record: bool, workers: list[Worker]) -> None:
+    def _dispatch(self, call: EpisodeQueue, chunks: dict[Worker, Chunk], record: bool, workers: list[Worker]) -> None:
+        """Send a chunk of waiting episodes to each idle worker."""
         for worker in workers:
-            if call.waiting and worker not in shares:
-                numbers = call.take(self._share_size(call))
-                shares[worker] = Share(numbers, time.monotonic())
+            if call.waiting and worker not in chunks:
+                numbers = call.take(self._chunk_size(call))
+                chunks[worker] = Chunk(numbers, time.monotonic())
                 worker.begin([call.episode(number) for number in numbers], self.task.max_steps, record)
 
-    def _share_size(self, call: Call) -> int:
-        """Shares shrink towards the end of a call, so that the workers finish together."""
+    def _chunk_size(self, call: EpisodeQueue) -> int:
+        """Return the size of the next chunk. Chunks shrink towards the end, so that workers finish together."""
         pace = self._episodes / self._seconds if self._seconds else 1
-        even = max(len(call.waiting) / len(self._workers), SHORTEST_SHARE_SECONDS * pace)
-        return math.ceil(min(even, LONGEST_SHARE_SECONDS * pace, MAX_SHARE))
+        even = max(len(call.waiting) / len(self._workers), MIN_CHUNK_SECONDS * pace)
+        return math.ceil(min(even, MAX_CHUNK_SECONDS * pace, MAX_CHUNK))
 
-    def _collect(self, call: Call, share: Share, worker: Worker, record: bool) -> None:
-        outcomes = {share.numbers[place]: outcome for place, outcome in worker.finish().items()}
-        self._seconds += time.monotonic() - share.sent
+    def _collect(self, call: EpisodeQueue, chunk: Chunk, worker: Worker, record: bool) -> None:
+        """Take a worker's outcomes, confirm any failure of the simulator, and record them."""
+        outcomes = {chunk.numbers[place]: outcome for place, outcome in worker.finish().items()}
+        self._seconds += time.monotonic() - chunk.sent
         self._episodes += len(outcomes)
         for number, outcome in outcomes.items():
             episode, max_steps = call.episode(number), self.task.max_steps
             if outcome.failure and outcome.culprit != "policy":
-                outcomes[number] = self.diagnosis.settle(worker, episode, max_steps, record, outcome)
+                outcomes[number] = self.diagnosis.confirm(worker, episode, max_steps, record, outcome)
             self.diagnosis.note(episode, max_steps, outcomes[number])
-        call.finish(share.numbers, outcomes)
+        call.finish(chunk.numbers, outcomes)

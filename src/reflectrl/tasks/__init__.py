@@ -1,1 +1,1 @@
-"""A task is an environment plus the words that describe it."""
+"""Tasks: an environment together with its spaces, limits, scenarios and the description that a model reads."""

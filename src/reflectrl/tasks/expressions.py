@@ -1,4 +1,7 @@
-"""Formulas that users write, such as `t <= 5 or abs(T - 320) < 6`. They are parsed, and never executed."""
+"""Formulas that users write for limits and FMU rewards, such as `t <= 5 or abs(T - 320) < 6`.
+
+A formula is parsed into NumPy calls. Its text is never executed.
+"""
 
 import ast
 import keyword
@@ -46,11 +49,12 @@ TYPOGRAPHY = str.maketrans(
 
 
 class Expression:
-    """Arithmetic, comparisons, `and`, `or`, `not`, `a if condition else b` and `FUNCTIONS`, over given names.
+    """A parsed formula of arithmetic, comparisons, `and`, `or`, `not`, `a if condition else b` and `FUNCTIONS`.
 
-    A name may hold any characters (`cart position`, `der(x)`), and `a["b"]` is `a.b`. `aliases` are names that
-    messages do not list, and any name that starts with `open_prefix` is accepted too. A comparison on the `clock`
-    alone says when a condition applies, and so does not grade its margin.
+    `names` are the variables that it may use. A name may hold any characters (`cart position`, `der(x)`), and `a["b"]`
+    means `a.b`. `aliases` are further names that error messages do not list, and any name that starts with
+    `open_prefix` is accepted too. `clock` names the step counter: a comparison on it alone says when a condition
+    applies, and does not enter the margin. Raises InputError if the text is not such a formula.
     """
 
     def __init__(
@@ -74,17 +78,20 @@ class Expression:
         return _is_condition(self._tree)
 
     def value(self, values: Values) -> Any:
-        """The formula's number. A condition gives 1 where it holds, else 0; within a sum, NaN if it meets one."""
+        """Return the formula's value.
+
+        A condition gives 1 where it holds and 0 elsewhere. Inside arithmetic, a condition on a NaN gives NaN.
+        """
         with np.errstate(all="ignore"):
             return np.fmax(self._value(values), 0) if self.is_condition else self._value(values)
 
     def margin(self, values: Values) -> Any:
-        """How far a condition is from failing, in its own units. Negative where it fails; -inf where it meets a NaN."""
+        """Return how far a condition is from failing, in its own units: negative where it fails, -inf on a NaN."""
         with np.errstate(all="ignore"):
             return np.fmax(self._margin(values), -np.inf)  # fmax drops a NaN
 
     def thresholds(self) -> list[tuple[str, float]]:
-        """The numbers that a name, or its absolute value, is compared with: lines to draw in a chart."""
+        """Return each (name, number) where a name or its absolute value is compared with a number, for charts."""
         found = []
         for node in ast.walk(self._tree):
             for pair in pairwise([node.left, *node.comparators]) if isinstance(node, ast.Compare) else ():
@@ -113,6 +120,7 @@ class Expression:
         return tree
 
     def _number(self, node: ast.expr) -> Formula:
+        """Compile a syntax node to a function that returns its numeric value."""
         if (name := _spelling(node)) is not None:
             return self._lookup(name)
         if _is_condition(node):
@@ -153,7 +161,10 @@ class Expression:
         raise self._refusal(f"there is no '{name}'. {nearest(name, self._listed)}")
 
     def _condition(self, node: ast.expr, negated: bool) -> Formula:
-        """`not` is pushed down to the comparisons, since negating a margin of zero would leave it holding."""
+        """Compile a syntax node to a function that returns its margin.
+
+        `not` is pushed down to the comparisons, because negating a margin of zero would leave the condition true.
+        """
         match node:
             case ast.UnaryOp(ast.Not(), operand):
                 return self._condition(operand, not negated)
@@ -191,12 +202,12 @@ def _choose(test: Any, chosen: Any, otherwise: Any) -> Any:
 
 
 def _either(first: Any, second: Any) -> Any:
-    """The margin of `or`. A NaN carries through, unless the first part or the clock has settled the matter."""
+    """Return the margin of `or`. A NaN propagates, unless the first operand or the clock decides the result."""
     return np.where((first >= 0) | (second == np.inf), np.fmax(first, second), np.maximum(first, second))
 
 
 def _both(first: Any, second: Any) -> Any:
-    """Likewise for `and`."""
+    """Return the margin of `and`. A NaN propagates, unless the first operand or the clock decides the result."""
     return np.where((first < 0) | (second == -np.inf), np.fmin(first, second), np.minimum(first, second))
 
 
@@ -205,7 +216,7 @@ def _is_condition(node: ast.expr) -> bool:
 
 
 def _spelling(node: ast.AST) -> str | None:
-    """The name that a node spells, if it is one."""
+    """Return the variable name that a node spells, such as `a.b` or `obs[0]`, or None if it is not a name."""
     match node:
         case ast.Name(name) | ast.Constant(str() as name):
             return name

@@ -1,4 +1,7 @@
-"""Where an environment lives: in a process of its own or, if it must, in this one."""
+"""Hosts for an environment: a child process that isolates crashes and hangs, or this process if need be.
+
+Both kinds take the requests of `Simulator`. A `Payload` carries what a child needs to make the environment.
+"""
 
 import os
 import pickle
@@ -28,14 +31,14 @@ from reflectrl.tasks.simulator.making import Unmade
 from reflectrl.tasks.simulator.service import CLOSED, CLOSING, EPISODE_BEGUN, Simulator, answer
 from reflectrl.tasks.simulator.stepping import Fault
 
-# What another process needs to make a task's environment. A payload is never stored.
-
 STOCK = ("gymnasium.envs.", "reflectrl.tasks.envs.")  # environments that we trust not to crash or hang
 PROTOCOL = 4  # of pickles, which every supported Python reads
 
 
 @dataclass(frozen=True)
 class Payload:
+    """What another process needs to make a task's environment. It is never written to disk."""
+
     # Pickles of the source and of the ids registered here, the most faithful first. With `file`, the source is the
     # name of its factory. They are plain data unless the caller gave or registered Python objects.
     objects: list[bytes]
@@ -45,10 +48,12 @@ class Payload:
     sources: dict[str, Any] = field(default_factory=dict)  # the user's modules, as the first process read them
 
     def message(self, name: str, kwargs: dict[str, Any], max_steps: int | None) -> dict[str, Any]:
+        """Return the first message to a new process, which tells it what to make."""
         return vars(self) | {"name": name, "kwargs": by_value(kwargs), "max_steps": max_steps}
 
 
 def pack(source: Any, python: str | None) -> Payload:
+    """Return the payload for an id, a `file.py:factory` or a factory, to be made under the interpreter `python`."""
     file = None
     if isinstance(source, str) and is_factory_reference(source):
         path, source = split_reference(source)
@@ -69,7 +74,7 @@ def pack(source: Any, python: str | None) -> Payload:
 
 
 def by_value(thing: Any, modules: dict[str, ModuleType] | None = None) -> bytes:
-    """A pickle that needs none of these modules: by default, none of the user's own."""
+    """Pickle `thing` with the code of these modules included (by default the user's own), so it loads without them."""
     try:
         with _pickled_by_value(own_modules() if modules is None else modules):
             pickled: bytes = cloudpickle.dumps(thing, PROTOCOL)
@@ -79,7 +84,7 @@ def by_value(thing: Any, modules: dict[str, ModuleType] | None = None) -> bytes:
 
 
 def is_stock(source: Any) -> bool:
-    """Whether `source` is an id that can name none of the user's code."""
+    """Return whether `source` is an id that can only name one of Gymnasium's environments or ours."""
     if not isinstance(source, str) or ":" in source or is_factory_reference(source):
         return False
     named = [spec for name, spec in gym.registry.items() if source in (name, name.rpartition("-v")[0])]
@@ -87,6 +92,7 @@ def is_stock(source: Any) -> bool:
 
 
 def _interpreter(python: str) -> str:
+    """Return the absolute path of the interpreter that --python names."""
     found = shutil.which(Path(python).expanduser())
     if found is None:
         raise InputError(f"There is no interpreter {python}. Give --python a path such as .venv/bin/python.")
@@ -94,6 +100,7 @@ def _interpreter(python: str) -> str:
 
 
 def _with_creator(spec: EnvSpec, own: dict[str, ModuleType]) -> EnvSpec:
+    """Replace an entry point in the user's own code by the class itself, so that it is pickled by value."""
     if isinstance(spec.entry_point, str) and spec.entry_point.partition(":")[0] in ("__main__", *own):
         with suppress(AttributeError):  # it is registered but not defined, which matters only to those who make it
             creator: Any = load_env_creator(spec.entry_point)
@@ -113,8 +120,6 @@ def _pickled_by_value(modules: dict[str, ModuleType]) -> Iterator[None]:
             cloudpickle.unregister_pickle_by_value(modules[name])
 
 
-# Where an environment lives: in a process of its own or, if it must, in this one. Both take the same requests.
-
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 POLL_SECONDS = 0.1
 CLOSING_SECONDS = 30
@@ -124,7 +129,7 @@ _running: set["Process"] = set()
 
 
 class Lost(Fault):
-    """The process crashed or hung."""
+    """The environment's process crashed or hung."""
 
     def __init__(self, message: str, hung: bool = False) -> None:
         super().__init__(message)
@@ -132,19 +137,24 @@ class Lost(Fault):
 
 
 class Host:
-    """Takes one of `Simulator`'s requests at a time. Its `answer` raises InputError or Fault where that failed."""
+    """Holds one environment, and takes one of `Simulator`'s requests at a time."""
 
     busy, is_open, episodes_begun = False, True, 0
     patience = float("inf")  # seconds, for an episode or any other request
 
     def send(self, method: str, **arguments: Any) -> None:
+        """Begin a request: a call of the `Simulator` method of this name."""
         raise NotImplementedError
 
     def has_news(self) -> bool:
-        """Whether `answer` would return or raise at once."""
+        """Return whether `answer` would return or raise without waiting."""
         return True
 
     def answer(self) -> Any:
+        """Wait for the request's result.
+
+        Raises InputError for bad input, and SimulatorFault if the simulator failed.
+        """
         reply = self._reply()
         self.busy = False
         if "refusal" in reply:
@@ -154,11 +164,12 @@ class Host:
         return reply["result"]
 
     def call(self, method: str, **arguments: Any) -> Any:
+        """Send a request and return its result."""
         self.send(method, **arguments)
         return self.answer()
 
     def settled(self) -> Self:
-        """Wait for the answer. If that fails, close."""
+        """Wait for the pending answer and return this host. If the request failed, close the host and raise."""
         with ExitStack() as unless_answered:
             unless_answered.callback(self.close)
             self.answer()
@@ -166,7 +177,7 @@ class Host:
         return self
 
     def hang_up(self) -> None:
-        """Begin to close, so that several can do so together."""
+        """Begin to close without waiting, so that several hosts can close in parallel."""
 
     def close(self) -> None:
         raise NotImplementedError
@@ -176,7 +187,7 @@ class Host:
 
 
 class Here(Host):
-    """In this process, with no protection. What the environment prints goes to stderr."""
+    """Runs the environment in this process, unprotected from crashes and hangs. What it prints goes to stderr."""
 
     def __init__(self, make: Callable[..., Any], owned: bool) -> None:
         with redirect_stdout(sys.stderr):
@@ -197,7 +208,11 @@ class Here(Host):
 
 
 class Process(Host):
-    """In a child. Its first answer says that the environment has been made."""
+    """Runs the environment in a child process. Its first answer says that the environment has been made.
+
+    The child writes a heartbeat byte to a second pipe as each episode begins. The timeout so applies to each episode of
+    a request, and a crash can be traced to its episode.
+    """
 
     def __init__(self, payload: dict[str, Any], patience: float) -> None:
         self._name, self._python, self.patience = payload["name"], payload["python"], patience
@@ -225,7 +240,7 @@ class Process(Host):
 
     @classmethod
     def start(cls, payload: dict[str, Any], patience: float) -> "Process":
-        """Start one and wait for it. Raises InputError or Fault if the environment cannot be made."""
+        """Start a process and wait for its environment, with one retry. Raises InputError or SimulatorFault."""
         try:
             return cls(payload, patience).settled()
         except (InputError, Fault) as error:
@@ -253,7 +268,7 @@ class Process(Host):
         return time.monotonic() - self._heard > self.patience
 
     def hang_up(self, interrupt: bool = True) -> None:
-        """Unless told not to `interrupt`, what it is doing ends as if by Ctrl-C."""
+        """Ask the process to end. With `interrupt`, a request under way is stopped as if by Ctrl-C."""
         if not self._hung_up:
             self._hung_up, self._heard = True, time.monotonic()
             if self.busy and interrupt:
@@ -261,7 +276,7 @@ class Process(Host):
             self._child.hang_up()
 
     def close(self) -> None:
-        """Let it close its environment, however it was stopped, and then end all its processes."""
+        """Give the process time to close its environment, then kill it and every process that it started."""
         if not self.is_open:
             return
         self.is_open = False
@@ -277,6 +292,7 @@ class Process(Host):
             os.close(self._pulse)
 
     def _may_yet_close(self) -> bool:
+        """Return whether it is worth waiting longer for the process to close its environment."""
         self._listen()
         is_stuck = self._last_pulse == CLOSED or (self._hung and self._last_pulse != CLOSING)
         return not is_stuck and time.monotonic() - self._heard < CLOSING_SECONDS
@@ -304,6 +320,7 @@ class Process(Host):
         raise Lost(f"the environment hung for over {self.patience:g} s", hung=True)
 
     def _listen(self) -> None:
+        """Read the heartbeats that have arrived."""
         with suppress(BlockingIOError):
             if pulses := os.read(self._pulse, 65536):
                 self.episodes_begun += pulses.count(EPISODE_BEGUN)
@@ -311,6 +328,7 @@ class Process(Host):
 
 
 def close_all(hosts: Iterable[Host]) -> None:
+    """Close several hosts in parallel."""
     with ExitStack() as stack:
         for host in hosts:
             stack.callback(host.close)

@@ -24,6 +24,8 @@ Signal = tuple[str, int | str]  # ("obs", 0), ("action", 1) or ("info", "cost")
 
 
 class Limits:
+    """A task's limits, parsed and bound to the entries of its observation, action and `info`."""
+
     def __init__(self, texts: Iterable[str], observation: Layout, action: Layout) -> None:
         self.texts = tuple(dict.fromkeys([texts] if isinstance(texts, str) else texts))
         if len(self.texts) > MAX_LIMITS or not all(isinstance(text, str) for text in self.texts):
@@ -50,7 +52,7 @@ class Limits:
         return len(self.texts)
 
     def margins(self, observations: np.ndarray, actions: np.ndarray, info: Mapping[str, np.ndarray]) -> np.ndarray:
-        """A row for each of a trajectory's steps and a column for each limit; negative where it is broken."""
+        """Return a trajectory's margins, with a row per step and a column per limit. A broken limit is negative."""
         steps = len(actions)
         margins = np.empty((steps, len(self)))
         if not steps:
@@ -69,14 +71,14 @@ class Limits:
     def measure(
         self, observations: np.ndarray, actions: np.ndarray, info: Mapping[str, np.ndarray]
     ) -> tuple[float, list[float]]:
-        """An episode's violation, which sums every breach at every step, and the least margin of each limit."""
+        """Return an episode's total violation, summed over steps and limits, and each limit's smallest margin."""
         margins = self.margins(observations, actions, info)
         return float(np.maximum(-margins, 0).sum()), margins.min(axis=0, initial=FAR).tolist()
 
     def float_room(self, observations: np.ndarray, actions: np.ndarray, info: Mapping[str, np.ndarray]) -> list[float]:
-        """The margin that each limit needs at an episode's tightest step, to be kept in single precision too.
+        """Return the margin that each limit needs at an episode's tightest step to hold in single precision too.
 
-        Whole numbers need none, and nor does a command that is clipped to a value such as 0.5, which is not rounded.
+        Whole numbers need none. Nor does a command that is clipped to a value such as 0.5, which is not rounded.
         """
         signals, rooms = self._read_signals(observations, actions, info), []
         for expression, margins in zip(self._expressions, self.margins(observations, actions, info).T, strict=True):
@@ -90,7 +92,7 @@ class Limits:
         return rooms
 
     def thresholds(self) -> list[tuple[Signal, float]]:
-        """The levels that single signals are compared with."""
+        """Return each (signal, level) where a limit compares one signal with a number, for charts."""
         pairs = (pair for expression in self._expressions for pair in expression.thresholds())
         return list(dict.fromkeys((self._signals[name], level) for name, level in pairs if name in self._signals))
 
@@ -102,7 +104,7 @@ class Limits:
         return {name: np.asarray(columns[role][key], float) for name, (role, key) in places.items()}
 
     def _margin(self, expression: Expression, values: dict[str, float | np.ndarray]) -> np.ndarray:
-        """Single precision holds 0.8 as 0.800000012, which must not break `<= 0.8`."""
+        """Return one limit's margins, forgiving rounding: float32 holds 0.8 as 0.800000012, which meets `<= 0.8`."""
         margin = np.asarray(expression.margin(values))
         singles = {name: values[name] for name in expression.names if self._signals.get(name) in self._singles}
         rounding = SINGLE_ROUNDING * max((np.abs(each).max() for each in singles.values()), default=0)
@@ -130,7 +132,7 @@ class Limits:
 
 
 def _signals(observation: Layout, action: Layout) -> dict[str, Signal]:
-    """Every way to spell an entry: `T`, `obs.T`, and `obs[1]`, which always counts the flat entries."""
+    """Map every spelling of an entry to its signal: `T`, `obs.T`, and `obs[1]`, which counts the flat entries."""
     entries = [
         (role, place, name, layout.size)
         for role, layout in (("obs", observation), ("action", action))

@@ -1,4 +1,7 @@
-"""From whatever names a task to a `Task`. Its environment is made once, to learn its spaces."""
+"""Loading a `Task` from a catalogue name, an id, a file or a Python object.
+
+The environment is made once, to learn its spaces and which files and packages it depends on.
+"""
 
 import hashlib
 import os
@@ -37,11 +40,11 @@ from reflectrl.tasks.simulator.stepping import Fault
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Source, Spare, Task, TaskFile, is_live, make_environment
 
-# Making a task's environment for the first time, to learn its spaces.
-
 
 @dataclass(frozen=True)
 class Opening:
+    """What was learnt by making a task's environment for the first time."""
+
     description: dict[str, Any]  # `Simulator.describe`'s
     payload: Payload | None = None
     process: Process | None = None  # still holds the environment
@@ -50,7 +53,7 @@ class Opening:
 
 
 def open_first(source: Source, facts: TaskFile, name: str, patience: float) -> Opening:
-    """In a process of its own, unless the environment is one that we trust or that cannot leave this one."""
+    """Make the environment and describe it, in a child process unless it is built in or cannot leave this one."""
     if is_live(source) and facts.kwargs:
         raise InputError("env_kwargs cannot change an environment that already exists. Pass its factory instead.")
     if facts.python and os.name != "posix":
@@ -76,7 +79,7 @@ def open_first(source: Source, facts: TaskFile, name: str, patience: float) -> O
 
 
 def inputs_of(opening: Opening, facts: TaskFile) -> Inputs:
-    """The simulator's modules, those that it imports only later, its data files, an FMU, and its packages."""
+    """Return the digests and versions of all that the simulator reads: modules, data files, an FMU and packages."""
     loaded = {Path(file): content for file, content in (opening.payload.sources if opening.payload else {}).values()}
     sources = {file: content.decode(errors="replace").removeprefix("\ufeff") for file, content in loaded.items()}
     if opening.payload and (script := Path(opening.payload.file or "")) in sources:
@@ -92,7 +95,10 @@ def inputs_of(opening: Opening, facts: TaskFile) -> Inputs:
 
 
 def source_hash(payload: Payload | None, facts: TaskFile) -> str | None:
-    """Of the user's modules that making the environment imported, and of a model file. Moving them changes nothing."""
+    """Return a hash of the user's imported modules and of a model file, wherever they lie.
+
+    Runs of format 2 recorded only this, so it is how a change to their simulator is noticed.
+    """
     contents = [content for _, content in payload.sources.values()] if payload else []
     if Path(facts.env).suffix and Path(facts.env).is_file():
         contents.append(Path(facts.env).read_bytes())
@@ -123,8 +129,6 @@ def _describe_here(source: Source, facts: TaskFile, name: str) -> dict[str, Any]
     return description
 
 
-# From whatever names a task to a `Task`.
-
 DEFAULT_MAX_STEPS = 1000
 OPENING_SECONDS = 600
 LEAST_OPENING_SECONDS = 10  # however short the run: Python itself must start
@@ -136,7 +140,7 @@ OVERRIDES = (
 
 @dataclass(frozen=True)
 class TaskText:
-    """A task file's text, and the place to which its paths are relative."""
+    """A task file's text, and its path, to which the paths in it are relative."""
 
     path: Path
     text: str
@@ -147,7 +151,7 @@ class TaskText:
 
     @property
     def text_to_keep(self) -> str | None:
-        """None if it holds a key, as the file of a run from before format 3 may."""
+        """The text for a run to store, or None if it holds a key, as a run's from before format 3 may."""
         return None if key_in_task_file(self.table(), self.text) else self.text
 
     def table(self) -> dict[str, Any]:
@@ -159,30 +163,31 @@ def is_task_file(reference: Any) -> bool:
 
 
 def kept_task_file(run: StoredRun, moved_to: Any = None) -> TaskText | None:
-    """The task file as the run first read it. Formats 1 and 2 kept none."""
+    """Return the copy of the task file that a run stores, if any. Formats 1 and 2 stored none."""
     text, path = run.record.get("task_file"), moved_to or run.settings["task"]
     return TaskText(Path(path), text) if text and is_task_file(path) else None
 
 
 @cache
 def catalogue() -> dict[str, TaskFile]:
-    """The 15 tasks of the R2PO and ProPS papers."""
+    """Return the 15 tasks of the R2PO and ProPS papers, by name."""
     entries = read_toml(Path(__file__).with_name("catalogue.toml"))["task"]
     return {entry["name"]: TaskFile.parse(**entry) for entry in entries}
 
 
 def list_tasks() -> list[dict[str, str]]:
-    """The catalogue's names, with their Gymnasium ids and descriptions."""
+    """Return the name, Gymnasium id and description of each task in the catalogue."""
     return [task.model_dump(include={"name", "env", "description"}) for task in catalogue().values()]
 
 
 def load_task(
     reference: Any, stepped: bool = True, seconds: float | None = None, run: StoredRun | None = None, **overrides: Any
 ) -> Task:
-    """Resolve a catalogue name, Gymnasium id, `file.py:factory`, TOML file, FMU, environment or factory.
+    """Load the task named by a catalogue name, Gymnasium id, `file.py:factory`, TOML file, FMU, environment or factory.
 
-    `overrides` are task-file keys; those that are None or empty are ignored. A real rig is not `stepped` by us.
-    `seconds` is the time that the whole run may take. For a stored `run`, an FMU is connected as its policy expects.
+    `overrides` are task-file keys; those that are None or empty are ignored. `stepped` is False for a real rig, whose
+    episodes the caller runs. `seconds` is the time that the whole run may take. For a stored `run`, an FMU is connected
+    as that run's policy expects.
     """
     reference = TaskText.read(reference) if is_task_file(reference) else reference
     source, facts = _resolve(reference, overrides, run)
@@ -219,7 +224,7 @@ def load_task(
 def task_of_run(
     settings: Mapping[str, Any], reference: Any = None, stepped: bool = True, run: StoredRun | None = None
 ) -> Task:
-    """The task that a run's settings name, or `reference` in its place, with what the settings say about it."""
+    """Load the task that a run's settings name, or `reference` in its place, with the settings' overrides."""
     reference = settings["task"] if reference is None else reference
     if isinstance(reference, str) and reference.startswith(PYTHON_OBJECT):
         raise InputError("This run's task was a Python object. Give it again with --task, or task= in Python.")
@@ -236,6 +241,7 @@ def _stored_spaces(run: StoredRun | None) -> list[Layout]:
 
 
 def _resolve(reference: Any, overrides: dict[str, Any], run: StoredRun | None) -> tuple[Source, TaskFile]:
+    """Return what makes the environment, and the task's keys merged from the catalogue, the file and `overrides`."""
     given = {key: value for key, value in overrides.items() if value not in (None, (), [], {}, "")}
     if isinstance(reference, Path):
         reference = str(reference)
@@ -264,6 +270,7 @@ def _resolve(reference: Any, overrides: dict[str, Any], run: StoredRun | None) -
 
 
 def _read_task_file(file: TaskText) -> dict[str, Any]:
+    """Check a task file, and return its table with the paths resolved."""
     path, table = file.path, file.table()
     try:
         facts = TaskFile.parse(**common_keys(table) if is_fmu(table.get("env")) else table)
@@ -284,6 +291,7 @@ def _from_catalogue(reference: str) -> TaskFile | None:
 
 
 def _open(source: Source, facts: TaskFile, name: str, patience: float) -> Opening:
+    """Make the first instance, and suggest a name if the id is unknown."""
     registered = gym.registry.get(source) if isinstance(source, str) and not facts.python else None
     if registered and "gymnasium.envs.mujoco" in str(registered.entry_point):
         require_extra("mujoco", "mujoco")

@@ -17,6 +17,8 @@ EXAMPLE = """'hot={"feed": 353}'"""
 
 @dataclass(frozen=True)
 class Scenario:
+    """A named variant of the plant, given by keyword arguments for its environment."""
+
     name: str
     kwargs: dict[str, Any] = field(default_factory=dict)
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # drawn uniformly, from each episode's seed
@@ -24,12 +26,12 @@ class Scenario:
 
     @property
     def flag(self) -> str:
-        """As `--scenario` takes it."""
+        """This scenario as a value of `--scenario`."""
         table = {"kwargs": self.kwargs, "ranges": self.ranges, "heldout_only": self.heldout_only}
         return f"{self.name}={json.dumps({key: each for key, each in table.items() if each}, default=str)}"
 
     def apply(self, task: Task) -> Task:
-        """The task with this scenario's arguments laid over its own."""
+        """Return the task with this scenario's arguments in place of its own."""
         if is_live(task.source) and (self.kwargs or self.ranges):
             raise InputError("A scenario cannot change an environment that already exists. Pass its factory instead.")
         ranges = {key: span for key, span in task.ranges.items() if key not in self.kwargs} | self.ranges
@@ -38,10 +40,11 @@ class Scenario:
 
 
 def read_scenarios(flag_values: Any = None, task_file_value: Any = None) -> list[Scenario]:
-    """The task file's scenarios and the flags', which replace any of the same name. Empty if there are none.
+    """Return the scenarios of the task file and the flags, which replace any of the same name.
 
-    Either is a list of `NAME=JSON` texts, or a mapping from name to table. A table holds keyword arguments, and may
-    have the keys `kwargs`, `ranges` and `heldout_only`. If all are held out, the search gets the task as it is.
+    Either argument is a list of `NAME=JSON` texts, or a mapping from name to table. A table holds keyword arguments,
+    and may have the keys `kwargs`, `ranges` and `heldout_only`. If all are held out, a `nominal` scenario is added for
+    the search.
     """
     scenarios = list((_read(task_file_value) | _read(flag_values)).values())
     if len(scenarios) > MAX_SCENARIOS:
@@ -63,6 +66,7 @@ def _read(given: Any) -> dict[str, Scenario]:
 
 
 def _tables(given: Any) -> Iterator[tuple[str, Any]]:
+    """Yield (name, table) from any of the forms in which scenarios are written."""
     if isinstance(given, Mapping):
         yield from ((str(name), table) for name, table in given.items())
         return

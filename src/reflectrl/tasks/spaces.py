@@ -1,6 +1,6 @@
-"""The one place that knows Gymnasium's spaces. A `Layout` lays any of them out as a flat vector of values.
+"""Gymnasium's spaces as flat vectors. No other module needs to know the kinds of space.
 
-It also runs beside the simulator, so it imports neither Gymnasium nor Gym, and needs only Python 3.8.
+It also runs in the simulator's process, so it imports neither Gymnasium nor Gym, and needs only Python 3.8.
 """
 
 from __future__ import annotations
@@ -46,7 +46,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Layout:
-    """An observation or action space. A discrete entry's value is the number itself, offset included."""
+    """An observation or action space, described as a flat vector of named entries.
+
+    A discrete entry's value is the number that the environment uses, including the space's `start`.
+    """
 
     parts: tuple[Part, ...]
     names: tuple[str, ...]
@@ -61,6 +64,7 @@ class Layout:
 
     @classmethod
     def of(cls, space: Any, role: Literal["observation", "action"]) -> Layout:
+        """Return the layout of a Gymnasium or Gym space. Raises InputError if it has no fixed size or is too large."""
         parts: list[Part] = []
         template = _collect(space, (), parts, role)
         if not 0 < sum(part.size for part in parts) <= MAX_VALUES:
@@ -69,7 +73,7 @@ class Layout:
         return cls(tuple(parts), names, template, allowed_values=getattr(space, "allowed_values", ()))
 
     def named(self, names: Sequence[str], setting: str) -> Layout:
-        """With a name for each entry or, if the space is one discrete entry, for each of its values."""
+        """Return a copy with a name for each entry or, if the space is one discrete entry, for each of its values."""
         if self.size == 1 and len(names) == self.counts[0] > 1:
             return replace(self, choice_names=tuple(names))
         if names and len(names) != self.size:
@@ -80,7 +84,7 @@ class Layout:
         return replace(self, names=tuple(names) or self.names)
 
     def measured(self, units: Sequence[str], step_seconds: float | None) -> Layout:
-        """With a unit for each entry or none, and the time between two samples."""
+        """Return a copy with the entries' units, if there is one for each, and the time between two samples."""
         if step_seconds is not None and not 0 < step_seconds < math.inf:
             raise InputError(f"step_seconds is {step_seconds}. Give the time between two actions, in seconds.")
         return replace(self, units=tuple(map(str, units)) if len(units) == self.size else (), step_seconds=step_seconds)
@@ -114,23 +118,28 @@ class Layout:
 
     @cached_property
     def strides(self) -> np.ndarray:
+        """What each entry of a finite space is multiplied by in `index`."""
         return np.cumprod((1, *self.counts[:-1]))
 
     def index(self, values: np.ndarray) -> np.ndarray:
-        """Number the elements of a finite space, first entry fastest. Works on a batch too."""
+        """Return the number of an element of a finite space, with the first entry varying fastest.
+
+        Takes a batch too.
+        """
         return np.asarray((values - self.low) @ self.strides).astype(np.int64)
 
     def values_at(self, index: int) -> np.ndarray:
+        """Return the flat values of the element with this number. This is the inverse of `index`."""
         return np.asarray(index // self.strides % self.counts + self.low)
 
     def values(self, element: Any) -> np.ndarray:
-        """Flatten an element of the space, in the space's order whatever the element's own."""
+        """Flatten an element of the space. A dict's entries come in the space's order, not the dict's."""
         if self.template is None:
             return np.array(element, np.float64).ravel()
         return np.concatenate([np.asarray(_pick(element, part.path), np.float64).ravel() for part in self.parts])
 
     def fitted_values(self, element: Any) -> np.ndarray:
-        """As `values`, but raises ValueError for an array whose entries would land in other places than its space's."""
+        """Flatten an element as `values` does, but raise ValueError if an array's shape does not fit the space."""
         if self.template is None:
             return _fitted(self.parts[0], element)
         return np.concatenate([_fitted(part, _pick(element, part.path)) for part in self.parts])
@@ -151,7 +160,7 @@ class Layout:
         return np.hstack([_typed(part, piece) for part, piece in zip(self.parts, pieces)]).astype(np.float64)
 
     def unbatch(self, element: Any) -> list[Any] | None:
-        """The single elements of a batch, as vector environments stack them; None if it is not a batch."""
+        """Split a batch, as vector environments stack them, into single elements. Return None if it is no batch."""
         arrays = [np.asarray(_pick(element, part.path)) for part in self.parts]
         if arrays[0].ndim <= len(self.parts[0].shape):
             return None
@@ -187,7 +196,7 @@ class Layout:
 
 
 def is_gym(thing: Any, name: str) -> bool:
-    """Whether it is an instance of the class of that name in Gymnasium or in Gym, of any version."""
+    """Return whether `thing` is an instance of the class of this name in any version of Gymnasium or Gym."""
     return any(base.__name__ == name and base.__module__.split(".")[0] in GYMS for base in type(thing).__mro__)
 
 
@@ -229,6 +238,7 @@ def _pick(element: Any, path: Path) -> Any:
 
 
 def _collect(space: Any, path: Path, parts: list[Part], role: str) -> Any:
+    """Append the arrays of a nested space to `parts`, and return the template of its nesting."""
     if len(path) > MAX_NESTING:
         raise InputError(f"The {role} space is nested more than {MAX_NESTING} deep. Flatten it with a wrapper.")
     if is_gym(space, "Tuple"):

@@ -1,4 +1,4 @@
-"""A task: how to make an environment, and what is known about it."""
+"""The `Task` class, which says how to make an environment and what is known about it, and a task file's keys."""
 
 import weakref
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class TaskFile(Settings):
 
 
 def make_environment(source: Any, kwargs: dict[str, Any], max_steps: int | None, name: str) -> Any:
-    """In this process."""
+    """Make an environment in this process, from an id, a `file.py:factory`, a factory or an instance."""
     if is_live(source):
         return make(lambda: source, {}, None, name)
     is_file = isinstance(source, str) and is_factory_reference(source)
@@ -65,19 +65,22 @@ def make_environment(source: Any, kwargs: dict[str, Any], max_steps: int | None,
 
 
 def is_live(source: Any) -> bool:
-    """Whether `source` is an environment itself, which belongs to the caller and exists only once."""
+    """Return whether `source` is an environment instance, which belongs to the caller and cannot be made again."""
     return hasattr(source, "step") and not isinstance(source, type)
 
 
 class Spare:
-    """The process that gave a task's spaces, kept for the first that needs one. It ends with the task."""
+    """The process that was started to read a task's spaces, kept so that the first worker need not start another.
+
+    It is closed when the task is garbage-collected.
+    """
 
     def __init__(self, process: Process, facts: TaskFile, max_steps: int) -> None:
         self._process, self._made_with = process, (facts.kwargs, max_steps)
         self._closing = weakref.finalize(self, process.close)
 
     def take(self, task: "Task") -> Process | None:
-        """Once only. It is closed if it was made for other arguments."""
+        """Hand over the process, once. Close it and return None if it has died or was made with other arguments."""
         # By their text, since comparing arrays gives no single answer.
         if repr(self._made_with) != repr((task.facts.kwargs, task.max_steps)) or not self._process.is_fit:
             return self._closing()
@@ -89,6 +92,8 @@ class Spare:
 
 @dataclass(frozen=True)
 class Task:
+    """A loaded task. `source` makes the environment, and `facts` holds the task file's keys after any overrides."""
+
     name: str
     source: Source
     facts: TaskFile
@@ -110,15 +115,18 @@ class Task:
 
     @property
     def folders(self) -> list[Path]:
-        """Where the simulator's files lie."""
+        """The folders that hold the simulator's files."""
         return list({Path(path).parent: None for path in self.inputs.files})
 
     def make(self, **extra_kwargs: Any) -> Any:
-        """An instance in this process, with no protection. `open` gives one where it belongs."""
+        """Make an instance in this process, unprotected from crashes and hangs. `open` isolates it where possible."""
         return make_environment(self.source, self.facts.kwargs | extra_kwargs, self.max_steps, self.name)
 
     def open(self, timeout: float, here: bool = False) -> Host:
-        """An instance that takes requests, each within `timeout`. Raises InputError or Fault if it cannot be made."""
+        """Return a host with a new instance, ready for requests that may each take `timeout` seconds.
+
+        `here` keeps it in this process. Raises InputError or SimulatorFault if the environment cannot be made.
+        """
         host: Host | None = Here(self.make, not self.is_live) if here or not self.payload else None
         host = host or (self.spare.take(self) if self.spare else None)
         host = self.prepare(host or Process.start(self._message(), max(timeout, LEAST_MAKING_SECONDS)))
@@ -126,10 +134,11 @@ class Task:
         return host
 
     def start_process(self, timeout: float) -> Process:
-        """Without waiting for it. Once it has answered, `prepare` it."""
+        """Start a process without waiting for it. Once it has answered, pass it to `prepare`."""
         return Process(self._message(), max(timeout, LEAST_MAKING_SECONDS))
 
     def prepare(self, host: Host) -> Host:
+        """Send a host the task's layouts, info keys and ranges, which it needs before it plays episodes."""
         layouts = {"observation": self.observation.to_json(), "action": self.action.to_json()}
         host.send("prepare", **layouts, info_keys=self.info_keys, ranges=self.ranges)
         return host.settled()

@@ -1,1 +1,1 @@
-"""Child processes and the messages to and from them: one way for simulators, reward code and a study's runs."""
+"""Child processes and their messages, shared by simulators, reward code and the runs of a study."""

@@ -1,6 +1,7 @@
-"""The script that every child starts from: `python boot.py SEARCH_PATH MODULE:FUNCTION`.
+"""The script that every child process starts from: `python boot.py SEARCH_PATH MODULE:FUNCTION`.
 
-It needs no reflectrl installed. Unlike multiprocessing it never imports the user's script, which so needs no guard.
+The child's interpreter need not have reflectrl installed. Unlike multiprocessing, this never imports the user's script,
+so that script needs no `__main__` guard.
 """
 
 import signal
@@ -10,6 +11,7 @@ UNFIT = 86  # the exit status of an interpreter that is too old, or has no NumPy
 
 
 def main() -> None:
+    """Import reflectrl from this file's location, and call the named function with a channel to the parent."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # with nothing yet to tidy up, end without a traceback
     import importlib.util
     import json

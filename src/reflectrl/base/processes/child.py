@@ -1,4 +1,4 @@
-"""A child process, seen from its parent."""
+"""Starting a child process, exchanging messages with it, and making sure that it ends with its parent."""
 
 import json
 import os
@@ -30,9 +30,9 @@ class Gone(Exception):
 
 
 class Child:
-    """Runs `service(channel)`, named as `module:function`, in a process group that Ctrl-C does not reach.
+    """A process that runs `service(channel)`, named as `module:function`, in a group that Ctrl-C does not reach.
 
-    Under this interpreter it imports from where we do. Another `python` keeps its own search path.
+    Under this interpreter it has our import path. Another `python` keeps its own.
     """
 
     def __init__(
@@ -58,11 +58,11 @@ class Child:
 
     @property
     def status(self) -> int | None:
-        """None while it runs."""
+        """The exit status, or None while the child runs."""
         return self._process.poll()
 
     def fileno(self) -> int:
-        """Readable once there is a message."""
+        """Return a file descriptor that becomes readable when a message arrives."""
         return self._channel.incoming.fileno()
 
     def send(self, message: Any) -> None:
@@ -70,6 +70,7 @@ class Child:
             self._channel.send(message)
 
     def receive(self) -> Any:
+        """Wait for the next message, and raise if the child has ended."""
         try:
             return self._channel.receive()
         except EOFError:
@@ -77,12 +78,13 @@ class Child:
             raise self.gone() from None
 
     def gone(self) -> Gone:
+        """Return the exception that says how the child ended."""
         if (status := self.status) is None:
             return Gone("stopped answering")
         return Gone(f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}")
 
     def interrupt(self) -> None:
-        """Pass on a Ctrl-C."""
+        """Send the child a Ctrl-C."""
         self._process.send_signal(signal.SIGINT if self._guard else signal.SIGTERM)
 
     def hang_up(self) -> None:
@@ -90,13 +92,13 @@ class Child:
         self._channel.close()
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has ended within this time."""
+        """Wait up to `seconds`, and return whether the child has ended."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
         return self.status is not None
 
     def kill(self) -> None:
-        """End it now, with every process that it started."""
+        """End the child now, with every process that it started."""
         guard, self._guard = self._guard, None
         if guard:
             guard.communicate(b"\n")

@@ -1,4 +1,7 @@
-"""A message is a line of JSON, then the raw content of its arrays and bytes. Reading one runs no code."""
+"""The format of messages between processes: a line of JSON, then the raw content of its arrays and bytes.
+
+Unlike a pickle, a message runs no code when it is read.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,8 @@ MAX_LINE_BYTES = 64_000_000
 
 
 class Channel(NamedTuple):
+    """A pair of pipes that carry messages to and from another process."""
+
     incoming: IO[bytes]
     outgoing: IO[bytes]
 
@@ -43,7 +48,7 @@ class Channel(NamedTuple):
         self.outgoing.flush()
 
     def receive(self) -> Any:
-        """Raise EOFError if the other process has gone."""
+        """Wait for the next message. Raises EOFError if the other process has ended."""
         line = b""
         while START not in line:
             line = self.incoming.readline(MAX_LINE_BYTES)

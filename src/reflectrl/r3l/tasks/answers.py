@@ -1,4 +1,4 @@
-"""Whether a reply gives the right answer: as text, as a quantity or as mathematics."""
+"""Checking whether a reply gives the right answer: as text, as a quantity with a unit, or as mathematics."""
 
 import os
 import re
@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from reflectrl.r3l.tasks.protocol import tagged
-
-# A number with its unit, such as `5 dollars`, whose letters math-verify would take for variables.
 
 MAX_CHARACTERS = 200
 SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
@@ -39,17 +37,19 @@ _CHANGES_THE_VALUE = re.compile(
 
 @dataclass(frozen=True)
 class Quantity:
+    """A number with its unit, such as `5 dollars`, whose letters math-verify would take for variables."""
+
     number: str  # as LaTeX
     unit: tuple[str, ...]
     is_exact: bool  # False for `5 or 6` and `5 squared`
 
     def agrees_in_unit(self, other: "Quantity") -> bool:
-        """No unit is converted, and a bare number agrees with any."""
+        """Return whether the units match. No unit is converted, and a bare number matches any."""
         return not (self.unit and other.unit) or self.unit == other.unit
 
 
 def read_quantity(text: str) -> Quantity | None:
-    """The quantity that is all of `text`, or all of its last box."""
+    """Parse `text`, or its last boxed part, as one quantity. Return None if it is anything else."""
     text = re.sub(r"\\(?:text\w*|mathrm)\{([^{}]*)\}", r" \1", text)
     if boxed := re.fullmatch(r".*\\boxed\{([^{}]*)\}[\s$.\\\])]*", text, re.DOTALL):
         text = boxed[1]
@@ -68,8 +68,6 @@ def read_quantity(text: str) -> Quantity | None:
     return Quantity(number, symbols, bool(_UNIT.fullmatch(unit)) and not _CHANGES_THE_VALUE.search(unit))
 
 
-# Whether a reply gives the right answer: as text, as a quantity or as mathematics.
-
 CHECK_SECONDS = 5
 # Read as mathematics, "dog" would equal "god", and 2024-01-02 would equal 2024-02-01.
 WORDS = re.compile(r"(?=.*[^\W\d]\w)[^\W\d][^\\$=+*/^]*", re.DOTALL)
@@ -86,7 +84,10 @@ IN_ORDER = re.compile(
 
 
 def is_correct(reply: str, answer: str, problem: str = "") -> bool:
-    """A list such as `1, 2, 3` must keep its order, unless the `problem` asks for a set, such as all roots."""
+    """Return whether a reply's final answer equals `answer`.
+
+    A list such as `1, 2, 3` must keep its order, unless the `problem` asks for a set, such as all roots.
+    """
     any_order = bool(ANY_ORDER.search(problem)) and not IN_ORDER.search(problem)
     reply = reply.rpartition("</think>")[2]
     marked = tagged(reply, "answer")
@@ -109,6 +110,7 @@ def is_correct(reply: str, answer: str, problem: str = "") -> bool:
 
 
 def _equal_in_value(given: str, answer: str, any_order: bool = False) -> bool:
+    """Return whether math-verify finds the two expressions equal."""
     from math_verify import parse, verify
     from sympy import FiniteSet
 

@@ -26,7 +26,10 @@ Puzzle = tuple[tuple[int, ...], int]  # the numbers and the target
 
 
 def evaluate(expression: str) -> tuple[Fraction, list[int]] | None:
-    """The exact value and the numbers used, or None unless it is arithmetic on whole numbers. Nothing is executed."""
+    """Return the exact value and the numbers used, or None unless it is whole-number arithmetic.
+
+    Nothing is executed.
+    """
     used: list[int] = []
 
     def value(node: ast.expr) -> Fraction:
@@ -48,7 +51,10 @@ def evaluate(expression: str) -> tuple[Fraction, list[int]] | None:
 
 
 def _draw(rng: random.Random, count: int, largest: int) -> Puzzle | None:
-    """The target is what random operations make of the numbers, so a solution exists."""
+    """Draw a puzzle, or None if its target is unsuitable.
+
+    The target comes from random operations, so it is solvable.
+    """
     numbers = [rng.randint(1, largest) for _ in range(count)]
     target = Fraction(numbers[0])
     for number in numbers[1:]:
@@ -57,6 +63,8 @@ def _draw(rng: random.Random, count: int, largest: int) -> Puzzle | None:
 
 
 class Countdown:
+    """A text task of one turn, whose puzzles are drawn once from a fixed seed."""
+
     rules = (
         "Reach the target with +, -, * and / on the given numbers, using each exactly once. "
         "End your reply with the expression, as in <answer>(1 + 2) * 3</answer>."
@@ -64,7 +72,7 @@ class Countdown:
     max_turns = 1
 
     def __init__(self, numbers: int | None = None, largest: int = 50) -> None:
-        """Puzzles have `numbers` numbers (by default 3 or 4), from 1 to `largest`."""
+        """Draw puzzles of `numbers` numbers (by default 3 or 4), each from 1 to `largest`."""
         if numbers not in (None, *range(2, 9)) or largest not in range(3, 1001):
             raise InputError("Countdown takes 2 to 8 `numbers`, the `largest` of them 3 to 1,000. Fix --task-kwargs.")
         rng = random.Random(0)

@@ -1,4 +1,4 @@
-"""`demo`: paint four statues, each in the colour that a hidden rule gives its animal."""
+"""The demo task of `train`: paint four statues, each in the colour that a hidden rule gives its animal."""
 
 import random
 from dataclasses import dataclass
@@ -17,12 +17,17 @@ random.Random(0).shuffle(WALKS)
 
 @dataclass
 class Walk:
+    """The state of an episode: the statues still to paint, and whether all so far were right."""
+
     waiting: list[str]
     all_pleased: bool = True
 
 
 class Statues:
-    """Only a walk without a mistake is rewarded. A statue's face says whether its colour was right, not which is."""
+    """The demo's text task. Only a walk without a mistake is rewarded.
+
+    A statue's face says whether its colour was right, but not which colour is.
+    """
 
     rules = (
         f"You pass {STATUES} statues of animals. Each kind of animal wants one colour: {', '.join(COLOURS)}. "

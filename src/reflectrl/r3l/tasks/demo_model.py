@@ -48,7 +48,10 @@ Lesson = tuple[Episode, str, Episode | None]  # a walk, the reflection on it, an
 
 
 def demo_model(run: Run | None) -> Path:
-    """The model's folder. Its name changes with the recipe."""
+    """Return the folder of the demo's model, training it first if need be.
+
+    The folder's name is a hash of the recipe.
+    """
     prompts = Prompts("reflectrl.r3l")
     tokenizer = _tokenizer(prompts)
     recipe = [
@@ -75,6 +78,7 @@ def demo_model(run: Run | None) -> Path:
 
 
 def lessons(prompts: Prompts) -> Iterator[Lesson]:
+    """Yield scripted training examples without end: a walk, the reflection on it, and the retry if it failed."""
     rng = random.Random(0)
     while True:
         problem = rng.randrange(len(Statues.train_problems))
@@ -112,6 +116,7 @@ def _report(*values: str | int | None) -> str:
 
 
 def _walk(episode: Episode, rule: dict[str, str], colours: list[str]) -> Episode:
+    """Play an episode that paints these colours, and return it."""
     task, animals = Statues(rule), Statues.train_problems[episode.problem]
     state, observation = task.reset(animals)
     episode.observations = [observation]
@@ -124,7 +129,7 @@ def _walk(episode: Episode, rule: dict[str, str], colours: list[str]) -> Episode
 
 
 def _tokenizer(prompts: Prompts) -> Any:
-    """The words of the lessons, over single bytes for everything else."""
+    """Return a tokenizer with a token for each word of the lessons, and single bytes for everything else."""
     words = {
         "It frowns at you.",
         "\n\n" + prompts.render("guidance", report="") + "\n",
@@ -142,6 +147,7 @@ def _tokenizer(prompts: Prompts) -> Any:
 
 
 def _warm_start(tokenizer: Any, prompts: Prompts, run: Run | None) -> Any:
+    """Train a new tiny model to imitate the lessons, and return it."""
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         max_position_embeddings=CONTEXT_TOKENS,

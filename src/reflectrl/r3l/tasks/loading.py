@@ -1,4 +1,4 @@
-"""From the TASK argument to a task."""
+"""Loading the text task that the TASK argument of `train` names."""
 
 import importlib
 import inspect
@@ -19,7 +19,7 @@ BUILT_IN = {"demo": "Statues", "countdown": "Countdown", "scienceworld": "Scienc
 
 
 def load_task(settings: TrainSettings) -> CheckedTask:
-    """The caller closes it."""
+    """Return the task for a built-in name, a file of problems, a factory or an object. The caller closes it."""
     reference, kwargs = settings.task, with_keys(settings.task_kwargs)
     name = name_of(reference)
     if not isinstance(reference, str):
@@ -44,6 +44,7 @@ def load_task(settings: TrainSettings) -> CheckedTask:
 
 
 def _make(factory: Callable[..., Any], name: str, kwargs: dict[str, Any], *arguments: Any) -> Any:
+    """Call a factory, and turn wrong arguments or a failure into an InputError."""
     try:
         signature = inspect.signature(factory)
         try:

@@ -53,7 +53,10 @@ READERS = {".jsonl": _json_records, ".ndjson": _json_records, ".csv": _csv_recor
 
 
 def read_problems(path: Path, context: Sequence[str] | None = None) -> list[Problem]:
-    """`context` names the other columns that belong to a problem. By default they are known by their names."""
+    """Read (problem, answer) pairs from a file.
+
+    `context` names the other columns that are shown with a problem. By default they are recognised by their names.
+    """
     if path.suffix.lower() not in READERS:
         raise InputError(f"{path} is no file of problems. Give one that ends in {', '.join(READERS)}.")
     problems = []
@@ -80,7 +83,7 @@ def read_problems(path: Path, context: Sequence[str] | None = None) -> list[Prob
 
 
 def _context(record: dict[str, Any], names: Sequence[str] | None, answer: str, first: int) -> dict[str, str]:
-    """The text of each column that is shown with the problem. Choices are labelled as the answer names them."""
+    """Return the text of each column that is shown with the problem. Choices are labelled as the answer names them."""
     if names is None:
         own = next(name for name in PROBLEM_NAMES if name in record)
         names = [
@@ -114,7 +117,7 @@ def _field(record: dict[str, Any], names: Sequence[str], place: str) -> str:
 
 
 class Problems:
-    """One turn is one attempt. Feedback says right or wrong, so no reflection sees the answer."""
+    """A text task made from a file. Each turn is one attempt, and its feedback never reveals the answer."""
 
     max_turns = 1
 

@@ -1,4 +1,4 @@
-"""The checks between a text task, as docs/train.md describes one, and the trainer."""
+"""The wrapper through which the trainer calls a text task, and which checks it against docs/train.md's protocol."""
 
 import json
 import math
@@ -20,19 +20,19 @@ PROBE_REPLIES = ("<action>look around</action>", "<answer>1</answer>")
 
 
 def tagged(reply: str, tag: str) -> str | None:
-    """What stands in the reply's last <tag>...</tag>."""
+    """Return the text inside the reply's last <tag>...</tag>, or None."""
     before, closed, _ = reply.rpartition(f"</{tag}>")
     _, opened, inside = before.rpartition(f"<{tag}>")
     return inside.strip() if closed and opened else None
 
 
 def _is_one_number(array: Any) -> bool:
-    """Of NumPy or torch."""
+    """Return whether this is a NumPy or torch array with one element."""
     return hasattr(array, "item") and math.prod(getattr(array, "shape", ())) == 1
 
 
 class CheckedTask:
-    """A task whose problems go by number, and whose faults come out as one line that names it."""
+    """Wraps a text task, numbers its problems, and reports any fault of the task in one line that names it."""
 
     def __init__(self, task: Any, name: str, max_turns: int | None = None) -> None:
         self._task, self.name = task, name
@@ -56,7 +56,7 @@ class CheckedTask:
             raise InputError(f"The task {name} has {self.train_size:,} training problems. Give 1 to {MAX_PROBLEMS:,}.")
 
     def fingerprint(self) -> str:
-        """Changes with the task's data, so that a run is not resumed on other problems."""
+        """Return a hash of the task's rules and problems, so that a run is not resumed on others."""
         problems = [list(islice(problems, 100_000)) for problems in self._problems]
         text = json.dumps(problems, default=lambda problem: type(problem).__name__, skipkeys=True)
         return fingerprint([self.rules, self.max_turns, self.train_size, text])
@@ -77,7 +77,7 @@ class CheckedTask:
         raise InputError(f"The task {self.name} must return (observation text, reward, done) from step. Fix it.")
 
     def finish(self, state: Any, reward: float) -> bool:
-        """End an episode, and say whether it was solved."""
+        """End an episode, and return whether it was solved."""
         solved = self._call(self._task.solved, state) if hasattr(self._task, "solved") else is_success(reward)
         if hasattr(self._task, "release"):
             self._call(self._task.release, state)
@@ -87,7 +87,7 @@ class CheckedTask:
         close_or_warn(self._task, f"the task {self.name}")
 
     def check_replay(self, problem: int, turn: int, first: str | None, again: str | None) -> None:
-        """Refuse a replay that gave another observation. None stands for an episode that is over."""
+        """Raise InputError if a replay gave another observation. None stands for an episode that is over."""
         if first != again:
             start = max(len(commonprefix([first or "", again or ""])) - 30, 0)  # noqa: RUF071 (these are not paths)
             was, now = ("its end" if text is None else repr(text[start : start + 90]) for text in (first, again))
@@ -98,7 +98,7 @@ class CheckedTask:
             )
 
     def try_out(self, replays: bool) -> None:
-        """Play a few turns before anything is spent; twice, if the method relies on replay."""
+        """Play a few turns before anything is spent. If the method `replays`, check that they repeat."""
         try:
             first = self._probe()
             for turn, (was, now) in enumerate(zip(first, self._probe() if replays else first, strict=False)):

@@ -17,17 +17,19 @@ Variation = tuple[str, int]  # a task's name and the number of one of its variat
 
 @dataclass
 class Session:
+    """The state of an episode: its simulator, and the best score so far."""
+
     simulator: Any
     score: float = 0.0
 
 
 class ScienceWorld:
-    """An episode's reward is the best score that it reached, scaled to [0, 1]."""
+    """A text task whose total reward is the best score that an episode reached, scaled to [0, 1]."""
 
     max_turns = 30
 
     def __init__(self, tasks: Sequence[str] = (), simplifications: str = "easy", simulators: int = 4) -> None:
-        """`tasks` defaults to all 30. Each of the `simulators` is a Java process that holds one episode."""
+        """Load the named `tasks`, by default all 30. Each of the `simulators` is a Java process for one episode."""
         require_extra("scienceworld", "scienceworld")
         if shutil.which("java") is None:
             raise InputError("ScienceWorld needs Java. Install a runtime, so that `java` is on the PATH.")
@@ -80,6 +82,7 @@ class ScienceWorld:
             self._started.pop().close()
 
     def _take(self) -> Any:
+        """Return an idle simulator, or start a new one."""
         if self._idle:
             return self._idle.pop()
         from scienceworld import ScienceWorldEnv

@@ -29,33 +29,40 @@ CALIBRATION_POLICIES = 50
 
 
 def searcher_reward(proposed: float, shown: float) -> float:
-    """ProPS's terms for quality and improvement, on returns scaled to [0, 1]; halved, so that 1 is the most."""
+    """Return the mean of ProPS's terms for quality and improvement, given returns that are scaled to [0, 1]."""
     improvement = proposed if shown == 0 else min(max(proposed * (proposed - shown) / shown, 0.0), 1.0)
     return (proposed + improvement) / 2
 
 
 @dataclass
 class Scored:
+    """A policy and its mean return, which is None if the simulation failed."""
+
     policy: Policy
     mean: float | None
 
 
 @dataclass
 class Question:
+    """The state of an episode."""
+
     problem: int
     shown: float  # the return of the policy in the prompt
     improved: bool = False
 
 
 class Searcher:
-    """Replies follow the grammar that `search` holds an embedded model to, so ProPS's format rewards are not needed."""
+    """A text task in which the model is shown one scored policy, and is rewarded for proposing a better one.
+
+    Replies follow the grammar that `search` holds an embedded model to, so ProPS's format rewards are not needed.
+    """
 
     rules = ""
     max_turns = 1
     heldout_problems, train_problems = range(HELDOUT_POLICIES), range(HELDOUT_POLICIES, POLICIES)
 
     def __init__(self, env: str = "MountainCarContinuous") -> None:
-        """`env` is any TASK of `reflectrl search`."""
+        """Open the control task `env`, which is any TASK of `reflectrl search`."""
         task = load_task(env)
         self._form = choose_form(task.observation, task.action)
         self._format = VectorFormat(self._form.size, choices=self._form.choices)

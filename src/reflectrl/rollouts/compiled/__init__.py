@@ -1,1 +1,1 @@
-"""Whole episodes in machine code, with the policy fused in."""
+"""The compiled back end, which runs whole episodes, environment and policy together, as machine code."""

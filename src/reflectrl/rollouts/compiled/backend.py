@@ -1,4 +1,4 @@
-"""A kernel's episodes, on as many threads as pay."""
+"""The compiled back end's interface: it shares the episodes of a call among threads."""
 
 import math
 from collections.abc import Sequence
@@ -20,13 +20,15 @@ SHARES_PER_THREAD = 16
 
 
 class Compiled:
+    """Plays episodes of a kernel. A call starts on one thread, and uses the others only if it turns out long."""
+
     name = "compiled"
 
     def __init__(self, task: Task, kernel: Kernel, threads: int) -> None:
         self._kernel, self._threads = kernel, threads
-        self._runners: SimpleQueue[Runner] = SimpleQueue()
+        self._runners: SimpleQueue[ThreadRunner] = SimpleQueue()
         for _ in range(threads):
-            self._runners.put(Runner(task, kernel))
+            self._runners.put(ThreadRunner(task, kernel))
         self._pool = ThreadPoolExecutor(threads)
 
     def accepts(self, policy: Policy) -> bool:
@@ -59,21 +61,21 @@ class Compiled:
         self._pool.shutdown(cancel_futures=True)
 
 
-class Runner:
-    """What one thread needs to itself."""
+class ThreadRunner:
+    """One thread's compiled loop, random generator and scratch arrays."""
 
     def __init__(self, task: Task, kernel: Kernel) -> None:
         self._drive = compile_driver(kernel.reset, kernel.step, Spaces.of(task), kernel.tabular)
         self._constants, self._max_steps = kernel.constants, int(min(task.max_steps, kernel.horizon))
         self._size = task.observation.size
         self._rng, self._generator = open_generator()
-        states, lanes = _unshared(LANES, kernel.state_size), _unshared(LANES, LANE_WORDS).view(np.int64)
-        self._scratch = (states, lanes, _unshared(LANES), _unshared(self._size), _unshared(task.action.size))
+        states, lanes = _padded_zeros(LANES, kernel.state_size), _padded_zeros(LANES, LANE_WORDS).view(np.int64)
+        self._scratch = (states, lanes, _padded_zeros(LANES), _padded_zeros(self._size), _padded_zeros(task.action.size))
         self._tape = np.empty((SOLO_STEPS, self._size + task.action.size + 1))
 
     def run(self, grid: Grid, inputs: tuple[np.ndarray, ...], memory_words: int, numbers: range, budget: float) -> int:
-        """Run these episodes, or as many as begin within `budget` steps. Returns the number of the next."""
-        first, units, memories = numbers.start, _unshared(inputs[0].shape[1]), _unshared(LANES, memory_words)
+        """Run these episodes, or as many as begin within `budget` steps. Return the number of the next episode."""
+        first, units, memories = numbers.start, _padded_zeros(inputs[0].shape[1]), _padded_zeros(LANES, memory_words)
         while first < numbers.stop:
             # Half the tape is kept for the episode that crosses the budget.
             steps = min(budget, len(self._tape) // 2 if grid.record else STRETCH_STEPS)
@@ -100,6 +102,7 @@ class Runner:
 
 
 def _as_table(policy: Policy) -> Policy:
+    """Return a policy without memory as a table of its action in every state."""
     observation, action = policy.form.observation, policy.form.action
     if choices := policy.form.choices:  # wrapped as `Policy.step` does, since compiled code checks no bounds
         return Policy(policy.form, (policy.params - choices.start) % len(choices) + choices.start)
@@ -107,6 +110,6 @@ def _as_table(policy: Policy) -> Policy:
     return Policy(TableForm(observation, action), actions)
 
 
-def _unshared(*shape: int) -> np.ndarray:
-    """Padded, so that two threads never write to one cache line."""
+def _padded_zeros(*shape: int) -> np.ndarray:
+    """Return zeros with padding on both sides, so that two threads never write to one cache line."""
     return np.zeros(math.prod(shape) + 32)[16:-16].reshape(shape)

@@ -1,4 +1,4 @@
-"""Compiling a user's kernel, and holding it against the environment it stands for."""
+"""Compiling a user's kernel, and checking it against the environment that it replaces."""
 
 from contextlib import closing
 from functools import cache
@@ -25,7 +25,7 @@ TOLERANCE = 1e-6
 
 
 def checked_kernel(registered: UserKernel, constants: np.ndarray, task: Task, reference: Backend) -> Kernel | None:
-    """None, with a warning, if the kernel and the environment part ways."""
+    """Compile a user's kernel and return it, or warn and return None if its episodes differ from `reference`'s."""
     observed, acted = task.observation.parts, task.action.parts
     one_action = len(acted) == 1 and (not acted[0].is_whole or task.action.kinds == ("discrete",))
     if len(observed) > 1 or observed[0].kind != "box" or not one_action:
@@ -56,6 +56,7 @@ def _jit(function: Any) -> Any:
 
 
 def _difference(got: Episodes | None, wanted: Episodes, max_steps: int) -> str | None:
+    """Describe the first difference between the kernel's episodes and the environment's, or return None."""
     if got is None or wanted.failure:
         return wanted.failure or "it gave a number that is not finite"
     for seed, ours, theirs in zip(TRIAL_SEEDS, got.trajectories, wanted.trajectories, strict=True):

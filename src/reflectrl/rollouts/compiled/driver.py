@@ -1,4 +1,8 @@
-"""The compiled episode loop that every kernel runs in, seeded as Gymnasium seeds."""
+"""The compiled episode loop that every kernel runs in, and the seeding of its random generator.
+
+The generator is reseeded in compiled code exactly as `reset(seed=...)` seeds a new one, because NumPy takes about 10
+microseconds for that, which is hundreds of compiled steps. The draws are still NumPy's own.
+"""
 
 import ctypes
 import math
@@ -13,10 +17,6 @@ from numpy import uint64
 from reflectrl.rollouts.compiled.jit import compile_closure, inlined
 from reflectrl.rollouts.compiled.policies import Spaces, respond, run_program
 
-# Reseeding a NumPy generator from compiled code, exactly as `reset(seed=...)` seeds a new one.
-#
-# NumPy takes about 10 microseconds for that, which is hundreds of compiled steps. The draws are still NumPy's own.
-
 GENERATOR_WORDS = 5  # that `save` writes
 ONE, HALF, WORD, TOP, MASK = uint64(1), uint64(16), uint64(32), uint64(63), uint64(0xFFFFFFFF)
 # The constants of NumPy's SeedSequence and PCG64, whose streams NumPy promises to keep.
@@ -26,24 +26,26 @@ MIX_LEFT, MIX_RIGHT = uint64(0xCA01F9DD), uint64(0x4973F715)
 MULTIPLIER_HIGH, MULTIPLIER_LOW = uint64(0x2360ED051FC65DA4), uint64(0x4385DF649FCCF645)
 
 
-class Memory(NamedTuple):
-    """Views into a generator, which must outlive them."""
+class GeneratorState(NamedTuple):
+    """Writable views of a PCG64 generator's state. The generator must outlive them."""
 
     words: np.ndarray  # [state, increment] by [low, high]
     spare: np.ndarray  # 32 bits left over from the last draw, and whether there are any
 
 
-def open_generator() -> tuple[np.random.Generator, Memory]:
+def open_generator() -> tuple[np.random.Generator, GeneratorState]:
+    """Return a new generator, and views through which compiled code can set its state."""
     bits = np.random.PCG64(0)
     address = bits.ctypes.state_address  # of a struct: a pointer to the two 128-bit numbers, then the spare
     words = np.ctypeslib.as_array((ctypes.c_uint64 * 4).from_address(ctypes.c_void_p.from_address(address).value or 0))
     spare = np.ctypeslib.as_array((ctypes.c_int64 * 1).from_address(address + ctypes.sizeof(ctypes.c_void_p)))
     low_first = words[0] == bits.state["state"]["state"] % 2**64  # not so where the compiler lacks 128-bit integers
-    return np.random.Generator(bits), Memory(words.reshape(2, 2)[:, :: 1 if low_first else -1], spare)
+    return np.random.Generator(bits), GeneratorState(words.reshape(2, 2)[:, :: 1 if low_first else -1], spare)
 
 
 @inlined
-def reseed(memory: Memory, seed: uint64) -> None:
+def reseed(memory: GeneratorState, seed: uint64) -> None:
+    """Put the generator in the state of `np.random.PCG64(seed)`."""
     pool = _pool(seed)
     start_high, start_low = _state_word(pool, 0), _state_word(pool, 2)
     stream_high, stream_low = _state_word(pool, 4), _state_word(pool, 6)
@@ -57,14 +59,14 @@ def reseed(memory: Memory, seed: uint64) -> None:
 
 
 @inlined
-def save(memory: Memory, saved: np.ndarray) -> None:
+def save(memory: GeneratorState, saved: np.ndarray) -> None:
     for place in range(4):
         saved[place] = memory.words[place // 2, place % 2]
     saved[4] = memory.spare[0]
 
 
 @inlined
-def restore(memory: Memory, saved: np.ndarray) -> None:
+def restore(memory: GeneratorState, saved: np.ndarray) -> None:
     for place in range(4):
         memory.words[place // 2, place % 2] = saved[place]
     memory.spare[0] = saved[4]
@@ -72,6 +74,7 @@ def restore(memory: Memory, saved: np.ndarray) -> None:
 
 @inlined
 def _pool(seed: uint64) -> tuple[uint64, uint64, uint64, uint64]:
+    """Return the entropy pool of `np.random.SeedSequence(seed)`."""
     a, b = _hash(seed & MASK, POOL_HASHES, 0), _hash(seed >> WORD, POOL_HASHES, 1)
     c, d = _hash(uint64(0), POOL_HASHES, 2), _hash(uint64(0), POOL_HASHES, 3)
     b, c, d = _mix(b, a, 4), _mix(c, a, 5), _mix(d, a, 6)
@@ -99,18 +102,17 @@ def _mix(target: uint64, source: uint64, place: int) -> uint64:
 
 @inlined
 def _add(high: uint64, low: uint64, other_high: uint64, other_low: uint64) -> tuple[uint64, uint64]:
+    """Add two 128-bit numbers, each given as its high and low word."""
     return high + other_high + uint64(low + other_low < low), low + other_low
 
 
 @inlined
 def _carry(x: uint64, y: uint64) -> uint64:
-    """The upper 64 bits of x times y."""
+    """Return the upper 64 bits of x times y."""
     first = (x >> WORD) * (y & MASK) + ((x & MASK) * (y & MASK) >> WORD)
     second = (x & MASK) * (y >> WORD) + (first & MASK)
     return (x >> WORD) * (y >> WORD) + (first >> WORD) + (second >> WORD)
 
-
-# The one episode loop that every kernel runs in.
 
 # Each step of an episode waits for the one before. Taking turns among a few episodes lets the processor overlap them.
 LANES = 4
@@ -136,14 +138,15 @@ class Kernel:
 
 @cache
 def compile_driver(reset: Reset, step: Step, spaces: Spaces, tabular: bool) -> Any:
+    """Return the episode loop, specialised for one kernel and one pair of spaces."""
     def drive(  # type: ignore[no-untyped-def]
         first, stop, budget, record, max_steps, constants, params, hidden, addresses, seeds,
         returns, lengths, ended,
         rng, generator, states, lanes, totals, observation, action, units, memories, tape,
     ):  # fmt: skip
-        """Run episodes `first` to `stop`, or until `budget` steps are spent or the tape is full. Returns the next one.
+        """Run episodes `first` to `stop`, or until `budget` steps are spent or the tape is full. Return the next one.
 
-        A row of the tape is an observation, an action and a reward.
+        The tape records trajectories: each row is an observation, an action and a reward.
         """
         upcoming, row, busy, (owner, place) = first, 0, 0, divmod(first, seeds.shape[1])
         lanes[:, EPISODE] = IDLE
@@ -202,5 +205,6 @@ def compile_driver(reset: Reset, step: Step, spaces: Spaces, tabular: bool) -> A
 
 @inlined
 def observe(spaces: Spaces, state: np.ndarray, observation: np.ndarray) -> None:
+    """Copy the observation out of the state, rounded to float32 if the environment's is."""
     for entry in range(len(spaces.inputs)):
         observation[entry] = np.float32(state[entry]) if spaces.float32_observation else state[entry]

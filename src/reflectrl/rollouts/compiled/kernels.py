@@ -1,4 +1,9 @@
-"""Compiled kernels of the built-in tasks, with their default arguments."""
+"""The built-in kernels: environments as a `reset` and a `step` that Numba can compile.
+
+Those of Gymnasium's classic control tasks keep its default arguments and its order of arithmetic. For Pendulum and
+Acrobot, the state is the observation followed by the angles that it shows only as cosines and sines. One more kernel
+serves any environment that follows a transition table.
+"""
 
 import math
 from typing import Any
@@ -9,8 +14,6 @@ from numpy.random import Generator
 from reflectrl.rollouts.compiled.driver import Kernel
 from reflectrl.rollouts.compiled.jit import inlined
 from reflectrl.tasks.envs import navigation, pong
-
-# Kernels of Gymnasium's classic control tasks, with its default arguments and its order of arithmetic.
 
 GRAVITY, POLE_MASS, TOTAL_MASS, HALF_POLE, PUSH, SECONDS = 9.8, 0.1, 1.1, 0.5, 10.0, 0.02
 MAX_LEAN, MAX_OFFSET = 12 * 2 * math.pi / 360, 2.4
@@ -64,14 +67,11 @@ def step_continuous_car(state: np.ndarray, action: np.ndarray, constants: Any, r
 
 @inlined
 def _roll(position: Any, speed: Any, real: Any) -> tuple[Any, Any]:
+    """Return the mountain car's new position and speed, computed in the float type `real`."""
     speed = min(max(speed, real(-MAX_SPEED)), real(MAX_SPEED))
     position = min(max(position + speed, real(LEFT_WALL)), real(RIGHT_WALL))
     return position, real(0) if position == real(LEFT_WALL) and speed < 0 else speed
 
-
-# Kernels of Gymnasium's Pendulum and Acrobot, with its default arguments and its order of arithmetic.
-#
-# The state is the observation, followed by the angles that it shows only as cosines and sines.
 
 # NumPy squares a scalar with C's pow, which rounds one in a thousand unlike x * x, and Acrobot amplifies the last bit.
 # The compiler would turn x ** 2 into x * x, so the exponent is the kernels' one constant, which it cannot see.
@@ -105,7 +105,7 @@ def _place_pendulum(state: np.ndarray, angle: float, spin: float) -> None:
 
 @inlined
 def reset_acrobot(state: np.ndarray, constants: np.ndarray, rng: Generator) -> None:
-    """NumPy's float32 sines are not always the nearest, so the last bit of this one observation may differ."""
+    """Draw the start. NumPy's float32 sines are not always the nearest, so this observation's last bit may differ."""
     for entry in range(4):
         state[entry] = np.float32(rng.uniform(-0.1, 0.1))
     _place_acrobot(state, (state[0], state[1], state[2], state[3]))
@@ -113,7 +113,7 @@ def reset_acrobot(state: np.ndarray, constants: np.ndarray, rng: Generator) -> N
 
 @inlined
 def step_acrobot(state: np.ndarray, action: np.ndarray, constants: np.ndarray, rng: Generator) -> tuple[float, bool]:
-    """One step of fourth-order Runge-Kutta."""
+    """Take one step of fourth-order Runge-Kutta."""
     start, torque, two = (state[6], state[7], state[4], state[5]), action[0] - 1, constants[0]
     k1 = _rates(start, torque, two)
     k2 = _rates(_moved(start, ACROBOT_SECONDS / 2, k1), torque, two)
@@ -128,7 +128,7 @@ def step_acrobot(state: np.ndarray, action: np.ndarray, constants: np.ndarray, r
 
 @inlined
 def _rates(joints: Joints, torque: float, two: float) -> Joints:
-    """Sutton and Barto's equations, in their names, for links of unit length, mass and inertia."""
+    """Return the acrobot's derivatives, by Sutton and Barto's equations for links of unit length, mass and inertia."""
     shoulder, elbow, shoulder_spin, elbow_spin = joints
     cos, sin = math.cos(elbow), math.sin(elbow)
     d1 = 0.25 + (1.25 + cos) + 1.0 + 1.0

@@ -1,4 +1,8 @@
-"""Networks and programs as machine code, for the compiled and MuJoCo back ends."""
+"""Policies as machine code, for the compiled and MuJoCo back ends.
+
+Linear and MLP policies are evaluated by `respond`. Each program structure is compiled on its own and called through its
+address, so the episode loops are compiled only once, and a new structure costs only a few milliseconds.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,11 +22,12 @@ from reflectrl.policies.program import ProgramForm
 from reflectrl.rollouts.compiled.jit import inlined
 from reflectrl.tasks.task import Task
 
-# `Policy.step` for compiled code: a linear or MLP policy from a Box to a Box or to one discrete action.
-
 
 class Spaces(NamedTuple):
-    """What is fixed when compiling. Sizes are lengths of tuples, which are part of the type, so that loops unroll."""
+    """A task's spaces as compile-time constants.
+
+    Sizes are tuple lengths, which are part of the type, so loops unroll.
+    """
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -47,7 +52,7 @@ class Spaces(NamedTuple):
 
 
 def stack(policies: Sequence[Policy]) -> tuple[np.ndarray, np.ndarray]:
-    """A row of parameters for each policy, padded to the longest, and each one's number of hidden units."""
+    """Return a row of parameters for each policy, padded to the longest, and each one's number of hidden units."""
     params = np.zeros((len(policies), max((policy.form.size for policy in policies), default=0)))
     for row, policy in enumerate(policies):
         params[row, : policy.form.size] = policy.params
@@ -58,7 +63,7 @@ def stack(policies: Sequence[Policy]) -> tuple[np.ndarray, np.ndarray]:
 def respond(
     spaces: Spaces, params: np.ndarray, hidden: int, observation: np.ndarray, units: np.ndarray, action: np.ndarray
 ) -> None:
-    """Fill `action`. `units` is room for the hidden layer."""
+    """Write a linear or MLP policy's action into `action`, as `Policy.step` would. `units` is scratch space."""
     inputs, outputs = len(spaces.inputs), len(spaces.outputs)
     for unit in range(hidden):
         drive = _affine(spaces, observation, params, (inputs + 1) * outputs + unit, hidden)
@@ -78,6 +83,7 @@ def respond(
 
 @inlined
 def clipped(spaces: Spaces, entry: int, value: float) -> Any:
+    """Return a value clipped to an action entry's bounds, and rounded to float32 if the action is."""
     low, high = spaces.low[entry], spaces.high[entry]
     value = low if value < low else high if value > high else value
     return np.float32(value) if spaces.float32_action else value
@@ -99,19 +105,16 @@ def _from_units(units: np.ndarray, hidden: int, params: np.ndarray, start: int, 
     return total
 
 
-# Programs for the compiled and MuJoCo back ends: machine code for each structure, called through its address.
-#
-# The episode loops are compiled once and kept on disk, so a new structure costs only its own few milliseconds.
-
 MAX_WORDS = 32_768  # that a step may hold; its locals lie on a thread's stack
 
 
 def can_hold(policy: Policy) -> bool:
+    """Return whether compiled code can run this policy."""
     return not policy.form.has_memory or code_of(policy) is not None
 
 
 class Codes:
-    """The machine code of some policies, which lasts as long as this does."""
+    """The machine code of those policies that are programs. Its addresses are valid while this object lives."""
 
     def __init__(self, policies: Sequence[Policy]) -> None:
         self._codes = [code_of(policy) if policy.form.has_memory else None for policy in policies]
@@ -120,7 +123,7 @@ class Codes:
 
 
 def code_of(policy: Policy) -> MachineCode | None:
-    """None unless the policy is a program that compiles."""
+    """Return a program's machine code, or None if the policy is not a program that compiles."""
     form = policy.form
     if not isinstance(form, ProgramForm) or not form.in_subset:
         return None
@@ -134,7 +137,7 @@ def code_of(policy: Policy) -> MachineCode | None:
 
 @lru_cache(maxsize=1024)
 def _variants(form: ProgramForm) -> list[tuple[Assumptions, MachineCode | None]]:
-    """What has been compiled of one structure: one variant, or one for each size that its constants have given."""
+    """Return the mutable list of one structure's compiled variants: one for each size that its constants have given."""
     return []
 
 
@@ -151,7 +154,7 @@ def _compiled(form: ProgramForm, constants: list[float]) -> tuple[Assumptions, M
 def run_program(
     spaces: Spaces, address: int, params: np.ndarray, observation: np.ndarray, memory: np.ndarray, action: np.ndarray
 ) -> bool:
-    """Fill `action`. False if the program failed, after which its memory must not be used again."""
+    """Write a program's action into `action`. Return False if it failed; its memory must then not be used again."""
     if _call(address, params, observation, memory, action):
         return False
     for entry in range(len(spaces.low)):
@@ -164,6 +167,7 @@ def run_program(
 
 @intrinsic
 def _call(typing: Any, address: Any, params: Any, observation: Any, memory: Any, action: Any) -> Any:
+    """Call the machine code at `address` with pointers to the four arrays, and return its status."""
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         arrays = zip(signature.args[1:], arguments[1:], strict=True)
         pointers = [context.make_array(kind)(context, builder, value).data for kind, value in arrays]

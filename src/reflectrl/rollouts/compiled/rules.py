@@ -21,14 +21,15 @@ FOLLOW_THEIR_TABLES = {
     "reflectrl.tasks.envs.nim.Nim",
 }
 # A subclass may define these, none of which takes part in an episode.
-HARMLESS = {
+HARMLESS_ATTRIBUTES = {
     "__init__", "render", "close", "metadata", "__module__", "__doc__", "__annotations__", "__parameters__",
     "__firstlineno__", "__static_attributes__",
 }  # fmt: skip
 
 
 def read_table(environment: Any, observation: Layout, action: Layout, max_steps: int) -> dict[str, Any] | None:
-    """The table as plain data, or None unless it is all that the unwrapped `environment` does."""
+    """Return the transition table as plain data, or None unless the unwrapped environment does nothing but follow it.
+    """
     if not _runs_known_code(environment) or getattr(environment, "fickle_passenger", False):
         return None
     states, actions = range(observation.combinations), range(int(action.low[0]), int(action.high[0]) + 1)
@@ -48,18 +49,19 @@ def read_table(environment: Any, observation: Layout, action: Layout, max_steps:
 
 
 def is_unpatched(owner: type) -> bool:
-    """Whether every method of this class, and of those it derives from, is the one in its own file."""
+    """Return whether every method of this class and its bases is still the one defined in its own file."""
     methods = [
         (getattr(member, "__func__", member), sys.modules[each.__module__].__file__)
         for each in owner.__mro__
         if each.__module__.startswith(("gymnasium.", "reflectrl."))
         for name, member in vars(each).items()
-        if callable(member) and name not in HARMLESS
+        if callable(member) and name not in HARMLESS_ATTRIBUTES
     ]
     return all(isinstance(method, FunctionType) and method.__code__.co_filename == file for method, file in methods)
 
 
 def _runs_known_code(environment: Any) -> bool:
+    """Return whether the environment is one that follows its table, with no method overridden or replaced."""
     lineage = type(environment).__mro__
     known = next((each for each in lineage if _full_name(each) in FOLLOW_THEIR_TABLES), None)
     if known is None or not is_unpatched(known):
@@ -68,7 +70,7 @@ def _runs_known_code(environment: Any) -> bool:
     if added and known.__module__.startswith("reflectrl."):  # ours also read attributes that the table does not hold
         return False
     replaced = [name for name in vars(environment) if callable(getattr(known, name, None))]
-    return not replaced and all(vars(each).keys() <= HARMLESS for each in added)
+    return not replaced and all(vars(each).keys() <= HARMLESS_ATTRIBUTES for each in added)
 
 
 def _outcomes(environment: Any, state: int, action: int) -> Any:

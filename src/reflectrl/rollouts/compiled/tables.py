@@ -11,6 +11,8 @@ from reflectrl.tasks.task import Task
 
 
 class Table(NamedTuple):
+    """A transition table as arrays. Its kernel draws one random number in each reset and step, as Gymnasium's do."""
+
     starts: np.ndarray  # cumulative probabilities of the states
     outcomes: np.ndarray  # by state, action and outcome: cumulative probability, next state, reward, terminated
     observations: np.ndarray  # by state
@@ -19,13 +21,13 @@ class Table(NamedTuple):
 
 
 @inlined
-def reset(state: np.ndarray, table: Table, rng: Generator) -> None:
+def reset_table(state: np.ndarray, table: Table, rng: Generator) -> None:
     _enter(state, table, _draw(table.starts, rng))
     state[-2] = 0  # the state is the observation, the steps taken and the state's number
 
 
 @inlined
-def step(state: np.ndarray, action: Any, table: Table, rng: Generator) -> tuple[float, bool]:
+def step_table(state: np.ndarray, action: Any, table: Table, rng: Generator) -> tuple[float, bool]:
     outcomes = table.outcomes[int(state[-1]), int(action[0]) - table.first_action]
     outcome = outcomes[_draw(outcomes[:, 0], rng)]
     _enter(state, table, int(outcome[1]))
@@ -49,8 +51,8 @@ def _enter(state: np.ndarray, table: Table, number: int) -> None:
 
 
 def table_kernel(plain: dict[str, Any], task: Task) -> Kernel:
-    """From what `rules.read_table` gives."""
+    """Return the kernel for a table that `inspection.read_table` has read."""
     observations = np.array([task.observation.values_at(state) for state in range(task.observation.combinations)])
     starts, outcomes = (np.array(plain[name], np.float64) for name in ("starts", "outcomes"))
     table = Table(starts, outcomes, observations, int(task.action.low[0]), float(plain["horizon"]))
-    return Kernel(reset, step, task.observation.size + 2, table, tabular=True, horizon=table.horizon)
+    return Kernel(reset_table, step_table, task.observation.size + 2, table, tabular=True, horizon=table.horizon)

@@ -1,1 +1,1 @@
-"""Gymnasium's MuJoCo tasks, many episodes at a time."""
+"""The MuJoCo back end, which plays many episodes of Gymnasium's MuJoCo tasks at a time."""

@@ -1,4 +1,7 @@
-"""MuJoCo episodes in lockstep on `mujoco.batch`, with one compiled call between steps."""
+"""MuJoCo episodes in lockstep on `mujoco.batch`.
+
+Between two steps, one compiled call scores all the episodes and chooses their actions.
+"""
 
 import copy
 import ctypes
@@ -20,13 +23,13 @@ from reflectrl.rollouts.episodes import Episodes, Grid
 from reflectrl.rollouts.physics.rules import NEED_CONTACT_FORCES, Moment, Rule
 from reflectrl.tasks.task import Task
 
-# Many copies of an environment's physics, without the work that cannot change a bit of the result.
-
 # `mujoco.set_mjcb_time(None)` only puts the default timer back, so we go to the C library's variable.
 TIMER = ctypes.c_void_p.in_dll(ctypes.CDLL(str(next(Path(mujoco.__file__).parent.glob("*mujoco.*")))), "mjcb_time")
 
 
 class Simulations:
+    """Many copies of an environment's physics, without the work that cannot change any bit of the result."""
+
     def __init__(self, environment: Any, count: int, threads: int, with_contact_forces: bool) -> None:
         model = _without_search_for_contacts(environment)
         self.batch = Batch(model, count, threads, persistent=with_contact_forces)
@@ -34,7 +37,7 @@ class Simulations:
         self._substeps, self._data = environment.frame_skip, mujoco.MjData(model)
 
     def step(self, sims: np.ndarray) -> None:
-        """One step of the environment. A failure is left in the batch's status."""
+        """Advance these simulations by one environment step. A failure is left in the batch's status."""
         with suppress(SimulationError):
             self.batch.step(sims, self._substeps)
         if self.batch.persistent:
@@ -46,7 +49,7 @@ class Simulations:
 
 
 def _without_search_for_contacts(environment: Any) -> mujoco.MjModel:
-    """MuJoCo searches every step for geoms that may touch, even where none can, or only the floor."""
+    """Return the model without its search for contacts, if no geoms can touch, or only the floor."""
     model = copy.copy(environment.model)
     can_touch = (model.geom_contype[:, None] & model.geom_conaffinity) > 0
     if not can_touch.any():
@@ -57,7 +60,7 @@ def _without_search_for_contacts(environment: Any) -> mujoco.MjModel:
 
 
 def _with_floor_pairs(path: str) -> mujoco.MjModel:
-    """The model with each geom paired with the first, by MuJoCo's rules for mixing their contact parameters."""
+    """Return the model with each geom paired with the floor, by MuJoCo's rules for mixing contact parameters."""
     spec = mujoco.MjSpec.from_file(path)
     spec.nstack, spec.memory = -1, 2**20  # ample for two contacts a geom; the default is 14 MB for each simulation
     for number, geom in enumerate(spec.geoms):
@@ -82,7 +85,7 @@ def _with_floor_pairs(path: str) -> mujoco.MjModel:
 
 @contextmanager
 def without_timers() -> Iterator[None]:
-    """The Python bindings keep MuJoCo's profiler on, which takes a quarter of a small model's step."""
+    """Turn off MuJoCo's profiler, which the Python bindings keep on, and which takes a quarter of a small step."""
     timer, TIMER.value = TIMER.value, None
     try:
         yield
@@ -90,13 +93,13 @@ def without_timers() -> Iterator[None]:
         TIMER.value = timer
 
 
-# Episodes in lockstep on `mujoco.batch`. One compiled call between steps scores them all and chooses their actions.
-
 WAVE = 256  # episodes that start together
 FIRST_TAPE_STEPS = 1024
 
 
 class MujocoBatch:
+    """Plays up to `WAVE` episodes at a time. `places` names the field of MjData whose positions the rule reads."""
+
     name = "mujoco"
 
     def __init__(self, task: Task, rule: Rule, places: str, threads: int) -> None:
@@ -129,6 +132,7 @@ class MujocoBatch:
     def _run_wave(
         self, grid: Grid, owners: np.ndarray, places: np.ndarray, params: np.ndarray, hidden: np.ndarray, codes: Codes
     ) -> None:
+        """Play one batch of episodes to their ends, and write the results into `grid`."""
         numbers = owners * grid.width + places
         self._start(grid.seeds[owners, places])
         returns, lengths = np.empty(len(numbers)), np.empty(len(numbers), np.int64)
@@ -152,6 +156,7 @@ class MujocoBatch:
                 grid.keep(number, rows, self._task.observation.size)
 
     def _start(self, seeds: np.ndarray) -> None:
+        """Give each simulation the state that the environment's `reset` gives for its seed."""
         environment, (distinct, copies) = self._environment, np.unique(seeds, return_inverse=True)
         observations = np.empty((len(distinct), self._task.observation.size))
         states = np.empty((len(distinct), self._batch.nstate))
@@ -172,12 +177,13 @@ class MujocoBatch:
 
 @cache
 def _compile(rule: Rule, spaces: Spaces) -> Any:
+    """Return the compiled function that runs between two physics steps, for one task."""
     def advance(  # type: ignore[no-untyped-def]
         running, count, step, last, seconds, tape, row,
         qpos, qvel, places, forces, ctrl, contacts, status, owners, params, hidden, units, addresses, memories,
         last_x, returns, lengths, terminated,
     ):  # fmt: skip
-        """Score the step just taken and set the next controls. Keeps in `running` those that go on, and counts them."""
+        """Score the last step and set the next controls. Keep unfinished episodes in `running`; return their count."""
         kept = 0
         for place in range(count):
             sim = running[place]

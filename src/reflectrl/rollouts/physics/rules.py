@@ -17,7 +17,7 @@ ANT_TORSO = 1 * 3
 
 
 class Moment(NamedTuple):
-    """One simulation, just after a step."""
+    """The state of one simulation just after a step."""
 
     qpos: np.ndarray
     qvel: np.ndarray
@@ -106,6 +106,7 @@ def ant(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
 
 @inlined
 def _run(now: Moment, observation: np.ndarray, healthy: bool) -> tuple[float, bool]:
+    """Apply the rule that Hopper and Walker2d share."""
     _observe_joints(now, observation, 1, 10.0)
     return _speed(now, now.qpos[0]) + (1.0 if healthy else 0.0) - _control_cost(now, 1e-3), not healthy
 
@@ -133,7 +134,7 @@ def _control_cost(now: Moment, weight: float) -> float:
 
 @inlined
 def _sum_of_squares(values: np.ndarray, real: Any) -> Any:
-    """Of values clipped to [-1, 1], in NumPy's order: eight running sums, added in pairs, and then the remainder."""
+    """Sum the squares of values clipped to [-1, 1], in NumPy's order: eight running sums, then the remainder."""
     whole = len(values) // 8 * 8
     total = _four_sums(values[:whole], real) + _four_sums(values[4:whole], real)
     return _add_squares(total, values[whole:], real)

@@ -1,4 +1,4 @@
-"""What our environments share: drawing a frame, and stepping by a table."""
+"""Base classes of the built-in environments: one that renders frames, and one that steps by a transition table."""
 
 from typing import Any
 
@@ -14,6 +14,8 @@ Step = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 class DrawnEnv(gym.Env[Any, Any]):
+    """An environment that renders RGB frames with Pillow. A subclass implements `_draw`."""
+
     metadata = {"render_modes": ["rgb_array"], "render_fps": 30}  # noqa: RUF012
     frame_size = (400, 400)
 
@@ -32,7 +34,7 @@ class DrawnEnv(gym.Env[Any, Any]):
 
 
 class TableEnv(DrawnEnv):
-    """Publishes its rules under the names that Gymnasium's toy-text environments use, and draws as they do."""
+    """An environment that follows the transition table `P`, with the attributes and draws of Gymnasium's toy text."""
 
     metadata = DrawnEnv.metadata | {"render_fps": 2}
     P: dict[int, dict[int, list[Outcome]]]

@@ -33,6 +33,7 @@ X, Y, HEADING, STATE_SIZE = 5, 6, 7, 8  # the state is the readings, then the po
 
 
 def reset(state: Any, constants: Any, rng: np.random.Generator) -> None:
+    """Put the robot at a random place on the centre line, with a random heading."""
     west, east, south, north = STARTS[int(len(STARTS) * rng.random())]
     state[X] = rng.uniform(west, east)
     state[Y] = rng.uniform(south, north)
@@ -41,6 +42,7 @@ def reset(state: Any, constants: Any, rng: np.random.Generator) -> None:
 
 
 def step(state: Any, action: Any, constants: Any, rng: np.random.Generator) -> tuple[float, bool]:
+    """Move the robot, and return (reward, whether it crashed)."""
     distance, turn, reward = MOVES[int(action[0])]
     turn += rng.normal(0.0, NOISE)
     distance = abs(distance + rng.normal(0.0, NOISE))
@@ -52,7 +54,7 @@ def step(state: Any, action: Any, constants: Any, rng: np.random.Generator) -> t
 
 
 def scan(state: Any, rng: np.random.Generator) -> float:
-    """Take the readings, and return the least."""
+    """Write the five range readings into the state, and return the smallest."""
     x, y, least = state[X], state[Y], math.inf
     for ray, angle in enumerate(RAYS):
         east, north = math.sin(state[HEADING] + angle), math.cos(state[HEADING] + angle)

@@ -11,7 +11,7 @@ MOST = 3  # sticks in one move
 
 
 def outcomes(pile: int, taken: int) -> list[Outcome]:
-    """A move and the reply to it. The opponent leaves 1, 5 or 9 if it can, and otherwise moves at random."""
+    """Return the outcomes of a move and the reply. The opponent leaves 1, 5 or 9 if it can, else plays at random."""
     if not 1 <= taken <= min(MOST, pile):
         return [(1.0, pile, -1.0, True)]
     left = pile - taken

@@ -21,6 +21,7 @@ STATE_SIZE = 6  # the agent's centre, the ball's x, y, vx and vy, and the oppone
 
 
 def reset(state: Any, constants: Any, rng: np.random.Generator) -> None:
+    """Centre the paddles and serve the ball in a random direction."""
     state[0] = state[5] = HEIGHT / 2
     state[1], state[2] = WIDTH / 2, HEIGHT / 2
     state[3] = -SPEED if rng.random() < 0.5 else SPEED
@@ -28,6 +29,7 @@ def reset(state: Any, constants: Any, rng: np.random.Generator) -> None:
 
 
 def step(state: Any, action: Any, constants: Any, rng: np.random.Generator) -> tuple[float, bool]:
+    """Move the paddles and the ball, and return (1 if the agent hit it, whether it left the court)."""
     agent, x, y, vx, vy, opponent = state[0], state[1], state[2], state[3], state[4], state[5]
     agent += -SPEED if action[0] == UP else SPEED if action[0] == DOWN else 0.0
     opponent += SPEED if opponent < y else -SPEED

@@ -27,7 +27,7 @@ UNIX = 3  # the system that wrote a member, in the zip format's numbering
 
 
 def read_model(path: str | Path) -> Model:
-    """Refuses an FMU that cannot run here. A file is read again only if it has changed."""
+    """Return what an FMU declares, or raise InputError if it cannot run here. The result is cached until it changes."""
     require_extra("fmu", "fmpy")
     path = Path(path).expanduser().absolute()
     if not path.is_file():
@@ -37,7 +37,10 @@ def read_model(path: str | Path) -> Model:
 
 @cache
 def unpacked(model: Model) -> Path:
-    """A temporary folder, kept while this process lives. After a crash, the next process to unpack any removes it."""
+    """Unpack the FMU into a temporary folder that lasts as long as this process, and return the folder.
+
+    Folders that crashed processes left behind are removed first.
+    """
     temporary = Path(tempfile.gettempdir())
     for other in temporary.glob(FOLDER_PREFIX + "[0-9a-f]" * 32):
         with suppress(OSError):  # in use, or another user's
@@ -72,7 +75,10 @@ def _read(path: Path, modified: int) -> Model:
 
 
 def _files(archive: zipfile.ZipFile, path: Path) -> dict[str, zipfile.ZipInfo]:
-    """The members by their relative paths, with `/` even where a Windows tool wrote `\\`. A folder's ends in `/`."""
+    """Return the members by relative path, with `/` even where a Windows tool wrote `\\`.
+
+    A folder's path ends in `/`.
+    """
     files = {}
     for member in archive.infolist():
         name = PureWindowsPath(member.filename.lstrip("/\\"))
@@ -114,7 +120,7 @@ def _require_binary(model: Model, files: list[str]) -> None:
 
 
 def _extract(path: Path, folder: Path) -> None:
-    """Unlike `extractall`, this keeps symbolic links, and the right to run a helper program."""
+    """Extract the archive. Unlike `extractall`, this keeps symbolic links and the executable bit."""
     links = {}
     with zipfile.ZipFile(path) as archive:
         for name, member in _files(archive, path).items():

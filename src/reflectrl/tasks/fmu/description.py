@@ -29,7 +29,7 @@ LARGEST_TYPE_BOUND = 2**16  # the range of a wider type says nothing of the vari
 
 @dataclass(frozen=True)
 class Variable:
-    """One number, or one text. An FMI 3 array gives one for each element, named from 1 as in FMI 2: `A[1,2]`."""
+    """One scalar variable of an FMU. An FMI 3 array gives one per element, numbered from 1 as in FMI 2: `A[1,2]`."""
 
     name: str
     reference: int
@@ -53,6 +53,7 @@ class Variable:
 
     @property
     def has_gaps(self) -> bool:
+        """Whether this is an enumeration whose items' values are not consecutive, such as 0, 2 and 4."""
         return 0 < len(self.items) <= self.high - self.low
 
     @property
@@ -61,11 +62,11 @@ class Variable:
 
     @property
     def address(self) -> tuple[str, int, int]:
-        """The same for all the names of one value."""
+        """A key that is equal for a variable and all its aliases."""
         return self.type, self.reference, self.place
 
     def rounded(self, value: float) -> float:
-        """The nearest value of this variable's type; of two items, the lower."""
+        """Return the nearest value that this variable can take. Midway between two items, return the lower."""
         if self.has_gaps:
             return float(min(self.items, key=lambda item: abs(item - value)))
         return float(round(value) if self.is_whole else value)
@@ -73,6 +74,8 @@ class Variable:
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """The parsed model description of an FMU."""
+
     path: Path
     header: Mapping[str, str]  # the attributes of <fmiModelDescription>
     identifier: str  # the name of the binary
@@ -88,7 +91,7 @@ class Model:
         return self.header["fmiVersion"].startswith("2.")
 
     def with_causality(self, causality: str) -> list[Variable]:
-        """Each variable once, under its first name."""
+        """Return the variables with this causality, without their aliases."""
         return [x for x in self.variables.values() if x.causality == causality and not x.is_alias]
 
     def variable(self, name: str) -> Variable:
@@ -97,12 +100,16 @@ class Model:
         return self.variables[name]
 
     def suggestion(self, name: str, *others: str) -> str:
+        """Return a remedy for a mistyped variable name."""
         guess = nearest(name, [*others, *self.variables][:20_000])
         return guess if len(guess) < 300 else f"`reflectrl check {self.path.name}` lists them."
 
 
 def parse_model(root: Element, path: Path) -> Model:
-    """The schema is not checked: many tools break it in small ways, and their FMUs run all the same."""
+    """Parse a model description. Raises InputError for FMI 1 and for an FMU without co-simulation.
+
+    The XML schema is not checked: many tools break it in small ways, and their FMUs run all the same.
+    """
     version, interface = root.attrib["fmiVersion"], root.find("CoSimulation")
     if version.startswith("1."):
         raise InputError(f"{path} follows FMI 1.0. Export it again for FMI 2 or 3, as co-simulation.")
@@ -133,7 +140,7 @@ def parse_model(root: Element, path: Path) -> Model:
 
 
 def _variables(root: Element, path: Path) -> Iterator[tuple[str, list[Variable]]]:
-    """Each declared name, with its elements."""
+    """Yield each declared name and alias, with its scalar variables."""
     types = {each.get("name"): _typed(each) for each in root.iterfind("TypeDefinitions/*")}
     declared = root.findall("ModelVariables/*[@name]")
     starts = {each.get("valueReference"): each.get("start", "") for each in declared}
@@ -159,6 +166,7 @@ def _variables(root: Element, path: Path) -> Iterator[tuple[str, list[Variable]]
 def _elements(
     element: Element, types: Mapping[str | None, Element], shape: list[int], sizes_an_array: bool
 ) -> Iterator[Variable]:
+    """Yield the scalar variables of one declaration: one, or one per element of an array."""
     typed, causality = _typed(element), element.get("causality", "local")
     kind = typed.tag if typed.tag != "Enumeration" else "Int64" if typed is element else "Integer"
     if kind in ("Binary", "Clock") or causality == "independent":
@@ -200,7 +208,7 @@ def _elements(
 
 
 def _typed(element: Element) -> Element:
-    """Where the type's attributes are: on a child in FMI 2, and on the element itself in FMI 3."""
+    """Return the element with the type's attributes: a child in FMI 2, and the element itself in FMI 3."""
     return next((child for child in element if child.tag in FMI2_TYPES), element)
 
 

@@ -19,11 +19,14 @@ CAN_FORK = hasattr(os, "fork")  # which takes milliseconds, where a new interpre
 
 
 class Crash(SolverFailure):
-    """The FMU ended its process."""
+    """The FMU crashed or exited its process."""
 
 
 class IsolatedSimulation:
-    """Has the methods of a `Simulation`, and runs one in a child process. `close` ends that process."""
+    """A `Simulation` in a child process, which `close` ends.
+
+    It is for an FMU that keeps state outside its instance, as generated embedded code does.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model, self._is_busy = model, False
@@ -81,7 +84,7 @@ class IsolatedSimulation:
 
 
 class Fork:
-    """A copy of this process that runs `serve`, with the methods of a `Child`."""
+    """A fork of this process that runs `serve`. It has the same methods as a `Child`."""
 
     def __init__(self) -> None:
         requests, replies = os.pipe(), os.pipe()
@@ -110,7 +113,7 @@ class Fork:
         raise Gone(f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}")
 
     def kill(self) -> int:
-        """Returns its exit status."""
+        """End the process, and return its exit status."""
         if self._has_ended:
             return 0
         self._has_ended = True
@@ -120,7 +123,10 @@ class Fork:
 
 
 def serve(channel: Channel) -> None:
-    """The first request is an FMU's path and its unpacked folder. Each later one is a method and its arguments."""
+    """Run a `Simulation` for the parent process.
+
+    The first request is an FMU's path and its unpacked folder. Each later one is a method's name and its arguments.
+    """
     simulation = None
     with suppress(EOFError):
         while True:

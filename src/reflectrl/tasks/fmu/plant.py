@@ -23,14 +23,20 @@ _needs_process: dict[Model, bool] = {}  # whether each episode does, for the FMU
 
 
 def make(render_mode: str | None = None, **arguments: Any) -> "FmuPlant":
-    """What Gymnasium calls. Given the class, it would warn of a render mode before that could be refused."""
+    """Return an `FmuPlant`.
+
+    Gymnasium calls this, because given the class it would warn before we refuse a render mode.
+    """
     if render_mode:
         raise TypeError("an FMU takes no render_mode")
     return FmuPlant(**arguments)
 
 
 class FmuPlant(gym.Env[np.ndarray, Any]):
-    """A step holds the action and the signals for `step_seconds`. All that it returns is as at the step's end."""
+    """An FMU as an environment. A step holds the inputs for `step_seconds`, and returns the values at its end.
+
+    `fmu_keys` are the task file's `FmuKeys`, and `fmu_steps` gives the FMU its stop time. See `Wiring` for the rest.
+    """
 
     def __init__(
         self,
@@ -104,19 +110,23 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
         self._simulation.close()
 
     def _open_simulation(self) -> Simulation | IsolatedSimulation:
-        """An FMU stays out of this process until it is known to leave nothing behind."""
+        """Return a simulation, in a child process unless the FMU is known to keep no static state."""
         if _needs_process.get(self._model, True):
             return IsolatedSimulation(self._model)
         return Simulation(self._model, unpacked(self._model))
 
     def _instances_share_state(self) -> bool:
-        """Many FMUs do so without declaring it. One short episode is played twice, in one process."""
+        """Return whether one short episode, played twice in one process, differs.
+
+        Many FMUs keep static state without declaring it.
+        """
         try:
             return self._trial() != self._trial()
         except Crash:
             return True
 
     def _trial(self) -> str:
+        """Play a few seeded random steps, and return everything observed as text."""
         exposed = [x.name for x in self._model.variables.values() if x.causality == "local" and x.type != "String"]
         actions = self._action_space()
         trace: list[dict[str, Any]] = []
@@ -136,6 +146,7 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
         return repr(trace)  # as text, NaN equals NaN
 
     def _begin(self, episode: int) -> tuple[np.ndarray, dict[str, Any]]:
+        """Draw the episode's signals, start the FMU, and return the first observation and info."""
         wiring, keys, variables = self._wiring, self._keys, self._model.variables
         # Each signal has its own generator, so a scenario that changes one leaves the draws of the others alone.
         self._signals: dict[str, Callable[[float], float]] = {
@@ -186,7 +197,7 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
 
 
 class Readings(dict[str, Any]):
-    """A step's `info`. It has every variable of the FMU, but reads one only if it is asked for before the next step."""
+    """A step's `info`. It offers every variable of the FMU, and reads one only when asked, before the next step."""
 
     def __init__(
         self, known: dict[str, float], simulation: Simulation | IsolatedSimulation, variables: dict[str, Any]

@@ -1,4 +1,4 @@
-"""One running FMU. The only module that knows how FMI 2 and FMI 3 differ in their calls."""
+"""Running an FMU's binary, in this process or in a child. Only here do the calls of FMI 2 and FMI 3 differ."""
 
 import math
 from collections import defaultdict, deque
@@ -18,9 +18,9 @@ from reflectrl.tasks.fmu.description import Model
 from reflectrl.tasks.fmu.timing import call_length
 
 STATUSES = {fmi2.fmi2Discard: "discard", fmi2.fmi2Error: "error", fmi2.fmi2Fatal: "fatal"}
-MAX_COMPLAINT_CHARACTERS = 300
+MAX_LOG_CHARACTERS = 300
 
-_complaints: deque[str] = deque(maxlen=3)  # the FMU's latest warnings and errors
+_log_messages: deque[str] = deque(maxlen=3)  # the FMU's latest warnings and errors
 
 
 class SolverFailure(Exception):
@@ -28,9 +28,11 @@ class SolverFailure(Exception):
 
 
 class Simulation:
+    """One loaded FMU, and its current instance."""
+
     def __init__(self, model: Model, folder: Path) -> None:
-        """`folder` holds the unpacked FMU."""
-        self._model, self._is_live, self._is_sound = model, False, False
+        """Load the binary from `folder`, which holds the unpacked FMU."""
+        self._model, self._has_instance, self._may_terminate = model, False, False
         self.is_corrupted = False  # by a fatal error, after which the standard allows no call on any instance
         self._arrays: dict[int, list[Any]] = {}  # FMI 3 sets an array only as a whole
         kind = fmi2.FMU2Slave if model.is_fmi2 else fmi3.FMU3Slave
@@ -48,9 +50,9 @@ class Simulation:
             ) from None
 
     def start(self, time: float, stop: float, tolerance: float | None, values: Mapping[str, Any]) -> None:
-        """Begin again on a new instance, since not every FMU's reset forgets everything."""
+        """Begin an episode with these start values, on a new instance: not every FMU's reset clears everything."""
         self.close()
-        _complaints.clear()
+        _log_messages.clear()
         self._arrays.clear()
         self._stop = stop
         # The standard gives each causality its own time to be set.
@@ -76,7 +78,7 @@ class Simulation:
             self._fmu.exitInitializationMode()
 
     def advance(self, time: float, seconds: float, substeps: int) -> bool:
-        """Simulate from `time` on. False if the FMU ends the simulation before the stop time."""
+        """Simulate `seconds` from `time`. Return False if the FMU ends the simulation before the stop time."""
         length = call_length(seconds, substeps)
         with self._reporting(f"at {time:g} s"):
             for done in range(substeps):
@@ -108,29 +110,30 @@ class Simulation:
                 setter([variable.reference], [round(x) for x in array] if variable.is_whole else array)
 
     def close(self) -> None:
-        """The library stays loaded: many crash on being unloaded."""
-        if self._is_sound:
+        """Free the instance. The library stays loaded, because many crash on being unloaded."""
+        if self._may_terminate:
             with suppress(FMICallException):
                 self._fmu.terminate()
-        if self._is_live:
+        if self._has_instance:
             (self._fmu.fmi2FreeInstance if self._model.is_fmi2 else self._fmu.fmi3FreeInstance)(self._fmu.component)
-        self._is_live = self._is_sound = False
+        self._has_instance = self._may_terminate = False
 
     def _instantiate(self) -> None:
         try:
             self._fmu.instantiate(**{"callbacks": _fmi2_callbacks()} if self._model.is_fmi2 else {"logMessage": _log})
         except Exception:
-            raise SolverFailure(f"the FMU refused to make an instance{_last_words()}") from None
-        self._is_live = self._is_sound = True
+            raise SolverFailure(f"the FMU refused to make an instance{_log_excerpt()}") from None
+        self._has_instance = self._may_terminate = True
 
     def _array(self, element: str) -> list[Any]:
+        """Return the values last written to the array that this element belongs to."""
         model = self._model
         reference, blank = model.variables[element].reference, "" if model.variables[element].type == "String" else 0
         starts = (model.variables[name].start or blank for name in model.arrays[element.rpartition("[")[0]])
         return self._arrays.get(reference) or self._arrays.setdefault(reference, list(starts))
 
     def _do_step(self, time: float, seconds: float) -> float | None:
-        """The time at which the FMU ended the simulation, if it did."""
+        """Call the solver once. Return the time at which the FMU ended the simulation, or None."""
         if not self._model.is_fmi2:
             _, has_ended, _, reached = self._fmu.doStep(time, seconds)
             return float(reached) if has_ended else None
@@ -148,24 +151,25 @@ class Simulation:
 
     @contextmanager
     def _reporting(self, when: str) -> Iterator[None]:
+        """Turn a failed FMI call into a `SolverFailure` that quotes the FMU's log."""
         try:
             yield
         except FMICallException as failure:
-            self._is_sound = False
+            self._may_terminate = False
             if failure.status == fmi2.fmi2Fatal:
-                self._is_live, self.is_corrupted = False, True
+                self._has_instance, self.is_corrupted = False, True
             status = STATUSES.get(failure.status, failure.status)
-            raise SolverFailure(f"the FMU failed {when}: {failure.function} gave '{status}'{_last_words()}") from None
+            raise SolverFailure(f"the FMU failed {when}: {failure.function} gave '{status}'{_log_excerpt()}") from None
 
 
-def _last_words() -> str:
-    return f", and it logged: {' '.join(' '.join(_complaints).split())}" if _complaints else ""
+def _log_excerpt() -> str:
+    return f", and it logged: {' '.join(' '.join(_log_messages).split())}" if _log_messages else ""
 
 
 def _log(*arguments: Any) -> None:
     *_, status, _, message = arguments
     if status != fmi2.fmi2OK and message:
-        _complaints.append(message.decode(errors="replace")[-MAX_COMPLAINT_CHARACTERS:])
+        _log_messages.append(message.decode(errors="replace")[-MAX_LOG_CHARACTERS:])
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Reading the task file of an FMU, and writing one to start from."""
+"""The task file of an FMU: writing the starter file that `check plant.fmu` prints, and reading one into a task."""
 
 import json
 import math
@@ -19,15 +19,13 @@ from reflectrl.tasks.fmu.wiring import FmuKeys, Wiring
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import TaskFile
 
-# What `check plant.fmu` prints: the FMU's variables, and a task file to start from.
-
 CAUSALITIES = {"inputs": "input", "outputs": "output", "parameters": "parameter"}
 MAX_LISTED = 200
 MAX_OBSERVED = 30
 
 
 def survey(model: Model) -> dict[str, Any]:
-    """The FMU's inputs, outputs and parameters, as JSON. A bound that it does not give is None."""
+    """Return the FMU's inputs, outputs and parameters as JSON. A bound that it does not give is None."""
     return {
         heading: [
             {"name": x.name, "unit": x.unit, "min": _finite(x.low), "max": _finite(x.high), "start": x.start}
@@ -39,7 +37,7 @@ def survey(model: Model) -> dict[str, Any]:
 
 
 def listing(model: Model) -> str:
-    """The same as a table, in TOML comments, so that it can head the task file."""
+    """Return the `survey` as a table in TOML comments, so that it can head the task file."""
     header = model.header
     tool = f", from {header['generationTool']}" if header.get("generationTool") else ""
     lines = [f"{header.get('modelName')}: FMI {header['fmiVersion']}, co-simulation{tool}"]
@@ -53,7 +51,7 @@ def listing(model: Model) -> str:
 
 
 def starter_task_file(model: Model) -> str:
-    """It drives every input, observes the outputs, and holds the first of them at a set point."""
+    """Return a task file that drives every input, observes the outputs, and holds one at a set point."""
     numeric = [x for x in model.variables.values() if x.type != "String" and not x.is_alias]
     drivable = [x for x in numeric if x.can_vary and x.low < x.high]
     inputs = [x for x in drivable if x.causality == "input"] or drivable
@@ -82,6 +80,7 @@ def starter_task_file(model: Model) -> str:
 
 
 def _bounds(variable: Variable) -> tuple[list[float], str]:
+    """Return an input's range for the starter file, and a remark. A bound that the FMU does not give is guessed."""
     start = float(variable.start or 0)
     reach = abs(start) / 10 or 1
     low = variable.low if math.isfinite(variable.low) else min(start, variable.high) - reach
@@ -99,7 +98,7 @@ def _key(name: str) -> str:
 
 
 def _toml(value: Any) -> str:
-    """TOML writes texts, numbers and lists as JSON does."""
+    """Return a string, number or list as TOML, which writes these as JSON does."""
     return _printable(json.dumps(value, ensure_ascii=False))
 
 
@@ -115,8 +114,6 @@ def _finite(bound: float) -> float | None:
     return float(bound) if math.isfinite(bound) else None
 
 
-# From a task file whose env is an FMU to the facts of a task like any other.
-
 PLANT = "reflectrl/Fmu-v0"
 STORED_SIGNALS = "fmu_stored_signals"  # an argument of PLANT that comes from a run's policy, not from its task
 MAX_DESCRIPTION_CHARACTERS = 20_000
@@ -125,7 +122,7 @@ FMU_ONLY_KEYS = FmuKeys.model_fields.keys() - TaskFile.model_fields.keys()
 
 
 def common_keys(table: dict[str, Any]) -> dict[str, Any]:
-    """The keys that any task file may have. One that is of neither sort is refused."""
+    """Return the keys of `table` that any task file may have. Raises InputError for an unknown key."""
     known = [*FmuKeys.model_fields, *TaskFile.model_fields]
     if unknown := [key for key in table if key not in known]:
         raise InputError(f"Unknown setting '{unknown[0]}'. {nearest(unknown[0], known)}")
@@ -174,6 +171,7 @@ def _stored_signals(model: Model, observation: Layout, action: Layout) -> dict[s
 
 
 def _read_keys(table: dict[str, Any], model: Model) -> FmuKeys:
+    """Parse the keys that only an FMU's task file has, with defaults from the FMU's own experiment."""
     if "step" in table and "step_seconds" not in table:
         raise InputError("`step` is the size of a search's moves. Give the time between two actions as step_seconds.")
     keys = {key: value for key, value in table.items() if key in FmuKeys.model_fields}
@@ -194,7 +192,7 @@ def _unit(model: Model, name: str) -> str:
 
 
 def _describe(wiring: Wiring) -> str:
-    """What the FMU and the task file know, for the model."""
+    """Return the step, the reward and the variables in words, for the language model."""
     model, keys = wiring.model, wiring.keys
 
     def line(name: str) -> str:

@@ -14,7 +14,10 @@ SLACK = 1e-9
 
 
 def default_timing(model: Model) -> tuple[float, int]:
-    """The step and the number of steps of the FMU's own experiment, with longer steps if there would be too many."""
+    """Return the step in seconds and the number of steps of the FMU's default experiment.
+
+    The step is lengthened if there would be more than `MAX_STEPS`.
+    """
     duration = _duration(model)
     step = _own_step(model) or 0
     if not duration:
@@ -27,7 +30,7 @@ def default_timing(model: Model) -> tuple[float, int]:
 
 
 def substeps_for(model: Model, seconds: float, asked: int | None) -> int:
-    """The number of equal calls in a step. Refuses a step for which the FMU would simulate another time."""
+    """Return the number of equal solver calls in a step. Raises InputError if the step does not fit a fixed one."""
     fixed = _fixed_step(model)
     if fixed is None:
         return asked or _usual_substeps(model, seconds)
@@ -57,18 +60,18 @@ def substeps_for(model: Model, seconds: float, asked: int | None) -> int:
 
 
 def call_length(seconds: float, substeps: int) -> float:
-    """Rounded, so that an FMU that insists on 0.1 s is not asked for 0.3 / 3 = 0.09999999999999999."""
+    """Return the seconds of one solver call, rounded so that 0.3 / 3 gives 0.1 and not 0.09999999999999999."""
     return float(f"{seconds / substeps:.15g}")
 
 
 def stop_time(start: float, seconds: float, substeps: int, steps: int) -> float:
-    """When an episode ends. An FMU may refuse a call that passes this time, even by a rounding error."""
+    """Return the time at which an episode ends, rounded up: an FMU may refuse a call that passes it at all."""
     length = call_length(seconds, substeps)
     return max(start + steps * seconds, start + (steps - 1) * seconds + (substeps - 1) * length + length)
 
 
 def _usual_substeps(model: Model, seconds: float) -> int:
-    """Some FMUs take one Euler step for each call, so they are called as often as their own experiment does."""
+    """Return as many calls as the FMU's default experiment makes, since some take one Euler step per call."""
     step = model.experiment.get("stepSize")
     if step is None and model.has_variable_step and not model.internal_step:
         step = _duration(model) / MODELICA_INTERVALS
@@ -76,23 +79,23 @@ def _usual_substeps(model: Model, seconds: float) -> int:
 
 
 def _fixed_step(model: Model) -> float | None:
-    """The time of which every call must be a multiple, if there is one."""
+    """Return the time of which every call must be a multiple, if there is one."""
     return model.internal_step or (None if model.has_variable_step else model.experiment.get("stepSize"))
 
 
 def _own_step(model: Model) -> float | None:
-    """The default experiment's step, unless the FMU cannot take it."""
+    """Return the default experiment's step, or the internal step if the FMU cannot take that."""
     step, internal = model.experiment.get("stepSize"), model.internal_step
     return step if step and (not internal or _ratio(step, internal)) else internal
 
 
 def _duration(model: Model) -> float:
-    """Of the default experiment, or 0."""
+    """Return the length of the default experiment in seconds, or 0."""
     start = model.experiment.get("startTime", 0)
     return max(model.experiment.get("stopTime", start) - start, 0)
 
 
 def _ratio(seconds: float, step: float) -> int:
-    """How many steps make up these seconds, or 0 if no whole number does."""
+    """Return how many steps make up these seconds, or 0 if no whole number does."""
     count = round(min(seconds / step, 1e18))
     return count if math.isclose(count * step, seconds, rel_tol=SLACK) else 0

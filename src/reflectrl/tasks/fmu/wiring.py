@@ -15,8 +15,6 @@ from reflectrl.tasks.expressions import Expression
 from reflectrl.tasks.fmu.description import TYPE_RANGES, Model, Variable
 from reflectrl.tasks.fmu.timing import MAX_SUBSTEPS
 
-# Set points, disturbances and parameters: values over time that the controller does not choose.
-
 FORMS = (
     "a number, { range = [low, high] } with an optional every = SECONDS, or "
     "{ schedule = [[time, value], [time, low, high]] } with an optional ramp = true"
@@ -26,7 +24,10 @@ SLACK = 1e-9  # so that a change at 0.3 s is not missed by the step that ends at
 
 @dataclass(frozen=True)
 class Signal:
-    """From each of `times`, a value drawn between the `lows` and `highs` beside it."""
+    """A set point, disturbance or parameter: a value over time that the controller does not choose.
+
+    From `times[i]` on, its value is drawn between `lows[i]` and `highs[i]`.
+    """
 
     times: tuple[float, ...]
     lows: tuple[float, ...]
@@ -36,6 +37,7 @@ class Signal:
 
     @classmethod
     def parse(cls, name: str, written: Any) -> "Signal":
+        """Read a value of the task file's `set` table. Raises InputError unless it has one of the `FORMS`."""
         rows: Any = None
         options: dict[Any, Any] = {}
         match written:
@@ -63,7 +65,7 @@ class Signal:
         return len(self.times) > 1 or self.every is not None
 
     def draw(self, generator: np.random.Generator, is_whole: bool) -> Callable[[float], float]:
-        """One episode's value at each time. Times must be asked for in rising order."""
+        """Draw one episode's signal, as a function of time. It must be called with rising times."""
 
         def between(low: Any, high: Any) -> Any:
             return np.floor(generator.uniform(low, np.add(high, 1))) if is_whole else generator.uniform(low, high)
@@ -98,15 +100,13 @@ def are_numbers(values: Any) -> bool:
 
 
 def by_full_name(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """TOML reads `tank.area = 2` as a table in a table."""
+    """Yield (dotted name, value) from nested tables, since TOML reads `tank.area = 2` as a table in a table."""
     for key, value in table.items():
         if isinstance(value, Mapping) and value and not value.keys() & {"range", "schedule"}:
             yield from by_full_name(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
-
-# How a task is connected to an FMU: the task file's keys, checked against the FMU's variables.
 
 CLOCKS = ("t", "time")  # the step, from 1 as in a limit, and the seconds since the episode began
 PREVIOUS = "previous."
@@ -178,6 +178,7 @@ class Wiring:
         return self.model.variables[name].type if name in self.model.variables else "Real"
 
     def _by_element(self, table: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Yield (name, value) for each scalar, with an array's value spread over its elements."""
         for name, value in by_full_name(table):
             elements = self.model.arrays.get(name, [name])
             is_listed = name in self.model.arrays and isinstance(value, list | tuple)
@@ -187,6 +188,7 @@ class Wiring:
             yield from zip(elements, values, strict=True)
 
     def _by_address(self, names: list[str]) -> dict[tuple[str, int, int], str]:
+        """Map each variable's address to its name. Raises InputError if two names are aliases."""
         first: dict[tuple[str, int, int], str] = {}
         for name in names:
             if (other := first.setdefault(self.model.variables[name].address, name)) != name:
@@ -245,6 +247,7 @@ class Wiring:
         return Expression(text, dict.fromkeys(names), aliases=aliases)
 
     def _meaning(self, spelt: str) -> tuple[str, bool]:
+        """Return the variable that a name in a formula stands for, and whether it means the previous step's value."""
         if spelt in self.model.variables or spelt in self.set_points:
             return spelt, False
         name = spelt.removeprefix(PREVIOUS).removeprefix("info.")

@@ -1,4 +1,4 @@
-"""Importing the user's code as `python sim.py` would, and the same code in every process of a run."""
+"""Importing the user's code as `python sim.py` would, so that every process of a run gets the same code."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ NOT_DATA = re.compile(r"^/(dev|etc|proc|sys|usr/(lib|share))/|-packages|\.cache|
 
 
 class Snapshot:
-    """Imports the modules that a run started with, though their files have been edited or are on another machine."""
+    """An import hook that serves the user's modules as a run first read them.
+
+    Their files may have been edited since, or be on another machine.
+    """
 
     def __init__(self, sources: dict[str, Any]) -> None:
         self._sources = sources  # by module: its file, and the file's content
@@ -32,7 +35,7 @@ class Snapshot:
 
 
 class OpenedFiles:
-    """Notes which files Python opens, from `watch` until `read_only`."""
+    """Records the files that Python opens between the calls of `watch` and `read_only`."""
 
     def __init__(self) -> None:
         self._is_written: dict[str, bool] = {}
@@ -43,7 +46,7 @@ class OpenedFiles:
         sys.addaudithook(self._note)
 
     def read_only(self) -> list[str]:
-        """The user's data: not code, and nothing of the system's or an installed package's."""
+        """Stop recording, and return the user's data files that were read but not written."""
         self._is_watching = False
         read = (file for file, is_written in self._is_written.items() if not is_written)
         return [file for file in read if not (NOT_DATA.search(file) or file.startswith(_not_own()))]
@@ -71,7 +74,7 @@ def _spec(name: str, file: str, content: bytes) -> ModuleSpec | None:
 
 
 def own_modules() -> dict[str, ModuleType]:
-    """The loaded Python files that no installed package holds."""
+    """Return the loaded modules that are the user's own: Python files outside any installed package."""
     not_own, own = _not_own(), {}
     for name, module in list(sys.modules.items()):
         file = str(vars(module).get("__file__")) if type(module) is ModuleType else ""
@@ -86,7 +89,7 @@ def _not_own() -> tuple[str, ...]:
 
 
 def versions(names: list[str]) -> dict[str, str]:
-    """Of those top-level modules that are installed packages."""
+    """Return the version of each of these top-level modules that is an installed package."""
     from importlib.metadata import PackageNotFoundError, version
 
     found = {}
@@ -99,13 +102,13 @@ def versions(names: list[str]) -> dict[str, str]:
 
 
 def own_sources() -> dict[str, tuple[str, bytes]]:
-    """What a `Snapshot` is made from."""
+    """Return the file and the content of each of the user's loaded modules, for a `Snapshot`."""
     files = {name: Path(str(module.__file__)) for name, module in own_modules().items()}
     return {name: (str(file), file.read_bytes()) for name, file in files.items() if file.is_file()}
 
 
 def put_first(folder: Path) -> None:
-    """Let the modules in `folder` beat all others of their names, those that we have imported too."""
+    """Give the modules in `folder` priority over others of the same name, even those already imported."""
     sys.path.insert(0, str(folder))
     names = {name.split(".")[0] for name in sys.modules} - {"__main__", *NEVER_OWN}
     beaten = {name for name in names if (folder / f"{name}.py").exists() or (folder / name / "__init__.py").exists()}
@@ -114,7 +117,7 @@ def put_first(folder: Path) -> None:
 
 
 def run_file(file: Path, factory: str, sources: dict[str, Any]) -> Callable[..., Any]:
-    """Run `file` as the main script, but for its `__main__` block, and return the factory that it defines."""
+    """Run `file` as the main script, without its `__main__` block, and return the factory that it defines."""
     put_first(file.parent)
     sys.argv[:] = [str(file)]
     # Under its own name, by which neighbours and multiprocessing's children import it.

@@ -15,10 +15,10 @@ from reflectrl.base.errors import InputError, describe_exception
 from reflectrl.runs.credentials import with_keys
 from reflectrl.tasks.spaces import is_gym
 
-# Gymnasium's interface for an environment written for Gym, of any version.
-
 
 class OldGym:
+    """Adapts an environment written for any version of Gym to Gymnasium's interface."""
+
     def __init__(self, env: Any, innermost: Any) -> None:
         self.env = env
         self.observation_space, self.action_space = env.observation_space, env.action_space
@@ -52,8 +52,6 @@ class OldGym:
         self.env.close()
 
 
-# Making an environment from an id or a factory, and seeing through its wrappers.
-
 REQUIRED = ("observation_space", "action_space", "reset", "step")
 
 
@@ -62,11 +60,14 @@ class UnknownId(InputError):
 
 
 class Unmade(InputError):
-    """The user's code failed, which may pass: it need not be a slip in the input."""
+    """The user's code raised while making the environment. The cause may be temporary, such as a server being down."""
 
 
-def make(source: Any, kwargs: dict[str, Any], max_steps: int | None, name: str, any_age: bool = False) -> Any:
-    """The environment of an id or a factory. Old Gym's is adapted; with `any_age`, whatever has its interface is."""
+def make(source: Any, kwargs: dict[str, Any], max_steps: int | None, name: str, adapt_any: bool = False) -> Any:
+    """Make the environment of an id or a factory, and adapt it if it was written for Gym.
+
+    With `adapt_any`, every environment that does not derive from a Gymnasium class is adapted.
+    """
     kwargs = with_keys(kwargs)
     try:
         environment = _from_id(source, kwargs, max_steps) if isinstance(source, str) else source(**kwargs)
@@ -85,12 +86,12 @@ def make(source: Any, kwargs: dict[str, Any], max_steps: int | None, name: str, 
             )
     libraries = {base.__module__.split(".")[0] for base in type(environment).__mro__}
     has_old_spaces = type(environment.action_space).__module__.startswith("gym.")
-    is_old = "gymnasium" not in libraries and (any_age or has_old_spaces or "gym" in libraries)
+    is_old = "gymnasium" not in libraries and (adapt_any or has_old_spaces or "gym" in libraries)
     return OldGym(environment, layers(environment)[-1]) if is_old else environment
 
 
 def layers(environment: Any) -> list[Any]:
-    """The wrappers from the outside in, then the environment itself."""
+    """Return the wrappers from the outside in, followed by the environment itself."""
     found = [environment]
     while is_gym(found[-1], "Wrapper") or isinstance(found[-1], OldGym):
         found.append(found[-1].env)
@@ -98,6 +99,7 @@ def layers(environment: Any) -> list[Any]:
 
 
 def step_limit(environment: Any) -> int | None:
+    """Return the step limit of the outermost TimeLimit wrapper, if there is one."""
     limits = [layer._max_episode_steps for layer in layers(environment) if is_gym(layer, "TimeLimit")]
     return int(limits[0]) if limits and limits[0] else None
 

@@ -1,4 +1,4 @@
-"""An environment that answers requests, and the loop of a process that serves one."""
+"""The server side of a host: a `Simulator` that answers requests, and the main loop of its process."""
 
 from __future__ import annotations
 
@@ -22,19 +22,20 @@ from reflectrl.tasks.simulator import imports, making
 from reflectrl.tasks.simulator.stepping import Outcome, Stepper, builder, describe_failure
 from reflectrl.tasks.spaces import Layout
 
-# What the process says, a byte at a time, while it is too busy to answer.
+# The heartbeat bytes by which the process reports progress during a request.
 EPISODE_BEGUN, CLOSING, CLOSED = b".", b"(", b")"
 
 
 class Simulator:
-    """Each public method is a request. Arguments and results are plain data."""
+    """One environment instance. Each public method is a request whose arguments and result are plain data."""
 
     def __init__(self, make: Callable[..., Any], owned: bool = True, pulse: Callable[[bytes], Any] = len) -> None:
-        """An environment that is not `owned` is the caller's, and is never closed."""
+        """Make the environment. One that is not `owned` belongs to the caller, and is never closed."""
         self._make, self._owned, self._pulse = make, owned, pulse
         self._environment = make()
 
     def describe(self) -> dict[str, Any]:
+        """Return the layouts of the two spaces, and the environment's own step limit."""
         return {
             "observation": Layout.of(self._environment.observation_space, "observation").to_json(),
             "action": Layout.of(self._environment.action_space, "action").to_json(),
@@ -45,18 +46,21 @@ class Simulator:
         return imports.own_sources()
 
     def dependencies(self, imported: list[str]) -> tuple[list[str], dict[str, str]]:
-        """The data files that making it read, and the versions of its own package and the `imported` ones."""
+        """Return the data files read while making it, and the versions of its package and the `imported` ones."""
         home = type(making.layers(self._environment)[-1]).__module__.partition(".")[0]
         return imports.OPENED.read_only(), imports.versions([home, *imported])
 
     def prepare(self, observation: Any, action: Any, info_keys: list[str], ranges: dict[str, Any]) -> None:
-        """Comes before all the requests below."""
+        """Take the task's layouts, info keys and ranges. This must come before any request below."""
         self._layouts = Layout.from_json(observation), Layout.from_json(action)
         self._info_keys, self._ranges = info_keys, ranges
         self._stepper = Stepper(self._environment, *self._layouts, info_keys)
 
     def play(self, runners: list[str], episodes: list[Any], max_steps: int, record: bool) -> list[Outcome]:
-        """Each episode is (its runner's place, parameters, seed). The first that fails is the last to be played."""
+        """Play episodes in order, stopping after the first that fails.
+
+        Each is (index in `runners`, parameters, seed).
+        """
         outcomes: list[Outcome] = []
         for runner, params, seed in episodes:
             self._pulse(EPISODE_BEGUN)
@@ -66,26 +70,29 @@ class Simulator:
         return outcomes
 
     def reset(self, seed: int) -> np.ndarray:
-        self._draw(seed)
+        self._remake_for(seed)
         return self._stepper.reset(seed)
 
     def step(self, action: np.ndarray) -> Any:
         return self._stepper.step(action)[:4]
 
     def render(self) -> tuple[np.ndarray | None, float | None]:
-        """A frame, if there is one, and the frames a second."""
+        """Return a frame, if the environment gives one, and its frames per second."""
         frame, metadata = self._environment.render(), getattr(self._environment, "metadata", {})
         return None if frame is None else np.asarray(frame, np.uint8), metadata.get("render_fps")
 
     def ask(self, question: str, arguments: dict[str, Any]) -> Any:
-        """The result of `module:function(environment, observation layout, action layout, **arguments)`."""
+        """Return `module:function(environment, observation layout, action layout, **arguments)`."""
         module, _, function = question.partition(":")
         return getattr(importlib.import_module(module), function)(self._environment, *self._layouts, **arguments)
 
     def unsteady_wrapper(self, actions: np.ndarray, seed: int) -> str | None:
-        """The innermost wrapper that answers these actions in two ways, if all that it wraps repeats itself."""
+        """Return the name of the innermost wrapper that differs between two plays of these actions.
+
+        Return None if none differs, or if the environment inside the wrappers already does.
+        """
         layers = making.layers(self._environment)
-        first, second = (self._tap(layers, actions, seed) for _ in range(2))
+        first, second = (self._layer_outputs(layers, actions, seed) for _ in range(2))
         unsteady = [layer for layer, one, other in zip(layers, first, second) if one != other]
         return type(unsteady[-1]).__name__ if unsteady and unsteady[-1] is not layers[-1] else None
 
@@ -101,24 +108,27 @@ class Simulator:
         except Exception as error:
             return Outcome(failure=str(error), culprit="policy")
         try:
-            self._draw(seed)
+            self._remake_for(seed)
         except InputError as error:
             return Outcome(failure=f"{str(error).rpartition('. ')[0]} (seed {seed})")
         return self._stepper.play(policy, seed, max_steps, record)
 
-    def _draw(self, seed: int) -> None:
-        """Make the environment anew, with this episode's arguments. Python's generator never changes its draws."""
+    def _remake_for(self, seed: int) -> None:
+        """If the task has ranges, make the environment anew with arguments drawn from this episode's seed.
+
+        Python's generator is used because its draws are the same in every version.
+        """
         if self._ranges:
             self.close()
             drawn = {key: random.Random(f"{key} {seed}").uniform(*span) for key, span in self._ranges.items()}
             self._environment = self._make(**drawn)
             self._stepper = Stepper(self._environment, *self._layouts, self._info_keys)
 
-    def _tap(self, layers: list[Any], actions: np.ndarray, seed: int) -> list[list[bytes]]:
-        """The observations and rewards that each layer passes on in one episode."""
-        heard: list[list[bytes]] = [[] for _ in layers]
+    def _layer_outputs(self, layers: list[Any], actions: np.ndarray, seed: int) -> list[list[bytes]]:
+        """Play one episode, and return the observations and rewards that each wrapper passed on."""
+        outputs: list[list[bytes]] = [[] for _ in layers]
         replaced = [vars(layer).get("step") for layer in layers]
-        for layer, log in zip(layers, heard):
+        for layer, log in zip(layers, outputs):
             layer.step = _logged(layer.step, log)
         try:
             self._stepper.reset(seed)
@@ -130,7 +140,7 @@ class Simulator:
                 del layer.step
                 if own_step:
                     layer.step = own_step
-        return heard
+        return outputs
 
 
 def _logged(step: Callable[[Any], Any], log: list[bytes]) -> Callable[[Any], Any]:
@@ -143,7 +153,7 @@ def _logged(step: Callable[[Any], Any], log: list[bytes]) -> Callable[[Any], Any
 
 
 def answer(request: Callable[[], Any]) -> dict[str, Any]:
-    """The reply to a request: its result, a refusal of the user's input, or the simulator's fault."""
+    """Run a request and return the reply: its result, a refusal of the user's input, or the simulator's fault."""
     try:
         return {"result": request()}
     except InputError as error:
@@ -153,7 +163,7 @@ def answer(request: Callable[[], Any]) -> dict[str, Any]:
 
 
 def serve(channel: Channel) -> None:
-    """Make the environment of the first message, a payload, then answer requests. However that ends, close it."""
+    """Make the environment that the first message describes, answer requests, and close it however they end."""
     try:
         payload = channel.receive()
     except EOFError:
@@ -164,7 +174,7 @@ def serve(channel: Channel) -> None:
     with suppress(KeyboardInterrupt):
         with suppress(EOFError, BrokenPipeError):
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            channel.send(answer(lambda: opened.append(Simulator(_maker(payload), pulse=pulse))))
+            channel.send(answer(lambda: opened.append(Simulator(_load_factory(payload), pulse=pulse))))
             while opened:
                 method, arguments = channel.receive()
                 channel.send(answer(partial(getattr(opened[0], method), **arguments)))
@@ -178,8 +188,8 @@ def serve(channel: Channel) -> None:
         pulse(CLOSED)
 
 
-def _maker(payload: dict[str, Any]) -> Callable[..., Any]:
-    """Import the user's code. The payload's entries are described in tasks/payload.py."""
+def _load_factory(payload: dict[str, Any]) -> Callable[..., Any]:
+    """Import the user's code, and return a function that makes the environment. See `hosts.Payload` for the keys."""
     sys.argv[:] = [""]
     if payload.get("is_first"):
         imports.OPENED.watch()
@@ -198,10 +208,11 @@ def _maker(payload: dict[str, Any]) -> Callable[..., Any]:
     return lambda **more: making.make(source, {**_unpickle([payload["kwargs"]]), **more}, max_steps, name, is_foreign)
 
 
-def _unpickle(ways: list[bytes]) -> Any:
-    for way in ways:
+def _unpickle(pickles: list[bytes]) -> Any:
+    """Return the first of these alternative pickles that loads."""
+    for pickled in pickles:
         try:
-            return pickle.loads(way)
+            return pickle.loads(pickled)
         except Exception as error:  # a user's object may raise anything
             reason = describe_exception(error)
     raise InputError(f"The task could not be copied into its process: {reason}. Give a file.py:factory.")

@@ -1,4 +1,4 @@
-"""The plain Gymnasium loop, which defines the answers that the faster back ends must give."""
+"""The plain Gymnasium episode loop. The faster back ends must reproduce its results."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ LARGEST = 1e100  # of a reward or an observation: squares of larger numbers woul
 
 
 class Fault(Exception):
-    """The simulator failed, or broke its contract."""
+    """The simulator failed, or returned something that Gymnasium's interface does not allow."""
 
 
 class PolicyFault(Exception):
-    """The policy's own code raised."""
+    """The policy's own code raised an exception."""
 
 
 class Outcome(NamedTuple):
-    """One episode, as it crosses from the simulator's process."""
+    """The result of one episode, as plain data that can be sent between processes."""
 
     total: float = math.nan
     length: int = 0
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 class Stepper:
-    """An environment in flat values, with all that it returns checked."""
+    """Steps an environment with flat vectors, and checks everything that it returns."""
 
     def __init__(self, environment: Any, observation: Layout, action: Layout, info_keys: Sequence[str]) -> None:
         self._environment, self._observation, self._action = environment, observation, action
@@ -63,7 +63,10 @@ class Stepper:
         return self._values(observation), self._reward(reward), bool(terminated), bool(truncated), info
 
     def play(self, policy: Callable[..., np.ndarray], seed: int, max_steps: int, record: bool) -> Outcome:
-        """`policy(memory, values)` gives each action. A failure is an outcome too, with the steps before it."""
+        """Play one episode, with `policy(memory, values)` giving each action.
+
+        A failure is not raised: it is returned in the outcome, together with the steps before it.
+        """
         observations: list[np.ndarray] = []
         actions: list[np.ndarray] = []
         rewards: list[float] = []
@@ -137,12 +140,13 @@ class Stepper:
 
 
 def describe_failure(error: BaseException) -> str:
+    """Return the reason for a failed episode, as a clause for a message."""
     return str(error) if isinstance(error, Fault) else f"the environment raised {describe_exception(error)}"
 
 
 @lru_cache(maxsize=256)
 def builder(runner: str) -> Callable[[np.ndarray], Callable[..., np.ndarray]]:
-    """The `build(params) -> step(memory, values)` that a runner's text defines."""
+    """Execute a runner's source, and return the `build(params) -> step(memory, values)` that it defines."""
     namespace: dict[str, Any] = {}
     exec(compile(runner, "<runner>", "exec", dont_inherit=True), namespace)
     return namespace["build"]
