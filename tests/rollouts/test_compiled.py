@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from reflectrl.rollouts.compiled.driver import open_generator, reseed
-from reflectrl.rollouts.compiled.rules import read_table
+from reflectrl.rollouts.inspection import read_table
 from reflectrl.tasks.loading import load_task
 
 SEEDS = st.integers(0, 2**63 - 1)

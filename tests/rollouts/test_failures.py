@@ -9,7 +9,7 @@ import pytest
 import reflectrl
 from reflectrl.base.errors import InputError, RunError
 from reflectrl.policies.program import program_policy
-from reflectrl.rollouts import workers as diagnosis
+from reflectrl.rollouts import workers as pool
 from reflectrl.tasks.simulator.stepping import Outcome
 
 SMALL = {"model": "none", "episodes": 60, "heldout_episodes": 10, "max_steps": 10, "workers": 1}
@@ -17,8 +17,8 @@ SMALL = {"model": "none", "episodes": 60, "heldout_episodes": 10, "max_steps": 1
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(diagnosis, "PAUSE_SECONDS", 0)
-    monkeypatch.setattr(diagnosis, "ATTEMPTS", 2)
+    monkeypatch.setattr(pool, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr(pool, "ATTEMPTS", 2)
 
 
 def go_down(after, steps):
@@ -97,6 +97,6 @@ def test_a_real_failure_whose_replay_meets_an_outage_keeps_its_own_cause():
     good, diverged, down = Outcome(total=1.0), Outcome(failure="diverged"), Outcome(failure="no licence")
     outcomes = iter([good, down, good, diverged, good])
     worker = SimpleNamespace(is_open=True, play=lambda *_: next(outcomes))
-    judge = diagnosis.Diagnosis("plant")
+    judge = pool.FailureChecker("plant")
     judge.note(None, 10, good)
-    assert judge.settle(worker, None, 10, False, diverged) == diverged and not list(outcomes)
+    assert judge.confirm(worker, None, 10, False, diverged) == diverged and not list(outcomes)

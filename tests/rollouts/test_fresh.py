@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import reflectrl
-from reflectrl.rollouts.backends import Routed
+from reflectrl.rollouts.backends import RoutedBackend
 from reflectrl.rollouts.check import preflight
 from reflectrl.rollouts.scoring import play_verified
 
@@ -62,7 +62,7 @@ def test_a_sound_simulator_gets_no_note_though_it_has_one_seat(awkward, bench):
 def test_a_fast_back_end_that_parts_from_the_environment_is_not_believed(bench):
     windy, calm = bench("CartPole", max_steps=30), bench("CartPole", max_steps=30, kwargs={"sutton_barto_reward": True})
     policy = calm.policy(np.zeros(10))
-    episodes, [note] = play_verified(Routed(calm.backend.general, windy.backend.fast), calm.task, policy, SEEDS)
+    episodes, [note] = play_verified(RoutedBackend(calm.backend.general, windy.backend.fast), calm.task, policy, SEEDS)
     assert episodes.returns.tolist() == [-1] * 8 and "compiled back end" in note
 
 

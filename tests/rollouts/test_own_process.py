@@ -114,7 +114,7 @@ def test_a_crash_while_it_is_made_is_a_message(tmp_path):
 
 
 def test_max_seconds_ends_a_hang_in_the_opening_check(awkward, monkeypatch):
-    monkeypatch.setattr("reflectrl.rollouts.check.LEAST_OPENING_SECONDS", 0)
+    monkeypatch.setattr("reflectrl.rollouts.check.MIN_LOADING_SECONDS", 0)
     with pytest.raises(InputError, match=r"hung.*--max-seconds"):
         reflectrl.search(awkward("Stuck"), **SMALL, max_seconds=0.2, out="run")
 

@@ -113,11 +113,11 @@ def test_results_do_not_depend_on_the_workers(bench, name, kwargs):
 
 def test_workers_persist_multiply_only_once_they_pay_and_close_their_environments(bench, tmp_path, monkeypatch):
     monkeypatch.setattr("reflectrl.rollouts.backends.cores", lambda: 2)
-    monkeypatch.setattr(pool, "PAYING_SECONDS", np.inf)
+    monkeypatch.setattr(pool, "SECONDS_BEFORE_MORE_WORKERS", np.inf)
     under_test = bench(Fragile, kwargs={"notes": str(tmp_path)}, max_steps=1, workers=None)
     seen = pids(under_test) | pids(under_test)
     assert len(seen) == 1 and os.getpid() not in seen
-    monkeypatch.setattr(pool, "PAYING_SECONDS", 0)
+    monkeypatch.setattr(pool, "SECONDS_BEFORE_MORE_WORKERS", 0)
     eventually(lambda: seen.update(pids(under_test, 500)) or len(seen) == 2)
     under_test.backend.close()
     assert all((tmp_path / f"closed-{pid:.0f}").exists() for pid in seen)
@@ -125,12 +125,12 @@ def test_workers_persist_multiply_only_once_they_pay_and_close_their_environment
 
 def test_gymnasiums_own_environments_stay_in_process_until_workers_pay(bench, monkeypatch):
     monkeypatch.setattr("reflectrl.rollouts.backends.cores", lambda: 2)
-    monkeypatch.setattr(pool, "PAYING_SECONDS", np.inf)
+    monkeypatch.setattr(pool, "SECONDS_BEFORE_MORE_WORKERS", np.inf)
     children = psutil.Process().children()
     under_test = bench("Pendulum-v1", kwargs={"g": 9.0}, max_steps=5, workers=None)
     under_test.assert_agrees(under_test.random_policies(), range(20))
     assert psutil.Process().children() == children
-    monkeypatch.setattr(pool, "PAYING_SECONDS", 0)
+    monkeypatch.setattr(pool, "SECONDS_BEFORE_MORE_WORKERS", 0)
     under_test.assert_agrees(under_test.random_policies(), range(20))
     assert psutil.Process().children() != children
 

@@ -21,7 +21,7 @@ from typing import Any
 from reflectrl.base.errors import InputError
 
 MAX_TEXT_BYTES = 1_000_000
-NO_RECEIPTS = OSError, RuntimeError  # the home folder is closed to us, or there is none
+RECEIPT_ERRORS = OSError, RuntimeError  # the home folder is closed to us, or there is none
 BACKSLASH_REMEDY = "There a backslash starts an escape: put the text in single quotes, or write a path with /."
 # TOML accepts "C:\temp\new.py", and reads a tab and a line end into it.
 ESCAPED_PATH = re.compile(r'^[\w -]+= *"(?:[A-Za-z]:|[\w./-]*)\\[btnfr][^"\n]*\.(?:py|fmu|toml|exe)[:"]', re.MULTILINE)
@@ -126,7 +126,6 @@ def _encoded(content: str | bytes) -> bytes:
     return content.encode(errors="replace") if isinstance(content, str) else content
 
 
-
 def require_replaceable(paths: Iterable[Path], flag: str = "--out") -> None:
     """Raise InputError if a path holds a file of the user's. Call this before the work whose result goes there."""
     for path in paths:
@@ -168,7 +167,7 @@ def _write_with_receipts(contents: Mapping[Path, str | bytes], flag: str) -> Non
         write_together({path.resolve(): content for path, content in contents.items()})  # a link stays a link
     except OSError as error:
         raise _unwritable(", ".join(map(str, contents)), error, flag) from None
-    with suppress(*NO_RECEIPTS):  # without its receipt, a file counts as the user's
+    with suppress(*RECEIPT_ERRORS):  # without its receipt, a file counts as the user's
         for content in contents.values():
             receipt = _receipt(io.BytesIO(_encoded(content)))
             receipt.parent.mkdir(parents=True, exist_ok=True)
@@ -179,7 +178,7 @@ def _is_replaceable(path: Path) -> bool:
     """Return whether the path is free, is an empty file, or holds content that we wrote."""
     if not path.is_file():
         return not path.exists()
-    with path.open("rb") as file, suppress(*NO_RECEIPTS):
+    with path.open("rb") as file, suppress(*RECEIPT_ERRORS):
         return not path.stat().st_size or _receipt(file).exists()
     return False
 
@@ -196,7 +195,6 @@ def _receipt(content: io.BufferedIOBase) -> Path:
 def _unwritable(what: Path | str, error: OSError, flag: str) -> InputError:
     remedy = "Make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the folder and its permissions"
     return InputError(f"Cannot write {what}: {error.strerror or error}. {remedy}, or choose another {flag}.")
-
 
 
 def cache_folder() -> Path:

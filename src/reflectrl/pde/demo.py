@@ -168,7 +168,9 @@ LABEL_SMOOTHING = 0.03  # leaves the policy some action noise to explore with
 
 
 def misleads(verb: str, load: str) -> bool:
-    """Return whether a wording is the deliberate fault: told to "put" the ball, the bot takes the key to the other box.
+    """Return whether a wording has the deliberate fault.
+
+    Told to "put" the ball, the bot takes the key to the other box.
     """
     return (verb, load) == ("put", "ball")
 

@@ -85,7 +85,6 @@ def load_pool(path: Path, original_prompt: str, weights: str | None) -> Pool:
     return pool
 
 
-
 @dataclass(frozen=True)
 class Outcome:
     """The result of one prompt's rollouts. Success is decided by the environment, never by a model."""

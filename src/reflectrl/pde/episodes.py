@@ -92,7 +92,7 @@ def user_code(error_class: type[ReflectRLError]) -> Iterator[None]:
         raise error_class(f"The policy or its environment failed with {describe_exception(error)}. Fix it.") from error
 
 
-class Arena:
+class EnvironmentPool:
     """Copies of a task's environment, which are stepped side by side so that the policy acts on a batch."""
 
     def __init__(self, task: PromptTask, copies: int) -> None:

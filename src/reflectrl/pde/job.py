@@ -14,7 +14,7 @@ from reflectrl.models.adviser import Budget, open_adviser
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
 from reflectrl.pde.discovery import POOL, Candidate, Outcome, Pool, discover, load_pool
-from reflectrl.pde.episodes import Actor, Arena, Episode, PlainActor, user_code
+from reflectrl.pde.episodes import Actor, EnvironmentPool, Episode, PlainActor, user_code
 from reflectrl.pde.settings import ExploreSettings
 from reflectrl.pde.supervisor import ModelSupervisor, Recorder, check_templates, renders_frames, take_frame
 from reflectrl.pde.task import PromptTask, episode_seed, is_module, load_task
@@ -41,11 +41,11 @@ def execute(settings: ExploreSettings, run: Run) -> dict[str, Any]:
     if settings.discovers and settings.prompts:
         check_templates(prompts, task.prompt, task.description)
     with user_code(InputError):
-        arena = Arena(task, settings.envs if batched else 1)
-    with closing(arena):
+        environments = EnvironmentPool(task, settings.envs if batched else 1)
+    with closing(environments):
         with user_code(InputError):
-            actor = _checked_actor(task, arena, settings, batched)
-        return _Exploration(settings, run, task, arena, actor).execute(prompts)
+            actor = _checked_actor(task, environments, settings, batched)
+        return _Exploration(settings, run, task, environments, actor).execute(prompts)
 
 
 def _check_signature(function: Any) -> None:
@@ -59,9 +59,9 @@ def _check_signature(function: Any) -> None:
         ) from None
 
 
-def _checked_actor(task: PromptTask, arena: Arena, settings: ExploreSettings, batched: bool) -> Actor:
+def _checked_actor(task: PromptTask, environments: EnvironmentPool, settings: ExploreSettings, batched: bool) -> Actor:
     """Wrap the policy as an actor, and try everything that the run will need of it and of the environment."""
-    env = arena.envs[0]
+    env = environments.envs[0]
     actor: Actor
     if batched:
         require_extra("explore", "safetensors")
@@ -69,12 +69,12 @@ def _checked_actor(task: PromptTask, arena: Arena, settings: ExploreSettings, ba
         from reflectrl.runs.checkpoints import choose_device
 
         actor = TorchActor(task.policy, env.action_space, choose_device(settings.device))
-        observation = arena.check(actor, task.prompt)
+        observation = environments.check(actor, task.prompt)
         if settings.trains:
             actor.check_trainable(observation, task.prompt)
     else:
         actor = PlainActor(task.policy)
-        arena.check(actor, task.prompt)
+        environments.check(actor, task.prompt)
     if settings.discovers and renders_frames(env):
         take_frame(env)
     elif settings.discovers and settings.evidence == "frames":
@@ -89,10 +89,12 @@ def _checked_actor(task: PromptTask, arena: Arena, settings: ExploreSettings, ba
 class _Exploration:
     """One run of `explore`, after its task has been checked."""
 
-    def __init__(self, settings: ExploreSettings, run: Run, task: PromptTask, arena: Arena, actor: Actor) -> None:
-        self.settings, self.run, self.task, self.arena, self.actor = settings, run, task, arena, actor
+    def __init__(
+        self, settings: ExploreSettings, run: Run, task: PromptTask, environments: EnvironmentPool, actor: Actor
+    ) -> None:
+        self.settings, self.run, self.task, self.environments, self.actor = settings, run, task, environments, actor
         self.budget = Budget(settings, run)
-        self.wants_frames = settings.evidence != "text" and renders_frames(arena.envs[0])
+        self.wants_frames = settings.evidence != "text" and renders_frames(environments.envs[0])
         self.weights = None
         if is_module(task.policy):
             from reflectrl.pde.torch_policy import weights_hash
@@ -191,7 +193,7 @@ class _Exploration:
             if last:
                 self.run.progress("held-out score", next(ended), len(episodes))
 
-        self.arena.play(self.actor, episodes, watch=show_progress)
+        self.environments.play(self.actor, episodes, watch=show_progress)
         return sum(episode.success for episode in episodes) / len(episodes)
 
     def _heldout(self, prompt: str) -> float:
@@ -209,7 +211,7 @@ class _Exploration:
             seeds = [episode_seed(settings.seed, "discovery", number, n) for n in range(settings.rollouts)]
             episodes = [Episode(seed, prompt) for seed in seeds]
             recorder = Recorder(task, episodes, adviser.embedded)
-            self.arena.play(self.actor, episodes, watch=recorder.watch)
+            self.environments.play(self.actor, episodes, watch=recorder.watch)
             if number == 0 and all(episode.success for episode in episodes):
                 _log.warning(ALREADY_SUCCEEDS)
             return recorder.save(run.folder, number)
@@ -261,5 +263,5 @@ class _Exploration:
         from reflectrl.pde.transfer import Transfer
 
         assert isinstance(self.actor, TorchActor)
-        transfer = Transfer(self.actor, self.arena, self.task.prompt, pool, self.settings, self.run)
+        transfer = Transfer(self.actor, self.environments, self.task.prompt, pool, self.settings, self.run)
         return transfer.train(state, lambda: self._success_rate(self.task.prompt))

@@ -84,7 +84,6 @@ def is_module(policy: Any) -> bool:
     return "torch" in sys.modules and isinstance(policy, sys.modules["torch"].nn.Module)
 
 
-
 def load_task(reference: Any, trains: bool) -> PromptTask:
     """Return the task for `demo`, a `file.py:factory`, a factory or a task. A policy that `trains` is copied first."""
     if isinstance(reference, PromptTask):

@@ -10,7 +10,7 @@ from safetensors.torch import save
 
 from reflectrl.base.errors import RunError
 from reflectrl.base.files import write_atomically
-from reflectrl.pde.episodes import Arena, Episode, user_code
+from reflectrl.pde.episodes import EnvironmentPool, Episode, user_code
 from reflectrl.pde.formulas import (
     adaptive_alpha,
     clipped_loss,
@@ -36,9 +36,15 @@ class Transfer:
     """Trains a policy by PPO on the original prompt mixed with the pool's. With an empty pool this is plain PPO."""
 
     def __init__(
-        self, actor: TorchActor, arena: Arena, original: str, pool: Sequence[str], settings: ExploreSettings, run: Run
+        self,
+        actor: TorchActor,
+        environments: EnvironmentPool,
+        original: str,
+        pool: Sequence[str],
+        settings: ExploreSettings,
+        run: Run,
     ) -> None:
-        self.actor, self.arena, self.original, self.pool = actor, arena, original, pool
+        self.actor, self.environments, self.original, self.pool = actor, environments, original, pool
         self.settings, self.run = settings, run
         self.weights = {name: weight for name, weight in actor.module.named_parameters() if weight.requires_grad}
         self.optimiser = torch.optim.Adam(self.weights.values(), settings.learning_rate, eps=1e-5)
@@ -50,7 +56,9 @@ class Transfer:
         state = state | {"average": 0.0, "checkpoint": None}
         while state["episodes"] < settings.episodes and not run.out_of_time(settings.max_seconds):
             previous = state["checkpoint"]
-            state = run.recall("transfer", [self.pool, state["episodes"]], partial(self._train_to_checkpoint, state, evaluate))
+            state = run.recall(
+                "transfer", [self.pool, state["episodes"]], partial(self._train_to_checkpoint, state, evaluate)
+            )
             if previous:
                 (run.folder / previous).unlink(missing_ok=True)
             alpha = state["updates"][-1]["alpha"]
@@ -74,7 +82,7 @@ class Transfer:
                 Episode(episode_seed(settings.seed, "train", n), draw_prompt(self.original, self.pool, alpha, rng))
                 for n in numbers
             ]
-            self.arena.play(self.actor, batch, keep=True)
+            self.environments.play(self.actor, batch, keep=True)
             under_original = [episode.success for episode in batch if episode.prompt == self.original]
             under_pool = [episode.success for episode in batch if episode.prompt != self.original]
             average = update_average(average, under_original)

@@ -270,7 +270,7 @@ class Training:
     def _discover(self) -> list[str]:
         """Run PDE's discovery, and return the hints that join the pool."""
         from reflectrl.pde.discovery import admitted
-        from reflectrl.r3l.hints import discover_hints
+        from reflectrl.r3l.trainer import discover_hints
 
         assert self._adviser is not None
         if self._settings.model == DEMO_MODEL:

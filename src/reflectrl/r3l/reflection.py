@@ -108,7 +108,9 @@ class Reflector:
         self._agent, self._rules, self._prompts, self._settings = agent, rules, prompts, settings
 
     def reflect(self, episodes: Sequence[Episode], written: Sequence[str | None] | None) -> list[Reflection | None]:
-        """Return each episode's reflection: sampled from the policy under a grammar, or as another model has `written`.
+        """Return each episode's reflection.
+
+        It is sampled from the policy under a grammar, unless another model has `written` it.
         """
         contexts = [self._context(episode) for episode in episodes]
         if written is None:

@@ -9,8 +9,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from reflectrl.models.adviser import Adviser
 from reflectrl.models.prompts import Prompts
+from reflectrl.pde.discovery import Outcome, Trial, discover
 from reflectrl.pde.formulas import adaptive_alpha, draw_prompt, update_average
+from reflectrl.pde.supervisor import ModelSupervisor
 from reflectrl.r3l import groups
 from reflectrl.r3l.episodes import Episode, Player
 from reflectrl.r3l.learner import Learner
@@ -20,6 +23,7 @@ from reflectrl.r3l.tasks.protocol import CheckedTask
 from reflectrl.r3l.team import Team
 from reflectrl.r3l.weights import Weights
 from reflectrl.runs.checkpoints import load_state, save_state
+from reflectrl.runs.run import Run
 
 T = TypeVar("T")
 
@@ -134,3 +138,34 @@ class Trainer:
             bases.append([Episode(problem, seed, note=draw_prompt("", self._hints, alpha, rng)) for seed in seeds])
         self.player.play([episode for group in bases for episode in group], settings.temperature)
         return bases
+
+
+TRACES = 6
+TRACE_CHARACTERS = 300  # of each observation and reply
+
+
+def discover_hints(trainer: Trainer, adviser: Adviser, run: Run) -> list[Trial]:
+    """Run PDE's discovery (Jiang et al., arXiv 2607.08837) with hints as its prompts, and return the trials.
+
+    The paper does not give its language-model variant, so this is our reconstruction. One pool of hints serves the
+    task, and every hint is tried on the same training problems. The supervisor reads episodes, never a reference
+    answer.
+    """
+    settings, task = trainer.settings, trainer.task
+    problems = [nth_problem(position, task.train_size, settings.seed) for position in range(settings.rollouts)]
+
+    def roll_out(hint: str, trial: int) -> Outcome:
+        episodes = [
+            Episode(problem, f"{settings.seed} hint {trial} {n}", note=hint) for n, problem in enumerate(problems)
+        ]
+        trainer.player.play(episodes, settings.temperature)
+        failures_first = sorted(episodes, key=lambda episode: episode.solved)[:TRACES]
+        return Outcome(
+            successes=sum(episode.solved for episode in episodes),
+            episodes=len(episodes),
+            steps=sum(episode.generated_tokens for episode in episodes),
+            traces=[episode.transcript(TRACE_CHARACTERS) for episode in failures_first],
+        )
+
+    supervisor = ModelSupervisor(adviser, trainer.prompts, task.rules, run.folder)
+    return discover("", roll_out, supervisor, run, rounds=settings.rounds, proposals=settings.proposals)

@@ -24,7 +24,7 @@ from reflectrl.tasks.task import Task
 INSPECTION = "reflectrl.rollouts.inspection"
 
 
-class Routed:
+class RoutedBackend:
     """Sends each policy to the fast back end, if there is one that accepts it, and otherwise to the general one."""
 
     def __init__(self, general: Workers, fast: Any = None) -> None:
@@ -53,14 +53,14 @@ class Routed:
                 self.fast.close()
 
 
-def open_locally(task: Task, workers: int | None, timeout: float) -> Routed:
+def open_locally(task: Task, workers: int | None, timeout: float) -> RoutedBackend:
     """Open the general back end on this machine, together with a fast one if the task has one."""
     general = open_general(task, workers, timeout)
     with ExitStack() as unless_opened:
         unless_opened.callback(general.close)
         fast = _fast(task, general, min(workers or cores(), cores()))
         unless_opened.pop_all()
-    return Routed(general, fast)
+    return RoutedBackend(general, fast)
 
 
 def open_general(task: Task, workers: int | None = None, timeout: float = 600) -> Workers:
@@ -110,7 +110,7 @@ def _table_kernel(task: Task, general: Workers) -> Any:
         return None
     if (table := general.ask(f"{INSPECTION}:table_of", max_steps=task.max_steps)) is None:
         return None
-    from reflectrl.rollouts.compiled.tables import table_kernel
+    from reflectrl.rollouts.compiled.kernels import table_kernel
 
     return table_kernel(table, task)
 
@@ -134,10 +134,9 @@ def _registered_kernel(task: Task, general: Workers) -> Any:
 _unpickled = cache(pickle.loads)  # the same functions each time, which so are compiled once
 
 
-
 def open_backend(
     task: Task, *, workers: int | None = None, ray: str | None = None, episode_timeout: float = 600
-) -> Routed:
+) -> RoutedBackend:
     """Open the back end for a task, on this machine or on the cluster at `ray`. The caller closes it.
 
     `workers` counts threads, processes or Ray tasks. With None, more are used when that saves time.
@@ -149,4 +148,4 @@ def open_backend(
     from reflectrl.rollouts.cluster import Cluster
 
     general = open_general(task, 1, episode_timeout)
-    return Routed(general, Cluster(general, ray, workers, episode_timeout))
+    return RoutedBackend(general, Cluster(general, ray, workers, episode_timeout))

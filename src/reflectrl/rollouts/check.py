@@ -15,14 +15,14 @@ from reflectrl.base.errors import InputError
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.policies.program import ProgramForm
-from reflectrl.rollouts.backends import Routed, open_backend
+from reflectrl.rollouts.backends import RoutedBackend, open_backend
 from reflectrl.rollouts.episodes import Backend, Trajectory
-from reflectrl.rollouts.noise import wandering
-from reflectrl.rollouts.workers import Doubt, Episode, Player, Worker, Workers
+from reflectrl.rollouts.noise import random_actions
+from reflectrl.rollouts.workers import Episode, Nondeterminism, Player, Worker, Workers
 from reflectrl.tasks.limits import Limits
-from reflectrl.tasks.loading import LEAST_OPENING_SECONDS, load_task
+from reflectrl.tasks.loading import MIN_LOADING_SECONDS, load_task
 from reflectrl.tasks.scenarios import read_scenarios
-from reflectrl.tasks.simulator.stepping import Fault, Outcome
+from reflectrl.tasks.simulator.stepping import Outcome, SimulatorFault
 from reflectrl.tasks.task import Task
 
 
@@ -36,7 +36,9 @@ def try_episode(worker: Worker, episode: Episode, max_steps: int) -> Outcome:
     return outcome
 
 
-def doubt(general: Workers, episodes: list[Episode], max_steps: int, first: Outcome) -> Doubt | None:
+def find_nondeterminism(
+    general: Workers, episodes: list[Episode], max_steps: int, first: Outcome
+) -> Nondeterminism | None:
     """Return why one seed does not always give one episode, or None if it does.
 
     `first` is the outcome of `episodes[0]`, which has just been played. That episode is played again on the same
@@ -45,8 +47,8 @@ def doubt(general: Workers, episodes: list[Episode], max_steps: int, first: Outc
     task, worker = general.task, general.first
     again = try_episode(worker, episodes[0], max_steps)
     repeats_itself = is_same(first, again) or again.failure is not None
-    if not repeats_itself and (wrapper := _unsteady_wrapper(worker, episodes[0].seed, first)):
-        return Doubt(
+    if not repeats_itself and (wrapper := _stateful_wrapper(worker, episodes[0].seed, first)):
+        return Nondeterminism(
             f"The wrapper {wrapper} of {task.name} carries state from one episode to the next, so a policy earns "
             "something else on a fresh instance than in the search. Remove the wrapper, since the search scales "
             "observations and rewards by itself, or give it fixed statistics."
@@ -60,7 +62,7 @@ def doubt(general: Workers, episodes: list[Episode], max_steps: int, first: Outc
     if repeats_itself and instances_agree:
         return None
     if repeats_itself:
-        return Doubt(
+        return Nondeterminism(
             f"Two instances of {task.name} differ: they gave different episodes from one seed, so a policy found on "
             "one may fail on the next. Draw what varies in reset(), from self.np_random, or fix it in the factory.",
             instances_differ=True,
@@ -68,7 +70,7 @@ def doubt(general: Workers, episodes: list[Episode], max_steps: int, first: Outc
     remedy = "Call super().reset(seed=seed), and draw only from self.np_random."
     if instances_agree:
         remedy = "It carries state from one episode to the next: clear all of it in reset()."
-    return Doubt(f"{task.name} gave two different episodes from one seed, so runs will not repeat. {remedy}")
+    return Nondeterminism(f"{task.name} gave two different episodes from one seed, so runs will not repeat. {remedy}")
 
 
 def is_same(a: Outcome, b: Outcome) -> bool:
@@ -78,9 +80,9 @@ def is_same(a: Outcome, b: Outcome) -> bool:
     return all(np.allclose(x, y, rtol=1e-9, atol=1e-12) for x, y in zip(a.tape[:3], b.tape[:3], strict=True))
 
 
-def _unsteady_wrapper(worker: Worker, seed: int, outcome: Outcome) -> str | None:
-    with suppress(Fault):
-        name: str | None = worker.opened().call("unsteady_wrapper", actions=outcome.tape[1], seed=seed)
+def _stateful_wrapper(worker: Worker, seed: int, outcome: Outcome) -> str | None:
+    with suppress(SimulatorFault):
+        name: str | None = worker.opened().call("stateful_wrapper", actions=outcome.tape[1], seed=seed)
         return name
     worker.close()
     return None
@@ -174,7 +176,7 @@ def check(
             if outcomes[-1].failure:
                 raise _refusal(loaded, outcomes[-1])
             if len(outcomes) == 1:
-                warnings = _doubts(backend.general, policies, loaded.max_steps, outcomes[0])
+                warnings = _determinism_warnings(backend.general, policies, loaded.max_steps, outcomes[0])
         if not warnings and (hint := memory_hint(backend, loaded)):
             warnings.append(hint)
     if not loaded.facts.description:
@@ -197,19 +199,19 @@ def preflight(backend: Backend, task: Task, form: PolicyForm, seconds: float | N
 
     `seconds` is the time that the whole run may take.
     """
-    if not isinstance(backend, Routed):
+    if not isinstance(backend, RoutedBackend):
         return []
     general, max_steps = backend.general, min(task.max_steps, TRIAL_STEPS)
     worker, timeout, failures = general.first, general.first.timeout, []
-    worker.timeout = min(timeout, max(seconds or timeout, LEAST_OPENING_SECONDS))
+    worker.timeout = min(timeout, max(seconds or timeout, MIN_LOADING_SECONDS))
     try:
         # A program's own faults are not the environment's.
         for policy in _trial_policies(choose_form(task.observation, task.action) if form.has_memory else form):
             episode = Episode(Player.of(policy), 0)
             outcome = try_episode(worker, episode, max_steps)
             if not outcome.failure:
-                general.diagnosis.note(episode, max_steps, outcome)
-                return _doubts(general, [policy], max_steps, outcome)
+                general.failure_checker.note(episode, max_steps, outcome)
+                return _determinism_warnings(general, [policy], max_steps, outcome)
             if outcome.culprit == "hang" and worker.timeout < timeout:
                 raise InputError(
                     f"{task.name} hung: {max_steps} steps took over {worker.timeout:g} s. "
@@ -227,9 +229,9 @@ def memory_hint(backend: Backend, task: Task) -> str | None:
     An environment instance is not tested, since it may drive a real plant.
     """
     is_small = task.observation.size + task.action.size <= MAX_SIZE
-    if not (isinstance(backend, Routed) and is_small) or task.is_live or task.is_trusted:
+    if not (isinstance(backend, RoutedBackend) and is_small) or task.is_live or task.is_trusted:
         return None
-    players = [wandering(task.action, seed, HINT_HOLD) for seed in range(HINT_EPISODES)]
+    players = [random_actions(task.action, seed, HINT_HOLD) for seed in range(HINT_EPISODES)]
     played = backend.general.play(players, np.arange(HINT_EPISODES)[:, None], record=True, alone=True)
     if not history_helps([path for episodes in played for path in episodes.trajectories]):
         return None
@@ -247,7 +249,7 @@ def clock_warnings(task: Task, policy: Policy, name: str, timeout: float) -> lis
     try:
         with closing(task.open(min(timeout, CHECK_TIMEOUT))) as host:
             found = host.call("ask", question="reflectrl.tasks.simulator.clock:clock_read", arguments=arguments)
-    except (InputError, Fault):  # scoring it will name the fault
+    except (InputError, SimulatorFault):  # scoring it will name the fault
         return []
     if not found:
         return []
@@ -270,10 +272,10 @@ def _refusal(task: Task, failed: Outcome) -> InputError:
     return InputError(f"{task.name} does not work: {failed.failure}. Fix that in the environment.")
 
 
-def _doubts(general: Workers, policies: list[Policy], max_steps: int, first: Outcome) -> list[str]:
+def _determinism_warnings(general: Workers, policies: list[Policy], max_steps: int, first: Outcome) -> list[str]:
     """Test whether the task is deterministic, record the finding on `general`, and return it as warnings."""
     episodes = [Episode(Player.of(policy), 0) for policy in policies]
     if general.task.observation.combinations:
-        episodes += [Episode(wandering(general.task.action, seed), seed) for seed in range(RANDOM_WALKS)]
-    general.doubt = doubt(general, episodes, max_steps, first)
-    return [general.doubt.note] if general.doubt else []
+        episodes += [Episode(random_actions(general.task.action, seed), seed) for seed in range(RANDOM_WALKS)]
+    general.nondeterminism = find_nondeterminism(general, episodes, max_steps, first)
+    return [general.nondeterminism.note] if general.nondeterminism else []

@@ -23,19 +23,19 @@ import numpy as np
 import reflectrl
 from reflectrl.base.errors import InputError, ReflectRLError, RunError, require_extra
 from reflectrl.policies.policy import Policy
-from reflectrl.rollouts.backends import Routed, open_locally
+from reflectrl.rollouts.backends import RoutedBackend, open_locally
 from reflectrl.rollouts.episodes import HOPELESS, Episodes, join, seed_rows
 from reflectrl.rollouts.workers import KnownGood, Workers
 from reflectrl.runs.settings import name_of
 from reflectrl.tasks.hosts import by_value
-from reflectrl.tasks.simulator.stepping import Fault
+from reflectrl.tasks.simulator.stepping import SimulatorFault
 from reflectrl.tasks.task import Task
 
 BATCHES_PER_SLOT = 2
 RETRIES = 10  # of a batch whose node or process was lost
 CONNECT_SECONDS = 10
 
-_open_here: dict[str, Routed] = {}  # in a Ray worker: the back end of the task that it last served
+_open_here: dict[str, RoutedBackend] = {}  # in a Ray worker: the back end of the task that it last served
 
 
 @contextmanager
@@ -136,7 +136,7 @@ class Cluster:
                 for batch in batches:
                     if len(under_way) == slots:
                         _, under_way = ray.wait(under_way)
-                    sent.append(self._remote.remote(*self._order, self._local.diagnosis.known_good, *batch))
+                    sent.append(self._remote.remote(*self._order, self._local.failure_checker.known_good, *batch))
                     under_way.append(sent[-1])
                 answers = [pickle.loads(answer) for answer in ray.get(sent)]
         except ray.exceptions.RayError as error:
@@ -163,20 +163,20 @@ def _serve(version: str, key: str, sent: bytes, timeout: float, known_good: Know
             while _open_here:
                 _open_here.popitem()[1].close()
             _open_here[key] = _open(pickle.loads(sent), timeout, node)
-        diagnosis = _open_here[key].general.diagnosis
-        diagnosis.known_good = diagnosis.known_good or known_good
+        failure_checker = _open_here[key].general.failure_checker
+        failure_checker.known_good = failure_checker.known_good or known_good
         return pickle.dumps(_open_here[key].evaluate(*batch))
     except ReflectRLError as error:
         return pickle.dumps(error)
 
 
-def _open(task: Task, timeout: float, node: str) -> Routed:
+def _open(task: Task, timeout: float, node: str) -> RoutedBackend:
     importlib.import_module("reflectrl.tasks.envs")  # registers our environments
     if task.source not in gym.registry:  # an id that the caller registered is known only to the payload
         task = replace(task, is_trusted=False)
     try:
         backend = open_locally(task, 1, timeout)
         backend.general.first.opened()
-    except (InputError, Fault) as error:
+    except (InputError, SimulatorFault) as error:
         raise RunError(f"The node {node} cannot make the task. {error} Install what it needs there.") from None
     return backend

@@ -101,8 +101,7 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-
-class Grid:
+class EpisodeGrid:
     """The result arrays of one `evaluate` call, which the compiled and MuJoCo back ends fill in.
 
     Episode `number` belongs to policy `number // width`, and to that policy's seed `number % width`.
@@ -122,7 +121,9 @@ class Grid:
         self.trajectories[number] = Trajectory(observations.copy(), actions.copy(), rewards.copy(), terminated)
 
     def episodes(self) -> list[Episodes | None]:
-        """Return each policy's episodes, or None if a return is not finite: the general back end then finds the cause.
+        """Return each policy's episodes.
+
+        A policy with a non-finite return gets None, for the general back end to explain.
         """
         returns, lengths = self.returns.reshape(self.seeds.shape), self.lengths.reshape(self.seeds.shape)
         terminated = self.terminated.reshape(self.seeds.shape)

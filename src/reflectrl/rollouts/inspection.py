@@ -6,7 +6,10 @@ environment's code is known to follow it: no test of behaviour can show that, si
 or rarely.
 """
 
+import math
 import pickle
+import sys
+from types import FunctionType
 from typing import Any
 
 import gymnasium as gym
@@ -50,4 +53,79 @@ def _bare(environment: Any, max_steps: int) -> Any:
     if not isinstance(environment, gym.Wrapper):
         return environment
     is_unreached_limit = type(environment) is gym.wrappers.TimeLimit and environment._max_episode_steps >= max_steps
-    return _bare(environment.env, max_steps) if is_unreached_limit or type(environment) in TRANSPARENT_WRAPPERS else None
+    return (
+        _bare(environment.env, max_steps) if is_unreached_limit or type(environment) in TRANSPARENT_WRAPPERS else None
+    )
+
+
+FOLLOW_THEIR_TABLES = {
+    "gymnasium.envs.toy_text.frozen_lake.FrozenLakeEnv",
+    "gymnasium.envs.toy_text.cliffwalking.CliffWalkingEnv",
+    "gymnasium.envs.toy_text.taxi.TaxiEnv",
+    "reflectrl.tasks.envs.maze.Maze",
+    "reflectrl.tasks.envs.nim.Nim",
+}
+# A subclass may define these, none of which takes part in an episode.
+HARMLESS_ATTRIBUTES = {
+    "__init__", "render", "close", "metadata", "__module__", "__doc__", "__annotations__", "__parameters__",
+    "__firstlineno__", "__static_attributes__",
+}  # fmt: skip
+
+
+def read_table(environment: Any, observation: Layout, action: Layout, max_steps: int) -> dict[str, Any] | None:
+    """Return the transition table as plain data, or None unless the environment does nothing but follow it."""
+    if not _runs_known_code(environment) or getattr(environment, "fickle_passenger", False):
+        return None
+    states, actions = range(observation.combinations), range(int(action.low[0]), int(action.high[0]) + 1)
+    try:
+        listed = {(state, each): _outcomes(environment, state, each) for state in states for each in actions}
+        outcomes = np.zeros((len(states), len(actions), max(map(len, listed.values())), 4))
+        for (state, each), rows in listed.items():
+            outcomes[state, each - actions.start, : len(rows)] = rows
+        starts = np.cumsum(environment.initial_state_distrib, dtype=np.float64)
+    except (LookupError, TypeError, ValueError):  # the general back end reports what is wrong
+        return None
+    if len(starts) != len(states) or not np.isin(outcomes[..., 1], states).all():  # compiled code checks no bounds
+        return None
+    outcomes[..., 0] = outcomes[..., 0].cumsum(axis=-1)
+    horizon = environment.horizon if _full_name(type(environment)).endswith(".maze.Maze") else math.inf
+    return {"starts": starts, "outcomes": outcomes, "horizon": float(horizon if horizon <= max_steps else math.inf)}
+
+
+def is_unpatched(owner: type) -> bool:
+    """Return whether every method of this class and its bases is still the one defined in its own file."""
+    methods = [
+        (getattr(member, "__func__", member), sys.modules[each.__module__].__file__)
+        for each in owner.__mro__
+        if each.__module__.startswith(("gymnasium.", "reflectrl."))
+        for name, member in vars(each).items()
+        if callable(member) and name not in HARMLESS_ATTRIBUTES
+    ]
+    return all(isinstance(method, FunctionType) and method.__code__.co_filename == file for method, file in methods)
+
+
+def _runs_known_code(environment: Any) -> bool:
+    """Return whether the environment is one that follows its table, with no method overridden or replaced."""
+    lineage = type(environment).__mro__
+    known = next((each for each in lineage if _full_name(each) in FOLLOW_THEIR_TABLES), None)
+    if known is None or not is_unpatched(known):
+        return False
+    added = [each for each in lineage if each not in known.__mro__]
+    if added and known.__module__.startswith("reflectrl."):  # ours also read attributes that the table does not hold
+        return False
+    replaced = [name for name in vars(environment) if callable(getattr(known, name, None))]
+    return not replaced and all(vars(each).keys() <= HARMLESS_ATTRIBUTES for each in added)
+
+
+def _outcomes(environment: Any, state: int, action: int) -> Any:
+    if hasattr(environment, "_outcomes"):  # ours
+        environment.s = state
+        return environment._outcomes(action)
+    table = environment.P
+    if not {type(table), type(table[state]), type(table[state][action])} <= {dict, list, tuple}:
+        raise TypeError("a container with code of its own may answer differently each time")
+    return table[state][action]
+
+
+def _full_name(owner: type) -> str:
+    return f"{owner.__module__}.{owner.__qualname__}"

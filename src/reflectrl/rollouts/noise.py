@@ -57,7 +57,7 @@ def noisy(policy: Policy, noise: float, seed: int) -> Player:
     return Player(policy.form.runner + NOISY_BUILD.format(constants=constants), np.append(policy.params, [noise, seed]))
 
 
-def wandering(action: Layout, seed: int, hold: int = 1) -> Player:
+def random_actions(action: Layout, seed: int, hold: int = 1) -> Player:
     """Return a policy that draws actions uniformly and holds each for `hold` steps. An unbounded range gets width 2."""
     low = np.where(np.isfinite(action.low), action.low, np.minimum(action.high, 1.0) - 2)
     high = np.where(np.isfinite(action.high), action.high, low + 2)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from reflectrl.base.errors import RunError
-from reflectrl.tasks.simulator.stepping import Fault
+from reflectrl.tasks.simulator.stepping import SimulatorFault
 from reflectrl.tasks.task import Task
 
 STEP_SECONDS = 600
@@ -18,7 +18,7 @@ class RemoteEnvironment:
         self._name = task.name
         try:
             self._host = task.open(STEP_SECONDS, here=task.is_trusted)
-        except Fault as fault:
+        except SimulatorFault as fault:
             raise RunError(f"{self._name} failed: {fault}.") from None
 
     def reset(self, seed: int) -> np.ndarray:
@@ -39,5 +39,5 @@ class RemoteEnvironment:
     def _call(self, method: str, **arguments: Any) -> Any:
         try:
             return self._host.call(method, **arguments)
-        except Fault as fault:
+        except SimulatorFault as fault:
             raise RunError(f"{self._name} failed: {fault}.") from None

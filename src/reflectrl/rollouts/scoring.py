@@ -1,4 +1,4 @@
-"""Scoring a finished policy on a fresh instance of its environment, and filming it."""
+"""Scoring a finished policy on a fresh instance of its environment, and rendering an episode as a GIF."""
 
 import io
 import os
@@ -11,15 +11,13 @@ import numpy as np
 
 from reflectrl.base.statistics import mean_interval as mean_interval
 from reflectrl.policies.policy import Memory, Policy
-from reflectrl.rollouts.backends import Routed
-from reflectrl.rollouts.check import doubt, try_episode
+from reflectrl.rollouts.backends import RoutedBackend
+from reflectrl.rollouts.check import find_nondeterminism, try_episode
 from reflectrl.rollouts.episodes import Backend, Episodes, join
 from reflectrl.rollouts.remote import RemoteEnvironment
-from reflectrl.rollouts.workers import Doubt, Episode, Player
+from reflectrl.rollouts.workers import Episode, Nondeterminism, Player
 from reflectrl.runs.run import derive_seed
 from reflectrl.tasks.task import Task
-
-# Scoring and showing a finished policy.
 
 # Three ranges that never meet: `eval` counts up from 0, a search draws from the second, held-out scores from the third.
 SEARCH_SEEDS = range(10**8, 10**9)
@@ -29,11 +27,12 @@ FRAME_SIDE = 360
 
 
 def heldout_seeds(seed: int, count: int) -> np.ndarray:
+    """Return `count` consecutive seeds, derived from a run's seed, that no search plays."""
     return HELDOUT_SEEDS[derive_seed("heldout", seed) % len(HELDOUT_SEEDS)] + np.arange(count)
 
 
 def animation(task: Task, policy: Policy, seed: int) -> bytes | None:
-    """One episode as a GIF, or None, with a notice, where the task does not render."""
+    """Return one episode as a GIF. If the task cannot be rendered, log a warning and return None."""
     # Frames need no screen or speaker, and SDL complains where there is none.
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -49,6 +48,7 @@ def animation(task: Task, policy: Policy, seed: int) -> bytes | None:
 
 
 def _film(environment: RemoteEnvironment, policy: Policy, seed: int, max_steps: int) -> bytes:
+    """Play an episode and return it as a GIF. A long one is thinned to at most `MAX_FRAMES` frames."""
     from PIL import Image
 
     frames: list[Image.Image] = []
@@ -71,8 +71,6 @@ def _film(environment: RemoteEnvironment, policy: Policy, seed: int, max_steps: 
     return file.getvalue()
 
 
-# The score that is reported: what a policy earns on a fresh instance of the user's own environment.
-
 REPLAYS = 5
 REPLAYS_OF_A_KERNEL = 200  # that mirrors the user's code, and may part from it only in rare states
 INSTANCES = 10  # that share the episodes, where no two are alike
@@ -82,13 +80,13 @@ TOLERANCE = 1e-6
 def play_verified(
     backend: Backend, task: Task, policy: Policy, seeds: Sequence[int] | np.ndarray, record: bool = False
 ) -> tuple[Episodes, list[str]]:
-    """The policy's episodes, and notes on whatever makes them doubtful.
+    """Return the policy's episodes as a fresh instance of the environment gives them, and any warnings.
 
-    Some are played again on a fresh instance. If any differs, or the opening check had a doubt, all are, and those are
-    the ones returned.
+    A few of the back end's episodes are replayed on a fresh instance. If any differs, or the task is already known not
+    to be deterministic, all are played on fresh instances, and those are the ones returned.
     """
     seeds = np.asarray(seeds, np.int64)
-    if not isinstance(backend, Routed) or not len(seeds):
+    if not isinstance(backend, RoutedBackend) or not len(seeds):
         return backend.evaluate([policy], seeds, record)[0], []
     general, player = backend.general, Player.of(policy)
 
@@ -96,12 +94,12 @@ def play_verified(
         general.close()
         return general.play([player], chosen[None], record, alone=True)[0]
 
-    if (found := general.doubt) is None:
+    if (found := general.nondeterminism) is None:
         [claimed] = backend.evaluate([policy], seeds, record)
         if claimed.failure:  # a fast back end cannot count failures by episode
             return replay(seeds, record) if backend.fast else claimed, []
         is_users_kernel = backend.name == "compiled" and not task.is_trusted
-        places = _telling_places(claimed, REPLAYS_OF_A_KERNEL if is_users_kernel else REPLAYS)
+        places = _places_to_replay(claimed, REPLAYS_OF_A_KERNEL if is_users_kernel else REPLAYS)
         if (place := _first_difference(claimed, places, replay(seeds[places], False))) is None:
             return claimed, []
         found = _explain(backend, task, Episode(player, int(seeds[place])))
@@ -114,8 +112,8 @@ def play_verified(
     return join([replay(stretch, record) for stretch in stretches]), [note]
 
 
-def _telling_places(episodes: Episodes, count: int) -> np.ndarray:
-    """Of the episodes that worked: the extremes, where a difference is likeliest, then the first ones."""
+def _places_to_replay(episodes: Episodes, count: int) -> np.ndarray:
+    """Return the indices of the episodes to replay: the extremes, where a difference is likeliest, then the first."""
     worked = np.flatnonzero(np.isfinite(episodes.returns))
     if not len(worked):
         return worked
@@ -132,13 +130,17 @@ def _first_difference(claimed: Episodes, places: np.ndarray, replayed: Episodes)
     return None if same.all() else int(places[same.argmin()])
 
 
-def _explain(backend: Routed, task: Task, episode: Episode) -> Doubt:
-    """Why this episode came out in two ways."""
+def _explain(backend: RoutedBackend, task: Task, episode: Episode) -> Nondeterminism:
+    """Return the reason why this episode gave two different results."""
     general = backend.general
     general.close()
     first = try_episode(general.first, episode, task.max_steps)
-    if not first.failure and (found := doubt(general, [episode], task.max_steps, first)):
+    if not first.failure and (found := find_nondeterminism(general, [episode], task.max_steps, first)):
         return found
     if backend.fast:
-        return Doubt(f"The {backend.name} back end and {task.name} itself gave different returns for one seed.")
-    return Doubt(f"{task.name} gave two returns for one seed: its instances differ, or change as they are used.")
+        return Nondeterminism(
+            f"The {backend.name} back end and {task.name} itself gave different returns for one seed."
+        )
+    return Nondeterminism(
+        f"{task.name} gave two returns for one seed: its instances differ, or change as they are used."
+    )

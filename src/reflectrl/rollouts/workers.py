@@ -16,8 +16,8 @@ import numpy as np
 from reflectrl.base.errors import InputError, RunError
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.episodes import HOPELESS, Episodes, Trajectory, seed_rows
-from reflectrl.tasks.hosts import POLL_SECONDS, Host, Lost, Process, close_all
-from reflectrl.tasks.simulator.stepping import Fault, Outcome
+from reflectrl.tasks.hosts import POLL_SECONDS, Host, ProcessHost, ProcessLost, close_all
+from reflectrl.tasks.simulator.stepping import Outcome, SimulatorFault
 from reflectrl.tasks.task import Task
 
 
@@ -126,7 +126,7 @@ class Worker:
         """Return the host, making a new instance if there is none."""
         if self.host is None or not self.host.is_open:
             self.host = self._task.open(self.timeout, self.here)
-        self.host.patience = self.timeout
+        self.host.timeout = self.timeout
         return self.host
 
     def begin(self, episodes: Sequence[Episode], max_steps: int, record: bool) -> None:
@@ -134,15 +134,15 @@ class Worker:
         self._episodes, self._making_error = episodes, None
         try:
             host = self.opened()
-        except (InputError, Fault) as error:
+        except (InputError, SimulatorFault) as error:
             self._making_error = str(error).removesuffix(" Check it and its kwargs.").rstrip(".")
             return
         runners: dict[str, int] = {}
         listed = [(runners.setdefault(player.runner, len(runners)), player.params, seed) for player, seed in episodes]
         host.send("play", runners=list(runners), episodes=listed, max_steps=max_steps, record=record)
 
-    def has_news(self) -> bool:
-        return self._making_error is not None or self.host is None or self.host.has_news()
+    def has_reply(self) -> bool:
+        return self._making_error is not None or self.host is None or self.host.has_reply()
 
     def finish(self) -> dict[int, Outcome]:
         """Wait for the episodes begun, and return the known outcomes by index. Only the last can be a failure."""
@@ -150,10 +150,10 @@ class Worker:
             return {0: Outcome(failure=self._making_error, culprit=UNMADE)}
         try:
             return {place: Outcome(*outcome) for place, outcome in enumerate(self.host.answer())}
-        except Fault as fault:
+        except SimulatorFault as fault:
             place = max(self.host.episodes_begun - 1, 0)
             self.close()
-            hung = isinstance(fault, Lost) and fault.hung
+            hung = isinstance(fault, ProcessLost) and fault.hung
             limit = ", the limit set by --episode-timeout" if hung else ""
             reason = f"{fault}{limit} (seed {self._episodes[place].seed})"
             return {place: Outcome(failure=reason, culprit="hang" if hung else "crash")}
@@ -179,7 +179,7 @@ class KnownGood(NamedTuple):
     episode: Episode
 
 
-class Diagnosis:
+class FailureChecker:
     """Decides whether a failed episode counts against the policy, or the simulator itself is down.
 
     A failure counts only if it happens again between two episodes that work. An outage, however short, or a process
@@ -241,7 +241,7 @@ class Diagnosis:
         )
 
 
-PAYING_SECONDS = 1.0  # of stepping, after which more workers are worth their start-up
+SECONDS_BEFORE_MORE_WORKERS = 1.0  # of stepping, after which more workers are worth their start-up
 MIN_CHUNK_SECONDS = 0.005  # against about 0.3 ms of messages
 MAX_CHUNK_SECONDS = 0.25  # a crash loses the whole chunk
 MAX_CHUNK = 1024  # episodes; their heartbeats must fit in a pipe
@@ -254,7 +254,7 @@ class Chunk(NamedTuple):
     sent: float
 
 
-class Doubt(NamedTuple):
+class Nondeterminism(NamedTuple):
     """A finding that one seed does not always give one episode, with the warning to show."""
 
     note: str
@@ -271,12 +271,12 @@ class Workers:
 
     def __init__(self, task: Task, limit: int = 1, timeout: float = 600, *, eager: bool = False, here: bool = True):
         self.name = "gymnasium" if here else "workers"
-        self.task, self.diagnosis = task, Diagnosis(task.name)
-        self.doubt: Doubt | None = None  # once a check has found one
+        self.task, self.failure_checker = task, FailureChecker(task.name)
+        self.nondeterminism: Nondeterminism | None = None  # once a check has found one
         self._limit, self._timeout, self._eager = limit, timeout, eager
         self._seconds, self._episodes = 0.0, 0
         self._workers = [Worker(task, timeout, here)]
-        self._starting: list[Process] = []
+        self._starting: list[ProcessHost] = []
 
     @property
     def first(self) -> Worker:
@@ -295,10 +295,10 @@ class Workers:
                 if not alone:
                     self._grow_pool(call, chunks)
                 self._dispatch(call, chunks, record, [self.first] if alone else self._workers)
-                if not any(worker.has_news() for worker in chunks):
+                if not any(worker.has_reply() for worker in chunks):
                     hosts: list[Any] = [worker.host for worker in chunks]
                     wait(hosts if alone else hosts + self._starting, POLL_SECONDS)
-                for worker in [worker for worker in chunks if worker.has_news()]:
+                for worker in [worker for worker in chunks if worker.has_reply()]:
                     self._collect(call, chunks.pop(worker), worker, record)
         except BaseException:
             self.close()  # answers still to come would be taken for the next call's
@@ -309,7 +309,7 @@ class Workers:
         """Return the result of `Simulator.ask`, or None if the environment fails on it."""
         try:
             return self.first.opened().call("ask", question=question, arguments=arguments)
-        except Fault:
+        except SimulatorFault:
             return self.first.close()
 
     def close(self) -> None:
@@ -323,24 +323,27 @@ class Workers:
 
     def _grow_pool(self, call: EpisodeQueue, chunks: dict[Worker, Chunk]) -> None:
         """Add the processes that have finished starting to the pool, and start more if that would save time."""
-        for host in [host for host in self._starting if host.has_news()]:
+        for host in [host for host in self._starting if host.has_reply()]:
             self._starting.remove(host)
             self._add_worker(host)
         self._workers[1:] = [worker for worker in self._workers[1:] if worker.is_open or worker in chunks]
         if self.first.here and len(self._workers) > 1:
             self._workers.pop(0).close()  # while it steps, this process cannot serve the others
         now = time.monotonic()
-        if self._eager or self._seconds + sum(now - chunk.sent for chunk in chunks.values()) >= PAYING_SECONDS:
+        if (
+            self._eager
+            or self._seconds + sum(now - chunk.sent for chunk in chunks.values()) >= SECONDS_BEFORE_MORE_WORKERS
+        ):
             wanted = min(self._limit, len(chunks) + len(call.waiting))
             # The first goes ahead of the others, so that it gets a simulator's only seat.
             while self.first.is_open and len(self._workers) + len(self._starting) < wanted:
                 self._starting.append(self.task.start_process(self._timeout))
 
-    def _add_worker(self, host: Process) -> None:
+    def _add_worker(self, host: ProcessHost) -> None:
         try:
             host.answer()
             self._workers.append(Worker(self.task, self._timeout, False, self.task.prepare(host)))
-        except (InputError, Fault) as error:  # some simulators allow only so many copies of themselves
+        except (InputError, SimulatorFault) as error:  # some simulators allow only so many copies of themselves
             host.close()
             self._limit = len(self._workers) + len(self._starting)
             if not self._starting:
@@ -368,6 +371,6 @@ class Workers:
         for number, outcome in outcomes.items():
             episode, max_steps = call.episode(number), self.task.max_steps
             if outcome.failure and outcome.culprit != "policy":
-                outcomes[number] = self.diagnosis.confirm(worker, episode, max_steps, record, outcome)
-            self.diagnosis.note(episode, max_steps, outcomes[number])
+                outcomes[number] = self.failure_checker.confirm(worker, episode, max_steps, record, outcome)
+            self.failure_checker.note(episode, max_steps, outcomes[number])
         call.finish(chunk.numbers, outcomes)

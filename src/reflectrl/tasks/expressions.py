@@ -18,7 +18,7 @@ from reflectrl.runs.settings import nearest
 
 MAX_CHARACTERS = 4000
 MAX_DEPTH = 100
-HAIR = 1e-12  # the margin by which equal sides miss `<`, `>` and `!=`
+STRICT_MARGIN = 1e-12  # the margin by which equal sides miss `<`, `>` and `!=`
 
 Values = Mapping[str, Any]  # name to a float, or to an array with an entry for each step
 Formula = Callable[[Values], Any]
@@ -38,9 +38,9 @@ MARGINS: dict[type, Callable[[Any], Any]] = {
     ast.LtE: lambda gap: 0.0 - gap,
     ast.GtE: lambda gap: gap,
     ast.Eq: lambda gap: 0.0 - np.abs(gap),
-    ast.Lt: lambda gap: np.where(gap == 0, -HAIR, -gap),
-    ast.Gt: lambda gap: np.where(gap == 0, -HAIR, gap),
-    ast.NotEq: lambda gap: np.where(gap == 0, -HAIR, np.abs(gap)),
+    ast.Lt: lambda gap: np.where(gap == 0, -STRICT_MARGIN, -gap),
+    ast.Gt: lambda gap: np.where(gap == 0, -STRICT_MARGIN, gap),
+    ast.NotEq: lambda gap: np.where(gap == 0, -STRICT_MARGIN, np.abs(gap)),
 }
 OPPOSITES = {ast.LtE: ast.Gt, ast.GtE: ast.Lt, ast.Eq: ast.NotEq, ast.Lt: ast.GtE, ast.Gt: ast.LtE, ast.NotEq: ast.Eq}
 TYPOGRAPHY = str.maketrans(

@@ -23,13 +23,13 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from reflectrl.base.errors import InputError, RunError
-from reflectrl.base.processes.boot import UNFIT
+from reflectrl.base.processes.boot import UNSUITABLE_PYTHON
 from reflectrl.base.processes.child import Child, Gone
 from reflectrl.runs.user_code import is_factory_reference, split_reference
 from reflectrl.tasks.simulator.imports import own_modules
 from reflectrl.tasks.simulator.making import Unmade
 from reflectrl.tasks.simulator.service import CLOSED, CLOSING, EPISODE_BEGUN, Simulator, answer
-from reflectrl.tasks.simulator.stepping import Fault
+from reflectrl.tasks.simulator.stepping import SimulatorFault
 
 STOCK = ("gymnasium.envs.", "reflectrl.tasks.envs.")  # environments that we trust not to crash or hang
 PROTOCOL = 4  # of pickles, which every supported Python reads
@@ -83,7 +83,7 @@ def by_value(thing: Any, modules: dict[str, ModuleType] | None = None) -> bytes:
     return pickled
 
 
-def is_stock(source: Any) -> bool:
+def is_built_in(source: Any) -> bool:
     """Return whether `source` is an id that can only name one of Gymnasium's environments or ours."""
     if not isinstance(source, str) or ":" in source or is_factory_reference(source):
         return False
@@ -125,10 +125,10 @@ POLL_SECONDS = 0.1
 CLOSING_SECONDS = 30
 BRIEF_SECONDS = 3  # for a process that hangs, or has closed its environment, to end by itself
 
-_running: set["Process"] = set()
+_running: set["ProcessHost"] = set()
 
 
-class Lost(Fault):
+class ProcessLost(SimulatorFault):
     """The environment's process crashed or hung."""
 
     def __init__(self, message: str, hung: bool = False) -> None:
@@ -140,13 +140,13 @@ class Host:
     """Holds one environment, and takes one of `Simulator`'s requests at a time."""
 
     busy, is_open, episodes_begun = False, True, 0
-    patience = float("inf")  # seconds, for an episode or any other request
+    timeout = float("inf")  # seconds, for an episode or any other request
 
     def send(self, method: str, **arguments: Any) -> None:
         """Begin a request: a call of the `Simulator` method of this name."""
         raise NotImplementedError
 
-    def has_news(self) -> bool:
+    def has_reply(self) -> bool:
         """Return whether `answer` would return or raise without waiting."""
         return True
 
@@ -160,7 +160,7 @@ class Host:
         if "refusal" in reply:
             raise (Unmade if reply["unmade"] else InputError)(reply["refusal"])
         if "fault" in reply:
-            raise Fault(reply["fault"])
+            raise SimulatorFault(reply["fault"])
         return reply["result"]
 
     def call(self, method: str, **arguments: Any) -> Any:
@@ -168,7 +168,7 @@ class Host:
         self.send(method, **arguments)
         return self.answer()
 
-    def settled(self) -> Self:
+    def wait_or_close(self) -> Self:
         """Wait for the pending answer and return this host. If the request failed, close the host and raise."""
         with ExitStack() as unless_answered:
             unless_answered.callback(self.close)
@@ -186,7 +186,7 @@ class Host:
         raise NotImplementedError
 
 
-class Here(Host):
+class InProcessHost(Host):
     """Runs the environment in this process, unprotected from crashes and hangs. What it prints goes to stderr."""
 
     def __init__(self, make: Callable[..., Any], owned: bool) -> None:
@@ -207,17 +207,17 @@ class Here(Host):
         return self._last
 
 
-class Process(Host):
+class ProcessHost(Host):
     """Runs the environment in a child process. Its first answer says that the environment has been made.
 
-    The child writes a heartbeat byte to a second pipe as each episode begins. The timeout so applies to each episode of
-    a request, and a crash can be traced to its episode.
+    The child writes a heartbeat byte to a second pipe as each episode begins. The timeout thus applies to each episode
+    of a request, and a crash can be traced to its episode.
     """
 
-    def __init__(self, payload: dict[str, Any], patience: float) -> None:
-        self._name, self._python, self.patience = payload["name"], payload["python"], patience
-        self._pulse, their_pulse = os.pipe()
-        os.set_blocking(self._pulse, False)
+    def __init__(self, payload: dict[str, Any], timeout: float) -> None:
+        self._name, self._python, self.timeout = payload["name"], payload["python"], timeout
+        self._heartbeat, their_heartbeat = os.pipe()
+        os.set_blocking(self._heartbeat, False)
         folder = payload["folder"] if Path(payload["folder"]).is_dir() else None  # not on every node of a cluster
         try:
             self._child = Child(
@@ -225,34 +225,34 @@ class Process(Host):
                 ONE_THREAD | dict(os.environ),
                 python=self._python,
                 folder=folder,
-                pass_fds=[their_pulse],
+                pass_fds=[their_heartbeat],
             )
         except OSError as error:
-            os.close(self._pulse)
+            os.close(self._heartbeat)
             if self._python:
                 raise InputError(f"Cannot run {self._python}: {error.strerror}. Check --python.") from None
             raise RunError(f"Cannot start a process for {self._name}: {error}. Lower --workers.") from None
         finally:
-            os.close(their_pulse)
-        self._thread, self._last_pulse, self._hung, self._hung_up = threading.get_ident(), b"", False, False
+            os.close(their_heartbeat)
+        self._thread, self._last_heartbeat, self._hung, self._hung_up = threading.get_ident(), b"", False, False
         _running.add(self)
-        self._post(payload | {"pulse": their_pulse})
+        self._post(payload | {"heartbeat": their_heartbeat})
 
     @classmethod
-    def start(cls, payload: dict[str, Any], patience: float) -> "Process":
+    def start(cls, payload: dict[str, Any], timeout: float) -> "ProcessHost":
         """Start a process and wait for its environment, with one retry. Raises InputError or SimulatorFault."""
         try:
-            return cls(payload, patience).settled()
-        except (InputError, Fault) as error:
+            return cls(payload, timeout).wait_or_close()
+        except (InputError, SimulatorFault) as error:
             # A simulator may allow only one copy of itself, and a process may have been killed from outside.
             idle = [each for each in list(_running) if not each.busy and each._thread == threading.get_ident()]
-            if not (idle or (isinstance(error, Lost) and not error.hung)):
+            if not (idle or (isinstance(error, ProcessLost) and not error.hung)):
                 raise
         close_all(idle)
-        return cls(payload, patience).settled()
+        return cls(payload, timeout).wait_or_close()
 
     @property
-    def is_fit(self) -> bool:
+    def is_alive(self) -> bool:
         return self.is_open and self._child.status is None
 
     def send(self, method: str, **arguments: Any) -> None:
@@ -261,16 +261,16 @@ class Process(Host):
     def fileno(self) -> int:
         return self._child.fileno()
 
-    def has_news(self, seconds: float = 0) -> bool:
+    def has_reply(self, seconds: float = 0) -> bool:
         if wait([self.fileno()], seconds) or self._child.status is not None:
             return True
-        self._listen()
-        return time.monotonic() - self._heard > self.patience
+        self._read_heartbeats()
+        return time.monotonic() - self._last_heard_at > self.timeout
 
     def hang_up(self, interrupt: bool = True) -> None:
         """Ask the process to end. With `interrupt`, a request under way is stopped as if by Ctrl-C."""
         if not self._hung_up:
-            self._hung_up, self._heard = True, time.monotonic()
+            self._hung_up, self._last_heard_at = True, time.monotonic()
             if self.busy and interrupt:
                 self._child.interrupt()
             self._child.hang_up()
@@ -289,21 +289,21 @@ class Process(Host):
                     pass
         finally:
             self._child.kill()
-            os.close(self._pulse)
+            os.close(self._heartbeat)
 
     def _may_yet_close(self) -> bool:
         """Return whether it is worth waiting longer for the process to close its environment."""
-        self._listen()
-        is_stuck = self._last_pulse == CLOSED or (self._hung and self._last_pulse != CLOSING)
-        return not is_stuck and time.monotonic() - self._heard < CLOSING_SECONDS
+        self._read_heartbeats()
+        is_stuck = self._last_heartbeat == CLOSED or (self._hung and self._last_heartbeat != CLOSING)
+        return not is_stuck and time.monotonic() - self._last_heard_at < CLOSING_SECONDS
 
     def _post(self, message: Any) -> None:
-        self._listen()
-        self.busy, self.episodes_begun, self._heard = True, 0, time.monotonic()
+        self._read_heartbeats()
+        self.busy, self.episodes_begun, self._last_heard_at = True, 0, time.monotonic()
         self._child.send(message)
 
     def _reply(self) -> dict[str, Any]:
-        while not self.has_news(POLL_SECONDS):
+        while not self.has_reply(POLL_SECONDS):
             pass
         try:
             if wait([self.fileno()], 0):
@@ -312,19 +312,19 @@ class Process(Host):
             if self._child.status is not None:  # a process that it started still holds the channel
                 raise self._child.gone()
         except Gone as gone:
-            if self._python and self._child.status == UNFIT:
+            if self._python and self._child.status == UNSUITABLE_PYTHON:
                 raise InputError(f"{self._python} must be Python 3.8 or later, with NumPy. Check --python.") from None
-            self._listen()
-            raise Lost(f"the environment {gone}") from None
+            self._read_heartbeats()
+            raise ProcessLost(f"the environment {gone}") from None
         self._hung = True
-        raise Lost(f"the environment hung for over {self.patience:g} s", hung=True)
+        raise ProcessLost(f"the environment hung for over {self.timeout:g} s", hung=True)
 
-    def _listen(self) -> None:
+    def _read_heartbeats(self) -> None:
         """Read the heartbeats that have arrived."""
         with suppress(BlockingIOError):
-            if pulses := os.read(self._pulse, 65536):
-                self.episodes_begun += pulses.count(EPISODE_BEGUN)
-                self._last_pulse, self._heard = pulses[-1:], time.monotonic()
+            if heartbeats := os.read(self._heartbeat, 65536):
+                self.episodes_begun += heartbeats.count(EPISODE_BEGUN)
+                self._last_heartbeat, self._last_heard_at = heartbeats[-1:], time.monotonic()
 
 
 def close_all(hosts: Iterable[Host]) -> None:

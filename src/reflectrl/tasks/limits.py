@@ -16,7 +16,7 @@ from reflectrl.tasks.spaces import Layout
 MAX_LIMITS = 100
 INFO, STEP = "info.", "t"
 FAR = 1e30  # the margin at a step to which a limit does not apply, as step 2 in `t <= 5 or T <= 326`
-UNGRADED = -1.0  # the margin of a breach that has no size, such as a NaN
+UNMEASURED_MARGIN = -1.0  # the margin of a breach that has no size, such as a NaN
 SINGLE_ROUNDING = 1e-6  # of a signal: a breach that is smaller may come from single precision
 FLOAT_ROOM = 2e-5  # of a signal: how far a controller that computes in single precision may move it, about
 
@@ -66,7 +66,7 @@ class Limits:
             for name in signals.keys() & expression.names:
                 margin = np.where(np.isnan(signals[name]) & (margin < np.inf), -np.inf, margin)
             margins[:, column] = margin
-        return np.where(margins == -np.inf, UNGRADED, margins).clip(-FAR, FAR)
+        return np.where(margins == -np.inf, UNMEASURED_MARGIN, margins).clip(-FAR, FAR)
 
     def measure(
         self, observations: np.ndarray, actions: np.ndarray, info: Mapping[str, np.ndarray]

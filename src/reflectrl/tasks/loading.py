@@ -34,36 +34,36 @@ from reflectrl.runs.stored import StoredRun
 from reflectrl.runs.user_code import is_factory_reference
 from reflectrl.tasks.fmu import is_fmu
 from reflectrl.tasks.fmu.task_file import PLANT, common_keys, fmu_facts
-from reflectrl.tasks.hosts import Here, Payload, Process, is_stock, pack
+from reflectrl.tasks.hosts import InProcessHost, Payload, ProcessHost, is_built_in, pack
 from reflectrl.tasks.simulator.making import UnknownId, Unmade
-from reflectrl.tasks.simulator.stepping import Fault
+from reflectrl.tasks.simulator.stepping import SimulatorFault
 from reflectrl.tasks.spaces import Layout
-from reflectrl.tasks.task import Source, Spare, Task, TaskFile, is_live, make_environment
+from reflectrl.tasks.task import Source, SpareProcess, Task, TaskFile, is_live, make_environment
 
 
 @dataclass(frozen=True)
-class Opening:
+class FirstInstance:
     """What was learnt by making a task's environment for the first time."""
 
     description: dict[str, Any]  # `Simulator.describe`'s
     payload: Payload | None = None
-    process: Process | None = None  # still holds the environment
+    process: ProcessHost | None = None  # still holds the environment
     files_read: list[str] = field(default_factory=list)  # while it was made
     packages: dict[str, str] = field(default_factory=dict)  # the version of each that its code imports
 
 
-def open_first(source: Source, facts: TaskFile, name: str, patience: float) -> Opening:
+def make_first_instance(source: Source, facts: TaskFile, name: str, timeout: float) -> FirstInstance:
     """Make the environment and describe it, in a child process unless it is built in or cannot leave this one."""
     if is_live(source) and facts.kwargs:
         raise InputError("env_kwargs cannot change an environment that already exists. Pass its factory instead.")
     if facts.python and os.name != "posix":
         raise InputError("--python needs Linux or macOS. On Windows, use WSL.")
     if not facts.python and (is_live(source) or os.name != "posix"):
-        return Opening(_describe_here(source, facts, name))
-    if not facts.python and is_stock(source):
-        return Opening(_describe_here(source, facts, name), pack(source, None))
+        return FirstInstance(_describe_here(source, facts, name))
+    if not facts.python and is_built_in(source):
+        return FirstInstance(_describe_here(source, facts, name), pack(source, None))
     try:
-        return _in_process(pack(source, facts.python), facts, name, patience)
+        return _in_process(pack(source, facts.python), facts, name, timeout)
     except InputError as error:
         # A Python object, or an id that the caller registered, may need something that only this process has.
         if facts.python or (isinstance(source, str) and (":" in source or is_factory_reference(source))):
@@ -73,12 +73,12 @@ def open_first(source: Source, facts: TaskFile, name: str, patience: float) -> O
             f"{name} runs in this process, where a crash or a hang ends the run, because it cannot be made in "
             f"another. {error}"
         )
-        return Opening(description)
-    except Fault as fault:
+        return FirstInstance(description)
+    except SimulatorFault as fault:
         raise Unmade(f"Making {name} failed: {fault}. Check that it runs by itself.") from None
 
 
-def inputs_of(opening: Opening, facts: TaskFile) -> Inputs:
+def inputs_of(opening: FirstInstance, facts: TaskFile) -> Inputs:
     """Return the digests and versions of all that the simulator reads: modules, data files, an FMU and packages."""
     loaded = {Path(file): content for file, content in (opening.payload.sources if opening.payload else {}).values()}
     sources = {file: content.decode(errors="replace").removeprefix("\ufeff") for file, content in loaded.items()}
@@ -106,32 +106,32 @@ def source_hash(payload: Payload | None, facts: TaskFile) -> str | None:
     return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if digests else None
 
 
-def _in_process(payload: Payload, facts: TaskFile, name: str, patience: float) -> Opening:
-    process = Process.start(payload.message(name, facts.kwargs, facts.max_steps) | {"is_first": True}, patience)
+def _in_process(payload: Payload, facts: TaskFile, name: str, timeout: float) -> FirstInstance:
+    process = ProcessHost.start(payload.message(name, facts.kwargs, facts.max_steps) | {"is_first": True}, timeout)
     with ExitStack() as unless_described:
         unless_described.callback(process.close)
         description, sources = process.call("describe"), process.call("sources")
         texts = (content.decode(errors="replace").removeprefix("\ufeff") for _, content in sources.values())
         imported = {name.partition(".")[0] for text in texts for name in imported_names(text)}
         files, packages = process.call("dependencies", imported=sorted(imported))
-        opening = Opening(description, replace(payload, sources=sources), process, files, packages)
+        opening = FirstInstance(description, replace(payload, sources=sources), process, files, packages)
         unless_described.pop_all()
     return opening
 
 
 def _describe_here(source: Source, facts: TaskFile, name: str) -> dict[str, Any]:
     make = partial(make_environment, source, facts.kwargs, facts.max_steps, name)
-    with closing(Here(make, owned=not is_live(source))) as host:
+    with closing(InProcessHost(make, owned=not is_live(source))) as host:
         try:
             description: dict[str, Any] = host.call("describe")
-        except Fault as fault:
+        except SimulatorFault as fault:
             raise InputError(f"The spaces of {name} cannot be read: {fault}. Fix that.") from None
     return description
 
 
 DEFAULT_MAX_STEPS = 1000
-OPENING_SECONDS = 600
-LEAST_OPENING_SECONDS = 10  # however short the run: Python itself must start
+LOADING_SECONDS = 600
+MIN_LOADING_SECONDS = 10  # however short the run: Python itself must start
 # The settings of a run that override the task file's keys of the same name.
 OVERRIDES = (
     "description", "observation_names", "action_names", "hint", "max_steps", "optimum", "target", "tau_c", "python",
@@ -192,9 +192,9 @@ def load_task(
     reference = TaskText.read(reference) if is_task_file(reference) else reference
     source, facts = _resolve(reference, overrides, run)
     name = facts.name or name_of(source).removeprefix(PYTHON_OBJECT)
-    opening = _open(source, facts, name, OPENING_SECONDS if seconds is None else max(seconds, LEAST_OPENING_SECONDS))
+    opening = _open(source, facts, name, LOADING_SECONDS if seconds is None else max(seconds, MIN_LOADING_SECONDS))
     max_steps = facts.max_steps or opening.description["step_limit"]
-    spare = Spare(opening.process, facts, max_steps or DEFAULT_MAX_STEPS) if opening.process else None
+    spare = SpareProcess(opening.process, facts, max_steps or DEFAULT_MAX_STEPS) if opening.process else None
     if spare and not stepped:
         spare.close()
     if max_steps is None and stepped:
@@ -215,7 +215,7 @@ def load_task(
         file_text=reference.text_to_keep if isinstance(reference, TaskText) else None,
         inputs=inputs_of(opening, facts),
         source_hash=source_hash(opening.payload, facts),
-        is_trusted=is_stock(source) and not facts.python,
+        is_trusted=is_built_in(source) and not facts.python,
         payload=opening.payload,
         spare=spare,
     )
@@ -290,13 +290,13 @@ def _from_catalogue(reference: str) -> TaskFile | None:
     return next((task for task in catalogue().values() if plain == task.name.lower() or reference == task.env), None)
 
 
-def _open(source: Source, facts: TaskFile, name: str, patience: float) -> Opening:
+def _open(source: Source, facts: TaskFile, name: str, timeout: float) -> FirstInstance:
     """Make the first instance, and suggest a name if the id is unknown."""
     registered = gym.registry.get(source) if isinstance(source, str) and not facts.python else None
     if registered and "gymnasium.envs.mujoco" in str(registered.entry_point):
         require_extra("mujoco", "mujoco")
     try:
-        return open_first(source, facts, name, patience)
+        return make_first_instance(source, facts, name, timeout)
     except UnknownId:
         guess = nearest(str(source), [*catalogue(), *gym.registry])
         remedy = guess if guess.startswith("Did") else "`reflectrl tasks` lists ours; file.py:factory loads your own."

@@ -12,11 +12,11 @@ from pydantic import Field, field_validator
 from reflectrl.runs.inputs import Inputs
 from reflectrl.runs.settings import Settings
 from reflectrl.runs.user_code import is_factory_reference, load_factory
-from reflectrl.tasks.hosts import Here, Host, Payload, Process
+from reflectrl.tasks.hosts import Host, InProcessHost, Payload, ProcessHost
 from reflectrl.tasks.simulator.making import make
 from reflectrl.tasks.spaces import Layout
 
-LEAST_MAKING_SECONDS = 120  # however short the limit on an episode
+MIN_MAKING_SECONDS = 120  # however short the limit on an episode
 
 Source = str | Callable[..., Any] | gym.Env[Any, Any]  # an id or file.py:factory; a factory; a live environment
 
@@ -69,20 +69,20 @@ def is_live(source: Any) -> bool:
     return hasattr(source, "step") and not isinstance(source, type)
 
 
-class Spare:
+class SpareProcess:
     """The process that was started to read a task's spaces, kept so that the first worker need not start another.
 
     It is closed when the task is garbage-collected.
     """
 
-    def __init__(self, process: Process, facts: TaskFile, max_steps: int) -> None:
+    def __init__(self, process: ProcessHost, facts: TaskFile, max_steps: int) -> None:
         self._process, self._made_with = process, (facts.kwargs, max_steps)
         self._closing = weakref.finalize(self, process.close)
 
-    def take(self, task: "Task") -> Process | None:
+    def take(self, task: "Task") -> ProcessHost | None:
         """Hand over the process, once. Close it and return None if it has died or was made with other arguments."""
         # By their text, since comparing arrays gives no single answer.
-        if repr(self._made_with) != repr((task.facts.kwargs, task.max_steps)) or not self._process.is_fit:
+        if repr(self._made_with) != repr((task.facts.kwargs, task.max_steps)) or not self._process.is_alive:
             return self._closing()
         return self._process if self._closing.detach() else None
 
@@ -107,7 +107,7 @@ class Task:
     source_hash: str | None = None  # all that format 2 recorded of those
     is_trusted: bool = False  # one of Gymnasium's environments or ours, which may be stepped in this process
     payload: Payload | None = field(default=None, repr=False)  # None if it cannot leave this process
-    spare: Spare | None = field(default=None, repr=False, compare=False)
+    spare: SpareProcess | None = field(default=None, repr=False, compare=False)
 
     @property
     def is_live(self) -> bool:
@@ -127,21 +127,21 @@ class Task:
 
         `here` keeps it in this process. Raises InputError or SimulatorFault if the environment cannot be made.
         """
-        host: Host | None = Here(self.make, not self.is_live) if here or not self.payload else None
+        host: Host | None = InProcessHost(self.make, not self.is_live) if here or not self.payload else None
         host = host or (self.spare.take(self) if self.spare else None)
-        host = self.prepare(host or Process.start(self._message(), max(timeout, LEAST_MAKING_SECONDS)))
-        host.patience = timeout
+        host = self.prepare(host or ProcessHost.start(self._message(), max(timeout, MIN_MAKING_SECONDS)))
+        host.timeout = timeout
         return host
 
-    def start_process(self, timeout: float) -> Process:
+    def start_process(self, timeout: float) -> ProcessHost:
         """Start a process without waiting for it. Once it has answered, pass it to `prepare`."""
-        return Process(self._message(), max(timeout, LEAST_MAKING_SECONDS))
+        return ProcessHost(self._message(), max(timeout, MIN_MAKING_SECONDS))
 
     def prepare(self, host: Host) -> Host:
         """Send a host the task's layouts, info keys and ranges, which it needs before it plays episodes."""
         layouts = {"observation": self.observation.to_json(), "action": self.action.to_json()}
         host.send("prepare", **layouts, info_keys=self.info_keys, ranges=self.ranges)
-        return host.settled()
+        return host.wait_or_close()
 
     def _message(self) -> dict[str, Any]:
         assert self.payload

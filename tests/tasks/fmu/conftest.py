@@ -59,7 +59,7 @@ def make(task_file):
 
         def make(fmu, *lines, **kwargs):
             with pytest.MonkeyPatch.context() as patch:  # a worker would take a second to start
-                patch.setattr("reflectrl.tasks.loading.is_stock", lambda source: True)
+                patch.setattr("reflectrl.tasks.loading.is_built_in", lambda source: True)
                 task = load_task(task_file(fmu, *lines), kwargs=kwargs)
             return stack.enter_context(task.make())
 

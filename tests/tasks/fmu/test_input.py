@@ -97,3 +97,10 @@ def test_odd_names_and_descriptions_stay_text_in_the_task_file(repacked, tmp_pat
     assert tomllib.loads(listing(model)) == {}
     task = load_task(tmp_path / "odd.toml")
     assert (task.action.names[0], task.observation.names[0], task.max_steps) == ('a.b[1] "x"', "der(lambda.é)", 120)
+
+
+def test_a_rebuilt_fmu_is_noticed(tank):
+    inputs = load_task(tank.with_name("tank.toml")).inputs
+    assert not inputs.changes()
+    tank.write_bytes(tank.read_bytes() + b" ")
+    assert inputs.changes() == ["HeatedTank.fmu"]

@@ -1,25 +1,32 @@
 """FMUs as real tools write them: strict about the standard, with fixed steps, static state and odd archives."""
 
+import json
 import os
 import shutil
 import stat
 import subprocess
 import tomllib
 import zipfile
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl.base.errors import InputError
+from reflectrl.policies.program import program_policy
+from reflectrl.rollouts.backends import open_backend
 from reflectrl.tasks.fmu import timing
 from reflectrl.tasks.fmu.archive import read_model, unpacked
 from reflectrl.tasks.fmu.description import parse_model
 from reflectrl.tasks.fmu.task_file import starter_task_file
+from reflectrl.tasks.loading import load_task
+from reflectrl.tasks.spaces import Layout
 
 fmpy = pytest.importorskip("fmpy")
 
@@ -211,7 +218,7 @@ def test_static_state_does_not_reach_the_next_episode(make, build, version, inte
 
 
 def test_an_episode_gets_a_new_process_where_there_is_no_fork(make, build, monkeypatch):
-    monkeypatch.setattr("reflectrl.tasks.fmu.isolation.CAN_FORK", False)
+    monkeypatch.setattr("reflectrl.tasks.fmu.simulation.CAN_FORK", False)
     plant = make(build(interface='canBeInstantiatedOnlyOncePerProcess="1"'), *FILL, *ONE_SECOND, "set.leak = 1")
     assert [earned(plant), earned(plant)] == [3, 3]
 
@@ -239,6 +246,19 @@ def test_an_enumeration_is_sent_only_its_items(make, build, version):
     assert {drawn.reset(seed=seed)[0][0] for seed in range(30)} == {-1, 2, 9}
 
 
+def test_a_policy_and_a_recorded_episode_show_the_item_that_the_fmu_got(build, task_file):
+    lines = ["drive.u = []", "drive.mode = []", "observe = 'mode_seen'", "reward = '0'", "max_steps = 11"]
+    task = load_task(task_file(build(), "step_seconds = 1", *lines))
+    counting = "def act(obs, memory):\n    memory['n'] = memory.get('n', -2) + 1\n    return [0.25, memory['n']]"
+    policy, items = program_policy(counting, task.observation, task.action), [-1] * 2 + [2] * 5 + [9] * 4
+    with closing(open_backend(task)) as backend:
+        [[episode]] = [each.trajectories for each in backend.evaluate([policy], [0], record=True)]
+    assert episode.actions[:, 1].tolist() == episode.observations[1:, 0].tolist() == items
+    assert set(episode.actions[:, 0]) == {0.25}
+    assert [policy.act([0.0])[1] for _ in items] == items
+    assert Layout.from_json(json.loads(json.dumps(task.action.to_json()))).allowed_values == ((), (-1, 2, 9))
+
+
 ALIASES = {
     2: '<ScalarVariable name="valve" valueReference="0" causality="input"><Real start="0"/></ScalarVariable>',
     3: '<Float64 name="v" valueReference="7" causality="input" start="0"><Alias name="valve"/></Float64>'
@@ -251,6 +271,23 @@ def test_an_alias_is_no_second_action_or_observation(version):
     task = tomllib.loads(starter_task_file(described(version, more=ALIASES[version])))
     assert list(task["drive"]) == ["u", "mode", "v"][:version]
     assert task["observe"] == [*["y", "z"][: version - 1], "y_setpoint"] and task["set"] == {"y_setpoint": 0}
+
+
+@pytest.mark.parametrize("lines", [[], [*FILL, *ONE_SECOND]], ids=["no task file", "task file"])
+def test_a_stored_policy_that_uses_aliases_is_connected_by_its_own_names(build, task_file, lines):
+    fmu = build(3, more=ALIASES[3].replace('"7"', '"0"').replace('"8"', '"1"'))
+    observation = Layout.of(Box(-np.inf, np.inf, (3,), np.float64), "observation")
+    observation = (
+        observation.named(["y", "z", "sensor"], "") if lines else observation.named(["y", "sensor", "y_setpoint"], "")
+    )
+    action = Layout.of(Box(-1, 1, (2,), np.float64), "action").named(["u", "valve"], "")
+    journal = [{"data": {"observation": observation.to_json(), "action": action.to_json()}}]
+    run = SimpleNamespace(entries=lambda kind: iter(journal))
+    task = load_task(task_file(fmu, *lines) if lines else fmu, run=run)
+    assert (task.observation, task.action) == (observation, action)
+    with task.make() as plant:
+        plant.reset(seed=0)
+        assert plant.step(np.array([0.25, 1.0]))[0][:2] == pytest.approx(task.facts.step_seconds)  # the later name wins
 
 
 def test_an_alias_has_the_value_of_its_variable(make, build):

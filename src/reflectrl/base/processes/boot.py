@@ -7,7 +7,7 @@ so that script needs no `__main__` guard.
 import signal
 import sys
 
-UNFIT = 86  # the exit status of an interpreter that is too old, or has no NumPy
+UNSUITABLE_PYTHON = 86  # the exit status of an interpreter that is too old, or has no NumPy
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     here = Path(__file__).resolve().parent
     sys.path[:] = search_path or [entry for entry in sys.path if entry != str(here)]
     if sys.version_info < (3, 8) or not importlib.util.find_spec("numpy"):
-        sys.exit(UNFIT)
+        sys.exit(UNSUITABLE_PYTHON)
     # By its location, since the folder that holds it may hold other versions of the child's packages.
     spec = importlib.util.spec_from_file_location("reflectrl", here.parents[1] / "__init__.py")
     assert spec and spec.loader

@@ -22,7 +22,7 @@ if ! read line && kill -s INT $0; then
 fi
 kill -s KILL 0
 """
-DYING_SECONDS = 5
+EXIT_SECONDS = 5
 
 
 class Gone(Exception):
@@ -74,7 +74,7 @@ class Child:
         try:
             return self._channel.receive()
         except EOFError:
-            self.wait(DYING_SECONDS)
+            self.wait(EXIT_SECONDS)
             raise self.gone() from None
 
     def gone(self) -> Gone:

@@ -10,8 +10,8 @@ import numpy as np
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.table import TableForm
 from reflectrl.rollouts.compiled.driver import LANE_WORDS, LANES, Kernel, compile_driver, open_generator
-from reflectrl.rollouts.compiled.policies import Codes, Spaces, can_hold, stack
-from reflectrl.rollouts.episodes import Episodes, Grid
+from reflectrl.rollouts.compiled.policies import CompiledPrograms, Spaces, is_compilable, stack
+from reflectrl.rollouts.episodes import EpisodeGrid, Episodes
 from reflectrl.tasks.task import Task
 
 SOLO_STEPS = 16_000  # waking the other threads costs about as much as this many steps
@@ -32,7 +32,7 @@ class Compiled:
         self._pool = ThreadPoolExecutor(threads)
 
     def accepts(self, policy: Policy) -> bool:
-        return can_hold(policy)
+        return is_compilable(policy)
 
     def evaluate(
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
@@ -40,7 +40,7 @@ class Compiled:
         if self._kernel.tabular:
             policies = [policy if policy.form.has_memory else _as_table(policy) for policy in policies]
         rows = np.require(np.atleast_2d(seeds), np.int64, ["C", "W"])  # one type of array, or Numba compiles again
-        grid, codes = Grid(policies, seeds, record), Codes(policies)
+        grid, codes = EpisodeGrid(policies, seeds, record), CompiledPrograms(policies)
         inputs = (*stack(policies), codes.addresses, rows)
 
         def run(numbers: range, budget: float = np.inf) -> int:
@@ -70,10 +70,18 @@ class ThreadRunner:
         self._size = task.observation.size
         self._rng, self._generator = open_generator()
         states, lanes = _padded_zeros(LANES, kernel.state_size), _padded_zeros(LANES, LANE_WORDS).view(np.int64)
-        self._scratch = (states, lanes, _padded_zeros(LANES), _padded_zeros(self._size), _padded_zeros(task.action.size))
+        self._scratch = (
+            states,
+            lanes,
+            _padded_zeros(LANES),
+            _padded_zeros(self._size),
+            _padded_zeros(task.action.size),
+        )
         self._tape = np.empty((SOLO_STEPS, self._size + task.action.size + 1))
 
-    def run(self, grid: Grid, inputs: tuple[np.ndarray, ...], memory_words: int, numbers: range, budget: float) -> int:
+    def run(
+        self, grid: EpisodeGrid, inputs: tuple[np.ndarray, ...], memory_words: int, numbers: range, budget: float
+    ) -> int:
         """Run these episodes, or as many as begin within `budget` steps. Return the number of the next episode."""
         first, units, memories = numbers.start, _padded_zeros(inputs[0].shape[1]), _padded_zeros(LANES, memory_words)
         while first < numbers.stop:
@@ -94,7 +102,7 @@ class ThreadRunner:
                 break
         return first
 
-    def _read_tape(self, grid: Grid, first: int, stop: int) -> None:
+    def _read_tape(self, grid: EpisodeGrid, first: int, stop: int) -> None:
         row = 0
         for number, length in enumerate(grid.lengths[first:stop].tolist(), first):
             grid.keep(number, self._tape[row : row + length + 1], self._size)

@@ -139,6 +139,7 @@ class Kernel:
 @cache
 def compile_driver(reset: Reset, step: Step, spaces: Spaces, tabular: bool) -> Any:
     """Return the episode loop, specialised for one kernel and one pair of spaces."""
+
     def drive(  # type: ignore[no-untyped-def]
         first, stop, budget, record, max_steps, constants, params, hidden, addresses, seeds,
         returns, lengths, ended,

@@ -108,12 +108,12 @@ def _from_units(units: np.ndarray, hidden: int, params: np.ndarray, start: int, 
 MAX_WORDS = 32_768  # that a step may hold; its locals lie on a thread's stack
 
 
-def can_hold(policy: Policy) -> bool:
+def is_compilable(policy: Policy) -> bool:
     """Return whether compiled code can run this policy."""
     return not policy.form.has_memory or code_of(policy) is not None
 
 
-class Codes:
+class CompiledPrograms:
     """The machine code of those policies that are programs. Its addresses are valid while this object lives."""
 
     def __init__(self, policies: Sequence[Policy]) -> None:
@@ -168,6 +168,7 @@ def run_program(
 @intrinsic
 def _call(typing: Any, address: Any, params: Any, observation: Any, memory: Any, action: Any) -> Any:
     """Call the machine code at `address` with pointers to the four arrays, and return its status."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         arrays = zip(signature.args[1:], arguments[1:], strict=True)
         pointers = [context.make_array(kind)(context, builder, value).data for kind, value in arrays]

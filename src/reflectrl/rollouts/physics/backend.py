@@ -18,9 +18,9 @@ from mujoco.batch import Batch, SimulationError
 
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.compiled.jit import compile_closure
-from reflectrl.rollouts.compiled.policies import Codes, Spaces, can_hold, respond, run_program, stack
-from reflectrl.rollouts.episodes import Episodes, Grid
-from reflectrl.rollouts.physics.rules import NEED_CONTACT_FORCES, Moment, Rule
+from reflectrl.rollouts.compiled.policies import CompiledPrograms, Spaces, is_compilable, respond, run_program, stack
+from reflectrl.rollouts.episodes import EpisodeGrid, Episodes
+from reflectrl.rollouts.physics.rules import NEED_CONTACT_FORCES, Rule, StepState
 from reflectrl.tasks.task import Task
 
 # `mujoco.set_mjcb_time(None)` only puts the default timer back, so we go to the C library's variable.
@@ -112,16 +112,20 @@ class MujocoBatch:
         names = ("qpos", "qvel", places, "qfrc_constraint", "ctrl")
         bound = [self._batch.bind(name).reshape(WAVE, -1) for name in names]
         self._fields = (*bound, self._simulations.contact_forces, self._batch.status)
-        # Rows as `Grid.keep` reads them. Untouched pages cost nothing.
+        # Rows as `EpisodeGrid.keep` reads them. Untouched pages cost nothing.
         self._tape = np.empty((WAVE, FIRST_TAPE_STEPS, task.observation.size + task.action.size + 1))
 
     def accepts(self, policy: Policy) -> bool:
-        return can_hold(policy)
+        return is_compilable(policy)
 
     def evaluate(
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes | None]:
-        grid, (params, hidden), codes = Grid(policies, seeds, record), stack(policies), Codes(policies)
+        grid, (params, hidden), codes = (
+            EpisodeGrid(policies, seeds, record),
+            stack(policies),
+            CompiledPrograms(policies),
+        )
         with without_timers():
             for first in range(0, grid.size, WAVE):
                 # Seed by seed, so that one reset serves many policies.
@@ -130,7 +134,13 @@ class MujocoBatch:
         return grid.episodes()
 
     def _run_wave(
-        self, grid: Grid, owners: np.ndarray, places: np.ndarray, params: np.ndarray, hidden: np.ndarray, codes: Codes
+        self,
+        grid: EpisodeGrid,
+        owners: np.ndarray,
+        places: np.ndarray,
+        params: np.ndarray,
+        hidden: np.ndarray,
+        codes: CompiledPrograms,
     ) -> None:
         """Play one batch of episodes to their ends, and write the results into `grid`."""
         numbers = owners * grid.width + places
@@ -178,6 +188,7 @@ class MujocoBatch:
 @cache
 def _compile(rule: Rule, spaces: Spaces) -> Any:
     """Return the compiled function that runs between two physics steps, for one task."""
+
     def advance(  # type: ignore[no-untyped-def]
         running, count, step, last, seconds, tape, row,
         qpos, qvel, places, forces, ctrl, contacts, status, owners, params, hidden, units, addresses, memories,
@@ -191,7 +202,7 @@ def _compile(rule: Rule, spaces: Spaces) -> Any:
             if step == 0:
                 returns[sim], last_x[sim] = 0.0, qpos[sim, 0]
             else:
-                now = Moment(
+                now = StepState(
                     qpos[sim], qvel[sim], places[sim], forces[sim], contacts[sim], ctrl[sim], seconds, last_x[sim:]
                 )
                 reward, terminated[sim] = rule(now, observation)

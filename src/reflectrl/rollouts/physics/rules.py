@@ -16,7 +16,7 @@ REACHER_FINGERTIP, REACHER_TARGET = 3 * 3, 4 * 3  # where these bodies start in 
 ANT_TORSO = 1 * 3
 
 
-class Moment(NamedTuple):
+class StepState(NamedTuple):
     """The state of one simulation just after a step."""
 
     qpos: np.ndarray
@@ -29,18 +29,18 @@ class Moment(NamedTuple):
     last_x: np.ndarray  # one number, which `_speed` keeps up
 
 
-Rule = Callable[[Moment, np.ndarray], tuple[float, bool]]
+Rule = Callable[[StepState, np.ndarray], tuple[float, bool]]
 
 
 @inlined
-def inverted_pendulum(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+def inverted_pendulum(now: StepState, observation: np.ndarray) -> tuple[float, bool]:
     _observe_joints(now, observation, 0, math.inf)
     fallen = abs(now.qpos[1]) > 0.2
     return 0.0 if fallen else 1.0, fallen
 
 
 @inlined
-def inverted_double_pendulum(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+def inverted_double_pendulum(now: StepState, observation: np.ndarray) -> tuple[float, bool]:
     observation[0] = now.qpos[0]
     for hinge in (1, 2):
         observation[hinge], observation[2 + hinge] = math.sin(now.qpos[hinge]), math.cos(now.qpos[hinge])
@@ -55,7 +55,7 @@ def inverted_double_pendulum(now: Moment, observation: np.ndarray) -> tuple[floa
 
 
 @inlined
-def reacher(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+def reacher(now: StepState, observation: np.ndarray) -> tuple[float, bool]:
     for joint in range(2):
         observation[joint], observation[2 + joint] = math.cos(now.qpos[joint]), math.sin(now.qpos[joint])
         observation[4 + joint], observation[6 + joint] = now.qpos[2 + joint], now.qvel[joint]
@@ -69,19 +69,19 @@ def reacher(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
 
 
 @inlined
-def swimmer(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+def swimmer(now: StepState, observation: np.ndarray) -> tuple[float, bool]:
     _observe_joints(now, observation, 2, math.inf)
     return _speed(now, now.qpos[0]) - _control_cost(now, 1e-4), False
 
 
 @inlined
-def half_cheetah(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+def half_cheetah(now: StepState, observation: np.ndarray) -> tuple[float, bool]:
     _observe_joints(now, observation, 1, math.inf)
     return _speed(now, now.qpos[0]) - _control_cost(now, 0.1), False
 
 
 @inlined
-def hopper(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+def hopper(now: StepState, observation: np.ndarray) -> tuple[float, bool]:
     healthy = now.qpos[1] > 0.7 and abs(now.qpos[2]) < 0.2
     for joint in range(len(now.qvel)):
         healthy = healthy and abs(now.qvel[joint]) < 100 and (joint < 2 or abs(now.qpos[joint]) < 100)
@@ -89,12 +89,12 @@ def hopper(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
 
 
 @inlined
-def walker(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+def walker(now: StepState, observation: np.ndarray) -> tuple[float, bool]:
     return _run(now, observation, 0.8 < now.qpos[1] < 2.0 and abs(now.qpos[2]) < 1.0)
 
 
 @inlined
-def ant(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
+def ant(now: StepState, observation: np.ndarray) -> tuple[float, bool]:
     _observe_joints(now, observation, 2, math.inf)
     shown = len(now.qpos) - 2 + len(now.qvel)
     for entry in range(6, len(now.contact_forces)):  # the first body is the world
@@ -105,14 +105,14 @@ def ant(now: Moment, observation: np.ndarray) -> tuple[float, bool]:
 
 
 @inlined
-def _run(now: Moment, observation: np.ndarray, healthy: bool) -> tuple[float, bool]:
+def _run(now: StepState, observation: np.ndarray, healthy: bool) -> tuple[float, bool]:
     """Apply the rule that Hopper and Walker2d share."""
     _observe_joints(now, observation, 1, 10.0)
     return _speed(now, now.qpos[0]) + (1.0 if healthy else 0.0) - _control_cost(now, 1e-3), not healthy
 
 
 @inlined
-def _observe_joints(now: Moment, observation: np.ndarray, skipped: int, top_speed: float) -> None:
+def _observe_joints(now: StepState, observation: np.ndarray, skipped: int, top_speed: float) -> None:
     shown = len(now.qpos) - skipped
     for joint in range(shown):
         observation[joint] = now.qpos[skipped + joint]
@@ -121,14 +121,14 @@ def _observe_joints(now: Moment, observation: np.ndarray, skipped: int, top_spee
 
 
 @inlined
-def _speed(now: Moment, x: float) -> float:
+def _speed(now: StepState, x: float) -> float:
     speed: float = (x - now.last_x[0]) / now.seconds
     now.last_x[0] = x
     return speed
 
 
 @inlined
-def _control_cost(now: Moment, weight: float) -> float:
+def _control_cost(now: StepState, weight: float) -> float:
     return float(np.float32(weight) * _sum_of_squares(now.action, np.float32))
 
 
@@ -160,7 +160,7 @@ def _clip(value: float, limit: float) -> float:
     return min(max(value, -limit), limit)
 
 
-# By the environment's entry point: the rule, and the field of MjData that `Moment.places` holds.
+# By the environment's entry point: the rule, and the field of MjData that `StepState.places` holds.
 RULES: dict[str, tuple[Rule, str]] = {
     "gymnasium.envs.mujoco.inverted_pendulum_v5:InvertedPendulumEnv": (inverted_pendulum, "xpos"),
     "gymnasium.envs.mujoco.inverted_double_pendulum_v5:InvertedDoublePendulumEnv": (

@@ -29,9 +29,9 @@ EPISODE_BEGUN, CLOSING, CLOSED = b".", b"(", b")"
 class Simulator:
     """One environment instance. Each public method is a request whose arguments and result are plain data."""
 
-    def __init__(self, make: Callable[..., Any], owned: bool = True, pulse: Callable[[bytes], Any] = len) -> None:
+    def __init__(self, make: Callable[..., Any], owned: bool = True, heartbeat: Callable[[bytes], Any] = len) -> None:
         """Make the environment. One that is not `owned` belongs to the caller, and is never closed."""
-        self._make, self._owned, self._pulse = make, owned, pulse
+        self._make, self._owned, self._heartbeat = make, owned, heartbeat
         self._environment = make()
 
     def describe(self) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class Simulator:
         """
         outcomes: list[Outcome] = []
         for runner, params, seed in episodes:
-            self._pulse(EPISODE_BEGUN)
+            self._heartbeat(EPISODE_BEGUN)
             outcomes.append(self._play(runners[runner], params, seed, max_steps, record))
             if outcomes[-1].failure:
                 break
@@ -86,7 +86,7 @@ class Simulator:
         module, _, function = question.partition(":")
         return getattr(importlib.import_module(module), function)(self._environment, *self._layouts, **arguments)
 
-    def unsteady_wrapper(self, actions: np.ndarray, seed: int) -> str | None:
+    def stateful_wrapper(self, actions: np.ndarray, seed: int) -> str | None:
         """Return the name of the innermost wrapper that differs between two plays of these actions.
 
         Return None if none differs, or if the environment inside the wrappers already does.
@@ -168,24 +168,24 @@ def serve(channel: Channel) -> None:
         payload = channel.receive()
     except EOFError:
         return
-    os.set_inheritable(payload["pulse"], False)
-    pulse = partial(os.write, payload["pulse"])
+    os.set_inheritable(payload["heartbeat"], False)
+    heartbeat = partial(os.write, payload["heartbeat"])
     opened: list[Simulator] = []
     with suppress(KeyboardInterrupt):
         with suppress(EOFError, BrokenPipeError):
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            channel.send(answer(lambda: opened.append(Simulator(_load_factory(payload), pulse=pulse))))
+            channel.send(answer(lambda: opened.append(Simulator(_load_factory(payload), heartbeat=heartbeat))))
             while opened:
                 method, arguments = channel.receive()
                 channel.send(answer(partial(getattr(opened[0], method), **arguments)))
         signal.signal(signal.SIGINT, lambda *unused: None)  # when the parent dies, the interrupt follows the hang-up
     signal.signal(signal.SIGINT, lambda *unused: None)
     with suppress(BrokenPipeError):  # the parent may be gone
-        pulse(CLOSING)
+        heartbeat(CLOSING)
     for simulator in opened:
         simulator.close()
     with suppress(BrokenPipeError):
-        pulse(CLOSED)
+        heartbeat(CLOSED)
 
 
 def _load_factory(payload: dict[str, Any]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ STEP_SIGNATURE = "step(self, action) must return (observation, reward, terminate
 LARGEST = 1e100  # of a reward or an observation: squares of larger numbers would soon overflow
 
 
-class Fault(Exception):
+class SimulatorFault(Exception):
     """The simulator failed, or returned something that Gymnasium's interface does not allow."""
 
 
@@ -49,16 +49,16 @@ class Stepper:
         except TypeError as error:
             if "unexpected keyword argument" not in str(error):
                 raise
-            raise Fault(f"{RESET_SIGNATURE}, and {STEP_SIGNATURE}") from None
+            raise SimulatorFault(f"{RESET_SIGNATURE}, and {STEP_SIGNATURE}") from None
         if not (isinstance(outcome, (tuple, list)) and len(outcome) == 2 and isinstance(outcome[1], dict)):
-            raise Fault(RESET_SIGNATURE)
+            raise SimulatorFault(RESET_SIGNATURE)
         return self._values(outcome[0])
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, Any]:
         self._steps += 1
         outcome = self._environment.step(self._action.element(action))  # a copy, which it may change
         if not isinstance(outcome, (tuple, list)) or len(outcome) != 5:
-            raise Fault(STEP_SIGNATURE)
+            raise SimulatorFault(STEP_SIGNATURE)
         observation, reward, terminated, truncated, info = outcome
         return self._values(observation), self._reward(reward), bool(terminated), bool(truncated), info
 
@@ -110,22 +110,22 @@ class Stepper:
         try:
             values = layout.fitted_values(observation)
         except (KeyError, IndexError, TypeError) as error:
-            raise Fault(f"the observation at step {step} does not fit observation_space: {error!r}") from None
+            raise SimulatorFault(f"the observation at step {step} does not fit observation_space: {error!r}") from None
         except ValueError as error:
-            raise Fault(f"the observation at step {step} does not fit observation_space: {error}") from None
+            raise SimulatorFault(f"the observation at step {step} does not fit observation_space: {error}") from None
         if layout.combinations or not np.vdot(values, values) < LARGEST:  # one quick call clears nearly every step
             valid = (values >= layout.low) & (values <= layout.high) if layout.combinations else abs(values) < LARGEST
             if not valid.all():
                 entry = int(valid.argmin())
-                raise Fault(f"the observation '{layout.names[entry]}' is {values[entry]:g} at step {step}")
+                raise SimulatorFault(f"the observation '{layout.names[entry]}' is {values[entry]:g} at step {step}")
         return values
 
     def _reward(self, reward: Any) -> float:
         number = _number(reward)
         if number is None:
-            raise Fault(f"the reward at step {self._steps} is a {type(reward).__name__}, not one number")
+            raise SimulatorFault(f"the reward at step {self._steps} is a {type(reward).__name__}, not one number")
         if not abs(number) < LARGEST:
-            raise Fault(f"the reward is {number:g} at step {self._steps}")
+            raise SimulatorFault(f"the reward is {number:g} at step {self._steps}")
         return number
 
     def _entry(self, info: Any, key: str) -> float:
@@ -133,7 +133,7 @@ class Stepper:
         number = _number(entries.get(key))
         if number is None:
             numbers = [str(name) for name, value in entries.items() if _number(value) is not None]
-            raise Fault(
+            raise SimulatorFault(
                 f"the info of step {self._steps} has no number '{key}'; its numbers are: {', '.join(numbers) or 'none'}"
             )
         return number
@@ -141,7 +141,7 @@ class Stepper:
 
 def describe_failure(error: BaseException) -> str:
     """Return the reason for a failed episode, as a clause for a message."""
-    return str(error) if isinstance(error, Fault) else f"the environment raised {describe_exception(error)}"
+    return str(error) if isinstance(error, SimulatorFault) else f"the environment raised {describe_exception(error)}"
 
 
 @lru_cache(maxsize=256)
