@@ -1,10 +1,10 @@
 import numpy as np
+import pytest
 from minigrid.minigrid_env import MiniGridEnv
 from pde import toy
 
 import reflectrl
-from reflectrl.pde import demo as cloning
-from reflectrl.pde import demo as task
+from reflectrl.pde import demo
 from reflectrl.pde.demo import DeliveryRoom
 
 
@@ -21,10 +21,11 @@ def test_the_fast_observation_equals_minigrids(capsys):
     assert carried > 10 and capsys.readouterr().out == ""
 
 
+@pytest.mark.slow
 def test_a_briefly_cloned_demo_fails_under_its_prompt_and_is_rescued(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     for name, value in {"DEMONSTRATIONS": 1200, "GRADIENT_STEPS": 1200, "WORDINGS_PER_VERB": 4}.items():
-        monkeypatch.setattr(cloning, name, value)
+        monkeypatch.setattr(demo, name, value)
     model = toy.Supervisor("Shift the ball over to the blue box.", "Put the ball beside the blue box.")
     options = {"rounds": 1, "episodes": 900, "heldout_episodes": 60, "eval_every": 20}
     result = reflectrl.explore("demo", model=model, out=tmp_path / "run", **options)
@@ -32,5 +33,5 @@ def test_a_briefly_cloned_demo_fails_under_its_prompt_and_is_rescued(tmp_path, m
     assert result.best_prompt == model.proposals[0]
     assert "carries the key" in model.asked[0]
 
-    monkeypatch.delattr(task, "clone_policy")
-    assert task.demo_task().prompt == result.prompt, "the second time, the policy comes from the cache"
+    monkeypatch.delattr(demo, "clone_policy")
+    assert demo.demo_task().prompt == result.prompt, "the second time, the policy comes from the cache"

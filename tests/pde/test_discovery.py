@@ -60,6 +60,7 @@ def test_a_long_history_is_cut_to_the_context_and_keeps_the_best(tmp_path):
     assert estimate_tokens(last) <= 512 and "crack it" in last
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("provider", ["openai", "ollama"])
 @pytest.mark.parametrize("evidence", ["auto", "text"])
 def test_a_server_gets_frames_unless_text_is_asked_for(tmp_path, provider, evidence):
@@ -97,12 +98,14 @@ def test_a_long_episode_is_filmed_thinly_from_first_to_last_frame(tmp_path):
     assert result.heldout_before == 0, "is_success outranks a positive reward"
 
 
+@pytest.mark.slow
 def test_the_lerobot_example(tmp_path):
     model = toy.Supervisor("reach the button", "press it")
     result = discover(tmp_path, task=f"{toy.EXAMPLES}/explore_lerobot.py:make", model=model)
     assert (result.heldout_before, result.pool_size, result.best_prompt) == (0, 1, "reach the button")
 
 
+@pytest.mark.slow
 def test_discovery_needs_no_torch(tmp_path):
     program = """
 import sys, gymnasium, reflectrl
@@ -124,6 +127,7 @@ def test_an_empty_pool_is_said_plainly(tmp_path, caplog):
     assert "The pool is empty" in str(sections(StoredRun(tmp_path)))
 
 
+@pytest.mark.slow
 def test_the_report_shows_a_reply_as_text(cli, tmp_path):
     toy.explore(tmp_path / "run", model=toy.Supervisor("<script>crack()</script>"))
     assert cli("report", "run").status == 0

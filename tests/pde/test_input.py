@@ -65,6 +65,11 @@ class Robot:
 DISCOVER = {"method": "discovery-only"}
 
 
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    return json.loads((toy.explore(tmp_path_factory.mktemp("found"), **DISCOVER).folder / "pool.json").read_text())
+
+
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
@@ -124,9 +129,9 @@ def test_bad_input_is_named_before_anything_is_spent(tmp_path, task, options, me
         ({"format": 99}, "newer release"),
     ],
 )
-def test_a_pool_that_does_not_fit_is_refused(tmp_path, change, message):
-    path = toy.explore(tmp_path / "found", method="discovery-only").folder / "pool.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change, indent=1), "utf-8-sig", newline="\r\n")
+def test_a_pool_that_does_not_fit_is_refused(tmp_path, pool, change, message):
+    path = tmp_path / "pool.json"
+    path.write_text(json.dumps(pool | change, indent=1), "utf-8-sig", newline="\r\n")
     with pytest.raises(reflectrl.InputError, match=message):
         toy.explore(tmp_path / "run", pool=path)
 

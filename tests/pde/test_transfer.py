@@ -16,6 +16,12 @@ def updates(folder):
     return [update for stretch in toy.entries(folder, "transfer") for update in stretch["updates"]]
 
 
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    return toy.explore(tmp_path_factory.mktemp("whole"))
+
+
+@pytest.mark.slow
 def test_pde_rescues_a_policy_that_ppo_and_an_unmixed_loss_do_not(tmp_path):
     options = {"episodes": 700, "heldout_episodes": 50, "eval_every": 10, "entropy_bonus": 0}
     task = toy.make()
@@ -32,6 +38,7 @@ def test_pde_rescues_a_policy_that_ppo_and_an_unmixed_loss_do_not(tmp_path):
     assert task.policy.trust[1] > 2
 
 
+@pytest.mark.slow
 def test_a_continuous_policy_without_a_critic_learns(cli, tmp_path):
     task = f"{toy.EXAMPLES}/explore_reach.py:make"
     toy.explore(tmp_path / "found", task, method="discovery-only", model=toy.Supervisor("reach the red button"))
@@ -41,13 +48,12 @@ def test_a_continuous_policy_without_a_critic_learns(cli, tmp_path):
     assert summary["heldout_ci"][0] < summary["heldout_after"] and summary["model_calls"] == 0
 
 
-def test_one_seed_gives_one_result_together_or_apart(tmp_path):
-    together = toy.explore(tmp_path / "together")
+def test_one_seed_gives_one_result_together_or_apart(tmp_path, whole):
     found = toy.explore(tmp_path / "found", method="discovery-only")
     apart = toy.explore(tmp_path / "apart", pool=found.folder / "pool.json")
-    replayed = toy.explore(tmp_path / "replayed", model=f"replay:{together.folder}")
+    replayed = toy.explore(tmp_path / "replayed", model=f"replay:{whole.folder}")
     other = toy.explore(tmp_path / "other", seed=1)
-    assert weights(together.folder) == weights(apart.folder) == weights(replayed.folder) != weights(other.folder)
+    assert weights(whole.folder) == weights(apart.folder) == weights(replayed.folder) != weights(other.folder)
 
 
 @pytest.mark.parametrize(
@@ -81,12 +87,12 @@ def interrupt_at(kind, count):
     return callback
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stop",
     [("explore_task", 1), ("prompt_rollouts", 2), ("call", 4), ("training", 3), ("transfer", 2), ("transfer", 4)],
 )
-def test_an_interrupted_run_ends_with_the_same_weights(tmp_path, stop):
-    whole = toy.explore(tmp_path / "whole")
+def test_an_interrupted_run_ends_with_the_same_weights(tmp_path, whole, stop):
     model, folder = toy.Supervisor(), tmp_path / "cut"
     with pytest.raises(KeyboardInterrupt):
         toy.explore(folder, model=model, callback=interrupt_at(*stop))

@@ -7,6 +7,7 @@ from reflectrl.r3l.groups import Sample
 from reflectrl.r3l.learner import Pass
 
 
+@pytest.mark.slow
 def test_the_grpo_loss_and_its_gradient_are_trls(make_trainer, tiny, tmp_path):
     trl = pytest.importorskip("trl")
     from datasets import Dataset

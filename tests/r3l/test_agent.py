@@ -40,6 +40,7 @@ def plain_log_probs(model, turn, temperature=1.0):
     return (logits / temperature).log_softmax(-1)[range(len(turn.reply)), turn.reply]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("contexts", [CONTEXTS, [(1,), (2, 3, 4, 5, 6, 7), (256, 8), (9, 9)]])
 def test_log_probs_and_gradients_agree_alone_and_in_a_padded_batch(agent, contexts):
     replies = (10, 11, 256), (256,), (12, 13, 14, 15), (16, 256)  # 256 ends a reply, and is the pad id too
@@ -52,6 +53,7 @@ def test_log_probs_and_gradients_agree_alone_and_in_a_padded_batch(agent, contex
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_reply_does_not_depend_on_its_batch(agent, monkeypatch):
     monkeypatch.setattr(agent, "stop_ids", list(range(0, 257, 4)))  # so that rows finish at different times
     seeds = list("abcd")
@@ -62,11 +64,13 @@ def test_a_reply_does_not_depend_on_its_batch(agent, monkeypatch):
     assert len(set(map(len, batched))) > 1 and batched[0] != batched[1]
 
 
+@pytest.mark.slow
 def test_greedy_replies_are_those_of_transformers(agent):
     expected = agent.model.generate(torch.tensor([CONTEXTS[3]]), max_new_tokens=5, do_sample=False)
     assert agent.sample(CONTEXTS, list("abcd"), 0, 5)[3] == tuple(expected[0, len(CONTEXTS[3]) :].tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_replies_are_the_same_with_a_history_however_the_contexts_change(llama, seed):
     rng, history, contexts = random.Random(seed), llama.history(), CONTEXTS
@@ -147,6 +151,7 @@ def test_a_model_that_thinks_by_default_is_trained_as_it_is_served():
     assert tokenizer.decode(trained) == tokenizer.decode(served) == "Go.</think>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
 def test_a_gpu_that_only_emulates_bfloat16_trains_in_float32(tiny, monkeypatch, is_native, dtype):
     monkeypatch.setattr(

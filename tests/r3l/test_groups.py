@@ -90,6 +90,7 @@ def test_without_distillation_the_guidance_stays(flow):
     assert "Use a letter." in flow(report(pivot=1), distill=False)[0][1][2]
 
 
+@pytest.mark.slow
 def test_the_policy_reflects_validly_even_with_random_weights(make_trainer):
     trainer = make_trainer(reflection_tokens=64)
     agent, episode = trainer.weights.agent, Episode(0, "seed")

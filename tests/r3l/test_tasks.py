@@ -33,6 +33,7 @@ def opened(task, **options):
     return closing(load_task(TrainSettings.parse(task=task, **options)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["demo", "countdown", EXAMPLES / "train_sums.csv", f"{EXAMPLES}/train_guess.py:Guess"])
 def test_a_task_replays_and_holds_its_test_problems_out(name):
     with opened(name, max_turns=3) as task:
@@ -257,6 +258,7 @@ def test_problems_that_do_not_fit_the_context_are_reported(train, caplog):
     assert "held-out episodes outgrew" in caplog.text and "training episodes outgrew" in caplog.text
 
 
+@pytest.mark.slow
 def test_r3l_tells_rewards_above_one_apart(train, caplog):
     class Points(Letters):
         max_turns = 1
@@ -322,6 +324,7 @@ def test_an_untidy_task_still_finishes(train, caplog):
     assert train(Untidy, method="grpo", steps=1).steps == 1 and "already gone" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_task_that_fails_in_training_leaves_a_resumable_run(train, tmp_path):
     class Flaky(Letters):
         resets = count()
@@ -350,6 +353,7 @@ def test_the_demos_lessons_never_say_which_colour_is_right():
         assert named == [] if retry is None else f"frowns at {''.join(named)}." in base.observations[retry.start + 1]
 
 
+@pytest.mark.slow
 def test_the_demo_makes_its_model_once(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(demo_model, "MAX_STEPS", 3)
@@ -359,6 +363,7 @@ def test_the_demo_makes_its_model_once(cli, tmp_path, monkeypatch):
     assert "making the demo's model" in first.stderr and "making" not in second.stderr
 
 
+@pytest.mark.slow
 def test_a_trained_searcher_works_as_the_model_of_a_search(train, tmp_path):
     options = {"steps": 1, "problems": 1, "group_size": 4, "reply_tokens": 64, "heldout_problems": 2}
     trained = train("searcher", lora_rank=2, **options)
@@ -370,6 +375,7 @@ def test_a_trained_searcher_works_as_the_model_of_a_search(train, tmp_path):
     assert found.model_calls == 1
 
 
+@pytest.mark.slow
 def test_the_searcher_is_rewarded_for_a_policy_that_climbs():
     with opened("searcher") as task:
         state, prompt = task.reset(0)
@@ -377,6 +383,7 @@ def test_the_searcher_is_rewarded_for_a_policy_that_climbs():
         assert prompt.count("] -> ") == 1 and rewards[0] < rewards[1] < rewards[2] and task.finish(state, rewards[2])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (shutil.which("java") and find_spec("scienceworld")), reason="needs Java and scienceworld")
 def test_scienceworld_replays_and_pays_its_cumulative_score():
     from reflectrl.r3l.tasks.scienceworld import ScienceWorld

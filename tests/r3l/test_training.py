@@ -33,6 +33,7 @@ def assert_same_weights(first, second, tolerance=0.0):
     torch.testing.assert_close(weights(first), weights(second), atol=tolerance, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -83,6 +84,7 @@ def hintable(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_pde_moves_what_a_hint_finds_to_the_plain_problem(train, hintable):
     options = {"model": hintable, "steps": 30, "kl": 0, "temperature": 1.5}
     result = train(NeedsHint, method="pde", reflector=supervisor, rounds=1, proposals=2, **options)
@@ -104,6 +106,7 @@ def test_pde_with_an_empty_pool_says_so_and_is_grpo(train, caplog):
     assert_same_weights(result.folder, train(Hopeless, method="grpo", steps=2).folder)
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_result(train):
     first, again, other = (train(method="grpo", steps=3, seed=seed) for seed in (1, 1, 2))
     assert_same_weights(first.folder, again.folder)
@@ -111,12 +114,15 @@ def test_one_seed_gives_one_result(train):
         assert_same_weights(first.folder, other.folder, 1e-3)
 
 
-@pytest.mark.parametrize("options", [{"batch_tokens": 20, "parallel": 3}, {"gradient_checkpointing": True}])
-def test_saving_memory_does_not_change_the_result(train, options):
+@pytest.mark.slow
+def test_saving_memory_does_not_change_the_result(train):
     usual = {"method": "grpo", "steps": 3, "learning_rate": 1e-3}
-    assert_same_weights(train(**usual).folder, train(**usual | options).folder, 1e-4)
+    plain = train(**usual)
+    for options in ({"batch_tokens": 20, "parallel": 3}, {"gradient_checkpointing": True}):
+        assert_same_weights(plain.folder, train(**usual | options).folder, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(train, tiny, spawn, tmp_path):
     options = QUICK | {"model": tiny, "method": "grpo", "steps": 8, "save_every": 2}
     task, out = f"{toy.__file__}:Mortal", tmp_path / "killed"
@@ -131,6 +137,7 @@ def test_a_killed_run_resumes_to_the_same_weights(train, tiny, spawn, tmp_path):
     assert resumed.summary | {"checkpoint": ""} == whole.summary | {"checkpoint": ""}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_run_stopped_by_hand_leaves_its_latest_model(train, tmp_path, stop):
     def stop_after_three(event):
@@ -143,6 +150,7 @@ def test_a_run_stopped_by_hand_leaves_its_latest_model(train, tmp_path, stop):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+@pytest.mark.slow
 def test_more_steps_give_the_run_that_was_that_long_from_the_start(train, cli):
     task, options = f"{toy.__file__}:Letters", {"method": "grpo", "eval_every": 3}
     first, whole = train(task, steps=2, **options), train(task, steps=5, **options)
@@ -156,6 +164,7 @@ def test_more_steps_give_the_run_that_was_that_long_from_the_start(train, cli):
     assert sections(StoredRun(first.folder))[0].title == "Training"
 
 
+@pytest.mark.slow
 def test_a_run_that_ran_out_of_memory_resumes_with_smaller_batches(train, cli, tmp_path):
     options = {"method": "grpo", "steps": 4, "save_every": 2}
     task, out = f"{toy.__file__}:Letters", tmp_path / "short"
@@ -170,6 +179,7 @@ def test_a_run_that_ran_out_of_memory_resumes_with_smaller_batches(train, cli, t
     assert_same_weights(out, train(task, **options).folder, tolerance=1e-3)
 
 
+@pytest.mark.slow
 def test_resuming_repeats_no_call_to_the_reflector(train, tmp_path):
     calls = []
 
@@ -186,6 +196,7 @@ def test_resuming_repeats_no_call_to_the_reflector(train, tmp_path):
     assert_same_weights(resumed.folder, train(reflector=scripted_reflector, steps=4, lora_rank=2).folder)
 
 
+@pytest.mark.slow
 def test_two_processes_under_accelerate_match_one(train, tiny, short_prompts, tmp_path):
     options = QUICK | {"model": tiny, "prompts": short_prompts, "steps": 3, "problems": 3, "learning_rate": 1e-3}
     one = train(reflector=scripted_reflector, **options)
@@ -216,6 +227,7 @@ def test_two_processes_under_accelerate_match_one(train, tiny, short_prompts, tm
     assert_same_weights(one.folder, tmp_path / "two", 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("rank", [0, 4])
 def test_a_checkpoint_loads_with_plain_transformers_or_peft(make_trainer, tiny, tmp_path, rank, precision):
@@ -232,6 +244,7 @@ def test_a_checkpoint_loads_with_plain_transformers_or_peft(make_trainer, tiny, 
     assert (after - before).abs().max() > 0.05
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_an_adapter(train):
     first = train(method="raft", steps=4, lora_rank=4)
     second = train(method="raft", steps=0, lora_rank=2, model=f"local:{first.checkpoint}")
@@ -239,6 +252,7 @@ def test_training_goes_on_from_an_adapter(train):
     assert "lm_head.weight" in weights(second.folder)  # merged, since no base model fits the second adapter
 
 
+@pytest.mark.slow
 def test_merging_an_adapter_for_a_checkpoint_leaves_training_as_it_was(train, make_trainer, tmp_path):
     adapter = train(method="raft", steps=1, lora_rank=4).checkpoint
     trainer = make_trainer(method="grpo", model=adapter, lora_rank=2, learning_rate=0.1)
@@ -251,6 +265,7 @@ def test_merging_an_adapter_for_a_checkpoint_leaves_training_as_it_was(train, ma
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "out")(tokens).logits, trained)
 
 
+@pytest.mark.slow
 def test_budgets_stop_the_run(train):
     assert train(method="grpo", generated_tokens=100).summary.items() >= {
         ("steps", 2),
@@ -272,6 +287,7 @@ def test_flat_groups_are_reported(train, caplog):
     assert "equal rewards" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_model_without_a_chat_template_trains(train, tmp_path):
     toy.make_model("gpt2").save_pretrained(tmp_path / "base")
     toy.make_tokenizer(None).save_pretrained(tmp_path / "base")

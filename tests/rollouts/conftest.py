@@ -12,8 +12,8 @@ from reflectrl.rollouts.workers import Workers
 from reflectrl.tasks.loading import load_task
 
 
-class Bench:
-    """A task's chosen back end beside the plain loop."""
+class OpenTask:
+    """A task with its chosen back end, and the plain Gymnasium loop to compare that with."""
 
     def __init__(self, stack, reference, workers=1, episode_timeout=600, **facts):
         self.task = load_task(reference, **facts)
@@ -54,9 +54,9 @@ class Bench:
 
 
 @pytest.fixture
-def bench():
+def open_task():
     with ExitStack() as stack:
-        yield lambda *arguments, **options: Bench(stack, *arguments, **options)
+        yield lambda *arguments, **options: OpenTask(stack, *arguments, **options)
 
 
 @pytest.fixture

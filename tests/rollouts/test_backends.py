@@ -14,11 +14,12 @@ CASES = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @CASES
-def test_each_policy_may_have_its_own_seeds_and_a_call_may_be_empty(bench, name, workers, backend):
+def test_each_policy_may_have_its_own_seeds_and_a_call_may_be_empty(open_task, name, workers, backend):
     if backend == "mujoco":
         pytest.importorskip("mujoco")
-    under_test = bench(name, max_steps=20, workers=workers)
+    under_test = open_task(name, max_steps=20, workers=workers)
     assert under_test.backend.name == backend
     policies, seeds = under_test.random_policies(), np.array([[1, 2, 3], [3, 2, 1], [7, 7, 8], [2**62, 0, 5]])
     alone = [under_test.plain.evaluate([policy], row, True)[0] for policy, row in zip(policies, seeds, strict=True)]

@@ -75,6 +75,7 @@ pathlib.Path("report.json").write_text(json.dumps(report))  # Ray prints its not
 """
 
 
+@pytest.mark.slow
 def test_a_cluster_gets_the_users_files_and_gives_the_same_result_though_a_node_is_killed(tmp_path):
     for folder in ("own", "notes"):
         (tmp_path / folder).mkdir()

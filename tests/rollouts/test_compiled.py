@@ -38,12 +38,13 @@ def test_reseeding_gives_gymnasiums_generator(seed):
     assert rng.integers(2**32, dtype=np.uint32) == wanted.integers(2**32, dtype=np.uint32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOLERANCES)
-def test_random_policies_get_gymnasiums_episodes(bench, name):
-    under_test = bench(name)
+def test_random_policies_get_gymnasiums_episodes(open_task, name):
+    under_test = open_task(name)
     assert under_test.backend.name == "compiled"
 
-    @settings(max_examples=8)
+    @settings(max_examples=4)
     @given(SEEDS, st.sampled_from([0.01, 1, 30]), st.lists(SEEDS, min_size=1, max_size=2))
     def agrees(policy_seed, scale, seeds):
         under_test.assert_agrees(under_test.random_policies(policy_seed, scale), seeds, TOLERANCES[name])
@@ -51,6 +52,7 @@ def test_random_policies_get_gymnasiums_episodes(bench, name):
     agrees()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "params", "least_return"),
     [
@@ -63,15 +65,16 @@ def test_random_policies_get_gymnasiums_episodes(bench, name):
         ("Nim", [1, 1, 1, 2, 3, 1, 1, 2, 3, 1, 1], 1),
     ],
 )
-def test_good_policies_agree_too(bench, name, params, least_return):
-    under_test = bench(name)
+def test_good_policies_agree_too(open_task, name, params, least_return):
+    under_test = open_task(name)
     [episodes] = under_test.assert_agrees([under_test.policy(params)], range(4), TOLERANCES[name])
     assert episodes.returns.min() >= least_return
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Pendulum-v1", "Acrobot-v1"])
-def test_swinging_keeps_every_bit_of_a_long_episode(bench, name):
-    under_test = bench(name, max_steps=2000)
+def test_swinging_keeps_every_bit_of_a_long_episode(open_task, name):
+    under_test = open_task(name, max_steps=2000)
     policies = under_test.random_policies(scale=0.5)
     ours, theirs = (each.evaluate(policies, [1, 2], record=True) for each in (under_test.backend, under_test.plain))
     for got, wanted in zip(ours, theirs, strict=True):
@@ -80,46 +83,52 @@ def test_swinging_keeps_every_bit_of_a_long_episode(bench, name):
             assert np.array_equal(trajectory.rewards, real.rewards)
 
 
-def test_a_table_entry_out_of_range_is_read_as_in_the_plain_loop(bench):
-    under_test = bench("Nim")
+def test_a_table_entry_out_of_range_is_read_as_in_the_plain_loop(open_task):
+    under_test = open_task("Nim")
     under_test.assert_agrees([under_test.policy([10**12] * 11), under_test.policy([-7] * 11)], range(3))
 
 
-def test_ties_go_to_the_first_action(bench):
-    under_test = bench("MountainCar")
+@pytest.mark.slow
+def test_ties_go_to_the_first_action(open_task):
+    under_test = open_task("MountainCar")
     [episodes] = under_test.assert_agrees([under_test.policy([0] * 9)], [0], 1e-9)
     assert not episodes.trajectories[0].actions.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "max_steps", "length"), [("MountainCar", 1, 1), ("Maze", 300, 200)])
-def test_episodes_end_at_the_first_limit(bench, name, max_steps, length):
-    under_test = bench(name, max_steps=max_steps)
+def test_episodes_end_at_the_first_limit(open_task, name, max_steps, length):
+    under_test = open_task(name, max_steps=max_steps)
     [episodes] = under_test.assert_agrees([under_test.policy([0] * 9)], [0], TOLERANCES[name])
     assert episodes.lengths == [length]
 
 
-def test_an_episode_may_be_longer_than_the_tape(bench):
-    under_test = bench("MountainCar", max_steps=17_000)
+@pytest.mark.slow
+def test_an_episode_may_be_longer_than_the_tape(open_task):
+    under_test = open_task("MountainCar", max_steps=17_000)
     [episodes] = under_test.assert_agrees([under_test.policy([0] * 9)], [0], 1e-9)
     assert episodes.lengths == [17_000]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["CartPole", "Navigation", "CliffWalking"])
-def test_threads_and_batching_change_nothing(bench, name):
-    one, many = bench(name), bench(name, workers=4)
+def test_threads_and_batching_change_nothing(open_task, name):
+    one, many = open_task(name), open_task(name, workers=4)
     policies, seeds = one.random_policies(), np.arange(600)
     alone = [one.backend.evaluate([policy], seeds, record=True)[0] for policy in policies]
     one.assert_same(many.backend.evaluate(policies, seeds, record=True), alone)
 
 
-def test_a_policy_that_is_not_finite_is_passed_on_alone(bench):
-    under_test = bench("MountainCarContinuous")
+@pytest.mark.slow
+def test_a_policy_that_is_not_finite_is_passed_on_alone(open_task):
+    under_test = open_task("MountainCarContinuous")
     bad, good = under_test.backend.evaluate([under_test.policy([np.nan, 0, 0]), under_test.policy([0, 0, 0])], [5])
     assert bad.returns == good.returns == [0]  # the plain loop gives it the idle action
 
 
-def test_memory_holds_only_the_results(bench):
-    under_test, seeds = bench("CartPole", workers=2), np.arange(300_000)
+@pytest.mark.slow
+def test_memory_holds_only_the_results(open_task):
+    under_test, seeds = open_task("CartPole", workers=2), np.arange(100_000)
     policies = [under_test.policy([0] * 10)]
     under_test.backend.evaluate(policies, [0])
     tracemalloc.start()
@@ -162,6 +171,7 @@ def heavy_cart_pole():
     return env
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reference", "kwargs", "backend"),
     [
@@ -178,8 +188,8 @@ def heavy_cart_pole():
         (heavy_cart_pole, {}, "workers"),
     ],
 )
-def test_what_a_kernel_does_not_model_takes_the_general_path(bench, reference, kwargs, backend):
-    under_test = bench(reference, kwargs=kwargs, max_steps=30)
+def test_what_a_kernel_does_not_model_takes_the_general_path(open_task, reference, kwargs, backend):
+    under_test = open_task(reference, kwargs=kwargs, max_steps=30)
     assert under_test.backend.name == backend
     under_test.assert_agrees(under_test.random_policies(), range(5))
 

@@ -43,24 +43,26 @@ class Walk(gym.Env):
         return self.state.astype(np.float32), reward + self.bonus, terminated, False, {}
 
 
-def test_the_example_is_compiled_and_honours_its_kwargs(bench):
-    under_test = bench(f"{EXAMPLE}:Tank", kwargs={"leak": 0.2}, max_steps=200)
+@pytest.mark.slow
+def test_the_example_is_compiled_and_honours_its_kwargs(open_task):
+    under_test = open_task(f"{EXAMPLE}:Tank", kwargs={"leak": 0.2}, max_steps=200)
     assert under_test.backend.name == "compiled"
     under_test.assert_agrees(under_test.random_policies(), range(5), 1e-9)
 
 
-def test_a_kernel_serves_only_what_it_models(bench, caplog):
+@pytest.mark.slow
+def test_a_kernel_serves_only_what_it_models(open_task, caplog):
     register_kernel(Walk, reset=reset, step=step, state_size=1)
-    under_test = bench(Walk, max_steps=50)
+    under_test = open_task(Walk, max_steps=50)
     assert under_test.backend.name == "compiled"
     under_test.assert_agrees(under_test.random_policies(), range(5), 1e-9)
-    assert bench(Walk, kwargs={"bonus": 1}, max_steps=50).backend.name == "workers"
+    assert open_task(Walk, kwargs={"bonus": 1}, max_steps=50).backend.name == "workers"
     assert not caplog.text
-    assert bench(lambda: Walk(bonus=1), max_steps=50).backend.name == "workers"
+    assert open_task(lambda: Walk(bonus=1), max_steps=50).backend.name == "workers"
     assert "is not used: at step 1 of seed 0, the reward is" in caplog.text
 
 
-def test_a_kernel_that_does_not_compile_is_bad_input(bench):
+def test_a_kernel_that_does_not_compile_is_bad_input(open_task):
     register_kernel(Walk, reset=lambda state, constants, rng: Path("x"), step=step, state_size=1)
     with pytest.raises(InputError, match=r"(?s)kernel of .* does not run.*Path"):
-        bench(Walk, max_steps=50)
+        open_task(Walk, max_steps=50)

@@ -88,14 +88,15 @@ def python(tmp_path, monkeypatch):
     return "other/bin/python"
 
 
-def test_old_gym_is_seeded_and_tells_a_time_limit_from_an_end(python, bench):
-    under_test = bench("sim:Cart-v0", python=python)
+def test_old_gym_is_seeded_and_tells_a_time_limit_from_an_end(python, open_task):
+    under_test = open_task("sim:Cart-v0", python=python)
     idle, wild = under_test.backend.evaluate([under_test.policy([0, 0]), under_test.policy([9, 0])], [3, 4])
     starts = [np.random.RandomState(seed).uniform(-2, 2) for seed in (3, 4)]
     assert idle.returns.tolist() == pytest.approx([-6 * abs(start) for start in starts])
     assert (idle.terminated.tolist(), wild.terminated.tolist()) == ([False] * 2, [True] * 2)
 
 
+@pytest.mark.slow
 def test_check_search_and_eval_take_it_from_a_flag_or_the_task_file(python, cli, tmp_path):
     assert cli("check", "sim.py:Cart", "--python", python, "--max-steps", 6, "--json").json["backend"] == "workers"
     Path("cart.toml").write_text(f'env = "sim.py:Cart"\npython = "{python}"\nmax_steps = 6')
@@ -104,6 +105,7 @@ def test_check_search_and_eval_take_it_from_a_flag_or_the_task_file(python, cli,
     assert cli("eval", "run", "--json").json["mean_return"] > -2
 
 
+@pytest.mark.slow
 def test_an_unfit_interpreter_is_named(python):
     venv.create("bare", symlinks=True)
     for path, message in [("nowhere/python", "no interpreter"), ("bare/bin/python", "with NumPy")]:

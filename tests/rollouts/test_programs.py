@@ -34,15 +34,16 @@ def program(under_test, source):
     return program_policy(source, under_test.task.observation, under_test.task.action)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "source"),
     [("CartPole", BALANCING), ("FrozenLake", COUNTING), ("MountainCarContinuous", COUNTING), ("Reacher", INTEGRATING)],
     ids=lambda text: text.split()[0],
 )
-def test_programs_get_the_plain_loops_episodes_beside_other_policies(bench, name, source):
+def test_programs_get_the_plain_loops_episodes_beside_other_policies(open_task, name, source):
     if name == "Reacher":
         pytest.importorskip("mujoco")
-    under_test = bench(name, max_steps=60)
+    under_test = open_task(name, max_steps=60)
     written = program(under_test, source)
     policies = [written, *under_test.random_policies()[:1], Policy(written.form, 2 * written.params)]
     assert None not in under_test.backend.fast.evaluate(policies, [0])
@@ -50,15 +51,17 @@ def test_programs_get_the_plain_loops_episodes_beside_other_policies(bench, name
         assert episodes.terminated.tolist() == [path.terminated for path in episodes.trajectories]
 
 
-def test_threads_do_not_share_memory(bench):
-    one, many, seeds = bench("CartPole"), bench("CartPole", workers=2), np.arange(300)
+@pytest.mark.slow
+def test_threads_do_not_share_memory(open_task):
+    one, many, seeds = open_task("CartPole"), open_task("CartPole", workers=2), np.arange(300)
     policies = [program(one, BALANCING)]
     [alone], [together] = one.backend.evaluate(policies, seeds), many.backend.evaluate(policies, seeds)
     assert np.array_equal(alone.returns, together.returns) and alone.returns.mean() > 400
 
 
-def test_python_says_why_a_compiled_program_failed(bench):
-    under_test = bench("CartPole")
+@pytest.mark.slow
+def test_python_says_why_a_compiled_program_failed(open_task):
+    under_test = open_task("CartPole")
     failing = program(under_test, COUNTING.replace("% 5 - 0.5", '> 1 / (memory["steps"] - 3)'))
     assert under_test.backend.fast.accepts(failing)
     bad, good = under_test.backend.evaluate([failing, program(under_test, BALANCING)], range(4))
@@ -66,8 +69,8 @@ def test_python_says_why_a_compiled_program_failed(bench):
     assert good.failure is None
 
 
-def test_a_program_that_does_not_compile_is_declined_and_never_tabulated(bench):
-    under_test = bench("FrozenLake")
+def test_a_program_that_does_not_compile_is_declined_and_never_tabulated(open_task):
+    under_test = open_task("FrozenLake")
     source = 'def act(obs, memory):\n    memory.setdefault("all", []).append(1)\n    return len(memory["all"]) % 4\n'
     growing = program(under_test, source)
     assert not under_test.backend.fast.accepts(growing)

@@ -83,10 +83,11 @@ def hung_pids(notes):
     return [pid for note in notes.glob("* *") for pid in note.name.split()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
-def test_a_fault_fails_only_its_episode(bench, tmp_path, capfd, workers):
+def test_a_fault_fails_only_its_episode(open_task, tmp_path, capfd, workers):
     children = psutil.Process().children()
-    under_test = bench(Fragile, kwargs={"notes": str(tmp_path)}, max_steps=1, workers=workers, episode_timeout=2)
+    under_test = open_task(Fragile, kwargs={"notes": str(tmp_path)}, max_steps=1, workers=workers, episode_timeout=2)
     results = under_test.backend.evaluate(choosing(under_test, FINE, SEGFAULT, EXIT, HANG, RAISE, NAN), range(4))
     under_test.backend.close()
     assert [list(result.failures) for result in results] == [[], [2], [2], [2], [2], [2]]
@@ -104,17 +105,19 @@ def test_a_fault_fails_only_its_episode(bench, tmp_path, capfd, workers):
     assert not printed.out and "low-level chatter" in printed.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "kwargs"), [("Pendulum-v1", {"g": 9.0}), ("Blackjack-v1", {})])
-def test_results_do_not_depend_on_the_workers(bench, name, kwargs):
-    under_test = bench(name, kwargs=kwargs, max_steps=10, workers=2)
+def test_results_do_not_depend_on_the_workers(open_task, name, kwargs):
+    under_test = open_task(name, kwargs=kwargs, max_steps=10, workers=2)
     assert under_test.backend.name == "workers"
     under_test.assert_agrees(under_test.random_policies(), range(30))
 
 
-def test_workers_persist_multiply_only_once_they_pay_and_close_their_environments(bench, tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_workers_persist_multiply_only_once_they_pay_and_close_their_environments(open_task, tmp_path, monkeypatch):
     monkeypatch.setattr("reflectrl.rollouts.backends.cores", lambda: 2)
     monkeypatch.setattr(pool, "SECONDS_BEFORE_MORE_WORKERS", np.inf)
-    under_test = bench(Fragile, kwargs={"notes": str(tmp_path)}, max_steps=1, workers=None)
+    under_test = open_task(Fragile, kwargs={"notes": str(tmp_path)}, max_steps=1, workers=None)
     seen = pids(under_test) | pids(under_test)
     assert len(seen) == 1 and os.getpid() not in seen
     monkeypatch.setattr(pool, "SECONDS_BEFORE_MORE_WORKERS", 0)
@@ -123,11 +126,12 @@ def test_workers_persist_multiply_only_once_they_pay_and_close_their_environment
     assert all((tmp_path / f"closed-{pid:.0f}").exists() for pid in seen)
 
 
-def test_gymnasiums_own_environments_stay_in_process_until_workers_pay(bench, monkeypatch):
+@pytest.mark.slow
+def test_gymnasiums_own_environments_stay_in_process_until_workers_pay(open_task, monkeypatch):
     monkeypatch.setattr("reflectrl.rollouts.backends.cores", lambda: 2)
     monkeypatch.setattr(pool, "SECONDS_BEFORE_MORE_WORKERS", np.inf)
     children = psutil.Process().children()
-    under_test = bench("Pendulum-v1", kwargs={"g": 9.0}, max_steps=5, workers=None)
+    under_test = open_task("Pendulum-v1", kwargs={"g": 9.0}, max_steps=5, workers=None)
     under_test.assert_agrees(under_test.random_policies(), range(20))
     assert psutil.Process().children() == children
     monkeypatch.setattr(pool, "SECONDS_BEFORE_MORE_WORKERS", 0)
@@ -135,31 +139,32 @@ def test_gymnasiums_own_environments_stay_in_process_until_workers_pay(bench, mo
     assert psutil.Process().children() != children
 
 
-def test_an_environment_that_can_no_longer_be_made_ends_the_run_resumably(bench, tmp_path):
-    under_test = bench(Fragile, kwargs={"notes": str(tmp_path)}, max_steps=1)
+def test_an_environment_that_can_no_longer_be_made_ends_the_run_resumably(open_task, tmp_path):
+    under_test = open_task(Fragile, kwargs={"notes": str(tmp_path)}, max_steps=1)
     (tmp_path / "refuse").touch()
     for fault in (RAISE, EXIT):
         with pytest.raises(RunError, match="no licence"):
             under_test.backend.evaluate(choosing(under_test, fault, FINE), BAD_SEEDS)
 
 
-def test_a_task_file_edited_during_a_run_does_not_change_it(bench, tmp_path):
+@pytest.mark.slow
+def test_a_task_file_edited_during_a_run_does_not_change_it(open_task, tmp_path):
     file = tmp_path / "mine.py"
     file.write_text(Path(__file__).read_text().partition("def choosing")[0].replace("import pytest", ""))
-    under_test = bench(f"{file}:Fragile", max_steps=1)
+    under_test = open_task(f"{file}:Fragile", max_steps=1)
     file.write_text(file.read_text().replace("self.np_random.random()", "-1"))
     crashed, fine = under_test.backend.evaluate(choosing(under_test, EXIT, FINE), BAD_SEEDS)
     assert crashed.failures and fine.returns.min() > 0
 
 
-def test_what_cannot_be_sent_stays_in_process(bench, caplog, capsys):
+def test_what_cannot_be_sent_stays_in_process(open_task, caplog, capsys):
     live, lock = Fragile(), threading.Lock()
-    assert pids(bench(live, max_steps=1)) == {os.getpid()}
+    assert pids(open_task(live, max_steps=1)) == {os.getpid()}
     assert not caplog.text and not capsys.readouterr().out
-    assert pids(bench(lambda: lock and Fragile(), max_steps=1)) == {os.getpid()}
+    assert pids(open_task(lambda: lock and Fragile(), max_steps=1)) == {os.getpid()}
     assert "runs in this process" in caplog.text
     with pytest.raises(InputError, match="Pass its factory"):
-        bench(live, max_steps=1, workers=2)
+        open_task(live, max_steps=1, workers=2)
 
 
 UNGUARDED_SCRIPT = """
@@ -177,6 +182,7 @@ open_backend(task).evaluate([Policy(form, [0] * 7 + list(np.eye(7)[HANG]))], BAD
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_no_worker_survives_its_kill(tmp_path):
     definitions = Path(__file__).read_text().partition("def choosing")[0].replace("import pytest", "")
     (tmp_path / "script.py").write_text(definitions + UNGUARDED_SCRIPT)

@@ -20,6 +20,7 @@ PUBLISHED_SIZES = {
 TASK_FILE = 'env = "plant.py:Setpoint"\ndescription = "Hold 20 °C."\nobservation_names = ["heat"]\n[kwargs]\nunit = 2\n'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", catalogue())
 def test_each_catalogue_task_passes_the_check_with_the_papers_policy_size(name):
     findings = reflectrl.check(name.lower())
@@ -103,6 +104,7 @@ def with_observations(space):
     return environment
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("environment", "message"),
     [

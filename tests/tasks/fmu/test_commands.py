@@ -15,6 +15,7 @@ import reflectrl
 ROOT = Path(__file__).parents[3]
 
 
+@pytest.mark.slow
 def test_check_lists_the_variables_and_prints_a_task_file_that_works(cli, tank):
     printed = cli("check", tank.name)
     assert printed.status == 0 and "reward is a guess" in printed.stderr
@@ -27,6 +28,7 @@ def test_check_lists_the_variables_and_prints_a_task_file_that_works(cli, tank):
     assert mass in bare["fmu"]["parameters"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_reference_fmu_is_searched_with_no_task_file(reference, tmp_path, version):
     options = {"model": "none", "episodes": 20, "heldout_episodes": 2, "max_steps": 5, "workers": 1}
@@ -34,6 +36,7 @@ def test_a_reference_fmu_is_searched_with_no_task_file(reference, tmp_path, vers
     assert -5 <= result.heldout_return <= 0 and result.policy.form.action.names[-1] == "Enumeration_input"
 
 
+@pytest.mark.slow
 def test_the_model_is_told_what_the_fmu_knows(tank, tmp_path):
     prompts = []
 
@@ -47,6 +50,7 @@ def test_the_model_is_told_what_the_fmu_knows(tank, tmp_path):
         assert words in "".join(prompts)
 
 
+@pytest.mark.slow
 def test_scenarios_set_parameters_limits_read_any_variable_and_failures_are_counted(cli, tank):
     Path("full.py").write_text("def act(obs, memory):\n    return 25.0\n")
     cold, warm = 'cold={"inlet": 0, "flow": 0.15}', 'warm={"flow": 0.15, "ranges": {"inlet": [30, 40]}}'
@@ -63,6 +67,7 @@ def test_a_crash_of_the_binary_ends_only_its_process(cli, repacked):
     assert refused.status == 2 and "the FMU crashed (Abort" in refused.stderr
 
 
+@pytest.mark.slow
 def test_no_unpacked_fmu_is_left_behind(tank, tmp_path):
     (temporary := tmp_path / "temporary").mkdir()
     (temporary / f"reflectrl-fmu-{'0' * 32}/binaries").mkdir(parents=True)  # as a crash leaves it
@@ -71,6 +76,7 @@ def test_no_unpacked_fmu_is_left_behind(tank, tmp_path):
     assert list(temporary.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_tutorial(cli, tank):
     page = (ROOT / "docs/fmu.md").read_text(encoding="utf-8")
     assert (ROOT / "examples/fmu/tank.toml").read_text() in page

@@ -45,6 +45,7 @@ def started(path, folder):
     return instance, {variable.name: variable.valueReference for variable in description.modelVariables}
 
 
+@pytest.mark.slow
 def test_it_is_valid_and_holds_the_plant_at_its_set_point(tank, monkeypatch):
     monkeypatch.chdir(tank.parent)
     Path("pi.py").write_text(PI)
@@ -68,6 +69,7 @@ def test_it_is_valid_and_holds_the_plant_at_its_set_point(tank, monkeypatch):
     controller.freeInstance()
 
 
+@pytest.mark.slow
 def test_any_names_give_a_valid_fmu_whose_sources_build_strictly(tmp_path):
     observation = Layout.of(spaces.Box(1, 9, (2,)), "observation").named(['"/><x a="&\n', "u"], "")
     action = Layout.of(spaces.Box(-np.inf, np.inf), "action").named(["u"], "")
@@ -111,6 +113,7 @@ def test_it_keeps_its_own_period_at_any_step_of_the_master(tmp_path):
     controller.freeInstance()
 
 
+@pytest.mark.slow
 def test_two_fmus_link_into_one_program(tmp_path):
     for prefix in "ab":
         fmpy.extract(counter_fmu(tmp_path, prefix), tmp_path / prefix)
@@ -121,6 +124,7 @@ def test_two_fmus_link_into_one_program(tmp_path):
     subprocess.run(["gcc", "main.c", *tmp_path.glob("?/sources/*.c"), "-lm"], cwd=tmp_path, check=True)
 
 
+@pytest.mark.slow
 def test_a_cross_compiler_builds_the_binary_and_this_machines_checks_the_c(tmp_path, monkeypatch, caplog):
     (tmp_path / "dll").write_bytes(b"MZ".ljust(0x3C, b"\0") + b"\x40\0\0\0PE\0\0\x4c\x01")
     compiler = tmp_path / "mingw"

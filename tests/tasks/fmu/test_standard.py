@@ -217,6 +217,7 @@ def test_static_state_does_not_reach_the_next_episode(make, build, version, inte
     assert [earned(plant) for _ in range(3)] == [3, 3, 3]
 
 
+@pytest.mark.slow
 def test_an_episode_gets_a_new_process_where_there_is_no_fork(make, build, monkeypatch):
     monkeypatch.setattr("reflectrl.tasks.fmu.simulation.CAN_FORK", False)
     plant = make(build(interface='canBeInstantiatedOnlyOncePerProcess="1"'), *FILL, *ONE_SECOND, "set.leak = 1")
