@@ -1,4 +1,4 @@
-"""Files in places that the user names: nothing of theirs is lost, and a set is written whole or not at all."""
+"""Reading TOML, and writing outputs: nothing of the user's is lost, and a set is written whole or not at all."""
 
 import errno
 import os
@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 import reflectrl
-from reflectrl import InputError
 from reflectrl.base.errors import InputError
 from reflectrl.base.files import read_toml, refresh_outputs, write_outputs
 from reflectrl.models.replay import keep_replies

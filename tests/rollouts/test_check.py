@@ -1,4 +1,4 @@
-"""A reported score is what the policy earns on a fresh instance of the user's own environment."""
+"""The checks of an environment, and that a reported score is what the policy earns on a fresh instance."""
 
 import runpy
 from pathlib import Path
