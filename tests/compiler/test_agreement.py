@@ -115,6 +115,17 @@ def controller(body, top=""):
 
 IDIOMS = [
     controller("""
+        k = max(0, obs[0])
+        a, b, c = np.array([k, 0.0]), np.array([k, 0], dtype=float), np.where(obs > 0, 1, 0.5)
+        d, e = np.sign(obs) + k, np.append(np.zeros(9), 0)
+        a[1] = b[1] = c[1] = d[1] = e[1] = 0.25
+        return a + b + c[:2] + d[:2] + e[:2] + np.cumsum([k, 1])
+    """),
+    controller("""
+        soft = np.logaddexp(0, 500 * obs)[0] + np.logaddexp(obs[0], obs[1]) + np.isclose(obs[0], 0.5) * obs.ndim
+        return [soft, np.linalg.norm(obs, 1) + np.linalg.norm(obs, ord=np.inf) + (obs.squeeze().shape == (4,))]
+    """),
+    controller("""
         x = np.where(obs > 1, np.nan, obs)
         return np.nan_to_num(np.array([sorted(x)[1] + 10 * (np.median(x) != np.median(x)), np.sort(x)[2]]), nan=7.0)
     """),
@@ -328,6 +339,13 @@ def test_they_fail_on_the_step_on_which_python_raises(tmp_path):
         ("x = obs * 1\nview = x[:2]\nview[0] = 5\nreturn x[0]", 6, "may share its list"),
         ("rows = [[0.0] * 2] * 2\nrows[0][0] = 1.0\nreturn rows[1][0]", 4, "np.array for a table"),
         ("x = np.array([0, 0])\nx[0] = obs[0]\nreturn x[0]", 4, "drop the fraction"),
+        ("x = np.array([max(0, obs[0]), 0])\nx[1] = 0.5\nreturn x[1]", 4, "may hold whole numbers"),
+        ("x = np.array([1, 0]) if obs[0] > 0 else np.ones(2)\nx[:1] = obs[1]\nreturn x[0]", 4, "may hold whole"),
+        ("k = 1\nif obs[0] > 0:\n    k = 0.5\nx = k * np.arange(9) - 1\nx += 0.5\nreturn x[1]", 7, "may hold whole"),
+        ("x = np.full((2, 2), int(obs[0]) ** 2)\nx[0, 1] = 0.5\nreturn x[0, 1]", 4, "may hold whole numbers"),
+        ("return np.sign(obs[0] > 0)", 3, "truth value"),
+        ("return np.sign(obs > 0)[1]", 3, "truth value"),
+        ("return np.sign(obs[0] > 0 or obs[1])", 3, "truth value"),
         ('s = {"n": 0}\nmemory["s"] = s\nmemory["s"]["n"] += 1\nreturn s["n"]', 4, "must be made there"),
         ("KEPT.append(1)\nreturn len(KEPT)", 3, "not a global"),
         ("x = [1.0, 2.0, 3.0]\nfor y in x:\n    x[2] = y\nreturn x[2]", 5, "changes what it goes through"),

@@ -227,7 +227,7 @@ def test_columns_in_another_order_than_the_environments_are_refused(tmp_path):
 
 
 def test_the_model_sees_the_columns_names_in_any_script(logs, tmp_path):
-    rows = "".join(f"{place // 5},{place},{place % 3},1,{place % 2},{place / 20}\n" for place in range(20))
+    rows = "".join(f"{place // 5},{place * 7 % 20},{place % 3},1,{place % 2},{place / 20}\n" for place in range(20))
     (tmp_path / "log.csv").write_text(f"episode,écart_vitesse,坡度,P,p,action\n{rows}", encoding="utf-16")
     model, files = Script(GOOD), {"data": tmp_path / "log.csv", "expert": tmp_path / "log.csv"}
     design_reward(**logs | files, encoding="utf-16", model=model, rounds=0, out=tmp_path / "run")

@@ -7,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl.prof.programs.evaluation import Reward
-from reflectrl.prof.programs.functions import MODULES, Rejection
 from reflectrl.prof.programs.grammar import Grammar, Variable, identifiers, sentence_of
-from reflectrl.prof.programs.interpreter import run_program
-from reflectrl.prof.programs.subset import check_program, extract_program
-from reflectrl.prof.ranking import tunable_constants, tune, with_constants
+from reflectrl.prof.programs.subset import Rejection, extract_program
+from reflectrl.prof.programs.tuning import tunable_constants, tune, with_constants
+from reflectrl.prof.refinement import COMPILED_NUMPY
 from reflectrl.programs.runtime import library
 
 OBS, ACTION, NEXT_OBS = (np.random.default_rng(seed).normal(size=(40, size)) for seed, size in enumerate((4, 2, 4)))
@@ -21,8 +20,11 @@ def function(body):
     return "import math\nimport numpy as np\ndef reward(obs, action, next_obs):\n" + textwrap.indent(body, "    ")
 
 
-def batched(source):
-    return run_program(check_program(source), OBS.T, ACTION.T, NEXT_OBS.T)
+def compiled(source):
+    reward = Reward(source)
+    rewards = reward((OBS.T, ACTION.T, NEXT_OBS.T))
+    assert reward.is_compiled
+    return rewards
 
 
 def evaluated(source):
@@ -31,7 +33,7 @@ def evaluated(source):
     return reward(batch)
 
 
-def assert_as_python(source, run=batched):
+def assert_as_python(source, run=compiled):
     namespace = {}
     exec(source, namespace)
     with np.errstate(all="ignore"):
@@ -136,7 +138,8 @@ def test_ordinary_code_passes_and_gives_what_python_gives():
         "if obs[0] > 0:\n    if obs[1] > 0:\n        return 1\n    x = 2\nelse:\n    x = 3\nreturn x",
         "if len(obs) > 9:\n    return obs[9]\nreturn np.squeeze(action[:1]) + action[1:].item() + np.ones(4) @ obs",
         "terms = []\nfor x in obs:\n    if x > 0:\n        terms.append(x)\nterms.extend(action)\nreturn sum(terms)",
-        "parts = dict(a=1.0)\nif obs[0] > 0:\n    parts['b'] = obs[1]\nparts['a'] += 1\nreturn parts.get('b', 2.0)",
+        "parts = {}\nparts['a'] = obs[0]\nparts['b'] = parts['a']\nparts['a'] = 2.0\nreturn sum(parts.values())",
+        "return np.logaddexp(0, 900 * obs).sum() + np.logaddexp(obs[0], obs[0]) + np.isclose(obs, 0.1, atol=0.5).sum()",
         "r = 0\nfor x in obs:\n    if x < -1:\n        continue\n    if x > 1:\n        break\n    r += x\nreturn r",
         "try:\n    return float(action[0] ** 2)\nexcept (IndexError, TypeError):\n    return 0.0",
         "a = action[0] if isinstance(action, (list, np.ndarray)) and hasattr(obs, '__len__') else action\nreturn a",
@@ -152,6 +155,8 @@ def test_a_batch_gives_what_python_gives(body):
     [
         "x = abs(obs[0]) + 1\nwhile x > 0.1:\n    x /= 2\nreturn x",
         "with np.errstate(over='ignore'):\n    return np.exp(obs[0])",
+        "parts = dict(a=1.0)\nif obs[0] > 0:\n    parts['b'] = obs[1]\nparts['a'] += 1\nreturn parts.get('b', 2.0)",
+        "parts = {'a': 1.0}\nsame = parts\nparts['a'] = obs[0]\nreturn same['a']",
         "x = np.zeros(2)\nx[0] = obs[0]\ny = x\ny += 1\nreturn x.sum()",
         "x = obs * 2\ny = x\ny += 1\nreturn x.sum()",
         "return [1.0, 2.0][int(action[0] > 0)] + np.outer(obs, action)[1, 0] + np.median(obs) + sorted(obs)[1]",
@@ -168,7 +173,8 @@ def test_what_a_batch_cannot_do_runs_one_transition_at_a_time(body):
 
 
 def test_every_function_for_batches_is_in_the_library():
-    assert all(names.keys() <= library.MODULES[module] for module, names in MODULES.items())
+    assert {"logaddexp", "nan_to_num", "linalg.norm"} <= set(COMPILED_NUMPY)
+    assert {name.partition(".")[0] for name in COMPILED_NUMPY} <= library.MODULES["numpy"]
 
 
 leaves = st.sampled_from(["obs[0]", "obs[3]", "action[1]", "next_obs[2]", "0.5", "2", "np.sum(action)"])
@@ -264,7 +270,7 @@ GRAMMAR = Grammar(
 def test_every_sentence_of_the_grammar_is_a_valid_program(seed):
     program = GRAMMAR.program(GRAMMAR.draw(np.random.default_rng(seed)))
     assert_as_python(program)
-    assert np.ptp(batched(program)) > 0 and "stuck" not in program
+    assert np.ptp(compiled(program)) > 0 and "stuck" not in program
     assert GRAMMAR.program(sentence_of(program)) == program
 
 

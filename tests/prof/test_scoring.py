@@ -11,7 +11,7 @@ from prof.toy import GOOD, STEPS, episodes
 from reflectrl.prof import labels
 from reflectrl.prof.data.formats import load_dataset
 from reflectrl.prof.dominance import Dominance, Returns, data_dominance, dominance, games_ranking, noise_dominance
-from reflectrl.prof.programs.functions import Rejection
+from reflectrl.prof.programs.subset import Rejection
 from reflectrl.prof.ranking import split_samples
 from reflectrl.prof.sandbox.client import Sandbox
 from reflectrl.prof.sandbox.noise import NoisyCopies
@@ -164,7 +164,7 @@ def test_nearness_counts_length_for_or_against_an_episode():
 def test_seabo_on_fixed_numbers():
     def steps(observations):
         arrays = {"actions": np.zeros((len(observations), 2)), "next_observations": np.zeros(len(observations))}
-        return load_dataset(arrays | {"observations": observations}, may_be_one_episode=True).transitions
+        return load_dataset(arrays | {"observations": observations}).transitions
 
     rewards = labels.seabo_rewards(steps([0.0, 4.0, 11.0]), steps([0.0, 10.0]), success=False)
     np.testing.assert_allclose(rewards, np.exp([0, -1, -0.25]))

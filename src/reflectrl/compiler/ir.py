@@ -86,6 +86,12 @@ class Type:
     high: float = math.inf
     origin: Origin = Origin.PYTHON
     formula: Formula | None = None  # of a real that only the tuned constants decide
+    narrower: Kind | None = None  # that Python may hold instead of `kind`, as INT for `max(0, obs[0])`
+
+    @property
+    def narrowest(self) -> Kind:
+        """The narrowest kind that Python may hold here. It decides the dtype of an array made of such values."""
+        return self.narrower or self.kind
 
     @property
     def exact(self) -> float | None:
@@ -98,9 +104,9 @@ class Type:
         low, high = min(self.low, other.low), max(self.high, other.high)
         if kind == Kind.REAL and low != high:
             low, high = -math.inf, math.inf
-        return Type(
-            kind, low, high, self.origin | other.origin, self.formula if self.formula == other.formula else None
-        )
+        formula = self.formula if self.formula == other.formula else None
+        narrowest = min(self.narrowest, other.narrowest)
+        return Type(kind, low, high, self.origin | other.origin, formula, narrowest if narrowest < kind else None)
 
 
 class Home(Enum):

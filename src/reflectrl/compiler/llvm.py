@@ -3,10 +3,13 @@
 The IR is typed already, so Numba's front end would add only time: tenths of a second for each structure.
 """
 
+import ctypes
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir as ll
 
 from reflectrl.compiler.ir import (
@@ -37,9 +40,7 @@ class MachineCode:
     """A function of type `STEP` at `address`, for as long as this object lives."""
 
     def __init__(self, assembly: str, memory_words: int) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=1, jit=True)
+        machine = _target_machine()
         module, passes = llvm.parse_assembly(assembly), llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_simplify_cfg_pass()
@@ -55,6 +56,68 @@ def machine_code(program: Program) -> MachineCode:
 
 
 _compiled = lru_cache(maxsize=512)(MachineCode)
+
+
+class BatchCode:
+    """A program with no memory and one output, compiled together with a loop over many observations."""
+
+    def __init__(self, program: Program, inputs: int) -> None:
+        machine, emitted = _target_machine(), _Emitter(program).module
+        _add_batch_loop(emitted, inputs)
+        module = llvm.parse_assembly(str(emitted))
+        # Unlike a controller's step, this runs millions of times for each compilation, so full optimisation pays.
+        passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
+        passes.getModulePassManager().run(module, passes)
+        self._engine = llvm.create_mcjit_compiler(module, machine)
+        self._engine.finalize_object()
+        signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 3, ctypes.c_int64)
+        self._function = signature(self._engine.get_function_address("batch"))
+
+    def __call__(self, parameters: Sequence[float], entries: Sequence[np.ndarray]) -> np.ndarray | None:
+        """Return the output for each observation, or None if any step fails. `entries` has an array for each input."""
+        arrays = [np.ascontiguousarray(each, float) for each in entries]
+        addresses = np.array([each.ctypes.data for each in arrays], np.uintp)
+        values, outputs = np.array(parameters, float), np.empty(len(arrays[0]))
+        failed_line = self._function(values.ctypes.data, addresses.ctypes.data, outputs.ctypes.data, len(outputs))
+        return None if failed_line else outputs
+
+
+def _add_batch_loop(module: Any, inputs: int) -> None:
+    """Add `batch(parameters, entries, outputs, count)`, which returns the line of the first failure, or 0."""
+    step, numbers = module.get_global("step"), REAL.as_pointer()
+    step.attributes.add("alwaysinline")  # so that entries which the step never reads are not loaded
+    step.linkage = "internal"
+    function = ll.Function(module, ll.FunctionType(INT, [numbers, numbers.as_pointer(), numbers, INT]), "batch")
+    parameters, entries, outputs, count = function.args
+    outputs.add_attribute("noalias")
+    start, head, body, end = (function.append_basic_block() for _ in range(4))
+    b = ll.IRBuilder(start)
+    observation = b.gep(b.alloca(ll.ArrayType(REAL, inputs)), [INT(0), INT(0)])
+    arrays = [b.load(b.gep(entries, [INT(place)])) for place in range(inputs)]
+    b.branch(head)
+
+    b.position_at_end(head)
+    row = b.phi(INT)
+    row.add_incoming(INT(0), start)
+    b.cbranch(b.icmp_signed("<", row, count), body, end)
+
+    b.position_at_end(body)
+    for place, array in enumerate(arrays):
+        b.store(b.load(b.gep(array, [row])), b.gep(observation, [INT(place)]))
+    failed_line = b.call(step, [parameters, observation, numbers(None), b.gep(outputs, [row])])
+    with b.if_then(b.icmp_signed("!=", failed_line, INT(0))):
+        b.ret(failed_line)
+    row.add_incoming(b.add(row, INT(1)), b.block)
+    b.branch(head)
+
+    b.position_at_end(end)
+    b.ret(INT(0))
+
+
+def _target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(opt=1, jit=True)
 
 
 def _type(kind: Kind) -> Any:

@@ -12,6 +12,7 @@ from reflectrl.models.adviser import Adviser, Budget, open_adviser
 from reflectrl.models.prompts import Prompts
 from reflectrl.prof import labels
 from reflectrl.prof import refinement as prof
+from reflectrl.prof.briefing import Briefing, brief
 from reflectrl.prof.data.csv_columns import Columns
 from reflectrl.prof.data.dataset import Dataset, in_episodes
 from reflectrl.prof.data.formats import load_dataset, load_expert, write_npz
@@ -19,25 +20,18 @@ from reflectrl.prof.data.transitions import Transitions
 from reflectrl.prof.dominance import spearman
 from reflectrl.prof.offline.plan import TrainingPlan
 from reflectrl.prof.ranking import Candidate, Ranking, program_rewards
-from reflectrl.prof.refinement import Briefing, brief
 from reflectrl.prof.settings import RewardSettings
+from reflectrl.prof.stages import open_stage
 from reflectrl.programs.subset import printable
 from reflectrl.runs.run import Run
-from reflectrl.runs.stored import StoredRun, update_record
 
 PROGRAM, RELABELLED = "reward.py", "relabelled.npz"
 MAX_DESCRIPTION_CHARACTERS = 20_000
 MAX_PLOTTED_EPISODES = 500
 TUNING_TRIALS = 200
-REVISION = 2  # of the prompts
 
 
 def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
-    if not run.replaying:
-        update_record(run.folder, revision=REVISION)
-    # An earlier run's journal holds the prompts and the networks of its release.
-    record = StoredRun(run.folder).record
-    first_release = record.get("format") == 1
     columns = Columns(settings.observation_columns, settings.action_columns, settings.encoding)
     dataset = load_dataset(settings.data, columns)
     given = None if settings.expert is None else load_expert(settings.expert, dataset, columns)
@@ -47,12 +41,10 @@ def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
     success = settings.termination == "success"
     if settings.termination == "auto":
         success = labels.ends_in_success(data, experts)
-    briefing = brief(
-        _read_description(settings), data, experts, names, success, first_release, record.get("revision", 1)
-    )
+    briefing = brief(_read_description(settings), data, experts, names, success)
     _check_method(settings, dataset, briefing)
     prompts = Prompts("reflectrl.prof", settings.prompts)
-    plan = TrainingPlan.make(dataset, names, settings, first_release) if settings.learner else None
+    plan = TrainingPlan.make(dataset, names, settings) if settings.learner else None
     adviser = open_adviser(settings, run) if settings.method == "prof" else None
 
     run.emit("plan", text=_plan_text(settings, data))
@@ -136,7 +128,7 @@ def _design(
             if adviser
             else prof.RandomAuthor(briefing, ranking, settings.seed)
         )
-        stop_reason = prof.design(author, ranking, budget, settings, run)
+        stop_reason = prof.design(author, ranking, budget, settings, run, open_stage(run))
     best, model = ranking.best, adviser.name if adviser else "none"
     found_by = ("model" if adviser else "random") + (" and tuning" if best.author == "tuning" else "")
     if best.gaming:

@@ -1,8 +1,6 @@
 """Scoring reward programs on the data and on noisy copies of the expert, and tuning their constants."""
 
-import ast
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -14,85 +12,11 @@ from reflectrl.base.errors import RunError
 from reflectrl.prof.data.transitions import Transitions
 from reflectrl.prof.dominance import Dominance, Returns, dominance, games_ranking
 from reflectrl.prof.labels import Scaling, nearness
-from reflectrl.prof.programs.functions import Rejection
-from reflectrl.prof.programs.subset import SIGNATURE, check_program
+from reflectrl.prof.programs.subset import SIGNATURE, Rejection, check_program
+from reflectrl.prof.programs.tuning import tune
 from reflectrl.prof.sandbox.client import Sample, Sandbox
 from reflectrl.prof.settings import RewardSettings
-from reflectrl.programs.constants import Constant, named_numbers, replace_nodes
 from reflectrl.runs.run import Run, derive_seed
-
-# Tuning a program's constants against the score, which the paper leaves to the model alone.
-
-MAX_CONSTANTS = 40
-MIN_MAGNITUDE = 1e-5  # anything smaller guards a division
-PULL = 0.003  # score lost for each squared e-fold that a constant moves: what the model wrote stands until refuted
-POPULATION = 10
-
-
-def tunable_constants(source: str) -> list[ast.Constant]:
-    """Numbers written with a decimal point, unless they are exponents, indices or constants marked `# fixed`."""
-    tree, named = ast.parse(source), _named(source)
-    fixed = set()
-    for node in ast.walk(tree):
-        match node:
-            case ast.BinOp(op=ast.Pow(), right=part) | ast.Subscript(slice=part) | ast.FormattedValue(value=part):
-                fixed |= set(ast.walk(part))
-            case ast.Call(func=function, args=[_, part]) if ast.unparse(function).endswith(("pow", "power", "norm")):
-                fixed |= set(ast.walk(part))
-    constants = [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Constant) and isinstance(node.value, float) and node not in fixed
-        if MIN_MAGNITUDE <= node.value < np.inf and named.get(_end(node), True)
-    ]
-    return sorted(constants, key=lambda node: (node.lineno, node.col_offset))[:MAX_CONSTANTS]
-
-
-def with_constants(source: str, constants: Sequence[ast.Constant], values: Sequence[float] | np.ndarray) -> str:
-    """The same text with other numbers, each within its marked range. Three digits keep it readable."""
-    named, texts = _named(source), []
-    for node, value in zip(constants, values, strict=True):
-        size = float(value if value == node.value else f"{value:.3g}")
-        if constant := named.get(_end(node)):
-            size = abs(min(max(math.copysign(size, constant.value), constant.low), constant.high))
-        texts.append((node, repr(size)))
-    return replace_nodes(source, texts)
-
-
-def _named(source: str) -> dict[tuple[int, int | None], Constant | None]:
-    return {_end(node): constant for constant, node in named_numbers(source)}
-
-
-def _end(node: ast.expr) -> tuple[int, int | None]:
-    """Where a number ends, which is the same with or without its sign."""
-    return node.lineno, node.end_col_offset
-
-
-def tune(source: str, objective: Callable[[str], float], evaluations: int, seed: int) -> str:
-    """Scale the constants by CMA-ES so as to raise `objective`. No sign changes, so each term keeps its meaning."""
-    from cmaes import CMA
-
-    constants = tunable_constants(source)
-    if not constants:
-        return source
-    written = np.array([node.value for node in constants])
-    optimiser = CMA(np.zeros(max(2, len(written))), sigma=0.7, seed=seed, population_size=POPULATION)
-    best, best_value = source, objective(source)
-    for _ in range(evaluations // POPULATION):
-        tried = []
-        for _ in range(POPULATION):
-            point = optimiser.ask()
-            logs = point[: len(written)]
-            variant = with_constants(source, constants, written * np.exp(logs))
-            value = objective(variant) - PULL * float(logs @ logs)
-            tried.append((point, -value))
-            if value > best_value:
-                best, best_value = variant, value
-        optimiser.tell(tried)
-    return best
-
-
-# Scoring programs: on most of the data, on what was kept aside, and on a small sample for tuning.
 
 TUNING_TRANSITIONS = 40_000  # of the data, and again of the copies
 MIN_TUNING_EPISODES = 30
@@ -184,28 +108,42 @@ class Ranking:
         for known in self.candidates:
             if known.source == source:
                 return known
-        written = self._enter(source, round, author, parent)
+        written = self._enter(source, round, author, parent and parent.number)
         if self._settings.tuning:
             seed = derive_seed(self._settings.seed, "tuning", written.number)
             tuned = partial(tune, source, self._tuning_merit, self._settings.tuning, seed)
             variant = self._run.recall("tuning", source, lambda: {"source": tuned()})["source"]
             if all(known.source != variant for known in self.candidates):
                 with suppress(Rejection):
-                    self._enter(variant, round, "tuning", written)
+                    self._enter(variant, round, "tuning", written.number)
         return written
+
+    def restore(self, entries: Sequence[dict[str, Any]], rescore: bool) -> None:
+        """Take over the `candidate` entries of an earlier stage, with their numbers.
+
+        With `rescore` each is scored again, so that it compares fairly with the candidates that follow.
+        """
+        for entry in entries:
+            with suppress(Rejection):
+                if rescore:
+                    self._enter(entry["source"], entry["round"], entry["author"], entry["parent"])
+                else:
+                    self._keep(entry)
 
     def close(self) -> None:
         self._sandbox.close()
 
-    def _enter(self, source: str, round: int, author: str, parent: Candidate | None) -> Candidate:
+    def _enter(self, source: str, round: int, author: str, parent: int | None) -> Candidate:
         facts: dict[str, Any] = {
             "number": len(self.candidates) + len(self.rejections) + 1,
             "round": round,
             "author": author,
-            "parent": parent and parent.number,
+            "parent": parent,
             "source": source,
         }
-        entry = self._run.recall("candidate", facts, lambda: facts | self._measure(source))
+        return self._keep(self._run.recall("candidate", facts, lambda: facts | self._measure(source)))
+
+    def _keep(self, entry: dict[str, Any]) -> Candidate:
         if "rejection" in entry:
             self.rejections.append(entry["rejection"])
             raise Rejection(entry["rejection"])

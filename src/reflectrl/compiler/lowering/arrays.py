@@ -211,7 +211,7 @@ def _substituted(value: Value, unknown: Load, index: Expr) -> Value:
                 return scalars.with_origin(index, value.type.origin)
             return replace(value, index=again(inner))
         case Op("choose", (test, chosen, other)) if (decided := again(test).type.exact) is not None:
-            return again(chosen if decided else other)
+            return scalars.with_narrowest(again(chosen if decided else other), value.type.narrowest)
         case Op(name, operands):
             parts = [*map(again, operands)]
             if name in scalars.COMPARISONS:

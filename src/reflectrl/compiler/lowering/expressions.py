@@ -41,7 +41,7 @@ OPERATORS = {
     ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert",
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne",
 }  # fmt: skip
-ARRAY_MAKERS = {f"numpy.{name}" for name in ("array", "asarray", "zeros", "ones", "full")}
+ARRAY_MAKERS = {f"numpy.{name}" for name in ("array", "asarray", "zeros", "ones", "full", "squeeze")}
 LAZY = "Python runs this generator or `map` item by item, in turn with what uses it; make a list of it first"
 
 
@@ -149,9 +149,9 @@ class Expressions(Builder):
     def attribute(self, owner: Value, name: str) -> Value:
         if isinstance(owner, Named):
             return literal(CONSTANTS[name]) if name in CONSTANTS else Named(f"{owner.name}.{name}")
-        if isinstance(owner, Vector) and owner.sort is Sort.ARRAY and name in ("T", "shape", "size"):
-            transposed = FUNCTIONS["numpy.transpose"](self, owner)
-            return {"T": transposed, "shape": shape_of(owner), "size": flattened(owner).length}[name]
+        if isinstance(owner, Vector) and owner.sort is Sort.ARRAY and name in ("T", "ndim", "shape", "size"):
+            transposed, shape = FUNCTIONS["numpy.transpose"](self, owner), shape_of(owner)
+            return {"T": transposed, "ndim": shape.length, "shape": shape, "size": flattened(owner).length}[name]
         if isinstance(owner, Vector) and owner.limit is not None and name == "maxlen":
             return literal(owner.limit)
         raise Unsupported(f"`.{name}` is not available for {describe(owner)}")

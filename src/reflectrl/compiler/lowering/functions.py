@@ -24,6 +24,7 @@ from reflectrl.compiler.lowering.scalars import (
     at_least_zero,
     both,
     call_math,
+    cast,
     compare,
     convert,
     either,
@@ -32,6 +33,7 @@ from reflectrl.compiler.lowering.scalars import (
     literal,
     multiply,
     negate,
+    promoted,
     subtract,
     with_origin,
 )
@@ -83,7 +85,7 @@ def to_real(b: Builder, value: Value) -> Expr:
     if isinstance(value, Expr) and value.type.kind == Kind.TEXT and value.type.exact is not None:
         spelled = b.texts[int(value.type.low)].lower()
         value = literal(float(spelled)) if spelled in ("inf", "+inf", "-inf", "nan") else value
-    return with_origin(convert(number(value), Kind.REAL), Origin.PYTHON)
+    return with_origin(cast(number(value), Kind.REAL), Origin.PYTHON)
 
 
 @defines("round")
@@ -95,12 +97,13 @@ def _round(b: Builder, value: Value, ndigits: Value = None) -> Expr:
     if number(value).type.kind != Kind.REAL:
         return convert(value, Kind.INT)
     value, scale = b.once(value), literal(10.0 ** known_whole(ndigits))
-    return conditional(
+    rounded = conditional(
         b,
         is_numpy(value),
         lambda: FUNCTIONS["numpy.round"](b, value, ndigits),
         lambda: with_origin(b.helper("round_decimal", value, scale), Origin.PYTHON),
     )
+    return promoted(rounded, value, at_least=Kind.INT)
 
 
 def _math(name: str, b: Builder, *operands: Value) -> Expr:

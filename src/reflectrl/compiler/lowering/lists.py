@@ -123,6 +123,7 @@ def _set_in_array(b: Builder, place: Place, target: Value, value: Value) -> None
             raise Unsupported("an array can be assigned to by numbers and slices")
         if number(new).type.kind > held.type.kind:
             raise Unsupported("this array of whole numbers would drop the fraction; make it of floats")
+        _require_known_dtype(held, new)
         b.assign(place.items, as_array(new, held.type.kind), held.index)
 
     if not isinstance(target, Vector):
@@ -133,10 +134,17 @@ def _set_in_array(b: Builder, place: Place, target: Value, value: Value) -> None
     return b.loop(slots.length, lambda index: put(slots.item(index), numbers.item(index)))
 
 
+def _require_known_dtype(held: Expr, new: Expr) -> None:
+    """Refuse to store a number that NumPy would keep on some paths, and on others truncate or raise on."""
+    if new.type.kind > held.type.narrowest:
+        raise Unsupported("this array may hold whole numbers, which would drop the fraction; make it with dtype=float")
+
+
 def assign_all(b: Builder, items: Vector, new: Value) -> None:
     """What `+=` does to an array."""
     if flattened(new).any_item().type.kind > flattened(items).any_item().type.kind:
         b.fail()
+    _require_known_dtype(flattened(items).any_item(), flattened(new).any_item())
     b.check(compare("eq", items.length, new.length))
     b.check(literal(rows_of(items.any_item()) == rows_of(new.any_item())))
     rewrite(b, changeable(b, items), new)

@@ -46,7 +46,7 @@ from reflectrl.compiler.lowering.values import (
 
 ARRAY_METHODS = {
     "all", "any", "argmax", "argmin", "astype", "clip", "copy", "cumsum", "dot", "flatten", "max", "mean", "min",
-    "prod", "ravel", "reshape", "round", "std", "sum", "transpose", "var",
+    "prod", "ravel", "reshape", "round", "squeeze", "std", "sum", "transpose", "var",
 }  # fmt: skip
 NO_DEFAULT = object()
 

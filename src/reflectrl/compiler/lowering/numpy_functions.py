@@ -38,6 +38,7 @@ from reflectrl.compiler.lowering.scalars import (
     literal,
     multiply,
     negate,
+    promoted,
 )
 from reflectrl.compiler.lowering.storage import rows_of
 from reflectrl.compiler.lowering.values import (
@@ -108,7 +109,7 @@ def shape_of(values: Value) -> Vector:
 
 
 def _full_like(fill: Expr, b: Builder, values: Value, dtype: Value = None) -> Value:
-    return array(b, elementwise(b, lambda x: convert(fill, max(x.type.kind, Kind.INT)), values), dtype)
+    return array(b, elementwise(b, lambda x: promoted(convert(fill, max(x.type.kind, Kind.INT)), x), values), dtype)
 
 
 @defines("numpy.arange")
@@ -131,7 +132,9 @@ def _diag(b: Builder, values: Value) -> Vector:
         raise Unsupported("np.diag takes only a vector here")
 
     def row(at: Expr) -> Vector:
-        return Vector(Sort.ARRAY, items.length, lambda to: choose_number(compare("eq", at, to), items.item(at), ZERO))
+        entry = items.item(at)
+        zero = promoted(convert(ZERO, max(entry.type.kind, Kind.INT)), entry)
+        return Vector(Sort.ARRAY, items.length, lambda to: choose_number(compare("eq", at, to), entry, zero))
 
     return as_array(Vector(Sort.ARRAY, items.length, row))
 
@@ -153,6 +156,15 @@ def _reshape(b: Builder, values: Value, shape: Value, *more: Value) -> Vector:
     width = literal(sizes[-1])
     table = Vector(Sort.ARRAY, literal(sizes[0]), lambda row: part(flat, multiply(row, width), width))
     return view_of(values, flat if len(sizes) == 1 else table)
+
+
+@defines("numpy.squeeze")
+def _squeeze(b: Builder, values: Value) -> Value:
+    if not isinstance(values, Vector) or _one_dimensional(values).fixed_length != 1:
+        return _viewed(b, values)
+    if not values.frozen:
+        raise Unsupported("np.squeeze gives a view of this one number; take it with [0]")
+    return as_array(values.item(ZERO))
 
 
 def _one_dimensional(values: Value) -> Vector:
@@ -211,10 +223,11 @@ FUNCTIONS |= {f"numpy.{name}": function for name, function in _MAKERS.items()}
 
 
 def _sign(b: Builder, value: Expr) -> Expr:
+    if value.type.narrowest == Kind.BOOL:
+        raise Unsupported("np.sign does not take a truth value; wrap it in int()")
     value = b.once(value)
-    return choose_number(
-        compare("gt", value, ZERO), ONE, choose_number(compare("lt", value, ZERO), literal(-1), value)
-    )  # zero and NaN are their own signs
+    unless_positive = choose_number(compare("lt", value, ZERO), literal(-1), value)  # zero and NaN are their own signs
+    return promoted(choose_number(compare("gt", value, ZERO), ONE, unless_positive), value)
 
 
 @defines("numpy.round", "numpy.around")
@@ -228,7 +241,7 @@ def _round(b: Builder, values: Value, decimals: Value = ZERO) -> Value:
             return call_math("rint", x) if x.type.kind == Kind.REAL else x
         return arithmetic("div", call_math("rint", arithmetic("mul", x, scale)), scale)
 
-    return elementwise(b, rounded, values)
+    return elementwise(b, lambda x: promoted(rounded(x), x), values)
 
 
 @defines("numpy.clip")
@@ -248,9 +261,15 @@ def _nan_to_num(b: Builder, values: Value, *, nan: Value = ZERO, posinf: Value =
             literal(own) if given is None else number(given) for given, own in ((posinf, largest), (neginf, -largest))
         )
         other = choose_number(compare("gt", x, ZERO), high, choose_number(compare("lt", x, ZERO), low, number(nan)))
-        return choose_number(is_finite(x), x, other)
+        return promoted(choose_number(is_finite(x), x, other), x)
 
     return elementwise(b, mended, values)
+
+
+@defines("numpy.isclose")
+def _isclose(b: Builder, x: Value, y: Value, rtol: Value = None, atol: Value = None) -> Value:
+    tolerances = [literal(usual) if given is None else number(given) for given, usual in ((rtol, 1e-5), (atol, 1e-8))]
+    return elementwise(b, lambda *pair: b.helper("isclose", *(to_real(b, each) for each in pair), *tolerances), x, y)
 
 
 def _of_each(function: Function, count: int, b: Builder, *operands: Value) -> Value:
@@ -263,6 +282,16 @@ def _plain(function: Callable[..., Expr], name: str) -> Function:
     return lambda b, *operands: function(name, *operands)
 
 
+def _keeping_kind(name: str) -> Function:
+    """Return a function of math.h whose NumPy version gives whole numbers for whole numbers."""
+    return lambda b, *operands: promoted(call_math(name, *operands), *operands)
+
+
+def _where(b: Builder, test: Expr, chosen: Expr, other: Expr) -> Expr:
+    kind = max(chosen.type.kind, other.type.kind)
+    return promoted(convert(choose_number(truth(b, test), chosen, other), kind), chosen, other)
+
+
 def _operator(name: str) -> Function:
     return lambda b, left, right: on_numbers(b, name, left, right)
 
@@ -271,6 +300,7 @@ _OF_ONE: dict[str, Function] = {
     **dict.fromkeys(["abs", "absolute"], _plain(arithmetic, "abs")),
     **dict.fromkeys(["deg2rad", "radians"], FUNCTIONS["math.radians"]),
     **dict.fromkeys(["rad2deg", "degrees"], FUNCTIONS["math.degrees"]),
+    **{name: _keeping_kind(name) for name in ("ceil", "floor", "trunc")},
     "fabs": FUNCTIONS["math.fabs"],
     "isfinite": lambda b, x: is_finite(x),
     "isinf": is_infinite,
@@ -283,11 +313,13 @@ _OF_ONE: dict[str, Function] = {
 _OF_TWO: dict[str, Function] = {
     **{name: _plain(arithmetic, name) for name in ("minimum", "maximum")},
     **{name: _operator(name) for name in ("add", "mod", "pow")},
+    "fmod": _keeping_kind("fmod"),
     "subtract": _operator("sub"),
     "multiply": _operator("mul"),
     "divide": _operator("truediv"),
     "power": _operator("pow"),
     "remainder": _operator("mod"),
+    "logaddexp": lambda b, left, right: b.helper("logaddexp", to_real(b, left), to_real(b, right)),
     "logical_and": lambda b, left, right: both(truth(b, left), truth(b, right)),
     "logical_or": lambda b, left, right: either(truth(b, left), truth(b, right)),
 }
@@ -296,7 +328,7 @@ _ELEMENTWISE: dict[str, Function] = {
     **{f"arc{name[1:]}": partial(_of_each, _plain(call_math, name), arity(name)) for name in MATH if name[0] == "a"},
     **{name: partial(_of_each, function, 1) for name, function in _OF_ONE.items()},
     **{name: partial(_of_each, function, 2) for name, function in _OF_TWO.items()},
-    "where": partial(_of_each, lambda b, test, chosen, other: choose_number(truth(b, test), chosen, other), 3),
+    "where": partial(_of_each, _where, 3),
 }
 
 
@@ -332,4 +364,12 @@ _REDUCTIONS: dict[str, Function] = {
 
 FUNCTIONS |= {f"numpy.{name}": function for name, function in _ELEMENTWISE.items()}
 FUNCTIONS |= {f"numpy.{name}": partial(_reduced, function) for name, function in _REDUCTIONS.items()}
-FUNCTIONS["numpy.linalg.norm"] = lambda b, values: _reduced(_from_prelude("norm"), b, values)
+
+
+@defines("numpy.linalg.norm")
+def _norm(b: Builder, values: Value, ord: Value = None) -> Value:
+    if ord is None:
+        return _reduced(_from_prelude("norm"), b, values)
+    if (number(ord).type.exact or 0) <= 0:
+        raise Unsupported("the order of a norm must be a fixed positive number here")
+    return as_array(b.helper("norm_of_order", _one_dimensional(values), ord))

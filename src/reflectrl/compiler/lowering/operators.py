@@ -23,6 +23,7 @@ from reflectrl.compiler.lowering.scalars import (
     at_least_zero,
     both,
     call_math,
+    cast,
     choose_number,
     compare,
     convert,
@@ -31,6 +32,7 @@ from reflectrl.compiler.lowering.scalars import (
     literal,
     multiply,
     negate,
+    promoted,
     with_origin,
 )
 from reflectrl.compiler.lowering.values import (
@@ -95,14 +97,21 @@ def on_numbers(b: Builder, name: str, left: Expr, right: Expr) -> Expr:
             left, right = _checked_division(b, left, right)
             return arithmetic("div", left, right)
         case "mod" | "floordiv":
-            return _whole_division(b, name, *_checked_division(b, left, right))
+            result = _whole_division(b, name, *_checked_division(b, left, right))
+            return promoted(result, left, right, at_least=Kind.INT)
         case "pow":
-            if kind != Kind.REAL and None not in (left.type.exact, right.type.exact) and 0 <= right.type.low < 64:
-                return with_origin(literal(int(left.type.low) ** int(right.type.low)), origin)
-            if in_numpy:
-                return with_origin(call_math("pow", left, right), Origin.NUMPY)
-            return as_result_of(finite(b, "pow", left, right, unless=is_numpy(left, right)), left, right)
+            return promoted(_power(b, left, right), left, right, at_least=Kind.INT)
     raise Unsupported("bitwise operators take only truth values here")
+
+
+def _power(b: Builder, base: Expr, exponent: Expr) -> Expr:
+    is_known_whole = all(each.type.kind != Kind.REAL and each.type.exact is not None for each in (base, exponent))
+    if is_known_whole and 0 <= exponent.type.low < 64:
+        result = literal(int(base.type.low) ** int(exponent.type.low))
+        return with_origin(result, base.type.origin | exponent.type.origin)
+    if Origin.NUMPY in (base.type.origin, exponent.type.origin):
+        return with_origin(call_math("pow", base, exponent), Origin.NUMPY)
+    return as_result_of(finite(b, "pow", base, exponent, unless=is_numpy(base, exponent)), base, exponent)
 
 
 def _checked_division(b: Builder, dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
@@ -157,7 +166,7 @@ def to_whole(b: Builder, value: Expr, rounding: str = "trunc") -> Expr:
         value = value if rounding == "trunc" else call_math(rounding, value)
         value = value if value.type.exact is not None else b.once(value)
         b.check(_fits(value))
-    return with_origin(convert(value, Kind.INT), Origin.PYTHON)
+    return with_origin(cast(value, Kind.INT), Origin.PYTHON)
 
 
 def unary(b: Builder, name: str, value: Value) -> Value:
@@ -193,9 +202,19 @@ def _equal(left: Value, right: Value) -> Expr:
     if isinstance(left, Maybe) != isinstance(right, Maybe):
         maybe, other = (left, right) if isinstance(left, Maybe) else (right, left)
         return both(maybe.present, _equal(maybe.value, other))
+    if _is_shape(left) and _is_shape(right):
+        pairs = map(_equal, left.entries, right.entries)
+        return with_origin(reduce(both, pairs, literal(len(left.entries) == len(right.entries))), Origin.PYTHON)
     if not (isinstance(left, Expr) and isinstance(right, Expr)) or Kind.MIXED in (left.type.kind, right.type.kind):
         raise Unsupported(f"{describe(left)} cannot be compared with {describe(right)}")
     return FALSE if (left.type | right.type).kind == Kind.MIXED else compare("eq", left, right)
+
+
+def _is_shape(value: Value) -> bool:
+    """Return whether this is a tuple of whole numbers, as an array's `shape` is."""
+    if not isinstance(value, Vector) or value.sort is not Sort.TUPLE or value.entries is None:
+        return False
+    return all(isinstance(each, Expr) and each.type.kind == Kind.INT for each in value.entries)
 
 
 def is_none(value: Value) -> Expr:

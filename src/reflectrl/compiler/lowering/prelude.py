@@ -162,12 +162,26 @@ def norm(values: Any) -> Any:
     return np.sqrt(np.sum(np.square(values * 1.0)))
 
 
+def norm_of_order(values: Any, order: float) -> Any:
+    sizes = np.abs(values * 1.0)
+    return np.max(sizes) if order == math.inf else np.sum(sizes**order) ** (1 / order)
+
+
+def logaddexp(x: float, y: float) -> Any:
+    gap = 0.0 if x == y else np.abs(x - y)  # equal infinities have no difference
+    return np.maximum(x, y) + np.log1p(np.exp(-gap))
+
+
+def isclose(x: float, y: float, rtol: float, atol: float) -> Any:
+    return x == y or (np.abs(x - y) <= atol + rtol * np.abs(y) and np.isfinite(y))
+
+
 def ptp(values: Any) -> Any:
     return np.max(values) - np.min(values)
 
 
 def cumsum(values: Any) -> Any:
-    sums = np.ravel(values) + 0
+    sums = list(np.ravel(values) + 0)
     for i in range(1, len(sums)):
         sums[i] += sums[i - 1]
     return sums

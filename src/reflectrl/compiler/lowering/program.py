@@ -163,7 +163,7 @@ class Lowering(Statements):
             known = list(_places_in(self._memory))
             remembered |= State({place.bound: FALSE.type for place in known})  # as at the start of an episode
             self.state, self.returns = start | remembered, []
-            step, places = self.arm(self._act), list(_places_in(self._memory))
+            step, places = self.arm(self.run_step), list(_places_in(self._memory))
             wider = reduce(or_, (end.remembered() for end in self.returns), remembered)
             if depth == self.history_depth and places == known and remembered.covers(wider):
                 return step.statements
@@ -173,7 +173,7 @@ class Lowering(Statements):
                 self._histories += [each for each in growing if each not in self._histories]
                 return None
 
-    def _act(self) -> None:
+    def run_step(self) -> None:
         act = self._top.look_up(self, "act")
         if not isinstance(act, Closure) or not isinstance(act.node, ast.FunctionDef):
             raise Unsupported("`act` must be a plain function")

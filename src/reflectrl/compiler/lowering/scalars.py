@@ -32,16 +32,32 @@ def with_origin(value: Expr, origin: Origin) -> Expr:
     return replace(value, type=replace(value.type, origin=origin))
 
 
+def with_narrowest(value: Expr, kind: Kind) -> Expr:
+    """Return the value, marked as one that Python holds as `kind` or wider."""
+    narrower = kind if kind < value.type.kind else None
+    return value if narrower == value.type.narrower else replace(value, type=replace(value.type, narrower=narrower))
+
+
+def promoted(result: Expr, *operands: Expr, at_least: Kind = Kind.BOOL) -> Expr:
+    """Return the result of an operation for which Python takes the widest kind among the operands."""
+    return with_narrowest(result, max(at_least, *(each.type.narrowest for each in operands)))
+
+
+def cast(value: Expr, kind: Kind) -> Expr:
+    """Convert as `float()` or a dtype does, after which Python too holds this kind on every path."""
+    return with_narrowest(convert(value, kind), kind)
+
+
 def convert(value: Expr, kind: Kind) -> Expr:
     """To a wider kind; or from a real that is known to fit, to the whole number towards zero."""
     if value.type.kind == kind:
         return value
     known, origin = value.type.exact, value.type.origin
-    cast = float if kind == Kind.REAL else int
+    to_kind = float if kind == Kind.REAL else int
     if known is not None and (isinstance(value, Literal) or kind == Kind.INT):
-        return with_origin(literal(cast(known)), origin)
+        return with_origin(literal(to_kind(known)), origin)
     if known is not None or value.type.kind < kind == Kind.INT:
-        return Op("convert", (value,), Type(kind, cast(value.type.low), cast(value.type.high), origin))
+        return Op("convert", (value,), Type(kind, to_kind(value.type.low), to_kind(value.type.high), origin))
     return Op("convert", (value,), Type(kind, origin=origin))
 
 
@@ -51,9 +67,18 @@ def folded(value: Expr) -> Expr:
 
 
 def arithmetic(name: str, *operands: Expr) -> Expr:
+    """Return the IR's operation `name` on these numbers, converted to one kind."""
+    result = _arithmetic(name, operands)
+    if name in ("min", "max"):  # Python's give back one of their operands
+        return with_narrowest(result, min(each.type.narrowest for each in operands))
+    at_least = {"div": Kind.REAL, "minimum": Kind.BOOL, "maximum": Kind.BOOL}.get(name, Kind.INT)
+    return promoted(result, *operands, at_least=at_least)
+
+
+def _arithmetic(name: str, operands: tuple[Expr, ...]) -> Expr:
     kind = Kind.REAL if name == "div" else max(Kind.INT, *(each.type.kind for each in operands))
     operands, origin = tuple(convert(each, kind) for each in operands), _origin(operands)
-    if name in ("min", "max"):  # Python's give back one of their operands
+    if name in ("min", "max"):
         origin = operands[0].type.origin | operands[1].type.origin
     if kind == Kind.REAL:
         result = _real(name, operands, origin)

@@ -15,6 +15,7 @@ from reflectrl.compiler.lowering.scalars import (
     add,
     arithmetic,
     at_least_zero,
+    cast,
     choose_number,
     compare,
     convert,
@@ -23,6 +24,7 @@ from reflectrl.compiler.lowering.scalars import (
     literal,
     multiply,
     subtract,
+    with_narrowest,
     with_origin,
 )
 
@@ -274,15 +276,36 @@ def flattened(value: Value) -> Vector:
     return flattened(chained(value)) if isinstance(vector(value).any_item(), Vector) else value
 
 
-def as_array(value: Value, kind: Kind | None = None) -> Value:
-    """As NumPy holds it: every number of one kind."""
+def as_array(value: Value, dtype: Kind | None = None) -> Value:
+    """Return the value as NumPy holds it: every number of one kind, which is `dtype` or else the widest among them."""
     if not isinstance(value, Vector):
-        return with_origin(convert(number(value), kind or value.type.kind), Origin.NUMPY)
-    if value.sort is Sort.ITERATOR:
+        return with_origin(cast(number(value), dtype) if dtype else number(value), Origin.NUMPY)
+    items = _readable(value)
+    kind = narrowest = dtype or Kind.REAL
+    if not dtype and value.length.type.high:
+        kind, narrowest = _kinds_of(flattened(items))
+
+    def converted(item: Value) -> Value:
+        if isinstance(item, Vector):
+            return transformed(Sort.ARRAY, _readable(item), converted)
+        return with_narrowest(as_array(item, kind), narrowest)
+
+    return transformed(Sort.SPREAD if value.sort is Sort.SPREAD else Sort.ARRAY, items, converted)
+
+
+def _readable(items: Vector) -> Vector:
+    """Return the items as an array, if NumPy can read them as one."""
+    if items.sort is Sort.ITERATOR:
         raise Unsupported("NumPy cannot read an iterator; use list()")
-    items = replace(value if value.sort is Sort.SPREAD else vector(value), sort=Sort.ARRAY)
-    kind = kind or (number(flattened(items).any_item()).type.kind if value.length.type.high else Kind.REAL)
-    return transformed(Sort.SPREAD if value.sort is Sort.SPREAD else Sort.ARRAY, items, lambda x: as_array(x, kind))
+    return replace(items if items.sort is Sort.SPREAD else vector(items), sort=Sort.ARRAY)
+
+
+def _kinds_of(numbers: Vector) -> tuple[Kind, Kind]:
+    """Return the widest and the narrowest dtype that NumPy may choose for an array of these numbers."""
+    entry = number(numbers.any_item()).type
+    if not entry.narrower or not numbers.length.type.exact:
+        return entry.kind, entry.narrowest
+    return entry.kind, max(numbers.item(literal(index)).type.narrowest for index in range(numbers.fixed_length))
 
 
 def loads_in(value: Value, index: Expr = ANY_INDEX) -> Iterator[Load]:

@@ -39,7 +39,7 @@ class TrainingPlan:
 
     @classmethod
     def make(
-        cls, dataset: Dataset, names: tuple[Sequence[str], Sequence[str]], settings: RewardSettings, first_release: bool
+        cls, dataset: Dataset, names: tuple[Sequence[str], Sequence[str]], settings: RewardSettings
     ) -> "TrainingPlan":
         require_extra("offline", "torch", "safetensors")
         from reflectrl.runs.checkpoints import choose_device
@@ -51,8 +51,7 @@ class TrainingPlan:
             observation, action = task.observation, task.action
             data = data.with_entries(_by_key(dataset, "observation", observation), _by_key(dataset, "action", action))
         else:
-            allows_gaps = settings.learner != "td3+bc" and not first_release
-            observation, action = _layouts_of(data, *names, allows_gaps)
+            observation, action = _layouts_of(data, *names, allows_gaps=settings.learner != "td3+bc")
         _check_spaces(data, observation, action, settings)
         for role, given, layout in zip(("observation", "action"), names, (observation, action), strict=True):
             _check_order(role, given, layout.names)

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from logging import getLogger
 from typing import Any
 
 import numpy as np
@@ -66,8 +67,15 @@ class Trainer:
 
     def stretch(self, start: int, stop: int) -> dict[str, Any]:
         """Take these updates and save a checkpoint. Each stretch has its own seed, so resuming changes nothing."""
-        settings = self._settings
         self.restore(start)
+        losses = self._update(start, stop)
+        name = f"checkpoints/{stop}.safetensors"
+        save_state(self._run.folder / name, [self._learner.state_dict(), self._optimiser.state_dict()])
+        return {"updates": stop, "losses": losses, "checkpoint": name}
+
+    def _update(self, start: int, stop: int) -> dict[str, float]:
+        """Take these gradient steps, and return the last value of each loss."""
+        settings = self._settings
         torch.manual_seed(derive_seed(settings.seed, "updates", start))
         latest: dict[str, torch.Tensor] = {}
         for update in range(start, stop):
@@ -84,17 +92,23 @@ class Trainer:
         if not all(map(math.isfinite, figures.values())):
             raise InputError("Training diverged. Start a new run with a lower --learning-rate, and --model replay:DIR.")
         self._done = stop
-        name = f"checkpoints/{stop}.safetensors"
-        save_state(self._run.folder / name, [self._learner.state_dict(), self._optimiser.state_dict()])
-        return {"updates": stop, "losses": figures, "checkpoint": name}
+        return figures
 
     def restore(self, updates: int) -> None:
-        if updates != self._done:
-            networks, optimiser = load_state(self._run.folder / f"checkpoints/{updates}.safetensors")
-            unscaled = {"offset": torch.tensor(0.0), "unit": torch.tensor(1.0)}  # older checkpoints lack these
-            self._learner.load_state_dict((unscaled if self._learner.critic_parameters() else {}) | networks)
-            self._optimiser.load_state_dict(optimiser)
-            self._done = updates
+        """Load the checkpoint after this many updates, or repeat them if it holds networks of another shape."""
+        if updates == self._done:
+            return
+        networks, optimiser = load_state(self._run.folder / f"checkpoints/{updates}.safetensors")
+        own = self._learner.state_dict()
+        if any(name not in own or own[name].shape != weights.shape for name, weights in networks.items()):
+            getLogger(__name__).warning("The checkpoint's networks have another shape, so training starts again.")
+            for start in range(0, updates, STRETCH):
+                self._update(start, min(start + STRETCH, updates))
+            return
+        unscaled = {"offset": torch.tensor(0.0), "unit": torch.tensor(1.0)}  # older checkpoints lack these
+        self._learner.load_state_dict((unscaled if self._learner.critic_parameters() else {}) | networks)
+        self._optimiser.load_state_dict(optimiser)
+        self._done = updates
 
     def policy(self) -> Policy:
         """The actor, with the scaling of states and actions folded into its weights."""

@@ -6,10 +6,13 @@ from collections.abc import Iterable
 
 from reflectrl.models.chat import BadReply
 from reflectrl.models.replies import read_program
-from reflectrl.prof.programs.functions import Rejection
 from reflectrl.programs.subset import OutsideSubset, check, tidy
 
 SIGNATURE = "def reward(obs, action, next_obs)"
+
+
+class Rejection(ValueError):
+    """A reward program cannot be used. The message says why, for the model that wrote it."""
 
 
 def extract_program(reply: str, known: Iterable[str] = ()) -> str:

@@ -12,7 +12,7 @@ from reflectrl.base.errors import RunError
 from reflectrl.base.processes.child import Child, Gone
 from reflectrl.prof.data.transitions import Transitions
 from reflectrl.prof.dominance import Returns
-from reflectrl.prof.programs.functions import Rejection
+from reflectrl.prof.programs.subset import Rejection
 
 INHERITED_VARIABLES = ("SYSTEMROOT", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")  # what Python needs to start
 # Without these, glibc returns each batch's arrays to the system and faults them in again.

@@ -13,10 +13,10 @@ import numpy as np
 
 from reflectrl.base.processes.wire import Channel
 from reflectrl.prof.programs.evaluation import Batch, Reward
-from reflectrl.prof.programs.functions import Rejection
+from reflectrl.prof.programs.subset import Rejection
 from reflectrl.prof.sandbox.noise import NoisyCopies
 
-BATCH_NUMBERS = 400_000  # small enough for the processor's cache, large enough to hide the interpreter
+BATCH_NUMBERS = 400_000  # small enough for the processor's cache, large enough to hide Python's overhead
 NOISE_CACHE_BYTES = 600_000_000
 PROGRAM_BYTES = 1_000_000_000
 
