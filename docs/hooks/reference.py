@@ -8,6 +8,7 @@ import html
 import inspect
 import logging
 import re
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, get_args, get_origin
 
@@ -23,6 +24,8 @@ from reflectrl.studies.functions.settings import FunctionSettings
 from reflectrl.studies.grid import AnalysisSettings, StudySettings
 from reflectrl.tasks.fmu.wiring import FmuKeys
 from reflectrl.tasks.task import TaskFile
+
+SIGNATURE_WIDTH = 88
 
 log = logging.getLogger("mkdocs.reference")
 
@@ -62,27 +65,22 @@ def _documentation(name: str, value: Any) -> Iterator[str]:
     if inspect.isfunction(value) or inspect.isfunction(getattr(value, "__init__", None)):
         signature = inspect.signature(value)
         parameters = {key: each for key, each in signature.parameters.items() if key != "self"}
-        signature = signature.replace(parameters=list(parameters.values()))
-        if inspect.isclass(value):
-            signature = signature.replace(return_annotation=signature.empty)
-        yield _code(name + _short(signature.replace(parameters=_abridged(parameters.values()))))
+        # The table below the signature gives the parameters' types.
+        call = name + str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters.values()]))
+        if inspect.isfunction(value) and (returned := _type(signature.return_annotation)):
+            call += f" -> {returned}"
+        yield _code(textwrap.fill(call, SIGNATURE_WIDTH, subsequent_indent="    ", break_on_hyphens=False))
+    types = {key: _type(each.annotation) for key, each in parameters.items()}
     for section in griffe.Docstring(_described(name, inspect.getdoc(value))).parse("google", warnings=False):
-        yield from _section(section, parameters)
+        yield from _section(section, types)
 
 
-def _abridged(parameters: Iterable[inspect.Parameter]) -> list[inspect.Parameter]:
-    """Return the parameters without their types, which the table below the signature gives."""
-    return [each.replace(annotation=each.empty) for each in parameters]
-
-
-def _section(section: Any, parameters: Mapping[str, inspect.Parameter]) -> Iterator[str]:
+def _section(section: Any, types: Mapping[str, str]) -> Iterator[str]:
     kind = section.kind.value
     if kind == "text":
         yield _prose(section.value)
     elif kind in ("parameters", "other parameters", "attributes"):
-        rows = [
-            (_name(each.name), _type(parameters.get(each.name)), _prose(each.description)) for each in section.value
-        ]
+        rows = [(_name(each.name), _inline(types.get(each.name)), _prose(each.description)) for each in section.value]
         yield _table(("Attribute" if kind == "attributes" else "Parameter", "Type", "Meaning"), rows)
     elif kind in ("returns", "yields"):
         yield f"**{kind.title()}:** " + " ".join(_prose(each.description) for each in section.value)
@@ -97,16 +95,12 @@ def _section(section: Any, parameters: Mapping[str, inspect.Parameter]) -> Itera
         yield _code(text, "pycon") if text.startswith(">>>") else _prose(text)
 
 
-def _type(parameter: inspect.Parameter | None) -> str:
-    if parameter is None or parameter.annotation is parameter.empty:
+def _type(annotation: Any) -> str:
+    """Return the text of a type without the modules that its names come from, or nothing if there is no type."""
+    if annotation is inspect.Signature.empty:
         return ""
-    annotation = parameter.annotation
-    return _inline(_short(annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)))
-
-
-def _short(annotated: object) -> str:
-    """Return the text of a signature or a type, without the modules that its names come from."""
-    return re.sub(r"\b(?:[a-z_]\w*\.)+(?=[A-Za-z])", "", str(annotated))
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    return re.sub(r"\b(?:[a-z_]\w*\.)+(?=[A-Za-z])", "", text)
 
 
 def _commands() -> Iterator[str]:
@@ -183,8 +177,8 @@ def _name(text: str) -> str:
     return f'<code class="name">{html.escape(text).replace("*", "&#42;")}</code>'
 
 
-def _inline(text: str) -> str:
-    return f"`{text}`"
+def _inline(text: str | None) -> str:
+    return f"`{text}`" if text else ""
 
 
 def _code(text: str, language: str = "python") -> str:
