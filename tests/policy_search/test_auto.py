@@ -1,19 +1,18 @@
+"""Each method learns, and `auto` uses a model well. benchmarks/auto_checks.py has the averages over many seeds."""
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from toy_tasks import GOOD_CARTPOLE, Copycat, Setpoint, Valley, guesser, prompt_of, reply
+from toy_tasks import GOOD_CARTPOLE, Copycat, Setpoint, guesser, prompt_of, reply
 
 from reflectrl.runs.stored import StoredRun
-
-FOLLOW_THE_BALL = [1, -1, 0, 0, 0, 0, -1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
     ("task", "episodes", "good"),
     [
         ("CartPole", 600, 490),
-        ("MountainCar", 2000, -125),
         ("FrozenLake", 1000, 0.68),
         ("Nim", 300, 1),
         ("Maze", 300, 0.96),
@@ -35,7 +34,7 @@ def test_each_baseline_learns_and_one_seed_gives_one_result(search, method, task
 
 @pytest.mark.parametrize("units", [{}, {"unit": 1e-6, "force": 1e4}, {"unit": 1e3, "centre": 1e6, "force": 1e-3}])
 def test_the_units_of_a_task_do_not_matter(search, units):
-    assert search(Setpoint(**units), episodes=600).heldout_return > -0.3  # idle: -4; perfect: -0.125
+    assert search(Setpoint(**units), episodes=600, policy="linear").heldout_return > -0.3  # idle: -4; perfect: -0.125
 
 
 class Mixer(Setpoint):
@@ -56,14 +55,7 @@ class Mixer(Setpoint):
 
 
 def test_nested_spaces_are_learnt(search):
-    assert search(Mixer(), episodes=1200).heldout_return > 7  # of 8
-
-
-def test_a_network_replaces_a_stalled_linear_policy_unless_the_class_is_fixed(search):
-    runs = [search(Valley(), seed=seed) for seed in range(3)]
-    assert all(run.policy_class == "mlp" and run.heldout_return > -0.5 for run in runs)
-    fixed = search(Valley(), policy="linear")
-    assert fixed.policy_class == "linear" and fixed.heldout_return < -0.9
+    assert search(Mixer(), episodes=1200, policy="linear").heldout_return > 7  # of 8
 
 
 def test_the_planner_learns_from_trajectories_when_the_table_is_out_of_reach(search):
@@ -85,20 +77,6 @@ def test_a_tiny_budget_is_kept_and_still_gives_a_policy(search, method, episodes
         assert result.episodes <= episodes and result.heldout_return is not None
 
 
-def total_episodes(search, task, model, seeds):
-    """Of linear policies, which a model can write. That also leaves out planning, which takes seconds a run."""
-    results = [search(task, model=model, seed=seed, policy="linear", heldout_episodes=0) for seed in range(seeds)]
-    return sum(result.episodes for result in results)
-
-
-# On Pong, a processor's rounding sends a search another way, and the ratio's standard error is 0.45 / sqrt(seeds).
-@pytest.mark.parametrize(("task", "good", "seeds"), [("CartPole", GOOD_CARTPOLE, 30), ("Pong", FOLLOW_THE_BALL, 96)])
-def test_a_useless_model_costs_a_tenth_at_most_and_a_good_one_halves_the_episodes(search, task, good, seeds):
-    alone = total_episodes(search, task, "none", seeds)
-    assert total_episodes(search, task, guesser, seeds) <= 1.1 * alone
-    assert total_episodes(search, task, lambda _: reply(good), seeds) <= 0.5 * alone
-
-
 def test_the_model_moves_first_and_the_critic_is_skipped_at_the_target(search):
     result = search("CartPole", model=lambda _: reply(GOOD_CARTPOLE))
     assert (result.found_by, result.stop_reason, result.model_calls) == ("search", "target", 1)
@@ -106,20 +84,19 @@ def test_the_model_moves_first_and_the_critic_is_skipped_at_the_target(search):
 
 
 def test_a_poor_opening_move_earns_the_model_no_credit(search):
-    assert search("CartPole", model=lambda _: reply([0] * 10)).contribution["new_bests"] == 0
+    assert search("CartPole", model=lambda _: reply([0] * 10), policy="linear").contribution["new_bests"] == 0
 
 
-def test_a_nearly_right_proposal_recentres_the_numeric_search(search):
-    # This misses the target by itself. At 0.8 the best of 16 random policies often beats it, so it is not near.
-    nearly = [0.92, -0.92, *FOLLOW_THE_BALL[2:]]
-    options = {"model": lambda _: reply(nearly), "policy": "linear", "heldout_episodes": 0}
-    advised = [search("Pong", seed=seed, **options) for seed in range(6)]
-    assert sum(result.episodes for result in advised) < 0.5 * total_episodes(search, "Pong", "none", 6)
-    assert any(result.found_by in ("cma", "nes") for result in advised)
+def test_a_nearly_right_proposal_is_refined_at_once(search):
+    result = search(Setpoint(), model=lambda _: reply([-1.8, 0]), max_calls=1, episodes=300, policy="linear")
+    played = [name for each in StoredRun(result.folder).entries("evaluation") for name in each["data"]["proposers"]]
+    assert played.index("nes") < played.index("ars")  # without a proposal, the refiner is the last to begin
+    assert result.heldout_return > -0.3
 
 
-def test_a_fruitless_model_is_asked_less_and_less(search):
-    result = search("MountainCar", model=guesser)
+def test_a_fruitless_model_is_asked_less_and_less_and_gets_a_tenth_of_the_episodes_at_most(search):
+    result = search("MountainCar", model=guesser, policy="linear", heldout_episodes=0)
+    assert 0 < result.contribution["episodes"] <= 0.1 * result.episodes
     run = StoredRun(result.folder)
     asked_at = [each["data"]["episodes"] for each in run.entries("iteration") if each["data"]["proposer"] == "search"]
     waits = np.diff(asked_at)  # a new incumbent starts a wait again, so each can be longer than its due

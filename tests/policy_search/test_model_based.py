@@ -6,6 +6,7 @@ from scipy.optimize import approx_fprime
 from threadpoolctl import threadpool_limits
 from toy_tasks import Setpoint, Valley
 
+import reflectrl
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.numeric.planning import loss
@@ -24,30 +25,40 @@ def plans_in(result):
     return len(list(StoredRun(result.folder).entries("networks")))
 
 
+@pytest.fixture(scope="module")
+def valley(tmp_path_factory):
+    """One search on a task that needs a network."""
+    with threadpool_limits(1):
+        return reflectrl.search(Valley(), model="none", workers=1, episodes=600, out=tmp_path_factory.mktemp("valley"))
+
+
+def test_a_network_replaces_a_stalled_linear_policy(valley):
+    assert plans_in(valley) and valley.policy_class == "mlp" and valley.heldout_return > -0.5
+
+
 def test_a_pendulum_is_swung_up_and_balanced(search):
     result = search("Pendulum-v1", episodes=500, heldout_episodes=50)
     assert result.policy_class == "mlp" and result.heldout_return > -300  # linear policies: below -700
 
 
-@pytest.mark.parametrize("units", [{}, {"unit": 1e-6, "force": 1e4}, {"unit": 1e3, "centre": 1e9, "force": 1e-3}])
+@pytest.mark.parametrize("units", [{"unit": 1e-6, "force": 1e4}, {"unit": 1e3, "centre": 1e9, "force": 1e-3}])
 def test_the_units_of_a_task_do_not_matter(search, units):
     assert search(Valley(**units), episodes=600).heldout_return > -0.5  # the best linear policy: -1
 
 
-def test_the_number_of_threads_does_not_matter(search):
-    with threadpool_limits(1):
-        first = search(Valley(), episodes=400)
+def test_the_number_of_threads_does_not_matter(search, valley):
     with threadpool_limits(2):
-        assert plans_in(first) and search(Valley(), episodes=400).summary == first.summary
+        assert search(Valley(), episodes=600).summary == valley.summary
 
 
 def test_a_linear_policy_that_is_good_enough_is_kept(search):
-    result = search(Setpoint())
+    result = search(Setpoint(), episodes=600)
     assert plans_in(result) and result.policy_class == "linear"
 
 
 def test_a_fixed_linear_class_is_not_planned_for(search):
-    assert plans_in(search(Valley(), episodes=600, policy="linear")) == 0
+    result = search(Valley(), episodes=600, policy="linear")
+    assert plans_in(result) == 0 and result.policy_class == "linear" and result.heldout_return < -0.9
 
 
 class Bandit(gym.Env):
@@ -109,7 +120,7 @@ def test_the_gradient_is_the_losses(seed):
     assert loss(params, form, examples)[1] == pytest.approx(estimate, abs=1e-3)
 
 
-def test_a_search_that_stops_in_the_middle_of_planning_keeps_its_network(search):
-    whole = StoredRun(search(Valley(), episodes=600).folder)
+def test_a_search_that_stops_in_the_middle_of_planning_keeps_its_network(search, valley):
+    whole = StoredRun(valley.folder)
     first = next(each["data"] for each in whole.entries("iteration") if each["data"]["proposer"] == "planner")
     assert search(Valley(), episodes=600, iterations=first["iteration"]).found_by == "planner"

@@ -128,9 +128,8 @@ MAX_CHOICES, MAX_HIDDEN = 27, 64
 MAX_ROUNDS, PATIENCE = 8, 2  # rounds in all, and rounds without a better network
 NETWORKS, TRIALS = 4, 6  # networks in a round, and episodes for each
 FINALISTS, FINAL_TRIALS = 3, 12
-ROUND_EPISODES = (
-    NETWORKS * (TRIALS + len(NOISE_SIZES)) + (FINALISTS + 3) * FINAL_TRIALS
-)  # including the final comparison
+# The budget that another round needs, including the final comparison after it.
+ROUND_EPISODES = NETWORKS * (TRIALS + len(NOISE_SIZES)) + (FINALISTS + 3) * FINAL_TRIALS
 MIN_LEAD = -0.5  # the least lead over the incumbent, as a share of the incumbent's gain over random policies
 
 

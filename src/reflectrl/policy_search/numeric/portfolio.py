@@ -1,4 +1,12 @@
-"""`auto`'s search over linear and MLP policies: which optimisers take part, and how they share the budget."""
+"""`auto`'s search over linear and MLP policies: a portfolio of optimisers, and the rule that shares the budget.
+
+The explorer is CMA-ES from a blank policy, and the refiner is NES from a good one. Both step in scaled coordinates.
+The textbook optimisers run beside them, and model-based planning runs once.
+
+Each optimiser's current policy, its answer, is scored from time to time on the same seeds. Its forecast is that score
+plus what the latter half of its episodes gained. Ranked by forecast, each optimiser gets a quarter as many episodes
+as the one above it.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,41 +26,37 @@ from reflectrl.policy_search.numeric.screening import Screening
 from reflectrl.policy_search.objective import Objective
 from reflectrl.policy_search.proposer import Batch, Context, Proposer
 
-# How `auto` shares its budget among optimisers.
-#
-# Each one's answers are scored on the same seeds. Its forecast is its score, plus what the last doubling of its
-# episodes
-# gained. Ranked by forecast, each gets a quarter as many episodes as the one above it. A difference counts only as far
-# as it exceeds the noise, and ties go to the member that is listed first.
-
-RATIO = 4
-NOISE = 1.5  # standard errors
+RATIO = 4  # each optimiser gets this many times the episodes of the one ranked below it
+NOISE = 1.5  # standard errors; a smaller difference is ignored
 
 
 @dataclass(eq=False)
 class Member:
+    """One optimiser of the portfolio, with its answers so far and the budget that it has used."""
+
     search: EsRun | PlainSearch
-    answers: list[tuple[float, Candidate]]  # from its start on, each with the share of the budget spent on it by then
-    charged: float = 0.0  # shares of the budget, each weighed by the rank at which it was spent
+    answers: list[tuple[float, Candidate]]  # (share of the budget used so far, its policy then), oldest first
+    charged: float = 0.0  # budget used, weighted by rank; the member with the least goes next
 
     @property
     def spent(self) -> float:
         return self.answers[-1][0]
 
     def charge(self, share: float, rank: int, answer: Candidate) -> None:
+        """Record a new answer, and the share of the budget that it took at this rank (0 is the best)."""
         self.answers.append((self.spent + share, answer))
         self.charged += share * RATIO**rank
 
 
 @dataclass(frozen=True)
 class Panel:
-    """The seeds on which answers are compared."""
+    """Compares candidates, and ranks optimisers, on a fixed set of seeds."""
 
     objective: Objective
     seeds: Sequence[int]
 
     def lead(self, one: Candidate, other: Candidate) -> tuple[float, float]:
-        """The least and the most by which `one` may be ahead, on the seeds that both have met."""
+        """Return a lower and an upper bound on how far `one` is ahead, from the seeds that both have played."""
         if one.failure or other.failure:
             return (-math.inf, -math.inf) if one.failure else (math.inf, math.inf)
         seeds = [seed for seed in self.seeds if seed in one.outcomes and seed in other.outcomes]
@@ -60,19 +64,22 @@ class Panel:
         return margin - NOISE * error, margin + NOISE * error
 
     def keeps_up(self, one: Candidate, other: Candidate) -> bool:
+        """Return whether `one` scored at least as well as `other`."""
         least, most = self.lead(one, other)
         return least >= -most
 
     def latest(self, member: Member) -> Candidate:
-        """The better of its last two answers, since a centre wanders."""
+        """Return the better of a member's last two answers, since an optimiser's centre fluctuates."""
         return self.objective.best([each for _, each in member.answers[1:][-2:] or member.answers], self.seeds)
 
     def gain(self, member: Member) -> tuple[float, float]:
-        """The least and the most that the last doubling of its episodes may have gained."""
+        """Return bounds on what the latter half of a member's episodes gained."""
         earlier = [each for spent, each in member.answers if spent <= member.spent / 2]
         return self.lead(self.latest(member), self.objective.best(earlier, self.seeds))
 
     def ranked(self, members: Sequence[Member], reference: Candidate) -> list[Member]:
+        """Return the members, best forecast first. Differences within the noise are ties, which keep their order."""
+
         def forecast(member: Member) -> float:
             (least, most), gain = self.lead(self.latest(member), reference), self.gain(member)[0]
             return min(max(least, 0.0), most) + (gain if 0 < gain < math.inf else 0.0)
@@ -80,38 +87,36 @@ class Panel:
         return sorted(members, key=forecast, reverse=True)
 
 
-# `auto`'s search over linear and MLP policies: which optimisers take part, and where each run begins.
-#
-# The explorer is CMA-ES from a blank policy. The refiner is NES from a good one. Both step in scaled coordinates.
-# Plain optimisers run beside them, and `shares` says who gets the next episodes.
-
 PLAIN: tuple[type[PlainSearch], ...] = (ArsSearch, CmaSearch)
-PLAIN_FOR_CHOICES = (RandomSearch,)  # choices make plateaus, off which only a far jump leads
-PANEL = 16  # seeds, at most
-STINT = 1 / 16  # of the budget, at most, between two answers of a member
-PLANNING_AT, REFINING_AT = 0.15, 0.6  # shares of the budget
-STEP = 0.25  # in halves of an action's range or, from a policy that is good already, relative to its strength
-NEGLIGIBLE = 0.02  # of the gain over chance
+PLAIN_FOR_CHOICES = (RandomSearch,)  # discrete actions make plateaus, which only a long jump leaves
+MAX_PANEL_SEEDS = 16  # the most seeds on which optimisers are compared
+MAX_SLICE = 1 / 16  # the largest share of the budget that an optimiser uses before it is scored again
+PLANNING_AT, REFINING_AT = 0.15, 0.6  # the shares of the budget after which each begins
+STEP = 0.25  # the first step size: in halves of an action's range, or for the refiner relative to its start's strength
+NEGLIGIBLE = 0.02  # a lead below this share of the incumbent's gain over random policies does not count
 
-Course = Iterator[Proposer | Batch]  # whose turn it is, or episodes that the course itself needs
+Turns = Iterator[Proposer | Batch]  # yields the proposer whose turn it is, or a batch that the portfolio needs
 
 
 class Portfolio(Proposer):
-    """Hands each turn on as `_course` says."""
+    """Passes each of its turns to one of its optimisers, in the order that `_schedule` sets."""
 
     def __init__(self, context: Context, form: LinearForm) -> None:
         self._context, self._form, self._standing = context, form, context.standing
         self._random = np.random.default_rng(context.seed)
         self._screening = Screening(context, form, self._random)
-        self._panel = Panel(context.objective, context.seeds.panel[: min(max(context.standing.limit // 250, 4), PANEL)])
+        self._panel = Panel(
+            context.objective, context.seeds.panel[: min(max(context.standing.limit // 250, 4), MAX_PANEL_SEEDS)]
+        )
         self._members: dict[str, Member] = {}
         self._planner: ModelBasedPlanner | None = None
-        self._newcomer: Candidate | None = None  # a good policy from elsewhere, which waits for the refiner
+        self._refiner_start: Candidate | None = None  # a good policy from elsewhere, for the refiner to start from
         self._refining_step = STEP
-        self._turns, self._recommended = self._course(), list[Candidate]()
+        self._turns, self._recommended = self._schedule(), list[Candidate]()
 
     @property
     def scales(self) -> Scales:
+        """The scales of the best-ranked evolution strategy, or of the screening before there is one."""
         runs = [each.search for each in self._ranked() if isinstance(each.search, EsRun)]
         return runs[0].scales if runs else self._screening.scales
 
@@ -127,7 +132,7 @@ class Portfolio(Proposer):
         return None
 
     def recommend(self) -> list[Candidate]:
-        """A member's answer races only once it has been scored."""
+        """Return the candidates to race. An optimiser's answer races only after it has been scored on the panel."""
         turn, rival = self._turn, self._standing.incumbent
         if isinstance(turn, Proposer):
             self._recommended = [] if isinstance(turn, PlainSearch) else turn.recommend()
@@ -137,19 +142,19 @@ class Portfolio(Proposer):
         return self._recommended
 
     def adopt(self, incumbent: Candidate) -> None:
-        self._newcomer = None if incumbent in self._recommended else incumbent
+        """Queue an incumbent from another proposer as the refiner's next start."""
+        self._refiner_start = None if incumbent in self._recommended else incumbent
 
     def finalists(self) -> list[Candidate]:
-        """The refiner's answer is trusted if it leads, being the mean of many samples."""
+        """Return the planner's and the optimisers' best. A leading NES answer is trusted, as a mean of many samples."""
         answers = [each.search.answer() for each in self._ranked()[:2] if each.spent]
         for answer in answers[:1]:
             answer.trusted = answer.proposer == Nes.name
         planned = self._planner.finalists() if self._planner else []
         return [*planned, *answers, *map(self._panel.latest, self._ranked())]
 
-    # The course
-
-    def _course(self) -> Course:
+    def _schedule(self) -> Turns:
+        """Yield every turn of the search: the screening, then the optimisers by rank, with planning in between."""
         context, screening = self._context, self._screening
         while not screening.is_over:
             yield screening
@@ -157,32 +162,37 @@ class Portfolio(Proposer):
         scales, bonus = screening.scales, screening.survival_bonus()
         explorer = EsRun(context, Candidate(scales.blank(self._random), "idle"), Cma, STEP, scales, self._random, bonus)
         self._members["explorer"] = Member(explorer, [(0.0, screening.idle)])
+        # The initial charge delays the plain optimisers, so that the explorer can finish an easy task first.
         for plain in PLAIN + (PLAIN_FOR_CHOICES if all(self._form.action.counts) else ()):
             search = plain(context, Coordinates(self._form))
-            self._members[plain.name] = Member(search, [(0.0, screening.idle)], STINT)  # an easy task ends first
+            self._members[plain.name] = Member(search, [(0.0, screening.idle)], MAX_SLICE)
         while True:
             if not self._planner and self._standing.progress > PLANNING_AT:
                 yield from self._plan()
             yield from self._refine()
-            yield from self._stint()
+            yield from self._run_next_optimiser()
 
-    def _stint(self) -> Course:
-        """One member's turns, up to its next answer. Stints grow, so that early answers come soon."""
+    def _run_next_optimiser(self) -> Turns:
+        """Run the optimiser that is next for a slice of the budget, and score its answer.
+
+        Slices start short and grow, so that first answers come soon.
+        """
         ranked, standing = self._ranked(), self._standing
         member = min(ranked, key=lambda each: each.charged)
         began, episodes = standing.progress, standing.spent
-        until = began + min(max(member.spent / 2, STINT / 8), STINT)
+        until = began + min(max(member.spent / 2, MAX_SLICE / 8), MAX_SLICE)
         while standing.progress < until or standing.spent < episodes + 4 * len(self._panel.seeds):
             yield member.search
         yield from self._score(answer := member.search.answer())
         if answer.failure and member is self._members["explorer"]:  # gains that break the plant may do well at half
             halved = (answer.policy.params + self.scales.middle(self._form)) / 2
-            self._newcomer = Candidate(Policy(self._form, halved), answer.proposer)
+            self._refiner_start = Candidate(Policy(self._form, halved), answer.proposer)
         # Many tasks show no progress for long, so at first the explorer has a leader's share whatever its rank.
         is_favoured = member is self._members["explorer"] and not (self._is_time_to_refine() or self._context.starts)
         member.charge(standing.progress - began, 0 if is_favoured else ranked.index(member), answer)
 
-    def _plan(self) -> Course:
+    def _plan(self) -> Turns:
+        """Run the model-based planner. If its network is about as good as the incumbent, queue it for the refiner."""
         form, settings = self._form, self._context.settings
         network = form if settings.policy else MlpForm(form.observation, form.action, settings.hidden)
         self._planner = planner = ModelBasedPlanner(self._context, network, self.scales)
@@ -191,13 +201,17 @@ class Portfolio(Proposer):
         if (winner := planner.winner) and (incumbent := self._standing.incumbent):
             yield from self._score(winner, incumbent)
             if self._panel.lead(incumbent, winner)[1] < self._negligible(incumbent):  # else it waits for the re-test
-                self._newcomer = winner
+                self._refiner_start = winner
 
-    def _refine(self) -> Course:
-        """Begin the refiner anew: from a newcomer, with shorter steps if it lost ground, or from the incumbent."""
+    def _refine(self) -> Turns:
+        """Start or restart the refiner if there is a reason to.
+
+        It starts from a queued policy; or from its last start with half the step size, if it has lost ground; or,
+        late in the search, from an incumbent that is clearly ahead of it.
+        """
         refiner = self._members.get("refiner")
         incumbent = next((each for each in self._standing.leaders if not each.failure), None)
-        start, self._newcomer = self._newcomer, None
+        start, self._refiner_start = self._refiner_start, None
         if not start and refiner and self._panel.lead(refiner.answers[0][1], refiner.answers[-1][1])[0] > 0:
             start, self._refining_step = refiner.answers[0][1], self._refining_step / 2
         if not start and incumbent and self._is_time_to_refine():
@@ -207,8 +221,8 @@ class Portfolio(Proposer):
         if start:
             yield from self._refine_from(start)
 
-    def _refine_from(self, start: Candidate) -> Course:
-        """On the scale of the states that it visits."""
+    def _refine_from(self, start: Candidate) -> Turns:
+        """Start the refiner from `start`, with scales from the states that this policy visits."""
         yield from self._score(start)
         if start.failure:
             return
@@ -219,20 +233,20 @@ class Portfolio(Proposer):
         refiner = EsRun(self._context, start, Nes, step, scales, self._random)
         self._members["refiner"] = Member(refiner, [(0.0, start)], min(each.charged for each in self._members.values()))
 
-    def _score(self, *candidates: Candidate) -> Course:
+    def _score(self, *candidates: Candidate) -> Turns:
+        """Play each candidate on the panel's seeds that it has not played yet."""
         for each in candidates:
             if not each.failure and (seeds := [seed for seed in self._panel.seeds if seed not in each.outcomes]):
                 yield Batch([each], seeds, story={"proposer": EVIDENCE} if each.is_from_model else {})
 
-    # What it goes by
-
     def _ranked(self) -> list[Member]:
+        """Return the members, best first. The refiner wins ties."""
         members = [self._members[name] for name in sorted(self._members, key=lambda name: name != "refiner")]
         own = [self._panel.latest(each) for each in members if isinstance(each.search, EsRun)]
         return self._panel.ranked(members, self._context.objective.best(own, self._panel.seeds)) if own else []
 
     def _is_time_to_refine(self) -> bool:
-        """Late in the budget, or once the explorer has run into a disaster."""
+        """Return whether it is late in the budget, or one of the explorer's answers has failed."""
         answers = self._members["explorer"].answers
         return self._standing.progress > REFINING_AT or any(each.failure for _, each in answers)
 

@@ -1,4 +1,4 @@
-"""The first random policies, and what they show about the inputs and their scales."""
+"""The first step of `auto`: play random policies to learn the scales of a task, and which of its inputs matter."""
 
 import math
 from collections.abc import Generator, Iterator, Sequence
@@ -17,15 +17,13 @@ from reflectrl.policy_search.numeric.evolution import WATCHED
 from reflectrl.policy_search.proposer import Batch, Context, Script
 from reflectrl.rollouts.episodes import Episodes, Trajectory
 
-# Which of many inputs matter: those that the actions move, and those that explain them or the reward.
-
 MANY_INPUTS = 24  # with fewer, searching them all costs less than wrongly dropping one
 STEPS_KEPT = 16  # of an episode
 EXPLAINED = 0.5  # the share of a variance that counts as explaining it
 
 
 def sample_steps(path: Trajectory, form: LinearForm) -> dict[str, Any]:
-    """A few steps of an episode, for `relevant_inputs`."""
+    """Return a few evenly spaced transitions of an episode as JSON, for `relevant_inputs`."""
     kept = np.unique(np.linspace(0, len(path.rewards) - 1, STEPS_KEPT).astype(int))
     states = form.features(path.observations)
     columns = states[kept], states[kept + 1] - states[kept], path.actions[kept], path.rewards[kept]
@@ -33,7 +31,10 @@ def sample_steps(path: Trajectory, form: LinearForm) -> dict[str, Any]:
 
 
 def relevant_inputs(samples: Sequence[dict[str, Any]]) -> np.ndarray:
-    """All of them, unless fewer than half are enough to explain the reward."""
+    """Return a mask of the inputs that the actions affect, and of those that predict these or the reward.
+
+    All inputs count as relevant unless fewer than half of them are enough to explain the reward.
+    """
     states, changes, actions, rewards = (np.concatenate([each[key] for each in samples]) for key in samples[0])
     inputs, ones = states.shape[1], np.ones((len(states), 1))
     # An input that only decays or drifts explains its own change.
@@ -52,16 +53,17 @@ def relevant_inputs(samples: Sequence[dict[str, Any]]) -> np.ndarray:
 
 
 def _explains(columns: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Return whether a linear regression on `columns` explains enough of each target's variance."""
     return np.asarray(fit(columns, targets)[1].var(axis=0) < (1 - EXPLAINED) * targets.var(axis=0))
 
 
-# Doing nothing and random policies of every strength, and what they reveal about a task.
-
-BATCH, SCREENED = 8, 32
-STRENGTHS = (0.03, 5.0)  # in halves of an action's range
+BATCH, SCREENED = 8, 32  # random policies in a batch, and in all
+STRENGTHS = (0.03, 5.0)  # the weakest and the strongest of them, in halves of an action's range
 
 
 class Screening(Script):
+    """Plays the policy that does nothing, and then random policies from weak to strong. `scales` is the result."""
+
     def __init__(self, context: Context, form: LinearForm, random: np.random.Generator) -> None:
         self._context, self._objective, self._random = context, context.objective, random
         self.scales = Scales.of(form)
@@ -75,7 +77,7 @@ class Screening(Script):
 
     @property
     def typical(self) -> float:
-        """What chance earns."""
+        """The median return of the random policies."""
         return float(np.median([self._objective.returns(each)[0] for each in self.ranked]))
 
     def turn(self) -> Iterator[Batch]:
@@ -94,15 +96,16 @@ class Screening(Script):
             self.scales = replace(self.scales, matters=relevant_inputs(samples))
 
     def recommend(self) -> list[Candidate]:
-        """Doing nothing opens the race, and the best random policy follows at the end."""
+        """Return the policy that does nothing at first, and the best random policy at the end."""
         if not self._tried:
             return [self.idle]
         return self.ranked[:1] if self.is_over else []
 
     def survival_bonus(self) -> float:
-        """What a step pays before anything has been done, if lengths vary and some steps earn much more.
+        """Return the reward that each step earns merely because the episode lasts, or 0 if there seems to be none.
 
-        Such pay for merely lasting makes standing still a trap, as Mania et al. (2018) found.
+        Such a bonus makes standing still a local optimum (Mania et al., 2018). It is taken to be the first step's
+        reward, if episodes vary in length and some steps earn much more.
         """
         watched = [each for each in self.ranked if each.digest]
         if len({each.steps / len(each.outcomes) for each in watched}) < 2:
@@ -111,9 +114,10 @@ class Screening(Script):
         return bonus if 0 < 1.25 * bonus < max(each.digest["top_reward"] for each in watched) else 0.0
 
     def _find_action_scale(self) -> Iterator[Batch]:
-        """Wide bounds may be placeholders. They stand if a random policy within them beats doing nothing.
+        """Play the idle policy, and then choose the range of actions to search, since wide bounds may be placeholders.
 
-        Otherwise the range grows tenfold from 1, for as long as one does.
+        The bounds stand if a random policy within them beats doing nothing. Otherwise the range starts at 1, and
+        grows tenfold for as long as one does.
         """
         yield Batch([self.idle], self._context.seeds.panel[:1], decisive=True)
         declared, ladder, useful = self.scales.half_range, self._ladder(), None
@@ -128,16 +132,19 @@ class Screening(Script):
         self.scales = replace(self.scales, half_range=fallback if useful is None else useful)
 
     def _ladder(self) -> list[float]:
+        """Return the half ranges to try, 1, 10, 100 and so on, or none if the bounds are narrow."""
         widest = self.scales.half_range.max()
         return [10.0**power for power in range(math.ceil(math.log10(widest)))] if widest > 10 else []
 
     def _beats_idling(self, half_range: np.ndarray) -> Generator[Batch, None, bool]:
+        """Play random policies with this range of actions, and return whether one beats doing nothing."""
         seeds, middling = self._context.seeds.panel[:1], np.full((BATCH // 2, 1), np.sqrt(np.prod(STRENGTHS)))
         batch = self._mirrored(replace(self.scales, half_range=half_range), middling)
         yield Batch(batch, seeds, decisive=True)
         return self._objective.best([self.idle, *batch], seeds) is not self.idle
 
     def _mirrored(self, scales: Scales, strengths: np.ndarray) -> list[Candidate]:
+        """Return a random policy of each strength, and the opposite of each."""
         form = scales.form
         steps = strengths * self._random.normal(size=(len(strengths), form.size))
         # Half have no bias: they do nothing in the typical state, as a stabiliser must.
