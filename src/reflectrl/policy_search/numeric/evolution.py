@@ -79,7 +79,6 @@ class Nes:
 
 WATCHED = 4  # the best samples of a generation, whose states update the scales
 CENTRES_KEPT = 1000
-STAIR_STEP = 0.5  # the least step of CMA-ES on a policy that only chooses, relative to its strength
 POPULATIONS = (8, 20, 64)  # the least; the least under noise, if the budget leaves 100 generations; the most
 
 
@@ -125,25 +124,11 @@ class EsRun(Script):
         # On a rig every candidate has a digest, since each is played alone. So the best are picked again here.
         best_first = sorted(batch, key=lambda each: (objective.violation(each), -objective.value(each)))
         self.scales = scales.updated([each.digest for each in best_first if each.digest][:WATCHED])
-        if all(self._form.action.counts) and isinstance(strategy, Cma):
-            self._keep_steps_wide(float(np.sqrt(np.mean(steps**2))))
 
     def answer(self) -> Candidate:
         """Return the mean of the latest centres, which is less noisy than the last one."""
         count = 1 + int(self._strategy.averaged_share * len(self._centres))
         return self._candidate(np.mean([*self._centres][-count:], axis=0))
-
-    def _keep_steps_wide(self, step: float) -> None:
-        """Shrink the centre if the steps have become small beside it.
-
-        With discrete actions the return is piecewise constant, so small steps show nothing. Scaling a policy changes
-        none of its choices.
-        """
-        centre = self._centres[-1]
-        excess = STAIR_STEP * self.scales.strength(Policy(self._form, centre)) / step
-        layers = self._form.layers(centre)
-        for outputs in (layers.weights, layers.bias, layers.output_weights):
-            outputs /= max(excess, 1.0)
 
     def _fold(self, steps: np.ndarray) -> np.ndarray:
         """Convert steps over the free parameters to changes of all the plain parameters."""
