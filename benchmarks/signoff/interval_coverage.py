@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.harness import print_table
-from reflectrl.rollouts.scoring import mean_interval
+from reflectrl.base.statistics import mean_interval
 
 SCORES = 20_000
 SEEDS = (3, 5, 10, 30, 100, 300)

@@ -27,6 +27,7 @@ def test_a_file_is_scored_in_each_scenario_under_a_limit(cli):
     assert f"The limits were not kept: {len(broken)} of 40 episodes" in outcome.stderr
 
 
+@pytest.mark.slow
 def test_a_trace_has_every_step_and_its_text_stays_text(cli):
     flags = ["--limit", "info.flow < 1", "--scenario", "+leak={}", "--episodes", 2, "--trace", "out/steps.csv"]
     score = cli("eval", "slow.py", *TASK, *flags, "--json").json

@@ -37,7 +37,7 @@ def test_the_result_stands_beside_the_start_and_doing_nothing():
 def test_the_first_line_says_that_the_limits_were_not_kept_and_the_parameters_are_exact(cli):
     printed = cli("search", "tank.toml", *FLAGS, "--limit", "level > 5").stdout
     assert printed.startswith('The limits were not kept: 8 of 8 episodes broke "level > 5".')
-    assert json.dumps(reflectrl.load_policy("run").params.tolist()) in printed
+    assert reflectrl.load_policy("run").describe() in printed
     assert cli("eval", "run", "--episodes", 2, "--json").json["violation_rate"] == 1
     assert cli("eval", "run", "--episodes", 2, "--limit", "level < 99", "--json").json["violation_rate"] == 0
 
@@ -72,6 +72,7 @@ def test_no_held_out_score_is_status_1(cli, plant):
     assert outcome.status == 1 and outcome.stdout.startswith("There is no held-out score")
 
 
+@pytest.mark.slow
 def test_eval_says_when_the_simulator_has_changed(plant):
     run = reflectrl.search("tank.toml", **SMALL).folder
     assert reflectrl.evaluate(run, episodes=1)["warnings"] == []

@@ -1,4 +1,5 @@
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,3 +16,9 @@ def search(tmp_path):
         return reflectrl.search(task, **defaults | options)
 
     return run
+
+
+@pytest.fixture
+def simulator_in_this_process(monkeypatch):
+    """Load a simulator's file as on Windows, without processes of its own, which take a second each."""
+    monkeypatch.setattr("reflectrl.tasks.loading.os", SimpleNamespace(name="nt"))

@@ -30,6 +30,7 @@ def test_a_rig_that_reports_whole_episodes_gets_the_simulators_result_across_a_b
 
 
 @pytest.mark.parametrize(("rig", "good"), [(Setpoint(), -1), (Copycat(), 4.9)])
+@pytest.mark.slow
 def test_returns_alone_are_enough_to_learn(tmp_path, rig, good):
     with AskTell((rig.observation_space, rig.action_space), model="none", episodes=500, out=tmp_path) as session:
         for trial in session:

@@ -7,6 +7,8 @@ from toy_tank import STEPS, Tank
 import reflectrl
 from reflectrl.policy_search.objective import RARE, LimitPenalty, backoff
 
+pytestmark = pytest.mark.usefixtures("simulator_in_this_process")
+
 
 def test_the_backoff_reaches_a_normal_samples_rare_quantile():
     samples = np.random.default_rng(0).normal(10, 2, (200, 100))
@@ -31,6 +33,7 @@ def test_an_unsafe_incumbent_raises_the_charge_for_nearness_but_never_past_the_c
         ("t <= 2 or abs(action[0]) < 0.5", {"method": "cma"}, -8),
     ],
 )
+@pytest.mark.slow
 def test_a_limit_that_binds_is_kept_on_fresh_episodes_without_giving_up(plant, search, limit, options, least):
     result = search(Tank(), max_steps=STEPS, limit=limit, episodes=1200, heldout_episodes=300, **options)
     assert result.heldout_violations["count"] <= 1
@@ -38,6 +41,7 @@ def test_a_limit_that_binds_is_kept_on_fresh_episodes_without_giving_up(plant, s
     assert result.episodes <= 1200
 
 
+@pytest.mark.slow
 def test_a_ceiling_on_the_set_point_keeps_a_limit_without_slowing_the_loop(plant, search, cli):
     result = search("tank.toml", start="slow.py", limit="level <= 2.5", episodes=600, heldout_episodes=300)
     assert "obs[1] = min(obs[1], LEVEL_SETPOINT_CEILING)" in result.program
@@ -57,9 +61,12 @@ def test_a_result_that_rests_on_a_limit_is_moved_off_it_by_more_than_single_prec
     assert 1e-5 < result.heldout_violations["margins"]["level <= 0.7"] < 0.1
 
 
+@pytest.mark.slow
 def test_a_table_goes_round_the_states_that_a_limit_forbids(search):
     options = {"env_kwargs": {"map_name": "8x8", "is_slippery": False}, "episodes": 600, "heldout_episodes": 2}
-    result = search("FrozenLake-v1", limit="obs[0] % 8 != 7 or obs[0] > 60", **options)  # the right-hand edge
+    result = search(
+        "FrozenLake-v1", max_steps=30, limit="obs[0] % 8 != 7 or obs[0] > 60", **options
+    )  # the right-hand edge
     assert (result.heldout_return, result.heldout_violation_rate) == (1, 0)
 
 

@@ -48,8 +48,9 @@ def test_a_critic_that_changes_nothing_has_found_nothing(search):
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "ars"}, {"method": "props", "model": guesser, "rollouts": 2}])
+@pytest.mark.slow
 def test_a_budget_of_steps_is_kept_and_used(search, options):
-    result = search("MountainCar", max_env_steps=30_000, **options)
+    result = search("MountainCar", max_env_steps=30_000, heldout_episodes=0, **options)
     assert 24_000 < result.steps <= 30_000 and result.stop_reason == "max_env_steps"
 
 

@@ -53,6 +53,7 @@ def test_a_class_learns_gets_the_credit_and_resumes_exactly(search, examples):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_file_tunes_a_start_inside_its_protections_and_goes_on_after_an_edit(plant, examples, cli):
     Path("guarded.py").write_text(GUARDED)
     flags = ["--start", "guarded.py", "--limit", "level < 4", "--scenario", "a={}", "--scenario", 'b={"leak": 0.1}']
@@ -98,10 +99,10 @@ def test_a_proposer_asks_the_model_and_sees_trajectories(search):
 
 
 @pytest.mark.slow
-def test_a_study_makes_new_runs_only_for_an_edited_proposer(plant, examples):
+def test_a_study_makes_new_runs_only_for_an_edited_proposer(examples):
     Path("sub").mkdir()
     Path("climb.py").rename("sub/climb.py")
-    keys = 'tasks = ["../tank.toml"]\nepisodes = 40\nheldout_episodes = 2\nworkers = 1\n'
+    keys = 'tasks = ["Pendulum-v1"]\nmax_steps = 5\nepisodes = 40\nheldout_episodes = 2\nworkers = 1\n'
     Path("sub/s.toml").write_text(f'{keys}methods = ["climb.py:HillClimb", "random"]')
     assert reflectrl.study("sub/s.toml", out="out").finished == 2 and "HillClimb" in Path("out/tables.md").read_text()
     assert reflectrl.study("sub/s.toml", out="out", dry_run=True).planned_episodes == 0

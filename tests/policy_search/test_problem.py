@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import reflectrl
-from reflectrl.policy_search.problem import changes, terms_of
+from reflectrl.evaluation.problem import changes, terms_of
 from reflectrl.runs.stored import StoredRun
 
 pytestmark = pytest.mark.usefixtures("plant")
@@ -40,6 +40,7 @@ def append(file, text):
     Path(file).write_text(Path(file).read_text() + text)
 
 
+@pytest.mark.slow
 def test_a_chain_of_runs_keeps_its_terms_and_never_reuses_a_held_out_seed():
     Path("plain.toml").write_text(SWING)
     Path("full.toml").write_text(f'{SWING}limit = "obs[0] <= 2"\nrobust = "worst"\n{SCENARIOS}')
@@ -72,6 +73,7 @@ def test_an_edited_task_file_changes_no_score_and_every_command_says_so(caplog):
     assert "swing.toml has changed" in reflectrl.report("run").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_change_in_anything_that_the_simulator_reads_is_named():
     files = ["given.csv", "varied.csv", "computed.txt", "late.py", "named.json"]
     for name in [*files, "sim.log"]:
@@ -94,6 +96,7 @@ def test_a_change_in_anything_that_the_simulator_reads_is_named():
 
 
 @pytest.mark.parametrize("stop", ["evaluation", "heldout"])
+@pytest.mark.slow
 def test_a_resumed_run_is_scored_only_on_the_simulator_as_it_is_now(stop):
     def interrupt(event):
         if event.kind == stop:
@@ -116,6 +119,8 @@ def test_runs_on_different_plants_are_compared_only_on_one_that_is_chosen():
     assert reflectrl.compare("a", "b", episodes=2, workers=1, task="b")["b"]["return"] == score("b")["mean_return"]
 
 
+@pytest.mark.usefixtures("simulator_in_this_process")
+@pytest.mark.slow
 def test_a_run_and_its_export_carry_the_modules_of_their_start(monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
     Path("own/parts").mkdir(parents=True)
@@ -148,6 +153,7 @@ def test_a_run_and_its_export_carry_the_modules_of_their_start(monkeypatch):
         ("datetime.datetime.now().second", "datetime.now"),
     ],
 )
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_controller_that_follows_the_clock_is_named(result, named):
     Path("timed.py").write_text(TIMED)
     head = "import datetime, logging, timed\nintegral = timed.Integral()\ndef act(obs):\n    logging.critical('step')\n"

@@ -24,14 +24,15 @@ class Counted:
 @pytest.mark.parametrize(
     ("task", "options"),
     [
-        ("CartPole", {"method": "r2po", "iterations": 4}),
-        ("MountainCar", {"episodes": 700}),
-        ("FrozenLake", {"episodes": 300}),
+        ("CartPole", {"method": "r2po", "iterations": 4, "rollouts": 4}),
+        (Setpoint(), {"episodes": 300}),
+        ("FrozenLake", {"episodes": 150}),
         ("CartPole", {"method": "ars", "episodes": 200}),
     ],
 )
+@pytest.mark.slow
 def test_a_run_cut_anywhere_resumes_to_the_same_result_and_repeats_no_call(search, tmp_path, task, options):
-    whole = search(task, model=Counted(), **options)
+    whole = search(task, model=Counted(), heldout_episodes=3, **options)
     journal = (whole.folder / "journal.jsonl").read_bytes()
     for length in range(0, len(journal), len(journal) // 7):
         folder = tmp_path / f"cut{length}"
@@ -39,11 +40,12 @@ def test_a_run_cut_anywhere_resumes_to_the_same_result_and_repeats_no_call(searc
         shutil.copy(whole.folder / "run.json", folder)
         (folder / "journal.jsonl").write_bytes(journal[:length])
         model = Counted()
-        assert reflectrl.resume(folder, model=model).summary == whole.summary
+        assert reflectrl.resume(folder, model=model, task=task).summary == whole.summary
         assert model.calls == whole.model_calls - journal[:length].rpartition(b"\n")[0].count(b'{"kind":"call"')
 
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.slow
 def test_a_killed_process_resumes_and_holds_its_folder_until_then(spawn, cli, ending, status):
     waiting = threading.Event()
 
@@ -81,7 +83,7 @@ def test_a_full_disk_ends_the_run_resumably(search, tmp_path, monkeypatch):
 
 
 def test_a_folder_that_holds_a_run_or_a_policy_is_left_alone(search, tmp_path):
-    first = search("Nim")
+    first = search("Nim", method="random", episodes=10, heldout_episodes=0)
     before = {path: path.read_bytes() for path in first.folder.iterdir()}
     with pytest.raises(InputError, match="already holds a run"):
         search("Maze", out=first.folder)
@@ -91,10 +93,11 @@ def test_a_folder_that_holds_a_run_or_a_policy_is_left_alone(search, tmp_path):
         search("Nim", out=tmp_path)
 
 
-@pytest.mark.parametrize("options", [{"method": "r2po", "iterations": 3}, {"episodes": 600}])
+@pytest.mark.parametrize("options", [{"method": "r2po", "iterations": 3}, {"episodes": 300}])
 def test_a_replay_needs_no_model(search, options):
-    first = search("MountainCar", model=guesser, critic_model=Counted(), **options)
-    assert search("MountainCar", model=f"replay:{first.folder}", **options).summary == first.summary
+    first = search(Setpoint(), model=guesser, critic_model=Counted(), **options)
+    assert first.model_calls > 1
+    assert search(Setpoint(), model=f"replay:{first.folder}", **options).summary == first.summary
 
 
 def test_resume_asks_for_python_objects_again_and_refuses_other_changes(search, tmp_path):

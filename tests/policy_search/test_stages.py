@@ -44,6 +44,7 @@ def stop_after(kind, count):
 
 
 @pytest.mark.parametrize(("name", "budget", "good"), [("auto-linear", 900, -125), ("auto-table", 600, 0.5)])
+@pytest.mark.slow
 def test_a_run_of_the_first_release_goes_on_and_counts_what_it_spent(tmp_path, caplog, name, budget, good):
     folder, asked = shutil.copytree(RELEASE / name, tmp_path / name), []
     journal, paid = (folder / "journal.jsonl").read_bytes(), len(entries(folder, "call"))
@@ -96,6 +97,7 @@ def test_more_budget_keeps_the_earlier_result_and_scores_on_fresh_seeds(search, 
     assert not old & new and reflectrl.resume(first.folder, episodes=280).summary == later.summary
 
 
+@pytest.mark.slow
 def test_the_command_takes_more_budget_and_a_start(cli):
     first = cli("search", "MountainCar", "--model", "none", "--episodes", 250, "--out", "a", "--json").json
     started = cli("search", "MountainCar", "--model", "none", "--episodes", 20, "--start", "a", "--json").json
@@ -105,6 +107,7 @@ def test_the_command_takes_more_budget_and_a_start(cli):
     assert refused.status == 2 and "other spaces" in refused.stderr
 
 
+@pytest.mark.slow
 def test_resume_says_when_the_simulator_has_changed(tmp_path, search, caplog):
     (source := tmp_path / "sim.py").write_text("import gymnasium\nmake = lambda: gymnasium.make('CartPole-v1')\n")
     first = search(f"{source}:make", episodes=10, heldout_episodes=2)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from reflectrl.evaluation.scorecard import UNNAMED, Played, Scorecard, StepsToKeep, play
+from reflectrl.evaluation.settings import ProblemSettings
 from reflectrl.evaluation.traces import StepTable
 from reflectrl.policies.policy import Policy
-from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.episodes import Backend
 from reflectrl.rollouts.rig import Rig
@@ -30,7 +30,7 @@ class Bench:
     task: Task
     scenarios: Sequence[Scenario]
     limits: Limits
-    settings: SearchSettings
+    settings: ProblemSettings
     backends: Mapping[str, Backend] = field(default_factory=dict)  # already open, by scenario
 
     def score(

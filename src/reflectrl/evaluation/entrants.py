@@ -7,10 +7,10 @@ from typing import Any
 
 from reflectrl.base.errors import InputError
 from reflectrl.evaluation.bench import Bench
+from reflectrl.evaluation.problem import Problem, changes, is_same_problem, prepare, terms_of
+from reflectrl.evaluation.settings import ProblemSettings
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import load_controller, load_policy
-from reflectrl.policy_search.problem import Problem, changes, is_same_problem, prepare, terms_of
-from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.rollouts.check import clock_warnings
 from reflectrl.runs.settings import PYTHON_OBJECT
 from reflectrl.runs.stored import RECORD, StoredRun
@@ -108,7 +108,7 @@ def _search_run(path: str | Path) -> StoredRun:
     return run
 
 
-def _common_plant(runs: list[StoredRun], given: dict[str, Any]) -> Problem:
+def _common_plant(runs: list[StoredRun], given: dict[str, Any]) -> Problem[ProblemSettings]:
     """Return the problem that all the runs were found on, or raise `DifferentPlants`."""
     if not runs:
         raise InputError("A controller file names no plant. Give one with --task, or task= in Python.")
@@ -141,7 +141,7 @@ def _differences(first: Task, second: Task) -> str:
     return ", ".join(sorted(key for key in one | other if one.get(key) != other.get(key)))
 
 
-def _settings(runs: list[StoredRun], task: Any, given: dict[str, Any]) -> SearchSettings:
+def _settings(runs: list[StoredRun], task: Any, given: dict[str, Any]) -> ProblemSettings:
     """Return settings for the task, with the values on which the runs agree and then those `given`."""
     kept: dict[str, Any] = {"task": task}
     for name in KEPT + (() if is_live(task) else KEPT_FOR_FACTORIES):
@@ -154,7 +154,7 @@ def _settings(runs: list[StoredRun], task: Any, given: dict[str, Any]) -> Search
         raise InputError("The runs give a failed episode different returns. Choose one with --failure-return.")
     kept["failure_return"] = next(iter(failure_returns), None)
     kept["robust"] = "worst" if any(each.robust == "worst" for each in terms) else None
-    return SearchSettings.parse(**kept | given, model="none")
+    return ProblemSettings.parse(**kept | given)
 
 
 def _all_scenarios(runs: list[StoredRun], of_task: list[Scenario] | None) -> list[Scenario]:
@@ -182,7 +182,7 @@ def _is_task_of(run: StoredRun, task: Any) -> bool:
     return isinstance(task, str | Path) and Path(task).name == Path(run.settings["task"]).name
 
 
-def _is_edited(run: StoredRun, problem: Problem) -> bool:
+def _is_edited(run: StoredRun, problem: Problem[ProblemSettings]) -> bool:
     """Return whether a run's task file has changed, for formats 1 and 2, which kept only a hash of the problem."""
     terms, task = terms_of(run), problem.task
     limits = Limits(terms.limits, task.observation, task.action)

@@ -10,10 +10,10 @@ from reflectrl.base.errors import InputError
 from reflectrl.evaluation import wording
 from reflectrl.evaluation.bench import IDLE, RESULT, START, Bench
 from reflectrl.evaluation.scorecard import UNNAMED, Figures, Played, Scorecard
+from reflectrl.evaluation.settings import ProblemSettings
 from reflectrl.policies.kinds import idle_policy
 from reflectrl.policies.policy import Policy, PolicyForm
 from reflectrl.policies.program import ProgramForm
-from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.rollouts.check import preflight
 from reflectrl.rollouts.episodes import Backend
 from reflectrl.rollouts.rig import Rig
@@ -29,7 +29,7 @@ NO_SCORE = dict.fromkeys(
 )
 
 
-def check_scenarios(task: Task, scenarios: Sequence[Scenario], form: PolicyForm, settings: SearchSettings) -> None:
+def check_scenarios(task: Task, scenarios: Sequence[Scenario], form: PolicyForm, settings: ProblemSettings) -> None:
     """Try the scenarios that are only for the held-out score, so that a mistake in one is found before the search."""
     bench = Bench(task, scenarios, Limits((), task.observation, task.action), settings)
     for scenario in scenarios:
@@ -50,7 +50,7 @@ def score_search(
     policy: Policy,
     start: Policy | None,
     seeds: Sequence[int],
-    settings: SearchSettings,
+    settings: ProblemSettings,
 ) -> dict[str, Any]:
     """Play the held-out episodes through the run's journal, and return the summary's keys about the result.
 

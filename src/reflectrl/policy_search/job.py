@@ -7,18 +7,7 @@ from typing import Any
 
 from reflectrl.base.errors import InputError, RunError, command
 from reflectrl.evaluation.heldout import check_scenarios, score_search
-from reflectrl.models.adviser import Adviser, Budget, open_adviser
-from reflectrl.models.providers import find_model
-from reflectrl.policies.kinds import choose_form
-from reflectrl.policies.policy import Policy, PolicyForm
-from reflectrl.policies.storage import policy_to_json, save_policy
-from reflectrl.policy_search.candidate import START
-from reflectrl.policy_search.loop import Attribution, Loop
-from reflectrl.policy_search.methods import find_method
-from reflectrl.policy_search.numeric.coordinates import Coordinates
-from reflectrl.policy_search.objective import Objective
-from reflectrl.policy_search.own_method import OwnMethod
-from reflectrl.policy_search.problem import (
+from reflectrl.evaluation.problem import (
     Problem,
     changes,
     inherit,
@@ -30,6 +19,17 @@ from reflectrl.policy_search.problem import (
     stage_seeds,
     start_run,
 )
+from reflectrl.models.adviser import Adviser, Budget, open_adviser
+from reflectrl.models.providers import find_model
+from reflectrl.policies.kinds import choose_form
+from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.policies.storage import policy_to_json, save_policy
+from reflectrl.policy_search.candidate import START
+from reflectrl.policy_search.loop import Attribution, Loop
+from reflectrl.policy_search.methods import find_method
+from reflectrl.policy_search.numeric.coordinates import Coordinates
+from reflectrl.policy_search.objective import Objective
+from reflectrl.policy_search.own_method import OwnMethod
 from reflectrl.policy_search.proposer import Context
 from reflectrl.policy_search.protections import Protections
 from reflectrl.policy_search.settings import NUMERIC_METHODS, VARIANTS, OwnMethodName, SearchSettings, includes_auto
@@ -127,7 +127,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
     }
 
 
-def _open_problem(settings: SearchSettings, run: Run) -> tuple[Problem, Policy | None, list[str]]:
+def _open_problem(settings: SearchSettings, run: Run) -> tuple[Problem[SearchSettings], Policy | None, list[str]]:
     """Return the problem, the start policy, and warnings about them.
 
     A new run stores its problem, and a resumed run reads the stored one.
@@ -174,7 +174,9 @@ def _choose_class(settings: SearchSettings, task: Task, start: Policy | None) ->
     return settings, form
 
 
-def _open_backends(stack: ExitStack, problem: Problem, form: PolicyForm, run: Run) -> dict[str, Backend]:
+def _open_backends(
+    stack: ExitStack, problem: Problem[SearchSettings], form: PolicyForm, run: Run
+) -> dict[str, Backend]:
     """Open a back end for each scenario that the search plays, and try each before anything is spent."""
     settings, task, _, scenarios = problem
     backends: dict[str, Backend] = {}

@@ -26,7 +26,7 @@ MAX_UNPLAYED_BATCHES = 100  # in a row; they spend nothing, so the budget would 
 
 
 class OwnMethod:
-    """A user's proposers, with the same `method` and `REVISION` as a module in `methods`.
+    """A user's proposers, with the same `method` and `REVISION` as a built-in `MethodDefinition`.
 
     The revision is a hash of the proposers' code. After an edit, a run therefore continues in a new stage from its
     best candidates, and a study makes new runs.

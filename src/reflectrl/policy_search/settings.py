@@ -1,17 +1,19 @@
 """The settings of `reflectrl search`, and the variants of the papers' methods."""
 
-import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
 from reflectrl.base.errors import nearest
+from reflectrl.evaluation.settings import MAX_HELDOUT, ProblemSettings
+from reflectrl.evaluation.settings import Executable as Executable
+from reflectrl.evaluation.settings import Scenarios as Scenarios
+from reflectrl.evaluation.settings import Texts as Texts
 from reflectrl.models.settings import BaseUrl, ModelSettings, ModelSpec, VariableName
-from reflectrl.runs.settings import PYTHON_OBJECT, Accepts, Reference
+from reflectrl.runs.settings import PYTHON_OBJECT, Accepts
 
 EvidenceMode = Literal["median", "mean", "three", "none"]
 
@@ -51,7 +53,7 @@ Method = Literal[
 ]  # fmt: skip
 NUMERIC_METHODS = ("random", "cma", "ars")
 DEFAULT_EPISODES = 4000
-MAX_EPISODES, MAX_HELDOUT = 10**8, 10**6
+MAX_EPISODES = 10**8
 
 
 class OwnMethodName(str):
@@ -99,42 +101,17 @@ def includes_auto(method: str) -> bool:
     return method.with_auto if isinstance(method, OwnMethodName) else method == "auto"
 
 
-def _as_texts(value: Any) -> Any:
-    """Turn one text into a list of one, and a mapping of scenarios into NAME=JSON texts."""
-    if isinstance(value, Mapping):
-        try:
-            return [f"{name}={json.dumps(table)}" for name, table in value.items()]
-        except TypeError:
-            raise ValueError("a scenario's arguments are numbers, text, lists and tables") from None
-    return [value] if isinstance(value, str) else value
-
-
-def _absolute(text: str) -> str:
-    """Make a path absolute without following links, since a virtual environment's python is one."""
-    return str(Path(text).expanduser().absolute())
-
-
 MethodChoice = Annotated[
     str,
     PlainValidator(read_method),
     PlainSerializer(lambda method: getattr(method, "reference", method)),
     Accepts(f"Literal{list(get_args(Method))} | str | type[Proposer] | Sequence[type[Proposer] | str]"),
 ]
-Texts = Annotated[tuple[str, ...], BeforeValidator(_as_texts), Accepts("str | Sequence[str]")]
-Scenarios = Annotated[Texts, Accepts("str | Sequence[str] | Mapping[str, Mapping[str, Any]]")]
-Location = Annotated[str, BeforeValidator(str), AfterValidator(_absolute), Accepts("str | Path")]
-Executable = Annotated[
-    str,
-    BeforeValidator(str),
-    AfterValidator(lambda text: _absolute(text) if "/" in text else text),
-    Accepts("str | Path"),
-]
 
 
-class SearchSettings(ModelSettings):
-    """The settings of a search. Those that describe the task replace the keys of its task file."""
+class SearchSettings(ModelSettings, ProblemSettings):
+    """The settings of a search, beside those of its problem and its model."""
 
-    task: Reference = Field(description="A catalogue name, a Gymnasium id, file.py:factory or a TOML task file.")
     method: MethodChoice = Field(
         "auto", description=f"The search method: {', '.join(get_args(Method))}, or your own as file.py:MyProposer."
     )
@@ -152,33 +129,15 @@ class SearchSettings(ModelSettings):
     policy: Literal["linear", "table", "mlp", "program"] | None = Field(
         None, description="The class of policy to search for. A program has memory and tuned constants."
     )
-    start: Location | None = Field(
-        None, description="Begin from your controller's .py file, or from a run's folder with its limits and scenarios."
-    )
     tune_only: bool | None = Field(None, description="Change only the numbers of the start, and keep its structure.")
-    limit: Texts = Field(
-        (), description='A condition that must hold at every step, such as "T <= 330" or "info.cost == 0".'
-    )
-    scenario: Scenarios = Field((), description="""A variant of the plant, such as 'heavy={"mass": 2}'.""")
-    robust: Literal["mean", "worst"] | None = Field(
-        None, description="Whether the mean or the worst scenario's return counts. Default: mean."
-    )
-    failure_return: float | None = Field(None, description="The return of an episode in which the simulator fails.")
     max_env_steps: int | None = Field(None, ge=1, description="The budget of simulator steps.")
-    python: Executable | None = Field(
-        None, description="The Python interpreter that runs the simulator, if it needs another."
-    )
     hidden: int = Field(8, ge=1, le=256, description="The number of hidden units in an MLP policy.")
     projection: int | None = Field(
         None, ge=1, description="Search only along this many random directions, as ProPS does."
     )
     description: str | None = Field(None, description="The task in words, for the model to read.")
-    observation_names: tuple[str, ...] = Field((), description="A name for each observation entry.")
-    action_names: tuple[str, ...] = Field((), description="A name for each action entry, or for each choice.")
     hint: str | None = Field(None, description="Advice for the model. Giving it also turns hints on.")
     hints: bool = Field(False, description="Show the model the task's hint.")
-    env_kwargs: dict[str, Any] = Field(default_factory=dict, description="Keyword arguments of the environment.")
-    max_steps: int | None = Field(None, ge=1, description="The most steps in an episode.")
     optimum: float | None = Field(None, description="The best return that you think possible, which the model is told.")
     tau_c: float | None = Field(None, description="The mean return above which R2PO's critic is told to change little.")
     rollouts: int = Field(
@@ -200,14 +159,6 @@ class SearchSettings(ModelSettings):
     heldout_episodes: int = Field(
         100, ge=0, le=MAX_HELDOUT, description="The number of fresh episodes that score the final policy."
     )
-    workers: int | None = Field(
-        None,
-        ge=1,
-        le=4096,
-        description="The number of processes that play episodes. Default: as many as make it quicker.",
-    )
-    ray: str | None = Field(None, description="Play episodes on the Ray cluster at this address.")
-    episode_timeout: float = Field(600, gt=0, description="The number of seconds after which a hung episode fails.")
 
     def for_critic(self) -> Self | None:
         """Return the settings of the critic's own model, or None. Only the same provider's server is shared."""
