@@ -11,7 +11,7 @@ from gymnasium import spaces
 import reflectrl
 from reflectrl.compiler.c import real_text
 from reflectrl.compiler.ir import MATH
-from reflectrl.exporting.c_files import for_avr
+from reflectrl.exporting.avr import for_avr
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy

@@ -32,13 +32,13 @@ def test_the_formulas_on_fixed_numbers():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_an_easy_start_does_not_pass_for_good_behaviour(seed):
-    from reflectrl.prof.offline.learners import beyond_start
+    from reflectrl.prof.offline.learners import start_adjusted_returns
 
     generator = np.random.default_rng(seed)
     starts, skill = generator.normal(size=(100, 30)), generator.normal(size=100)
-    assert np.corrcoef(beyond_start(skill + 10 * starts[:, 0], starts[:, :2]), skill)[0, 1] > 0.95
+    assert np.corrcoef(start_adjusted_returns(skill + 10 * starts[:, 0], starts[:, :2]), skill)[0, 1] > 0.95
     for unhelpful in (starts, np.ones((100, 2)), np.eye(100)):
-        assert beyond_start(skill, unhelpful) is skill
+        assert start_adjusted_returns(skill, unhelpful) is skill
 
 
 @pytest.mark.parametrize(("method", "learner", "bar"), [("prof", "iql", -20), ("oracle", "td3+bc", -36)])
@@ -86,7 +86,7 @@ def test_the_stored_policy_acts_in_the_data_s_own_units(tmp_path):
 
 @pytest.mark.parametrize("learner", ["iql", "td3+bc"])
 def test_interrupted_training_ends_with_the_same_weights(logs, tmp_path, monkeypatch, learner):
-    monkeypatch.setattr("reflectrl.prof.offline.training.STRETCH", 10)
+    monkeypatch.setattr("reflectrl.prof.offline.training.CHECKPOINT_UPDATES", 10)
     options = logs | SMALL | {"method": "oracle", "train": learner, "updates": 50}
 
     def interrupt(event):

@@ -1,1 +1,1 @@
-"""A policy as a file for somewhere else: Python, C or an FMU."""
+"""Exporting a policy as a Python file, as C, or as an FMU."""

@@ -1,22 +1,26 @@
-"""`export`: the suffix of the file decides what is written."""
+"""The `export` function, which writes a policy in the format that the output file's suffix names."""
 
 import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from logging import getLogger
 from pathlib import Path
 from typing import Any
 
 from reflectrl.base.errors import InputError, ReflectRLError, RunError
 from reflectrl.base.files import require_replaceable, write_outputs
-from reflectrl.evaluation.entrants import is_controller_file, load_entrants
+from reflectrl.evaluation.entrants import is_controller_file, load_bench, load_entrants
 from reflectrl.exporting import c_files, fmu
-from reflectrl.exporting.c_files import load_with_sampling
 from reflectrl.exporting.library import build_library, find_compiler, find_native_compiler, runs_here
-from reflectrl.exporting.trial import Findings, find_simulator, try_out
+from reflectrl.exporting.trial import Findings, check_exported_c, find_simulator
 from reflectrl.exporting.vectors import record_vectors
+from reflectrl.policies.policy import Policy
 from reflectrl.policies.source import policy_source
 from reflectrl.policies.storage import data_files, load_policy
 from reflectrl.policy_search.problem import changes
 from reflectrl.runs.stored import RECORD, StoredRun
+from reflectrl.tasks.task import TaskFile
 
 NO_COMPILER = "No C compiler was found, so the C is untested{}. Install gcc or clang, or name one in CC."
 NEEDS_FILE = "It reads {} when it runs, and does not hold a copy."
@@ -47,6 +51,7 @@ def write_export(
     episodes: int | None = None,
     **plant: Any,
 ) -> tuple[list[Path], Findings]:
+    """Do the work of `export`, and return the paths that were written and what the tests of the C found."""
     source, out, findings = Path(source).expanduser(), Path(out).expanduser(), Findings()
     suffix = out.suffix.lower()
     if suffix not in (".py", ".c", ".fmu"):
@@ -62,10 +67,10 @@ def write_export(
         findings.notes += [NEEDS_FILE.format(path) for path in data_files(policy)]
         contents: list[str | bytes] = [policy_source(policy)]
     else:
-        policy = load_with_sampling(source, plant)
+        policy = _load_with_units(source, plant)
         files = c_files.CFiles(policy, out.stem if suffix == ".c" else prefix, prefix, precision)
-        contents = _tried(files, suffix == ".fmu", source, episodes, plant, findings)
-        _require_faithful(findings, precision)
+        contents = _tested_contents(files, suffix == ".fmu", source, episodes, plant, findings)
+        _require_no_faults(findings, precision)
     run = StoredRun(source) if (source / RECORD).is_file() else None
     for warning in changes(run) if run and run.job == "search" else ():
         getLogger(__name__).warning(warning)
@@ -74,15 +79,59 @@ def write_export(
     return [out, *beside], findings
 
 
-def _require_faithful(findings: Findings, precision: str) -> None:
+def _load_with_units(source: Path, plant: dict[str, Any]) -> Policy:
+    """Load a policy with the control period and units of the given task, or else of the task of its run."""
+    if is_controller_file(source):
+        return load_entrants([source], **plant).policies[0]
+    policy = load_policy(source)
+    if plant.get("task") is not None:
+        bench = load_entrants([source], **plant).bench if (source / RECORD).exists() else load_bench({}, **plant)[0]
+        return _with_facts(policy, bench.task.facts)
+    run = source if source.is_dir() else source.parent
+    if not policy.form.action.step_seconds and (run / RECORD).exists():
+        # An earlier release's policy.json lacks them. Its run knows them from its held-out episodes, or from its task.
+        with suppress(ReflectRLError):
+            if (load_policy(run).identity, StoredRun(run).job) == (policy.identity, "search"):
+                return _with_facts(
+                    policy, _recorded_units(run, policy) or load_entrants([run], **plant).bench.task.facts
+                )
+    return policy
+
+
+def _with_facts(policy: Policy, facts: TaskFile) -> Policy:
+    """Return the policy with the period and units of a task file, wherever that gives them."""
+    form = policy.form
+    period = facts.step_seconds or form.action.step_seconds
+    observation = form.observation.measured(facts.observation_units or form.observation.units, period)
+    action = form.action.measured(facts.action_units or form.action.units, period)
+    return Policy(replace(form, observation=observation, action=action), policy.params)
+
+
+def _recorded_units(run: Path, policy: Policy) -> TaskFile | None:
+    """Return the period and units in a run's held-out traces, or None unless those hold every signal."""
+    for entry in StoredRun(run).entries("heldout"):
+        for trace in (each for result in entry["data"]["results"] for each in result.get("traces", {}).values()):
+            seen, taken = _units(trace["signals"], "obs"), _units(trace["signals"], "action")
+            if (len(seen), len(taken)) == (policy.form.observation.size, policy.form.action.size):
+                return TaskFile.parse(step_seconds=trace["step_seconds"], observation_units=seen, action_units=taken)
+    return None
+
+
+def _units(signals: Sequence[dict[str, Any]], role: str) -> tuple[str, ...]:
+    return tuple(signal["unit"] for signal in signals if signal["role"] == role)
+
+
+def _require_no_faults(findings: Findings, precision: str) -> None:
+    """Raise `RunError` if the tests found that the C differs from the Python policy."""
     if findings.faults:
         remedy = "Use --precision double" if precision == "float" else "Export it as .py, and report this"
         raise RunError(f"{' '.join(findings.faults)} Nothing was written. {remedy}.")
 
 
-def _tried(
+def _tested_contents(
     files: c_files.CFiles, as_fmu: bool, source: Path, episodes: int | None, plant: dict[str, Any], findings: Findings
 ) -> list[str | bytes]:
+    """Test the C as far as this machine allows, and return the contents of the files to write."""
     simulator = find_simulator(source, episodes, plant, findings)
     try:
         seen = simulator.observations(files.policy) if simulator else []
@@ -93,15 +142,16 @@ def _tried(
     with tempfile.TemporaryDirectory(prefix="reflectrl-export-") as scratch:
         if compiler := find_native_compiler(Path(scratch, "probe")):
             try:
-                try_out(files, vectors, simulator, compiler, Path(scratch), findings)
+                check_exported_c(files, vectors, simulator, compiler, Path(scratch), findings)
             except ReflectRLError as error:
                 findings.notes.append(f"The C is not fully tested: {error}")
         else:
             findings.notes.append(NO_COMPILER.format(" and the FMU holds only sources" * as_fmu))
-        return [_packed_fmu(files, Path(scratch, "fmu"), findings)] if as_fmu else [*files.texts(vectors).values()]
+        return [_build_fmu(files, Path(scratch, "fmu"), findings)] if as_fmu else [*files.texts(vectors).values()]
 
 
-def _packed_fmu(files: c_files.CFiles, scratch: Path, findings: Findings) -> bytes:
+def _build_fmu(files: c_files.CFiles, scratch: Path, findings: Findings) -> bytes:
+    """Return the FMU's bytes. It holds a binary if a compiler can build one, and always the sources."""
     binaries = {}
     if compiler := find_compiler():
         try:

@@ -1,4 +1,4 @@
-"""Exported C wrapped as an FMI 2.0 co-simulation FMU, the version that the most tools import."""
+"""Packing exported C as an FMI 2.0 co-simulation FMU, the version that most tools import."""
 
 import hashlib
 import io
@@ -21,7 +21,7 @@ MACH_O = b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"  # 64-bit, and universal
 
 
 def binary_path(binary: bytes, identifier: str, runs_here: bool) -> str:
-    """Where a shared library belongs in the archive, by the platform that its own header names."""
+    """Return where a shared library belongs in the archive, from the platform that its file header names."""
 
     def number(start: int, size: int) -> int:
         return int.from_bytes(binary[start : start + size], "little")
@@ -38,6 +38,7 @@ def binary_path(binary: bytes, identifier: str, runs_here: bool) -> str:
 
 
 def fmu_sources(files: CFiles) -> dict[str, str]:
+    """Return the policy's C and the FMI wrapper around it, by file name."""
     texts = {f"{files.stem}.{suffix}": files.render(f"policy.{suffix}") for suffix in "ch"}
     starts = braces(repr(each["start"]) for each in _variables(files) if each["causality"] == "input")
     wrapper = files.render("fmu.c", guid=_guid(files), starts=starts)
@@ -45,7 +46,10 @@ def fmu_sources(files: CFiles) -> dict[str, str]:
 
 
 def fmu_archive(files: CFiles, binaries: Mapping[str, bytes]) -> bytes:
-    """With the sources, so that a tool on another platform can build it. `binaries` are by their paths."""
+    """Return the FMU as a ZIP archive, with `binaries` under their paths.
+
+    The sources are included, so that a tool on another platform can build it.
+    """
     sources, variables = fmu_sources(files), list(_variables(files))
     description = render(
         "modelDescription.xml",
@@ -69,6 +73,7 @@ def fmu_archive(files: CFiles, binaries: Mapping[str, bytes]) -> bytes:
 
 
 def _variables(files: CFiles) -> Iterator[dict[str, Any]]:
+    """Yield each input and output of the FMU, with a unique name, its unit and its start value."""
     form, taken = files.policy.form, {"failed_line"}
     for causality, layout in (("input", form.observation), ("output", form.action)):
         for place, words in enumerate(layout.names):
@@ -86,5 +91,6 @@ def _plain(words: str) -> str:
 
 
 def _guid(files: CFiles) -> str:
+    """Return an identifier that depends only on the C, so that the same policy gives the same FMU."""
     digest = hashlib.sha256((files.render("policy.c") + files.render("policy.h")).encode()).digest()
     return f"{{{uuid.UUID(bytes=digest[:16])}}}"

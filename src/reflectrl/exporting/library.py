@@ -1,4 +1,4 @@
-"""Exported C as a shared library on this machine, and that library as a policy which any back end can play."""
+"""Building exported C as a shared library, and wrapping that library as a policy that any back end can play."""
 
 import ctypes
 import os
@@ -23,11 +23,15 @@ USUAL_COMPILERS = [["cc"], ["gcc"], ["clang"]]
 
 
 def find_compiler() -> list[str] | None:
+    """Return the command of the C compiler that CC names, or else of the first usual one that is installed."""
     return _first_installed([shlex.split(os.environ.get("CC", "")), *USUAL_COMPILERS])
 
 
 def find_native_compiler(folder: Path) -> list[str] | None:
-    """One whose code runs here: not CC, if that is a cross compiler. It is tried in an empty `folder`."""
+    """Return a compiler whose code runs on this machine, passing over CC if it is a cross compiler.
+
+    The test build is made in `folder`.
+    """
     compiler = find_compiler()
     if compiler and os.environ.get("CC"):
         with suppress(RunError):
@@ -42,6 +46,7 @@ def _first_installed(commands: list[list[str]]) -> list[str] | None:
 
 
 def runs_here(library: Path) -> bool:
+    """Return whether this process can load the library."""
     try:
         ctypes.CDLL(str(library))
     except OSError:
@@ -50,7 +55,7 @@ def runs_here(library: Path) -> bool:
 
 
 def build_library(compiler: list[str], sources: Mapping[str, str], folder: Path) -> Path:
-    """Compile these files, which are written into an empty `folder`."""
+    """Write the sources into `folder`, compile them, and return the shared library's path."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in sources.items():
         (folder / name).write_text(text, "utf-8")
@@ -65,7 +70,8 @@ def build_library(compiler: list[str], sources: Mapping[str, str], folder: Path)
     return library
 
 
-def wrong_steps(library: Path, prefix: str) -> int:
+def run_self_check(library: Path, prefix: str) -> int:
+    """Return the number of test vectors on which the library's action differs from Python's."""
     try:
         return int(ctypes.CDLL(str(library))[f"{prefix}_self_check"]())
     except OSError as error:
@@ -73,13 +79,13 @@ def wrong_steps(library: Path, prefix: str) -> int:
 
 
 def with_state_size(stem: str, prefix: str) -> dict[str, str]:
-    """One more file, which tells `LibraryForm` how much room the state needs."""
+    """Return an extra source file, which tells `LibraryForm` how many bytes the policy's state needs."""
     return {f"{stem}_size.c": f'#include "{stem}.h"\nconst long state_size = sizeof({prefix}_state);\n'}
 
 
 @dataclass(frozen=True)
 class LibraryForm(PolicyForm):
-    """It has no parameters, and exists only to be scored."""
+    """A policy form that calls a compiled library. It has no parameters, and exists only to be scored."""
 
     library: str
     prefix: str
@@ -94,6 +100,7 @@ class LibraryForm(PolicyForm):
 
     @property
     def runner(self) -> str:
+        """The Python source with which a simulator's process loads and steps the library."""
         return f"""import ctypes
 
 import numpy as np

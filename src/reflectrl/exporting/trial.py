@@ -1,4 +1,4 @@
-"""Trying exported C before it is handed over: its self-check, and its score on the real simulator beside Python's."""
+"""Testing exported C before it is written: its self-check, and its score on the simulator beside Python's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from reflectrl.evaluation.bench import Bench
 from reflectrl.evaluation.entrants import load_entrants, seed_range
 from reflectrl.evaluation.scorecard import Figures, Scorecard
 from reflectrl.exporting.c_files import CFiles
-from reflectrl.exporting.library import LibraryForm, build_library, with_state_size, wrong_steps
+from reflectrl.exporting.library import LibraryForm, build_library, run_self_check, with_state_size
 from reflectrl.exporting.vectors import EPISODES, Vectors
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.scoring import heldout_seeds
@@ -24,24 +24,31 @@ DEFAULT_EPISODES = 100
 
 @dataclass
 class Findings:
+    """What the tests of an export found. Notes are shown to the user, and any fault stops the export."""
+
     notes: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)  # ways in which the C is not the policy
 
 
 @dataclass(frozen=True)
 class Simulator:
+    """The task on which the C is scored, and the seeds of its episodes."""
+
     bench: Bench
     seeds: Sequence[int]
 
     def observations(self, policy: Policy) -> list[np.ndarray]:
-        """Of the first few episodes."""
+        """Play the policy on the first few seeds, and return each episode's observations."""
         with self.bench.opened(self.bench.variants[0]) as backend:
             [episodes] = backend().evaluate([policy], self.seeds[:EPISODES], record=True)
         return [path.observations[:-1] for path in episodes.trajectories if len(path.rewards)]
 
 
 def find_simulator(source: Path, episodes: int | None, plant: dict[str, Any], findings: Findings) -> Simulator | None:
-    """The run's own, with its held-out seeds. It may be gone, which only a `task` that was asked for makes an error."""
+    """Return the simulator of a run, with its held-out seeds, or None if there is none to use.
+
+    A simulator that cannot be loaded is only noted, unless the user named it.
+    """
     run = StoredRun(source) if (source / RECORD).exists() else None
     summary = (run and run.summary) or {}
     episodes = (summary.get("heldout_episodes") or DEFAULT_EPISODES) if episodes is None else episodes
@@ -62,11 +69,12 @@ def find_simulator(source: Path, episodes: int | None, plant: dict[str, Any], fi
     return Simulator(entrants.bench, seeds)
 
 
-def try_out(
+def check_exported_c(
     files: CFiles, vectors: Vectors, simulator: Simulator | None, compiler: list[str], folder: Path, findings: Findings
 ) -> None:
+    """Compile the C in `folder`, run its self-check, score it beside Python, and add to `findings`."""
     library = build_library(compiler, files.texts(vectors) | with_state_size(files.stem, files.prefix), folder)
-    wrong, steps = wrong_steps(library, files.prefix), len(vectors.firsts)
+    wrong, steps = run_self_check(library, files.prefix), len(vectors.firsts)
     if wrong:
         findings.faults.append(f"The C differs from Python on {wrong} of {steps} test vectors.")
     else:
@@ -81,12 +89,16 @@ def try_out(
 
 
 def _is_more_often(in_c: Figures, in_python: Figures) -> bool:
-    """In a chaotic plant, rounding moves episodes both ways. Then the excess must pass a sign test."""
+    """Return whether the C fails, or breaks a limit, in more episodes than Python.
+
+    In a chaotic plant, rounding changes episodes in both directions. Then the excess must pass a sign test.
+    """
     worse, better = (len({*one["seeds"]} - {*other["seeds"]}) for one, other in ((in_c, in_python), (in_python, in_c)))
     return worse - better > (2 * (worse + better) ** 0.5 if better else 0)
 
 
 def _compare(cards: dict[str, Scorecard], findings: Findings) -> None:
+    """Add both scores to the notes, and a fault for each way in which the C does worse or differs."""
     in_c, in_python = cards["C"], cards["Python"]
     if in_python.failure:
         raise InputError(f"the policy has no score in Python, because {in_python.failure}")

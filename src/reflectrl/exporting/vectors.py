@@ -1,4 +1,8 @@
-"""Test vectors for exported C: observations that reach every branch, and Python's answers to them."""
+"""Test vectors for exported C: observations, and the actions that the Python policy takes on them.
+
+The observations come from ordinary episodes, from bad readings, and from a search for short sequences that take each
+condition in a program both ways.
+"""
 
 import ast
 import math
@@ -15,8 +19,6 @@ from reflectrl.policies.policy import Memory, Policy, whole_entries
 from reflectrl.programs.runtime.guards import METER, OverLimit
 from reflectrl.programs.runtime.instrument import compile_guarded, guarded_namespace
 
-# A search for short runs of observations that take a program through both sides of every test in it.
-
 MAX_SEARCH_STEPS = 6000  # of the program, in one search
 HOLDS = 1, 12  # steps for which a new reading is held
 MAX_WAIT = 500  # steps for which a run goes on unchanged, for a test that counts or filters
@@ -26,23 +28,30 @@ Side = tuple[int, bool]  # a test's number, and how it came out
 
 
 class Trace(NamedTuple):
+    """What one sequence of observations did to a program's conditions."""
+
     sides: set[Side]
     gaps: dict[int, float]  # for each comparison, its left minus its right when it was last made
 
 
-class Branches:
+class BranchSearch:
+    """Searches for sequences of observations that make each condition in a program both true and false."""
+
     def __init__(self, source: str) -> None:
-        marker = _Marker()
+        marker = _TestInstrumenter()
         self._code = compile_guarded(ast.unparse(ast.fix_missing_locations(marker.visit(ast.parse(source)))))
         self._lines, self._steps, self._reached = marker.lines, 0, set[Side]()
 
     @property
     def missed_lines(self) -> list[int]:
-        """Of the tests that have not come out both ways."""
+        """The lines of the conditions that have not yet come out both ways."""
         return sorted({self._lines[test] for test, _ in self._missing(range(len(self._lines)))})
 
     def runs(self, usual: Sequence[np.ndarray], rounded: Callable[[np.ndarray], np.ndarray]) -> list[np.ndarray]:
-        """Those that reach something which the `usual` runs do not. Each goes on from one found earlier."""
+        """Return sequences that reach a branch which the `usual` ones do not.
+
+        Each extends a sequence found earlier. `rounded` rounds observations to the precision of the C.
+        """
         found: list[np.ndarray] = []
         for run in usual:
             self._reached |= self._trace(run).sides
@@ -63,6 +72,12 @@ class Branches:
         return [(test, side) for test in tests for side in (False, True) if (test, side) not in self._reached]
 
     def _variations(self, run: np.ndarray, hold: int) -> Iterator[np.ndarray]:
+        """Yield extensions of a sequence, with a new reading held for `hold` steps, that may flip a condition.
+
+        They wait for a counter to reach its level, move one reading past a level by linear extrapolation, or try
+        extreme values.
+        """
+
         def with_reading(entry: int, value: float, before: np.ndarray = run) -> np.ndarray:
             row = run[-1].copy()
             row[entry] = value
@@ -89,6 +104,7 @@ class Branches:
                     yield with_reading(entry, far, run[:0])
 
     def _trace(self, run: np.ndarray) -> Trace:
+        """Run the program on a sequence from an empty memory, and record how its conditions came out."""
         trace, memory = Trace(set(), {}), dict[Any, Any]()
 
         def test(number: int, outcome: Any) -> Any:
@@ -119,8 +135,8 @@ class Branches:
         return trace
 
 
-class _Marker(ast.NodeTransformer):
-    """Passes each test inside a function through `__test` or `__compare`."""
+class _TestInstrumenter(ast.NodeTransformer):
+    """Rewrites a program so that each condition passes through `__test` or `__compare`, which record it."""
 
     RELATIONS = {ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}  # noqa: RUF012
 
@@ -159,8 +175,6 @@ class _Marker(ast.NodeTransformer):
         return links[0] if len(links) == 1 else ast.copy_location(ast.BoolOp(ast.And(), links), node)
 
 
-# Test vectors: observations, and what the Python policy answers to them.
-
 EPISODES = 3
 MAX_STEPS = 100  # of each episode
 MAX_NUMBERS = 4000  # from the episodes, and as many again for the branches, since they go into the target's flash
@@ -170,16 +184,21 @@ MAX_BAD_ENTRIES = 8  # that are given each bad value in turn
 
 @dataclass(frozen=True)
 class Vectors:
+    """The steps of the C's self-check, with one row of `observations` and `actions` for each."""
+
     firsts: list[int]  # 1 where an episode starts
     observations: np.ndarray
     actions: np.ndarray
-    origin: str
+    origin: str  # where the observations came from, in words
     usual_sizes: np.ndarray  # each action entry's largest magnitude in the episodes
     missed_lines: list[int]  # whose tests no vector takes both ways
 
 
 def record_vectors(policy: Policy, episodes: Sequence[np.ndarray], real: str) -> Vectors:
-    """From real episodes or, if there are none, from random ones; then bad readings, and a program's other branches."""
+    """Return the test vectors of a policy, from these episodes or, if there are none, from random ones.
+
+    For a program, sequences with bad readings and sequences that reach its other branches are added.
+    """
     form, origin = policy.form, "held-out episodes of the simulator" if episodes else "random observations"
     most = MAX_NUMBERS // (form.observation.size + form.action.size)
     steps = int(np.clip(most // EPISODES, 1, MAX_STEPS))
@@ -190,15 +209,15 @@ def record_vectors(policy: Policy, episodes: Sequence[np.ndarray], real: str) ->
 
     usual = [rounded(each[:steps]) for each in episodes[:EPISODES] or _random_episodes(policy, steps)]
     # One bad reading, in the middle, shows that the memory comes through it.
-    rows = [row for run in usual for row in _answered(policy, np.insert(run, len(run) // 2, np.nan, axis=0))]
+    rows = [row for run in usual for row in _python_actions(policy, np.insert(run, len(run) // 2, np.nan, axis=0))]
     usual_rows, missed = len(rows), []
     if form.kind == "program":
-        branches = Branches(policy.describe())
+        branches = BranchSearch(policy.describe())
         runs, missed = branches.runs(usual, rounded), branches.missed_lines
         # The step after a branch shows what the branch left in the memory.
         for run in [*(np.vstack([run, usual[0][:1]]) for run in sorted(runs, key=len)), _bad_readings(usual[0][0])]:
             if len(rows) - usual_rows + len(run) <= most or len(run) <= MAX_STEPS:
-                rows += _answered(policy, run)
+                rows += _python_actions(policy, run)
     firsts, observations, actions = zip(*rows, strict=True)
     taken = np.array(actions, float)
     taken[:, whole_entries(form.action)] = np.rint(taken[:, whole_entries(form.action)])
@@ -206,7 +225,8 @@ def record_vectors(policy: Policy, episodes: Sequence[np.ndarray], real: str) ->
     return Vectors([*map(int, firsts)], np.array(observations), taken, origin, sizes, missed)
 
 
-def _answered(policy: Policy, run: np.ndarray) -> Iterator[tuple[bool, np.ndarray, np.ndarray]]:
+def _python_actions(policy: Policy, run: np.ndarray) -> Iterator[tuple[bool, np.ndarray, np.ndarray]]:
+    """Yield for each step whether it is the first, its observation, and the Python policy's action."""
     memory: Memory = {}
     for step, values in enumerate(run):
         try:
@@ -217,12 +237,14 @@ def _answered(policy: Policy, run: np.ndarray) -> Iterator[tuple[bool, np.ndarra
 
 
 def _bad_readings(usual: np.ndarray) -> np.ndarray:
+    """Return a sequence in which each of the first entries is in turn NaN and infinite."""
     places = np.arange(len(usual))
     bad = [np.where(places == entry, value, usual) for entry in places[:MAX_BAD_ENTRIES] for value in BAD_VALUES]
     return np.array([usual, *bad, usual])
 
 
 def _random_episodes(policy: Policy, steps: int) -> list[np.ndarray]:
+    """Draw observations uniformly within the observation's bounds, or from a small range where it has none."""
     layout, random = policy.form.observation, np.random.default_rng(0)
     low = np.where(np.isfinite(layout.low), layout.low, np.minimum(layout.high, 1) - 2)
     high = np.where(np.isfinite(layout.high), layout.high, np.maximum(low, -1) + 2)

@@ -1,1 +1,1 @@
-"""Reward code from logs without rewards: PROF, its baselines and offline learners."""
+"""PROF, which writes reward code for logs that have no rewards, with its baselines and offline learners."""

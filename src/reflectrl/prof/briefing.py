@@ -14,6 +14,8 @@ MAX_LABEL_CHARACTERS = 80
 
 @dataclass(frozen=True)
 class Briefing:
+    """The facts about the task and its logs that the prompts are filled in with."""
+
     description: str
     variables: Sequence[Variable]
     labels: Sequence[str]  # each variable's name, or the user's own where that name does not tell it
@@ -27,22 +29,26 @@ class Briefing:
 
     @property
     def labelled(self) -> list[tuple[Variable, str]]:
+        """Each variable with its label."""
         return list(zip(self.variables, self.labels, strict=True))
 
     @property
     def glossed_names(self) -> list[str]:
-        """For a model that must write the variables' own names."""
+        """The variables' names, each followed by the user's own name for it where that differs."""
         return [x.name if label == x.name else f"{x.name} ({label})" for x, label in self.labelled]
 
 
-def brief(
+def make_briefing(
     description: str,
     data: Transitions,
     experts: Transitions,
     names: tuple[Sequence[str], Sequence[str]],
     ends_in_success: bool,
 ) -> Briefing:
-    """`names` are those of the observation's entries and of the action's; either may be empty."""
+    """Summarise the logs for the prompts.
+
+    `names` holds the names of the observation's entries and of the action's. Either may be empty.
+    """
     sizes = {"obs": data.observations.shape[1], "action": data.actions.shape[1]}
     places = [(group, index) for group, size in sizes.items() for index in range(size)]
     given = [name for own, size in zip(names, sizes.values(), strict=True) for name in own or [""] * size]

@@ -1,4 +1,7 @@
-"""Reward preference ranking. The paper's equations were not available, so all of these are our reconstruction."""
+"""The dominance score, which measures how clearly a reward prefers the expert.
+
+The paper's equations were not available, so these formulas are our reconstruction.
+"""
 
 from dataclasses import dataclass
 
@@ -11,7 +14,7 @@ _ROUNDING = 1e-9  # equal returns that were summed in another order must still t
 
 @dataclass(frozen=True)
 class Returns:
-    """What one reward pays in total for each episode."""
+    """The return of each episode under one reward."""
 
     experts: np.ndarray
     data: np.ndarray
@@ -23,6 +26,8 @@ class Returns:
 
 @dataclass(frozen=True)
 class Dominance:
+    """The two halves of the score, from the data and from noisy copies, and the agreement with nearness."""
+
     data: float
     noise: float
     agreement: float
@@ -33,31 +38,31 @@ class Dominance:
 
 
 def data_dominance(experts: np.ndarray, data: np.ndarray, delta: float, offset: float = 0.0) -> float:
-    """The share of episodes with G <= G_e + delta |G_e - offset|, where G_e is the lowest expert return.
+    """Return the share of episodes with G <= G_e + delta |G_e - offset|, where G_e is the lowest expert return.
 
-    With the offset in it, one rare penalty would widen the margin until the expert beat every episode.
+    The margin leaves out the offset. Otherwise one rare penalty would widen it until the expert beat every episode.
     """
     level = experts.min()
     return float(np.mean(data <= level + delta * abs(level - offset) + _ROUNDING * abs(level)))
 
 
 def noise_dominance(originals: np.ndarray, copies: np.ndarray) -> float:
-    """The share of copies that earn strictly less than their original, so that a constant reward gets 0."""
+    """Return the share of copies that earn strictly less than their original. A constant reward gets 0."""
     return float(np.mean(copies < originals - _ROUNDING * np.abs(originals)))
 
 
 def spearman(first: np.ndarray, second: np.ndarray) -> float | None:
-    """Rank correlation, or None if either side is all ties."""
+    """Return the rank correlation, or None if either side is all ties."""
     from scipy.stats import rankdata
 
     return float(np.corrcoef(rankdata(first), rankdata(second))[0, 1]) if np.ptp(first) and np.ptp(second) else None
 
 
 def dominance(returns: Returns, delta: float, nearness: np.ndarray) -> Dominance:
-    """Both halves of the score, and how far the data's returns agree with its `nearness` to the expert.
+    """Return both halves of the score, and the rank correlation of the returns with `nearness` to the expert.
 
-    Agreement is our addition. The score only asks that the expert comes first, so many rewards tie on it
-    however they order the rest.
+    That correlation, the agreement, is our addition. The score only asks that the expert comes first, so many rewards
+    tie on it however they order the other episodes.
     """
     return Dominance(
         data_dominance(returns.experts, returns.data, delta, returns.offset),
@@ -67,7 +72,10 @@ def dominance(returns: Returns, delta: float, nearness: np.ndarray) -> Dominance
 
 
 def games_ranking(fitted: Dominance, heldout: Dominance, episodes: int, copies: int) -> bool:
-    """Whether either half falls, on the `episodes` and `copies` kept aside, by more than chance explains."""
+    """Return whether either half of the score falls on the held-out sample by more than chance explains.
+
+    `episodes` and `copies` are the sizes of that sample.
+    """
     for seen, unseen, count in ((fitted.data, heldout.data, episodes), (fitted.noise, heldout.noise, copies)):
         share = (seen + unseen) / 2
         if seen - unseen > GAMING_GAP + GAMING_STANDARD_ERRORS * np.sqrt(share * (1 - share) / count):

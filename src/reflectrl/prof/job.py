@@ -1,4 +1,4 @@
-"""`reflectrl reward`: read the logs, label them, and optionally train and score a policy."""
+"""The job of `reflectrl reward`: read the logs, label them with rewards, and optionally train and score a policy."""
 
 from contextlib import closing
 from logging import getLogger
@@ -12,7 +12,7 @@ from reflectrl.models.adviser import Adviser, Budget, open_adviser
 from reflectrl.models.prompts import Prompts
 from reflectrl.prof import labels
 from reflectrl.prof import refinement as prof
-from reflectrl.prof.briefing import Briefing, brief
+from reflectrl.prof.briefing import Briefing, make_briefing
 from reflectrl.prof.data.csv_columns import Columns
 from reflectrl.prof.data.dataset import Dataset, in_episodes
 from reflectrl.prof.data.formats import load_dataset, load_expert, write_npz
@@ -32,6 +32,7 @@ TUNING_TRIALS = 200
 
 
 def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
+    """Run the job and return its summary. All input is checked before the first model call."""
     columns = Columns(settings.observation_columns, settings.action_columns, settings.encoding)
     dataset = load_dataset(settings.data, columns)
     given = None if settings.expert is None else load_expert(settings.expert, dataset, columns)
@@ -41,7 +42,7 @@ def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
     success = settings.termination == "success"
     if settings.termination == "auto":
         success = labels.ends_in_success(data, experts)
-    briefing = brief(_read_description(settings), data, experts, names, success)
+    briefing = make_briefing(_read_description(settings), data, experts, names, success)
     _check_method(settings, dataset, briefing)
     prompts = Prompts("reflectrl.prof", settings.prompts)
     plan = TrainingPlan.make(dataset, names, settings) if settings.learner else None
@@ -68,8 +69,8 @@ def execute(settings: RewardSettings, run: Run) -> dict[str, Any]:
         stored_names = {key: own for key, own in zip(("observation_names", "action_names"), names, strict=True) if own}
         write_npz(run.folder / RELABELLED, data.arrays() | stored_names | {"rewards": rewards})
         if dataset.true_rewards is not None:
-            summary |= _judge(data, rewards, dataset.true_rewards, run)
-    return summary | (plan.carry_out(rewards, run) if plan else {})
+            summary |= _compare_with_true_rewards(data, rewards, dataset.true_rewards, run)
+    return summary | (plan.train_and_score(rewards, run) if plan else {})
 
 
 def _read_description(settings: RewardSettings) -> str:
@@ -85,6 +86,7 @@ def _read_description(settings: RewardSettings) -> str:
 
 
 def _check_method(settings: RewardSettings, dataset: Dataset, briefing: Briefing) -> None:
+    """Raise `InputError` if the chosen method cannot work on this data."""
     if settings.method == "oracle" and dataset.true_rewards is None:
         raise InputError("--method oracle learns from the true rewards, and the data has none. Choose another method.")
     if settings.method == "otr":
@@ -97,6 +99,7 @@ def _check_method(settings: RewardSettings, dataset: Dataset, briefing: Briefing
 
 
 def _plan_text(settings: RewardSettings, data: Transitions) -> str:
+    """Return the sentences that tell the user what was read and what the run will spend."""
     text = f"Read {len(data):,} transitions in {data.episode_count:,} episodes."
     if settings.method == "prof":
         programs = settings.candidates * (settings.rounds + 1)
@@ -118,6 +121,7 @@ def _design(
     settings: RewardSettings,
     run: Run,
 ) -> tuple[np.ndarray, dict[str, Any]]:
+    """Run PROF and write reward.py. Return the reward of every transition, and PROF's part of the summary."""
     budget = adviser.budget if adviser else Budget(settings, run)
     if settings.tuning is None:  # a capable model's constants are better than those that raise the score
         settings = settings.model_copy(update={"tuning": 0 if adviser and not adviser.embedded else TUNING_TRIALS})
@@ -135,7 +139,7 @@ def _design(
         getLogger(__name__).warning("Every reward did much worse on the episodes kept aside. Do not trust this one.")
     values = program_rewards(best.source, data, settings.code_seconds)
     scaling = labels.Scaling.fit(values, success)
-    program = _header(best, found_by, model, briefing) + scaling.written_into(best.source)
+    program = _header(best, found_by, model, briefing) + scaling.wrap_source(best.source)
     refresh_outputs({run.folder / PROGRAM: program})
     outcome = {
         "model": model,
@@ -158,6 +162,7 @@ def _design(
 
 
 def _header(best: Candidate, found_by: str, model: str, briefing: Briefing) -> str:
+    """Return the comment at the top of reward.py."""
     # Python reads an encoding from the first two lines, so they hold nothing that a model or a user wrote.
     lines = [
         f"A reward from reflectrl: candidate {best.number}, with a dominance score of {best.fitted.score:.3f}.",
@@ -169,17 +174,18 @@ def _header(best: Candidate, found_by: str, model: str, briefing: Briefing) -> s
 
 
 def _baseline(method: str, dataset: Dataset, experts: Transitions, success: bool) -> np.ndarray:
+    """Return the labels of a baseline method. Behaviour cloning uses none, and gets zeros."""
     data = dataset.transitions
     if method == "otr":
         return labels.otr_rewards(data, experts, success)
     if method == "seabo":
         return labels.seabo_rewards(data, experts, success)
     if method == "oracle" and dataset.true_rewards is not None:
-        return labels.span_returns(dataset.true_rewards, data)
+        return labels.scale_return_range(dataset.true_rewards, data)
     return np.zeros(len(data))
 
 
-def _judge(data: Transitions, rewards: np.ndarray, true: np.ndarray, run: Run) -> dict[str, Any]:
+def _compare_with_true_rewards(data: Transitions, rewards: np.ndarray, true: np.ndarray, run: Run) -> dict[str, Any]:
     """Compare the finished labels with the true rewards, which nothing before this has seen."""
     learned, truth = data.returns(rewards), data.returns(true)
     figures = {"spearman": spearman(learned, truth)}

@@ -1,4 +1,4 @@
-"""Rewards for a learner: a program's, rescaled, and those of the baselines."""
+"""The rewards that label the logs: a program's values after rescaling, and those of the baselines."""
 
 import ast
 import re
@@ -21,28 +21,31 @@ NEARNESS_EXPERT_STEPS = 5000
 
 
 def ends_in_success(data: Transitions, experts: Transitions) -> bool:
-    """Whether ending an episode is the aim: the experts all reach a terminal, and sooner than is usual."""
+    """Return whether ending an episode is the aim: every expert reaches a terminal, and sooner than usual."""
     return bool(experts.terminals.sum() == experts.episode_count and experts.lengths.mean() < data.lengths.mean())
 
 
 class Scaling(NamedTuple):
-    """What turns a program's values into the reward: the one that is ranked, written to reward.py and trained on."""
+    """The affine map from a program's values to the reward that is ranked, written to reward.py and trained on."""
 
     scale: float
     offset: float
 
     @classmethod
     def fit(cls, values: np.ndarray, success: bool) -> "Scaling":
-        """Min-max to [0, 2], so that lasting pays, or to [-2, 0] where ending is success. Our reconstruction."""
+        """Return the map onto [0, 2], so that lasting longer pays, or onto [-2, 0] where ending is success.
+
+        These ranges are our reconstruction of the paper's.
+        """
         scale = 2 / (float(np.ptp(values)) or 1.0)
         return cls(scale, -scale * float(values.min()) - 2 * success)
 
     def apply(self, values: np.ndarray, steps: np.ndarray | int = 1) -> np.ndarray:
-        """Each value is a sum over `steps` transitions."""
+        """Rescale values, each of which is a sum over `steps` transitions."""
         return self.scale * values + self.offset * steps
 
-    def written_into(self, source: str) -> str:
-        """The program with its function renamed, under a `reward` that scales it."""
+    def wrap_source(self, source: str) -> str:
+        """Return the program with its function renamed, followed by a new `reward` that rescales it."""
         name, tree = "unscaled_reward", ast.parse(source)
         while name in source:
             name += "_"
@@ -57,14 +60,18 @@ class Scaling(NamedTuple):
         )
 
 
-def span_returns(rewards: np.ndarray, data: Transitions) -> np.ndarray:
-    """IQL's usual scaling, after which the best and the worst episode are 1000 apart."""
+def scale_return_range(rewards: np.ndarray, data: Transitions) -> np.ndarray:
+    """Scale the rewards so that the best and the worst episode are 1000 apart, as is usual for IQL."""
     span = np.ptp(data.returns(rewards))
     return rewards * RETURN_SPAN / span if span else rewards
 
 
 def nearness(data: Transitions, experts: Transitions, success: bool) -> np.ndarray:
-    """For each episode, the sum of exp(-d / median d), where d is a step's standardised distance to the expert."""
+    """Return how near each episode stays to the expert.
+
+    That is the sum over its steps of exp(-d / median d), where d is the standardised distance to the nearest expert
+    step. The sum is estimated from evenly spaced steps. Where ending is success, each step also costs 1.
+    """
     from scipy.spatial import KDTree
 
     rows = data.starts[:, None] + data.lengths[:, None] * np.arange(NEARNESS_STEPS) // NEARNESS_STEPS
@@ -77,7 +84,10 @@ def nearness(data: Transitions, experts: Transitions, success: bool) -> np.ndarr
 
 
 def seabo_rewards(data: Transitions, experts: Transitions, success: bool) -> np.ndarray:
-    """SEABO (Lyu et al., 2024): exp(-beta d / |A|), with d the distance to the nearest expert (s, a, s')."""
+    """Return SEABO's rewards (Lyu et al., 2024): exp(-beta d / |A|).
+
+    Here d is the distance to the nearest expert transition (s, a, s'), and |A| is the size of the action.
+    """
     from scipy.spatial import KDTree
 
     ours, theirs = (np.hstack([each.observations, each.actions, each.next_observations]) for each in (data, experts))
@@ -86,17 +96,20 @@ def seabo_rewards(data: Transitions, experts: Transitions, success: bool) -> np.
 
 
 def otr_rewards(data: Transitions, experts: Transitions, success: bool) -> np.ndarray:
-    """OTR (Luo et al., 2023): each episode is transported onto the expert episode that pays it most."""
+    """Return OTR's rewards (Luo et al., 2023). Each episode is matched to the expert episode that pays most."""
     demonstrations = experts.by_episode(experts.observations)
     rewards = [
         max((transport_rewards(episode, expert) for expert in demonstrations), key=np.sum)
         for episode in data.by_episode(data.observations)
     ]
-    return span_returns(np.concatenate(rewards), data) - 2 * success
+    return scale_return_range(np.concatenate(rewards), data) - 2 * success
 
 
 def transport_rewards(episode: np.ndarray, expert: np.ndarray) -> np.ndarray:
-    """alpha exp(-beta T c_i / D), where c_i is the cosine cost of moving step i under the Sinkhorn plan."""
+    """Return alpha exp(-beta T c_i / D) for each step i of an episode of T steps with D entries.
+
+    Here c_i is the cosine cost of moving that step onto the expert's episode under the Sinkhorn plan.
+    """
     import ot
 
     ours, theirs = (x / (np.linalg.norm(x.astype(float), axis=1, keepdims=True) + 1e-12) for x in (episode, expert))

@@ -1,4 +1,4 @@
-"""Scoring reward programs on the data and on noisy copies of the expert, and tuning their constants."""
+"""Scoring reward programs on the logs and on noisy copies of the expert, and keeping them in order of merit."""
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -21,12 +21,12 @@ from reflectrl.runs.run import Run, derive_seed
 TUNING_TRANSITIONS = 40_000  # of the data, and again of the copies
 MIN_TUNING_EPISODES = 30
 QUANTILES = np.linspace(0, 1, 41)
-KNOWN_GOOD = f"{SIGNATURE}:\n    return obs[0] + action[0]\n"
+TRIVIAL_REWARD = f"{SIGNATURE}:\n    return obs[0] + action[0]\n"
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A program that ran. One that did not has a reason in the journal, and never a score."""
+    """A reward program that ran, with its scores. A rejected program has only a reason in the journal."""
 
     number: int
     round: int
@@ -35,22 +35,27 @@ class Candidate:
     source: str
     fitted: Dominance
     heldout: Dominance | None
-    gaming: bool
+    gaming: bool  # it does much worse on the held-out sample
     merit: float  # the score, plus the weighted agreement
 
     @classmethod
     def from_entry(cls, entry: dict[str, Any]) -> "Candidate":
+        """Build a candidate from its journal entry."""
         scores: dict[str, Any] = {name: entry[name] and Dominance(**entry[name]) for name in ("fitted", "heldout")}
         return cls(**{name: entry[name] for name in cls.__dataclass_fields__} | scores)
 
     @property
     def rank(self) -> tuple[bool, float, int]:
-        """Higher is better, and the earlier wins a tie."""
+        """The key by which candidates are ordered. Higher is better, and the earlier one wins a tie."""
         return not self.gaming, self.merit, -self.number
 
 
 def split_samples(data: Transitions, experts: Transitions, settings: RewardSettings) -> dict[str, Sample]:
-    """The samples `fitted`, `tuning` and, unless the data is too small, `heldout`. Each has its own noise."""
+    """Return the samples on which programs are scored, each with its own noise.
+
+    `fitted` is most of the data and decides the ranking. `tuning` is a small part of it. `heldout` is the rest, which
+    shows overfitting, and is absent if the data is too small.
+    """
     generator = np.random.default_rng(derive_seed(settings.seed, "split"))
     order, expert_order = generator.permutation(data.episode_count), generator.permutation(experts.episode_count)
     aside = int(settings.holdout * data.episode_count)
@@ -76,7 +81,7 @@ def split_samples(data: Transitions, experts: Transitions, settings: RewardSetti
 
 
 class Ranking:
-    """The buffer of scored candidates. Every program, rejected or not, is a `candidate` entry of the journal."""
+    """Scores programs in the sandbox and keeps the results. Each, rejected or not, is journalled as a `candidate`."""
 
     def __init__(
         self, data: Transitions, experts: Transitions, success: bool, settings: RewardSettings, run: Run
@@ -99,23 +104,26 @@ class Ranking:
     def check_sandbox(self) -> None:
         """Try a harmless program, so that a broken evaluator is not blamed on replies that were paid for."""
         try:
-            self._sandbox.returns(KNOWN_GOOD, "tuning")
+            self._sandbox.returns(TRIVIAL_REWARD, "tuning")
         except Rejection as rejection:
             raise RunError(f"Even a trivial reward cannot be scored here: {rejection}.") from None
 
     def add(self, source: str, round: int, author: str, parent: Candidate | None) -> Candidate:
-        """Score a program, and then its tuned twin. Raise `Rejection` if it cannot be used."""
+        """Score a program and, if tuning is on, a copy with tuned constants. Return the program's own candidate.
+
+        Raise `Rejection` if it cannot be used. A program that was seen before is not scored again.
+        """
         for known in self.candidates:
             if known.source == source:
                 return known
-        written = self._enter(source, round, author, parent and parent.number)
+        written = self._score_and_keep(source, round, author, parent and parent.number)
         if self._settings.tuning:
             seed = derive_seed(self._settings.seed, "tuning", written.number)
             tuned = partial(tune, source, self._tuning_merit, self._settings.tuning, seed)
             variant = self._run.recall("tuning", source, lambda: {"source": tuned()})["source"]
             if all(known.source != variant for known in self.candidates):
                 with suppress(Rejection):
-                    self._enter(variant, round, "tuning", written.number)
+                    self._score_and_keep(variant, round, "tuning", written.number)
         return written
 
     def restore(self, entries: Sequence[dict[str, Any]], rescore: bool) -> None:
@@ -126,14 +134,14 @@ class Ranking:
         for entry in entries:
             with suppress(Rejection):
                 if rescore:
-                    self._enter(entry["source"], entry["round"], entry["author"], entry["parent"])
+                    self._score_and_keep(entry["source"], entry["round"], entry["author"], entry["parent"])
                 else:
                     self._keep(entry)
 
     def close(self) -> None:
         self._sandbox.close()
 
-    def _enter(self, source: str, round: int, author: str, parent: int | None) -> Candidate:
+    def _score_and_keep(self, source: str, round: int, author: str, parent: int | None) -> Candidate:
         facts: dict[str, Any] = {
             "number": len(self.candidates) + len(self.rejections) + 1,
             "round": round,
@@ -151,6 +159,7 @@ class Ranking:
         return self.candidates[-1]
 
     def _measure(self, source: str) -> dict[str, Any]:
+        """Return a program's scores, or the reason for rejecting it, as the journal stores them."""
         try:
             check_program(source)
             names = [name for name in ("fitted", "heldout") if name in self._samples]
@@ -173,14 +182,17 @@ class Ranking:
         }
 
     def _tuning_merit(self, source: str) -> float:
-        """Without delta, whose margin a large offset would widen until the expert beats every episode."""
+        """Return the merit that tuning maximises.
+
+        It leaves out delta, since a large offset would widen that margin until the expert beat every episode.
+        """
         try:
             return self._merit(dominance(self._returns(source, ["tuning"])["tuning"], 0, self._nearness["tuning"]))
         except Rejection:
             return -1 - self._settings.agreement  # below any that runs
 
     def _returns(self, source: str, names: Sequence[str], verify: bool = False) -> dict[str, Returns]:
-        """What the program pays in each sample, once it is rescaled over all of them as the labels will be."""
+        """Return the program's returns in each named sample, rescaled over all of them as the labels will be."""
         unscaled = {name: self._sandbox.returns(source, name, verify and name == names[0]) for name in names}
         scaling = Scaling.fit(np.array([each.extremes for each in unscaled.values()]), self._success)
         return {name: _rescaled(returns, scaling, self._samples[name]) for name, returns in unscaled.items()}
@@ -202,7 +214,7 @@ def _rescaled(returns: Returns, scaling: Scaling, sample: Sample) -> Returns:
 
 
 def program_rewards(source: str, data: Transitions, seconds: float) -> np.ndarray:
-    """A program's reward for every transition of `data`."""
+    """Return a program's reward for every transition of `data`, computed in the sandbox."""
     no_noise = np.zeros(data.observations.shape[1]), np.zeros(data.actions.shape[1])
     with closing(Sandbox({"all": Sample(data, data.select(np.array([0])), 1, no_noise, 0)}, seconds)) as sandbox:
         try:

@@ -27,6 +27,8 @@ WORST_QUANTILE = 0.05  # one disastrous policy must not stretch the scale
 
 
 class RecordSettings(Settings):
+    """The bounds of the arguments of `record`."""
+
     episodes: int = Field(ge=2, le=1_000_000)
     experts: int = Field(ge=1)
     noise: float = Field(ge=0, le=1)
@@ -82,7 +84,7 @@ def _task_of(stored: StoredRun, task: Any) -> Task:
 
 
 def _mixed_policies(stored: StoredRun, task: Task, count: int) -> list[Policy]:
-    """One policy an episode, with mean returns spread evenly from poor to the best."""
+    """Return a policy of the search for each episode, with mean returns spread evenly from poor to best."""
     tried = [entry["data"] for entry in stored.entries("candidate") if entry["data"].get("mean") is not None]
     if not tried:
         raise InputError(f"{stored.folder} has scored no policy yet. Go on with `{command('resume', stored.folder)}`.")
@@ -93,7 +95,7 @@ def _mixed_policies(stored: StoredRun, task: Task, count: int) -> list[Policy]:
 
 
 def _play(task: Task, policies: list[Policy], settings: RecordSettings) -> list[Trajectory]:
-    """An episode for each policy, in a random order. Those in which the simulator fails are left out."""
+    """Play one noisy episode of each policy, in a random order. Those in which the simulator fails are left out."""
     order = np.random.default_rng(derive_seed(settings.seed, "recording")).permutation(len(policies)).tolist()
     players = [noisy(policies[index], settings.noise, derive_seed(settings.seed, "noise", index)) for index in order]
     seeds = np.array([[derive_seed(settings.seed, "recording", index)] for index in order])
@@ -114,6 +116,7 @@ def _packed(arrays: dict[str, Any]) -> bytes:
 
 
 def _arrays(trajectories: list[Trajectory], task: Task) -> dict[str, np.ndarray]:
+    """Return the trajectories as arrays in the D4RL layout."""
     lengths = [len(trajectory.rewards) for trajectory in trajectories]
     ends = np.isin(np.arange(sum(lengths)), np.cumsum(lengths) - 1)
     terminals = ends & np.repeat([trajectory.terminated for trajectory in trajectories], lengths)

@@ -1,4 +1,8 @@
-"""PROF's loop: describe the task, write reward programs, rank them, and refine the best."""
+"""PROF's loop: write reward programs, rank them, and refine the best with a model's criticism.
+
+Each round follows the paper's textual gradients. The "loss" is the model's account of why the best program beats the
+worst, the "gradient" is its list of edits, and an "update" is a new program with those edits.
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -57,7 +61,7 @@ def design(
     latest, parent, written = author.take_over(history)
     stop_reason = None if history.critique else write_programs(latest, parent, history.gradient, written)
     while not ranking.candidates:
-        _give_up(ranking, budget, run)
+        _stop_without_candidate(ranking, budget, run)
         stop_reason = write_programs(0)
 
     for round in range(latest + 1, settings.rounds + 1):
@@ -71,8 +75,11 @@ def design(
     return stop_reason or "rounds"
 
 
-def _give_up(ranking: Ranking, budget: Budget, run: Run) -> None:
-    """Stop paying for programs that all fail. A resumed run passes this point, and asks again."""
+def _stop_without_candidate(ranking: Ranking, budget: Budget, run: Run) -> None:
+    """Raise an error that says no program was valid, so that no more calls are paid for.
+
+    The stop is journalled. A resumed run passes it, and asks for programs again.
+    """
     cause = f"The last fault: {ranking.rejections[-1]}." if ranking.rejections else "No reply held a program."
     if stop_reason := budget.exhausted():
         raise InputError(f"The budget ({stop_reason}) ran out before a reward was valid. {cause} Start a larger run.")
@@ -83,6 +90,11 @@ def _give_up(ranking: Ranking, budget: Budget, run: Run) -> None:
 
 
 class ModelAuthor:
+    """Asks a language model for programs and criticism, and adds the programs to the ranking.
+
+    The embedded model is too small for free code, so it writes one line of `Grammar` instead.
+    """
+
     calls = 1  # for each program, at least
 
     def __init__(self, adviser: Adviser, prompts: Prompts, briefing: Briefing, ranking: Ranking) -> None:
@@ -141,7 +153,7 @@ class ModelAuthor:
 
 
 class RandomAuthor:
-    """Draws from the embedded model's grammar. It shows what ranking and tuning do without a model."""
+    """Draws programs at random from `Grammar`, which shows what ranking and tuning achieve without a model."""
 
     calls = 0
 

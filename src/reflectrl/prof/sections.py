@@ -1,4 +1,4 @@
-"""A reward run's part of the report."""
+"""The sections of a reward run's report."""
 
 import difflib
 from typing import Any
@@ -16,6 +16,8 @@ FIGURES = {
 
 
 def sections(run: StoredRun) -> list[Section]:
+    """Return the report's sections from the journal and the summary. The run may be unfinished."""
+
     def stored(kind: str) -> list[dict[str, Any]]:
         return [entry["data"] for entry in run.entries(kind)]
 
@@ -47,6 +49,7 @@ def _result(summary: dict[str, Any], data: list[dict[str, Any]], best: Candidate
 
 
 def _dominance(entry: dict[str, Any]) -> list[Block]:
+    """Chart a candidate's returns on the logs and on the noisy copies against the expert's."""
     shares = (100 * QUANTILES).tolist()
 
     def chart(title: str, y_label: str, label: str, quantiles: list[float], expert: float) -> Chart:
@@ -108,6 +111,7 @@ def _candidates(entries: list[dict[str, Any]], best: Candidate | None) -> list[B
 
 
 def _round(facts: dict[str, Any], entries: dict[int, dict[str, Any]], scored: list[Candidate]) -> list[Block]:
+    """Show a round's criticism, and how its best program differs from the one that it refined."""
     before = entries[facts["best"]]
     blocks: list[Block] = []
     if facts["loss"] or facts["gradient"]:

@@ -55,6 +55,7 @@ def open_stage(run: Run) -> History:
 
 
 def _read_history(entries: Iterable[Entry]) -> History:
+    """Work out from journal entries how far PROF's loop came, and what it paid for."""
     history = History()
     for entry in entries:
         data = entry["data"]

@@ -1,4 +1,4 @@
-"""A log's cells as plants and spreadsheets write them: numbers such as `2.694,9`, `50%` or `ON`, dates and times."""
+"""Reading a log's cells as plants and spreadsheets write them: numbers such as `2.694,9`, `50%` or `ON`, and times."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -40,7 +40,7 @@ NO_DATE = datetime(1904, 1, 1)  # fills in what a cell leaves out; a leap year
 
 
 def is_date(cell: str) -> bool:
-    """With or without a time after it."""
+    """Return whether the cell begins with a date. A time may follow it."""
     return bool(DATE.match(cell))
 
 
@@ -49,6 +49,7 @@ def is_time_of_day(cell: str) -> bool:
 
 
 def looks_like_number(cell: str) -> bool:
+    """Return whether the cell begins like a number, or is a word for on or off."""
     return WORDS.get(cell.lower()) in (0, 1) or bool(re.match(rf"[-+{_MINUS}(]?[$€£¥]?[.,]?\d|nan$", cell, re.I))
 
 
@@ -63,6 +64,7 @@ class NumberReader:
         self._is_plain = self._mark == "." and not any(self._units.values())
 
     def row(self, cells: list[str], line: int) -> list[float]:
+        """Return the numbers in a row's chosen columns. An empty cell gives NaN."""
         if self._is_plain:
             try:
                 return [float(cells[place]) for place in self._places]
@@ -88,7 +90,10 @@ class NumberReader:
             raise self._refusal(cell, line, place, remedy) from None
 
     def _decimal_mark(self) -> str:
-        """A point, unless a cell shows otherwise. `1,300` alone shows nothing, and is refused."""
+        """Return the file's decimal mark, which is a point unless a cell shows otherwise.
+
+        A comma that could also group thousands, as in `1,300`, is refused unless another cell decides it.
+        """
         table = self._table
         if ('"' if table.separator == "," else ",") not in table.text:
             return "."
@@ -118,12 +123,17 @@ class NumberReader:
 
 
 class Clock(NamedTuple):
+    """A column of dates or times of day, in seconds."""
+
     seconds: np.ndarray  # only their order and spacing mean anything
     is_dated: bool
 
 
 def read_clock(cells: Sequence[str], column: str) -> Clock | None:
-    """None unless every cell is a date, or every cell a time of day. `column` names the cells in a message."""
+    """Return the cells as seconds, or None unless all are dates or all are times of day.
+
+    `column` names the cells in a message.
+    """
     # dateutil takes 50 microseconds a call, so it is given each day once, and not each row.
     days: dict[str, int] = {}
     places, seconds = np.empty(len(cells), int), np.empty(len(cells))
@@ -138,12 +148,12 @@ def read_clock(cells: Sequence[str], column: str) -> Clock | None:
             readings[order] = np.array([midnight.timestamp() for midnight in midnights])[places] + seconds
     if not readings:
         return None
-    chosen = _likeliest(readings, f"{column}, such as '{cells[0][:40]}',")
+    chosen = _choose_date_order(readings, f"{column}, such as '{cells[0][:40]}',")
     return Clock(chosen if is_dated else np.unwrap(chosen, period=DAY), is_dated)  # past midnight
 
 
 def _split_off_time(cell: str) -> tuple[str, float]:
-    """The cell as it would be at midnight, and the seconds since then."""
+    """Return the cell with its time set to midnight, and the seconds since midnight."""
     if not (found := TIME_OF_DAY.search(cell)):
         return cell, 0.0
     hours, minutes, seconds, fraction, half = found.groups("0")
@@ -153,6 +163,7 @@ def _split_off_time(cell: str) -> tuple[str, float]:
 
 
 def _midnight(day: str, order: str) -> datetime:
+    """Parse a date with its numbers in the given order, and raise `ValueError` if they do not fit that order."""
     text = re.sub(r"(UTC|GMT)(?=[-+])", "", day)  # dateutil would read GMT+2 as two hours west
     options = {"dayfirst": order == "day first", "yearfirst": order == "year first"}
     moment: datetime = parser.parse(text, default=NO_DATE, tzinfos=lambda name, offset: offset or 0, **options)
@@ -163,8 +174,11 @@ def _midnight(day: str, order: str) -> datetime:
     return moment
 
 
-def _likeliest(readings: dict[str, np.ndarray], column: str) -> np.ndarray:
-    """The order of day and month in which the clock moves least. It is refused if another is nearly as likely."""
+def _choose_date_order(readings: dict[str, np.ndarray], column: str) -> np.ndarray:
+    """Return the times under the order of day and month in which the clock moves least.
+
+    Raise `InputError` if another order is nearly as likely and would sort the rows differently.
+    """
     travel = {order: np.abs(np.diff(seconds)).sum() for order, seconds in readings.items()}
     best, *others = sorted(readings, key=travel.__getitem__)
     ticks = np.diff(readings[best])

@@ -1,4 +1,7 @@
-"""Which column of a log is what. A name decides where it can, and the cells where it cannot."""
+"""Deciding the role of each column of a CSV log, such as observation, action or clock.
+
+A column's name decides where it can, and otherwise its cells do.
+"""
 
 import re
 from collections.abc import Sequence
@@ -43,7 +46,7 @@ LABELS = {"terminals": "terminal", "timeouts": "timeout", "rewards": "true rewar
 
 @dataclass(frozen=True)
 class Columns:
-    """What the user said of a CSV file. Columns that they did not name are found by their own names."""
+    """What the user said about a CSV file. The roles of columns that they did not name are guessed."""
 
     observations: Sequence[str] = ()
     actions: Sequence[str] = ()
@@ -51,7 +54,7 @@ class Columns:
     of_data: Sequence[str] = ()  # for an expert's file: the observations that the data's has
 
     def knows(self, name: str) -> bool:
-        """Whether a cell with this plain name shows that its row is the header."""
+        """Return whether a cell with this plain name shows that its row is the header."""
         patterns = [
             *ACTION,
             *OBSERVATION,
@@ -64,7 +67,7 @@ class Columns:
 
 
 def assign_columns(table: Table, chosen: Columns) -> dict[str, list[int]]:
-    """The places of each role's columns. A role that has none is left out."""
+    """Return the positions of each role's columns. A role that has none is left out."""
     rows = [cells for _, cells in islice(table.rows(), EARLY_ROWS)]
     if not rows:
         raise InputError(f"{table.path} has a header but no rows. Add one row for each step.")
@@ -101,9 +104,10 @@ def assign_columns(table: Table, chosen: Columns) -> dict[str, list[int]]:
 def without_counters(
     table: Table, roles: dict[str, list[int]], chosen: Columns, ticks: Sequence[np.ndarray]
 ) -> dict[str, list[int]]:
-    """The roles, less the observations that only count rows. One that the user named stays, as does the only one.
+    """Return the roles without the observations that only count rows.
 
-    Each of `ticks` holds the observations' changes from row to row, for one order of the rows.
+    A column that the user named stays, and so does the only observation. Each of `ticks` holds the observations'
+    changes from row to row, for one order of the rows.
     """
     places, following = roles["observations"], {table.names[place] for place in roles.get("next_observations", ())}
     names, of_data = distinct_names([table.header[place] for place in places]), distinct_names(chosen.of_data)
@@ -122,6 +126,7 @@ def without_counters(
 
 
 def describe_columns(table: Table, roles: dict[str, list[int]]) -> str:
+    """Return a sentence that tells the user how each column is read."""
     used = {place for places in roles.values() for place in places}
     unused = [place for place, name in enumerate(table.header) if name and place not in used]
     parts = []
@@ -133,6 +138,7 @@ def describe_columns(table: Table, roles: dict[str, list[int]]) -> str:
 
 
 def _named(table: Table, wanted: Sequence[str]) -> list[int]:
+    """Return the positions of the columns with these names, or raise `InputError` with the nearest name."""
     places, names = [], table.names
     for name in wanted:
         alike = [place for place, own in enumerate(names) if own == plain_name(name)]
@@ -145,7 +151,10 @@ def _named(table: Table, wanted: Sequence[str]) -> list[int]:
 
 
 def _matching(names: dict[int, str], patterns: Sequence[str]) -> list[int]:
-    """In the file's order, unless the names are only numbered: obs_10 comes after obs_9 wherever it stands."""
+    """Return the positions of the columns that match the first pattern which any of them matches.
+
+    They are in the file's order, unless all are numbered: obs_10 comes after obs_9 wherever it stands.
+    """
     for pattern in patterns:
         if found := [place for place, name in names.items() if re.fullmatch(pattern, name)]:
             numbers = {place: int(m[1]) for place in found if (m := re.fullmatch(r"[a-z]+_?(\d{1,9})", names[place]))}
@@ -154,6 +163,7 @@ def _matching(names: dict[int, str], patterns: Sequence[str]) -> list[int]:
 
 
 def _is_signal(table: Table, place: int, cells: list[str]) -> bool:
+    """Return whether a column with no other role is a measurement, and not an id, a return or a remark."""
     name = plain_name(table.header[place])
     if IGNORED.fullmatch(name) or (name.startswith("next_") and name.removeprefix("next_") in table.names):
         return False
@@ -163,7 +173,7 @@ def _is_signal(table: Table, place: int, cells: list[str]) -> bool:
 
 
 def _counts_rows(ticks: np.ndarray, is_suspect: bool) -> bool:
-    """Whether these are the changes of a row number, which may skip or wrap now and then, or of an unnamed clock."""
+    """Return whether these are the changes of a row number, which may skip or wrap, or of an unnamed clock."""
     if len(ticks) < (1 if is_suspect else MIN_COUNTED_STEPS):
         return False
     ticks = ticks * np.sign(np.median(ticks))
@@ -174,13 +184,14 @@ def _counts_rows(ticks: np.ndarray, is_suspect: bool) -> bool:
 
 
 def _is_switch(table: Table, place: int) -> bool:
-    """Whether a column goes on and off, as a pump's `run` does and the number of a run does not."""
+    """Return whether a column goes on and off, as a pump's `run` does and the number of a run does not."""
     states = (SWITCHES.get(cells[place].lower()) for _, cells in table.rows() if cells[place])
     changes = [state for state, _ in islice(groupby(states), 3)]
     return len(changes) == 3 and None not in changes
 
 
 def _explain_switch(table: Table, place: int, roles: dict[str, list[int]]) -> None:
+    """Tell the user that `run` is read as a signal, or raise `InputError` if nothing else marks episodes."""
     cause = f"The column '{table.header[place]}' of {table.path} switches on and off, so it cannot number the episodes"
     if not any(roles[role] for role in ("episode", "step", "terminals", "timeouts")):
         raise InputError(f"{cause}, and no other column marks them. Add a column 'episode', or one named 'done'.")
@@ -188,6 +199,7 @@ def _explain_switch(table: Table, place: int, roles: dict[str, list[int]]) -> No
 
 
 def _clocks(table: Table, free: dict[int, str], early: list[list[str]], has_steps: bool) -> list[int]:
+    """Return the columns that hold a time, judged by their names and their first cells."""
     found = []
     for place, name in free.items():
         cells, without_unit = early[place], plain_name(re.sub(r"[(\[].*", "", table.header[place]))
@@ -209,7 +221,7 @@ def _clocks(table: Table, free: dict[int, str], early: list[list[str]], has_step
 
 
 def _ticks(cells: list[str]) -> np.ndarray:
-    """How far a column moves from row to row in its main direction, except where it starts again."""
+    """Return how far a column moves from row to row in its main direction, except where it starts again."""
     try:
         values = np.array([cell.replace(",", ".") for cell in cells], float)
     except ValueError:
@@ -221,7 +233,7 @@ def _ticks(cells: list[str]) -> np.ndarray:
 
 
 def _one_clock(places: list[int], early: list[list[str]]) -> list[int]:
-    """The column that orders the rows best, or a date's and a time's that do so together."""
+    """Return the clock column that orders the rows best, or a date column and a time column that do so together."""
     firsts = {place: early[place][0] for place in places if early[place]}
     dates = [place for place, cell in firsts.items() if is_date(cell)]
     stamps = [place for place in dates if ":" in firsts[place]]

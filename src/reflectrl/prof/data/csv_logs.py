@@ -1,6 +1,6 @@
-"""A CSV log's rows: reading them, putting them in order, and finding where episodes end.
+"""Reading a CSV log's rows, putting them in order, and finding where episodes end.
 
-Whatever is moved, dropped or cut is said.
+The user is told of every row that is moved or dropped, and of every episode that is split.
 """
 
 import re
@@ -33,18 +33,20 @@ class Log:
     is_dated: bool  # whether `time` is the calendar's, and so never starts again
 
     def take(self, rows: np.ndarray) -> "Log":
+        """Return the log with only these rows, in this order."""
         values = {role: matrix[rows] for role, matrix in self.values.items()}
         episodes = None if self.episodes is None else self.episodes[rows]
         return replace(self, lines=self.lines[rows], episodes=episodes, values=values)
 
     @property
     def clocks(self) -> dict[str, np.ndarray]:
-        """The most telling first. Only dates say which episode came first."""
+        """The step and time columns, the more reliable first. Only dates show which episode came first."""
         roles = ("time", "step") if self.is_dated else ("step", "time")
         return {role: self.values[role][:, 0] for role in roles if role in self.values}
 
     @property
     def flagged(self) -> np.ndarray:
+        """A mask of the rows that the file marks as terminal or as a timeout."""
         return (self.values["terminals"][:, 0] != 0) | (self.values["timeouts"][:, 0] != 0)
 
     # Each of these has an entry for each row but the last, which compares it with the next.
@@ -64,6 +66,7 @@ class Log:
 
 
 def read_csv_log(path: Path, chosen: Columns) -> Dataset:
+    """Read a CSV file of plant data as a data set, or raise `InputError` with the line at fault."""
     table = _without_units_row(read_table(path, chosen.knows, WANTED, chosen.encoding, case_matters=True))
     candidates = assign_columns(table, chosen)
     written = _read_rows(table, candidates)
@@ -102,6 +105,7 @@ def read_csv_log(path: Path, chosen: Columns) -> Dataset:
 
 
 def _without_units_row(table: Table) -> Table:
+    """Skip the row under the header if it holds no number, since it then gives the units."""
     rows = list(islice(table.rows(), 2))
     if [any(map(looks_like_number, cells)) for _, cells in rows] != [False, True]:
         return table
@@ -110,6 +114,7 @@ def _without_units_row(table: Table) -> Table:
 
 
 def _read_rows(table: Table, roles: dict[str, list[int]]) -> Log:
+    """Read every row in the file's order, skipping summary rows such as totals."""
     _, first = next(table.rows())
     numeric = {role: places for role, places in roles.items() if role != "episode"}
     stamp = numeric.pop("time") if "time" in roles and not _is_quantity(first[roles["time"][0]]) else []
@@ -149,7 +154,7 @@ def _is_quantity(cell: str) -> bool:
 
 
 def _without_final_rows(values: dict[str, np.ndarray], final: np.ndarray) -> dict[str, np.ndarray]:
-    """Each final row becomes the next observation, and the end, of the step before it."""
+    """Drop the rows that hold only a final observation, and make each the end of the step before it."""
     values = {"next_observations": np.roll(values["observations"], -1, axis=0)} | values
     for role in ("terminals", "timeouts"):
         values[role] = np.maximum(values[role], np.roll(values[role] * final, -1))
@@ -161,7 +166,7 @@ def _in_order(log: Log) -> Log:
 
 
 def _episode_ends(log: Log) -> np.ndarray:
-    """The rows after which the episode column changes, the clock starts again, or rows are missing."""
+    """Return a mask of the rows after which the episode changes, the clock starts again, or rows are missing."""
     ends = ~log.same_episode
     if log.episodes is not None:
         _require_unbroken_episodes(log)
@@ -187,7 +192,10 @@ def _episode_ends(log: Log) -> np.ndarray:
 
 
 def _mixed_hour(clock: np.ndarray) -> np.ndarray:
-    """The ticks of an hour with twice the usual rows, which a historian writes if it sorts by local time."""
+    """Return a mask of the ticks in an hour that has twice the usual rows.
+
+    A historian that sorts by local time writes such an hour when the clocks go back.
+    """
     ticks = np.diff(clock)
     mixed = np.zeros(len(ticks), bool)
     usual = np.median(ticks) if len(ticks) else 0
@@ -200,6 +208,7 @@ def _mixed_hour(clock: np.ndarray) -> np.ndarray:
 
 
 def _sorted(log: Log) -> Log:
+    """Return the log in order of time, if its rows run newest first or are shuffled."""
     moves = {role: np.sign(np.diff(clock))[log.same_episode] for role, clock in log.clocks.items()}
     trends = {role: moves[role].sum() for role in ("step", "time") if role in moves}
     ends_with_an_end = log.flagged[-1] and not log.flagged[0]
@@ -220,7 +229,7 @@ def _sorted(log: Log) -> Log:
 
 
 def _by_episode_and_clock(log: Log, is_reversed: bool) -> Log:
-    """The sorted log, if that is needed and leaves no doubt."""
+    """Return the log sorted by episode and clock, or unchanged if sorting is needless or ambiguous."""
     clock, *finer = log.clocks.values()
     labels = np.zeros(len(clock)) if log.episodes is None else log.episodes
     names, episodes = np.unique(labels, return_inverse=True)
@@ -232,15 +241,15 @@ def _by_episode_and_clock(log: Log, is_reversed: bool) -> Log:
     lengths = np.char.str_len(names.astype(str))  # so that episode 10 follows episode 9
     by_episode = (episodes, lengths[episodes], starts[episodes] * log.is_dated)
     grouped, result = log.take(np.lexsort(by_episode)), log.take(np.lexsort((*finer, clock, *by_episode)))
-    if next(iter(log.clocks)) == "time" and _is_set_back(grouped):
+    if next(iter(log.clocks)) == "time" and _repeats_an_hour(grouped):
         return grouped
     outlives_its_end = result.flagged[:-1] & ~result.flagged[1:] & result.same_episode
     is_doubtful = _ties(result) > _ties(log) or (log.episodes is not None and outlives_its_end.any())
     return log if is_doubtful else result
 
 
-def _is_set_back(log: Log) -> bool:
-    """Whether the clock passes through some time twice, as it does in autumn. Sorting would mix the two passes."""
+def _repeats_an_hour(log: Log) -> bool:
+    """Return whether the clock passes through some time twice, as in autumn. Sorting would mix the passes."""
     clock = log.clocks["time"]
     ticks = np.diff(clock)[log.same_episode]
     back = ticks[ticks < 0]
@@ -256,11 +265,16 @@ def _is_set_back(log: Log) -> bool:
 
 
 def _ties(log: Log) -> int:
+    """Return the number of rows with the clock reading of the row before, but other values."""
     return int((log.same_moment & ~log.same_values).sum())
 
 
 def _without_repeats(log: Log) -> Log:
-    """A steady plant repeats its values too, so only a fine clock, or every row being doubled, shows a repeat."""
+    """Drop rows that were written twice.
+
+    A steady plant repeats its values too, so a row counts as a duplicate only under a fine clock, or if every row is
+    doubled.
+    """
     repeats, ties = log.same_values, _ties(log) if log.clocks else 0
     if not log.clocks or ties > len(repeats) / 100:
         is_doubled = len(repeats) % 2 and repeats[::2].all() and not repeats.all()
@@ -280,7 +294,7 @@ def _without_repeats(log: Log) -> Log:
 
 
 def _longest_tick(ticks: np.ndarray, may_be_uneven: bool) -> float:
-    """Half as long again as the usual tick, and longer still for a clock that is uneven anyway."""
+    """Return the longest time between rows that is not a gap: 1.5 usual ticks, or more for an uneven clock."""
     if not (ticks > 0).any():
         return np.inf
     median, usual = np.quantile(ticks[ticks > 0], [0.5, 0.8 if may_be_uneven else 0.5], method="lower")
@@ -288,6 +302,7 @@ def _longest_tick(ticks: np.ndarray, may_be_uneven: bool) -> float:
 
 
 def _require_unbroken_episodes(log: Log) -> None:
+    """Raise `InputError` if an episode's rows are scattered, or its steps start again."""
     assert log.episodes is not None
     last = np.append(~log.same_episode, True)
     restarts = np.append(np.diff(log.clocks.get("step", log.lines * 0)) < 0, False) & ~log.flagged

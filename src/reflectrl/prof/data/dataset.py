@@ -1,4 +1,7 @@
-"""From arrays in the D4RL layout to checked episodes. Whatever is dropped is counted."""
+"""Checking arrays in the D4RL layout, and dividing them into episodes.
+
+The user is told of whatever is dropped or assumed.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,10 +14,10 @@ from reflectrl.base.csv_tables import plain_name
 from reflectrl.base.errors import InputError
 from reflectrl.prof.data.transitions import Transitions
 
-# From arrays in the D4RL layout to checked episodes. Whatever is dropped or assumed is said.
-
 MAX_ENTRIES = 2048
 MAX_MAGNITUDE = 1e30
+MIN_EPISODES = 5  # so that one can be kept aside
+LONG_RUN = 4  # times the expert's length; a shorter stretch between two gaps is taken for an episode
 SPELLINGS = {
     "observations": ("observations", "observation", "obs", "states"),
     "actions": ("actions", "action", "acts"),
@@ -31,6 +34,8 @@ notice = getLogger(__name__).warning
 
 @dataclass(frozen=True)
 class Dataset:
+    """The transitions of one file, with its true rewards and its column names if it has them."""
+
     transitions: Transitions
     true_rewards: np.ndarray | None  # for the oracle, and for judging a finished design
     observation_names: tuple[str, ...]  # empty if the file has none
@@ -90,6 +95,7 @@ def build_dataset(stored: Mapping[str, Any], source: str) -> Dataset:
 
 
 def _known_arrays(stored: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Return the arrays under their standard names, whichever of `SPELLINGS` the file uses."""
     keys = {plain_name(str(key)): key for key in stored}
     arrays = {}
     for name, spellings in SPELLINGS.items():
@@ -112,6 +118,7 @@ def _numbers(arrays: dict[str, Any], name: str, source: str) -> np.ndarray:
 
 
 def _matrix(arrays: dict[str, Any], name: str, source: str) -> np.ndarray:
+    """Return the named array as finite floats, with one row for each step."""
     array = _numbers(arrays, name, source)
     array = array[:, None] if array.ndim == 1 else array
     if array.ndim > 2 or not array.size or array.shape[1] > MAX_ENTRIES:
@@ -159,7 +166,10 @@ def _episode_ends(marked: np.ndarray, source: str) -> np.ndarray:
 
 
 def _until_first_terminal(terminals: np.ndarray, resets: np.ndarray, source: str) -> np.ndarray:
-    """The rows to keep. Some sets, such as D4RL's AntMaze, play on at the goal and mark every step there terminal."""
+    """Return a mask of the rows to keep, which drops those after an episode's first terminal.
+
+    Some data sets, such as D4RL's AntMaze, play on at the goal and mark every step there terminal.
+    """
     runs_on = terminals[:-1] & terminals[1:] & ~resets[:-1]
     if terminals.all() or not resets.any() or runs_on.sum() <= terminals.sum() / 2:
         return np.ones(len(terminals), bool)
@@ -173,7 +183,7 @@ def _until_first_terminal(terminals: np.ndarray, resets: np.ndarray, source: str
 
 
 def _jumps(observations: np.ndarray, following: np.ndarray) -> np.ndarray:
-    """Rows after which the observation jumps, as it does at a reset."""
+    """Return a mask of the rows whose next observation is not the following row's, as happens at a reset."""
     jumps = np.append((following[:-1] != observations[1:]).any(axis=1), False)
     rows = np.flatnonzero(jumps)
     jumps[rows] = ~np.isclose(following[rows], observations[rows + 1], rtol=1e-3, atol=1e-4).all(axis=1)
@@ -181,6 +191,7 @@ def _jumps(observations: np.ndarray, following: np.ndarray) -> np.ndarray:
 
 
 def _unmarked_ends(jumps: np.ndarray, source: str) -> np.ndarray:
+    """Return the jumps that are taken for episode ends. If they are very frequent, none is."""
     if jumps.sum() > len(jumps) / 4:
         notice(f"In {source}, next_observations often differs from the next row's observation. Are the rows in order?")
         return np.zeros_like(jumps)
@@ -209,16 +220,11 @@ def _names(arrays: dict[str, Any], key: str, width: int, source: str) -> tuple[s
     return tuple(name.decode(errors="replace") if isinstance(name, bytes) else str(name) for name in names)
 
 
-# Cutting a long run into episodes, since rewards are ranked by the returns of many that are alike in length.
-
-MIN_EPISODES = 5  # so that one can be kept aside
-LONG_RUN = 4  # times the expert's length; a shorter stretch between two gaps is taken for an episode
-
-
 def in_episodes(data: Dataset, expert: Dataset | None, steps: int | None) -> tuple[Dataset, Dataset]:
-    """The data and the expert, cut every `steps`. By default, a continuous run is cut at the expert's length.
+    """Return the data and the expert, with episodes cut to at most `steps`.
 
-    With no expert, the data stands in for one.
+    Rewards are ranked by the returns of many episodes of like length, so by default a continuous run is cut at the
+    expert's length. With no expert, the data stands in for one.
     """
     logged = data.transitions
     if steps is None and expert is not None and data.is_continuous:
@@ -241,7 +247,7 @@ def in_episodes(data: Dataset, expert: Dataset | None, steps: int | None) -> tup
 
 
 def _cut(transitions: Transitions, steps: int) -> Transitions:
-    """No step is lost: each already holds its next observation."""
+    """Mark a timeout after every `steps` steps of an episode. No step is lost, since each holds its next observation."""
     places = np.arange(len(transitions)) - np.repeat(transitions.starts, transitions.lengths)
     ends = (places % steps == steps - 1) & ~transitions.terminals
     return replace(transitions, timeouts=transitions.timeouts | ends)

@@ -1,4 +1,7 @@
-"""IQL (Kostrikov et al., 2022), TD3+BC (Fujimoto and Gu, 2021) and behaviour cloning."""
+"""The offline learners: IQL (Kostrikov et al., 2022), TD3+BC (Fujimoto and Gu, 2021) and behaviour cloning.
+
+The networks come first, then the sampling of batches, then each learner's losses.
+"""
 
 import copy
 import math
@@ -17,11 +20,16 @@ from reflectrl.policies.linear import LEAK, MlpForm
 from reflectrl.prof.data.transitions import Transitions
 from reflectrl.prof.settings import RewardSettings
 
-# The networks of offline learning.
+ROWS_AT_ONCE = 10_000
+MAX_WEIGHT = 100
+IQL_CRITIC_SHARE = 0.5  # of the updates; the actor has the rest
+TD3_ALPHA = 2.5
+TD3_NOISE, TD3_NOISE_CLIP = 0.2, 0.5
+TD3_DELAY = 2
 
 
 class Actor(nn.Module):
-    """The MLP of `policies`, so that the result is a policy.json like any other."""
+    """The policy network. It has the shape of `MlpForm`, so that the result is a policy.json like any other."""
 
     def __init__(self, form: MlpForm) -> None:
         super().__init__()
@@ -34,7 +42,7 @@ class Actor(nn.Module):
         return self.direct(states) + self.output(functional.leaky_relu(self.hidden(states), LEAK))
 
     def errors(self, outputs: Tensor, actions: Tensor) -> Tensor:
-        """How far each output is from the logged action."""
+        """Return each output's loss against the logged action: cross-entropy, or the squared error."""
         if self.discrete:
             return functional.cross_entropy(outputs, actions, reduction="none")
         # The policy clips. The gradient passes the clip, or a wrongly saturated output would stay so.
@@ -43,7 +51,7 @@ class Actor(nn.Module):
 
 
 class Critics(nn.Module):
-    """`count` networks of two hidden layers, computed together."""
+    """`count` value networks with two hidden layers each, computed in one batched product."""
 
     def __init__(self, count: int, inputs: int, hidden: int) -> None:
         super().__init__()
@@ -61,13 +69,8 @@ class Critics(nn.Module):
         return x.squeeze(2)  # (count, batch)
 
 
-# Logged transitions as tensors, and the ways to draw a batch of them.
-
-ROWS_AT_ONCE = 10_000
-
-
 class Batch(NamedTuple):
-    """States are standardised. Actions lie in [-1, 1], or are one-hot."""
+    """Transitions as tensors. States are standardised, and actions lie in [-1, 1] or are one-hot."""
 
     states: Tensor
     actions: Tensor
@@ -76,10 +79,11 @@ class Batch(NamedTuple):
     terminals: Tensor
 
 
-def beyond_start(returns: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Returns less their linear fit to the first state, so that an easy start does not pass for good behaviour.
+def start_adjusted_returns(returns: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return the returns less their linear fit to the first state.
 
-    A fit that predicts left-out episodes no better than the mean does is noise, and is not subtracted.
+    This keeps an easy start from passing for good behaviour. A fit that predicts left-out episodes no better than the
+    mean does is noise, and is not subtracted.
     """
     inputs = np.c_[np.ones(len(starts)), starts]
     inverse = np.linalg.pinv(inputs)
@@ -90,27 +94,38 @@ def beyond_start(returns: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 
 def episode_weights(returns: np.ndarray, focus: float) -> np.ndarray:
-    """exp(-focus x the share of episodes that earned more). After Hong et al. (arXiv 2306.13085), but by rank."""
+    """Return exp(-focus x the share of episodes that earned more) for each episode.
+
+    This follows Hong et al. (arXiv 2306.13085), but goes by rank.
+    """
     return np.asarray(np.exp(-focus * (rankdata(-returns, "min") - 1) / len(returns)))
 
 
 def discounted_returns(rewards: np.ndarray, discount: float, beyond: float) -> np.ndarray:
-    """From each step of one episode on, if what follows its end is worth `beyond`."""
+    """Return the discounted return from each step of an episode, given the value `beyond` its end."""
     return np.asarray(lfilter([1], [1, -discount], np.r_[beyond, rewards[::-1]])[:0:-1])
 
 
 class Logs:
+    """The labelled transitions, a weight for each that favours good episodes, and the scale of their values."""
+
     def __init__(self, steps: Batch, data: Transitions, rewards: np.ndarray, focus: float, discount: float) -> None:
         self._steps = steps
-        merits = beyond_start(data.returns(rewards), data.observations[data.starts])
+        merits = start_adjusted_returns(data.returns(rewards), data.observations[data.starts])
         self.weights = torch.from_numpy(np.repeat(episode_weights(merits, focus), data.lengths))
-        going_on = rewards.mean() / (1 - discount) if discount < 1 else 0.0  # after a time limit
+        value_after_timeout = rewards.mean() / (1 - discount) if discount < 1 else 0.0  # after a time limit
         episodes = zip(data.by_episode(rewards), data.by_episode(data.terminals), strict=True)
-        values = np.concatenate([discounted_returns(r, discount, 0 if ends[-1] else going_on) for r, ends in episodes])
+        values = np.concatenate(
+            [discounted_returns(r, discount, 0 if ends[-1] else value_after_timeout) for r, ends in episodes]
+        )
         self.mean_value, self.value_spread = float(values.mean()), float(values.std()) or 1.0
 
     def draw(self, size: int, cumulative_weights: Tensor | None = None) -> Batch:
-        """Drawing by weight has the expected gradient of weighing a uniform batch, where a few rows count for all."""
+        """Draw a batch uniformly, or in proportion to weights that are given as their running sums.
+
+        Drawing by weight has the same expected gradient as weighting a uniform batch, in which a few rows would
+        dominate.
+        """
         if (totals := cumulative_weights) is None:
             rows = torch.randint(len(self.weights), (size,))
         else:
@@ -119,27 +134,22 @@ class Logs:
         return Batch(*(column.index_select(0, rows) for column in self._steps))
 
     def in_order(self) -> Iterator[Batch]:
+        """Yield all the transitions, in batches of a bounded size."""
         return map(Batch._make, zip(*(column.split(ROWS_AT_ONCE) for column in self._steps), strict=True))
 
 
-# IQL (Kostrikov et al., 2022), TD3+BC (Fujimoto and Gu, 2021) and behaviour cloning.
-
-MAX_WEIGHT = 100
-IQL_CRITIC_SHARE = 0.5  # of the updates; the actor has the rest
-TD3_ALPHA = 2.5
-TD3_NOISE, TD3_NOISE_CLIP = 0.2, 0.5
-TD3_DELAY = 2
-
-
 def cosine_decay(done: int, total: int) -> float:
+    """Return a factor that falls from 1 to 0 along half a cosine."""
     return (1 + math.cos(math.pi * done / total)) / 2
 
 
 def expectile_loss(advantages: Tensor, expectile: float) -> Tensor:
+    """Return IQL's value loss, the mean of |tau - 1(u < 0)| u^2."""
     return ((expectile - (advantages < 0).float()).abs() * advantages.square()).mean()
 
 
 def advantage_weights(advantages: Tensor, beta: float) -> Tensor:
+    """Return IQL's actor weights, exp(beta A), with an upper bound."""
     return (beta * advantages).exp().clamp(max=MAX_WEIGHT)
 
 
@@ -155,10 +165,11 @@ class Learner(nn.Module):
         return []
 
     def decay(self, update: int) -> float:
-        """The share of the learning rate. Values stay too noisy to tell actions apart unless it falls to zero."""
+        """Return the factor on the learning rate. Unless it falls to zero, values are too noisy to rank actions."""
         return cosine_decay(update, self.settings.updates)
 
     def losses(self, update: int) -> dict[str, Tensor]:
+        """Draw a batch, and return the losses of this update by name."""
         return {"actor": self.cloning_loss(self.logs.draw(self.settings.batch_size))}
 
     def cloning_loss(self, batch: Batch) -> Tensor:
@@ -166,7 +177,10 @@ class Learner(nn.Module):
 
 
 class ActorCritic(Learner):
-    """Twin critics with slow copies. A network gives a value as so many `unit`s from `offset`."""
+    """The base of the learners that have twin critics with target networks.
+
+    A critic's output is standardised: the value is `offset + unit * output`.
+    """
 
     offset: Tensor
     unit: Tensor
@@ -175,7 +189,7 @@ class ActorCritic(Learner):
         super().__init__(form, settings, logs)
         self.critics = Critics(2, form.inputs + form.outputs, settings.hidden)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
-        self._followers = list(zip(self.target_critics.parameters(), self.critics.parameters(), strict=True))
+        self._target_pairs = list(zip(self.target_critics.parameters(), self.critics.parameters(), strict=True))
         self.register_buffer("offset", torch.tensor(logs.mean_value))
         self.register_buffer("unit", torch.tensor(logs.value_spread))
 
@@ -183,18 +197,22 @@ class ActorCritic(Learner):
         return list(self.critics.parameters())
 
     def critic_loss(self, batch: Batch, next_values: Tensor) -> Tensor:
+        """Return the critics' squared temporal-difference error."""
         future = self.settings.discount * (1 - batch.terminals) * (self.offset + self.unit * next_values)
         targets = (batch.rewards + future - self.offset) / self.unit
         return (self.critics(batch.states, batch.actions) - targets).square().mean()
 
     @torch.no_grad()
     def _move_targets(self) -> None:
-        for slow, fast in self._followers:
+        for slow, fast in self._target_pairs:
             slow.lerp_(fast, self.settings.target_rate)
 
 
 class IQL(ActorCritic):
-    """Its critics do not depend on the actor. So they go first, and the actor learns from their final advantages."""
+    """Implicit Q-learning. Its critics do not depend on the actor, so they are trained first.
+
+    The actor then imitates the logs, weighted by the final advantages.
+    """
 
     def __init__(self, form: MlpForm, settings: RewardSettings, logs: Logs) -> None:
         super().__init__(form, settings, logs)
@@ -230,10 +248,12 @@ class IQL(ActorCritic):
 
 
 class TD3BC(ActorCritic):
+    """TD3 with a behaviour-cloning term in the actor's loss."""
+
     def __init__(self, form: MlpForm, settings: RewardSettings, logs: Logs) -> None:
         super().__init__(form, settings, logs)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
-        self._followers += zip(self.target_actor.parameters(), self.actor.parameters(), strict=True)
+        self._target_pairs += zip(self.target_actor.parameters(), self.actor.parameters(), strict=True)
         self._cumulative_weights = logs.weights.cumsum(dim=0)
 
     def losses(self, update: int) -> dict[str, Tensor]:
@@ -246,11 +266,13 @@ class TD3BC(ActorCritic):
 
     @torch.no_grad()
     def next_values(self, batch: Batch) -> Tensor:
+        """Return the smaller target value of each next state, at the target actor's action plus noise."""
         noise = (TD3_NOISE * torch.randn_like(batch.actions)).clamp(-TD3_NOISE_CLIP, TD3_NOISE_CLIP)
         actions = (self.target_actor(batch.next_states).clamp(-1, 1) + noise).clamp(-1, 1)
         return self.target_critics(batch.next_states, actions).amin(dim=0)
 
     def actor_loss(self, batch: Batch) -> Tensor:
+        """Return the cloning error less the critic's value, which is normalised by its mean magnitude."""
         outputs = self.actor(batch.states)
         values = self.offset + self.unit * self.critics(batch.states, outputs.clamp(-1, 1), frozen=True)[0]
         gain = TD3_ALPHA * values.mean() / (values.abs().mean().detach() + 1e-8)

@@ -1,4 +1,4 @@
-"""The optional last stage: which policy is trained and on what, checked before anything is spent."""
+"""The optional last stage of a reward run, which trains a policy on the labels and scores it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -32,6 +32,8 @@ MAX_CHOICE_SPAN = 128  # the network has an output for each whole number from th
 
 @dataclass(frozen=True)
 class TrainingPlan:
+    """The data, the network and the task for training. It is made first, so that bad input costs nothing."""
+
     data: Transitions
     form: MlpForm
     task: Task | None
@@ -41,6 +43,7 @@ class TrainingPlan:
     def make(
         cls, dataset: Dataset, names: tuple[Sequence[str], Sequence[str]], settings: RewardSettings
     ) -> "TrainingPlan":
+        """Check that the data, the learner and the environment fit each other, and choose the network."""
         require_extra("offline", "torch", "safetensors")
         from reflectrl.runs.checkpoints import choose_device
 
@@ -49,7 +52,9 @@ class TrainingPlan:
         data = dataset.transitions
         if task:
             observation, action = task.observation, task.action
-            data = data.with_entries(_by_key(dataset, "observation", observation), _by_key(dataset, "action", action))
+            data = data.with_entries(
+                _entry_order(dataset, "observation", observation), _entry_order(dataset, "action", action)
+            )
         else:
             observation, action = _layouts_of(data, *names, allows_gaps=settings.learner != "td3+bc")
         _check_spaces(data, observation, action, settings)
@@ -64,7 +69,11 @@ class TrainingPlan:
                 preflight(backend, task, form)
         return cls(data, form, task, settings)
 
-    def carry_out(self, rewards: np.ndarray, run: Run) -> dict[str, Any]:
+    def train_and_score(self, rewards: np.ndarray, run: Run) -> dict[str, Any]:
+        """Train and save the policy, score it if there is a task, and return the summary's figures.
+
+        Behaviour cloning with labels imitates only the best tenth of the episodes.
+        """
         from reflectrl.prof.offline.training import train_policy
 
         data, settings = self.data, self.settings
@@ -82,7 +91,10 @@ class TrainingPlan:
 def _layouts_of(
     data: Transitions, observation_names: Sequence[str], action_names: Sequence[str], allows_gaps: bool
 ) -> tuple[Layout, Layout]:
-    """Without an environment, the actions are those within the range of the logs."""
+    """Infer the observation and action spaces from the logs, for a run that has no environment.
+
+    Whole-numbered actions are choices. With `allows_gaps`, they need not be consecutive.
+    """
     choices = data.action_choices()
     action: spaces.Space[Any]
     if choices is not None and np.ptp(choices) < (MAX_CHOICE_SPAN if allows_gaps else len(choices)):
@@ -101,8 +113,8 @@ def _layouts_of(
     )
 
 
-def _by_key(dataset: Dataset, role: str, layout: Layout) -> list[int] | slice:
-    """Where each of the environment's entries is in the data, if both keep them in a dict."""
+def _entry_order(dataset: Dataset, role: str, layout: Layout) -> list[int] | slice:
+    """Return where each of the environment's entries lies in the data, if both keep their entries in a dict."""
     logged = dataset.keys.get(role)
     if logged is None:
         return slice(None)
@@ -136,6 +148,7 @@ def _check_spaces(data: Transitions, observation: Layout, action: Layout, settin
 
 
 def _check_order(role: str, logged: Sequence[str], expected: Sequence[str]) -> None:
+    """Raise `InputError` if the data has the environment's names in another order."""
     ours, theirs = distinct_names(logged), distinct_names(expected)
     if ours != theirs and sorted(ours) == sorted(theirs):
         raise InputError(
@@ -145,6 +158,7 @@ def _check_order(role: str, logged: Sequence[str], expected: Sequence[str]) -> N
 
 
 def _score(policy: Policy, task: Task, settings: RewardSettings) -> dict[str, Any]:
+    """Play the policy on held-out seeds, and return its mean return and any failures for the summary."""
     seeds = heldout_seeds(settings.seed, settings.heldout_episodes)
     with closing(open_backend(task)) as backend:
         episodes, notes = play_verified(backend, task, policy, seeds)

@@ -1,4 +1,4 @@
-"""Training in stretches, each of which ends in a checkpoint, and the result as a `Policy`."""
+"""Training a learner with regular checkpoints, and turning its actor into a `Policy`."""
 
 import math
 from functools import partial
@@ -17,19 +17,20 @@ from reflectrl.prof.settings import RewardSettings
 from reflectrl.runs.checkpoints import choose_device, load_state, save_state
 from reflectrl.runs.run import Run, derive_seed
 
-STRETCH = 2000
+CHECKPOINT_UPDATES = 2000
 PROGRESS_UPDATES = 200
-NEVER = -1e30
+IMPOSSIBLE_SCORE = -1e30
 
 
 def train_policy(data: Transitions, rewards: np.ndarray, form: MlpForm, settings: RewardSettings, run: Run) -> Policy:
+    """Train the learner that the settings name, from the last checkpoint if there is one, and return its policy."""
     folder = run.folder / "checkpoints"
     with torch.random.fork_rng():
         trainer = Trainer(data, rewards, form, settings, run)
-        for start in range(0, settings.updates, STRETCH):
-            stop = min(start + STRETCH, settings.updates)
+        for start in range(0, settings.updates, CHECKPOINT_UPDATES):
+            stop = min(start + CHECKPOINT_UPDATES, settings.updates)
             fresh = not run.replaying
-            run.recall("training", [start, stop], partial(trainer.stretch, start, stop))
+            run.recall("training", [start, stop], partial(trainer.train_to_checkpoint, start, stop))
             if fresh:
                 (folder / f"{start}.safetensors").unlink(missing_ok=True)
         trainer.restore(settings.updates)
@@ -37,6 +38,8 @@ def train_policy(data: Transitions, rewards: np.ndarray, form: MlpForm, settings
 
 
 class Trainer:
+    """Holds a learner, its optimiser, and the scaling of states and actions that the networks work in."""
+
     def __init__(
         self, data: Transitions, rewards: np.ndarray, form: MlpForm, settings: RewardSettings, run: Run
     ) -> None:
@@ -48,7 +51,7 @@ class Trainer:
         if form.action.kinds == ("discrete",):
             actions = data.actions == form.action.low + np.arange(form.outputs)
             # A choice that was never logged keeps a score that cannot win, whatever the observation.
-            self._centre, self._radius = np.where(actions.any(axis=0), 0.0, NEVER), actions.any(axis=0) * 1.0
+            self._centre, self._radius = np.where(actions.any(axis=0), 0.0, IMPOSSIBLE_SCORE), actions.any(axis=0) * 1.0
         else:
             low = np.where(np.isfinite(form.action.low), form.action.low, data.actions.min(axis=0))
             high = np.where(np.isfinite(form.action.high), form.action.high, data.actions.max(axis=0))
@@ -65,8 +68,11 @@ class Trainer:
         self._optimiser = torch.optim.Adam(groups, settings.learning_rate, fused=True)
         self._done = 0
 
-    def stretch(self, start: int, stop: int) -> dict[str, Any]:
-        """Take these updates and save a checkpoint. Each stretch has its own seed, so resuming changes nothing."""
+    def train_to_checkpoint(self, start: int, stop: int) -> dict[str, Any]:
+        """Take the updates from `start` to `stop`, save a checkpoint, and return its journal entry.
+
+        Each such interval has its own seed, so resuming changes nothing.
+        """
         self.restore(start)
         losses = self._update(start, stop)
         name = f"checkpoints/{stop}.safetensors"
@@ -102,8 +108,8 @@ class Trainer:
         own = self._learner.state_dict()
         if any(name not in own or own[name].shape != weights.shape for name, weights in networks.items()):
             getLogger(__name__).warning("The checkpoint's networks have another shape, so training starts again.")
-            for start in range(0, updates, STRETCH):
-                self._update(start, min(start + STRETCH, updates))
+            for start in range(0, updates, CHECKPOINT_UPDATES):
+                self._update(start, min(start + CHECKPOINT_UPDATES, updates))
             return
         unscaled = {"offset": torch.tensor(0.0), "unit": torch.tensor(1.0)}  # older checkpoints lack these
         self._learner.load_state_dict((unscaled if self._learner.critic_parameters() else {}) | networks)
@@ -111,7 +117,7 @@ class Trainer:
         self._done = updates
 
     def policy(self) -> Policy:
-        """The actor, with the scaling of states and actions folded into its weights."""
+        """Return the actor as a policy, with the scaling of states and actions folded into its weights."""
         stored = {name: tensor.cpu().double().numpy() for name, tensor in self._learner.actor.state_dict().items()}
         direct, hidden = (stored[f"{layer}.weight"].T / self._spread[:, None] for layer in ("direct", "hidden"))
         layers = (

@@ -1,1 +1,1 @@
-"""Reward programs: the accepted subset of Python, and running it on many transitions at once."""
+"""Reward programs: checking them, running them, tuning their constants, and drawing them from a grammar."""

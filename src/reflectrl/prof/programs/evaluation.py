@@ -43,16 +43,20 @@ class Reward:
             if rewards is not None:
                 return rewards
             self.is_compiled = False
-        return self._one_by_one(batch)
+        return self._run_in_python(batch)
 
     def verify(self, batch: Batch, rewards: np.ndarray) -> bool:
-        """Whether a fresh Python gives these rewards too: reward.py will be run so. If not, batches are given up."""
+        """Return whether plain Python gives these rewards too, on some of the transitions.
+
+        The user will run reward.py in Python, so after a mismatch only Python is used. A program whose result depends
+        on its earlier calls is rejected.
+        """
         rows = [rewards.argmin(), rewards.argmax(), *np.linspace(0, len(rewards) - 1, CROSS_CHECKS, dtype=int)]
         obs, action, next_obs = (part[:, rows] for part in batch)
-        plain = self._one_by_one((obs, action, next_obs))
+        plain = self._run_in_python((obs, action, next_obs))
         if remembers_globally(self._tree):
             afresh = [
-                self._one_by_one((obs[:, [row]], action[:, [row]], next_obs[:, [row]])) for row in range(len(rows))
+                self._run_in_python((obs[:, [row]], action[:, [row]], next_obs[:, [row]])) for row in range(len(rows))
             ]
             if not np.array_equal(plain, np.concatenate(afresh), equal_nan=True):
                 raise Rejection("the reward remembers earlier calls; make it depend on its three inputs alone")
@@ -60,7 +64,8 @@ class Reward:
         self.is_compiled &= agrees
         return agrees
 
-    def _one_by_one(self, batch: Batch) -> np.ndarray:
+    def _run_in_python(self, batch: Batch) -> np.ndarray:
+        """Call the program on one transition at a time, within the limits of the guarded runtime."""
         inputs = [np.array(part.T, float, order="C") for part in batch]
         for part in inputs:
             part.flags.writeable = False

@@ -37,14 +37,14 @@ class Variable:
 
     @property
     def terms(self) -> list[tuple[str, str]]:
-        """Each sign and feature that the variable may appear with."""
+        """The sign and the feature of each term in which the variable may appear."""
         typical = np.format_float_positional(self.typical, 3, fractional=False, trim="0")
         shapes = SHAPES if self.typical else SHAPES[:-1]
         return [(sign, shape.format(x=self.name, typical=typical).replace("- -", "+ ")) for sign, shape in shapes]
 
 
 def identifiers(names: Sequence[str], fallbacks: Sequence[str]) -> list[str]:
-    """The user's names as distinct Python names, so that no text of theirs becomes code."""
+    """Return the user's names as distinct Python names, so that no text of theirs becomes code."""
     chosen: list[str] = []
     for name, fallback in zip(names, fallbacks, strict=True):
         plain = plain_name(name)
@@ -54,11 +54,13 @@ def identifiers(names: Sequence[str], fallbacks: Sequence[str]) -> list[str]:
 
 
 class Grammar:
+    """The sentences over these variables. A variable that never changes in the logs is left out."""
+
     def __init__(self, variables: Sequence[Variable]) -> None:
         self.variables = [variable for variable in variables if variable.low < variable.high]
 
     def lark(self) -> str:
-        """The language in llguidance's Lark dialect."""
+        """Return the grammar in llguidance's Lark dialect."""
         terms = [term for variable in self.variables for term in variable.terms]
         rules = {
             "CONSTANT": CONSTANTS,
@@ -76,7 +78,7 @@ class Grammar:
         )
 
     def draw(self, generator: np.random.Generator) -> str:
-        """A sentence in which every choice is uniform."""
+        """Return a random sentence, with every choice uniform."""
         line = f"return {generator.choice(CONSTANTS)}"
         for _ in range(generator.integers(1, MAX_TERMS + 1)):
             sign, feature = generator.choice(self.variables[generator.integers(len(self.variables))].terms)
@@ -84,7 +86,7 @@ class Grammar:
         return line
 
     def program(self, sentence: str) -> str:
-        """The function around a sentence. A variable counts in its first term only, so terms cannot cancel."""
+        """Return the reward function for a sentence. Only a variable's first term is kept, so none can cancel."""
         constant, *parts = re.split(r" (?=[-+] [\d.]+ \* )", sentence.removeprefix("return "))
         bindings, terms = [], []
         for part in parts:
@@ -98,5 +100,5 @@ class Grammar:
 
 
 def sentence_of(program: str) -> str:
-    """The inverse of `Grammar.program`, which also holds once the constants have been tuned."""
+    """Return the sentence of a program that `Grammar.program` wrote, even after its constants were tuned."""
     return "return " + " ".join(program.partition("return (")[2].split()[:-1])

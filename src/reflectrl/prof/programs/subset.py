@@ -16,7 +16,10 @@ class Rejection(ValueError):
 
 
 def extract_program(reply: str, known: Iterable[str] = ()) -> str:
-    """The reply's new program. A reply without one is returned whole, to be rejected and listed like any other."""
+    """Return the program in a reply, passing over any that is already `known`.
+
+    A reply without a program is returned whole, so that it is rejected and listed like any other.
+    """
     try:
         return tidy(read_program(reply, "reward", known)[0])
     except BadReply:
@@ -24,7 +27,7 @@ def extract_program(reply: str, known: Iterable[str] = ()) -> str:
 
 
 def check_program(source: str) -> ast.Module:
-    """The program's syntax tree, or a `Rejection` that names the line."""
+    """Return the program's syntax tree, or raise a `Rejection` that names the line."""
     if not re.search(r"^def reward\b", source, re.MULTILINE):
         raise Rejection(f"there is no `{SIGNATURE}`; answer with that function in one Python code block")
     try:
@@ -34,7 +37,7 @@ def check_program(source: str) -> ast.Module:
 
 
 def entries_read(tree: ast.Module) -> list[set[int] | None]:
-    """For obs, action and next_obs: the entries that `reward` can read, or None if it takes the array whole."""
+    """Return the indices that `reward` reads of obs, action and next_obs, or None for one that it uses whole."""
     function = next(node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "reward")
     indices: dict[ast.AST, int] = {}
     for node in ast.walk(function):

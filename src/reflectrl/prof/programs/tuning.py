@@ -11,12 +11,12 @@ from reflectrl.programs.constants import Constant, named_numbers, replace_nodes
 
 MAX_CONSTANTS = 40
 MIN_MAGNITUDE = 1e-5  # anything smaller guards a division
-PULL = 0.003  # score lost for each squared e-fold that a constant moves: what the model wrote stands until refuted
+CHANGE_PENALTY = 0.003  # score lost per squared log of the factor by which a constant changes
 POPULATION = 10
 
 
 def tunable_constants(source: str) -> list[ast.Constant]:
-    """Numbers written with a decimal point, unless they are exponents, indices or constants marked `# fixed`."""
+    """Return the program's float literals, but not exponents, indices or constants marked `# fixed`."""
     tree, named = ast.parse(source), _named(source)
     fixed = set()
     for node in ast.walk(tree):
@@ -35,7 +35,10 @@ def tunable_constants(source: str) -> list[ast.Constant]:
 
 
 def with_constants(source: str, constants: Sequence[ast.Constant], values: Sequence[float] | np.ndarray) -> str:
-    """The same text with other numbers, each within its marked range. Three digits keep it readable."""
+    """Return the source with these values for its constants, each kept within its marked range.
+
+    A changed value is rounded to three digits, so that the program stays readable.
+    """
     named, texts = _named(source), []
     for node, value in zip(constants, values, strict=True):
         size = float(value if value == node.value else f"{value:.3g}")
@@ -50,12 +53,15 @@ def _named(source: str) -> dict[tuple[int, int | None], Constant | None]:
 
 
 def _end(node: ast.expr) -> tuple[int, int | None]:
-    """Where a number ends, which is the same with or without its sign."""
+    """Return where a number ends in the text, which is the same with or without its sign."""
     return node.lineno, node.end_col_offset
 
 
 def tune(source: str, objective: Callable[[str], float], evaluations: int, seed: int) -> str:
-    """Scale the constants by CMA-ES so as to raise `objective`. No sign changes, so each term keeps its meaning."""
+    """Return the source with its constants scaled by CMA-ES so as to raise `objective`.
+
+    No sign changes, so each term keeps its meaning. Large changes are penalised.
+    """
     from reflectrl.base.cma import CmaEs  # slow to import, and the sandbox never tunes
 
     constants = tunable_constants(source)
@@ -68,7 +74,7 @@ def tune(source: str, objective: Callable[[str], float], evaluations: int, seed:
         losses = []
         for logs in optimiser.ask()[:, : len(written)]:
             variant = with_constants(source, constants, written * np.exp(logs))
-            value = objective(variant) - PULL * float(logs @ logs)
+            value = objective(variant) - CHANGE_PENALTY * float(logs @ logs)
             losses.append(-value)
             if value > best_value:
                 best, best_value = variant, value

@@ -1,4 +1,7 @@
-"""The parent's side of the sandbox. A program that kills the child is rejected, and the next gets a new one."""
+"""The parent's side of the sandbox in which reward code runs.
+
+A program that kills the child process is rejected, and the next program gets a new child.
+"""
 
 import os
 import sys
@@ -21,7 +24,7 @@ ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str
 
 @dataclass(frozen=True)
 class Sample:
-    """What a program is scored on."""
+    """The episodes on which a program is scored, and how to make noisy copies of the expert's."""
 
     data: Transitions
     experts: Transitions
@@ -30,6 +33,7 @@ class Sample:
     seed: int
 
     def arrays(self) -> dict[str, np.ndarray]:
+        """Return the arrays that are sent to the child, with one row for each entry."""
         shares = np.arange(self.copies) % self.experts.episode_count
         arrays = {
             "copy_counts": np.bincount(shares, minlength=self.experts.episode_count),
@@ -45,7 +49,10 @@ class Sample:
 
 
 class Sandbox:
-    """Each method raises `Rejection` for a program that fails. The child starts at the first call."""
+    """Runs reward programs in a child process, which starts at the first call and is not given the user's keys.
+
+    Each method raises `Rejection` for a program that fails, or that needs over `seconds` of processor time.
+    """
 
     def __init__(self, samples: Mapping[str, Sample], seconds: float) -> None:
         self._samples = samples
@@ -53,10 +60,11 @@ class Sandbox:
         self.process: Child | None = None
 
     def returns(self, source: str, sample: str, verify: bool = False) -> Returns:
-        """With `verify`, the reward must also vary."""
+        """Return the program's returns on the named sample. With `verify`, a constant reward is rejected."""
         return Returns(**self._ask("verdict" if verify else "returns", source, sample))
 
     def rewards(self, source: str, sample: str) -> np.ndarray:
+        """Return the program's reward for each transition of the named sample's data."""
         return self._ask("rewards", source, sample)["rewards"]
 
     def close(self) -> None:

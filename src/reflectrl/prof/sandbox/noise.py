@@ -8,7 +8,10 @@ from reflectrl.prof.programs.evaluation import Batch
 
 
 class NoisyCopies:
-    """The same copies on every pass. The first `cache_bytes` of noise are kept, and the rest drawn again."""
+    """Yields the same noisy copies of one episode on every pass.
+
+    The first `cache_bytes` of noise are kept, and the rest is drawn again from its seed.
+    """
 
     def __init__(
         self, episode: Batch, scales: tuple[np.ndarray, np.ndarray], count: int, seed: list[int], cache_bytes: int
@@ -21,9 +24,10 @@ class NoisyCopies:
         self._cache: dict[int, np.ndarray] = {}
 
     def batches(self, size: int, read: Sequence[set[int] | None] = (None,) * 3) -> Iterator[tuple[int, Batch]]:
-        """How many copies each batch of about `size` transitions holds, and the batch, step by step.
+        """Yield the number of copies in each batch of about `size` transitions, and the batch itself.
 
-        Only the entries that are `read` get their noise, and each batch overwrites the one before.
+        A batch is ordered by step, then by copy. Only the entries in `read` get noise. Each batch overwrites the one
+        before.
         """
         entries, steps = self._episode[0].shape
         per_batch = max(1, size // steps)

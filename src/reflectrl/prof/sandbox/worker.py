@@ -1,4 +1,4 @@
-"""The child process. It is sent the transitions once, and then answers for one program at a time."""
+"""The sandbox's child process. It receives the transitions once, and then scores one program at a time."""
 
 import faulthandler
 import signal
@@ -39,11 +39,13 @@ class Sample:
         ]
 
     def rewards(self, reward: Reward) -> np.ndarray:
+        """Return the reward of each transition of the data, checked against plain Python."""
         evaluate = partial(self._evaluate, reward, self._data, "a transition of the data")
         rewards = evaluate()
         return rewards if reward.verify(self._data, rewards) else evaluate()
 
     def returns(self, reward: Reward, must_vary: bool) -> dict[str, np.ndarray]:
+        """Return the fields of `Returns`. With `must_vary`, reject a reward that is the same everywhere."""
         rewards = self.rewards(reward)
         if must_vary and np.ptp(rewards) <= 1e-12 * np.abs(rewards).max():
             raise Rejection("the reward is the same for every transition of the data; make it depend on the inputs")
@@ -71,6 +73,7 @@ class Sample:
 
 
 def _finite_rewards(reward: Reward, batch: Batch, what: str) -> np.ndarray:
+    """Return a batch's rewards, or raise a `Rejection` that shows a transition whose reward is not finite."""
     rewards = reward(batch)
     if not (usable := np.abs(rewards) < 1e30).all():
         row = usable.argmin()
@@ -83,6 +86,7 @@ def _finite_rewards(reward: Reward, batch: Batch, what: str) -> np.ndarray:
 
 
 def _limit_resources(data_bytes: int) -> None:
+    """Limit this process's memory, and forbid it to write files, where the system allows that."""
     if sys.platform == "win32":
         return
     import resource
@@ -119,6 +123,7 @@ def _answer(request: dict[str, Any], sample: Sample) -> dict[str, Any]:
 
 
 def serve(channel: Channel) -> None:
+    """Receive the samples, set the limits, and answer requests until the parent closes the channel."""
     warnings.simplefilter("ignore")
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         limits = channel.receive()
