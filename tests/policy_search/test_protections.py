@@ -88,6 +88,11 @@ def test_another_law_runs_inside_the_starts_protections(body, temperatures, expe
     assert protections.apply(protected).describe() == protected.describe()
 
 
+def test_a_trip_that_sets_the_last_entry_of_a_list_is_kept():
+    start = policy_of(controller("u = [KP * sp, KP * T]\nif T > HOT:\n    u[-1] = 0.0\nreturn u"), 2)
+    assert [each.text for each in Protections(start).found] == ["if T > HOT"]
+
+
 def test_each_of_two_commands_keeps_its_own_protection():
     start = policy_of(controller("if T > HOT:\n    return [0.0, 1.0]\nreturn [min(KP * sp, CAP), KP * T]"), 2)
     protected = Protections(start).apply(policy_of("def act(obs, memory):\n    return [1.0, 0.25]", 2))
@@ -101,6 +106,8 @@ def test_each_of_two_commands_keeps_its_own_protection():
         controller("return sorted([0.0, KP * (sp - T), CAP])[1]"),
         controller("return min(1.0, max(0.0, (HOT - T) / 10)) * KP * (sp - T)"),
         controller("return 1.0 if T < sp - KP and T < HOT else 0.0"),
+        controller("return CAP * math.tanh(KP * (sp - T))"),
+        controller("return CAP if T < sp - KP else 0.0"),
         controller("if T > HOT:\n    sp = 20.0\nreturn KP * (sp - T)"),
         controller("u = KP * (sp - T)\nif T > HOT:\n    u *= 0.5\nreturn u"),
         controller("if KP * (sp - T) > CAP:\n    return CAP\nreturn KP * (sp - T)"),
@@ -153,7 +160,7 @@ def test_a_clamp_in_a_class_of_a_neighbouring_module_is_found(tmp_path):
     head = "from regulator import Loop\nKP = 0.1\nCAP = 0.6\nloop = Loop(KP, CAP)"
     (tmp_path / "mine.py").write_text(controller("return loop.update(sp - T)", head))
     protections = Protections(load_controller(tmp_path / "mine.py", READINGS, policy_of(GOOD_LAW).form.action))
-    assert protections.levels == ["CAP"] and protections.why_tune_only
+    assert protections.frozen == ["CAP"] and protections.why_tune_only
 
 
 def test_running_side_by_side_exposes_a_program_that_only_looks_protected():

@@ -21,15 +21,16 @@ from reflectrl.base.errors import InputError
 from reflectrl.policies.policy import Memory, Policy, PolicyForm
 from reflectrl.policies.program import ProgramForm, program_policy
 from reflectrl.policy_search.designs.transcription import as_program
-from reflectrl.programs.constants import untuned_names, with_fixed
+from reflectrl.programs.constants import Constant, untuned_names, with_fixed
 from reflectrl.programs.editing import renamed, without_dead_code, without_statements, without_unused_constants
 from reflectrl.programs.frames import ADAPTERS, Frame
-from reflectrl.programs.protections import Findings, find_protections
+from reflectrl.programs.protections import Findings, Protection, find_protections
 from reflectrl.programs.subset import OutsideSubset
 from reflectrl.tasks.spaces import Layout
 
-FAR = (1e3, 1e6)  # readings far outside any normal range, with either sign
+EXTREME_READINGS = (1e3, 1e6)  # readings far outside any normal range, with either sign
 NEAR_LEVEL = 0.02  # a number in the program is tried as a reading this far to either side
+DIRECTIONS = 12  # random ones, and their opposites, in which the readings are made to grow
 MAX_TRIALS = 300
 HELD = 2  # steps before, at and after an unusual reading, so that a latch or a held command shows
 
@@ -52,21 +53,23 @@ def findings_of(policy: Policy) -> Findings:
 class Protections:
     """The protections of a search's start. With no start, or one that has none, policies are left as they are."""
 
-    def __init__(self, start: Policy | None = None, tune_only: bool = False, is_users: bool = True) -> None:
-        """`is_users` is False for a start that an earlier search wrote, whose lines are not protections."""
-        found = findings_of(start) if start and is_users else Findings()
-        self.found, self.levels = found.protections, found.levels
+    def __init__(self, start: Policy | None = None, tune_only: bool = False, written_by_user: bool = True) -> None:
+        """`written_by_user` is False for a start that an earlier search wrote, whose lines are not protections."""
+        found = findings_of(start) if start and written_by_user else Findings()
+        self.found, self.frozen = found.protections, found.frozen
         self.start = start
         self._frame: Frame | None = None
         self.why_tune_only = "--tune-only" if tune_only else ""  # empty if the structure may change
         self._forms: dict[ProgramForm, ProgramForm] = {}
         if start is None or not isinstance(form := start.form, ProgramForm):
             return
-        self.start = replace(form, source=with_fixed(start.describe(), found.levels)).as_written()
+        self.start = replace(form, source=with_fixed(start.describe(), found.frozen)).as_written()
         if not tune_only and (self.found or found.obstacle) and not self._split_start():
             is_outside = self.found and not form.in_subset
             unclear = "its law and its protections cannot be told apart in `act`"
             self.why_tune_only = "it is outside the subset" if is_outside else found.obstacle or unclear
+        if written_by_user and form.in_subset and not any(form.action.counts):
+            self._keep_unread_caps(self.start)
 
     def apply(self, policy: Policy) -> Policy:
         """Return the policy inside the protections, with the same parameters.
@@ -128,7 +131,7 @@ class Protections:
         if self._frame is None:
             return None
         policy = self.apply(policy)
-        # A level that has a range may have been tuned.
+        # Check against the candidate's own thresholds, since one that has a range may have been tuned.
         own = _frame_of(policy) if self.are_in(policy) else None
         command_filter = _command_filter(own if own and own.shape == self._frame.shape else self._frame, policy)
         return next(filter(None, (_first_breach(policy, command_filter, trial) for trial in self._trials)), None)
@@ -142,13 +145,31 @@ class Protections:
         if untuned := untuned_names(form.source):
             remedy = "To tune one, write its name in upper case and its value with a decimal point."
             lines.append(f"Not tuned: {', '.join(untuned)}. {remedy}")
-        lines += [f"Kept in every result: {each.kind}, line {each.line}: {each.text}" for each in self.found]
-        if self.levels:
-            lines.append(f"Kept as written: {', '.join(self.levels)}. To tune one, give it a range: `# in [0, 1]`.")
+        lines += [f"Kept in every result: {each}" for each in self.found]
+        if self.frozen:
+            lines.append(f"Kept as written: {', '.join(self.frozen)}. To tune one, give it a range: `# in [0, 1]`.")
         if self.why_tune_only:
             reason = "" if self.why_tune_only == "--tune-only" else f", since {self.why_tune_only}"
             lines.append(f"Only the start's numbers will change{reason}.")
         return lines
+
+    def _keep_unread_caps(self, start: Policy) -> None:
+        """Keep the bounds on a command that only show when the start is run, as in `CAP * tanh(x)`."""
+        form = start.form
+        assert isinstance(form, ProgramForm)
+        caps = _caps(start)
+        if self._frame:  # those that its frame imposes on any law have been read already
+            extremes = [_caps(_inside(self._frame, _steep(form, sign)).as_written()) for sign in (1, -1)]
+            caps = [each for each in caps if all(each[:2] != other[:2] for found in extremes for other in found)]
+        names = [
+            each.name for _, _, moving in caps for each in moving if (each.low, each.high) == (-math.inf, math.inf)
+        ]
+        if names or (caps and not self.why_tune_only):
+            texts = [f"{form.action.names[index]} stops at {level:g}" for index, level, _ in caps]
+            self.found = [*self.found, *(Protection("clamp", 0, text) for text in texts)]
+            self.frozen = [*dict.fromkeys([*self.frozen, *names])]
+            self.start = replace(form, source=with_fixed(start.describe(), names)).as_written()
+            self.why_tune_only, self._frame = self.why_tune_only or "its law itself bounds a command", None
 
     def _split_start(self) -> bool:
         """Split the start into law and frame, and return whether that worked.
@@ -172,6 +193,42 @@ class Protections:
             return False
         self._frame, self._trials = frame, trials
         return True
+
+
+def _caps(policy: Policy) -> list[tuple[int, float, list[Constant]]]:
+    """Return each command's highest or lowest value that no reading can pass, if that is inside the action's bounds.
+
+    It comes with the command's index and the constant that sets it. A value that takes several constants to set is
+    a property of the tuning, as in `KP * min(error, LIMIT)`, and is left out.
+    """
+    form, caps = policy.form, []
+    assert isinstance(form, ProgramForm)
+    directions = np.random.default_rng(0).normal(size=(DIRECTIONS, form.observation.size))
+    directions = np.vstack([directions, -directions])
+
+    def extremes(params: np.ndarray, size: float) -> np.ndarray:
+        tuned = Policy(form, params)
+        found = [each for row in directions if (each := _command(tuned, Memory(), size * row)) is not None]
+        return np.array([np.min(found, axis=0), np.max(found, axis=0)]) if found else np.array(form.action_range[:2])
+
+    near, far = (
+        extremes(policy.params, size) for size in (EXTREME_READINGS[1], EXTREME_READINGS[0] * EXTREME_READINGS[1])
+    )
+    is_cap = (near == far) & (far != form.action_range[:2]) & (far[0] < far[1]) & (far != 0)
+    if is_cap.any():
+        moved = [
+            extremes(policy.params * (1 + NEAR_LEVEL * axis), EXTREME_READINGS[1]) != far for axis in np.eye(form.size)
+        ]
+        for side, index in np.argwhere(is_cap).tolist():
+            moving = [constant for constant, each in zip(form.constants, moved, strict=True) if each[side, index]]
+            caps += [(index, float(far[side, index]), moving)] if len(moving) <= 1 else []
+    return caps
+
+
+def _steep(form: PolicyForm, sign: int) -> Policy:
+    """Return a law whose commands pass every bound as the readings grow."""
+    entries = ", ".join([f"{sign} * sum(obs)"] * form.action.size)
+    return program_policy(f"def act(obs, memory):\n    return [{entries}]", form.observation, form.action)
 
 
 def _constant_law(form: PolicyForm, commands: np.ndarray) -> Policy:
@@ -202,7 +259,9 @@ def _inside(frame: Frame, law: Policy) -> ProgramForm:
         if framed.size != form.size:
             raise OutsideSubset("it defines a constant that the protections use")
         policy = framed.as_written()
-        tried[framed] = sum(_command(policy, {}, middle + shift) is None for shift in (0, FAR[0], -FAR[0]))
+        tried[framed] = sum(
+            _command(policy, {}, middle + shift) is None for shift in (0, EXTREME_READINGS[0], -EXTREME_READINGS[0])
+        )
         if not tried[framed]:
             break
     return min(tried, key=tried.__getitem__)
@@ -259,13 +318,22 @@ def _trials(start: Policy) -> list[Trial]:
     """
     values = [each.value for each in ast.walk(ast.parse(start.describe())) if isinstance(each, ast.Constant)]
     numbers = {each for each in values if isinstance(each, int | float)}
-    near = [each * factor for each in sorted(numbers) if each < FAR[-1] for factor in (1 - NEAR_LEVEL, 1 + NEAR_LEVEL)]
-    finite, middle = [*near, *FAR], _middle(start.form.observation)
+    near = [
+        each * factor
+        for each in sorted(numbers)
+        if each < EXTREME_READINGS[-1]
+        for factor in (1 - NEAR_LEVEL, 1 + NEAR_LEVEL)
+    ]
+    finite, middle = [*near, *EXTREME_READINGS], _middle(start.form.observation)
     random = np.random.default_rng(0)
-    extremes = [*product(range(middle.size), [math.nan, math.inf, -math.inf, 0.0, *FAR, *np.negative(FAR)])]
+    extremes = [
+        *product(
+            range(middle.size), [math.nan, math.inf, -math.inf, 0.0, *EXTREME_READINGS, *np.negative(EXTREME_READINGS)]
+        )
+    ]
     levels = [*product(range(middle.size), [*near, *np.negative(near)])]
     trials = []
-    for index, value in [*extremes, *random.permutation(levels)][:MAX_TRIALS]:
+    for index, value in [each for kind in (extremes, levels) for each in random.permutation(kind)[: MAX_TRIALS // 2]]:
         # The other readings vary too, so that the law asks for commands on both sides of a clamp.
         usual = np.where(random.random(middle.size) < 0.5, middle, random.choice(finite, middle.size))
         rows, memory = np.tile(usual, (3 * HELD, 1)), Memory()
@@ -279,4 +347,8 @@ def _trials(start: Policy) -> list[Trial]:
 
 def _middle(layout: Layout) -> np.ndarray:
     """Return a reading near the middle of each entry's range."""
-    return np.floor((layout.low.clip(-FAR[0], FAR[0]) + layout.high.clip(-FAR[0], FAR[0])) / 2)
+    middle = (
+        layout.low.clip(-EXTREME_READINGS[0], EXTREME_READINGS[0])
+        + layout.high.clip(-EXTREME_READINGS[0], EXTREME_READINGS[0])
+    ) / 2
+    return np.where(layout.counts, np.floor(middle), middle)

@@ -18,12 +18,14 @@ from reflectrl.programs.runtime.library import MODULES
 
 MAX_VALUES = 200_000
 CLAMPS = {"min", "max", "minimum", "maximum", "fmin", "fmax", "clip"}
-# Calls that pass a value on: the first keep NaN and infinity as they are, and the others may round or raise.
+# Calls that pass a value on. COPIES keep NaN and infinity as they are; the other CONVERSIONS may round or raise.
 COPIES = {"float", "float32", "float64", "array", "asarray", "list", "tuple", "tolist", "copy", "ravel", "astype"}
 CONVERSIONS = COPIES | {"int", "bool", "round", "rint", "item", "atleast_1d", "flatten", "squeeze"}
 ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "Div": operator.truediv}
 
-Kind = Literal["reading", "number", "remembered", "same", "choice", "clamp", "entries", "stored", "formula"]
+Kind = Literal[
+    "reading", "number", "remembered", "passthrough", "choice", "clamp", "entries", "item_assignment", "formula"
+]
 Scope = dict[str, "Value"]  # a variable under "depth:name", a dict's entry under "['key']", an attribute under ".name"
 
 
@@ -31,20 +33,21 @@ Scope = dict[str, "Value"]  # a variable under "depth:name", a dict's entry unde
 class Value:
     """A node of the graph: one quantity in one step.
 
-    The `parts` of a "choice" are its two arms. Those of a "stored" entry are the sequence and the item.
+    The `parts` of a "choice" are its two arms. Those of an "item_assignment" are the sequence and the item, and its
+    label is the index, or empty if it may be any. A "passthrough" only converts its one part.
     """
 
     kind: Kind
     node: ast.AST
     parts: tuple["Value", ...] = ()  # what it is computed from
-    tests: tuple["Value", ...] = ()  # what decides between the parts, or only matters on the first step
+    tests: tuple["Value", ...] = ()  # a branch's condition, or the initial value of something remembered
     label: str = ""  # the reading's index, the tuned constant, the remembered place, or the operation
     number: float | None = None  # if it is the same in every step
     scope: Scope | None = None  # the variables at that point, if the node is in `act` itself and outside loops
     whole: "Value | None" = None  # the sequence that the node computes, if this is one entry of it
-    signals: frozenset[str] = field(init=False)  # the readings in its parts
-    readings: frozenset[str] = field(init=False)  # those in its tests too
-    constants: frozenset[str] = field(init=False)  # the tuned ones
+    signals: frozenset[str] = field(init=False)  # the readings that it is computed from
+    readings: frozenset[str] = field(init=False)  # those, and the readings that its conditions test
+    constants: frozenset[str] = field(init=False)  # the tuned constants that it depends on
 
     def __post_init__(self) -> None:
         own, inputs = frozenset([self.label] if self.label else []), (*self.parts, *self.tests)
@@ -55,7 +58,7 @@ class Value:
     @property
     def plain(self) -> "Value":
         """The same value without the conversions and calls that only pass it on."""
-        return self.parts[0].plain if self.kind == "same" else self
+        return self.parts[0].plain if self.kind == "passthrough" else self
 
     def ingredients(self) -> set["Value"]:
         """Return all the values that this one is computed from, directly or not."""
@@ -67,7 +70,7 @@ class Value:
         return found
 
 
-GOES_ON = Value("formula", ast.Pass())  # the outcome of a block that does not return
+FALLS_THROUGH = Value("formula", ast.Pass())  # the outcome of a block that does not return
 
 
 class Dataflow:
@@ -99,7 +102,9 @@ class Dataflow:
             if not place.startswith("0:") or place[2:] in self._globals:
                 self._scope[place] = self._remembered(place, value.node, value)
             elif value.number is None:  # a list may be changed in place
-                self._scope[place] = self._new("same", value.node, [value], [self._remembered(place, value.node)])
+                self._scope[place] = self._new(
+                    "passthrough", value.node, [value], [self._remembered(place, value.node)]
+                )
         self.observation = self._new(
             "entries", self.tree, [self._new("reading", self.tree, label=str(index)) for index in range(inputs)]
         )
@@ -124,17 +129,17 @@ class Dataflow:
     def _entry(self, value: Value, index: int) -> Value:
         if value.kind == "entries" and -len(value.parts) <= index < len(value.parts):
             return value.parts[index]
-        if value.kind == "stored":
+        if value.kind == "item_assignment":
             sequence, item = value.parts
             return item if value.label in ("", str(index)) else self.entry(sequence, index)
         if value.number is not None:
             return value
-        if value.kind not in ("same", "choice", "clamp"):
+        if value.kind not in ("passthrough", "choice", "clamp"):
             return replace(value, whole=value)
         parts = tuple(self.entry(part, index) for part in value.parts)
         if value.kind == "choice" and parts[0] is parts[1]:
             return parts[0]
-        is_copy = value.kind == "same" and not value.tests
+        is_copy = value.kind == "passthrough" and not value.tests
         return replace(value, parts=parts, whole=value, number=parts[0].number if is_copy else None)
 
     def _new(
@@ -147,7 +152,7 @@ class Dataflow:
         if numbers and None not in numbers:
             with suppress(KeyError, TypeError, ZeroDivisionError):
                 operations = {**ARITHMETIC, "USub": operator.neg}
-                value.number = numbers[0] if kind == "same" else operations[label](*numbers)  # type: ignore[operator]
+                value.number = numbers[0] if kind == "passthrough" else operations[label](*numbers)  # type: ignore[operator]
         self.values.append(value)
         return value
 
@@ -161,18 +166,18 @@ class Dataflow:
     # Statements
 
     def _block(self, statements: Sequence[ast.stmt]) -> Value:
-        """Return what the block returns, with GOES_ON for the paths through it that do not return."""
+        """Return what the block returns, with FALLS_THROUGH for the paths through it that do not return."""
         for place, statement in enumerate(statements):
             outcome = self._statement(statement)
-            if outcome is not GOES_ON:
-                return self._then(outcome, self._block(statements[place + 1 :])) if _goes_on(outcome) else outcome
-        return GOES_ON
+            if outcome is not FALLS_THROUGH:
+                return self._then(outcome, self._block(statements[place + 1 :])) if _falls_through(outcome) else outcome
+        return FALLS_THROUGH
 
     def _then(self, outcome: Value, rest: Value) -> Value:
         """Return `outcome` with `rest` in the place of each path that has not returned yet."""
-        if outcome is GOES_ON:
+        if outcome is FALLS_THROUGH:
             return rest
-        if not _goes_on(outcome):
+        if not _falls_through(outcome):
             return outcome
         self.values.append(joined := replace(outcome, parts=tuple(self._then(arm, rest) for arm in outcome.parts)))
         return joined
@@ -199,7 +204,7 @@ class Dataflow:
                 was_editable, self._is_editable = self._is_editable, False
                 outcome, self._is_editable = self._compound(statement), was_editable
                 return outcome
-        return GOES_ON
+        return FALLS_THROUGH
 
     def _compound(self, statement: ast.For | ast.While | ast.Try | ast.With | ast.Match) -> Value:
         match statement:
@@ -210,11 +215,15 @@ class Dataflow:
             case ast.With():
                 return self._block(statement.body)
             case ast.Try(handlers=handlers):
-                failed, handled = (
-                    self._new("formula", statement, label="except"),
-                    [*(each.body for each in handlers), []],
-                )
-                outcome = self._branch(statement, failed, handled[0], statement.body + statement.orelse)
+                handling: list[ast.stmt] = []
+                for handler in reversed(handlers):  # any of them may run
+                    handling = (
+                        [ast.If(handler.type or ast.Constant(True), handler.body, handling)]
+                        if handling
+                        else handler.body
+                    )
+                failed = self._new("formula", statement, label="except")
+                outcome = self._branch(statement, failed, handling, statement.body + statement.orelse)
                 return self._then(outcome, self._block(statement.finalbody))
             case ast.Match(subject=subject, cases=cases):
                 chain: list[ast.stmt] = []
@@ -229,9 +238,9 @@ class Dataflow:
         for arm in arms:
             self._scope, self._tests = before, (*around, test)
             outcomes.append(self._block(arm))
-            ends += [self._scope] if _goes_on(outcomes[-1]) else []
+            ends += [self._scope] if _falls_through(outcomes[-1]) else []
         self._scope, self._tests = before, around
-        outcome = GOES_ON if outcomes == [GOES_ON] * 2 else self._new("choice", node, outcomes, [test])
+        outcome = FALLS_THROUGH if outcomes == [FALLS_THROUGH] * 2 else self._new("choice", node, outcomes, [test])
         merged = {place: value for end in ends for place, value in end.items()}
         for place in merged if len(ends) == 2 else ():
             if ends[0].get(place) is not ends[1].get(place):
@@ -259,7 +268,9 @@ class Dataflow:
 
     def _store_entry(self, owner: ast.expr, item: Value, index: float | None) -> None:
         sequence = self._value(owner)
-        stored = self._new("stored", owner, [sequence, item], label="" if index is None else f"{index:g}")
+        stored = self._new(
+            "item_assignment", owner, [sequence, item], label="" if index is None or index < 0 else f"{index:g}"
+        )
         self._assign(owner, stored)
         for each in self.sources([sequence]):  # the owner may be another name for something that is remembered
             if each.kind == "remembered":
@@ -286,7 +297,7 @@ class Dataflow:
             case ast.Name(id=name):
                 for depth in range(len(self._calls), -1, -1):
                     if found := self._scope.get(f"{depth}:{name}"):
-                        return found if depth else self._new("same", node, [found])
+                        return found if depth else self._new("passthrough", node, [found])
             case ast.Attribute(value=owner) | ast.Subscript(value=owner) if place := self._place(node):
                 return self._recall(place, node, self._value(owner))
             case ast.Subscript(value=owner, slice=index):
@@ -309,7 +320,7 @@ class Dataflow:
                 for generator in node.generators:
                     self._assign(generator.target, self._value(generator.iter))
                 item, self._is_editable = self._value(node.elt), was_editable
-                return self._new("same", node, [item])
+                return self._new("passthrough", node, [item])
             case ast.Call():
                 return self._call(node)
         parts = [self._value(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
@@ -332,7 +343,7 @@ class Dataflow:
         place = self._value(index)
         if place.number is None:
             return self._new("formula", node, [sequence, place])
-        return self._new("same", node, [self.entry(sequence, int(place.number))])
+        return self._new("passthrough", node, [self.entry(sequence, int(place.number))])
 
     def _operation(self, node: ast.AST, op: ast.operator, left: Value, right: Value) -> Value:
         for flag, other in (left, right), (right, left):
@@ -350,17 +361,21 @@ class Dataflow:
         named = {each.arg or "": self._value(each.value) for each in node.keywords}
         is_library = bool(owner) and ast.unparse(node.func).partition(".")[0] in ("np", "numpy", "math")
         subject = [self._value(owner)] if owner and not is_library else []
-        is_object = not owner and self._value(node.func).kind == "same"  # a global that is called, as in `pid(x)`
+        is_object = (
+            not owner and self._value(node.func).kind == "passthrough"
+        )  # a global that is called, as in `pid(x)`
         function = self._functions.get("__call__" if is_object and name not in self._functions else name)
         if function and not is_library and function not in self._calls:
             is_method = [each.arg for each in function.args.args[:1]] == ["self"]
-            return self._new("same", node, [self._inline(function, [GOES_ON] * is_method + given, named)])
+            return self._new(
+                "passthrough", node, [self._inline(function, [self._new("formula", node)] * is_method + given, named)]
+            )
         arguments = [*subject, *given, *named.values()]
         match name, node.args:
             case "get" | "setdefault" | "pop", [ast.Constant(value=str(key)), *_] if subject:
                 self.writes[f"[{key!r}]"] += given[1:]
                 return self._recall(f"[{key!r}]", node, subject[0], *given[1:])
-            case "update", _ if subject and not given[1:] and (named or isinstance(node.args[0], ast.Dict)):
+            case "update", _ if subject and all(isinstance(each, ast.Dict) for each in node.args):
                 for key, value in named.items():
                     self._store(f"[{key!r}]", value)
             case "append" | "appendleft" | "extend", [_] if owner and subject:
@@ -370,7 +385,7 @@ class Dataflow:
             case _ if name in CLAMPS and len(arguments) > 1 and "key" not in named:
                 return self._new("clamp", node, arguments, label=name)
             case _ if name in CONVERSIONS and arguments:
-                return self._new("same", node, arguments[:1])
+                return self._new("passthrough", node, arguments[:1])
             case _ if not is_library and (is_object or ast.unparse(node.func).partition(".")[0] in self._foreign):
                 return self._unseen(node, arguments, name)
             case _ if subject and any(each in self.unseen_calls for each in self.sources(subject)):
@@ -392,8 +407,10 @@ class Dataflow:
         return outcome
 
 
-def _goes_on(outcome: Value) -> bool:
-    return outcome is GOES_ON or (outcome.kind == "choice" and not outcome.label and any(map(_goes_on, outcome.parts)))
+def _falls_through(outcome: Value) -> bool:
+    return outcome is FALLS_THROUGH or (
+        outcome.kind == "choice" and not outcome.label and any(map(_falls_through, outcome.parts))
+    )
 
 
 def _is_flag(value: Value) -> bool:

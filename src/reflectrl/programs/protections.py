@@ -31,8 +31,11 @@ class Protection(NamedTuple):
     """One protection, as it is shown to the user."""
 
     kind: Kind
-    line: int
+    line: int  # 0 if it was found by running the program
     text: str  # its condition or its bounds, which do not change with the law
+
+    def __str__(self) -> str:
+        return f"{self.kind}{f', line {self.line}' * bool(self.line)}: {self.text}"
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,8 @@ class Path:
     law: Value
     slot: Value | None = None  # the expression that another law could replace, with all protections outside it
     protections: tuple[Protection, ...] = ()
-    levels: tuple[Value, ...] = ()  # the conditions, bounds and fixed commands of those protections
-    passed: frozenset[Value] = frozenset()
+    settings: tuple[Value, ...] = ()  # the conditions, bounds and fixed commands of those protections
+    visited: frozenset[Value] = frozenset()
 
 
 @dataclass
@@ -51,7 +54,7 @@ class Findings:
     """A program's protections, and where another law could be put inside them."""
 
     protections: list[Protection] = field(default_factory=list)
-    levels: list[str] = field(default_factory=list)  # the constants that must not be tuned
+    frozen: list[str] = field(default_factory=list)  # the constants that must not be tuned
     slots: list[Value] = field(default_factory=list)  # one for each command, if the law can be replaced
     repaired: dict[int, str] = field(default_factory=dict)  # the variable that holds a checked reading, by its index
     obstacle: str = ""  # why the law cannot be replaced
@@ -70,7 +73,7 @@ def find_protections(
         return _Finder(source, Dataflow(source, inputs, modules), is_discrete).findings(ranges)
     except RecursionError:
         named = [each.name for each in find_constants(source) if RATING.search(each.name)]
-        return Findings(levels=named, obstacle="it is too large or too deeply nested to read for protections")
+        return Findings(frozen=named, obstacle="it is too large or too deeply nested to read for protections")
 
 
 class _Finder:
@@ -83,9 +86,9 @@ class _Finder:
     def findings(self, ranges: Sequence[Range]) -> Findings:
         flow = self._flow
         paths = [self._path(flow.entry(flow.result, index), bounds) for index, bounds in enumerate(ranges)]
-        passed = {value for path in paths for value in path.passed}
+        visited = {value for path in paths for value in path.visited}
         found = Findings([each for path in paths for each in path.protections], tree=flow.tree)
-        levels = [*flow.sources((each for path in paths for each in path.levels), passed)]
+        settings = [*flow.sources((each for path in paths for each in path.settings), visited)]
         slots = [path.slot for path in paths if path.slot]
         if len(slots) == len(paths):
             found.slots, found.repaired = slots, _repaired_readings(slots[0].scope or {})
@@ -96,11 +99,11 @@ class _Finder:
         in_repairs = {*flow.sources(repairs)}
         for value in dict.fromkeys([*in_repairs, *in_law]):
             is_repair = _whole(value) in in_repairs
-            if inner := _inner_protection(value, is_repair) if value not in passed else _derating(value):
-                protection, own_levels = inner
+            if inner := _inner_protection(value, is_repair) if value not in visited else _derating(value):
+                protection, own_settings = inner
                 found.protections.append(protection)
-                levels += flow.sources(own_levels, passed)
-                if not is_repair and value not in levels:
+                settings += flow.sources(own_settings, visited)
+                if not is_repair and value not in settings:
                     found.obstacle = f"the protection on line {protection.line} is inside its law"
 
         for statement in self._kept_statements():
@@ -108,27 +111,27 @@ class _Finder:
             text = ast.unparse(statement).partition("\n")[0].removesuffix(":")
             found.protections.append(Protection("marked", statement.lineno, text))
             inside = [each for each in flow.values if each.node in nodes]
-            levels += [each.plain for each in inside if each.number is not None]
+            settings += [each.plain for each in inside if each.number is not None]
             if any(each.node in nodes and each.number is None for each in in_law):
                 found.obstacle = f"line {statement.lineno} is marked `# keep` and is part of its law"
 
         for call in flow.unseen_calls:
             keywords = [each.value for each in getattr(call.node, "keywords", ()) if RATING.search(each.arg or "")]
-            levels += flow.sources(each for each in call.parts if each.node in keywords)
+            settings += flow.sources(each for each in call.parts if each.node in keywords)
             if call in in_law:
                 found.obstacle = f"`{call.label}` is code from elsewhere, which may hold protections"
-        levels += flow.sources(each for place in [*flow.writes] if _is_rating(place) for each in flow.writes[place])
+        settings += flow.sources(each for place in [*flow.writes] if _is_rating(place) for each in flow.writes[place])
 
         # An attribute that no line sets, such as a dataclass's field, may hold any argument of any constructor.
-        if any(each.kind == "remembered" and each.label[0] == "." and not flow.writes[each.label] for each in levels):
-            levels += flow.sources(_field_values(flow, {each.label[1:] for each in levels}))
+        if any(each.kind == "remembered" and each.label[0] == "." and not flow.writes[each.label] for each in settings):
+            settings += flow.sources(_field_values(flow, {each.label[1:] for each in settings}))
 
-        # A range is the user's permission to tune. A constant that nothing reads would only drift.
-        names = {each.label for each in levels if each.kind == "number"}
+        # Freeze the protections' constants, and unused ones, unless the user has given them a range.
+        names = {each.label for each in settings if each.kind == "number"}
         read = {
             each.id for each in ast.walk(flow.tree) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)
         }
-        found.levels = [
+        found.frozen = [
             each.name
             for each in find_constants(self._source)
             if (each.name in names or RATING.search(each.name) or each.name.partition("[")[0] not in read)
@@ -147,14 +150,16 @@ class _Finder:
         """Return the way back from `value` to its law. The slot is the innermost expression without a protection."""
         if (value, bounds) not in self._paths:
             path = self._step_back(value, bounds) or Path(value)
-            is_slot = not path.slot and not path.protections and value.scope is not None and value.kind != "stored"
-            path = replace(path, slot=value if is_slot else path.slot, passed=path.passed | {value, _whole(value)})
+            is_slot = (
+                not path.slot and not path.protections and value.scope is not None and value.kind != "item_assignment"
+            )
+            path = replace(path, slot=value if is_slot else path.slot, visited=path.visited | {value, _whole(value)})
             self._paths[value, bounds] = path
         return self._paths[value, bounds]
 
     def _step_back(self, value: Value, bounds: Range) -> Path | None:
         """Return the path through this value's own operation, or None if the value is the law itself."""
-        if value.kind == "same":
+        if value.kind == "passthrough":
             return self._path(value.parts[0], bounds)
         if value.kind == "choice":
             return self._through_choice(value, bounds)
@@ -183,7 +188,9 @@ class _Finder:
                 for each, side in zip(others, sides, strict=True)
             )
         )
-        return replace(path, levels=(*path.levels, *others)) if is_loose else _protected(path, "clamp", value, others)
+        return (
+            replace(path, settings=(*path.settings, *others)) if is_loose else _protected(path, "clamp", value, others)
+        )
 
     def _through_scaling(self, value: Value) -> Path | None:
         """Follow a command that is protected in other units, as in `min(percent, 60) / 100`, or in its change."""
@@ -195,17 +202,17 @@ class _Finder:
         is_a_limited_signal = any(each.constants for each in others) and not path.law.constants
         if is_a_limited_signal or not path.protections:
             return None
-        return replace(path, slot=None, levels=(*path.levels, *others))
+        return replace(path, slot=None, settings=(*path.settings, *others))
 
     def _through_choice(self, value: Value, bounds: Range) -> Path | None:
         arms, test = [self._path(each, bounds) for each in value.parts], value.tests[0]
-        tests_command = any(each in arm.passed and each.signals for arm in arms for each in _operands(test))
-        kind: Kind = "bad reading" if _tests_validity(test) else "clamp" if tests_command else "trip"
+        tests_command = any(each in arm.visited and each.signals for arm in arms for each in _operands(test))
+        kind: Kind = "bad reading" if _is_validity_test(test) else "clamp" if tests_command else "trip"
         both = replace(
             arms[0],
             protections=arms[0].protections + arms[1].protections,
-            levels=arms[0].levels + arms[1].levels,
-            passed=arms[0].passed | arms[1].passed,
+            settings=arms[0].settings + arms[1].settings,
+            visited=arms[0].visited | arms[1].visited,
         )
         if arms[0].law is arms[1].law:  # the branch only chooses among protections
             return _protected(both, kind, value, [test])
@@ -214,9 +221,9 @@ class _Finder:
             return replace(both, law=value, slot=None) if both.protections else None
         path = _protected(arms[1 - override], kind, value, [test, value.parts[override]])
         # A test that spells the law out again would go on testing the old one.
-        copies = [each for each in _operands(test) if each not in path.passed]
+        copies = [each for each in _operands(test) if each not in path.visited]
         if copies := [each for each in copies if ast.dump(each.node) == ast.dump(path.law.node)]:
-            return replace(path, slot=None, passed=path.passed.union(copies))
+            return replace(path, slot=None, visited=path.visited.union(copies))
         return path
 
     def _overriding_arm(self, choice: Value, arms: Sequence[Path]) -> int | None:
@@ -227,17 +234,19 @@ class _Finder:
                 return arm
         weights = [_weight(each) for each in laws]
         lighter = int(weights[1] < weights[0])
-        if _tests_validity(test):
+        if _is_validity_test(test):
             return lighter
-        if not _tests_level(test):
+        if not _is_threshold_test(test):
             return None
         if weights[0][:2] != weights[1][:2] or laws[lighter].constants < laws[1 - lighter].constants:
             return lighter
         if laws[0].signals:
-            return 0 if laws[0].constants == laws[1].constants and _has_level(test) else None
+            return 0 if laws[0].constants == laws[1].constants and _has_nonzero_threshold(test) else None
         # Between two fixed commands, such as on and off.
         is_named = any(RATING.search(name) for name in test.constants)
-        is_exception = not self._is_discrete and _has_level(test) and not getattr(choice.node, "orelse", None)
+        is_exception = (
+            not self._is_discrete and _has_nonzero_threshold(test) and not getattr(choice.node, "orelse", None)
+        )
         return 0 if is_named or is_exception else None
 
 
@@ -253,53 +262,57 @@ def _field_values(flow: Dataflow, names: set[str]) -> Iterator[Value]:
             yield from (each for each in value.parts if each.node in wanted)
 
 
-def _protected(path: Path, kind: Kind, value: Value, levels: Iterable[Value]) -> Path:
-    levels = tuple(levels)
-    return replace(path, protections=(*path.protections, _described(kind, value, levels)), levels=path.levels + levels)
+def _protected(path: Path, kind: Kind, value: Value, settings: Iterable[Value]) -> Path:
+    settings = tuple(settings)
+    return replace(
+        path, protections=(*path.protections, _described(kind, value, settings)), settings=path.settings + settings
+    )
 
 
-def _described(kind: Kind, value: Value, levels: Sequence[Value]) -> Protection:
+def _described(kind: Kind, value: Value, settings: Sequence[Value]) -> Protection:
     node = value.node
     if value.kind == "choice":
-        text = "except" if isinstance(node, ast.Try) else f"if {ast.unparse(getattr(node, 'test', levels[0].node))}"
+        text = "except" if isinstance(node, ast.Try) else f"if {ast.unparse(getattr(node, 'test', settings[0].node))}"
     elif isinstance(node, ast.Call):
-        bounds = [ast.unparse(each) for each in [*node.args, *node.keywords] if not _holds_law(each, value, levels)]
+        bounds = [ast.unparse(each) for each in [*node.args, *node.keywords] if not _holds_law(each, value, settings)]
         text = f"{value.label}({', '.join(['...', *bounds])})"
     else:
-        text = " ".join(ast.unparse(each.node) for each in levels)
+        text = " ".join(ast.unparse(each.node) for each in settings)
     return Protection(kind, _line(value), text)
 
 
-def _holds_law(argument: ast.AST, call: Value, levels: Sequence[Value]) -> bool:
+def _holds_law(argument: ast.AST, call: Value, settings: Sequence[Value]) -> bool:
     """Tell whether this argument of a clamp is the value that it bounds."""
     assert isinstance(call.node, ast.Call)
     arguments = [*call.node.args, *call.node.keywords]
     parts = call.parts[len(call.parts) - len(arguments) :]  # a method's owner comes first
-    return any(node is argument and part not in levels for node, part in zip(arguments, parts, strict=False))
+    return any(node is argument and part not in settings for node, part in zip(arguments, parts, strict=False))
 
 
 def _inner_protection(value: Value, repairs_a_reading: bool) -> tuple[Protection, list[Value]] | None:
-    """Return the protection that a value inside the law is, if any, with the values that give its levels."""
+    """Return the protection that a value inside the law is, if any, with the values that set it."""
     fixed = [each for each in value.parts if not each.signals]
     if value.label == "nan_to_num" or (value.kind == "clamp" and repairs_a_reading and _reading_in(value)):
         return _described("bad reading", value, fixed), fixed
     if value.kind != "choice":
         return _derating(value)
     test = value.tests[0]
-    if _tests_validity(test) or (_tests_level(test) and _reading_in(value)):
+    if _is_validity_test(test) or (_is_threshold_test(test) and _reading_in(value)):
         return _described("bad reading", value, [test]), [test, *fixed]
-    # With `else` and a tuned constant in each arm, it is a gain schedule. In the memory, it is anti-windup or a mode.
+    # A choice between two tuned constants is a gain schedule, and one that sets memory is anti-windup or a mode.
     overrides = not getattr(value.node, "orelse", True) or any(each.number == 0 for each in value.parts)
     is_a_variable = not value.label.startswith(("[", ".", "0:"))
-    if overrides and is_a_variable and _tests_level(test) and _has_level(test):
+    if overrides and is_a_variable and _is_threshold_test(test) and _has_nonzero_threshold(test):
         return _described("trip", value, [test]), [test, *fixed]
     return None
 
 
 def _derating(value: Value) -> tuple[Protection, list[Value]] | None:
     """Return the trip by which one reading turns the law down or off, as in `ramp(T) * u` or `T < 90 and T < sp`."""
-    if value.label == "Compare" and _has_level(value) and RATING.search(ast.unparse(value.node)):
-        gates = [value] if any(each.kind == "reading" for each in _operands(value)) and _tests_level(value) else []
+    if value.label == "Compare" and _has_nonzero_threshold(value) and RATING.search(ast.unparse(value.node)):
+        gates = (
+            [value] if any(each.kind == "reading" for each in _operands(value)) and _is_threshold_test(value) else []
+        )
     elif value.kind == "formula" and value.label in ("Mult", "BoolOp", ""):  # a subscript has no label
         factors = _factors(value)
         gates = [*filter(_is_gate, factors)]
@@ -312,7 +325,7 @@ def _derating(value: Value) -> tuple[Protection, list[Value]] | None:
 def _is_gate(value: Value) -> bool:
     """Tell whether the value is a ramp of one reading, or a comparison of one with a level."""
     if value.label == "Compare":
-        return _tests_level(value) and _has_level(value)
+        return _is_threshold_test(value) and _has_nonzero_threshold(value)
     return (value.kind == "clamp" or value.label in RAMPS) and len(value.readings) == 1
 
 
@@ -347,12 +360,12 @@ def _reading_in(value: Value) -> str | None:
     if value.kind == "entries":
         is_whole = value.parts and [*map(_reading_in, value.parts)] == [str(at) for at in range(len(value.parts))]
         return "all" if is_whole else None
-    if value.kind == "stored":
+    if value.kind == "item_assignment":
         return _reading_in(value.parts[0])
     if value.kind == "choice":
         test = value.tests[0]
         labels = [label for label in map(_reading_in, value.parts) if label == "all" or label in test.readings]
-        return labels[0] if labels and (_tests_validity(test) or _tests_level(test)) else None
+        return labels[0] if labels and (_is_validity_test(test) or _is_threshold_test(test)) else None
     if value.kind == "clamp" or value.label == "nan_to_num":
         moving = [each for each in value.parts if each.signals]
         return _reading_in(moving[0]) if len(moving) == 1 else None
@@ -382,7 +395,7 @@ def _operands(test: Value) -> list[Value]:
     return [part.plain for condition in _conditions(test) for part in condition.parts]
 
 
-def _tests_validity(test: Value) -> bool:
+def _is_validity_test(test: Value) -> bool:
     """Tell whether the test asks for NaN or infinity, or stands for an exception."""
 
     def is_own_comparison(each: Value) -> bool:
@@ -391,7 +404,7 @@ def _tests_validity(test: Value) -> bool:
     return any(each.label in (*VALIDITY_TESTS, "except") or is_own_comparison(each) for each in _conditions(test))
 
 
-def _tests_level(test: Value) -> bool:
+def _is_threshold_test(test: Value) -> bool:
     """Tell whether the test compares a reading with a fixed level, or asks for a flag such as a latched trip."""
 
     def is_measured(value: Value) -> bool:
@@ -406,7 +419,7 @@ def _tests_level(test: Value) -> bool:
     return any(map(is_level, _conditions(test)))
 
 
-def _has_level(test: Value) -> bool:
+def _has_nonzero_threshold(test: Value) -> bool:
     """Tell whether the test compares readings with something other than zero, and so is more than a test of sign."""
     return bool(test.readings) and any(each.number != 0 for each in _operands(test) if not each.readings)
 
