@@ -83,6 +83,7 @@ class CFiles:
             entries=self._entries,
             bounds={"LOW": self._numbers(low), "HIGH": self._numbers(high), "IDLE": self._numbers(idle)},
             whole=braces(str(int(each)) for each in whole) if any(whole) else None,
+            allowed_values=form.action.allowed_values,
             **more,
         )
         return for_avr(text) if template in ("policy.c", "check.c") else text

@@ -219,7 +219,7 @@ def record_vectors(policy: Policy, episodes: Sequence[np.ndarray], real: str) ->
             if len(rows) - usual_rows + len(run) <= most or len(run) <= MAX_STEPS:
                 rows += _python_actions(policy, run)
     firsts, observations, actions = zip(*rows, strict=True)
-    taken = np.array(actions, float)
+    taken = form.action.nearest_allowed(np.array(actions, float))
     taken[:, whole_entries(form.action)] = np.rint(taken[:, whole_entries(form.action)])
     sizes = np.abs(taken[:usual_rows]).max(axis=0)
     return Vectors([*map(int, firsts)], np.array(observations), taken, origin, sizes, missed)

@@ -61,6 +61,9 @@ def policy_source(policy: Policy) -> str:
         step = _with_bad_readings(step, otherwise, policy.reading_tests)
         mend = f"    action = np.where(np.isnan(action), {otherwise}, action)\n"
         otherwise, promise = "_bad_reading(x)", "unless the controller handles it"
+    for entry, allowed in enumerate(form.action.allowed_values):
+        if allowed:  # an FMU's enumeration with gaps
+            mend += f"    action[{entry}] = min({list(allowed)}, key=lambda item: abs(item - action[{entry}]))\n"
     return f'''{HEADER}
 
 {step}

@@ -80,7 +80,9 @@ def record(
 def _task_of(stored: StoredRun, task: Any) -> Task:
     if stored.job != "search":
         raise InputError(f"{stored.folder} holds a run of `{stored.job}`. Give the folder of a `reflectrl search`.")
-    return task_of_run(stored.settings, kept_task_file(stored) if task is None else task)
+    return task_of_run(
+        stored.settings, kept_task_file(stored) if task is None else task, run=stored if task is None else None
+    )
 
 
 def _mixed_policies(stored: StoredRun, task: Task, count: int) -> list[Policy]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import stat
 import subprocess
@@ -18,6 +19,7 @@ from gymnasium.spaces import Box
 from hypothesis import given
 from hypothesis import strategies as st
 
+import reflectrl
 from reflectrl.base.errors import InputError
 from reflectrl.policies.program import program_policy
 from reflectrl.rollouts.backends import open_backend
@@ -258,6 +260,22 @@ def test_a_policy_and_a_recorded_episode_show_the_item_that_the_fmu_got(build, t
     assert set(episode.actions[:, 0]) == {0.25}
     assert [policy.act([0.0])[1] for _ in items] == items
     assert Layout.from_json(json.loads(json.dumps(task.action.to_json()))).allowed_values == ((), (-1, 2, 9))
+
+
+@pytest.mark.slow
+def test_an_exported_controller_gives_only_an_enumerations_items(build, task_file, tmp_path):
+    task = task_file(build(), *ONE_SECOND, "drive.mode = []", "observe = 'y'", "reward = 'mode_seen'")
+    (controller := tmp_path / "controller.py").write_text("def act(obs, memory):\n    return obs[0]\n")
+    inputs, items = np.arange(-1.6, 11), [-1] * 3 + [2] * 5 + [9] * 5
+    act = runpy.run_path(reflectrl.export(controller, out=tmp_path / "policy.py", task=task))["act"]
+    assert [act([value]) for value in inputs] == items
+    reflectrl.export(controller, out=tmp_path / "policy.c", task=task, episodes=2)
+    (tmp_path / "main.c").write_text(
+        '#include <stdio.h>\n#include "policy.h"\nint main(void) { policy_state state; policy_reset(&state);\n'
+        'for (double y = -1.6, u; y < 11; y++) { policy_step(&state, &y, &u); printf("%g ", u); } }'
+    )
+    subprocess.run(["cc", "main.c", "policy.c", "-lm", "-o", "main"], cwd=tmp_path, check=True)
+    assert list(map(int, subprocess.check_output(tmp_path / "main").split())) == items
 
 
 ALIASES = {
