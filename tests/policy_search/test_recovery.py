@@ -6,7 +6,7 @@ import threading
 
 import pytest
 from mock_server import Hang, MockServer
-from toy_tasks import Setpoint, guesser
+from toy_tasks import Copycat, Setpoint, guesser
 
 import reflectrl
 from reflectrl import InputError, RunError
@@ -26,7 +26,7 @@ class Counted:
     [
         ("CartPole", {"method": "r2po", "iterations": 4, "rollouts": 4}),
         (Setpoint(), {"episodes": 300}),
-        ("FrozenLake", {"episodes": 150}),
+        (Copycat(), {"episodes": 150}),
         ("CartPole", {"method": "ars", "episodes": 200}),
     ],
 )
