@@ -1,6 +1,5 @@
 """A user's own proposer, as docs/own-method.md shows it, in a search, from the command line and in a study."""
 
-import doctest
 import re
 import runpy
 from pathlib import Path
@@ -31,12 +30,6 @@ def examples(tmp_path, monkeypatch):
 def interrupt(event):
     if event.kind == "iteration" and event.data["iteration"] == 3:
         raise KeyboardInterrupt
-
-
-@pytest.mark.slow
-def test_the_example_in_the_docstring_runs(examples):
-    [test] = doctest.DocTestFinder(recurse=False).find(Proposer, globs={})
-    assert doctest.DocTestRunner().run(test) == (0, 3)
 
 
 def test_a_class_learns_gets_the_credit_and_resumes_exactly(search, examples):

@@ -11,6 +11,7 @@ from typing import Any
 from reflectrl.base.errors import InputError, ReflectRLError, RunError
 from reflectrl.base.files import require_replaceable, write_outputs
 from reflectrl.evaluation.entrants import is_controller_file, load_bench, load_entrants
+from reflectrl.evaluation.problem import changes
 from reflectrl.exporting import c_files, fmu
 from reflectrl.exporting.library import build_library, find_compiler, find_native_compiler, runs_here
 from reflectrl.exporting.trial import Findings, check_exported_c, find_simulator
@@ -18,7 +19,6 @@ from reflectrl.exporting.vectors import record_vectors
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.source import policy_source
 from reflectrl.policies.storage import data_files, load_policy
-from reflectrl.policy_search.problem import changes
 from reflectrl.runs.stored import RECORD, StoredRun
 from reflectrl.tasks.task import TaskFile
 

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from reflectrl.base.csv_tables import distinct_names
 from reflectrl.base.errors import InputError, RunError, require_extra
+from reflectrl.base.statistics import mean_interval
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.linear import MlpForm
 from reflectrl.policies.policy import Policy
@@ -20,7 +21,7 @@ from reflectrl.prof.data.transitions import Transitions
 from reflectrl.prof.settings import RewardSettings
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.check import preflight
-from reflectrl.rollouts.scoring import heldout_seeds, mean_interval, play_verified
+from reflectrl.rollouts.scoring import heldout_seeds, play_verified
 from reflectrl.runs.run import Run
 from reflectrl.tasks.loading import load_task
 from reflectrl.tasks.spaces import Layout
