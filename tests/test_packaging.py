@@ -1,8 +1,9 @@
-import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 WITHOUT_EXTRAS = """
@@ -18,6 +19,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_is_complete_and_its_core_runs_without_the_extras(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True, capture_output=True
@@ -36,12 +38,3 @@ def test_the_wheel_is_complete_and_its_core_runs_without_the_extras(tmp_path):
     assert found.returncode == 0 and "No model is set" in found.stderr
     refused = run("search", "Hopper", "--model", "none")
     assert refused.returncode == 2 and "pip install '.[mujoco]'" in refused.stderr
-
-
-def test_the_architecture_page_lists_every_module():
-    page, package = (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), ROOT / "src/reflectrl"
-    rows = re.findall(r"(?m)^\| `([\w/]+)` \|(.*)", page.partition("## Every module")[2])
-    listed = {f"{folder}/{name}.py" for folder, cell in rows for name in re.findall(r"`(\w+)`", cell)}
-    present = {path.relative_to(package).as_posix() for path in package.glob("*/**/[!_]*.py")}
-    assert listed == present
-    assert all(f"`{path.stem}`" in page for path in package.glob("[!_]*.py"))

@@ -1,6 +1,5 @@
 """What a release stored opens in every later one. `stored/N` holds folders of format N, made with scripted models."""
 
-import json
 import runpy
 import shutil
 from pathlib import Path
@@ -10,12 +9,13 @@ import pytest
 from pde import toy as lock
 from prof import toy as point
 from toy_tasks import guesser
-from transformers import AutoModelForCausalLM
 
 import reflectrl
 from reflectrl.runs.stored import FORMAT_VERSION, StoredRun
 
 STORED = Path(__file__).with_name("stored")
+# By format, the held-out return and the first parameter in `search`. Written out, so that a changed folder is noticed.
+PINNED = {1: (429.2, -0.2573), 2: (429.2, -0.2573), 3: (500.0, -0.2036)}
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -39,11 +39,26 @@ def test_every_folder_gives_a_report(stored, name, shown):
 
 
 def test_a_search_keeps_its_summary_and_its_policy(stored):
-    score = json.loads((stored / "search/summary.json").read_text())["heldout_return"]
+    score, first_parameter = PINNED[StoredRun(stored / "search").record["format"]]
     result = reflectrl.resume(stored / "search")
     assert result.heldout_return == score and result.policy.params.tolist() == result.params
+    assert result.params[0] == pytest.approx(first_parameter, abs=1e-4)
     assert f">{score:.4g}<" in reflectrl.report(result.folder).read_text(encoding="utf-8")
     assert reflectrl.evaluate(result.folder, episodes=5)["mean_return"] > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"),
+    [
+        ("search", "The controller earns "),
+        ("reward", "The reward's dominance score, from 0 to 1, is "),
+        ("explore", 'Under "open the lock", the policy succeeds in '),
+        ("train", "The model solves "),
+    ],
+)
+def test_every_summary_prints_with_its_verdict_first(cli, stored, name, verdict):
+    printed = cli("resume", stored / name).stdout
+    assert printed.startswith(verdict) and printed.count("Spent: ") == 1
 
 
 def test_an_unfinished_search_goes_on_without_repeating_a_call(stored):
@@ -52,7 +67,10 @@ def test_an_unfinished_search_goes_on_without_repeating_a_call(stored):
     assert (result.model_calls, len(asked)) == (6, 2)
 
 
+@pytest.mark.slow
 def test_the_other_jobs_results_load(stored, tmp_path):
+    from transformers import AutoModelForCausalLM
+
     reward = runpy.run_path(stored / "reward/reward.py")["reward"]
     at_0, at_1, at_2 = (reward([0, 0], [0], [-distance, 0]) for distance in range(3))
     if StoredRun(stored / "reward").record["format"] < 3:
@@ -64,6 +82,7 @@ def test_the_other_jobs_results_load(stored, tmp_path):
     assert AutoModelForCausalLM.from_pretrained(stored / "train/checkpoint").num_parameters() > 0
 
 
+@pytest.mark.slow
 def test_training_goes_on_from_a_checkpoint_whose_values_are_not_scaled(tmp_path):
     folder = shutil.copytree(STORED / "2/reward-unfinished", tmp_path / "reward")
     data = point.episodes(np.zeros(100), 0.8, np.random.default_rng(0))

@@ -87,4 +87,5 @@ def test_the_help_of_search_groups_every_flag_and_begins_with_the_few(cli):
 
     text = cli("search", "--help").stdout
     assert all(f"--{name.replace('_', '-')}" in text for name in SearchSettings.model_fields if name != "task")
+    assert "Other:" not in text, "Give the new flag a heading in SEARCH_HELP."
     assert text.index("To begin with") < text.index("--start") < text.index("R2PO and ProPS:") < text.index("--tau-c")

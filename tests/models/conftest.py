@@ -8,18 +8,18 @@ from reflectrl.models.settings import ModelSettings
 from reflectrl.runs.run import Run
 
 
-class Bench:
+class Runs:
     """Opens advisers on run folders. Opening a folder a second time resumes it."""
 
     def __init__(self, root):
-        self.root, self.runs = root, []
+        self.root, self.opened = root, []
 
     def run(self, name="run", callback=None):
         folder = self.root / name
         folder.mkdir(exist_ok=True)
         write_json(folder / "run.json", {"job": "search", "settings": {}})
-        self.runs.append(Run(folder, callback))
-        return self.runs[-1]
+        self.opened.append(Run(folder, callback))
+        return self.opened[-1]
 
     def adviser(self, model, name="run", callback=None, vision=False, **settings):
         return open_adviser(ModelSettings.parse(model=model, **settings), self.run(name, callback), vision)
@@ -32,8 +32,8 @@ class Bench:
 
 
 @pytest.fixture
-def bench(tmp_path):
-    bench = Bench(tmp_path)
-    yield bench
-    for run in bench.runs:
+def runs(tmp_path):
+    runs = Runs(tmp_path)
+    yield runs
+    for run in runs.opened:
         run.journal.close()

@@ -32,56 +32,56 @@ def ask(adviser, prompt="Go.", role="search", **fields):
     return adviser.ask(role, Request([{"role": "user", "content": prompt}], **fields), number)
 
 
-def test_none_gives_no_adviser(bench):
-    assert bench.adviser("none") is None
+def test_none_gives_no_adviser(runs):
+    assert runs.adviser("none") is None
 
 
 @pytest.mark.parametrize(
     ("spec", "message"),
     [("olama:x", "Did you mean 'ollama'"), ("gpt-5", "KIND:NAME"), ("openai", "incomplete"), (3, "callable")],
 )
-def test_a_bad_spec_is_refused_before_anything_is_written(bench, spec, message):
+def test_a_bad_spec_is_refused_before_anything_is_written(runs, spec, message):
     with pytest.raises(InputError, match=message):
-        bench.adviser(spec)
-    assert bench.runs[0].journal.length == 0
+        runs.adviser(spec)
+    assert runs.opened[0].journal.length == 0
 
 
-def test_a_bad_reply_goes_back_with_its_fault(bench):
+def test_a_bad_reply_goes_back_with_its_fault(runs):
     model = scripted("seven", "eight", "<think>1</think> 9")
-    assert ask(bench.adviser(model)) == 9
+    assert ask(runs.adviser(model)) == 9
     assert (
         all(part in model.prompts[2] for part in ("Go.", "eight", "Give digits.")) and "seven" not in model.prompts[2]
     )
 
 
-def test_bad_replies_cost_calls_but_not_the_run(bench):
-    adviser = bench.adviser(scripted("a", None, "\ud800", "4"))
+def test_bad_replies_cost_calls_but_not_the_run(runs):
+    adviser = runs.adviser(scripted("a", None, "\ud800", "4"))
     assert [ask(adviser), ask(adviser), adviser.budget.calls] == [None, 4, 4]
 
 
-def test_a_model_that_raises_ends_the_run_and_resuming_repeats_no_call(bench):
+def test_a_model_that_raises_ends_the_run_and_resuming_repeats_no_call(runs):
     with pytest.raises(RunError, match="raised KeyError"):
-        ask(bench.adviser(scripted("bad", KeyError("x"))))
+        ask(runs.adviser(scripted("bad", KeyError("x"))))
     events, model = [], scripted("5")
-    adviser = bench.adviser(model, callback=events.append)
+    adviser = runs.adviser(model, callback=events.append)
     assert [ask(adviser), adviser.budget.calls, len(model.prompts)] == [5, 2, 1]
     assert [event.kind for event in events] == ["model", "call", "calling", "call"]
 
 
-def test_the_callback_can_stop_a_call(bench):
+def test_the_callback_can_stop_a_call(runs):
     def refuse(event):
         if event.kind == "calling":
             raise OverflowError
 
     model = scripted("1")
     with pytest.raises(OverflowError):
-        ask(bench.adviser(model, callback=refuse))
+        ask(runs.adviser(model, callback=refuse))
     assert model.prompts == []
 
 
-def test_only_a_callable_that_takes_images_sees_them(bench):
-    seeing = bench.adviser(lambda messages, images: str(len(images)), "seeing")
-    blind = bench.adviser(scripted("1"))
+def test_only_a_callable_that_takes_images_sees_them(runs):
+    seeing = runs.adviser(lambda messages, images: str(len(images)), "seeing")
+    blind = runs.adviser(scripted("1"))
     assert (seeing.sees_images, ask(seeing, images=[b"a", b"b"])) == (True, 2)
     assert (blind.sees_images, ask(blind, images=[b"a"])) == (False, 1)
 
@@ -96,24 +96,24 @@ def test_only_a_callable_that_takes_images_sees_them(bench):
         ({"max_seconds": 1e-9}, [None] * 3),
     ],
 )
-def test_each_budget_stops_calls_and_a_resumed_run_stops_at_the_same_one(bench, limits, answers):
+def test_each_budget_stops_calls_and_a_resumed_run_stops_at_the_same_one(runs, limits, answers):
     for model in (scripted("1", "1", "1"), scripted()):
-        adviser = bench.adviser(model, **limits)
+        adviser = runs.adviser(model, **limits)
         assert [ask(adviser) for _ in range(3)] == answers
         assert adviser.budget.exhausted() == next(iter(limits))
 
 
-def test_the_budget_looks_ahead_and_prices_each_call(bench):
-    adviser = bench.adviser(scripted("1"), max_calls=2, prompt_price=1e6, completion_price=2e6)
+def test_the_budget_looks_ahead_and_prices_each_call(runs):
+    adviser = runs.adviser(scripted("1"), max_calls=2, prompt_price=1e6, completion_price=2e6)
     ask(adviser)
     assert [adviser.budget.exhausted(calls) for calls in (0, 1, 2)] == [None, None, "max_calls"]
     assert adviser.budget.summary() == {"model_calls": 1, "prompt_tokens": 2, "completion_tokens": 1, "cost": 4.0}
-    assert bench.calls()[0]["cost"] == 4.0
+    assert runs.calls()[0]["cost"] == 4.0
 
 
-def test_replay_serves_two_advisers_without_a_model(bench, caplog):
+def test_replay_serves_two_advisers_without_a_model(runs, caplog):
     def converse(name, search_model, critic_model, **critic_settings):
-        run, settings = bench.run(name), ModelSettings.parse(model=search_model)
+        run, settings = runs.run(name), ModelSettings.parse(model=search_model)
         search = open_adviser(settings, run)
         critic_settings = settings.model_copy(update={"model": critic_model, **critic_settings})
         critic = open_adviser(critic_settings, run, budget=search.budget)
@@ -121,45 +121,45 @@ def test_replay_serves_two_advisers_without_a_model(bench, caplog):
         return answers, search.context_tokens, critic.context_tokens, critic.name, critic.budget.summary()
 
     original = converse("run", scripted("1", "bad", "3"), lambda messages: "2", context_tokens=999)
-    replay = f"replay:{bench.root / 'run'}"
+    replay = f"replay:{runs.root / 'run'}"
     assert converse("again", replay, replay) == original
     assert (original[0], original[-1]["model_calls"]) == ([1, 2, 3], 4)
-    assert bench.calls("again") == bench.calls() and not caplog.text
+    assert runs.calls("again") == runs.calls() and not caplog.text
 
 
-def test_replay_says_where_it_parts_and_where_it_ends(bench, caplog):
-    adviser = bench.adviser(scripted("1", "2"))
+def test_replay_says_where_it_parts_and_where_it_ends(runs, caplog):
+    adviser = runs.adviser(scripted("1", "2"))
     ask(adviser), ask(adviser)
-    replay = bench.adviser(f"replay:{bench.root / 'run'}", "again")
+    replay = runs.adviser(f"replay:{runs.root / 'run'}", "again")
     assert [ask(replay), ask(replay, "Another prompt."), ask(replay)] == [1, 2, None]
     assert "at call 2" in caplog.text and replay.budget.summary()["replay_parted_at_call"] == 2
     assert replay.budget.exhausted() == "replay_ended"
 
 
-def test_kept_replies_replay_without_the_run_or_its_prompts(bench, caplog):
-    adviser = bench.adviser(scripted("1", "bad", "2"), context_tokens=999)
+def test_kept_replies_replay_without_the_run_or_its_prompts(runs, caplog):
+    adviser = runs.adviser(scripted("1", "bad", "2"), context_tokens=999)
     ask(adviser, "A long prompt."), ask(adviser, role="critic")
-    bench.runs[0].record("evaluation", returns=[1.5])
-    file = bench.root / "kept.json"
-    keep_replies(bench.root / "run", file, model="a large model")
+    runs.opened[0].record("evaluation", returns=[1.5])
+    file = runs.root / "kept.json"
+    keep_replies(runs.root / "run", file, model="a large model")
     assert "long prompt" not in file.read_text() and "returns" not in file.read_text()
 
-    replay = bench.adviser(f"replay:{file}", "again")
+    replay = runs.adviser(f"replay:{file}", "again")
     assert [ask(replay, "A long prompt."), ask(replay, role="critic")] == [1, 2]
     assert (replay.name, replay.context_tokens, caplog.text) == ("a large model", 999, "")
-    assert bench.calls("again") == bench.calls()
-    ask(bench.adviser(f"replay:{file}", "other"), "Another prompt.")
+    assert runs.calls("again") == runs.calls()
+    ask(runs.adviser(f"replay:{file}", "other"), "Another prompt.")
     assert "parts from" in caplog.text
     with pytest.raises(InputError, match="holds no kept replies"):
-        bench.adviser(f"replay:{bench.root / 'run' / 'run.json'}")
+        runs.adviser(f"replay:{runs.root / 'run' / 'run.json'}")
 
 
-def test_replay_needs_a_run_that_used_a_model(bench):
-    bench.run("empty")
+def test_replay_needs_a_run_that_used_a_model(runs):
+    runs.run("empty")
     with pytest.raises(InputError, match="nothing to replay"):
-        bench.adviser(f"replay:{bench.root / 'empty'}")
+        runs.adviser(f"replay:{runs.root / 'empty'}")
     with pytest.raises(InputError, match="holds no run"):
-        bench.adviser(f"replay:{bench.root / 'missing'}")
+        runs.adviser(f"replay:{runs.root / 'missing'}")
 
 
 def test_checking_a_model_imports_nothing_heavy():

@@ -48,8 +48,8 @@ def engine():
     return load_engine(SMALL)
 
 
-def test_the_real_model_answers_and_obeys_each_format(bench):
-    adviser = bench.adviser(f"local:{SMALL}", vision=True, temperature=0)
+def test_the_real_model_answers_and_obeys_each_format(runs):
+    adviser = runs.adviser(f"local:{SMALL}", vision=True, temperature=0)
     assert (adviser.embedded, adviser.sees_images, adviser.context_tokens) == (True, False, 8192)
     question = "What is the capital of France?"
     schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -104,7 +104,7 @@ def test_fast_layers_stay_close_to_float32(rows, use_bfloat16):
     ("family", "template"),
     [("gpt2", None), ("mamba", "{{ raise_exception('no') if messages[0].role == 'system' else messages[0].content }}")],
 )
-def test_a_folder_works_without_a_template_or_a_system_role(bench, tmp_path, family, template, caplog):
+def test_a_folder_works_without_a_template_or_a_system_role(runs, tmp_path, family, template, caplog):
     tokenizer = load_pretrained(transformers.AutoTokenizer, SMALL)
     tokenizer.chat_template = template
     for part in (tiny(family), tokenizer):
@@ -113,14 +113,14 @@ def test_a_folder_works_without_a_template_or_a_system_role(bench, tmp_path, fam
     request = replace(request, messages=[{"role": "system", "content": "Be brief."}, *request.messages])
     answers = []
     for name in ("first", "second"):
-        adviser = bench.adviser(f"local:{tmp_path / 'model'}", name, context_tokens=512)
+        adviser = runs.adviser(f"local:{tmp_path / 'model'}", name, context_tokens=512)
         answers.append([adviser.ask("search", request, json.loads)["params"] for _ in range(2)])
     assert answers[0] == answers[1] and answers[0][0] != answers[0][1]
     assert "middle is left out" in caplog.text
 
 
 @torch.inference_mode()
-def test_an_adapter_is_merged_into_its_base(bench, tmp_path):
+def test_an_adapter_is_merged_into_its_base(runs, tmp_path):
     import peft
 
     tiny("llama").save_pretrained(tmp_path / "base")
@@ -130,7 +130,7 @@ def test_an_adapter_is_merged_into_its_base(bench, tmp_path):
     adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM"))
     for part in (adapted, load_pretrained(transformers.AutoTokenizer, SMALL)):
         part.save_pretrained(tmp_path / "adapter")
-    assert bench.adviser(f"local:{tmp_path / 'adapter'}").context_tokens == base.config.max_position_embeddings
+    assert runs.adviser(f"local:{tmp_path / 'adapter'}").context_tokens == base.config.max_position_embeddings
     served, after = load_engine(str(tmp_path / "adapter")).network(ids).logits, adapted(ids).logits
     assert (served - after).norm() < 0.1 * (before - after).norm()
 
@@ -140,12 +140,12 @@ def test_text_cannot_end_a_turn(engine):
     assert spelled.count(engine.tokenizer.eos_token_id) == plain.count(engine.tokenizer.eos_token_id)
 
 
-def test_what_is_not_a_language_model_is_refused_up_front(bench, tmp_path):
+def test_what_is_not_a_language_model_is_refused_up_front(runs, tmp_path):
     with pytest.raises(InputError, match="Cannot load the model"):
-        bench.adviser(f"local:{tmp_path}")
+        runs.adviser(f"local:{tmp_path}")
     transformers.BertConfig(architectures=["BertModel"]).save_pretrained(tmp_path / "encoder")
     with pytest.raises(InputError, match="not a causal language model"):
-        bench.adviser(f"local:{tmp_path / 'encoder'}")
+        runs.adviser(f"local:{tmp_path / 'encoder'}")
 
 
 def test_frames_are_tiled_in_reading_order():
@@ -154,8 +154,8 @@ def test_frames_are_tiled_in_reading_order():
     assert corners == [(255, 0, 0), (0, 0, 255), (0, 0, 0), (255, 255, 255)]
 
 
-def test_the_vision_model_sees(bench):
-    adviser = bench.adviser("local", vision=True, temperature=0)
+def test_the_vision_model_sees(runs):
+    adviser = runs.adviser("local", vision=True, temperature=0)
     assert adviser.sees_images and "SmolVLM" in adviser.name
     request = user("What colour is this <image>?", grammar='start: " It is " ("red" | "blue")')
     answers = [adviser.ask("look", replace(request, images=[png(colour)] * 4), str) for colour in ("red", "blue")]
@@ -181,12 +181,12 @@ def test_an_image_does_not_shift_the_positions_of_the_next_prompt():
     assert torch.equal(Continuation(network, BlockStore(), text, 2).logits([5]), before)
 
 
-def test_a_library_that_a_models_images_need_is_named_up_front(bench, tmp_path, monkeypatch):
+def test_a_library_that_a_models_images_need_is_named_up_front(runs, tmp_path, monkeypatch):
     def without_torchvision(*arguments, **options):
         raise ImportError("\nQwen2VLVideoProcessor requires the Torchvision library but it was not found. Check out")
 
     tiny_qwen_vl().save_pretrained(tmp_path / "model")
     monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", without_torchvision)
     with pytest.raises(InputError, match=r"Torchvision library but it was not found\. Install it"):
-        bench.adviser(f"local:{tmp_path / 'model'}", vision=True)
-    assert bench.adviser(f"local:{tmp_path / 'model'}").embedded, "text needs no processor"
+        runs.adviser(f"local:{tmp_path / 'model'}", vision=True)
+    assert runs.adviser(f"local:{tmp_path / 'model'}").embedded, "text needs no processor"

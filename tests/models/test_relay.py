@@ -60,18 +60,18 @@ def ask(adviser, prompt="Go.", role="search", **fields):
     return adviser.ask(role, Request([{"role": "user", "content": prompt}], **fields), str)
 
 
-def test_two_advisers_share_the_numbers_and_the_person_is_told_once(bench, person, caplog):
+def test_two_advisers_share_the_numbers_and_the_person_is_told_once(runs, person, caplog):
     person.answer = its_number
-    search = bench.adviser(person.spec)
-    critic = open_adviser(ModelSettings.parse(model=person.spec), bench.runs[0], budget=search.budget)
+    search = runs.adviser(person.spec)
+    critic = open_adviser(ModelSettings.parse(model=person.spec), runs.opened[0], budget=search.budget)
     assert [ask(search), ask(critic, role="critic"), ask(search)] == ["0001", "0002", "0003"]
     assert caplog.text.count("NNNN.reply.md") == 1 and "0003.prompt.md" in caplog.text
 
 
-def test_images_lie_beside_the_prompt_which_names_them(bench, person):
+def test_images_lie_beside_the_prompt_which_names_them(runs, person):
     person.answer = lambda prompt: prompt.read_text()
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Look."}]
-    prompt = bench.adviser(person.spec).ask("search", Request(messages, images=[b"a", b"b"]), str)
+    prompt = runs.adviser(person.spec).ask("search", Request(messages, images=[b"a", b"b"]), str)
     assert prompt.startswith("# System\n\nBe brief.\n\n# User\n\nLook.") and "(0001.image2.png)" in prompt
     assert (person.folder / "0001.image2.png").read_bytes() == b"b"
 
@@ -79,63 +79,63 @@ def test_images_lie_beside_the_prompt_which_names_them(bench, person):
 @pytest.mark.parametrize(
     ("start", "rest", "pause"), [(b"It ", b"is.", 0.5), (b'{"a": ', b"1}", 5), (b"```\n", b"```", 5)]
 )
-def test_an_empty_or_half_written_reply_is_not_read(bench, person, start, rest, pause):
+def test_an_empty_or_half_written_reply_is_not_read(runs, person, start, rest, pause):
     person.saves(b"\xef\xbb\xbf \r\n")
     person.idles(600)
     person.saves(start)
     person.idles(pause)
     person.saves(start + rest)
-    assert ask(bench.adviser(person.spec)) == (start + rest).decode()
+    assert ask(runs.adviser(person.spec)) == (start + rest).decode()
 
 
 @pytest.mark.parametrize("name", ["0001.reply.md", "0001.reply.md.txt", "0001.Reply.MD", "0001.reply.txt"])
-def test_a_reply_is_read_as_editors_save_it(bench, person, name):
+def test_a_reply_is_read_as_editors_save_it(runs, person, name):
     person.saves(b"an old draft", "0001.reply.md~")
     person.idles(5)
     person.saves("\ufeffcafé\r\n{\r\n".encode(), name)
-    assert ask(bench.adviser(person.spec)) == "café\n{"
+    assert ask(runs.adviser(person.spec)) == "café\n{"
 
 
-def test_an_unreadable_reply_is_named_and_can_be_saved_again(bench, person, caplog):
+def test_an_unreadable_reply_is_named_and_can_be_saved_again(runs, person, caplog):
     person.saves("café".encode("utf-16"))
     person.idles(5), person.idles(5)
     person.saves("café".encode())
-    assert ask(bench.adviser(person.spec)) == "café"
+    assert ask(runs.adviser(person.spec)) == "café"
     assert caplog.text.count("Save it again as UTF-8") == 1
 
 
-def test_only_a_timeout_that_the_user_set_ends_the_wait(bench, person):
+def test_only_a_timeout_that_the_user_set_ends_the_wait(runs, person):
     with pytest.raises(RunError, match=r"within 2 s.*0001\.reply\.md"):
-        ask(bench.adviser(person.spec, timeout=2))
+        ask(runs.adviser(person.spec, timeout=2))
 
 
-def test_a_resumed_run_uses_the_reply_written_meanwhile_and_numbers_on(bench, person):
+def test_a_resumed_run_uses_the_reply_written_meanwhile_and_numbers_on(runs, person):
     person.answer = its_number
-    adviser = bench.adviser(person.spec)
+    adviser = runs.adviser(person.spec)
     ask(adviser)
     person.presses_ctrl_c()
     with pytest.raises(KeyboardInterrupt):
         ask(adviser)
     (person.folder / "0002.reply.md").write_text("meanwhile")
-    adviser = bench.adviser(person.spec)
+    adviser = runs.adviser(person.spec)
     assert [ask(adviser) for _ in range(3)] == ["0001", "meanwhile", "0003"]
 
 
-def test_a_used_folder_answers_only_the_very_same_prompts(bench, person):
+def test_a_used_folder_answers_only_the_very_same_prompts(runs, person):
     person.answer = its_number
-    assert ask(bench.adviser(person.spec), "Go\r\non.", images=[b"a"]) == "0001"
+    assert ask(runs.adviser(person.spec), "Go\r\non.", images=[b"a"]) == "0001"
     (person.folder / "0002.reply.md").write_text("its prompt was deleted")
-    assert ask(bench.adviser(person.spec, "other words"), "Stop.", images=[b"a"]) == "0003"
-    assert ask(bench.adviser(person.spec, "other image"), "Go\r\non.", images=[b"b"]) == "0004"
-    assert ask(bench.adviser(person.spec, "the same"), "Go\r\non.", images=[b"a"]) == "0001"
+    assert ask(runs.adviser(person.spec, "other words"), "Stop.", images=[b"a"]) == "0003"
+    assert ask(runs.adviser(person.spec, "other image"), "Go\r\non.", images=[b"b"]) == "0004"
+    assert ask(runs.adviser(person.spec, "the same"), "Go\r\non.", images=[b"a"]) == "0001"
     assert person.prompts() == ["0001", "0003", "0004"]
 
 
 @pytest.mark.parametrize(("path", "message"), [("file", "is a file"), ("file/below", "Cannot write")])
-def test_an_unusable_folder_is_refused_up_front(bench, path, message):
-    (bench.root / "file").touch()
+def test_an_unusable_folder_is_refused_up_front(runs, path, message):
+    (runs.root / "file").touch()
     with pytest.raises(InputError, match=message):
-        bench.adviser(f"relay:{bench.root / path}")
+        runs.adviser(f"relay:{runs.root / path}")
 
 
 def test_a_search_runs_through_a_relay_and_again_from_its_folder(cli, person):

@@ -45,9 +45,9 @@ def schema_of(body):
 
 
 @both
-def test_a_call_sends_the_schema_and_counts_the_servers_tokens(bench, spec):
+def test_a_call_sends_the_schema_and_counts_the_servers_tokens(runs, spec):
     with MockServer([Text(GOOD, prompt_tokens=70, completion_tokens=9)]) as server:
-        adviser = bench.adviser(spec, base_url=server.url)
+        adviser = runs.adviser(spec, base_url=server.url)
         assert ask(adviser) == [1, 2]
     assert schema_of(server.requests[0])["properties"]["params"]["minItems"] == 2
     assert "temperature" not in json.dumps(server.requests)
@@ -56,17 +56,17 @@ def test_a_call_sends_the_schema_and_counts_the_servers_tokens(bench, spec):
 
 @both
 @pytest.mark.parametrize("fault", [Status(500), Status(503), Status(429), Drop(), Raw("<html>"), Raw('{"error": 1}')])
-def test_a_passing_fault_is_retried_and_costs_no_call(bench, spec, fault, pauses):
+def test_a_passing_fault_is_retried_and_costs_no_call(runs, spec, fault, pauses):
     with MockServer([fault, fault, GOOD]) as server:
-        assert ask(bench.adviser(spec, base_url=server.url)) == [1, 2]
-    assert (len(bench.calls()), pauses) == (1, [0.5, 1.0])
+        assert ask(runs.adviser(spec, base_url=server.url)) == [1, 2]
+    assert (len(runs.calls()), pauses) == (1, [0.5, 1.0])
 
 
 @both
-def test_retry_after_is_honoured_unless_it_is_too_long(bench, spec, pauses):
+def test_retry_after_is_honoured_unless_it_is_too_long(runs, spec, pauses):
     tomorrow = formatdate(time.time() + 86_400)
     with MockServer([Status(429, retry_after=7), GOOD, Status(429, retry_after=tomorrow)]) as server:
-        adviser = bench.adviser(spec, base_url=server.url)
+        adviser = runs.adviser(spec, base_url=server.url)
         assert ask(adviser) == [1, 2]
         with pytest.raises(RunError, match="asks for a pause of 86,"):
             ask(adviser)
@@ -75,46 +75,46 @@ def test_retry_after_is_honoured_unless_it_is_too_long(bench, spec, pauses):
 
 @both
 @pytest.mark.parametrize("trickle", [False, True])
-def test_a_reply_that_never_ends_times_out(bench, spec, trickle):
+def test_a_reply_that_never_ends_times_out(runs, spec, trickle):
     with MockServer(then=Hang(trickle)) as server, pytest.raises(RunError, match=r"failed 3 times.*--timeout"):
-        ask(bench.adviser(spec, base_url=server.url, timeout=0.1))
+        ask(runs.adviser(spec, base_url=server.url, timeout=0.1))
 
 
 @both
-def test_a_dead_server_ends_the_run_and_resuming_repeats_no_call(bench, spec):
+def test_a_dead_server_ends_the_run_and_resuming_repeats_no_call(runs, spec):
     with MockServer([GOOD], then=Status(502)) as server:
-        adviser = bench.adviser(spec, base_url=server.url)
+        adviser = runs.adviser(spec, base_url=server.url)
         ask(adviser)
         with pytest.raises(RunError, match=f"127.0.0.1:{server.port}.* failed 6 times"):
             ask(adviser)
     with pytest.raises(RunError, match="Start it"):
         ask(adviser)
     with MockServer([vector_reply([3, 4])]) as server:
-        adviser = bench.adviser(spec, base_url=server.url)
+        adviser = runs.adviser(spec, base_url=server.url)
         assert [ask(adviser), ask(adviser)] == [[1, 2], [3, 4]]
     assert len(server.requests) == 1
 
 
 @both
 @pytest.mark.parametrize("bad", [None, "", f"<think>{GOOD}", Text('{"params": [1, 2], "reason": "  ', cut_off=True)])
-def test_an_empty_or_cut_off_reply_costs_a_call_and_is_retried_without_the_schema(bench, spec, bad):
+def test_an_empty_or_cut_off_reply_costs_a_call_and_is_retried_without_the_schema(runs, spec, bad):
     with MockServer([bad, vector_reply([5, 6]), GOOD]) as server:
-        adviser = bench.adviser(spec, base_url=server.url)
+        adviser = runs.adviser(spec, base_url=server.url)
         assert [ask(adviser), ask(adviser)] == [[5, 6], [1, 2]]
     assert [bool(schema_of(body)) for body in server.requests] == [True, False, True]
     assert len({body.get("options", body)["seed"] for body in server.requests}) == adviser.budget.calls == 3
 
 
 @both
-def test_a_refused_schema_steps_down_and_is_remembered(bench, spec):
+def test_a_refused_schema_steps_down_and_is_remembered(runs, spec):
     with MockServer(then=lambda body: Status(400) if schema_of(body) else GOOD) as server:
-        adviser = bench.adviser(spec, base_url=server.url)
+        adviser = runs.adviser(spec, base_url=server.url)
         assert ask(adviser) == ask(adviser) == [1, 2]
     sent = [json.dumps(schema_of(body)) for body in server.requests]
     assert [("params" in text, "minItems" in text) for text in sent] == [(1, 1), (1, 0), (0, 0), (0, 0)]
 
 
-def test_refused_parameters_are_renamed_lowered_or_dropped(bench):
+def test_refused_parameters_are_renamed_lowered_or_dropped(runs):
     def reasoning_model(body):
         if "max_tokens" in body:
             return Status(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
@@ -123,7 +123,7 @@ def test_refused_parameters_are_renamed_lowered_or_dropped(bench):
         return Status(400, "Unsupported value: 'temperature'.") if "temperature" in body else GOOD
 
     with MockServer(then=reasoning_model) as server:
-        adviser = bench.adviser("openai:mock", base_url=server.url, temperature=0.3, reasoning_effort="low")
+        adviser = runs.adviser("openai:mock", base_url=server.url, temperature=0.3, reasoning_effort="low")
         assert ask(adviser) == [1, 2]
         learning = len(server.requests)
         assert ask(adviser) == [1, 2]
@@ -147,9 +147,9 @@ def test_refused_parameters_are_renamed_lowered_or_dropped(bench):
         (Status(400, "no"), "Check the name", 4),
     ],
 )
-def test_a_lasting_refusal_names_its_remedy(bench, spec, refusal, remedy, most_requests):
+def test_a_lasting_refusal_names_its_remedy(runs, spec, refusal, remedy, most_requests):
     with MockServer(then=refusal) as server, pytest.raises(RunError, match=remedy):
-        ask(bench.adviser(spec, base_url=server.url))
+        ask(runs.adviser(spec, base_url=server.url))
     assert len(server.requests) == most_requests
 
 
@@ -162,31 +162,31 @@ def test_a_lasting_refusal_names_its_remedy(bench, spec, refusal, remedy, most_r
         Raw(json.dumps({"choices": [{"message": {"reasoning_content": vector_reply([9, 9])}}]})),
     ],
 )
-def test_an_odd_answer_costs_one_call(bench, odd):
+def test_an_odd_answer_costs_one_call(runs, odd):
     with MockServer([odd, Text([{"type": "text", "text": GOOD}])]) as server:
-        assert ask(bench.adviser("openai:mock", base_url=server.url)) == [1, 2]
-    assert [call["prompt_tokens"] > 0 for call in bench.calls()] == [True, True]
+        assert ask(runs.adviser("openai:mock", base_url=server.url)) == [1, 2]
+    assert [call["prompt_tokens"] > 0 for call in runs.calls()] == [True, True]
 
 
 @both
-def test_an_echoed_key_reaches_no_error_log_or_file(bench, spec, monkeypatch, caplog):
+def test_an_echoed_key_reaches_no_error_log_or_file(runs, spec, monkeypatch, caplog):
     monkeypatch.setenv(f"{spec.partition(':')[0].upper()}_API_KEY", f"{KEY}\n")
     escaped = Raw(json.dumps({"error": KEY}).replace("/", "\\/"))
     script = [escaped, Status(400, KEY), vector_reply([1, 2], KEY), Status(401, "x" * 355 + KEY)]
     with MockServer(script) as server:
-        adviser = bench.adviser(spec, base_url=server.url)
+        adviser = runs.adviser(spec, base_url=server.url)
         ask(adviser)
         with pytest.raises(RunError) as raised:
             ask(adviser)
     assert server.headers[0]["Authorization"] == f"Bearer {KEY}"
-    seen = "".join(traceback.format_exception(raised.value)) + caplog.text + bench.journal()
+    seen = "".join(traceback.format_exception(raised.value)) + caplog.text + runs.journal()
     assert "[key]" in caplog.text and "sk-test" not in seen
 
 
-def test_one_vendors_key_is_not_sent_to_another(bench, monkeypatch):
+def test_one_vendors_key_is_not_sent_to_another(runs, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with MockServer([GOOD]) as server:
-        ask(bench.adviser("gemini:mock", base_url=server.url))
+        ask(runs.adviser("gemini:mock", base_url=server.url))
     assert KEY not in str(server.headers[0]) and "seed" not in server.requests[0]
 
 
@@ -196,33 +196,33 @@ def test_a_hosted_model_needs_its_key_up_front(provider):
         find_model(ModelSettings.parse(model=f"{provider}:some-model"))
 
 
-def test_ollama_is_told_the_context_size_and_says_whether_it_sees(bench):
+def test_ollama_is_told_the_context_size_and_says_whether_it_sees(runs):
     card = {"model_info": {"general.architecture": "x", "x.context_length": 8192}, "capabilities": ["completion"]}
     with MockServer(then=GOOD, card=card) as server:
-        adviser = bench.adviser("ollama:gpt-oss:20b", base_url=server.url)
+        adviser = runs.adviser("ollama:gpt-oss:20b", base_url=server.url)
         ask(adviser, images=[b"png"])
-        ask(bench.adviser("ollama:gpt-oss:20b", "other", base_url=server.url, context_tokens=4000))
+        ask(runs.adviser("ollama:gpt-oss:20b", "other", base_url=server.url, context_tokens=4000))
     assert (adviser.context_tokens, adviser.sees_images) == (8192, False)
     assert [body["options"]["num_ctx"] for body in server.requests] == [8192, 4000]
     assert server.requests[0]["model"] == "gpt-oss:20b" and "images" not in server.requests[0]["messages"][0]
 
 
-def test_a_servers_context_size_leaves_room_for_the_prompt(bench):
+def test_a_servers_context_size_leaves_room_for_the_prompt(runs):
     with MockServer([GOOD], card={"data": [{"id": "other"}, {"id": "mock", "max_model_len": 2048}]}) as server:
-        adviser = bench.adviser("openai:mock", base_url=server.url)
+        adviser = runs.adviser("openai:mock", base_url=server.url)
         ask(adviser, "1" * 1000)
     assert (adviser.context_tokens, server.requests[0]["max_tokens"]) == (2048, 1048)
 
 
-def test_prompts_are_fitted_to_ollama_behind_its_openai_address(bench):
+def test_prompts_are_fitted_to_ollama_behind_its_openai_address(runs):
     with MockServer([GOOD], card={"data": [{"id": "mock", "owned_by": "library"}]}) as server:
-        assert bench.adviser("openai:mock", base_url=server.url).context_tokens == 4096
+        assert runs.adviser("openai:mock", base_url=server.url).context_tokens == 4096
 
 
 @both
-def test_images_go_with_the_last_message(bench, spec):
+def test_images_go_with_the_last_message(runs, spec):
     with MockServer([GOOD, Status(500, "image input is not supported")]) as server:
-        adviser = bench.adviser(spec, base_url=server.url, vision=True)
+        adviser = runs.adviser(spec, base_url=server.url, vision=True)
         ask(adviser, images=[b"first", b"second"])
         with pytest.raises(RunError, match="--evidence text"):
             ask(adviser, images=[b"first"])
@@ -230,16 +230,16 @@ def test_images_go_with_the_last_message(bench, spec):
     assert sent.index(base64.b64encode(b"first").decode()) < sent.index(base64.b64encode(b"second").decode())
 
 
-def test_a_server_that_takes_too_few_images_is_not_called_blind(bench):
+def test_a_server_that_takes_too_few_images_is_not_called_blind(runs):
     with MockServer([Status(400, "At most 1 image(s) may be provided in one prompt.")]) as server:
-        adviser = bench.adviser("openai:mock", base_url=server.url, vision=True)
+        adviser = runs.adviser("openai:mock", base_url=server.url, vision=True)
         with pytest.raises(RunError, match="take 2 images"):
             ask(adviser, images=[b"first", b"second"])
 
 
-def test_a_silently_cut_prompt_is_reported_once(bench, caplog):
+def test_a_silently_cut_prompt_is_reported_once(runs, caplog):
     with MockServer(then=Text(GOOD, prompt_tokens=2048)) as server:
-        adviser = bench.adviser("openai:mock", base_url=server.url)
+        adviser = runs.adviser("openai:mock", base_url=server.url)
         ask(adviser, "0.5, " * 500)
         assert not caplog.text
         ask(adviser, "0.5, " * 3000)
@@ -270,10 +270,10 @@ def test_ollama_host(monkeypatch, host, address):
 
 
 @pytest.mark.parametrize(("total", "written"), [(1016, 996), (444, 424), (None, 424)])
-def test_thinking_that_gemini_counts_only_in_the_total_is_charged(bench, total, written):
+def test_thinking_that_gemini_counts_only_in_the_total_is_charged(runs, total, written):
     usage = {"prompt_tokens": 20, "completion_tokens": 424, "total_tokens": total}
     with MockServer([Raw(json.dumps({"choices": [{"message": {"content": GOOD}}], "usage": usage}))]) as server:
-        adviser = bench.adviser("gemini:mock", base_url=server.url)
+        adviser = runs.adviser("gemini:mock", base_url=server.url)
         ask(adviser)
     assert (adviser.budget.prompt_tokens, adviser.budget.completion_tokens) == (20, written)
 
@@ -286,9 +286,9 @@ def test_thinking_that_gemini_counts_only_in_the_total_is_charged(bench, total, 
         ({"message": "Rate limit reached on tokens per minute (TPM). Please try again in 7.25s."}, 8.25),
     ],
 )
-def test_a_wait_stated_in_the_body_is_honoured(bench, pauses, error, pause):
+def test_a_wait_stated_in_the_body_is_honoured(runs, pauses, error, pause):
     with MockServer([Raw(json.dumps([{"error": error}]), 429), GOOD]) as server:
-        assert ask(bench.adviser("gemini:mock", base_url=server.url)) == [1, 2]
+        assert ask(runs.adviser("gemini:mock", base_url=server.url)) == [1, 2]
     assert pauses == [pause]
 
 
@@ -301,35 +301,35 @@ def test_a_wait_stated_in_the_body_is_honoured(bench, pauses, error, pause):
         Status(403, 'm requires moderation on OpenAI. Your input was flagged for "violence".'),
     ],
 )
-def test_a_failed_draw_or_a_flagged_prompt_costs_a_call_and_gets_a_new_seed(bench, spec, failure, pauses, caplog):
+def test_a_failed_draw_or_a_flagged_prompt_costs_a_call_and_gets_a_new_seed(runs, spec, failure, pauses, caplog):
     with MockServer([failure, failure, GOOD]) as server:
-        assert ask(bench.adviser(spec, base_url=server.url)) == [1, 2]
-    assert len({body.get("options", body)["seed"] for body in server.requests}) == len(bench.calls()) == 3
+        assert ask(runs.adviser(spec, base_url=server.url)) == [1, 2]
+    assert len({body.get("options", body)["seed"] for body in server.requests}) == len(runs.calls()) == 3
     assert pauses == [] and caplog.text.count("counts as an empty reply") == 1
 
 
-def test_a_cut_off_that_comes_as_an_error_is_charged_and_changes_no_parameter(bench):
+def test_a_cut_off_that_comes_as_an_error_is_charged_and_changes_no_parameter(runs):
     text = "Could not finish the message because max_tokens or model output limit was reached."
     with MockServer([Status(400, text), GOOD]) as server:
-        assert ask(bench.adviser("openai:mock", base_url=server.url, reply_tokens=500)) == [1, 2]
-    assert [(call["cut_off"], call["completion_tokens"]) for call in bench.calls()] == [(True, 500), (False, 10)]
+        assert ask(runs.adviser("openai:mock", base_url=server.url, reply_tokens=500)) == [1, 2]
+    assert [(call["cut_off"], call["completion_tokens"]) for call in runs.calls()] == [(True, 500), (False, 10)]
     assert server.requests[1]["max_tokens"] == 500
 
 
-def test_an_answer_that_ollama_has_not_done_is_cut_off(bench):
+def test_an_answer_that_ollama_has_not_done_is_cut_off(runs):
     with MockServer([Raw(json.dumps({"message": {"content": vector_reply([9, 9])}, "done": False})), GOOD]) as server:
-        assert ask(bench.adviser("ollama:mock", base_url=server.url)) == [1, 2]
+        assert ask(runs.adviser("ollama:mock", base_url=server.url)) == [1, 2]
 
 
 @pytest.mark.parametrize(("status", "text"), [(413, TOO_LARGE), (429, TOO_LARGE), (400, OVERFULL)])
-def test_the_cap_is_lowered_for_a_server_that_counts_it_with_the_prompt(bench, status, text, pauses):
+def test_the_cap_is_lowered_for_a_server_that_counts_it_with_the_prompt(runs, status, text, pauses):
     def counts_both(body):
         content = body["messages"][0]["content"]
         prompt = len(content) if isinstance(content, str) else 7000  # an image, which our estimate leaves out
         return Status(status, text.format(body["max_tokens"])) if prompt + body["max_tokens"] > 8000 else GOOD
 
     with MockServer(then=counts_both) as server:
-        adviser, caps = bench.adviser("openai:mock", base_url=server.url), []
+        adviser, caps = runs.adviser("openai:mock", base_url=server.url), []
         for prompt, images in [("1" * 500, []), ("1" * 600, []), ("1" * 1900, [b"png"]), ("1" * 500, [])]:
             assert ask(adviser, prompt, images=images) == [1, 2]
             caps.append([body["max_tokens"] for body in server.requests])
@@ -338,14 +338,14 @@ def test_the_cap_is_lowered_for_a_server_that_counts_it_with_the_prompt(bench, s
 
 
 @pytest.mark.parametrize(("effort", "think"), [("none", False), ("False", False), ("on", True), ("Low", "low")])
-def test_ollamas_thinking_is_a_switch_or_a_level(bench, effort, think):
+def test_ollamas_thinking_is_a_switch_or_a_level(runs, effort, think):
     with MockServer([GOOD]) as server:
-        ask(bench.adviser("ollama:mock", base_url=server.url, reasoning_effort=effort))
+        ask(runs.adviser("ollama:mock", base_url=server.url, reasoning_effort=effort))
     assert server.requests[0]["think"] == think
 
 
-def test_the_user_hears_once_that_anthropic_ignores_the_effort(bench, caplog):
+def test_the_user_hears_once_that_anthropic_ignores_the_effort(runs, caplog):
     with MockServer(then=GOOD) as server:
-        adviser = bench.adviser("anthropic:mock", base_url=server.url, reasoning_effort="low")
+        adviser = runs.adviser("anthropic:mock", base_url=server.url, reasoning_effort="low")
         ask(adviser), ask(adviser)
     assert caplog.text.count("ignores --reasoning-effort") == 1
