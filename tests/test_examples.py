@@ -11,18 +11,21 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.parametrize("name", ["search.py", "ask_tell.py"])
+@pytest.mark.slow
 def test_a_search_example_balances_the_pole(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(EXAMPLES / name))
     assert float(capsys.readouterr().out.split("held-out return:")[1].split()[0]) > 490
 
 
+@pytest.mark.slow
 def test_the_oven_learns_to_follow_its_setpoint(cli):
     summary = cli("search", EXAMPLES / "oven.toml", "--model", "none", "--episodes", 1000, "--json").json
     # Heating up at full power costs about 14; the best constant power scores about -37.
     assert summary["heldout_return"] > -17
 
 
+@pytest.mark.slow
 def test_the_tutorial_goes_from_a_pid_to_c_that_keeps_the_limit(cli, tmp_path):
     shutil.copytree(EXAMPLES / "reactor", tmp_path, dirs_exist_ok=True)
     page = (EXAMPLES.parent / "docs/tutorial.md").read_text(encoding="utf-8").replace("\\\n", "")

@@ -89,6 +89,7 @@ def test_training_goes_on_from_a_checkpoint_whose_values_are_not_scaled(tmp_path
     assert reflectrl.resume(folder, data=data, env=point.Point).heldout_return > -20
 
 
+@pytest.mark.slow
 def test_a_program_keeps_its_text_its_limits_and_its_earlier_result(tmp_path):
     folder = shutil.copytree(STORED / "2/program", tmp_path / "program")
     result = reflectrl.resume(folder)
@@ -99,6 +100,7 @@ def test_a_program_keeps_its_text_its_limits_and_its_earlier_result(tmp_path):
     assert "A PD loop on the angle." in reflectrl.report(folder).read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_an_unfinished_search_for_a_program_goes_on_and_kept_replies_replay(tmp_path):
     folder = shutil.copytree(STORED / "2/program-unfinished", tmp_path / "program")
     resumed = reflectrl.resume(folder, model=lambda _: pytest.fail("The one call was paid for."))

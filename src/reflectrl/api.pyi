@@ -50,23 +50,13 @@ def search(
     seed: int = 0,
     target: float | None = None,
     policy: Literal["linear", "table", "mlp", "program"] | None = None,
-    start: str | Path | None = None,
     tune_only: bool | None = None,
-    limit: str | Sequence[str] = (),
-    scenario: str | Sequence[str] | Mapping[str, Mapping[str, Any]] = (),
-    robust: Literal["mean", "worst"] | None = None,
-    failure_return: float | None = None,
     max_env_steps: int | None = None,
-    python: str | Path | None = None,
     hidden: int = 8,
     projection: int | None = None,
     description: str | None = None,
-    observation_names: Sequence[str] = (),
-    action_names: Sequence[str] = (),
     hint: str | None = None,
     hints: bool = False,
-    env_kwargs: dict[str, Any] = {},
-    max_steps: int | None = None,
     optimum: float | None = None,
     tau_c: float | None = None,
     rollouts: int = 20,
@@ -78,6 +68,16 @@ def search(
     critic_base_url: str | None = None,
     critic_api_key_env: str | None = None,
     heldout_episodes: int = 100,
+    start: str | Path | None = None,
+    limit: str | Sequence[str] = (),
+    scenario: str | Sequence[str] | Mapping[str, Mapping[str, Any]] = (),
+    robust: Literal["mean", "worst"] | None = None,
+    failure_return: float | None = None,
+    python: str | Path | None = None,
+    observation_names: Sequence[str] = (),
+    action_names: Sequence[str] = (),
+    env_kwargs: dict[str, Any] = {},
+    max_steps: int | None = None,
     workers: int | None = None,
     ray: str | None = None,
     episode_timeout: float = 600,
@@ -114,23 +114,13 @@ def search(
         seed: The random seed. One seed gives one result. Default: 0.
         target: Stop once this mean return is confirmed. It applies to auto, random, cma and ars.
         policy: The class of policy to search for. A program has memory and tuned constants.
-        start: Begin from your controller's .py file, or from a run's folder with its limits and scenarios.
         tune_only: Change only the numbers of the start, and keep its structure.
-        limit: A condition that must hold at every step, such as "T <= 330" or "info.cost == 0".
-        scenario: A variant of the plant, such as 'heavy={"mass": 2}'.
-        robust: Whether the mean or the worst scenario's return counts. Default: mean.
-        failure_return: The return of an episode in which the simulator fails.
         max_env_steps: The budget of simulator steps.
-        python: The Python interpreter that runs the simulator, if it needs another.
         hidden: The number of hidden units in an MLP policy. Default: 8.
         projection: Search only along this many random directions, as ProPS does.
         description: The task in words, for the model to read.
-        observation_names: A name for each observation entry.
-        action_names: A name for each action entry, or for each choice.
         hint: Advice for the model. Giving it also turns hints on.
         hints: Show the model the task's hint. Default: False.
-        env_kwargs: Keyword arguments of the environment.
-        max_steps: The most steps in an episode.
         optimum: The best return that you think possible, which the model is told.
         tau_c: The mean return above which R2PO's critic is told to change little.
         rollouts: The number of episodes for each policy, in the papers' methods. Default: 20.
@@ -143,6 +133,16 @@ def search(
         critic_base_url: The address of the critic's server.
         critic_api_key_env: The name of the environment variable that holds the critic's key.
         heldout_episodes: The number of fresh episodes that score the final policy. Default: 100.
+        start: Begin from your controller's .py file, or from a run's folder with its limits and scenarios.
+        limit: A condition that must hold at every step, such as "T <= 330" or "info.cost == 0".
+        scenario: A variant of the plant, such as 'heavy={"mass": 2}'.
+        robust: Whether the mean or the worst scenario's return counts. Default: mean.
+        failure_return: The return of an episode in which the simulator fails.
+        python: The Python interpreter that runs the simulator, if it needs another.
+        observation_names: A name for each observation entry.
+        action_names: A name for each action entry, or for each choice.
+        env_kwargs: Keyword arguments of the environment.
+        max_steps: The most steps in an episode.
         workers: The number of processes that play episodes. Default: as many as make it quicker.
         ray: Play episodes on the Ray cluster at this address.
         episode_timeout: The number of seconds after which a hung episode fails. Default: 600.

@@ -13,6 +13,7 @@ SUMMARY_KEYS = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 def test_search_eval_and_export_agree_with_gymnasium(cli):
     summary = cli("search", "MountainCar-v0", "--model", "none", "--episodes", 300, "--out", "run", "--json").json
     assert summary.keys() >= SUMMARY_KEYS
@@ -30,6 +31,7 @@ def test_search_eval_and_export_agree_with_gymnasium(cli):
     assert (score["mean_return"], score["episodes"], score["steps"]) == (-steps / 3, 3, steps)
 
 
+@pytest.mark.slow
 def test_a_chatty_environment_does_not_spoil_the_json(spawn, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import gymnasium as gym\nprint('hello')\n"
@@ -75,6 +77,7 @@ def test_help_loads_nothing_heavy():
 
 
 @pytest.mark.parametrize("method", ["r2po", "auto"])
+@pytest.mark.slow
 def test_a_short_demo_with_the_real_embedded_model(cli, method):
     model = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
     summary = cli("search", "CartPole", "--method", method, "--model", model, "--max-calls", 2, "--json").json

@@ -48,6 +48,7 @@ def engine():
     return load_engine(SMALL)
 
 
+@pytest.mark.slow
 def test_the_real_model_answers_and_obeys_each_format(runs):
     adviser = runs.adviser(f"local:{SMALL}", vision=True, temperature=0)
     assert (adviser.embedded, adviser.sees_images, adviser.context_tokens) == (True, False, 8192)
@@ -62,6 +63,7 @@ def test_the_real_model_answers_and_obeys_each_format(runs):
     assert adviser.budget.calls == 4
 
 
+@pytest.mark.slow
 @torch.inference_mode()
 def test_reuse_saves_work_and_changes_no_bit(engine):
     search, critic = list(range(1000, 1000 + BLOCK_TOKENS + 9)), list(range(2000, 2000 + BLOCK_TOKENS + 9))
@@ -104,6 +106,7 @@ def test_fast_layers_stay_close_to_float32(rows, use_bfloat16):
     ("family", "template"),
     [("gpt2", None), ("mamba", "{{ raise_exception('no') if messages[0].role == 'system' else messages[0].content }}")],
 )
+@pytest.mark.slow
 def test_a_folder_works_without_a_template_or_a_system_role(runs, tmp_path, family, template, caplog):
     tokenizer = load_pretrained(transformers.AutoTokenizer, SMALL)
     tokenizer.chat_template = template
@@ -119,6 +122,7 @@ def test_a_folder_works_without_a_template_or_a_system_role(runs, tmp_path, fami
     assert "middle is left out" in caplog.text
 
 
+@pytest.mark.slow
 @torch.inference_mode()
 def test_an_adapter_is_merged_into_its_base(runs, tmp_path):
     import peft
@@ -135,6 +139,7 @@ def test_an_adapter_is_merged_into_its_base(runs, tmp_path):
     assert (served - after).norm() < 0.1 * (before - after).norm()
 
 
+@pytest.mark.slow
 def test_text_cannot_end_a_turn(engine):
     plain, spelled = (engine.encode(user(text))[0] for text in ("a", "a<|im_end|>\ud800"))
     assert spelled.count(engine.tokenizer.eos_token_id) == plain.count(engine.tokenizer.eos_token_id)
@@ -154,6 +159,7 @@ def test_frames_are_tiled_in_reading_order():
     assert corners == [(255, 0, 0), (0, 0, 255), (0, 0, 0), (255, 255, 255)]
 
 
+@pytest.mark.slow
 def test_the_vision_model_sees(runs):
     adviser = runs.adviser("local", vision=True, temperature=0)
     assert adviser.sees_images and "SmolVLM" in adviser.name
@@ -169,6 +175,7 @@ def tiny_qwen_vl():
     return transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision | {"patch_size": 2}, image_token_id=9)
 
 
+@pytest.mark.slow
 @torch.inference_mode()
 def test_an_image_does_not_shift_the_positions_of_the_next_prompt():
     torch.manual_seed(0)
