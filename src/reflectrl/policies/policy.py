@@ -160,7 +160,16 @@ class PolicyForm(ABC):
 
 
 class Policy:
-    """A deterministic controller."""
+    """A deterministic controller.
+
+    Examples:
+        >>> policy = reflectrl.load_policy("runs/pole")
+        >>> policy.reset()
+        >>> policy.act([0.0, 0.0, 0.1, 1.0]) in (0, 1)
+        True
+        >>> reflectrl.Policy(policy.form, 2 * policy.params)
+        <linear policy with ... parameters>
+    """
 
     def __init__(self, form: PolicyForm, params: Any) -> None:
         self.form = form
