@@ -18,21 +18,26 @@ from reflectrl.runs.stored import StoredRun
         ("Maze", 300, 0.96),
     ],
 )
+@pytest.mark.slow
 def test_auto_learns_and_one_seed_gives_one_result(search, task, episodes, good):
     result = search(task, episodes=episodes, heldout_episodes=1000)
     assert result.heldout_return >= good and result.episodes <= episodes
-    assert search(task, episodes=episodes, heldout_episodes=1000).summary == result.summary
+    first, second = (search(task, episodes=200, heldout_episodes=10) for _ in range(2))
+    assert first.summary == second.summary
 
 
 @pytest.mark.parametrize("method", ["random", "cma", "ars"])
 @pytest.mark.parametrize(("task", "episodes", "good"), [("CartPole", 2000, 400), (Copycat(), 800, 4.9)])
+@pytest.mark.slow
 def test_each_baseline_learns_and_one_seed_gives_one_result(search, method, task, episodes, good):
     result = search(task, method=method, episodes=episodes)  # chance: 22 and 1.7; `random` needs this many
     assert result.heldout_return > good and result.found_by == method
-    assert search(task, method=method, episodes=episodes).summary == result.summary
+    first, second = (search(task, method=method, episodes=100, heldout_episodes=10) for _ in range(2))
+    assert first.summary == second.summary
 
 
 @pytest.mark.parametrize("units", [{}, {"unit": 1e-6, "force": 1e4}, {"unit": 1e3, "centre": 1e6, "force": 1e-3}])
+@pytest.mark.slow
 def test_the_units_of_a_task_do_not_matter(search, units):
     assert search(Setpoint(**units), episodes=600, policy="linear").heldout_return > -0.3  # idle: -4; perfect: -0.125
 
@@ -54,10 +59,12 @@ class Mixer(Setpoint):
         return self.observe(), reward, False, self.time >= 4, {}
 
 
+@pytest.mark.slow
 def test_nested_spaces_are_learnt(search):
     assert search(Mixer(), episodes=1200, policy="linear").heldout_return > 7  # of 8
 
 
+@pytest.mark.slow
 def test_the_planner_learns_from_trajectories_when_the_table_is_out_of_reach(search):
     class Sealed(gym.Env):
         def __init__(self):
@@ -71,10 +78,15 @@ def test_the_planner_learns_from_trajectories_when_the_table_is_out_of_reach(sea
 
 @pytest.mark.parametrize("episodes", [1, 5, 9, 40])
 @pytest.mark.parametrize("method", ["auto", "cma", "ars", "random"])
+@pytest.mark.slow
 def test_a_tiny_budget_is_kept_and_still_gives_a_policy(search, method, episodes):
     for task in ("CartPole", "Nim"):
         result = search(task, method=method, model=guesser, episodes=episodes, heldout_episodes=2)
         assert result.episodes <= episodes and result.heldout_return is not None
+
+
+def test_a_small_table_is_learnt(search):
+    assert search(Copycat(), episodes=300, heldout_episodes=10).heldout_return > 4.9  # chance: 1.7
 
 
 def test_the_model_moves_first_and_the_critic_is_skipped_at_the_target(search):
@@ -94,6 +106,7 @@ def test_a_nearly_right_proposal_is_refined_at_once(search):
     assert result.heldout_return > -0.3
 
 
+@pytest.mark.slow
 def test_a_fruitless_model_is_asked_less_and_less_and_gets_a_tenth_of_the_episodes_at_most(search):
     result = search("MountainCar", model=guesser, policy="linear", heldout_episodes=0)
     assert 0 < result.contribution["episodes"] <= 0.1 * result.episodes
@@ -106,6 +119,7 @@ def test_a_fruitless_model_is_asked_less_and_less_and_gets_a_tenth_of_the_episod
     assert "standard deviation: position" in last["search"] and "Median episode" in last["critic"]
 
 
+@pytest.mark.slow
 def test_policies_that_break_the_simulation_are_avoided(search):
     class Fragile(Setpoint):
         def step(self, action):

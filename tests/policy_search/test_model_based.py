@@ -36,26 +36,31 @@ def test_a_network_replaces_a_stalled_linear_policy(valley):
     assert plans_in(valley) and valley.policy_class == "mlp" and valley.heldout_return > -0.5
 
 
+@pytest.mark.slow
 def test_a_pendulum_is_swung_up_and_balanced(search):
     result = search("Pendulum-v1", episodes=500, heldout_episodes=50)
     assert result.policy_class == "mlp" and result.heldout_return > -300  # linear policies: below -700
 
 
 @pytest.mark.parametrize("units", [{"unit": 1e-6, "force": 1e4}, {"unit": 1e3, "centre": 1e9, "force": 1e-3}])
+@pytest.mark.slow
 def test_the_units_of_a_task_do_not_matter(search, units):
     assert search(Valley(**units), episodes=600).heldout_return > -0.5  # the best linear policy: -1
 
 
+@pytest.mark.slow
 def test_the_number_of_threads_does_not_matter(search, valley):
     with threadpool_limits(2):
         assert search(Valley(), episodes=600).summary == valley.summary
 
 
+@pytest.mark.slow
 def test_a_linear_policy_that_is_good_enough_is_kept(search):
-    result = search(Setpoint(), episodes=600)
+    result = search(Setpoint())
     assert plans_in(result) and result.policy_class == "linear"
 
 
+@pytest.mark.slow
 def test_a_fixed_linear_class_is_not_planned_for(search):
     result = search(Valley(), episodes=600, policy="linear")
     assert plans_in(result) == 0 and result.policy_class == "linear" and result.heldout_return < -0.9
@@ -87,6 +92,7 @@ class Brittle(Setpoint):
 
 @pytest.mark.parametrize(("task", "good"), [(Bandit, 0.5), (Unpaid, 0), (Brittle, -2)])
 @pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.slow
 def test_a_task_that_gives_nothing_to_plan_on_is_searched_all_the_same(search, task, good):
     result = search(task(), episodes=600)
     assert plans_in(result) and result.search_return >= good

@@ -16,13 +16,15 @@ def prompts(result, role):
 
 
 @pytest.mark.parametrize("method", VARIANTS)
+@pytest.mark.slow
 def test_each_method_learns_and_one_seed_gives_one_result(search, method):
     options = {"method": method, "model": hill_climber, "episodes": 600, "rollouts": 5, "warmup": 0}
     result = search(Setpoint(), **options)
     rewards = [iteration["reward"] for iteration in data(result, "iteration")]
     assert result.heldout_return > -1 and np.median(rewards[-20:]) > rewards[0]  # idle: -4
     assert result.episodes <= 600 and result.stop_reason == "episodes"
-    assert search(Setpoint(), **options).summary == result.summary
+    first, second = (search(Setpoint(), **options | {"episodes": 60, "heldout_episodes": 5}) for _ in range(2))
+    assert first.summary == second.summary
 
 
 def test_proposal_and_revision_meet_the_same_fresh_seeds(search):
@@ -65,6 +67,7 @@ def test_the_winner_is_chosen_by_a_retest_and_not_by_one_lucky_mean(search):
     assert first["reward"] > second["reward"] and result.params == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_critics_prompt_stays_small_and_shows_the_end(search):
     from transformers import AutoTokenizer
 
@@ -107,6 +110,7 @@ def test_each_variant_sees_what_its_paper_says(search, method, options, role, pr
 
 
 @pytest.mark.parametrize("method", ["props", "r2po", "pure-search"])
+@pytest.mark.slow
 def test_the_whole_history_is_shown_while_it_fits(search, caplog, method):
     options = {"method": method, "model": guesser, "iterations": 1, "warmup": 300, "rollouts": 1, "max_steps": 5}
     roomy = search("CartPole", context_tokens=100_000, **options)

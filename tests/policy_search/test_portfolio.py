@@ -2,7 +2,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from toy_tasks import Setpoint
+from toy_tasks import Copycat, Setpoint
 
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
@@ -55,10 +55,11 @@ def test_doing_nothing_and_both_plain_optimisers_always_take_part(search):
 
 
 def test_random_search_takes_part_where_a_policy_only_chooses(search):
-    run = StoredRun(search("Pong", episodes=1000, policy="linear").folder)
+    run = StoredRun(search(Copycat(), episodes=1000, policy="linear").folder)
     assert ["random"] * 16 in [entry["data"]["proposers"] for entry in run.entries("evaluation")]
 
 
+@pytest.mark.slow
 def test_a_target_that_is_out_of_reach_changes_nothing(search):
     plain, aiming = (search(Setpoint(), episodes=400, policy="linear", target=target) for target in (None, 5))
     assert plain.params == aiming.params
@@ -89,6 +90,7 @@ class SpareSensors(gym.Env):
         return self.readings, -((self.readings[0] - wanted) ** 2), False, self.time >= 8, {}
 
 
+@pytest.mark.slow
 def test_inputs_that_do_not_matter_get_no_weight(search):
     result = search(SpareSensors(), episodes=600, policy="linear")
     assert result.heldout_return > -0.5 and np.flatnonzero(result.params[:60]).tolist() == [0, 59]  # idle: -5.3
@@ -113,6 +115,7 @@ def test_a_folded_step_acts_on_standardised_inputs_and_halves_of_the_range(seed)
     assert action == pytest.approx(15 + 5 * (step[:3] @ inputs[:3] + step[3]) / 2)
 
 
+@pytest.mark.slow
 def test_cma_goes_on_long_after_it_has_converged():
     strategy, centre, nearest = Cma(2, 12, 1.0, np.random.default_rng(0)), np.ones(2), np.inf
     for _ in range(1500):

@@ -47,6 +47,7 @@ class Scripted:
         return f"Idea number {number}.\n```python\n{self.programs[number - 1]}```"
 
 
+@pytest.mark.slow
 def test_the_model_gives_the_structure_and_the_tuner_the_constants(search):
     options = {"policy": "program", "episodes": 300, "max_calls": 3, "description": "Repeat an echo."}
     result = search(Echo(), model=(model := Scripted(RIGHT)), **options)
@@ -67,11 +68,13 @@ def test_each_bad_program_fails_alone_and_is_sent_back_with_its_line(search):
     assert result.heldout_return > -0.3
 
 
+@pytest.mark.slow
 def test_a_model_that_writes_no_program_leaves_the_search_to_the_blocks(search):
     result = search(Setpoint(), model=lambda _: "I would rather not.", policy="program", episodes=200)
     assert result.heldout_return > -0.3 and result.policy_class == "program"
 
 
+@pytest.mark.slow
 def test_a_cut_run_resumes_without_repeating_a_call(search, tmp_path):
     options = {"policy": "program", "episodes": 200, "max_calls": 3}
     whole = search(Echo(), model=Scripted(RIGHT), **options)
