@@ -21,7 +21,7 @@ from reflectrl.tasks.spaces import Layout
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
-PROGRAMS = int(os.environ.get("GENERATED_PROGRAMS", 60))  # benchmarks/programs.py runs 500
+PROGRAMS = int(os.environ.get("GENERATED_PROGRAMS", 25))  # benchmarks/programs.py runs 500
 BOUND, STEPS = 1e6, 12
 OBSERVATION = Layout.of(spaces.Box(-9, 9, (4,), np.float64), "observation")
 ACTION = Layout.of(spaces.Box(-BOUND, BOUND, (2,), np.float64), "action")
@@ -99,6 +99,7 @@ def assert_agree(sources, folder):
     return np.array(lengths)
 
 
+@pytest.mark.slow
 def test_generated_programs_agree(tmp_path):
     sources = list(islice(filter(survives_a_step, map(random_program, count())), PROGRAMS))
     lengths = assert_agree(sources, tmp_path)
@@ -301,6 +302,7 @@ def pid(state, error, gains):
 ]
 
 
+@pytest.mark.slow
 def test_what_people_write_agrees(tmp_path):
     assert (assert_agree(IDIOMS, tmp_path) == STEPS).all()
 

@@ -18,7 +18,10 @@ from reflectrl.policies.program import program_policy
 from reflectrl.policies.storage import save_policy
 from reflectrl.tasks.spaces import Layout
 
-pytestmark = pytest.mark.skipif(not shutil.which("avr-gcc"), reason="needs avr-gcc (Debian: gcc-avr and avr-libc)")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("avr-gcc"), reason="needs avr-gcc (Debian: gcc-avr and avr-libc)"),
+]
 
 FLASH_BYTES, RAM_BYTES = 32_768, 2_048
 MAIN = """#include <avr/io.h>

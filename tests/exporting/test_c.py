@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import subprocess
@@ -50,6 +51,7 @@ def run_c(folder, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "observation", "action", "precision"),
     [
@@ -127,6 +129,7 @@ def test_any_words_give_distinct_identifiers_and_closed_comments(texts):
     assert not any(re.search(r"\*/|/\*|\?\?|\\$|[\r\n]", line) for text in texts for line in comment_lines(text))
 
 
+@pytest.mark.slow
 def test_the_c_drives_the_simulator_on_the_held_out_seeds(plant, capsys):
     Path("pi.py").write_text(PI)
     summary = reflectrl.search(
@@ -196,3 +199,39 @@ def test_only_our_own_files_are_replaced(tmp_path, monkeypatch, out, mine):
     assert [path.read_text() for path in tmp_path.glob("a*")] == ["precious"]
     (tmp_path / mine).unlink()
     assert exported(policy, tmp_path, out).read_bytes() == exported(policy, tmp_path, out).read_bytes()
+
+
+def header(source, **options):
+    return reflectrl.export(source, out="out/p.c", episodes=0, **options).with_suffix(".h").read_text()
+
+
+@pytest.mark.slow
+def test_period_and_units_come_with_a_file_a_run_and_its_policy(plant, monkeypatch):
+    with Path("tank.toml").open("a") as task:
+        task.write('observation_units = ["m", "m */"]\naction_units = ["l/s"]\n')
+    reflectrl.search("tank.toml", start="slow.py", model="none", episodes=20, heldout_episodes=2, out="run")
+    monkeypatch.setenv("PATH", "")  # no compiler, for speed
+    headers = [header("slow.py", task="tank.toml")]
+    headers.append(header(shutil.copy("run/policy.json", "alone.json")))
+    stored = json.loads(Path("run/policy.json").read_text())
+    for role in ("observation", "action"):  # as earlier releases stored it
+        del stored[role]["units"], stored[role]["step_seconds"]
+    for path in ("run/policy.json", "bare.json"):
+        Path(path).write_text(json.dumps(stored))
+    headers.append(header("bare.json", task="tank.toml"))
+    Path("tank.toml").unlink()
+    Path("tank.py").unlink()
+    for text in [*headers, header("run"), header("run/policy.json")]:
+        assert "#define POLICY_PERIOD_SECONDS 60.0 " in text
+        assert "level [m]" in text and "level_setpoint [m * /]" in text and "valve [l/s]" in text
+
+
+def test_no_member_of_the_state_is_a_macro_of_another_header(plant):
+    keys = ["SP", "sp", "PORTB", "pdTRUE", "stdin", "complex", "errno"]
+    lines = [f"    memory[{key!r}] = memory.get({key!r}, {place}.0) + obs[0]" for place, key in enumerate(keys)]
+    total = " + ".join(f"memory[{key!r}]" for key in keys)
+    Path("mine.py").write_text("\n".join(["def act(obs, memory):", *lines, f"    return {total}"]))
+    header("mine.py", task="tank.toml")
+    macros = "".join(f"#define {key} (*(int *)1)\n" for key in keys if key != "sp")
+    Path("main.c").write_text(f'{macros}#include "out/p.h"\npolicy_state state;\n')
+    subprocess.run(["gcc", "-fsyntax-only", "main.c"], check=True)

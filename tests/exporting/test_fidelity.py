@@ -54,6 +54,7 @@ def test_what_would_stop_in_the_end_is_refused_with_its_line(lines, cause):
         CFiles(program(*lines), "policy", "policy", "double")
 
 
+@pytest.mark.slow
 @needs_gcc
 @pytest.mark.parametrize(
     "lines",

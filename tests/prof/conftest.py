@@ -2,6 +2,24 @@ import numpy as np
 import pytest
 from prof.toy import GOAL, episodes
 
+from reflectrl.prof.programs.subset import Rejection
+from reflectrl.prof.sandbox import client, worker
+
+
+@pytest.fixture
+def no_child(monkeypatch):
+    """Score programs in this process, which saves starting two for each run. test_scoring.py tests the real child."""
+
+    def ask(sandbox, want, source, name):
+        sample = sandbox._samples[name]
+        scored = worker.Sample({"seed": sample.seed, "cache_share": 1}, sample.arrays())
+        answer = worker._answer({"want": want, "source": source}, scored)
+        if "rejection" in answer:
+            raise Rejection(answer["rejection"])
+        return answer
+
+    monkeypatch.setattr(client.Sandbox, "_ask", ask)
+
 
 @pytest.fixture
 def logs(tmp_path):

@@ -11,6 +11,8 @@ from reflectrl import InputError, RunError, design_reward, resume
 from reflectrl.models.chat import Reply
 from reflectrl.runs.stored import StoredRun
 
+pytestmark = pytest.mark.usefixtures("no_child")
+
 INVENTED = "def reward(obs, action, next_obs):\n    return velocity\n"
 REFINING = (POOR, "def reward(obs, action, next_obs):\n    return obs[1]", "THE LOSS", "THE GRADIENT", GOOD)
 
@@ -142,6 +144,7 @@ def test_a_reward_that_memorises_an_expert_episode_is_caught(logs, tmp_path):
     assert gamer["fitted"]["data"] == gamer["fitted"]["noise"] == 1 and result.best_candidate == 3
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_model_and_no_extra(logs, tmp_path):
     arguments = [
         "reward",

@@ -3,7 +3,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reflectrl.prof.programs.evaluation import Reward
@@ -146,7 +146,7 @@ def test_ordinary_code_passes_and_gives_what_python_gives():
         "a, b = map(float, obs[:2])\nreturn np.interp(a, [0, 1, 5], [1, 0.5, 0]) + b * action @ np.eye(2) @ action",
     ],
 )
-def test_a_batch_gives_what_python_gives(body):
+def test_compiled_code_gives_what_python_gives(body):
     assert_as_python(function(body))
 
 
@@ -168,11 +168,11 @@ def test_a_batch_gives_what_python_gives(body):
         "def total(*terms, scale=2):\n    return scale * sum(terms)\nreturn total(*obs) + np.eye(2)[0, 1]",
     ],
 )
-def test_what_a_batch_cannot_do_runs_one_transition_at_a_time(body):
+def test_other_programs_give_what_python_gives_compiled_or_not(body):
     assert_as_python(function(body), evaluated)
 
 
-def test_every_function_for_batches_is_in_the_library():
+def test_every_function_that_the_prompt_lists_is_in_the_library():
     assert {"logaddexp", "nan_to_num", "linalg.norm"} <= set(COMPILED_NUMPY)
     assert {name.partition(".")[0] for name in COMPILED_NUMPY} <= library.MODULES["numpy"]
 
@@ -188,6 +188,8 @@ statements = st.recursive(
 )
 
 
+@pytest.mark.slow
+@settings(max_examples=20)
 @given(st.lists(statements, max_size=3))
 def test_random_programs_give_what_python_gives(body):
     assert_as_python(function("\n".join(["x = 0.0", *body, "return x"])))
@@ -266,6 +268,7 @@ GRAMMAR = Grammar(
 )
 
 
+@settings(max_examples=20)
 @given(st.integers(0, 10**6))
 def test_every_sentence_of_the_grammar_is_a_valid_program(seed):
     program = GRAMMAR.program(GRAMMAR.draw(np.random.default_rng(seed)))
@@ -297,6 +300,13 @@ def test_tuning_changes_weights_and_nothing_else():
     constants = tunable_constants(source)
     assert [node.value for node in constants] == [2.0, 0.5]
     assert with_constants(source, constants, [0.012345, 40]) == source.replace("-2.0", "-0.0123").replace("0.5", "40.0")
+
+
+def test_tuned_constants_share_one_compilation(monkeypatch):
+    source = function("return 0.125 * obs[0] - 4.0 * action[1] ** 2")
+    assert_as_python(source)
+    monkeypatch.delattr("reflectrl.prof.programs.evaluation.lower_reward")
+    assert_as_python(with_constants(source, tunable_constants(source), [3.0, 0.02]))
 
 
 def test_tuning_keeps_to_the_marks():

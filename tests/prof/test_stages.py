@@ -11,6 +11,8 @@ from prof.toy import GOAL, GOOD, POOR, Script, episodes
 from reflectrl import design_reward, resume
 from reflectrl.runs.stored import StoredRun, update_record
 
+pytestmark = pytest.mark.usefixtures("no_child")
+
 STORED = Path(__file__).parents[1] / "stored"
 INVENTED = "def reward(obs, action, next_obs):\n    return velocity\n"
 NEW = "def reward(obs, action, next_obs):\n    return -next_obs[0] ** 2\n"
@@ -64,7 +66,7 @@ def test_a_reply_that_now_reads_differently_is_not_asked_for_again(tmp_path, mon
     assert (model.prompts, result.model_calls, result.candidates, result.best_candidate) == ([], 2, 2, 1)
 
 
-@pytest.mark.parametrize("paid", [pytest.param(1, marks=pytest.mark.slow), 4, pytest.param(6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("paid", [1, 4, 6])
 def test_a_new_stage_goes_on_within_a_round_and_resumes_exactly(logs, tmp_path, paid):
     replies = [INVENTED, POOR, NEW, "THE LOSS", "THE GRADIENT", POOR + "# again\n", GOOD]
     with pytest.raises(KeyboardInterrupt):

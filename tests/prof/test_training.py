@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 SMALL = {"hidden": 32, "batch_size": 64, "learning_rate": 3e-3, "target_rate": 0.1, "discount": 0.9, "device": "cpu"}
 # Standing still returns -40, and the best policy about -6. TD3+BC stays near the logged actions by design.
 
-pytestmark = pytest.mark.usefixtures("one_thread")
+pytestmark = pytest.mark.usefixtures("one_thread", "no_child")
 
 
 @pytest.fixture
@@ -41,6 +41,7 @@ def test_an_easy_start_does_not_pass_for_good_behaviour(seed):
         assert start_adjusted_returns(skill, unhelpful) is skill
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "learner", "bar"), [("prof", "iql", -20), ("oracle", "td3+bc", -36)])
 def test_a_learner_improves_on_aimless_logs(aimless, tmp_path, method, learner, bar):
     options = {"method": method, "model": Script(GOOD), "train": learner, "updates": 600, "env": Point}
@@ -49,12 +50,14 @@ def test_a_learner_improves_on_aimless_logs(aimless, tmp_path, method, learner, 
     assert result.policy.act([2.0, 0.0])[0] < 0 < result.policy.act([-2.0, 0.0])[0]
 
 
+@pytest.mark.slow
 def test_iql_learns_from_its_advantages_alone_and_at_any_level_of_reward(aimless, tmp_path):
     aimless["data"]["rewards"] += 1000
     options = {"method": "oracle", "train": "iql", "focus": 0, "updates": 600, "env": Point}
     assert design_reward(**aimless, **options, out=tmp_path / "run").heldout_return > -20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learner", ["iql", "td3+bc"])
 def test_a_learner_keeps_up_with_cloning_the_best_episodes(logs, tmp_path, learner):
     options = logs | SMALL | {"method": "oracle", "updates": 1000, "env": Point, "heldout_episodes": 10}
@@ -62,6 +65,7 @@ def test_a_learner_keeps_up_with_cloning_the_best_episodes(logs, tmp_path, learn
     assert design_reward(**options, train=learner, out=tmp_path / "run").heldout_return > cloned - 1
 
 
+@pytest.mark.slow
 def test_iql_learns_discrete_actions_with_an_offset(aimless, tmp_path):
     aimless["data"]["actions"] = np.rint(aimless["data"]["actions"])
     result = design_reward(**aimless, method="oracle", train="iql", updates=500, env=SteppedPoint, out=tmp_path / "a")
@@ -70,6 +74,7 @@ def test_iql_learns_discrete_actions_with_an_offset(aimless, tmp_path):
         design_reward(**aimless, method="oracle", train="td3+bc", out=tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_cloning_the_best_tenth_beats_cloning_all(logs, tmp_path):
     options = logs | SMALL | {"updates": 200, "env": Point, "heldout_episodes": 10}
     everything = design_reward(**options, method="bc", out=tmp_path / "all")
@@ -77,6 +82,7 @@ def test_cloning_the_best_tenth_beats_cloning_all(logs, tmp_path):
     assert best.heldout_return > -15 and best.heldout_return > everything.heldout_return + 5
 
 
+@pytest.mark.slow
 def test_the_stored_policy_acts_in_the_data_s_own_units(tmp_path):
     observations = np.random.default_rng(0).normal(500, 20, (1000, 1))
     data = {"observations": observations, "actions": observations / 10 - 7, "timeouts": np.arange(1000) % 10 == 9}
@@ -100,6 +106,20 @@ def test_interrupted_training_ends_with_the_same_weights(logs, tmp_path, monkeyp
     assert [path.name for path in (tmp_path / "cut/checkpoints").iterdir()] == ["50.safetensors"]
 
 
+def test_training_starts_again_if_the_checkpoint_has_another_shape(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("reflectrl.prof.offline.training.CHECKPOINT_UPDATES", 2)
+    steps = np.arange(40)
+    data = {"observations": np.sin(steps), "actions": steps % 2 * 3, "timeouts": steps % 10 == 9}
+    whole = design_reward(data, **SMALL, method="bc", updates=4, out=tmp_path / "whole")
+    with monkeypatch.context() as earlier:  # the first release took choices with gaps for a continuous action
+        earlier.setattr("reflectrl.prof.offline.plan.MAX_CHOICE_SPAN", 0)
+        design_reward(data, **SMALL, method="bc", updates=4, out=tmp_path / "old")
+    for name in ("summary.json", "policy.json"):
+        (tmp_path / "old" / name).unlink()
+    np.testing.assert_array_equal(resume(tmp_path / "old", data=data).policy.params, whole.policy.params)
+    assert "training starts again" in caplog.text
+
+
 def test_a_policy_gives_only_the_choices_that_were_logged(tmp_path, caplog):
     speeds = np.random.default_rng(0).uniform(-1, 1, 400)
     gears = np.select([speeds < -0.3, speeds < 0.3], [0, 2], 3)
@@ -112,6 +132,7 @@ def test_a_policy_gives_only_the_choices_that_were_logged(tmp_path, caplog):
     assert "taken as continuous" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_dict_s_entries_are_matched_by_key(tmp_path, monkeypatch):
     minari = pytest.importorskip("minari")
@@ -137,6 +158,7 @@ def test_a_dict_s_entries_are_matched_by_key(tmp_path, monkeypatch):
         design_reward(**options, env=keyed("place", "noise"), out=tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_episodes_in_which_the_simulator_fails_are_counted_beside_the_score(logs, tmp_path, caplog):
     class Brittle(Point):
         def reset(self, *, seed=None, options=None):

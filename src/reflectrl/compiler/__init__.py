@@ -1,1 +1,1 @@
-"""Programs in the subset as machine code and as C, through one typed IR."""
+"""Compiling controllers and reward code to machine code or C, through one typed intermediate representation (IR)."""

@@ -1,4 +1,7 @@
-"""The IR as C99 that needs only math.h, under the program's own names."""
+"""Writing the IR as C99 that needs only math.h and keeps the program's own names.
+
+Users' words reach the C only through `Names` and `comment_lines`, so that they cannot become code.
+"""
 
 import math
 import re
@@ -29,8 +32,6 @@ from reflectrl.compiler.ir import (
     variables_of,
     walk,
 )
-
-# Users' words as C identifiers and comments, which they cannot break out of.
 
 MAX_NAME = 40
 # Of C up to C23, of C++ (which may include the header), and what compilers and common headers define in lower case.
@@ -65,7 +66,7 @@ RESERVED_SHAPES = re.compile(
 
 
 def identifier(words: str, fallback: str = "value") -> str:
-    """ASCII letters, digits and single underscores, beginning with a letter."""
+    """Return the words as ASCII letters, digits and single underscores, beginning with a letter."""
     plain = unicodedata.normalize("NFKD", words).encode("ascii", "ignore").decode()
     name = re.sub(r"[^A-Za-z0-9]+", "_", plain)[:MAX_NAME].strip("_")
     return name if name[:1].isalpha() else f"{fallback}_{name}".rstrip("_")
@@ -78,6 +79,7 @@ class Names:
         self._taken = RESERVED | set(taken)
 
     def new(self, words: str, fallback: str = "value") -> str:
+        """Return an unused identifier that resembles these words."""
         stem = identifier(words, fallback)
         name, number = stem + "_" * bool(stem in RESERVED or RESERVED_SHAPES.fullmatch(stem)), 1
         while name in self._taken:
@@ -88,7 +90,7 @@ class Names:
 
 
 def comment_lines(text: str) -> list[str]:
-    """For the inside of /* */: without its delimiters, trigraphs, line splices or control characters."""
+    """Return text as lines that are safe inside /* */: no delimiters, trigraphs, splices or control codes."""
     lines = []
     for line in text.split("\n"):
         visible = "".join(character if character.isprintable() else " " for character in line.expandtabs(4))
@@ -96,8 +98,6 @@ def comment_lines(text: str) -> list[str]:
         lines += textwrap.wrap(safe, 116, subsequent_indent="    ") or [""]
     return [line + " ." * line.endswith("\\") for line in lines]
 
-
-# The IR as C99 that needs only math.h, under the program's own names.
 
 INDENT = "    "
 CHOICE, OR, AND, RELATION, SUM, PRODUCT, UNARY, ATOM = range(8)  # from the loosest to the tightest
@@ -125,7 +125,7 @@ WHOLE_TYPES = {"int": 2**15, "long": 2**31, "long long": math.inf}  # with what 
 
 
 def real_text(value: float, real: str) -> str:
-    """A constant of type `real` that reads back as the same number."""
+    """Return a C constant of type `real` that reads back as the same number."""
     with np.errstate(over="ignore"):
         number = np.float32(value) if real == "float" else float(value)
     if math.isnan(number):
@@ -136,6 +136,7 @@ def real_text(value: float, real: str) -> str:
 
 
 def braces(entries: Iterable[str]) -> str:
+    """Return the entries as a C initialiser, wrapped if it is long."""
     line = ", ".join(entries)
     if len(line) <= 60:
         return f"{{{line}}}"
@@ -147,9 +148,13 @@ def braces(entries: Iterable[str]) -> str:
 
 
 class CText:
-    """The pieces of `int act(state, obs, action)`, for a file that uses the names in `taken` itself.
+    """The C of one program, in the pieces from which a template builds `int act(state, obs, action)`.
 
-    In float, a clock would stop within hours. So clocks stay in double, as far as a sine, a test or the action.
+    `members` declares the state, `tunable` and `fixed` the constants, and `helpers` the small functions that `body`
+    calls. No name in `taken` is used.
+
+    A clock held in float would stop advancing within hours. So even when `real` is float, clocks are computed in double
+    until they enter a sine, a comparison or the action.
     """
 
     def __init__(self, program: Program, real: str, taken: Iterable[str] = ()) -> None:
@@ -227,7 +232,7 @@ class CText:
     # Statements
 
     def _block(self, body: list[Statement]) -> list[str]:
-        """Each local is declared as late and as far inside as it can be."""
+        """Return the lines of a block, with each local declared as late and as far inside as it can be."""
         lines, uses = [], [variables_of([statement]) for statement in body]
         last_use = {variable: place for place, used in enumerate(uses) for variable in used}
         for place, statement in enumerate(body):
@@ -280,11 +285,12 @@ class CText:
         return self._names[variable] + (f"[{self._text(index)}]" if index else "")
 
     def _text(self, value: Expr, tightness: int = CHOICE) -> str:
-        """In parentheses, if it binds less tightly than that."""
+        """Return an expression, in parentheses if it binds less tightly than `tightness`."""
         text, own = self._expression(value)
         return text if own >= tightness else f"({text})"
 
     def _expression(self, value: Expr) -> tuple[str, int]:
+        """Return an expression and how tightly it binds."""
         kind = value.type.kind
         match value:
             case Literal(number) if kind == Kind.TEXT:
@@ -308,6 +314,7 @@ class CText:
         return f"({self._real})" + (text if tightness >= UNARY else f"({text})"), UNARY
 
     def _real_for(self, op: Op) -> str:
+        """Return the C type in which an operation is computed."""
         if self._base == "double" or not self._clocks.timed:
             return self._base
         is_kept = self._real == "double" and op.type.kind == Kind.REAL and not self._clocks.is_sensed(op)
@@ -347,12 +354,12 @@ class CText:
 
 
 def _defines(statement: Assign) -> bool:
-    """Whether it gives the whole variable its value, without reading it."""
+    """Return whether an assignment sets the whole variable without reading it."""
     return not statement.index and all(load.variable is not statement.variable for load in loads(statement.value))
 
 
 def _stays_inside(variable: Variable, statement: If | For) -> bool:
-    """Whether a variable that nothing later uses can be declared within this statement."""
+    """Return whether a variable that nothing later uses can be declared within this statement."""
     if isinstance(statement, If):
         parts: list[list[Statement]] = [[If(statement.test, [], [])], statement.body, statement.otherwise]
         return [variable in variables_of(part) for part in parts] in ([False, True, False], [False, False, True])

@@ -1,4 +1,7 @@
-"""What goes wrong only after hours or weeks: numbers in the memory that count time, or grow for ever."""
+"""Finding the numbers in a program's memory that count time or grow without bound.
+
+Such numbers work in a short episode, but in C they lose precision or overflow after hours or weeks on a plant.
+"""
 
 import math
 from collections import defaultdict
@@ -26,13 +29,13 @@ from reflectrl.programs.subset import OutsideSubset
 
 FLOAT_COUNTS_TO = 2**24
 LARGE_FACTOR = 10**6  # a count of 1 kHz steps, times this, stays within 64 bits for over a century
-WAVES = {"sin", "cos", "tan"}  # whose results are small again
-PERIODIC = WAVES | {"fmod", "remainder"}
+TRIGONOMETRIC = {"sin", "cos", "tan"}  # whose results are small again
+PERIODIC = TRIGONOMETRIC | {"fmod", "remainder"}
 SUMS = {"add", "sub", "convert", "choose"}
 
 
 def _parts(value: Expr, stop: Iterable[str] = ()) -> Iterator[Expr]:
-    """The value and what its magnitude comes from, which leaves out tests and indices."""
+    """Yield a value and the parts that its magnitude depends on, not going into operations named in `stop`."""
     if value.type.kind != Kind.BOOL:
         yield value
         if isinstance(value, Op) and value.name not in stop:
@@ -50,6 +53,12 @@ def _operations(value: Expr) -> Iterator[Op]:
 
 
 class Clocks:
+    """A data-flow analysis of one program's clocks and counters.
+
+    `unbounded` lists the remembered numbers that are only ever added to. `timed` holds the clocks, and every variable
+    whose magnitude follows from one.
+    """
+
     def __init__(self, program: Program) -> None:
         self._body, self._assignments = program.body, assignments(program.body)
         self._sensed = self._fed_by(program.at(Home.OBSERVATION))
@@ -58,16 +67,18 @@ class Clocks:
         self.unbounded = [each for each, cycle in self._cycles.items() if cycle and self._only_sums(cycle)]
         clocks = [each for each, cycle in self._cycles.items() if cycle and each not in self._sensed]
         clocks += [each for each in self.unbounded if self.periodic_line([each])]
-        self.timed = self._fed_by(clocks, WAVES)
+        self.timed = self._fed_by(clocks, TRIGONOMETRIC)
 
     def is_timed(self, value: Expr) -> bool:
-        return bool(_reads(value, WAVES) & self.timed)
+        """Return whether a value's magnitude follows from a clock."""
+        return bool(_reads(value, TRIGONOMETRIC) & self.timed)
 
     def is_sensed(self, value: Expr) -> bool:
+        """Return whether a value follows from the observation."""
         return bool(_reads(value) & self._sensed)
 
     def needing_double(self) -> set[Variable]:
-        """The clocks, what follows from them, and the constants that they are scaled by or held against."""
+        """Return the clocks, what follows from them, and the constants that scale or bound them."""
         operations = (op for each in walk(self._body) for value in inputs_of(each) for op in _operations(value))
         timed = [op for op in operations if any(map(self.is_timed, op.operands))]
         beside = {each for op in timed for operand in op.operands for each in _reads(operand)}
@@ -75,7 +86,10 @@ class Clocks:
         return {each for each in found if each.kind == Kind.REAL and each.home is not Home.ACTION}
 
     def periodic_line(self, clocks: Iterable[Variable]) -> int:
-        """Where one of these enters a sine or a remainder, or two of its values are subtracted; 0 if nowhere."""
+        """Return the first line that needs the low digits of one of these clocks, or 0 if none does.
+
+        That is where a clock enters a sine or a remainder, or where two of its values are subtracted.
+        """
         fed, line = self._fed_by(clocks, PERIODIC), 0
         is_clock = not fed & self._sensed
         for statement in walk(self._body):
@@ -87,7 +101,7 @@ class Clocks:
         return 0
 
     def require_lasting(self) -> None:
-        """Raise `OutsideSubset` at a line that would fail in the end, though Python goes on."""
+        """Raise `OutsideSubset` at a line that would fail in C after a long time, though Python goes on."""
         growing = self._fed_by(self.unbounded, PERIODIC | {"rem", "min"})
         for statement in walk(self._body):
             if isinstance(statement, For) and statement.while_line and self._counts_off(statement, growing):
@@ -98,7 +112,7 @@ class Clocks:
                 raise OutsideSubset(f"{reason}; use floats, or wrap the count with %", statement.line)
 
     def _counts_off(self, loop: For, growing: set[Variable]) -> bool:
-        """Whether it steps a number by a fixed amount towards one that grows, and starts over at the next step."""
+        """Return whether a `while` steps a number towards one that grows, and starts over at the next step."""
         ends = [each for each in loop.body if isinstance(each, If) and Jump.BREAK in (*each.body, *each.otherwise)]
         tested = {load.variable for end in ends[:1] for load in loads(end.test)}
         changes = assignments(loop.body)
@@ -113,22 +127,24 @@ class Clocks:
         return bool(tested & stepped and tested & growing and not is_kept)
 
     def _fed_by(self, variables: Iterable[Variable], stop: Iterable[str] = ()) -> set[Variable]:
+        """Return these variables and all whose values are computed from them."""
         return _reached(
             variables, ((one, each.variable) for each in self._assignments for one in _reads(each.value, stop))
         )
 
     def _feeding(self, variables: Iterable[Variable]) -> set[Variable]:
+        """Return these variables and all from which their values are computed."""
         return _reached(variables, ((each.variable, one) for each in self._assignments for one in _reads(each.value)))
 
     def _cycle(self, variable: Variable) -> set[Variable]:
-        """The variables through which arithmetic makes its next value of its last; none if it is only copied."""
+        """Return the variables through which its next value is computed from its last; none if it is only copied."""
         cycle = self._fed_by([variable]) & self._feeding([variable])
         parts = (part for each in self._assignments if each.variable in cycle for part in _parts(each.value))
         computed = (part for part in parts if isinstance(part, Op) and part.name not in ("choose", "convert"))
         return cycle if any(_reads(part) & cycle for part in computed) else set()
 
     def _only_sums(self, cycle: set[Variable]) -> bool:
-        """Whether nothing scales, clamps or wraps it."""
+        """Return whether the variables of a cycle are only added to, and never scaled, clamped or wrapped."""
 
         def is_free(statements: list[Statement], is_tested: bool) -> bool:
             for each in statements:
@@ -149,6 +165,7 @@ class Clocks:
 
 
 def _overflows(op: Op, growing: set[Variable]) -> bool:
+    """Return whether this is a product of whole numbers that will pass 64 bits as a count grows."""
     if op.name != "mul" or op.type.kind != Kind.INT:
         return False
     sizes = [max(-each.type.low, each.type.high) for each in op.operands]
@@ -159,6 +176,7 @@ def _overflows(op: Op, growing: set[Variable]) -> bool:
 
 
 def _reached(first: Iterable[Variable], edges: Iterable[tuple[Variable, Variable]]) -> set[Variable]:
+    """Return the nodes of a directed graph that can be reached from `first`."""
     following = defaultdict(set)
     for start, end in edges:
         following[start].add(end)

@@ -1,4 +1,11 @@
-"""The typed IR: one step of a controller, as numbers and arrays of fixed size."""
+"""The typed intermediate representation (IR) of one step of a program.
+
+It has numbers and arrays of fixed size, and no calls or allocation. An operation never fails: wherever Python would
+raise, there is an explicit test followed by `Return(line)`.
+
+A `Formula` is a number that follows from the program's tuned constants alone, such as DELAY / DT. Where one decides a
+size, its value is compiled in and listed among the program's `assumptions`.
+"""
 
 import math
 import operator
@@ -11,12 +18,12 @@ import numpy as np
 
 from reflectrl.programs.readings import ReadingTests
 
-# A real number that follows from a program's constants alone, such as DELAY / DT.
-
 _FUNCTIONS: dict[str, Callable[..., float]] = {"div": operator.truediv, "min": min, "max": max, "rint": round}
 
 
 class Tuned(NamedTuple):
+    """A formula that is one of the tuned constants."""
+
     place: int  # among the constants
 
     def value(self, constants: Sequence[float]) -> float | None:
@@ -27,6 +34,8 @@ class Tuned(NamedTuple):
 
 
 class Derived(NamedTuple):
+    """A formula that applies an operation to other formulas and numbers."""
+
     name: str  # of an operation of the IR
     operands: tuple["Formula | float", ...]
 
@@ -43,7 +52,7 @@ Assumptions = dict[Formula, float | None]  # values that were compiled in, such 
 
 
 def computed(name: str, operands: Sequence[float | None]) -> float | None:
-    """The result of an operation on reals; None if an operand is unknown, or if it has to be left to run time."""
+    """Return the result of an operation on reals, or None if an operand is unknown or the operation raises."""
     function = _FUNCTIONS.get(name) or getattr(math, name, None) or getattr(operator, name, None) or getattr(np, name)
     try:
         return None if None in operands else float(function(*operands))
@@ -52,16 +61,12 @@ def computed(name: str, operands: Sequence[float | None]) -> float | None:
 
 
 def all_hold(assumptions: Assumptions, constants: Sequence[float]) -> bool:
+    """Return whether code that was compiled under these assumptions is valid for these constants."""
     return all(formula.value(constants) == value for formula, value in assumptions.items())
 
 
-# The typed IR: one step of a controller, as numbers and arrays of fixed size, with no calls and no allocation.
-#
-# Whatever Python would raise on is an explicit test, followed by `Return(line)`. An operation itself never fails.
-
-
 class Kind(IntEnum):
-    """A number converts to any later kind up to REAL. A text, such as the name of a mode, is held as its number."""
+    """The kind of a scalar. A number converts to any later kind up to REAL. A string is stored as its number."""
 
     BOOL = auto()
     INT = auto()
@@ -71,7 +76,10 @@ class Kind(IntEnum):
 
 
 class Origin(Flag):
-    """Whose number it may be in Python. NumPy's do not raise on division by zero, and add truth values as `or`."""
+    """Whether Python would hold a number as its own type or as NumPy's.
+
+    NumPy's numbers do not raise on division by zero, and its truth values add as `or`.
+    """
 
     PYTHON = auto()
     NUMPY = auto()
@@ -95,10 +103,11 @@ class Type:
 
     @property
     def exact(self) -> float | None:
+        """The value, if only one is possible."""
         return self.low if self.low == self.high else None
 
     def __or__(self, other: "Type") -> "Type":
-        """The type of a value that is one or the other."""
+        """Return the type of a value that has either of the two types."""
         kinds = {self.kind, other.kind}
         kind = Kind.MIXED if Kind.TEXT in kinds and len(kinds) > 1 else max(kinds)
         low, high = min(self.low, other.low), max(self.high, other.high)
@@ -110,6 +119,8 @@ class Type:
 
 
 class Home(Enum):
+    """Where a variable is stored."""
+
     LOCAL = auto()
     MEMORY = auto()  # kept from step to step, and zero at the start of an episode
     CONSTANT = auto()
@@ -119,7 +130,7 @@ class Home(Enum):
 
 @dataclass(eq=False)
 class Variable:
-    """Storage for one number, or for `size` of them. Its name is only a wish: an emitter makes it legal and unique."""
+    """Storage for one number, or for `size` of them. An emitter makes its name legal and unique."""
 
     name: str
     home: Home = Home.LOCAL
@@ -131,6 +142,8 @@ class Variable:
 
 @dataclass(frozen=True)
 class Literal:
+    """A number that is written in the program."""
+
     value: float
     type: Type
     parameter: int | None = None  # its place among the policy's parameters, if it may change without compiling again
@@ -138,6 +151,8 @@ class Literal:
 
 @dataclass(frozen=True)
 class Load:
+    """The value of a variable, or of one of its entries."""
+
     variable: Variable
     index: "Expr | None"  # always within the array
     type: Type  # at this point of the program, which may be narrower than the variable's kind
@@ -145,8 +160,9 @@ class Load:
 
 @dataclass(frozen=True)
 class Op:
-    """The operands have one kind, but for `convert` and the test of `choose`, which evaluates only what it chooses.
+    """An operation. Its operands have one kind, but for the test of `choose`.
 
+    - choose, which evaluates only the side that it chooses; convert; single, which rounds to 32 bits
     - add, sub, mul, neg, abs; div for reals; quot and rem for whole numbers, towards zero
     - min and max as in Python; minimum and maximum as in NumPy, where a NaN wins
     - lt, le, gt, ge, eq, ne; not, and, or; isfinite
@@ -169,6 +185,8 @@ MATH = frozenset([
 
 @dataclass
 class Assign:
+    """Stores a value in a variable, or in one of its entries."""
+
     variable: Variable
     index: Expr | None
     value: Expr
@@ -177,6 +195,8 @@ class Assign:
 
 @dataclass
 class If:
+    """Runs `body` if the test holds, and `otherwise` if not."""
+
     test: Expr
     body: list["Statement"]
     otherwise: list["Statement"]
@@ -184,7 +204,7 @@ class If:
 
 @dataclass
 class For:
-    """`counter` goes from 0 up to `count`. The body changes neither."""
+    """A loop in which `counter` goes from 0 up to `count`. The body changes neither."""
 
     counter: Variable
     count: Expr
@@ -193,12 +213,16 @@ class For:
 
 
 class Jump(Enum):
+    """Leaves the innermost loop, or goes on to its next pass."""
+
     BREAK = "break"
     CONTINUE = "continue"
 
 
 @dataclass
 class Return:
+    """Ends the step."""
+
     line: int = 0  # at which Python would have raised; 0 once the action is written
 
 
@@ -207,6 +231,8 @@ Statement = Assign | If | For | Jump | Return
 
 @dataclass(frozen=True)
 class Program:
+    """One step of a program in the IR."""
+
     body: list[Statement]
     variables: list[Variable]  # that the body uses, in order of first use
     texts: list[str]  # by their numbers
@@ -214,10 +240,12 @@ class Program:
     reading_tests: ReadingTests | None = None  # of an exported program that handles bad readings itself
 
     def at(self, home: Home) -> list[Variable]:
+        """Return the variables that are stored there."""
         return [variable for variable in self.variables if variable.home is home]
 
 
 def walk(statements: Iterable[Statement]) -> Iterator[Statement]:
+    """Yield every statement, including those inside branches and loops."""
     for statement in statements:
         yield statement
         if isinstance(statement, If | For):
@@ -227,7 +255,7 @@ def walk(statements: Iterable[Statement]) -> Iterator[Statement]:
 
 
 def inputs_of(statement: Statement) -> list[Expr]:
-    """The expressions that a statement itself evaluates."""
+    """Return the expressions that a statement evaluates itself, without those of its body."""
     match statement:
         case Assign(_, index, value):
             return [value, index] if index else [value]
@@ -237,6 +265,7 @@ def inputs_of(statement: Statement) -> list[Expr]:
 
 
 def loads(*expressions: Expr) -> Iterator[Load]:
+    """Yield every read of a variable within these expressions."""
     for expression in expressions:
         if isinstance(expression, Op):
             yield from loads(*expression.operands)
@@ -247,11 +276,12 @@ def loads(*expressions: Expr) -> Iterator[Load]:
 
 
 def assignments(statements: Iterable[Statement]) -> list[Assign]:
+    """Return every assignment, including those inside branches and loops."""
     return [statement for statement in walk(statements) if isinstance(statement, Assign)]
 
 
 def variables_of(statements: Iterable[Statement]) -> list[Variable]:
-    """Every variable that is read, assigned or counted with, in order of first use."""
+    """Return every variable that is read, assigned or used as a counter, in order of first use."""
     found: list[Variable] = []
     for statement in walk(statements):
         found += [load.variable for load in loads(*inputs_of(statement))]

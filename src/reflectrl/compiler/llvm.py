@@ -1,6 +1,6 @@
-"""The IR as machine code for the compiled back ends, through llvmlite, which is Numba's own way to LLVM.
+"""Turning the IR into machine code with llvmlite, for the compiled back ends and for reward code.
 
-The IR is typed already, so Numba's front end would add only time: tenths of a second for each structure.
+The IR is typed already, so going through Numba would only add tenths of a second for each program.
 """
 
 import ctypes
@@ -37,7 +37,7 @@ RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=
 
 
 class MachineCode:
-    """A function of type `STEP` at `address`, for as long as this object lives."""
+    """A compiled function of type `STEP`. Its `address` is valid for as long as this object lives."""
 
     def __init__(self, assembly: str, memory_words: int) -> None:
         machine = _target_machine()
@@ -52,6 +52,7 @@ class MachineCode:
 
 
 def machine_code(program: Program) -> MachineCode:
+    """Compile a program's step. Programs that differ only in their parameters share one compilation."""
     return _compiled(str(_Emitter(program).module), sum(each.size or 1 for each in program.at(Home.MEMORY)))
 
 
@@ -125,6 +126,8 @@ def _type(kind: Kind) -> Any:
 
 
 class _Emitter:
+    """Writes a program as the LLVM function `step` in `module`."""
+
     def __init__(self, program: Program) -> None:
         self.module = ll.Module()
         self.module.triple = llvm.get_process_triple()
@@ -206,7 +209,7 @@ class _Emitter:
         return self._converted(self._operate(expression.name, *map(self._value, expression.operands)), wanted)
 
     def _choose(self, test: Any, *sides: Expr | None) -> Any:
-        """A side that is None is the test itself."""
+        """Emit a conditional that evaluates only the chosen side. A side that is None stands for the test."""
         b, incoming = self._b, []
         with b.if_else(test) as arms:
             for arm, side in zip(arms, sides, strict=True):

@@ -116,7 +116,7 @@ class Ranking:
         for known in self.candidates:
             if known.source == source:
                 return known
-        written = self._score_and_keep(source, round, author, parent and parent.number)
+        written = self._score_and_keep(source, round, author, parent.number if parent else None)
         if self._settings.tuning:
             seed = derive_seed(self._settings.seed, "tuning", written.number)
             tuned = partial(tune, source, self._tuning_merit, self._settings.tuning, seed)

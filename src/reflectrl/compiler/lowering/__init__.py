@@ -1,20 +1,21 @@
-"""From a program in the subset to the IR.
+"""Lowering: translating a checked Python program into the IR.
 
-The program is run once on symbols: each operation emits IR where Python would compute. Calls are inlined. Beside
-the IR goes a `State`: each number's type and range, and what each name holds. A loop, and the step itself, is run
-again until that state is steady. The ranges give every list its capacity, and spare the checks that cannot fail.
+The program is interpreted on symbols, and each operation emits IR where Python would compute. Calls are inlined.
+Beside the IR goes a `State`, which holds each number's type and range and what each name refers to. A loop, and the
+step itself, is interpreted again until that state reaches a fixed point. The ranges give every list its capacity, and
+remove the checks that cannot fail. Whatever the IR cannot do exactly as Python does is refused with its line.
+
+Throughout, `b` is the `Builder` that collects the statements.
 
 | file | job |
 |---|---|
-| `program` | the entry point: the top level, and the step |
-| `statements`, `assigning`, `expressions`, `scopes` | Python's syntax, and its names |
-| `functions`, `numpy_arrays`, `numpy_math`, `methods` | the library that a program may call |
-| `prelude` | the functions that are simplest to write in the subset itself |
+| `program`, `reward` | the entry points, for a controller and for a reward function |
+| `statements`, `expressions`, `scopes` | Python's syntax, and its names |
+| `functions`, `numpy_functions`, `methods` | the library that a program may call |
+| `prelude` | the library functions that are simplest to write in Python itself |
 | `operators`, `arrays` | operators with Python's checks; indices, slices and broadcasting |
-| `places`, `contents`, `changes`, `storage` | what names and memory keys hold, and how lists are changed and laid out |
-| `histories` | lists that only grow, of which only the last items are kept |
+| `storage`, `places`, `lists` | where values are stored; reading and assigning names; changing lists in place |
 | `builder`, `state` | branches, loops and checks; what is known at each point |
 | `scalars`, `values` | typed operations on numbers; lists, arrays and None |
 | `origins` | whether a number is Python's or NumPy's, where that is known only at run time |
-| `tidy` | drops what is never read |
 """

@@ -1,4 +1,4 @@
-"""Working through lists and arrays: indices and slices, a function of each item, and NumPy's broadcasting."""
+"""Indexing and slicing sequences, mapping a function over them, and NumPy's broadcasting."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,7 +7,6 @@ from dataclasses import replace
 from reflectrl.compiler.ir import Expr, Kind, Load, Op, Type, Variable
 from reflectrl.compiler.lowering import scalars
 from reflectrl.compiler.lowering.builder import Builder
-from reflectrl.compiler.lowering.contents import Place
 from reflectrl.compiler.lowering.places import protected
 from reflectrl.compiler.lowering.scalars import (
     FALSE,
@@ -25,7 +24,7 @@ from reflectrl.compiler.lowering.scalars import (
     literal,
     multiply,
 )
-from reflectrl.compiler.lowering.storage import reserve, rows_of, view, width_of, write
+from reflectrl.compiler.lowering.storage import Place, reserve, rows_of, view, width_of, write
 from reflectrl.compiler.lowering.values import (
     Sort,
     Value,
@@ -44,11 +43,11 @@ from reflectrl.compiler.lowering.values import (
     whole,
 )
 
-FEW = 4  # items that are worked out one by one, without a loop
+MAX_UNROLLED = 4  # items that are worked out one by one, without a loop
 
 
 def position(b: Builder, items: Vector, index: Value) -> Expr:
-    """An index as Python reads it, checked to lie within the list."""
+    """Return an index counted from the start, after a check that it lies within the sequence."""
     index = whole(index)
     if index.type.low < 0:
         index = index if index.type.high < 0 else b.once(index, "index")
@@ -61,6 +60,7 @@ def position(b: Builder, items: Vector, index: Value) -> Expr:
 
 
 def subscript(b: Builder, items: Vector, index: Value) -> Value:
+    """Return `items[index]`, for a number, a slice, a pair of those, or a list of numbers."""
     if items.sort is Sort.ITERATOR or (items.sort is Sort.DEQUE and isinstance(index, slice)):
         raise Unsupported(f"{items.sort.value} cannot be indexed so; use list()")
     if isinstance(index, slice):
@@ -81,6 +81,7 @@ def subscript(b: Builder, items: Vector, index: Value) -> Value:
 
 
 def sliced(b: Builder, items: Vector, span: slice) -> Vector:
+    """Return `items[span]`."""
     step = 1 if span.step is None else known_whole(span.step)
     if step == -1 and span.start is None and span.stop is None:
         return backwards(items)
@@ -88,7 +89,7 @@ def sliced(b: Builder, items: Vector, span: slice) -> Vector:
         raise Unsupported("a slice can go backwards only as [::-1]")
     start, stop = (None if each is None else b.once(folded(whole(each))) for each in (span.start, span.stop))
     for bound in filter(None, (start, stop)):
-        b.note_bound(bound)
+        b.add_threshold(bound)
     if start and start.type.high < 0 and not stop:
         taken = last_items(items, arithmetic("neg", start))
     else:
@@ -99,13 +100,16 @@ def sliced(b: Builder, items: Vector, span: slice) -> Vector:
 
 
 def offset(items: Vector, bound: Expr) -> Expr:
-    """How many items lie before a slice's bound, unless that is past the end."""
+    """Return how many items lie before a slice's bound. The result may be past the end."""
     return choose_number(compare("lt", bound, ZERO), at_least_zero(add(items.length, bound)), at_least_zero(bound))
 
 
 def mapped(b: Builder, sort: Sort, count: Expr, function: Callable[[Expr], Value]) -> Vector:
-    """`function` of each index. It may emit statements; if it does not, the result needs no storage."""
-    if count.type.exact is not None and count.type.exact <= FEW:
+    """Return the sequence of `function(index)` for `count` indices.
+
+    The function may emit statements. If it emits none, the result needs no storage.
+    """
+    if count.type.exact is not None and count.type.exact <= MAX_UNROLLED:
         entries: list[Value] = []
         for place in range(int(count.type.exact)):
             mark = len(b.statements)
@@ -118,14 +122,14 @@ def mapped(b: Builder, sort: Sort, count: Expr, function: Callable[[Expr], Value
         if trial.end and not trial.statements and isinstance(trial.value, Expr | Vector):
             b.state |= trial.end
             return Vector(sort, count, lambda index: _substituted(trial.value, unknown, index))
-    results = Results(b, count)
+    results = ResultBuffer(b, count)
     b.repeat(count, lambda index: results.put(index, function(index)))
     return results.vector(sort, results.capacity)
 
 
 def filtered(b: Builder, sort: Sort, count: Expr, offer: Callable[[Expr, Callable[[Value], None]], None]) -> Vector:
-    """What `offer(index, take)` passes to `take`, which it calls at most once."""
-    results, taken = Results(b, count), Variable("taken")
+    """Return the sequence of values that `offer(index, take)` passes to `take`, at most one for each index."""
+    results, taken = ResultBuffer(b, count), Variable("taken")
 
     def take(value: Value) -> None:
         results.put(b.load(taken), value)
@@ -137,8 +141,8 @@ def filtered(b: Builder, sort: Sort, count: Expr, offer: Callable[[Expr, Callabl
     return results.vector(sort, b.load(taken))
 
 
-class Results:
-    """Room for an item from each pass of a loop."""
+class ResultBuffer:
+    """Storage for one item from each pass of a loop."""
 
     def __init__(self, b: Builder, capacity: Expr) -> None:
         self._b, self._place, self._rows, self.capacity = b, Place("items"), rows_of(ZERO), b.copy(folded(capacity))
@@ -179,6 +183,7 @@ def elementwise(b: Builder, function: Callable[..., Expr], *operands: Value) -> 
 
 
 def transposed(table: Vector) -> Vector:
+    """Return a view of a table with rows and columns swapped. A vector is returned as it is."""
     row = table.any_item()
     if not isinstance(row, Vector):
         return table
@@ -190,6 +195,7 @@ def transposed(table: Vector) -> Vector:
 
 
 def zipped(*lists: Vector) -> Vector:
+    """Return `zip(*lists)`."""
     length = lists[0].length
     for other in lists[1:]:
         length = length if other.length == length else least(length, other.length)
@@ -197,6 +203,8 @@ def zipped(*lists: Vector) -> Vector:
 
 
 def _substituted(value: Value, unknown: Load, index: Expr) -> Value:
+    """Return a value with `index` in place of the index `unknown`, folding what that decides."""
+
     def again(inner: Value) -> Value:
         return _substituted(inner, unknown, index)
 

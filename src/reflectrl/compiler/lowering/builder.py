@@ -1,4 +1,4 @@
-"""Emits statements, and keeps the state in step with them through branches and loops."""
+"""Emitting the IR's statements, while keeping the `State` up to date through branches and loops."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,7 @@ MAX_EFFORT = 50_000  # statements and calls, over all attempts
 
 @dataclass
 class Arm:
-    """One way through a branch or a loop's body. `end` is None if it jumps away."""
+    """One side of a branch, or a loop's body. `end` is the state after it, or None if it never reaches its end."""
 
     statements: list[Statement] = field(default_factory=list)
     end: State | None = None
@@ -43,6 +43,8 @@ class Arm:
 
 
 class Builder:
+    """Collects statements and tracks what is known after them. Its subclasses add Python's syntax."""
+
     def __init__(self, max_passes: int) -> None:
         self.statements: list[Statement] = []
         self.state = State()
@@ -63,10 +65,11 @@ class Builder:
         raise NotImplementedError
 
     def call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        """Lower a call of a program's own function or of a library function, and return its value."""
         raise NotImplementedError
 
     def value_of(self, constant: Any) -> Expr:
-        """Of a number or a text."""
+        """Return a Python number or string as a literal. Strings are numbered in order of first use."""
         if isinstance(constant, int | float):
             return literal(constant)
         if not isinstance(constant, str):
@@ -76,20 +79,25 @@ class Builder:
         number = self.texts.index(constant)
         return Literal(number, Type(Kind.TEXT, number, number))
 
-    def spend(self) -> None:
+    def count_effort(self) -> None:
+        """Count one unit of work, and refuse a program that takes too many."""
         self._effort += 1
         if self._effort > MAX_EFFORT:
             raise Unsupported("the program is too large once its calls and loops are written out")
 
-    def assumed(self, value: Expr, rounding: str) -> Expr | None:
-        """A real rounded as the present constants have it, if they alone decide it and may be relied on."""
+    def rounded_constant(self, value: Expr, rounding: str) -> Expr | None:
+        """Return a real rounded to a literal, if only the tuned constants decide it, or else None.
+
+        The value is recorded as an assumption. This is done only when `constants` is set.
+        """
         if self.constants is None or not value.type.formula:
             return None
         formula = Derived(rounding, (value.type.formula,))
         known = self.assumptions[formula] = formula.value(self.constants)
         return None if known is None else literal(int(known))
 
-    def note_bound(self, bound: Expr) -> None:
+    def add_threshold(self, bound: Expr) -> None:
+        """Note a number that the program compares with, since a growing list may stop at that length."""
         if bound.type.kind <= Kind.REAL and bound.type.exact is not None and math.isfinite(bound.type.exact):
             self.thresholds.update(abs(int(bound.type.exact)) + offset for offset in (-1, 0, 1))
 
@@ -99,7 +107,8 @@ class Builder:
         return Load(variable, None, self.state.types[variable])
 
     def assign(self, variable: Variable, value: Expr, index: Expr | None = None) -> None:
-        self.spend()
+        """Emit an assignment, and widen the variable's storage to fit the value."""
+        self.count_effort()
         self.statements.append(Assign(variable, index, value, self.line))
         stored = value.type
         variable.kind = max(variable.kind, Kind.INT if stored.kind > Kind.REAL else stored.kind)
@@ -107,7 +116,7 @@ class Builder:
         self.state.types[variable] = self.state.types.get(variable, stored) | stored if index else stored
 
     def copy(self, value: Expr, name: str = "value") -> Expr:
-        """The value as it is now, whatever is assigned later."""
+        """Return an expression that keeps the value's present result, whatever is assigned later."""
         if isinstance(value, Literal) or (isinstance(value, Load) and value.variable.values and not value.index):
             return value
         variable = Variable(name)
@@ -115,13 +124,13 @@ class Builder:
         return self.load(variable)
 
     def once(self, value: Any, name: str = "value") -> Any:
-        """The value in a form that is cheap to mention twice."""
+        """Return the value in a form that can be used twice without being computed twice."""
         return self.copy(value, name) if isinstance(value, Op) else value
 
     # Control
 
     def check(self, test: Expr) -> None:
-        """Fail at the current line unless the test holds."""
+        """Emit a test that ends the step with a failure at the current line unless it holds."""
         if test.type.exact == 0:
             self.fail()
         if test.type.exact is None:
@@ -129,10 +138,12 @@ class Builder:
             self.state.assume(test, True)
 
     def fail(self) -> NoReturn:
+        """End the step with a failure at the current line, where Python would raise."""
         self.statements.append(Return(self.line))
         raise Unreachable
 
     def finish(self) -> NoReturn:
+        """End the step with success."""
         self.statements.append(Return())
         self.returns.append(self.state)
         raise Unreachable
@@ -143,7 +154,7 @@ class Builder:
         raise Unreachable
 
     def arm(self, body: Callable[[], Any], test: Expr | None = None, holds: bool = True) -> Arm:
-        """Run `body` aside, on a copy of the state in which the test came out so."""
+        """Lower `body` into a separate list of statements, on a copy of the state in which `test` equals `holds`."""
         arm = Arm(end=self.state.copy())
         with self.inside(arm):
             if test:
@@ -153,7 +164,7 @@ class Builder:
 
     @contextmanager
     def inside(self, arm: Arm) -> Iterator[None]:
-        """Add to the end of an arm that goes on."""
+        """Send further statements to the end of an arm."""
         assert arm.end
         outer = self.statements, self.state
         self.statements, self.state = arm.statements, arm.end
@@ -166,17 +177,19 @@ class Builder:
             self.statements, self.state = outer
 
     def branch(self, test: Expr, body: Callable[[], Any], otherwise: Callable[[], Any] = lambda: None) -> None:
+        """Emit an `if`, or only one of its sides if the test is already decided."""
         if test.type.exact is None:
             self.join(test, self.arm(body, test, True), self.arm(otherwise, test, False))
         else:
             (body if test.type.exact else otherwise)()
 
     def join(self, test: Expr, first: Arm, second: Arm) -> None:
+        """Emit an `if` of two lowered arms, and merge their states."""
         self.statements.append(If(test, first.statements, second.statements))
-        self._go_on([first.end, second.end])
+        self._continue_from([first.end, second.end])
 
     def repeat(self, count: Expr, body: Callable[[Expr], Any], name: str = "i", may_jump: bool = False) -> None:
-        """A loop. If its passes differ in more than numbers, as when each lengthens a list, they are taken singly."""
+        """Emit a loop. If its passes differ in shape, as when each lengthens a list, lower them one by one."""
         returns = len(self.returns)
         try:
             self.loop(count, body, name)
@@ -194,7 +207,11 @@ class Builder:
     def loop(
         self, count: Expr, body: Callable[[Expr], Any], name: str = "i", usual: int = 0, widens: bool = True
     ) -> None:
-        """A `while` gives its `usual` number of passes, and fails rather than reach the `count`."""
+        """Emit a loop of `count` passes, lowering its body until the state reaches a fixed point.
+
+        With `widens`, growing ranges jump ahead so that this comes soon. A `while` gives its `usual` number of passes,
+        and fails before it reaches `count`.
+        """
         most, line = usual or count.type.high, self.line
         if most <= 0:
             return
@@ -218,7 +235,7 @@ class Builder:
         finally:
             self.state = entry
         self.statements.append(For(counter, count, arm.statements, line if usual else 0))
-        self._go_on([*jumps[Jump.BREAK], *ends * (not usual), entry if count.type.low <= 0 else None])
+        self._continue_from([*jumps[Jump.BREAK], *ends * (not usual), entry if count.type.low <= 0 else None])
 
     @contextmanager
     def _nested(self, passes: int, jumps: dict[Jump, list[State]]) -> Iterator[None]:
@@ -229,7 +246,7 @@ class Builder:
         finally:
             self.passes_left, self._jumps = outer
 
-    def _go_on(self, ends: list[State | None]) -> None:
+    def _continue_from(self, ends: list[State | None]) -> None:
         if not any(ends):
             raise Unreachable
         self.state = reduce(or_, filter(None, ends)).copy()

@@ -1,4 +1,4 @@
-"""Python's expressions."""
+"""Lowering Python's expressions."""
 
 import ast
 import inspect
@@ -6,19 +6,18 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from reflectrl.compiler.ir import Expr, Home, Kind, Literal, Statement, Variable, assignments
-from reflectrl.compiler.lowering import numpy_functions as numpy_math  # noqa: F401 (numpy_math adds to FUNCTIONS)
 from reflectrl.compiler.lowering import operators
 from reflectrl.compiler.lowering.arrays import filtered, mapped, subscript
 from reflectrl.compiler.lowering.builder import Builder
-from reflectrl.compiler.lowering.contents import Table
 from reflectrl.compiler.lowering.functions import CONSTANTS, FUNCTIONS, Function, items_of
-from reflectrl.compiler.lowering.lists import look_back
+from reflectrl.compiler.lowering.lists import index_history
 from reflectrl.compiler.lowering.methods import look_up, method
-from reflectrl.compiler.lowering.numpy_functions import shape_of
+from reflectrl.compiler.lowering.numpy_functions import shape_of  # its import also adds NumPy to FUNCTIONS
 from reflectrl.compiler.lowering.operators import key_of, truth
-from reflectrl.compiler.lowering.places import conditional, freeze, kept, protected, read
+from reflectrl.compiler.lowering.places import conditional, freeze, protected, read, snapshot
 from reflectrl.compiler.lowering.scalars import FALSE, TRUE, Unsupported, literal, negate
 from reflectrl.compiler.lowering.scopes import Closure, Scope, assigned_names, captured_names, lazy_parts, names_in
+from reflectrl.compiler.lowering.storage import Table
 from reflectrl.compiler.lowering.values import (
     Maybe,
     Named,
@@ -42,15 +41,17 @@ OPERATORS = {
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne",
 }  # fmt: skip
 ARRAY_MAKERS = {f"numpy.{name}" for name in ("array", "asarray", "zeros", "ones", "full", "squeeze")}
-LAZY = "Python runs this generator or `map` item by item, in turn with what uses it; make a list of it first"
+LAZY_ITERATOR = "Python runs this generator or `map` item by item, in turn with what uses it; make a list of it first"
 
 
 def has_effects(statements: list[Statement], known: set[Variable]) -> bool:
-    """Whether they change the memory, or a variable that was `known` before them."""
+    """Return whether the statements change the memory, or a variable that was `known` before them."""
     return any(each.variable in known or each.variable.home is Home.MEMORY for each in assignments(statements))
 
 
 class Expressions(Builder):
+    """A builder that can lower expressions."""
+
     scope: Scope
     parameters: Sequence[Literal]  # what `__values__[i]` stands for
     has_scalar_array = False  # as np.array(0.0), which is held as a number though Python can change it in place
@@ -62,6 +63,7 @@ class Expressions(Builder):
         raise NotImplementedError
 
     def evaluate(self, node: ast.expr | None) -> Value:
+        """Emit what an expression needs, and return its value."""
         match node:
             case None | ast.Constant(value=None):
                 return None
@@ -84,7 +86,7 @@ class Expressions(Builder):
             case ast.UnaryOp(op=op, operand=inner):
                 return operators.unary(self, OPERATORS[type(op)], self.operand(inner))
             case ast.BoolOp(op=op, values=values):
-                return self._first_that(isinstance(op, ast.Or), values)
+                return self._boolean_operation(isinstance(op, ast.Or), values)
             case ast.Compare():
                 return self._chain(self.evaluate(node.left), list(zip(node.ops, node.comparators, strict=True)))
             case ast.IfExp(test=test, body=body, orelse=other):
@@ -97,7 +99,7 @@ class Expressions(Builder):
             case ast.Lambda():
                 return self.closure(node)
             case ast.Tuple(elts=entries) | ast.List(elts=entries):
-                return self._display(Sort.TUPLE if isinstance(node, ast.Tuple) else Sort.LIST, entries)
+                return self._sequence_literal(Sort.TUPLE if isinstance(node, ast.Tuple) else Sort.LIST, entries)
             case ast.Dict(keys=keys, values=entries) if all(keys):
                 return NewDict(
                     zip((key_of(self, self.operand(key)) for key in keys), self.values(entries), strict=True)
@@ -105,11 +107,11 @@ class Expressions(Builder):
             case ast.ListComp() | ast.GeneratorExp():
                 return self._comprehension(node, node.generators)
             case ast.JoinedStr(values=pieces):
-                return self.value_of("".join(map(self._spelled, pieces)))
+                return self.value_of("".join(map(self._format_piece, pieces)))
         raise Unsupported(f"`{ast.unparse(node)[:40]}` is not supported; write it with numbers, lists and arrays")
 
     def values(self, nodes: Sequence[ast.expr | None], need: Callable[[Value], Value] = lambda x: x) -> list[Value]:
-        """From left to right. Each keeps the value it had, whatever the later ones assign."""
+        """Evaluate expressions from left to right. Each keeps its value, whatever the later ones assign."""
         values: list[Value] = []
         for node in nodes:
             mark = len(self.statements)
@@ -119,18 +121,20 @@ class Expressions(Builder):
         return values
 
     def operands(self, nodes: Sequence[ast.expr | None]) -> list[Value]:
+        """Evaluate expressions from left to right, checking that none is None at run time."""
         return self.values(nodes, self.definite)
 
     def operand(self, node: ast.expr | None) -> Value:
         return self.definite(self.evaluate(node))
 
     def definite(self, value: Value) -> Value:
-        """Python raises where it computes with None."""
+        """Return a value after a check that it is not None, since Python raises if it computes with None."""
         if isinstance(value, Maybe):
             self.check(value.present)
         return optional(value).value
 
     def test(self, node: ast.expr) -> Expr:
+        """Evaluate an expression as a condition."""
         if not isinstance(node, ast.BoolOp):
             return truth(self, self.evaluate(node))
         first, rest = self.test(node.values[0]), node.values[1:]
@@ -140,13 +144,15 @@ class Expressions(Builder):
         )
 
     def item(self, owner: Value, index: Value) -> Value:
+        """Return `owner[index]`."""
         if isinstance(owner, Table):
             return read(self, owner.place.part(key_of(self, index)))
         if isinstance(owner, Vector) and owner.sort is Sort.HISTORY:
-            return look_back(self, owner, index)
+            return index_history(self, owner, index)
         return look_up(self, owner, index) if isinstance(owner, dict) else subscript(self, vector(owner), index)
 
     def attribute(self, owner: Value, name: str) -> Value:
+        """Return `owner.name`, for a name that is not a method."""
         if isinstance(owner, Named):
             return literal(CONSTANTS[name]) if name in CONSTANTS else Named(f"{owner.name}.{name}")
         if isinstance(owner, Vector) and owner.sort is Sort.ARRAY and name in ("T", "ndim", "shape", "size"):
@@ -157,17 +163,18 @@ class Expressions(Builder):
         raise Unsupported(f"`.{name}` is not available for {describe(owner)}")
 
     def closure(self, node: ast.FunctionDef | ast.Lambda) -> Closure:
+        """Return the function that a `def` or a `lambda` makes."""
         given = node.args
         if given.vararg or given.kwarg or given.kwonlyargs or given.posonlyargs:
             raise Unsupported("a function may have only plain parameters, with or without defaults")
         named = zip(given.args[len(given.args) - len(given.defaults) :], given.defaults, strict=True)
-        defaults = {parameter.arg: kept(self, self.evaluate(value), parameter.arg) for parameter, value in named}
+        defaults = {parameter.arg: snapshot(self, self.evaluate(value), parameter.arg) for parameter, value in named}
         for value in defaults.values():
             freeze(self, value)  # in Python, a change to a default would last from call to call
         return Closure(node, self.scope, defaults)
 
     def call(self, function: Value, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
-        self.spend()
+        self.count_effort()
         if isinstance(function, Closure):
             return self.inline(function, arguments, keywords)
         if not isinstance(function, Named) or function.name not in FUNCTIONS:
@@ -191,16 +198,16 @@ class Expressions(Builder):
         owner = self.operand(node.func.value if isinstance(node.func, ast.Attribute) else node.func)
         mark, name = len(self.statements), getattr(node.func, "attr", "")
         if lazy and name == "extend":
-            self.require_apart(getattr(node.func, "value", node), lazy)
+            self.require_no_self_reference(getattr(node.func, "value", node), lazy)
         if lazy and owner in (Named("any"), Named("all")) and not is_dotted:
             trial = self.arm(partial(self.evaluate, node.args[0]))
             if trial.statements:
-                return self._until_decided(owner.name, node.args[0])
+                return self._short_circuit(owner.name, node.args[0])
         known = set(self.state.types) if lazy else set()
         plain = [each.value if isinstance(each, ast.Starred) else each for each in node.args]
         values = self.values([*plain, *(each.value for each in node.keywords)])
         if lazy and owner == Named("zip") and has_effects(self.statements[mark:], known):
-            raise Unsupported(LAZY)
+            raise Unsupported(LAZY_ITERATOR)
         keywords = {str(each.arg): value for each, value in zip(node.keywords, values[len(plain) :], strict=True)}
         arguments = [entry for pair in zip(node.args, values, strict=False) for entry in self._unpacked(*pair)]
         if not is_dotted or isinstance(owner, Named):
@@ -213,13 +220,16 @@ class Expressions(Builder):
             arguments = [*map(self.definite, arguments)]
         return self._apply(method(owner, name), [owner, *arguments], keywords)
 
-    def require_apart(self, extended: ast.expr, lazy: list[ast.expr]) -> None:
-        """A generator would see the items that it has added."""
+    def require_no_self_reference(self, extended: ast.expr, lazy: list[ast.expr]) -> None:
+        """Refuse to extend a list from a generator that reads it, and so would see new items."""
         if any(ast.unparse(each) == ast.unparse(extended) for part in lazy for each in ast.walk(part)):
-            raise Unsupported(LAZY)
+            raise Unsupported(LAZY_ITERATOR)
 
-    def _until_decided(self, name: str, items: ast.expr) -> Value:
-        """`any` or `all` as a loop, since the items after the deciding one must neither fail nor change anything."""
+    def _short_circuit(self, name: str, items: ast.expr) -> Value:
+        """Lower `any` or `all` as a loop that stops at the deciding item.
+
+        The items after that one must neither fail nor change anything.
+        """
         match items:
             case ast.GeneratorExp(elt=test, generators=[ast.comprehension(target=target, iter=source, ifs=filters)]):
                 pass
@@ -227,7 +237,7 @@ class Expressions(Builder):
                 target, filters = ast.Name("__item", ast.Store()), []
                 test = ast.Call(function, [ast.Name("__item", ast.Load())], [])
             case _:
-                raise Unsupported(LAZY)
+                raise Unsupported(LAZY_ITERATOR)
         tests = " and ".join(
             [*(f"({ast.unparse(each)})" for each in filters), f"{'not ' * (name == 'all')}({ast.unparse(test)})"]
         )
@@ -245,7 +255,7 @@ class Expressions(Builder):
         items = items_of(self, self.definite(value))
         return [items.item(literal(index)) for index in range(items.fixed_length)]
 
-    def _display(self, sort: Sort, nodes: list[ast.expr]) -> Vector:
+    def _sequence_literal(self, sort: Sort, nodes: list[ast.expr]) -> Vector:
         values = self.values([each.value if isinstance(each, ast.Starred) else each for each in nodes])
         if sort is Sort.LIST:
             values = [*map(self.definite, values)]
@@ -257,20 +267,21 @@ class Expressions(Builder):
         pieces = [vector(value) if isinstance(node, ast.Starred) else listed(sort, [value]) for node, value in pairs]
         return reduce(partial(joined, sort), pieces, listed(sort, []))
 
-    def _first_that(self, is_true: bool, nodes: list[ast.expr]) -> Value:
-        """`or` gives its first true operand and `and` its first false one, or else the last."""
+    def _boolean_operation(self, is_true: bool, nodes: list[ast.expr]) -> Value:
+        """Lower `or`, which gives its first true operand, or `and`, which gives its first false one."""
         first = self.once(self.evaluate(nodes[0])) if len(nodes) > 1 else self.evaluate(nodes[0])
         if len(nodes) == 1:
             return first
-        rest = partial(self._first_that, is_true, nodes[1:])
+        rest = partial(self._boolean_operation, is_true, nodes[1:])
         taken = (lambda: optional(first).value, rest) if is_true else (rest, lambda: first)
         return conditional(self, truth(self, first), *taken)
 
     def _chain(self, left: Value, links: list[tuple[ast.cmpop, ast.expr]]) -> Value:
+        """Lower a chain of comparisons such as `a < b < c`, which stops at the first false link."""
         (op, node), mark = links[0], len(self.statements)
         right = self.evaluate(node)
         if lazy_parts(node) and self.statements[mark:]:  # `in` stops at the first match
-            raise Unsupported(LAZY)
+            raise Unsupported(LAZY_ITERATOR)
         [left] = protected(self, [left], mark)
         if len(links) == 1:
             return self._compare(op, left, right)
@@ -340,7 +351,7 @@ class Expressions(Builder):
         else:
             raise Unsupported("a comprehension's target must be names")
 
-    def _spelled(self, piece: ast.expr) -> str:
+    def _format_piece(self, piece: ast.expr) -> str:
         if isinstance(piece, ast.FormattedValue) and (piece.format_spec or piece.conversion != -1):
             raise Unsupported("an f-string can only join texts and whole numbers")
         value = self.operand(piece.value if isinstance(piece, ast.FormattedValue) else piece)

@@ -1,4 +1,7 @@
-"""The built-ins and `math`, by their full names. Each takes the builder, and then the arguments that Python's takes."""
+"""Lowering Python's built-ins and `math`.
+
+`FUNCTIONS` maps a full name to a function that takes the builder, and then the arguments that Python's takes.
+"""
 
 import math
 import sys
@@ -7,9 +10,9 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from reflectrl.compiler.ir import MATH, Expr, Kind, Origin
-from reflectrl.compiler.lowering.arrays import FEW, mapped, zipped
+from reflectrl.compiler.lowering.arrays import MAX_UNROLLED, mapped, zipped
 from reflectrl.compiler.lowering.builder import Builder
-from reflectrl.compiler.lowering.lists import with_lengths
+from reflectrl.compiler.lowering.lists import resolve_history_lengths
 from reflectrl.compiler.lowering.operators import binary, finite, to_whole, total, truth, unary
 from reflectrl.compiler.lowering.origins import is_numpy
 from reflectrl.compiler.lowering.places import conditional, freeze
@@ -61,6 +64,8 @@ NEVER_RAISE = {"atan", "atan2", "tanh", "copysign", "erf", "erfc", "asinh", "cbr
 
 
 def defines(*names: str) -> Callable[[Function], Function]:
+    """Return a decorator that registers a function in `FUNCTIONS` under these names."""
+
     def register(function: Function) -> Function:
         FUNCTIONS.update(dict.fromkeys(names, function))
         return function
@@ -69,11 +74,12 @@ def defines(*names: str) -> Callable[[Function], Function]:
 
 
 def items_of(b: Builder, value: Value) -> Vector:
-    """What a loop over `value` goes through."""
+    """Return the sequence that a loop over `value` goes through."""
     return listed(Sort.TUPLE, [*map(b.value_of, value)]) if isinstance(value, dict) else vector(value)
 
 
 def copied(items: Vector, sort: Sort) -> Vector:
+    """Return the same items as a new sequence of this sort, which aliases nothing."""
     return Vector(sort, items.length, items.item, items.entries)
 
 
@@ -82,6 +88,7 @@ def copied(items: Vector, sort: Sort) -> Vector:
 
 @defines("float")
 def to_real(b: Builder, value: Value) -> Expr:
+    """Return `float(value)`."""
     if isinstance(value, Expr) and value.type.kind == Kind.TEXT and value.type.exact is not None:
         spelled = b.texts[int(value.type.low)].lower()
         value = literal(float(spelled)) if spelled in ("inf", "+inf", "-inf", "nan") else value
@@ -120,6 +127,7 @@ def _math(name: str, b: Builder, *operands: Value) -> Expr:
 
 
 def arity(name: str) -> int:
+    """Return how many arguments a function of math.h takes."""
     return 2 if name in ("atan2", "copysign", "fmod", "hypot", "pow", "remainder") else 1
 
 
@@ -167,7 +175,8 @@ def _length(b: Builder, items: Value) -> Value:
 
 
 @defines("range")
-def counted(b: Builder, first: Value, stop: Value = None, step: Value = ONE) -> Vector:
+def range_of(b: Builder, first: Value, stop: Value = None, step: Value = ONE) -> Vector:
+    """Return `range(first, stop, step)`."""
     first, stop = (b.copy(folded(with_origin(whole(each), Origin.PYTHON))) for each in _ends(first, stop))
     stride = known_whole(step)
     b.check(literal(stride != 0))
@@ -215,21 +224,22 @@ def _deque(b: Builder, items: Value = None, maxlen: Value = None) -> Vector:
     if maxlen is None:
         return items
     b.check(literal(known_whole(maxlen) >= 0))
-    b.note_bound(maxlen)
+    b.add_threshold(maxlen)
     return replace(last_items(items, whole(maxlen)), limit=known_whole(maxlen))
 
 
 def _extreme(name: str, b: Builder, first: Value, *others: Value, key: Value = None) -> Value:
-    first, *rest = with_lengths(b, [first, *others]) if name == "min" and key is None else (first, *others)
+    """Lower `min` or `max`."""
+    first, *rest = resolve_history_lengths(b, [first, *others]) if name == "min" and key is None else (first, *others)
     items = listed(Sort.LIST, [first, *rest]) if others else copied(vector(first), Sort.LIST)
     if key is not None:
         keys = mapped(b, Sort.LIST, items.length, lambda index: b.call(key, [items.item(index)], {}))
         return items.item(b.helper("first_largest", keys, literal(1 if name == "max" else -1), FALSE))
-    if not others and not 0 < (items.length.type.exact or 0) <= FEW:
+    if not others and not 0 < (items.length.type.exact or 0) <= MAX_UNROLLED:
         return b.helper("folded", items, Named(name))
     entries = [number(items.item(literal(index))) for index in range(items.fixed_length)]
     for entry in entries:
-        b.note_bound(entry)
+        b.add_threshold(entry)
     return reduce(partial(arithmetic, name), entries)
 
 
@@ -240,8 +250,8 @@ def _sorted(b: Builder, items: Value, *, reverse: Value = FALSE) -> Vector:
     return backwards(ordered) if known_whole(reverse) else ordered
 
 
-def holds_for(name: str, b: Builder, items: Value) -> Expr:
-    """`any` or `all`."""
+def any_or_all(name: str, b: Builder, items: Value) -> Expr:
+    """Return `any(items)` or `all(items)`, as `name` says."""
     items = vector(items)
     tests = mapped(b, Sort.LIST, items.length, lambda index: truth(b, items.item(index)))
     if tests.entries is not None:
@@ -252,8 +262,8 @@ def holds_for(name: str, b: Builder, items: Value) -> Expr:
 
 
 FUNCTIONS |= {
-    "all": partial(holds_for, "all"),
-    "any": partial(holds_for, "any"),
+    "all": partial(any_or_all, "all"),
+    "any": partial(any_or_all, "any"),
     "dict": lambda b, **entries: NewDict(entries),
     "list": lambda b, items=None: listed(Sort.LIST, []) if items is None else copied(items_of(b, items), Sort.LIST),
     "max": partial(_extreme, "max"),

@@ -1,4 +1,11 @@
-"""Lists that change in place, and those in the memory that only ever grow."""
+"""Changing lists and arrays in place, and bounding the lists in the memory that only ever grow.
+
+Each place has its own storage, and assignment copies, whereas Python shares one list between its names. So a change is
+repeated in every place that surely holds the list, and a place that only may hold it becomes `Unusable`.
+
+Models often write a delay line as a list that is only appended to. Such a history fits a fixed size if the program
+reads only its last few items. Each step ends by dropping the others, and the sort HISTORY forbids any other use.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,8 +13,16 @@ from dataclasses import replace
 from reflectrl.compiler.ir import Assign, Expr, Load
 from reflectrl.compiler.lowering.arrays import elementwise, offset, position, sliced, subscript
 from reflectrl.compiler.lowering.builder import Builder
-from reflectrl.compiler.lowering.contents import Items, Place, Spoilt
-from reflectrl.compiler.lowering.places import fill, fill_items, freeze, held, is_bound, kept, names_of, partners
+from reflectrl.compiler.lowering.places import (
+    aliases_of,
+    fill,
+    fill_items,
+    freeze,
+    is_bound,
+    paired_with,
+    snapshot,
+    stored_value,
+)
 from reflectrl.compiler.lowering.scalars import (
     ONE,
     ZERO,
@@ -20,7 +35,7 @@ from reflectrl.compiler.lowering.scalars import (
     multiply,
     negate,
 )
-from reflectrl.compiler.lowering.storage import MAX_ITEMS, reserve, rows_of, width_of, write
+from reflectrl.compiler.lowering.storage import MAX_ITEMS, Items, Place, Unusable, reserve, rows_of, width_of, write
 from reflectrl.compiler.lowering.values import (
     ANY_INDEX,
     UNBOUNDED,
@@ -40,15 +55,10 @@ from reflectrl.compiler.lowering.values import (
     whole,
 )
 
-# Changing a list in place.
-#
-# Each place has storage of its own, and assigning copies. Python shares a list between its names instead, so a change
-# is repeated in every place that surely holds that list, and spoils those that only may.
 
-
-def changeable(b: Builder, items: Vector) -> Place:
-    """The place through which a list can be changed."""
-    holders = [b.state.contents.get(place) for place in names_of(b, items)[1]]
+def mutable_place(b: Builder, items: Vector) -> Place:
+    """Return the place through which a list can be changed, or refuse the program if there is none."""
+    holders = [b.state.contents.get(place) for place in aliases_of(b, items)[1]]
     if items.place is None or any(isinstance(each, Items) and each.frozen for each in holders):
         raise Unsupported(
             "only a list of the step's own, under its own name, can be changed in place: not a global, a slice, "
@@ -58,28 +68,29 @@ def changeable(b: Builder, items: Vector) -> Place:
 
 
 def rewrite(b: Builder, place: Place, items: Vector) -> None:
-    """Give a list other items, in place."""
+    """Replace the items of a list, in place."""
     content = b.state.contents[place]
     assert isinstance(content, Items)
     b.state.contents[place] = replace(content, rows=fill_items(b, place, items))
-    after_change(b, place)
+    update_aliases(b, place)
 
 
-def after_change(b: Builder, place: Place) -> None:
-    for other in partners(b.state.shared, [place]) - {place}:
+def update_aliases(b: Builder, place: Place) -> None:
+    """Copy a changed list to the places that surely hold it, and make those that may hold it unusable."""
+    for other in paired_with(b.state.shared, [place]) - {place}:
         if frozenset([place, other]) in b.state.same:
-            b.state.contents[other] = fill(b, other, held(b, place))
+            b.state.contents[other] = fill(b, other, stored_value(b, place))
         else:
-            b.state.contents[other] = Spoilt(
+            b.state.contents[other] = Unusable(
                 f"may share its list with `{place.name}`, which line {b.line} changes; copy it"
             )
-            # So that whatever has read it already sees a change. `tidied` drops this.
+            # So that whatever has read it already sees a change. `without_dead_code` drops this.
             somewhere = replace(ANY_INDEX, variable=other.length)
             b.statements.append(Assign(other.items, somewhere, Load(other.items, somewhere, ZERO.type)))
 
 
-def extend_by(b: Builder, place: Place, entry: Value) -> None:
-    """`append`, which needs no copy."""
+def append_item(b: Builder, place: Place, entry: Value) -> None:
+    """Append an entry to a list without copying the list."""
     content, length, rows = b.state.contents[place], folded(b.load(place.length)), rows_of(entry)
     assert isinstance(content, Items)
     if length.type.high and content.rows != rows:
@@ -88,12 +99,12 @@ def extend_by(b: Builder, place: Place, entry: Value) -> None:
     write(b, place.items, multiply(length, width_of(rows)), entry)
     b.assign(place.length, add(length, ONE))
     b.state.contents[place] = replace(content, rows=rows)
-    after_change(b, place)
+    update_aliases(b, place)
 
 
 def set_item(b: Builder, items: Vector, indices: Sequence[Value], value: Value) -> None:
-    """`items[i] = value`, or `items[i][j] = value` for an array."""
-    place, index = changeable(b, items), indices[-1]
+    """Lower `items[i] = value`, or `items[i][j] = value` for an array."""
+    place, index = mutable_place(b, items), indices[-1]
     if items.sort not in (Sort.LIST, Sort.DEQUE, Sort.ARRAY) or (len(indices) > 1 and items.sort is not Sort.ARRAY):
         raise Unsupported(f"an item of {describe(items)} cannot be assigned here; use np.array for a table")
     if items.sort is Sort.LIST and isinstance(index, slice) and index.step is None:
@@ -110,13 +121,13 @@ def set_item(b: Builder, items: Vector, indices: Sequence[Value], value: Value) 
         if rows_of(value) != rows:
             raise Unsupported("the items of this list differ in shape")
         start = multiply(position(b, items, index), width_of(rows))
-        write(b, place.items, b.copy(start) if rows else start, kept(b, value) if rows else value)
+        write(b, place.items, b.copy(start) if rows else start, snapshot(b, value) if rows else value)
         freeze(b, value)
-    return after_change(b, place)
+    return update_aliases(b, place)
 
 
 def _set_in_array(b: Builder, place: Place, target: Value, value: Value) -> None:
-    """`target` is what the same subscript reads, and so tells where each number goes."""
+    """Assign to part of an array. `target` is what the same subscript reads, and shows where numbers go."""
 
     def put(held: Value, new: Value) -> None:
         if not isinstance(held, Load) or held.variable is not place.items:
@@ -129,7 +140,7 @@ def _set_in_array(b: Builder, place: Place, target: Value, value: Value) -> None
     if not isinstance(target, Vector):
         return put(target, value)
     spread = flattened(elementwise(b, lambda _, new: new, target, value))
-    slots, numbers = flattened(target), kept(b, spread, "values")
+    slots, numbers = flattened(target), snapshot(b, spread, "values")
     b.check(compare("eq", slots.length, numbers.length))
     return b.loop(slots.length, lambda index: put(slots.item(index), numbers.item(index)))
 
@@ -141,66 +152,69 @@ def _require_known_dtype(held: Expr, new: Expr) -> None:
 
 
 def assign_all(b: Builder, items: Vector, new: Value) -> None:
-    """What `+=` does to an array."""
+    """Overwrite a whole array in place, as `+=` does."""
     if flattened(new).any_item().type.kind > flattened(items).any_item().type.kind:
         b.fail()
     _require_known_dtype(flattened(items).any_item(), flattened(new).any_item())
     b.check(compare("eq", items.length, new.length))
     b.check(literal(rows_of(items.any_item()) == rows_of(new.any_item())))
-    rewrite(b, changeable(b, items), new)
+    rewrite(b, mutable_place(b, items), new)
 
 
-def disown(b: Builder, items: Vector) -> None:
-    """Spoil every other name of a list."""
-    place = changeable(b, items)
+def invalidate_aliases(b: Builder, items: Vector) -> None:
+    """Make every other name of a list unusable."""
+    place = mutable_place(b, items)
     b.state.same = frozenset(pair for pair in b.state.same if place not in pair)
-    after_change(b, place)
+    update_aliases(b, place)
 
 
-# A list in the memory that only ever grows, as models like to write a delay line.
-#
-# It fits a fixed size if the program reads only its last few items. Each step then ends by dropping the others, and
-# its sort, HISTORY, keeps every other use of it out.
+# Histories
 
 
-def look_back(b: Builder, history: Vector, index: Value) -> Value:
+def index_history(b: Builder, history: Vector, index: Value) -> Value:
+    """Return an item or a slice of a history, which must be counted from its end."""
     ends = [index.start, *filter(None, [index.stop])] if isinstance(index, slice) else [index]
     if ends[0] is None or any(whole(end).type.high >= 0 for end in ends):
         raise Unsupported(UNBOUNDED)
-    _reach(b, -min(end.type.low for end in ends))
+    _require_depth(b, -min(end.type.low for end in ends))
     return subscript(b, replace(history, sort=Sort.LIST), index)
 
 
-def with_lengths(b: Builder, operands: list[Value]) -> list[Value]:
-    """The operands of a comparison or of `min`, in which a history's kept length does as well as its true one."""
+def resolve_history_lengths(b: Builder, operands: list[Value]) -> list[Value]:
+    """Replace a history's length by its stored length, among the operands of a comparison or `min`.
+
+    Enough items are then stored that the result is the same.
+    """
     others = [each for each in operands if not isinstance(each, HistoryLength)]
     if len(others) == len(operands):
         return operands
     if not others or not isinstance(others[0], Expr):
         raise Unsupported(UNBOUNDED)
-    _reach(b, others[0].type.high + 1)
+    _require_depth(b, others[0].type.high + 1)
     return [each.kept if isinstance(each, HistoryLength) else each for each in operands]
 
 
-def shorten(b: Builder, place: Place) -> None:
+def trim_history(b: Builder, place: Place) -> None:
+    """Drop all but the last items of a history, at the end of a step."""
     content = b.state.contents.get(place)
     if not isinstance(content, Items) or content.sort not in (Sort.LIST, Sort.HISTORY):
         return
 
     def keep_the_last() -> None:
-        last = last_items(held(b, place), literal(b.history_depth))
+        last = last_items(stored_value(b, place), literal(b.history_depth))
         b.state.contents[place] = fill(b, place, replace(last, sort=Sort.HISTORY, frozen=content.frozen))
 
     def forget_the_length() -> None:
         b.state.types.pop(place.length, None)
         b.state.contents.pop(place)
 
-    b.note_bound(literal(b.history_depth))
+    b.add_threshold(literal(b.history_depth))
     is_there = both(is_bound(b, place), negate(b.load(place.is_none)))
     b.branch(is_there, keep_the_last, forget_the_length)
 
 
-def _reach(b: Builder, depth: float) -> None:
+def _require_depth(b: Builder, depth: float) -> None:
+    """Make every history store at least this many items."""
     if depth > MAX_ITEMS:
         raise Unsupported(UNBOUNDED)
     b.history_depth = max(b.history_depth, int(depth))

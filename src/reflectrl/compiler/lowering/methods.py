@@ -1,4 +1,4 @@
-"""The methods of the memory, lists, deques and arrays, and assignment to their items."""
+"""Lowering the methods of the memory, dicts, lists, deques and arrays."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,11 +6,10 @@ from functools import partial
 from reflectrl.compiler.ir import Expr, Kind, Load, Op, Origin
 from reflectrl.compiler.lowering.arrays import offset, position
 from reflectrl.compiler.lowering.builder import Builder
-from reflectrl.compiler.lowering.contents import Place, Table
 from reflectrl.compiler.lowering.functions import FUNCTIONS, Function, copied
-from reflectrl.compiler.lowering.lists import changeable, extend_by, rewrite, set_item
+from reflectrl.compiler.lowering.lists import append_item, mutable_place, rewrite, set_item
 from reflectrl.compiler.lowering.operators import contains, key_of
-from reflectrl.compiler.lowering.places import conditional, freeze, is_bound, kept, read, store, store_all, unbind
+from reflectrl.compiler.lowering.places import conditional, freeze, is_bound, read, snapshot, store, store_all, unbind
 from reflectrl.compiler.lowering.scalars import (
     ONE,
     ZERO,
@@ -23,6 +22,7 @@ from reflectrl.compiler.lowering.scalars import (
     subtract,
     with_origin,
 )
+from reflectrl.compiler.lowering.storage import Place, Table
 from reflectrl.compiler.lowering.values import (
     Maybe,
     Sort,
@@ -52,7 +52,7 @@ NO_DEFAULT = object()
 
 
 def method(owner: Value, name: str) -> Function:
-    """A function of the builder, the owner and the arguments."""
+    """Return the function that lowers `owner.name(...)`. It takes the builder, the owner and the arguments."""
     sort = owner.sort if isinstance(owner, Vector) else None
     is_numpy = sort is Sort.ARRAY or (isinstance(owner, Expr) and owner.type.origin == Origin.NUMPY)
     if is_numpy and name in ARRAY_METHODS:
@@ -88,7 +88,7 @@ def _setdefault(b: Builder, table: Table, key: Value, default: Value = None) -> 
 
 def _pop_key(b: Builder, table: Table, key: Value, default: Value = NO_DEFAULT) -> Value:
     place = table.place.part(key_of(b, key))
-    value = kept(b, read(b, place) if default is NO_DEFAULT else _get(b, table, key, default))
+    value = snapshot(b, read(b, place) if default is NO_DEFAULT else _get(b, table, key, default))
     _remove(b, place)
     return value
 
@@ -112,7 +112,7 @@ def _clear_keys(b: Builder, table: Table) -> None:
 
 
 def look_up(b: Builder, entries: dict[Value, Value], key: Value, default: Value = NO_DEFAULT) -> Value:
-    """In a dict that never changes, by a key that may."""
+    """Return an entry of a dict whose keys are fixed, by a key that may be known only at run time."""
     key, choices = b.once(key), list(entries.items())
     if default is NO_DEFAULT:
         b.check(contains(b, entries, key))
@@ -128,7 +128,7 @@ def look_up(b: Builder, entries: dict[Value, Value], key: Value, default: Value 
 
 def _append(b: Builder, items: Vector, entry: Value) -> None:
     if items.limit is None:
-        extend_by(b, changeable(b, items), entry)
+        append_item(b, mutable_place(b, items), entry)
     else:
         _extend(b, items, listed(Sort.LIST, [entry]))
     freeze(b, entry)
@@ -136,21 +136,22 @@ def _append(b: Builder, items: Vector, entry: Value) -> None:
 
 def _extend(b: Builder, items: Vector, more: Value) -> None:
     longer = joined(items.sort, items, vector(more))
-    rewrite(b, changeable(b, items), longer if items.limit is None else last_items(longer, literal(items.limit)))
+    rewrite(b, mutable_place(b, items), longer if items.limit is None else last_items(longer, literal(items.limit)))
 
 
 def _insert(b: Builder, items: Vector, index: Value, entry: Value) -> None:
     before = b.once(offset(items, whole(index)))
     start = joined(items.sort, first_items(items, before), listed(items.sort, [entry]))
     longer = replace(joined(items.sort, start, items_from(items, before)), length=add(items.length, ONE))
-    rewrite(b, changeable(b, items), longer if items.limit is None else first_items(longer, literal(items.limit)))
+    rewrite(b, mutable_place(b, items), longer if items.limit is None else first_items(longer, literal(items.limit)))
     freeze(b, entry)
 
 
 def pop(b: Builder, items: Vector, index: Value = literal(-1)) -> Value:  # noqa: B008 (a literal never changes)
-    place, at = changeable(b, items), b.copy(position(b, items, index), "index")
+    """Lower `items.pop(index)`."""
+    place, at = mutable_place(b, items), b.copy(position(b, items, index), "index")
     b.check(compare("gt", items.length, ZERO))
-    items, entry = read(b, place), kept(b, items.item(at), "popped")
+    items, entry = read(b, place), snapshot(b, items.item(at), "popped")
 
     def item(index: Expr) -> Value:
         return items.item(add(index, convert(compare("ge", index, at), Kind.INT)))
@@ -176,15 +177,15 @@ _OF_TUPLES: dict[str, Function] = {
 }
 _OF_BOTH: dict[str, Function] = _OF_TUPLES | {
     "append": _append,
-    "clear": lambda b, items: rewrite(b, changeable(b, items), listed(items.sort, [])),
+    "clear": lambda b, items: rewrite(b, mutable_place(b, items), listed(items.sort, [])),
     "copy": lambda b, items: replace(copied(items, items.sort), limit=items.limit),
     "extend": _extend,
-    "reverse": lambda b, items: rewrite(b, changeable(b, items), backwards(items)),
+    "reverse": lambda b, items: rewrite(b, mutable_place(b, items), backwards(items)),
 }
 _OF_LISTS: dict[str, Function] = {
     "insert": _insert,
     "pop": pop,
-    "sort": lambda b, items: rewrite(b, changeable(b, items), FUNCTIONS["sorted"](b, items)),
+    "sort": lambda b, items: rewrite(b, mutable_place(b, items), FUNCTIONS["sorted"](b, items)),
 }
 _OF_DEQUES: dict[str, Function] = {
     "appendleft": lambda b, items, entry: _insert(b, items, ZERO, entry),

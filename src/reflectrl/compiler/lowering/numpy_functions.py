@@ -1,4 +1,4 @@
-"""NumPy's functions. They join `FUNCTIONS` when this module is imported."""
+"""Lowering NumPy's functions. Importing this module adds them to `FUNCTIONS`."""
 
 import math
 import sys
@@ -11,12 +11,12 @@ from reflectrl.compiler.lowering.builder import Builder
 from reflectrl.compiler.lowering.functions import (
     FUNCTIONS,
     Function,
+    any_or_all,
     arity,
-    counted,
     defines,
-    holds_for,
     is_infinite,
     is_nan,
+    range_of,
     to_real,
 )
 from reflectrl.compiler.lowering.operators import on_numbers, product, repeated, to_whole, total, truth, unary
@@ -59,14 +59,16 @@ from reflectrl.compiler.lowering.values import (
     whole,
 )
 
-# NumPy's functions that make or rearrange arrays. They join `FUNCTIONS`.
-
 REAL_TYPES = ("float", "numpy.float64", "numpy.float32")
 WHOLE_TYPES = ("int", "numpy.int64")
 
 
+# Making and rearranging arrays
+
+
 @defines("numpy.array", "numpy.copy", "numpy.astype")
 def array(b: Builder, values: Value, dtype: Value = None) -> Value:
+    """Return `np.array(values, dtype)`."""
     name = getattr(dtype, "name", None)
     if dtype is None or name in REAL_TYPES[:2]:
         return as_array(values, Kind.REAL if dtype else None)
@@ -83,7 +85,7 @@ def _viewed(b: Builder, values: Value, dtype: Value = None) -> Value:
 
 
 def view_of(source: Value, result: Value) -> Value:
-    """A result that may lie in the memory of its source."""
+    """Return the result, marked as a view of the source if that may be an array."""
     if isinstance(source, Vector) and isinstance(result, Vector) and source.sort in (Sort.ARRAY, Sort.ANY):
         return viewing(source, result)
     return result
@@ -103,6 +105,7 @@ def _sizes(shape: Value) -> list[Expr]:
 
 
 def shape_of(values: Value) -> Vector:
+    """Return `np.shape(values)`."""
     if not isinstance(values, Vector):
         return listed(Sort.TUPLE, [])
     return listed(Sort.TUPLE, [vector(values).length, *(literal(size) for _, size in rows_of(values.any_item()))])
@@ -114,14 +117,14 @@ def _full_like(fill: Expr, b: Builder, values: Value, dtype: Value = None) -> Va
 
 @defines("numpy.arange")
 def _arange(b: Builder, first: Value, stop: Value = None, step: Value = ONE, dtype: Value = None) -> Value:
-    return array(b, counted(b, first, stop, step), dtype)
+    return array(b, range_of(b, first, stop, step), dtype)
 
 
 @defines("numpy.linspace")
 def _linspace(b: Builder, start: Value, stop: Value, num: Value) -> Vector:
     start, last = b.once(to_real(b, start)), literal(known_whole(num) - 1)
     step = b.once(arithmetic("div", arithmetic("sub", number(stop), start), arithmetic("max", last, ONE)), "step")
-    steps = counted(b, num)
+    steps = range_of(b, num)
     return elementwise(b, lambda index: arithmetic("add", arithmetic("mul", index, step), start), steps)
 
 
@@ -217,9 +220,7 @@ _MAKERS: dict[str, Function] = {
 FUNCTIONS |= {f"numpy.{name}": function for name, function in _MAKERS.items()}
 
 
-# NumPy's functions of each number, and of all the numbers in an array. They join `FUNCTIONS`.
-
-# Of each number
+# Elementwise functions
 
 
 def _sign(b: Builder, value: Expr) -> Expr:
@@ -255,7 +256,7 @@ def _clip(b: Builder, values: Value, a_min: Value = None, a_max: Value = None) -
 def _nan_to_num(b: Builder, values: Value, *, nan: Value = ZERO, posinf: Value = None, neginf: Value = None) -> Value:
     largest = sys.float_info.max
 
-    def mended(x: Expr) -> Expr:
+    def replaced(x: Expr) -> Expr:
         x = b.once(x)
         high, low = (
             literal(own) if given is None else number(given) for given, own in ((posinf, largest), (neginf, -largest))
@@ -263,7 +264,7 @@ def _nan_to_num(b: Builder, values: Value, *, nan: Value = ZERO, posinf: Value =
         other = choose_number(compare("gt", x, ZERO), high, choose_number(compare("lt", x, ZERO), low, number(nan)))
         return promoted(choose_number(is_finite(x), x, other), x)
 
-    return elementwise(b, mended, values)
+    return elementwise(b, replaced, values)
 
 
 @defines("numpy.isclose")
@@ -332,10 +333,11 @@ _ELEMENTWISE: dict[str, Function] = {
 }
 
 
-# Of all the numbers, or of those along an axis
+# Reductions
 
 
 def _reduced(function: Function, b: Builder, values: Value, axis: Value = None) -> Value:
+    """Apply a reduction to all the numbers of an array, or along one axis."""
     values = as_array(values)
     depth = shape_of(values).fixed_length
     if axis is not None and not -depth <= known_whole(axis) < depth <= 2:
@@ -354,8 +356,8 @@ _REDUCTIONS: dict[str, Function] = {
     **{name: _from_prelude(name) for name in ("mean", "median", "var", "std", "ptp")},
     **dict.fromkeys(["max", "amax"], _from_prelude("folded", Named("numpy.maximum"))),
     **dict.fromkeys(["min", "amin"], _from_prelude("folded", Named("numpy.minimum"))),
-    "all": partial(holds_for, "all"),
-    "any": partial(holds_for, "any"),
+    "all": partial(any_or_all, "all"),
+    "any": partial(any_or_all, "any"),
     "argmax": _from_prelude("first_largest", ONE, TRUE),
     "argmin": _from_prelude("first_largest", literal(-1), TRUE),
     "prod": _from_prelude("folded", Named("numpy.multiply")),

@@ -5,10 +5,9 @@ from collections.abc import Hashable
 from functools import partial, reduce
 
 from reflectrl.compiler.ir import Expr, Kind, Load, Origin
-from reflectrl.compiler.lowering.arrays import FEW, elementwise, mapped, transposed
+from reflectrl.compiler.lowering.arrays import MAX_UNROLLED, elementwise, mapped, transposed
 from reflectrl.compiler.lowering.builder import Builder
-from reflectrl.compiler.lowering.contents import Table
-from reflectrl.compiler.lowering.lists import with_lengths
+from reflectrl.compiler.lowering.lists import resolve_history_lengths
 from reflectrl.compiler.lowering.origins import as_result_of, is_numpy
 from reflectrl.compiler.lowering.places import is_bound
 from reflectrl.compiler.lowering.scalars import (
@@ -35,6 +34,7 @@ from reflectrl.compiler.lowering.scalars import (
     promoted,
     with_origin,
 )
+from reflectrl.compiler.lowering.storage import Table
 from reflectrl.compiler.lowering.values import (
     HistoryLength,
     Maybe,
@@ -54,7 +54,7 @@ SMALL = 2**31  # adding this at every step cannot overflow in any controller's l
 
 
 def binary(b: Builder, name: str, left: Value, right: Value) -> Value:
-    """`name` is as in the module `operator`."""
+    """Return `left <operator> right`, for numbers or sequences. `name` is as in the module `operator`."""
     if name == "matmul":
         return product(b, vector(left), vector(right))
     lists = [each for each in (left, right) if isinstance(each, Vector)]
@@ -74,13 +74,15 @@ def binary(b: Builder, name: str, left: Value, right: Value) -> Value:
 
 
 def repeated(items: Vector, times: Expr) -> Vector:
+    """Return `items * times`."""
     width, length = literal(max(items.fixed_length, 1)), multiply(items.length, at_least_zero(times))
-    if items.entries is not None and length.type.exact is not None and length.type.exact <= FEW:
+    if items.entries is not None and length.type.exact is not None and length.type.exact <= MAX_UNROLLED:
         return listed(items.sort, items.entries * int(times.type.low))
     return Vector(items.sort, length, lambda index: items.item(arithmetic("rem", index, width)))
 
 
 def on_numbers(b: Builder, name: str, left: Expr, right: Expr) -> Expr:
+    """Apply a binary operator to two numbers, by Python's rules or NumPy's according to their origin."""
     origin, kind = left.type.origin | right.type.origin, max(left.type.kind, right.type.kind)
     in_numpy = Origin.NUMPY in (left.type.origin, right.type.origin)
     if kind == Kind.BOOL and name in ("and_", "or_", "xor"):
@@ -115,7 +117,7 @@ def _power(b: Builder, base: Expr, exponent: Expr) -> Expr:
 
 
 def _checked_division(b: Builder, dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
-    """Only Python's own numbers raise on a division by zero."""
+    """Check the divisor unless NumPy does the division, since only Python's numbers raise on zero."""
     if not (is_numpy(dividend, divisor).type.exact or compare("ne", divisor, ZERO).type.exact):
         divisor = b.once(divisor, "divisor")
         b.check(either(is_numpy(dividend, divisor), compare("ne", divisor, ZERO)))
@@ -135,7 +137,7 @@ def _whole_division(b: Builder, name: str, left: Expr, right: Expr) -> Expr:
 
 
 def _without_overflow(b: Builder, name: str, left: Expr, right: Expr) -> Expr:
-    """Python's whole numbers have no limit, so a program that leaves 64 bits fails here."""
+    """Add, subtract or multiply, and fail if a whole result leaves 64 bits, where Python's would grow."""
     result = arithmetic(name, left, right)
     magnitudes = [max(-each.type.low, each.type.high) for each in (left, right, result)]
     if result.type.kind == Kind.REAL or magnitudes[2] <= LARGEST_INT or (name != "mul" and min(magnitudes) <= SMALL):
@@ -150,7 +152,10 @@ def _fits(value: Expr) -> Expr:
 
 
 def finite(b: Builder, name: str, *operands: Expr, unless: Expr = FALSE) -> Expr:
-    """Python's `math` and `**` raise where C makes NaN of numbers, or infinity of finite ones."""
+    """Call a function of math.h, and fail where Python's `math` or `**` raises, unless `unless` holds.
+
+    That is where C makes NaN out of numbers, or infinity out of finite ones.
+    """
     operands = tuple(each if each.type.exact is not None else b.once(each) for each in operands)
     result = call_math(name, *operands)
     result = result if result.type.exact is not None else b.once(result, "result")
@@ -161,7 +166,8 @@ def finite(b: Builder, name: str, *operands: Expr, unless: Expr = FALSE) -> Expr
 
 
 def to_whole(b: Builder, value: Expr, rounding: str = "trunc") -> Expr:
-    value = b.assumed(value, rounding) or value
+    """Round a number to a Python int, and fail if it is NaN or too large."""
+    value = b.rounded_constant(value, rounding) or value
     if value.type.kind == Kind.REAL:
         value = value if rounding == "trunc" else call_math(rounding, value)
         value = value if value.type.exact is not None else b.once(value)
@@ -170,6 +176,7 @@ def to_whole(b: Builder, value: Expr, rounding: str = "trunc") -> Expr:
 
 
 def unary(b: Builder, name: str, value: Value) -> Value:
+    """Apply a unary operator or `abs` to a number or an array."""
     if isinstance(value, Vector) and value.sort in (Sort.ARRAY, Sort.SPREAD):
         return elementwise(b, partial(unary, b, name), value)
     is_numpy_truth = number(value).type.kind == Kind.BOOL and Origin.NUMPY in value.type.origin
@@ -181,18 +188,19 @@ def unary(b: Builder, name: str, value: Value) -> Value:
 
 
 def comparison(b: Builder, name: str, left: Value, right: Value) -> Value:
+    """Compare two values, entry by entry if either is an array."""
     is_length = isinstance(left, HistoryLength) or (isinstance(left, Load) and left.variable in b.lengths)
     if is_length and name in ROUNDINGS:
-        right = b.assumed(number(right), ROUNDINGS[name]) or right
-    left, right = with_lengths(b, [left, right])
+        right = b.rounded_constant(number(right), ROUNDINGS[name]) or right
+    left, right = resolve_history_lengths(b, [left, right])
     if any(isinstance(each, Vector) and each.sort is Sort.ARRAY for each in (left, right)):
         return elementwise(b, partial(compare, name), left, right)
     if name in ("eq", "ne") and not all(
         isinstance(each, Expr) and each.type.kind <= Kind.REAL for each in (left, right)
     ):
         return _equal(left, right) if name == "eq" else negate(_equal(left, right))
-    b.note_bound(number(left))
-    b.note_bound(number(right))
+    b.add_threshold(number(left))
+    b.add_threshold(number(right))
     return compare(name, left, right)
 
 
@@ -204,7 +212,8 @@ def _equal(left: Value, right: Value) -> Expr:
         return both(maybe.present, _equal(maybe.value, other))
     if _is_shape(left) and _is_shape(right):
         pairs = map(_equal, left.entries, right.entries)
-        return with_origin(reduce(both, pairs, literal(len(left.entries) == len(right.entries))), Origin.PYTHON)
+        same_length = TRUE if len(left.entries) == len(right.entries) else FALSE
+        return with_origin(reduce(both, pairs, same_length), Origin.PYTHON)
     if not (isinstance(left, Expr) and isinstance(right, Expr)) or Kind.MIXED in (left.type.kind, right.type.kind):
         raise Unsupported(f"{describe(left)} cannot be compared with {describe(right)}")
     return FALSE if (left.type | right.type).kind == Kind.MIXED else compare("eq", left, right)
@@ -222,6 +231,7 @@ def is_none(value: Value) -> Expr:
 
 
 def contains(b: Builder, container: Value, wanted: Value) -> Expr:
+    """Return `wanted in container`."""
     if isinstance(container, Table):
         return is_bound(b, container.place.part(key_of(b, wanted)))
     if isinstance(container, dict):
@@ -233,7 +243,7 @@ def contains(b: Builder, container: Value, wanted: Value) -> Expr:
 
 
 def key_of(b: Builder, value: Value) -> Hashable:
-    """A dict's key, which has to be known here."""
+    """Return a dict's key as a Python value. It must be known before the program runs."""
     if isinstance(value, Vector) and value.sort is Sort.TUPLE and value.entries is not None:
         return tuple(key_of(b, entry) for entry in value.entries)
     if not isinstance(value, Expr) or value.type.exact is None or value.type.kind == Kind.MIXED:
@@ -242,6 +252,7 @@ def key_of(b: Builder, value: Value) -> Hashable:
 
 
 def truth(b: Builder, value: Value) -> Expr:
+    """Return `bool(value)`."""
     if isinstance(value, Maybe):
         return both(value.present, truth(b, value.value))
     if isinstance(value, Table):
@@ -259,7 +270,8 @@ def truth(b: Builder, value: Value) -> Expr:
 
 
 def total(b: Builder, items: Vector, start: Value = ZERO) -> Value:
-    if (items.length.type.exact or math.inf) > FEW and items.entries is None:
+    """Return `sum(items, start)`."""
+    if (items.length.type.exact or math.inf) > MAX_UNROLLED and items.entries is None:
         return b.helper("total", items, start)
     terms = [items.item(literal(index)) for index in range(items.fixed_length)]
     is_needless = start == ZERO and terms and isinstance(terms[0], Expr) and terms[0].type.kind == Kind.REAL
@@ -267,7 +279,7 @@ def total(b: Builder, items: Vector, start: Value = ZERO) -> Value:
 
 
 def product(b: Builder, left: Vector, right: Vector) -> Value:
-    """`left @ right`."""
+    """Return `left @ right`."""
     if isinstance(left.any_item(), Vector):
         return mapped(b, Sort.ARRAY, left.length, lambda row: product(b, left.item(row), right))
     if isinstance(right.any_item(), Vector):

@@ -1,7 +1,7 @@
-"""Whether a number is NumPy's, where only the running program can tell, as of `max(0.0, obs[0])`.
+"""Tracking whether a number is NumPy's where only the running program can tell, as for `max(0.0, obs[0])`.
 
 A division by zero raises for Python's numbers and gives infinity for NumPy's. Lowering asks with `is_numpy`, and
-`resolved` then keeps a flag beside each variable that an answer needs.
+`resolve_origins` then adds a flag beside each variable that the answer depends on.
 """
 
 from dataclasses import replace
@@ -14,7 +14,7 @@ EITHER, FLAG = Origin.PYTHON | Origin.NUMPY, Type(Kind.BOOL, 0, 1)
 
 
 def is_numpy(*operands: Expr) -> Expr:
-    """Whether NumPy carries out an operation on these."""
+    """Return the test of whether NumPy carries out an operation on these operands."""
     tests = [
         Op("is_numpy", (each,), FLAG) if each.type.origin == EITHER else literal(each.type.origin == Origin.NUMPY)
         for each in operands
@@ -23,11 +23,12 @@ def is_numpy(*operands: Expr) -> Expr:
 
 
 def as_result_of(result: Expr, *operands: Expr) -> Expr:
-    """The result, as NumPy's if any operand is."""
+    """Return the result, marked as NumPy's whenever one of the operands is."""
     return choose_number(is_numpy(*operands), with_origin(result, Origin.NUMPY), with_origin(result, Origin.PYTHON))
 
 
-def resolved(body: list[Statement]) -> list[Statement]:
+def resolve_origins(body: list[Statement]) -> list[Statement]:
+    """Return the statements with each `is_numpy` test replaced by flags that are kept up to date."""
     flags: dict[Variable, Variable] = {}
 
     def flag_of(value: Expr) -> Expr:

@@ -1,4 +1,8 @@
-"""Reading and binding places, in the order in which Python would."""
+"""Reading and assigning names and memory keys, with Python's order of evaluation.
+
+A value is an expression that is computed only where it is used. So a value that an assignment would change must be
+copied first, by `snapshot` or `protected`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -7,9 +11,21 @@ from typing import Any
 
 from reflectrl.compiler.ir import Expr, Home, Op, assignments
 from reflectrl.compiler.lowering.builder import Builder
-from reflectrl.compiler.lowering.contents import Content, Fixed, Items, Parts, Place, Rows, Spoilt, Table
 from reflectrl.compiler.lowering.scalars import FALSE, TRUE, ZERO, Unsupported, folded, literal, negate
-from reflectrl.compiler.lowering.storage import reserve, rows_of, view, write
+from reflectrl.compiler.lowering.storage import (
+    Content,
+    Fixed,
+    Items,
+    Parts,
+    Place,
+    Rows,
+    Table,
+    Unusable,
+    reserve,
+    rows_of,
+    view,
+    write,
+)
 from reflectrl.compiler.lowering.values import (
     ANY_INDEX,
     HistoryLength,
@@ -27,11 +43,13 @@ from reflectrl.compiler.lowering.values import (
 
 
 def is_bound(b: Builder, place: Place) -> Expr:
+    """Return the test of whether a place has been assigned."""
     b.state.types.setdefault(place.bound, FALSE.type)
     return b.load(place.bound)
 
 
 def unbind(b: Builder, place: Place) -> None:
+    """Mark a place as unassigned, and forget what it held."""
     b.assign(place.bound, FALSE)
     _forget_names(b, place)
     if place.home is Home.MEMORY:  # back to how an episode starts
@@ -44,22 +62,24 @@ def unbind(b: Builder, place: Place) -> None:
 
 
 def read(b: Builder, place: Place) -> Value:
+    """Return a place's value, after a check that it has been assigned."""
     b.check(is_bound(b, place))
     return value_in(b, place)
 
 
 def value_in(b: Builder, place: Place) -> Value:
-    """Of a place that is known to be bound."""
+    """Return the value of a place that is known to be assigned."""
     present = negate(b.load(place.is_none))
     if present.type.exact == 0 or place not in b.state.contents:
         return None
-    value = held(b, place)
+    value = stored_value(b, place)
     return value if present.type.exact else Maybe(present, value)
 
 
-def held(b: Builder, place: Place) -> Value:
+def stored_value(b: Builder, place: Place) -> Value:
+    """Return the value of a place that is known to be assigned and not to be None."""
     match b.state.contents[place]:
-        case Spoilt(reason):
+        case Unusable(reason):
             raise Unsupported(f"`{place.name}` {reason}")
         case Fixed(value):
             return value
@@ -76,7 +96,7 @@ def held(b: Builder, place: Place) -> Value:
 
 
 def conditional(b: Builder, test: Expr, chosen: Callable[[], Value], other: Callable[[], Value]) -> Value:
-    """`chosen() if test else other()`, where either may emit statements."""
+    """Return `chosen() if test else other()`, where either side may emit statements."""
     if test.type.exact is not None:
         return chosen() if test.type.exact else other()
     first, second = b.arm(chosen, test, True), b.arm(other, test, False)
@@ -93,11 +113,11 @@ def conditional(b: Builder, test: Expr, chosen: Callable[[], Value], other: Call
 
 
 def store(b: Builder, place: Place, value: Value) -> None:
-    """Bind a place anew."""
+    """Assign a value to a place, and record which other places it now aliases."""
     if isinstance(value, Maybe):
         b.branch(value.present, lambda: store(b, place, value.value), lambda: store(b, place, None))
         return
-    same, shared = names_of(b, value)
+    same, shared = aliases_of(b, value)
     _forget_names(b, place)
     if value is None:
         b.state.contents.pop(place, None)
@@ -111,6 +131,7 @@ def store(b: Builder, place: Place, value: Value) -> None:
 
 
 def fill(b: Builder, place: Place, value: Value) -> Content:
+    """Write a value into a place's variables, and return the content that describes it."""
     match value:
         case Vector(sort=Sort.ITERATOR) | slice():
             raise Unsupported("an iterator or a slice cannot be kept; use it at once, or make a list of it")
@@ -131,7 +152,7 @@ def fill(b: Builder, place: Place, value: Value) -> Content:
 
 
 def _is_table(items: Vector) -> bool:
-    """Whether the items are all numbers, all texts, or all rows of one shape."""
+    """Return whether the items are all numbers, all strings, or all rows of one shape."""
     try:
         rows_of(items.any_item())
     except Unsupported:
@@ -140,10 +161,11 @@ def _is_table(items: Vector) -> bool:
 
 
 def fill_items(b: Builder, place: Place, items: Vector) -> Rows | None:
+    """Copy a sequence into a place's array, and return the shape of its items, or None if it is empty."""
     _freeze_items(b, items)
     is_flat = not isinstance(items.any_item(), Vector)
     if not all(is_flat and _is_ahead(load.index) for load in loads_in(items) if load.variable is place.items):
-        items = kept(b, replace(items, same=frozenset(), shared=frozenset()), "next")
+        items = snapshot(b, replace(items, same=frozenset(), shared=frozenset()), "next")
     b.state.types.pop(place.items, None)
     rows = rows_of(items.any_item()) if items.length.type.high > 0 else None
     reserve(b, place, items.length.type.high, rows or ())
@@ -153,13 +175,13 @@ def fill_items(b: Builder, place: Place, items: Vector) -> Rows | None:
 
 
 def _is_ahead(index: Expr | None) -> bool:
-    """Whether a copy from the first item to the last reads this one before overwriting it."""
+    """Return whether a copy from the first item to the last reads this index before it overwrites it."""
     is_sum = isinstance(index, Op) and index.name == "add"
     return index == ANY_INDEX or (is_sum and _is_ahead(index.operands[0]) and index.operands[1].type.low >= 0)  # type: ignore[union-attr]
 
 
-def kept(b: Builder, value: Value, name: str = "value") -> Value:
-    """The value as it is now, whatever is assigned later."""
+def snapshot(b: Builder, value: Value, name: str = "value") -> Value:
+    """Return a copy of the value as it is now, which later assignments do not change."""
     if isinstance(value, Expr):
         return b.copy(value, name)
     place = Place(name)
@@ -169,7 +191,7 @@ def kept(b: Builder, value: Value, name: str = "value") -> Value:
 
 def store_all(b: Builder, stores: Sequence[Callable[[Value], None]], values: Sequence[Value]) -> None:
     """Store each value as it was before any of them was stored, as in `a, b = b, a`."""
-    waiting = [value if place == 0 or _is_simple(value) else kept(b, value) for place, value in enumerate(values)]
+    waiting = [value if place == 0 or _is_simple(value) else snapshot(b, value) for place, value in enumerate(values)]
     for store_one in stores:
         value, mark = waiting.pop(0), len(b.statements)
         store_one(value)
@@ -182,7 +204,7 @@ def _is_simple(value: Value) -> bool:
 
 
 def protected(b: Builder, values: list[Value], mark: int) -> list[Value]:
-    """Values that were worked out before statement `mark`, safe from what has been assigned since."""
+    """Return values from before statement `mark`, each copied at that point if a later statement would change it."""
     written = {assignment.variable for assignment in assignments(b.statements[mark:])} if values else set()
     if not written:
         return values
@@ -203,8 +225,8 @@ def protected(b: Builder, values: list[Value], mark: int) -> list[Value]:
 
 
 def freeze(b: Builder, value: Value) -> None:
-    """A list has become part of another, which changes to it would have to reach."""
-    freeze_places(b, names_of(b, value)[1])
+    """Forbid changes to a list that has become part of another, since they could not be made to reach that one."""
+    freeze_places(b, aliases_of(b, value)[1])
     if isinstance(value, Vector):
         _freeze_items(b, value)
 
@@ -216,18 +238,21 @@ def _freeze_items(b: Builder, items: Vector) -> None:
 
 
 def freeze_places(b: Builder, places: Iterable[Place]) -> None:
+    """Forbid changes in place to the lists in these places."""
     for place in places:
         if isinstance(content := b.state.contents.get(place), Items):
             b.state.contents[place] = replace(content, frozen=True)
 
 
-def names_of(b: Builder, value: Value) -> tuple[set[Place], set[Place]]:
+def aliases_of(b: Builder, value: Value) -> tuple[set[Place], set[Place]]:
+    """Return the places that surely hold this list, and those that may hold it or a part of it."""
     if not isinstance(value, Vector):
         return set(), set()
-    return partners(b.state.same, value.same), partners(b.state.shared, value.shared)
+    return paired_with(b.state.same, value.same), paired_with(b.state.shared, value.shared)
 
 
-def partners(pairs: Iterable[frozenset[Any]], places: Iterable[Place]) -> set[Place]:
+def paired_with(pairs: Iterable[frozenset[Any]], places: Iterable[Place]) -> set[Place]:
+    """Return these places, and every place that shares a pair with one of them."""
     return set(places).union(*(pair for pair in pairs if not pair.isdisjoint(places)))
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 
 def quot(dividend: int, divisor: int) -> int:
-    """The IR's own division of whole numbers, towards zero."""
+    """Divide whole numbers towards zero. Lowering replaces a call by the IR's own operation."""
     raise NotImplementedError
 
 
 def rem(dividend: int, divisor: int) -> int:
-    """What `quot` leaves."""
+    """Return the remainder of `quot`. Lowering replaces a call by the IR's own operation."""
     raise NotImplementedError
 
 
@@ -38,7 +38,7 @@ def mod_real(dividend: float, divisor: float) -> float:
 
 
 def floordiv_real(dividend: float, divisor: float) -> float:
-    """As CPython: the quotient is rebuilt from the exact remainder, so that 1 // 0.1 is 9."""
+    """Divide as CPython does, from the exact remainder, so that 1 // 0.1 is 9."""
     rest = np.fmod(dividend, divisor)
     quotient = np.rint((dividend - rest) / divisor)
     if rest < 0 if divisor > 0 else rest > 0:
@@ -47,7 +47,7 @@ def floordiv_real(dividend: float, divisor: float) -> float:
 
 
 def round_decimal(value: float, scale: float) -> float:
-    """As Python, which rounds the exact value: 0.15 is a little under a half, though 0.15 * 10 is 1.5."""
+    """Round the exact value, as Python does: 0.15 is a little under a half, though 0.15 * 10 is 1.5."""
     scaled = value * scale
     rounded = np.rint(scaled)
     if abs(scaled - rounded) == 0.5:
@@ -66,6 +66,7 @@ def total(values: Any, start: Any) -> Any:
 
 
 def folded(values: Any, combine: Any) -> Any:
+    """Combine the values from left to right, as `functools.reduce` does."""
     best = values[0]
     for value in values[1:]:
         best = combine(best, value)
@@ -73,6 +74,7 @@ def folded(values: Any, combine: Any) -> Any:
 
 
 def first_largest(values: Any, sign: int, nan_wins: bool) -> int:
+    """Return the index of the first maximum, or of the first minimum if `sign` is negative."""
     best, largest = 0, values[0]
     for i, value in enumerate(values):
         if (value > largest if sign > 0 else value < largest) or (nan_wins and value != value and largest == largest):
@@ -103,7 +105,7 @@ def index(values: Any, wanted: Any) -> int:
 
 
 def ordered(values: Any) -> Any:
-    """Insertion sort, which is stable. NaN goes last, as in NumPy."""
+    """Sort by insertion, which is stable. NaN goes last, as in NumPy."""
     ordered = list(values)
     for i in range(1, len(values)):
         for j in range(i, 0, -1):
@@ -114,7 +116,7 @@ def ordered(values: Any) -> Any:
 
 
 def python_sorted(values: Any) -> Any:
-    """As CPython sorts under 64 items, which decides where a NaN goes: a first run, then binary insertion."""
+    """Sort as CPython does under 64 items, which decides where a NaN goes: a first run, then binary insertion."""
     ordered, run = list(values), min(len(values), 2)
     falls = len(values) > 1 and values[1] < values[0]
     for i in range(2, len(values)):

@@ -1,4 +1,4 @@
-"""Lowering a whole controller: its top level, then `act`."""
+"""Lowering a whole controller: its top level once, and then `act` until the memory's types reach a fixed point."""
 
 import ast
 import inspect
@@ -32,63 +32,22 @@ from reflectrl.compiler.ir import (
     walk,
 )
 from reflectrl.compiler.lowering import prelude
-from reflectrl.compiler.lowering.contents import Place, Table
-from reflectrl.compiler.lowering.lists import shorten
-from reflectrl.compiler.lowering.origins import resolved
+from reflectrl.compiler.lowering.lists import trim_history
+from reflectrl.compiler.lowering.origins import resolve_origins
 from reflectrl.compiler.lowering.places import freeze_places
 from reflectrl.compiler.lowering.scalars import FALSE, ZERO, Unsupported, compare, literal, negate
 from reflectrl.compiler.lowering.scopes import Closure, Scope, assigned_names, own_nodes
 from reflectrl.compiler.lowering.state import State, Unreachable
 from reflectrl.compiler.lowering.statements import Statements
-from reflectrl.compiler.lowering.storage import rows_of, view, write
+from reflectrl.compiler.lowering.storage import Place, Table, rows_of, view, write
 from reflectrl.compiler.lowering.values import Named, Sort, Value, Vector, as_array, flattened
 from reflectrl.programs.subset import OutsideSubset
-
-# Dropping what cannot change the action: lowering assigns many flags and copies that nothing goes on to read.
-
-
-def tidied(body: list[Statement], kept: set[Variable]) -> list[Statement]:
-    while True:
-        read = kept | {
-            load.variable
-            for statement in walk(body)
-            for load in loads(*inputs_of(statement))
-            if not (isinstance(statement, Assign) and statement.variable is load.variable)
-        }
-        shorter = _pruned(body, read)
-        if len(list(walk(shorter))) == len(list(walk(body))):
-            return shorter
-        body = shorter
-
-
-def _pruned(body: list[Statement], read: set[Variable]) -> list[Statement]:
-    kept: list[Statement] = []
-    for statement in body:
-        match statement:
-            case Assign(variable, index, Load(source, at)) if (variable, index) == (source, at):
-                pass
-            case Assign(variable) if variable not in read and variable.home is not Home.ACTION:
-                pass
-            case If(test, first, second):
-                first, second = _pruned(first, read), _pruned(second, read)
-                if first or second:
-                    kept.append(If(test, first, second) if first else If(negate(test), second, []))
-            case For(body=inner):
-                inner = _pruned(inner, read)
-                if not all(isinstance(each, If | Jump) for each in walk(inner)):
-                    kept.append(replace(statement, body=inner))
-            case _:
-                kept.append(statement)
-    return kept
-
-
-# Lowering a whole controller: its top level, then `act`, until what the memory may hold is steady.
 
 MAX_PASSES = 10_000  # of a loop's body in one step
 
 
 class NotCompilable(OutsideSubset):
-    """A program that Python can run but that has no IR, for any constants that keep the `assumptions`."""
+    """Python can run the program, but it has no IR for any constants that satisfy `assumptions`."""
 
     assumptions: Assumptions
 
@@ -96,10 +55,10 @@ class NotCompilable(OutsideSubset):
 def lower(
     template: str, inputs: int, outputs: int, constants: Sequence[float] = (), max_passes: int = MAX_PASSES
 ) -> Program:
-    """The IR of a checked program in which `__values__[i]` stands for constant i.
+    """Return the IR of a checked controller, in which `__values__[i]` stands for constant i.
 
-    Whole numbers are compiled in. Floats stay parameters; if a size depends on one, as in int(DELAY), the size is
-    compiled in. The result's `assumptions` list both.
+    Whole numbers are compiled in. Floats stay parameters, but a size that depends on one, as in int(DELAY), is compiled
+    in. The result's `assumptions` list both. Raise `NotCompilable` if there is no IR.
     """
     tree = ast.parse(template)
     with suppress(NotCompilable):
@@ -110,6 +69,8 @@ def lower(
 
 
 class Lowering(Statements):
+    """Lowers one controller. Create it, and call `program` once."""
+
     def __init__(
         self, tree: ast.Module, inputs: int, outputs: int, constants: Sequence[float], max_passes: int
     ) -> None:
@@ -133,11 +94,12 @@ class Lowering(Statements):
         self.scope = self._top = Scope(self, None, counts)
 
     def program(self) -> Program:
+        """Return the IR without dead code, or raise `NotCompilable` with the line at fault."""
         try:
             body = self._body()
             # Whether a step on a bad reading is remembered depends on all that it stores, read later or not.
             stored = {each for place in _places_in(self._memory) for each in (place.number, place.items)}
-            body = tidied(resolved(body), stored)
+            body = without_dead_code(resolve_origins(body), stored)
         except (Unsupported, RecursionError) as error:
             reason = str(error) if isinstance(error, Unsupported) else "the program is nested too deeply"
             refusal = NotCompilable(reason, self.line)
@@ -151,13 +113,17 @@ class Lowering(Statements):
             freeze_places(self, list(self.state.contents))
             step, start = None, self.state
             while step is None:
-                step = self._steady_step(start)
+                step = self._lower_to_fixed_point(start)
             if self.returns:
                 return self.statements + step
         raise Unsupported("the program fails on every first step")
 
-    def _steady_step(self, start: State) -> list[Statement] | None:
-        """None if it has learnt of a list that only grows, or how far back one is read, and must begin again."""
+    def _lower_to_fixed_point(self, start: State) -> list[Statement] | None:
+        """Lower the step again and again, until the memory's types cover what any step leaves.
+
+        Return None if the caller must start over, because a list turned out to grow without bound or to be read further
+        back.
+        """
         remembered, depth = State(), self.history_depth
         while True:
             known = list(_places_in(self._memory))
@@ -174,6 +140,7 @@ class Lowering(Statements):
                 return None
 
     def run_step(self) -> None:
+        """Lower one call of `act` on the observation and the memory."""
         act = self._top.look_up(self, "act")
         if not isinstance(act, Closure) or not isinstance(act.node, ast.FunctionDef):
             raise Unsupported("`act` must be a plain function")
@@ -193,14 +160,15 @@ class Lowering(Statements):
         self.run(act.node.body)
         self.fail()  # it returns None
 
-    def give_action(self, value: Value) -> None:
+    def emit_result(self, value: Value) -> None:
+        """Store the value that the step returns as the action, and end the step."""
         if value is None:
             self.fail()
         numbers = flattened(as_array(self.definite(value), Kind.REAL))
         self.check(compare("eq", numbers.length, literal(self._action.size or 0)))
         write(self, self._action, ZERO, replace(numbers, length=literal(self._action.size or 0)))
         for place in self._histories:
-            shorten(self, place)
+            trim_history(self, place)
         self.finish()
 
     def helper(self, name: str, *arguments: Value) -> Value:
@@ -214,7 +182,7 @@ class Lowering(Statements):
         super().name(name, value)
 
     def _constant(self, name: str, value: Value) -> Value:
-        """A top-level value that is only numbers, under its own name."""
+        """Return a top-level value as a named constant, or raise `Unsupported` unless it holds only numbers."""
         if isinstance(value, Closure | Named) or value is None:
             return value
         if isinstance(value, dict):
@@ -254,3 +222,42 @@ def _places_in(place: Place) -> Iterator[Place]:
 def _prelude_functions() -> dict[str, ast.FunctionDef]:
     body = ast.parse(inspect.getsource(prelude)).body
     return {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+
+
+def without_dead_code(body: list[Statement], kept: set[Variable]) -> list[Statement]:
+    """Drop the statements that affect neither the action nor the `kept` variables.
+
+    Lowering assigns many flags and copies that nothing reads.
+    """
+    while True:
+        read = kept | {
+            load.variable
+            for statement in walk(body)
+            for load in loads(*inputs_of(statement))
+            if not (isinstance(statement, Assign) and statement.variable is load.variable)
+        }
+        shorter = _pruned(body, read)
+        if len(list(walk(shorter))) == len(list(walk(body))):
+            return shorter
+        body = shorter
+
+
+def _pruned(body: list[Statement], read: set[Variable]) -> list[Statement]:
+    kept: list[Statement] = []
+    for statement in body:
+        match statement:
+            case Assign(variable, index, Load(source, at)) if (variable, index) == (source, at):
+                pass
+            case Assign(variable) if variable not in read and variable.home is not Home.ACTION:
+                pass
+            case If(test, first, second):
+                first, second = _pruned(first, read), _pruned(second, read)
+                if first or second:
+                    kept.append(If(test, first, second) if first else If(negate(test), second, []))
+            case For(body=inner):
+                inner = _pruned(inner, read)
+                if not all(isinstance(each, If | Jump) for each in walk(inner)):
+                    kept.append(replace(statement, body=inner))
+            case _:
+                kept.append(statement)
+    return kept

@@ -30,6 +30,8 @@ def lower_reward(template: str, sizes: Sequence[int], constant_count: int) -> Pr
 
 
 class _RewardLowering(Lowering):
+    """Lowers one reward function, whose inputs are read-only parts of the observation."""
+
     def __init__(self, tree: ast.Module, sizes: Sequence[int], constant_count: int) -> None:
         super().__init__(tree, sum(sizes), 1, [0.0] * constant_count, MAX_PASSES)
         self._sizes = sizes
@@ -51,8 +53,8 @@ class _RewardLowering(Lowering):
         self.run(reward.node.body)
         self.fail()  # it returns None
 
-    def give_action(self, value: Value) -> None:
-        super().give_action(None if value is None else number(self.definite(value)))
+    def emit_result(self, value: Value) -> None:
+        super().emit_result(None if value is None else number(self.definite(value)))
 
     def execute(self, node: ast.stmt) -> None:
         match node:

@@ -17,6 +17,7 @@ class Unsupported(Exception):
 
 
 def literal(value: float) -> Literal:
+    """Return a Python number as a literal of its own kind."""
     kind = Kind.BOOL if isinstance(value, bool) else Kind.INT if isinstance(value, int) else Kind.REAL
     if kind == Kind.INT and abs(value) > LARGEST_INT:
         raise Unsupported("a whole number is too large for 64 bits; use a float")
@@ -29,6 +30,7 @@ ZERO, ONE = literal(0), literal(1)
 
 
 def with_origin(value: Expr, origin: Origin) -> Expr:
+    """Return the value, marked as Python's number, NumPy's, or either."""
     return replace(value, type=replace(value.type, origin=origin))
 
 
@@ -49,7 +51,7 @@ def cast(value: Expr, kind: Kind) -> Expr:
 
 
 def convert(value: Expr, kind: Kind) -> Expr:
-    """To a wider kind; or from a real that is known to fit, to the whole number towards zero."""
+    """Convert to a wider kind, or truncate a real that is known to fit to a whole number."""
     if value.type.kind == kind:
         return value
     known, origin = value.type.exact, value.type.origin
@@ -62,7 +64,7 @@ def convert(value: Expr, kind: Kind) -> Expr:
 
 
 def folded(value: Expr) -> Expr:
-    """A whole number as a literal, where it is known."""
+    """Return a whole number as a literal if its value is known, and otherwise unchanged."""
     return value if value.type.exact is None else literal(int(value.type.exact))
 
 
@@ -95,6 +97,7 @@ def _arithmetic(name: str, operands: tuple[Expr, ...]) -> Expr:
 
 
 def call_math(name: str, *operands: Expr) -> Expr:
+    """Return a call of a function of math.h, with no check of its domain."""
     return _real(name, tuple(convert(each, Kind.REAL) for each in operands), Origin.PYTHON)
 
 
@@ -105,6 +108,7 @@ def is_finite(value: Expr) -> Expr:
 
 
 def compare(name: str, left: Expr, right: Expr) -> Expr:
+    """Return a comparison, or its result if the operands' ranges decide it."""
     bound, origin = right.type.exact, _origin((left, right))
     if left.type.kind == Kind.INT and right.type.kind == Kind.REAL and bound is not None and abs(bound) < LARGEST_INT:
         right = (
@@ -130,14 +134,17 @@ def negate(test: Expr) -> Expr:
 
 
 def both(first: Expr, second: Expr) -> Expr:
+    """Return `first and second`."""
     return choose_number(first, second, FALSE)
 
 
 def either(first: Expr, second: Expr) -> Expr:
+    """Return `first or second`."""
     return choose_number(first, TRUE, second)
 
 
 def choose_number(test: Expr, chosen: Expr, other: Expr) -> Expr:
+    """Return `chosen if test else other`, in the wider of their kinds."""
     if test.type.exact is not None or chosen == other:
         return other if test.type.exact == 0 else chosen
     result = chosen.type | other.type
@@ -198,6 +205,7 @@ def _real(name: str, operands: tuple[Expr, ...], origin: Origin) -> Expr:
 
 
 def _whole_range(name: str, left: Type, right: Type) -> tuple[float, float]:
+    """Return the least and the greatest result of an operation on whole numbers in these ranges."""
     match name:
         case "add":
             return left.low + right.low, left.high + right.high
@@ -222,6 +230,7 @@ def _whole_range(name: str, left: Type, right: Type) -> tuple[float, float]:
 
 
 def _always(relation: str, left: Type, right: Type) -> bool:
+    """Return whether a relation holds for all values in these ranges."""
     match relation:
         case "lt" | "le":
             return bool(getattr(operator, relation)(left.high, right.low))

@@ -1,4 +1,4 @@
-"""Names: which function each belongs to, and what it stands for."""
+"""Python's scopes, and what the syntax tree shows about names, returns and generators."""
 
 import ast
 from collections import Counter
@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from reflectrl.compiler.lowering.builder import Builder
-from reflectrl.compiler.lowering.contents import Place
 from reflectrl.compiler.lowering.places import read, unbind
+from reflectrl.compiler.lowering.storage import Place
 from reflectrl.compiler.lowering.values import Named, Value
 
 OWN_SCOPE = ast.FunctionDef | ast.Lambda | ast.ListComp | ast.GeneratorExp
 
 
 class Scope:
-    """The module, one inlined call, or one comprehension."""
+    """The names of the module, of one inlined call, or of one comprehension."""
 
     def __init__(self, b: Builder, outer: "Scope | None", assigned: Iterable[str]) -> None:
         self.outer = outer
@@ -26,6 +26,7 @@ class Scope:
             unbind(b, place)
 
     def look_up(self, b: Builder, name: str) -> Value:
+        """Return a name's value from the innermost scope that has it. Any other name is a built-in."""
         if name in self.direct or name in self.places:
             found = self.direct[name] if name in self.direct else self.places[name]
             return read(b, found) if isinstance(found, Place) else found
@@ -34,13 +35,15 @@ class Scope:
 
 @dataclass(frozen=True, eq=False)
 class Closure:
+    """A program's own function, with the scope and the default values with which it was defined."""
+
     node: ast.FunctionDef | ast.Lambda
     scope: Scope
     defaults: dict[str, Value]
 
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """These nodes and all below them, but for what lies in a scope of its own."""
+    """Yield these nodes and all below them, but not the insides of nested functions and comprehensions."""
     for node in nodes:
         yield node
         if not isinstance(node, OWN_SCOPE):
@@ -49,7 +52,7 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
 
 @lru_cache(maxsize=1024)
 def assigned_names(*nodes: ast.AST) -> Counter[str]:
-    """How often each name is bound."""
+    """Count how often each name is bound in this scope."""
     names: Counter[str] = Counter()
     for node in own_nodes(nodes):
         match node:
@@ -75,13 +78,16 @@ def names_in(*nodes: ast.AST) -> set[str]:
 
 
 def captured_names(node: ast.expr) -> set[str]:
-    """Those that the lambdas in an expression look up only when they are called."""
+    """Return the names that the lambdas in an expression look up only when they are called."""
     lambdas = [each for each in ast.walk(node) if isinstance(each, ast.Lambda)]
     return {name for each in lambdas for name in names_in(each.body) - {given.arg for given in each.args.args}}
 
 
 def lazy_parts(*nodes: ast.expr) -> list[ast.expr]:
-    """The generators and `map`s among these, or within their `zip` and `enumerate`. Python runs them item by item."""
+    """Return the generators and `map` calls among these nodes, or within their `zip` and `enumerate`.
+
+    Python runs those item by item, whereas the IR computes them whole.
+    """
     parts: list[ast.expr] = []
     for node in nodes:
         match node:
@@ -93,6 +99,7 @@ def lazy_parts(*nodes: ast.expr) -> list[ast.expr]:
 
 
 def always_returns(body: list[ast.stmt]) -> bool:
+    """Return whether every path through these statements ends in `return` or `raise`."""
     match body:
         case [*_, ast.Return() | ast.Raise()]:
             return True

@@ -1,4 +1,4 @@
-"""What is known at one point of a program, whichever path led there."""
+"""The abstract state: what is known at one point of a program, whichever path led there."""
 
 import math
 from collections.abc import Collection
@@ -13,6 +13,8 @@ SLACK = 3  # entries by which a list may outgrow every bound in the program befo
 
 
 class Content(Protocol):
+    """What `State` needs of `storage.Content`: that two can be merged."""
+
     def __or__(self, other: Any) -> "Content": ...
 
 
@@ -22,7 +24,10 @@ class Unreachable(Exception):
 
 @dataclass
 class State:
-    """What has no entry has not been given a value on any path. Places are the keys of `contents` and the pairs."""
+    """The type of each variable, the content of each place, and which places alias each other.
+
+    Whatever has no entry has not been assigned on any path.
+    """
 
     types: dict[Variable, Type] = field(default_factory=dict)  # for an array, of its entries
     contents: dict[Any, Content] = field(default_factory=dict)
@@ -33,11 +38,12 @@ class State:
         return replace(self, types=dict(self.types), contents=dict(self.contents))
 
     def __or__(self, other: "State") -> "State":
+        """Return the state where two paths meet."""
         types, contents = _merged(self.types, other.types), _merged(self.contents, other.contents)
         return State(types, contents, self.same & other.same, self.shared | other.shared)
 
     def covers(self, wider: "State") -> bool:
-        """Whether `wider` adds only what concerns variables and places that this state has never met."""
+        """Return whether `wider` differs only in variables and places that this state has never met."""
         new_pairs = wider.shared - self.shared
         return (
             self.types.items() <= wider.types.items()
@@ -47,7 +53,7 @@ class State:
         )
 
     def widened(self, wider: "State", lengths: Collection[Variable], thresholds: Collection[float]) -> "State":
-        """`wider`, with each growing range pushed to where it may stop, so that a fixed point comes soon."""
+        """Return `wider` with each growing range pushed to its next threshold, so that a fixed point comes soon."""
         result = wider.copy()
         for variable, old in self.types.items():
             new = wider.types[variable]
@@ -62,7 +68,7 @@ class State:
         return result
 
     def remembered(self) -> "State":
-        """The part that outlives a step."""
+        """Return the part that describes the memory, which outlives a step."""
         contents = {place: content for place, content in self.contents.items() if place.home is Home.MEMORY}
         types = {variable: known for variable, known in self.types.items() if variable.home is Home.MEMORY}
         same, shared = (frozenset(filter(set(contents).issuperset, pairs)) for pairs in (self.same, self.shared))

@@ -1,4 +1,4 @@
-"""Python's statements and assignments, and the inlining of calls."""
+"""Lowering Python's statements: assignments, branches, loops, and calls, which are inlined."""
 
 import ast
 from collections.abc import Sequence
@@ -8,12 +8,11 @@ from functools import partial
 from reflectrl.compiler.ir import Expr, Home, Jump, Load, Origin, Return, Variable, assignments, variables_of, walk
 from reflectrl.compiler.lowering import methods, operators
 from reflectrl.compiler.lowering.arrays import sliced
-from reflectrl.compiler.lowering.contents import Place, Table
-from reflectrl.compiler.lowering.expressions import LAZY, OPERATORS, Expressions, has_effects
+from reflectrl.compiler.lowering.expressions import LAZY_ITERATOR, OPERATORS, Expressions, has_effects
 from reflectrl.compiler.lowering.functions import CONSTANTS, FUNCTIONS, items_of
-from reflectrl.compiler.lowering.lists import assign_all, disown, set_item
+from reflectrl.compiler.lowering.lists import assign_all, invalidate_aliases, set_item
 from reflectrl.compiler.lowering.operators import key_of
-from reflectrl.compiler.lowering.places import kept, protected, store, store_all, value_in
+from reflectrl.compiler.lowering.places import protected, snapshot, store, store_all, value_in
 from reflectrl.compiler.lowering.scalars import FALSE, TRUE, Unsupported, compare, literal, negate, subtract
 from reflectrl.compiler.lowering.scopes import (
     Closure,
@@ -26,23 +25,29 @@ from reflectrl.compiler.lowering.scopes import (
     names_in,
     own_nodes,
 )
+from reflectrl.compiler.lowering.storage import Place, Table
 from reflectrl.compiler.lowering.values import ANY_INDEX, Named, Sort, Value, Vector, loads_in, vector
 from reflectrl.programs.runtime.guards import MAX_TICKS
 
-# Python's assignments: to names, keys and items, by unpacking, and in place.
+MAX_CALL_DEPTH = 20
+WHILE_PASSES = 100, 1000  # that a `while` must have room for, and that it counts as for the loops within it
 
 
 class Assignments(Expressions):
+    """A builder that can also lower assignments: to names, keys and items, by unpacking, and in place."""
+
     def name(self, name: str, value: Value) -> None:
+        """Assign a value to a name of the current scope."""
         store(self, self.scope.places[name], value)
 
     def bind(self, target: ast.expr, value: Value) -> None:
+        """Assign a value to any target of `=` or `for`."""
         match target:
             case ast.Name(id=name):
                 self.name(name, value)
             case ast.Tuple(elts=targets) | ast.List(elts=targets):
                 items = items_of(self, self.definite(value))
-                parts = self._shares(targets, items)
+                parts = self._unpacked_parts(targets, items)
                 inner = [each.value if isinstance(each, ast.Starred) else each for each in targets]
                 store_all(self, [partial(self.bind, each) for each in inner], parts)
             case ast.Subscript():
@@ -51,8 +56,8 @@ class Assignments(Expressions):
                 [value] = protected(self, [value], mark)
                 self._set(owner, indices, value)
 
-    def _shares(self, targets: list[ast.expr], items: Vector) -> list[Value]:
-        """What each target of an unpacking gets."""
+    def _unpacked_parts(self, targets: list[ast.expr], items: Vector) -> list[Value]:
+        """Return the value that each target of an unpacking gets."""
         star = next((place for place, each in enumerate(targets) if isinstance(each, ast.Starred)), len(targets))
         after = max(len(targets) - star - 1, 0)
         self.check(compare("eq" if star == len(targets) else "ge", items.length, literal(star + after)))
@@ -64,7 +69,7 @@ class Assignments(Expressions):
         return parts + [items.item(subtract(items.length, literal(back))) for back in range(after, 0, -1)]
 
     def _subscripts(self, target: ast.Subscript) -> tuple[Value, list[Value]]:
-        """The dict or the named list that `target` is an item of, and the indices that lead there."""
+        """Return the dict or the named list that `target` is an item of, and the indices that lead there."""
         if not isinstance(target.value, ast.Subscript):
             owner, index = self.operands([target.value, target.slice])
             return owner, [index]
@@ -82,6 +87,7 @@ class Assignments(Expressions):
             set_item(self, vector(owner), indices, self.definite(value))
 
     def update(self, node: ast.AugAssign) -> None:
+        """Lower an augmented assignment such as `+=`, which changes a list or an array in place."""
         if isinstance(node.target, ast.Subscript):
             owner, indices = self._subscripts(node.target)
             old = owner
@@ -97,7 +103,7 @@ class Assignments(Expressions):
             else None
         )
         if sort in (Sort.LIST, Sort.DEQUE, Sort.HISTORY) and isinstance(node.op, ast.Add):
-            self.require_apart(node.target, lazy_parts(node.value))
+            self.require_no_self_reference(node.target, lazy_parts(node.value))
             return methods.method(old, "extend")(self, old, change)
         if self.has_scalar_array and not indices and isinstance(old, Expr) and Origin.NUMPY in old.type.origin:
             raise Unsupported("this may change an array of no dimensions in place; write it as x = x + y")
@@ -105,10 +111,11 @@ class Assignments(Expressions):
         if sort is Sort.ARRAY:
             return assign_all(self, old, new)
         if sort not in (None, Sort.TUPLE):  # in place or not, depending on the case: no other name may notice
-            disown(self, old)
+            invalidate_aliases(self, old)
         return self._set(owner, indices, new) if indices else self.bind(node.target, new)
 
     def delete(self, owner: Value, index: Value) -> None:
+        """Lower `del owner[index]`."""
         if isinstance(index, slice):
             self._set(owner, [index], FUNCTIONS["list"](self))
         else:
@@ -117,15 +124,9 @@ class Assignments(Expressions):
             )
 
 
-# Python's statements, and the inlining of calls.
-
-MAX_CALL_DEPTH = 20
-WHILE_PASSES = 100, 1000  # that a `while` must have room for, and that it counts as for the loops within it
-
-
 @dataclass
 class Call:
-    """A helper function that is being inlined."""
+    """The bookkeeping of one call of a program's own function, while it is being inlined."""
 
     result: Place = field(default_factory=lambda: Place("result"))
     returned: Variable = field(default_factory=lambda: Variable("returned"))
@@ -133,13 +134,15 @@ class Call:
 
 
 class Statements(Assignments):
+    """A builder that can lower every statement of the subset that the IR can hold."""
+
     calls: list[Call]
 
-    def give_action(self, value: Value) -> None:
+    def emit_result(self, value: Value) -> None:
         raise NotImplementedError
 
     def run(self, body: Sequence[ast.stmt]) -> None:
-        """The IR has no early return from a helper, so what follows one goes under a test."""
+        """Lower a block. An inlined function cannot return early, so what follows a `return` goes under a test."""
         for place, statement in enumerate(body):
             rest = list(body[place + 1 :])
             if not (self.calls and has_return(statement)):
@@ -156,6 +159,7 @@ class Statements(Assignments):
         return None
 
     def execute(self, node: ast.stmt) -> None:
+        """Lower one statement."""
         if not self.scope.is_prelude:
             self.line = node.lineno
         match node:
@@ -169,7 +173,7 @@ class Statements(Assignments):
                 store_all(
                     self,
                     [partial(self.bind, each) for each in targets],
-                    [kept(self, self.evaluate(value))] * len(targets),
+                    [snapshot(self, self.evaluate(value))] * len(targets),
                 )
             case ast.AugAssign():
                 self.update(node)
@@ -240,9 +244,10 @@ class Statements(Assignments):
             may_fail_unread = may_jump and any(isinstance(each, Return) for each in walk(early))
             if is_disturbed or may_fail_unread or has_effects(early, known):
                 self.line = node.lineno
-                raise Unsupported(LAZY)
+                raise Unsupported(LAZY_ITERATOR)
 
     def _require_untouched(self, items: Vector, index: Expr, mark: int) -> None:
+        """Refuse a loop whose body changes other items of the sequence that it goes through."""
         for load in loads_in(items, index):
             for assignment in assignments(self.statements[mark:]):
                 if assignment.variable is load.variable and not (load.index and assignment.index == load.index):
@@ -271,6 +276,7 @@ class Statements(Assignments):
     # Calls
 
     def inline(self, function: Closure, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
+        """Lower the body of a program's own function at the call, and return its result."""
         if len(self.calls) >= MAX_CALL_DEPTH:
             raise Unsupported("a function calls itself; use a loop")
         node, outer, line = function.node, self.scope, self.line
@@ -297,7 +303,7 @@ class Statements(Assignments):
     def enter(
         self, function: Closure, body: list[ast.stmt], arguments: Sequence[Value], keywords: dict[str, Value]
     ) -> Scope:
-        """The scope of one call, with its parameters bound."""
+        """Return the scope of one call, with its parameters bound."""
         names = [parameter.arg for parameter in function.node.args.args]
         given = dict(zip(names, arguments, strict=False))
         if (
@@ -312,7 +318,7 @@ class Statements(Assignments):
             name: value.place if isinstance(value, Vector) and value.place and not function.scope.is_prelude else value
             for name, value in values.items()
             if name not in assigned
-            and _can_stand_for(value, function.scope.is_prelude)
+            and _needs_no_copy(value, function.scope.is_prelude)
             and not (may_outlive and (isinstance(value, Vector) or any(loads_in(value))))
         }
         scope = Scope(self, function.scope, [*(name for name in names if name not in direct), *assigned])
@@ -324,23 +330,23 @@ class Statements(Assignments):
 
     def _return(self, value: Value) -> None:
         if not self.calls:
-            return self.give_action(value)
+            return self.emit_result(value)
         call = self.calls[-1]
         store(self, call.result, value)
         self.assign(call.returned, TRUE)
         return self.jump(Jump.BREAK) if call.loops else None
 
 
-def _can_stand_for(value: Value, is_pure: bool) -> bool:
-    """Whether a parameter can be this very value, since the function cannot change what it is made of."""
+def _needs_no_copy(value: Value, is_pure: bool) -> bool:
+    """Return whether an argument can be passed as it is, since the function cannot change what it reads."""
     if isinstance(value, Vector):
         if value.sort is Sort.ITERATOR:
             return is_pure
-        return is_pure or (value.place.home is Home.LOCAL if value.place else value.frozen and _is_steady(value))
+        return is_pure or (value.place.home is Home.LOCAL if value.place else value.frozen and _is_read_only(value))
     if isinstance(value, Load):
-        return is_pure or _is_steady(value) or (value.variable.home is Home.LOCAL and not value.index)
+        return is_pure or _is_read_only(value) or (value.variable.home is Home.LOCAL and not value.index)
     return not any(loads_in(value))
 
 
-def _is_steady(value: Value) -> bool:
+def _is_read_only(value: Value) -> bool:
     return all(load.variable.home in (Home.CONSTANT, Home.OBSERVATION) or load is ANY_INDEX for load in loads_in(value))

@@ -1,4 +1,7 @@
-"""What an expression stands for, beside a number: a list or an array, None, a dict, or something to call."""
+"""The values that expressions have during lowering, other than numbers: sequences, None, dicts and functions.
+
+Nothing here emits a statement.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +35,8 @@ Value = Any  # an Expr, a Vector, a Maybe, None, a slice, a dict of values, a Ta
 
 
 class Sort(Enum):
+    """Which Python type a `Vector` has. The value is its name in messages."""
+
     LIST = "a list"
     TUPLE = "a tuple"
     DEQUE = "a deque"
@@ -61,7 +66,7 @@ class Vector:
     frozen: bool = False  # a change in place would reach further than can be followed
 
     def any_item(self) -> Value:
-        """An item at an unknown index, which has the type and the shape of them all."""
+        """Return the item at an unknown index, whose type and shape cover those of every item."""
         return self.item(ANY_INDEX) if self.length.type.high > 0 else FALSE
 
     @property
@@ -73,7 +78,7 @@ class Vector:
 
 @dataclass(frozen=True)
 class Maybe:
-    """None, unless `present`."""
+    """A value that is None unless `present` is true at run time."""
 
     present: Expr
     value: Value
@@ -81,13 +86,16 @@ class Maybe:
 
 @dataclass(frozen=True)
 class HistoryLength:
-    """The true length is not kept, so this can only be held against a number that the kept part exceeds."""
+    """The length of a list that grows without bound.
+
+    Only the last items are stored, so this can only be compared with a number that the stored length can exceed.
+    """
 
     kept: Expr
 
 
 class NewDict(dict[Any, Value]):
-    """A dict that has no name yet."""
+    """A dict that has just been made, and that no name refers to yet."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +110,7 @@ ANY_INDEX = Load(Variable("i"), None, Type(Kind.INT, 0, math.inf))
 
 
 def number(value: Value) -> Expr:
+    """Return the value if it is a number, and otherwise refuse the program."""
     if isinstance(value, HistoryLength):
         raise Unsupported(UNBOUNDED)
     if not isinstance(value, Expr) or value.type.kind > Kind.REAL:
@@ -110,18 +119,21 @@ def number(value: Value) -> Expr:
 
 
 def whole(value: Value) -> Expr:
+    """Return the value if it is a whole number, and otherwise refuse the program."""
     if number(value).type.kind == Kind.REAL:
         raise Unsupported("this needs a whole number, and may have a float; use int()")
     return convert(value, Kind.INT)
 
 
 def known_whole(value: Value) -> int:
+    """Return the value as a Python int, and refuse the program unless it is known before it runs."""
     if whole(value).type.exact is None:
         raise Unsupported("this needs a whole number that is always the same")
     return int(value.type.exact)
 
 
 def vector(value: Value) -> Vector:
+    """Return the value if it is a sequence that can be read whole, and otherwise refuse the program."""
     if not isinstance(value, Vector) or value.sort is Sort.SPREAD:
         raise Unsupported(f"this needs a list or an array, and has {describe(value)}")
     if value.sort is Sort.HISTORY:
@@ -130,6 +142,7 @@ def vector(value: Value) -> Vector:
 
 
 def describe(value: Value) -> str:
+    """Return what kind of value this is, in words for a message."""
     if isinstance(value, Expr):
         return {Kind.TEXT: "a text", Kind.MIXED: "a text or a number"}.get(value.type.kind, "a number")
     if value is None or isinstance(value, Maybe):
@@ -138,6 +151,8 @@ def describe(value: Value) -> str:
 
 
 def listed(sort: Sort, entries: Sequence[Value]) -> Vector:
+    """Return a sequence of these entries."""
+
     def among(index: Expr, first: int, stop: int) -> Value:
         if stop - first == 1:
             return entries[first]
@@ -149,13 +164,14 @@ def listed(sort: Sort, entries: Sequence[Value]) -> Vector:
 
 
 def pick(test: Expr, chosen: Callable[[], Value], other: Callable[[], Value]) -> Value:
-    """`choose`, which does not even look at the side that is never taken."""
+    """Return `chosen() if test else other()`, without calling a side that is never taken."""
     if test.type.exact is not None:
         return chosen() if test.type.exact else other()
     return choose(test, chosen(), other())
 
 
 def choose(test: Expr, chosen: Value, other: Value) -> Value:
+    """Return `chosen if test else other` for values of any shape, if one value can describe both."""
     if isinstance(chosen, Expr) and isinstance(other, Expr):
         return choose_number(test, chosen, other)
     if chosen is other:
@@ -174,10 +190,12 @@ def choose(test: Expr, chosen: Value, other: Value) -> Value:
 
 
 def spread(value: Value, like: Vector) -> Vector:
+    """Return a number as it broadcasts against the array `like`."""
     return Vector(Sort.SPREAD, literal(like.fixed_length), lambda _: number(value))
 
 
 def common_sort(first: Sort, second: Sort) -> Sort:
+    """Return the sort of a sequence that has one of these sorts on each path."""
     sorts = {first, second}
     if sorts in ({Sort.ARRAY, Sort.SPREAD}, {Sort.LIST, Sort.HISTORY}):
         return Sort.SPREAD if Sort.SPREAD in sorts else Sort.HISTORY
@@ -205,11 +223,12 @@ def _choose_vector(test: Expr, chosen: Vector, other: Vector) -> Vector:
 
 
 def optional(value: Value) -> Maybe:
+    """Return any value as a `Maybe`."""
     return value if isinstance(value, Maybe) else Maybe(FALSE if value is None else TRUE, value)
 
 
 def part(items: Vector, first: Expr, length: Expr, step: int = 1) -> Vector:
-    """Some of the items. Part of an array is a view of it."""
+    """Return `length` items from `first` on, `step` apart. A part of an array is a view of it."""
     if items.entries and None not in (first.type.exact, length.type.exact):
         taken = listed(items.sort, items.entries[int(first.type.low) :: step][: int(length.type.low)])
     else:
@@ -218,7 +237,7 @@ def part(items: Vector, first: Expr, length: Expr, step: int = 1) -> Vector:
 
 
 def viewing(source: Vector, items: Vector) -> Vector:
-    """`items`, and each of its rows, as lying in the memory of `source`."""
+    """Return `items`, with it and each of its rows marked as a view of `source`."""
 
     def mark(item: Value) -> Value:
         return viewing(source, item) if isinstance(item, Vector) else item
@@ -243,6 +262,7 @@ def backwards(items: Vector) -> Vector:
 
 
 def joined(sort: Sort, first: Vector, second: Vector) -> Vector:
+    """Return the concatenation of two sequences."""
     if first.entries is not None and second.entries is not None:
         return listed(sort, first.entries + second.entries)
 
@@ -254,13 +274,14 @@ def joined(sort: Sort, first: Vector, second: Vector) -> Vector:
 
 
 def transformed(sort: Sort, items: Vector, change: Callable[[Value], Value]) -> Vector:
+    """Return a sequence with `change` applied to each item. `change` must emit no statement."""
     if items.entries is not None:
         return listed(sort, [change(entry) for entry in items.entries])
     return Vector(sort, items.length, lambda index: change(items.item(index)))
 
 
 def chained(rows: Vector) -> Vector:
-    """The items of each row in turn."""
+    """Return the items of each row in turn."""
     width = literal(vector(rows.any_item()).fixed_length if rows.length.type.high else 0)
 
     def item(index: Expr) -> Value:
@@ -270,7 +291,7 @@ def chained(rows: Vector) -> Vector:
 
 
 def flattened(value: Value) -> Vector:
-    """The numbers in a number, a list or a table of them, row by row."""
+    """Return the numbers in a number, a sequence or a table, row by row."""
     if isinstance(value, Expr):
         return listed(Sort.ARRAY, [value])
     return flattened(chained(value)) if isinstance(vector(value).any_item(), Vector) else value
@@ -309,7 +330,7 @@ def _kinds_of(numbers: Vector) -> tuple[Kind, Kind]:
 
 
 def loads_in(value: Value, index: Expr = ANY_INDEX) -> Iterator[Load]:
-    """What a value reads once it is used; of a list, for the item at `index`."""
+    """Yield the variables that a value reads when it is used. For a sequence, that is its item at `index`."""
     if isinstance(value, Expr | HistoryLength):
         yield from loads(value.kept if isinstance(value, HistoryLength) else value)
     elif isinstance(value, Maybe):

@@ -247,7 +247,7 @@ def in_episodes(data: Dataset, expert: Dataset | None, steps: int | None) -> tup
 
 
 def _cut(transitions: Transitions, steps: int) -> Transitions:
-    """Mark a timeout after every `steps` steps of an episode. No step is lost, since each holds its next observation."""
+    """Mark a timeout every `steps` steps of an episode. No step is lost, since each holds its next observation."""
     places = np.arange(len(transitions)) - np.repeat(transitions.starts, transitions.lengths)
     ends = (places % steps == steps - 1) & ~transitions.terminals
     return replace(transitions, timeouts=transitions.timeouts | ends)
