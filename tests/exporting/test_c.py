@@ -143,6 +143,7 @@ def test_the_c_drives_the_simulator_on_the_held_out_seeds(plant, capsys):
     assert "POLICY_OBS_LEVEL_SETPOINT = 1" in Path("c/ctl.h").read_text()
 
 
+@pytest.mark.slow
 def test_c_that_acts_differently_is_an_error(plant, monkeypatch):
     lowered = c_files.lowered
     monkeypatch.setattr(c_files, "lowered", lambda policy: lowered(Policy(policy.form, policy.params / 2)))
