@@ -13,7 +13,7 @@ from reflectrl.base.errors import InputError
 from reflectrl.base.files import read_toml, refresh_outputs, write_outputs
 from reflectrl.models.replay import keep_replies
 
-STORED = Path(__file__).parent / "stored" / "2"
+STORED = Path(__file__).parents[1] / "stored/2"
 WRITERS = {
     "out.py": lambda out: reflectrl.export(STORED / "search", out=out),
     "out.csv": lambda out: reflectrl.evaluate("slow.py", task="tank.toml", episodes=1, workers=1, trace=out),

@@ -81,9 +81,10 @@ def test_the_tutorial(cli, tank):
     page = (ROOT / "docs/fmu.md").read_text(encoding="utf-8")
     assert (ROOT / "examples/fmu/tank.toml").read_text() in page
     outcomes = {}
+    more = {"search": ["--json", "--heldout-episodes", 20], "eval": ["--json"], "export": ["--episodes", 2]}
     for command in re.findall(r"^reflectrl (.*)", page, re.MULTILINE):
         verb, *arguments = shlex.split(command)
-        outcomes[verb] = cli(verb, *arguments, *["--json"] * (verb in ("search", "eval")))
+        outcomes[verb] = cli(verb, *arguments, *more.get(verb, []))
         assert outcomes[verb].status == 0, outcomes[verb].stderr
     found = outcomes["search"].json
     assert found["heldout_violation_rate"] == 0 and found["heldout_return"] > -730  # a fifth of the cost of not heating
