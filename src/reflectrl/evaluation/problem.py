@@ -22,6 +22,7 @@ from reflectrl.rollouts.scoring import heldout_seeds
 from reflectrl.runs.inputs import Inputs, files_given
 from reflectrl.runs.run import fingerprint
 from reflectrl.runs.stored import RECORD, StoredRun, update_record
+from reflectrl.tasks.fmu.task_file import STORED_SIGNALS
 from reflectrl.tasks.limits import Limits
 from reflectrl.tasks.loading import TaskText, is_task_file, kept_task_file, task_of_run
 from reflectrl.tasks.scenarios import Scenario, read_scenarios
@@ -54,7 +55,9 @@ def prepare(settings: S, run: StoredRun | None = None) -> Problem[S]:
     """Load the problem that the settings describe. The task file is read from `run`, if that has stored it."""
     is_rig = isinstance(settings.task, Rig)
     named = settings.task.task if is_rig else settings.task
-    return _problem(settings, task_of_run(dict(settings), (run and kept_task_file(run, named)) or named, not is_rig))
+    return _problem(
+        settings, task_of_run(dict(settings), (run and kept_task_file(run, named)) or named, not is_rig, run)
+    )
 
 
 def _problem(settings: S, task: Task) -> Problem[S]:
@@ -185,7 +188,8 @@ def changes(run: StoredRun, task: Task | None = None) -> list[str]:
 def problem_key(problem: Problem[S]) -> list[Any]:
     """Return the parts of a problem that must not change while a run lasts. The folder of a factory's file may."""
     _, task, limits, scenarios = problem
-    key = [Path(task.facts.env).name, task.max_steps, task.facts.model_dump(mode="json", include={"kwargs"})]
+    arguments = task.facts.model_dump(mode="json", include={"kwargs"}, exclude={"kwargs": {STORED_SIGNALS}})
+    key = [Path(task.facts.env).name, task.max_steps, arguments]
     return [*key, limits.texts, [repr(each) for each in scenarios]] if limits or scenarios else key
 
 

@@ -309,6 +309,20 @@ def test_a_stored_policy_that_uses_aliases_is_connected_by_its_own_names(build, 
         assert plant.step(np.array([0.25, 1.0]))[0][:2] == pytest.approx(task.facts.step_seconds)  # the later name wins
 
 
+@pytest.mark.slow
+def test_a_run_that_observed_an_alias_by_default_is_scored_and_goes_on(build, task_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("reflectrl.tasks.loading.is_built_in", lambda source: True)  # stays in this process
+    task, run = task_file(build(3, more=ALIASES[3].replace('"8"', '"1"')), *FILL, *ONE_SECOND), tmp_path / "run"
+    with monkeypatch.context() as patch:  # as the first release listed the outputs
+        patch.setattr(
+            "reflectrl.tasks.fmu.description.Model.with_causality",
+            lambda model, causality: [x for x in model.variables.values() if x.causality == causality],
+        )
+        reflectrl.search(task, model="none", method="random", episodes=20, heldout_episodes=2, workers=1, out=run)
+    assert reflectrl.evaluate(run, episodes=2, workers=1)["steps"] == 6
+    assert reflectrl.resume(run, episodes=60).policy.form.observation.names == ("y", "z", "sensor")
+
+
 def test_an_alias_has_the_value_of_its_variable(make, build):
     lines = ["drive.mode = []", "reward = '0'", "set.u = { schedule = [[0, 0], [1, 1]] }", "observe = ['u', 'valve']"]
     plant = make(build(more=ALIASES[2]), *ONE_SECOND, *lines)
