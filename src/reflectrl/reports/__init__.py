@@ -1,1 +1,1 @@
-"""The HTML pages of runs and controllers, and logging to TensorBoard."""
+"""The HTML reports of runs and controllers, and logging to TensorBoard."""

@@ -1,4 +1,8 @@
-"""Report sections as one HTML page with charts. Every string is escaped."""
+"""Rendering a report as one self-contained HTML page, and laying out its charts.
+
+The template escapes every string, and the page also forbids scripts. A chart's marks are placed in shares of its frame,
+so that its text keeps its size on a phone.
+"""
 
 import base64
 import re
@@ -13,20 +17,63 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from reflectrl import __version__
 from reflectrl.runs.blocks import MISSING, Chart, Section, Series, Table, round_ticks, show, tick_label
 
-# The geometry of a chart. Marks are placed in shares of the frame, so text keeps its size on a phone.
-
 GRID = 1000  # the frame's width and height in path coordinates
 COLOURS = 10
 POINT_CELL = (4, 10)  # points closer than this overlap anyway, so one of them is drawn
+_STARTS_AS_NUMBER = re.compile(rf"[-+<>]? ?\.?\d[^a-zA-Z]*(e[-+]\d+)?$|{MISSING}$|$|never$")
+
+
+@dataclass(frozen=True)
+class Page:
+    """All that a report shows. `facts` stand under its title, and `warning` above its sections."""
+
+    kind: str  # what the page is about, such as "search" or "study"
+    title: str
+    facts: dict[str, str]
+    sections: Sequence[Section]
+    warning: str = ""
+
+
+def render(page: Page) -> str:
+    """Return the page as HTML."""
+    return _template().render(page=page, version=__version__)
+
+
+@cache
+def _template() -> Template:
+    templates = Environment(
+        loader=PackageLoader("reflectrl.reports", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "kind": lambda block: type(block).__name__,
+        "base64": lambda content: base64.b64encode(content).decode(),
+        "show": show,
+        "lay_out": lay_out,
+        "numeric_columns": numeric_columns,
+    }
+    return templates.get_template("page.html.jinja")
+
+
+def numeric_columns(table: Table) -> set[int]:
+    """Return the columns that hold only numbers, and so are aligned to the right."""
+    columns = enumerate(zip(*table.rows, strict=False))
+    return {place for place, cells in columns if all(_STARTS_AS_NUMBER.match(show(cell)) for cell in cells)}
 
 
 @dataclass(frozen=True)
 class Axis:
+    """The range of values that one side of a chart spans."""
+
     low: float
     high: float
 
     @classmethod
     def around(cls, values: np.ndarray, margin: float) -> "Axis":
+        """Return an axis that spans the finite values, and a share `margin` of their range more at each end."""
         values = values[np.isfinite(values)]
         low, high = float(values.min()), float(values.max())
         if high - low <= 1e-9 * max(abs(low), abs(high), 1e-100):
@@ -34,16 +81,20 @@ class Axis:
         return cls(low - margin * (high - low), high + margin * (high - low))
 
     def share(self, values: Any) -> Any:
+        """Return where the values lie on the axis, from 0 to 1."""
         return (values - self.low) / (self.high - self.low)
 
     def ticks(self, most: int, whole: bool = False) -> list[tuple[float, str]]:
-        """Each tick's place in percent, and its label."""
+        """Return each tick's place in percent, and its label."""
         ticks = [tick for tick in round_ticks(self.low, self.high, most) if not whole or tick.is_integer()]
         return [(round(100 * self.share(tick), 2), tick_label(tick)) for tick in ticks]
 
 
 def lay_out(chart: Chart) -> dict[str, Any] | None:
-    """What the template draws, or None without data. An empty series is left out but keeps its colour."""
+    """Return what the template needs to draw the chart, or None if it has no data.
+
+    An empty series is left out but keeps its colour, so that the others' colours are the same in every chart.
+    """
     coloured = [(place if one.colour is None else one.colour, one) for place, one in enumerate(chart.series)]
     drawn = [(colour % COLOURS, one) for colour, one in coloured if np.isfinite(_floats(one.y)).any()]
     if not drawn:
@@ -62,6 +113,7 @@ def _heights(drawn: Sequence[tuple[int, Series]]) -> np.ndarray:
 
 
 def _plot(drawn: Sequence[tuple[int, Series]], chart: Chart) -> dict[str, Any]:
+    """Return the SVG paths and the ticks of a chart of lines, steps and points."""
     xs = np.concatenate([chart.span or (), *(_floats(one.x) for _, one in drawn)])
     across, up = Axis.around(xs, 0.015), Axis.around(_heights(drawn), 0.06)
 
@@ -90,7 +142,7 @@ def _plot(drawn: Sequence[tuple[int, Series]], chart: Chart) -> dict[str, Any]:
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:
-    """Of each column of the grid, the first, lowest, highest and last point: the line looks the same."""
+    """Keep the first, lowest, highest and last point in each column of the grid, which draw the same line."""
     if len(points) <= 4 * GRID:
         return points
     columns = np.split(points, np.flatnonzero(np.diff(points[:, 0])) + 1)
@@ -102,7 +154,7 @@ def _line(points: np.ndarray) -> str:
 
 
 def _bars(drawn: Sequence[tuple[int, Series]], chart: Chart) -> dict[str, Any]:
-    """Bars lie on their side, grouped by name, which leaves room for long names."""
+    """Return the bars, grouped by name. They are horizontal, which leaves room for long names."""
     axis = Axis.around(np.append(_heights(drawn), chart.span or 0), 0)
 
     def span(first: float, second: float) -> str:
@@ -117,46 +169,3 @@ def _bars(drawn: Sequence[tuple[int, Series]], chart: Chart) -> dict[str, Any]:
                 whisker = span(*ends) if ends and np.isfinite(ends).all() else None
                 groups.setdefault(show(one.x[place]), []).append((colour, span(0, height), whisker, show(height)))
     return {"groups": groups}
-
-
-# From sections to HTML. The template escapes every string, and the page forbids scripts besides.
-
-_STARTS_AS_NUMBER = re.compile(rf"[-+<>]? ?\.?\d[^a-zA-Z]*(e[-+]\d+)?$|{MISSING}$|$|never$")
-
-
-@dataclass(frozen=True)
-class Page:
-    kind: str  # what the page is about, such as "search" or "study"
-    title: str
-    facts: dict[str, str]
-    sections: Sequence[Section]
-    warning: str = ""
-
-
-def render(page: Page) -> str:
-    return _template().render(page=page, version=__version__)
-
-
-@cache
-def _template() -> Template:
-    templates = Environment(
-        loader=PackageLoader("reflectrl.reports", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {
-        "kind": lambda block: type(block).__name__,
-        "base64": lambda content: base64.b64encode(content).decode(),
-        "show": show,
-        "lay_out": lay_out,
-        "numeric_columns": numeric_columns,
-    }
-    return templates.get_template("page.html.jinja")
-
-
-def numeric_columns(table: Table) -> set[int]:
-    """The columns that hold only numbers, and so are aligned to the right."""
-    columns = enumerate(zip(*table.rows, strict=False))
-    return {place for place, cells in columns if all(_STARTS_AS_NUMBER.match(show(cell)) for cell in cells)}

@@ -1,4 +1,7 @@
-"""The parts of a report that show a policy: its score, its text, its signals and its sensitivity."""
+"""The parts of a report that show a policy: its score, signals over time, text, lineage and sensitivity.
+
+Where a function takes `cards`, those are scorecards by label, with that of the policy under test first.
+"""
 
 import difflib
 import re
@@ -38,14 +41,26 @@ from reflectrl.tasks.limits import Limits
 from reflectrl.tasks.set_points import find_set_points
 from reflectrl.tasks.task import Task
 
-# The head of a page: the score, what stands beside it, and what is wrong with it.
-
 MAX_QUANTILES = 500
+MAX_FOLDED_SCENARIOS = 12
+SET_POINT_COLOUR, LIMIT_COLOUR = 7, 8
+TIME_UNITS = (("days", 86400.0), ("hours", 3600.0), ("minutes", 60.0), ("seconds", 1.0), ("milliseconds", 0.001))
+MAX_ANIMATION_BYTES = 4_000_000
+MAX_TEXT_BYTES = 100_000
+MAX_TABLE_ROWS = 1000
+MAX_ANCESTORS, MAX_STEP_BYTES = 40, 8000
+SENSITIVITY_STEP = 0.2  # of a constant's value
+MAX_CONSTANTS, MAX_SEEDS = 24, 20
+SENSITIVITY_SECONDS = 20  # that a report may spend on replaying moved constants
+DIRECTIONS = {f"{SENSITIVITY_STEP:.0%} smaller": -1, f"{SENSITIVITY_STEP:.0%} larger": 1}
 
 Summary = dict[str, Any]
+Signal = dict[str, Any]  # one observation, action or reward of a trace
+Candidate = dict[str, Any]  # a journal entry's data, with its policy loaded
 
 
 def headline(summary: Summary, label: str) -> list[Block]:
+    """Return the warnings, and the score with its interval beside those of the start and of doing nothing."""
     figures = {label: show(summary["heldout_return"]), "95% interval": wording.ends(summary["heldout_ci"])}
     figures |= {name: show(summary[role]["return"]) for role, name in REFERENCES.items() if summary.get(role)}
     if tally := summary.get("heldout_violations"):
@@ -55,8 +70,8 @@ def headline(summary: Summary, label: str) -> list[Block]:
     return [*map(Alert, summary.get("warnings", ())), Figures(figures)]
 
 
-def details(summary: Summary, cards: Mapping[str, Scorecard]) -> list[Block]:
-    """`cards` are by label, the policy under test first."""
+def episode_details(summary: Summary, cards: Mapping[str, Scorecard]) -> list[Block]:
+    """Return what the mean leaves out: the references, broken limits, episode lengths, scenarios and the spread."""
     lines = [f"{name} {wording.reference(summary[role])}." for role, name in REFERENCES.items() if summary.get(role)]
     if tally := summary.get("heldout_violations"):
         lines.append(f"A limit was broken in {wording.violations(tally)}.")
@@ -69,12 +84,12 @@ def details(summary: Summary, cards: Mapping[str, Scorecard]) -> list[Block]:
         )
     blocks: list[Block] = [*map(Paragraph, lines)]
     if summary.get("heldout_by_scenario"):
-        blocks.append(_scenarios(summary, next(iter(cards.values()))))
-    return [*blocks, *spread(cards)]
+        blocks.append(_scenario_table(summary, next(iter(cards.values()))))
+    return [*blocks, *return_spread(cards)]
 
 
-def spread(cards: Mapping[str, Scorecard]) -> list[Block]:
-    """Every return in order, which shows the tail that a mean hides; and the time that each action spent on a bound."""
+def return_spread(cards: Mapping[str, Scorecard]) -> list[Block]:
+    """Return a chart of every return in order, which shows the tail, and one of each action's time on a bound."""
     returns, saturation = [], []
     for label, card in cards.items():
         earned = card.returns.ravel()
@@ -91,11 +106,12 @@ def spread(cards: Mapping[str, Scorecard]) -> list[Block]:
 
 
 def _saturation(card: Scorecard) -> dict[str, float]:
+    """Return the percentage of steps that each action spent on one of its bounds."""
     counts = [played.saturated for played in card.played.values() if played.saturated]
     return {name: 100 * sum(each[name] for each in counts) / card.steps for name in counts[0]} if counts else {}
 
 
-def _scenarios(summary: Summary, card: Scorecard) -> Table:
+def _scenario_table(summary: Summary, card: Scorecard) -> Table:
     roles = [role for role in REFERENCES if summary.get(role)]
     tallies = {"broke a limit": summary["heldout_violations"], "failed": summary["heldout_failures"]}
     tallies = {label: tally for label, tally in tallies.items() if tally}
@@ -113,17 +129,11 @@ def _scenarios(summary: Summary, card: Scorecard) -> Table:
     return Table(header, rows, f"{len(card.seeds):,} episodes in each scenario, on the same seeds.")
 
 
-# The controller at work: its signals over time in a median and in the worst episode.
+def signal_charts(cards: Mapping[str, Scorecard]) -> list[Block]:
+    """Return charts of the signals in a median and in the worst episode, overall and in each scenario.
 
-MAX_FOLDED_SCENARIOS = 12
-SET_POINT_COLOUR, LIMIT_COLOUR = 7, 8
-TIME_UNITS = (("days", 86400.0), ("hours", 3600.0), ("minutes", 60.0), ("seconds", 1.0), ("milliseconds", 0.001))
-
-Signal = dict[str, Any]
-
-
-def at_work(cards: Mapping[str, Scorecard]) -> list[Block]:
-    """`cards` are by label. The first chooses the episodes, and the others are drawn in on the same seeds."""
+    The first scorecard chooses the episodes, and the others are drawn in on the same seeds.
+    """
     card = next(iter(cards.values()))
     traced = {name: played for name, played in card.played.items() if played.traces}
     if not traced:
@@ -131,17 +141,18 @@ def at_work(cards: Mapping[str, Scorecard]) -> list[Block]:
     by_mean = sorted(traced, key=lambda name: np.nanmean(card.only(name).returns))
     worst = min(traced, key=lambda name: traced[name].rank(traced[name].traces["worst"]["place"]))
     blocks: list[Block] = [
-        Columns([_episode(cards, by_mean[len(by_mean) // 2], "median"), _episode(cards, worst, "worst")])
+        Columns([_episode_charts(cards, by_mean[len(by_mean) // 2], "median"), _episode_charts(cards, worst, "worst")])
     ]
     if len(traced) > 1:
         for name in by_mean[:MAX_FOLDED_SCENARIOS]:
             blocks.append(
-                Fold(f"In {name}", [Columns([_episode(cards, name, which) for which in ("median", "worst")])])
+                Fold(f"In {name}", [Columns([_episode_charts(cards, name, which) for which in ("median", "worst")])])
             )
     return blocks
 
 
-def _episode(cards: Mapping[str, Scorecard], scenario: str, which: str) -> Stack:
+def _episode_charts(cards: Mapping[str, Scorecard], scenario: str, which: str) -> Stack:
+    """Return a chart for each signal of the "median" or the "worst" episode in a scenario."""
     plays = {label: card.played[scenario] for label, card in cards.items()}
     traces = {label: played.traces[which] for label, played in plays.items() if which in played.traces}
     played, trace = next(iter(plays.values())), next(iter(traces.values()))
@@ -151,10 +162,13 @@ def _episode(cards: Mapping[str, Scorecard], scenario: str, which: str) -> Stack
     title = f"{which.capitalize()} episode" + (f" in {scenario}" if scenario else "")
     followers = _followers(trace["signals"])
     places = [place for place in range(len(trace["signals"])) if place not in followers]
-    return Stack(f"{title}: {outcome} (seed {trace['seed']})", [_chart(traces, place, followers) for place in places])
+    return Stack(
+        f"{title}: {outcome} (seed {trace['seed']})", [_signal_chart(traces, place, followers) for place in places]
+    )
 
 
-def _chart(traces: dict[str, Trace], place: int, followers: dict[int, int]) -> Chart:
+def _signal_chart(traces: dict[str, Trace], place: int, followers: dict[int, int]) -> Chart:
+    """Return the chart of the signal at `place`, for each controller, with its set points and limits."""
     trace = next(iter(traces.values()))
     signal = trace["signals"][place]
     end = max((step for each in traces.values() for one in each["signals"] for step in one["steps"][-1:]), default=1)
@@ -180,7 +194,7 @@ def _chart(traces: dict[str, Trace], place: int, followers: dict[int, int]) -> C
 
 
 def _time_axis(step_seconds: float | None, steps: int) -> tuple[str, float]:
-    """The largest unit of which the episode has a few, and a step's length in it."""
+    """Return the largest unit of time of which the episode has a few, and a step's length in that unit."""
     if not step_seconds:
         return "steps", 1
     unit, seconds = next((pair for pair in TIME_UNITS if steps * step_seconds >= 4 * pair[1]), TIME_UNITS[-1])
@@ -204,20 +218,11 @@ def _followers(signals: list[Signal]) -> dict[int, int]:
     }
 
 
-# The policy itself: its text, a film of it, and for a program where it came from.
-
-MAX_ANIMATION_BYTES = 4_000_000
-MAX_TEXT_BYTES = 100_000
-MAX_TABLE_ROWS = 1000
-MAX_ANCESTORS, MAX_STEP_BYTES = 40, 8000
-
-Candidate = dict[str, Any]  # a journal entry's data, with its policy loaded
-
-
 def policy_text(policy: Policy) -> Block:
+    """Return the policy as it is read: a program's source, a formula with a term on each line, or a table."""
     form = policy.form
     if isinstance(form, ProgramForm):
-        title = f"program, {_lines(policy)} lines, {form.size:,} constants"
+        title = f"program, {_count_lines(policy)} lines, {form.size:,} constants"
         return Code(shorten(policy.describe(), MAX_TEXT_BYTES), title)
     if not isinstance(form, TableForm):
         term_to_a_line = re.sub(r" (?=[-+] \d)|(?<= =) ", "\n    ", policy.describe())
@@ -229,7 +234,8 @@ def policy_text(policy: Policy) -> Block:
     return Table(["state", "action"], rows, rest)
 
 
-def film(task: Task, policy: Policy, seed: int) -> Picture | Paragraph:
+def animated_episode(task: Task, policy: Policy, seed: int) -> Picture | Paragraph:
+    """Play one episode and return its animation, or a sentence that says why there is none."""
     content = animation(task, policy, seed)
     if content is None:
         return Paragraph("There is no animation, because the task gave no frames.")
@@ -239,7 +245,7 @@ def film(task: Task, policy: Policy, seed: int) -> Picture | Paragraph:
 
 
 def lineage(policy: Policy, candidates: dict[int, Candidate]) -> list[Block]:
-    """Each step from the program's first ancestor, and how all the programs that were tried compare."""
+    """Return each change since the program's first ancestor, and a chart of all the structures that were tried."""
     if not isinstance(policy.form, ProgramForm):
         return []
     blocks: list[Block] = []
@@ -256,7 +262,7 @@ def lineage(policy: Policy, candidates: dict[int, Candidate]) -> list[Block]:
 
 
 def _ancestors(policy: Policy, candidates: dict[int, Candidate]) -> list[Candidate]:
-    """Oldest first. Of one proposer's successive retunings, only the last."""
+    """Return the policy's ancestors, oldest first. Of one proposer's successive retunings, only the last is kept."""
     chain: list[Candidate] = []
     step = next((one for one in candidates.values() if one["policy"].identity == policy.identity), None)
     while step:
@@ -286,39 +292,43 @@ def _score_against_size(policy: Policy, candidates: dict[int, Candidate]) -> Cha
         "the result": [one for one in programs if one["policy"].form == policy.form],
     }
     series = [
-        Series(label, [_lines(one["policy"]) for one in group], [one["mean"] for one in group], "points", colour=colour)
+        Series(
+            label,
+            [_count_lines(one["policy"]) for one in group],
+            [one["mean"] for one in group],
+            "points",
+            colour=colour,
+        )
         for (label, group), colour in zip(groups.items(), (5, 0), strict=True)
     ]
     return Chart("Score against size, for each structure", "lines", "mean return in the search", series)
 
 
-def _lines(policy: Policy) -> int:
+def _count_lines(policy: Policy) -> int:
+    """Return the number of the program's lines that are neither empty nor comments."""
     return sum(line.strip()[:1] not in ("", "#") for line in policy.describe().splitlines())
 
 
-# How much each constant matters: the change in return when it alone is moved, replayed for the report.
-
-STEP = 0.2  # of a constant's value
-MAX_CONSTANTS, MAX_SEEDS = 24, 20
-SECONDS = 20  # that a report may spend on this
-DIRECTIONS = {f"{STEP:.0%} smaller": -1, f"{STEP:.0%} larger": 1}
-
-
 def sensitivity(bench: Bench, policy: Policy, seeds: Sequence[int]) -> list[Block]:
-    moved = _moved(policy)
+    """Replay the policy with each constant moved alone, and return a chart of the change in mean return."""
+    moved = _with_one_constant_moved(policy)
     if not moved:
         return []
     policies, changes, breaking, fewest = [policy, *moved.values()], [], set(), MAX_SEEDS
     for scenario in bench.variants:
         with bench.opened(scenario) as backend:
-            count = _affordable(backend(), policy, seeds[0], SECONDS / len(bench.variants) / len(policies))
+            count = _affordable_episodes(
+                backend(), policy, seeds[0], SENSITIVITY_SECONDS / len(bench.variants) / len(policies)
+            )
             if not count:
                 return [Paragraph("The simulator is too slow to measure each constant's sensitivity for this page.")]
             base, *others = backend().evaluate(policies, seeds[:count], bool(bench.limits))
         fewest = min(fewest, count, len(seeds))
-        changes.append([_change(base, other) for other in others])
-        usual = _violating(bench.limits, base)
-        breaking |= {key for key, other in zip(moved, others, strict=True) if _violating(bench.limits, other) > usual}
+        changes.append([_change_in_return(base, other) for other in others])
+        usual = _count_violations(bench.limits, base)
+        breaking |= {
+            key for key, other in zip(moved, others, strict=True) if _count_violations(bench.limits, other) > usual
+        }
     change = dict(zip(moved, np.mean(changes, axis=0).tolist(), strict=True))
     names = list(dict.fromkeys(name for name, _ in moved))
     series = [Series(way, names, [change.get((name, way), np.nan) for name in names], "bars") for way in DIRECTIONS]
@@ -331,41 +341,45 @@ def sensitivity(bench: Bench, policy: Policy, seeds: Sequence[int]) -> list[Bloc
     return [Chart("Sensitivity", "", "change in mean return", series), Paragraph(words)]
 
 
-def _moved(policy: Policy) -> dict[tuple[str, str], Policy]:
-    """By the constant's name and the direction."""
+def _with_one_constant_moved(policy: Policy) -> dict[tuple[str, str], Policy]:
+    """Return a copy of the policy for each constant and direction, by the constant's name and the direction."""
     form, moved = policy.form, {}
     if form.choices is not None or form.size > MAX_CONSTANTS:
         return {}
     for place, value in enumerate(policy.params.tolist()):
         for way, sign in DIRECTIONS.items():
-            name, new = form.describe_change(place, value, value).rpartition(":")[0], value * (1 + sign * STEP)
+            name, new = (
+                form.describe_change(place, value, value).rpartition(":")[0],
+                value * (1 + sign * SENSITIVITY_STEP),
+            )
             if isinstance(form, ProgramForm):
                 constant = form.constants[place]
                 if constant.integer:
-                    new = value + sign * np.copysign(max(1, round(STEP * abs(value))), value)
+                    new = value + sign * np.copysign(max(1, round(SENSITIVITY_STEP * abs(value))), value)
                 new = np.clip(new, constant.low, constant.high)
             if new != value:
                 moved[name, way] = Policy(form, np.where(np.arange(form.size) == place, new, policy.params))
     return moved
 
 
-def _affordable(backend: Backend, policy: Policy, seed: int, seconds: float) -> int:
-    """How many episodes fit in the time. The first is not counted, since it pays for the start."""
+def _affordable_episodes(backend: Backend, policy: Policy, seed: int, seconds: float) -> int:
+    """Return how many episodes fit in the time. The second episode is timed, since the first pays for the start."""
     backend.evaluate([policy], [seed])
     started = time.perf_counter()
     backend.evaluate([policy], [seed])
     return int(min(MAX_SEEDS, seconds / (time.perf_counter() - started + 1e-9)))
 
 
-def _change(base: Episodes, other: Episodes) -> float:
-    """A failed episode earns the worst return seen."""
+def _change_in_return(base: Episodes, other: Episodes) -> float:
+    """Return the mean return of `other` less that of `base`. A failed episode earns the worst return seen."""
     if base.failure or other.failure or np.isnan(returns := np.array([base.returns, other.returns])).all():
         return np.nan
     before, after = np.nan_to_num(returns, nan=np.nanmin(returns)).mean(axis=1)
     return float(after - before)
 
 
-def _violating(limits: Limits, episodes: Episodes) -> int:
+def _count_violations(limits: Limits, episodes: Episodes) -> int:
+    """Return the number of episodes that broke a limit or failed."""
     paths = episodes.without_failures().trajectories
     broken = sum(limits.measure(path.observations, path.actions, path.info)[0] > 0 for path in paths)
     return broken + len(episodes.failures)

@@ -1,4 +1,7 @@
-"""The parts of a report that show how a search went: its learning curve and its iterations."""
+"""The parts of a search's report that show how it went: its learning curve and its iterations.
+
+The iterations must fit in a budget of bytes, called `room`, so long prompts and replies are shortened.
+"""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -11,8 +14,6 @@ from markupsafe import escape
 from reflectrl.policies.policy import Policy
 from reflectrl.runs.blocks import Block, Chart, Code, Columns, Fold, Paragraph, Series, Table, show
 from reflectrl.runs.stored import StoredRun
-
-# The learning curve of a search.
 
 # By stored name: how a page calls a proposer, and its colour on every page.
 PROPOSERS = {
@@ -34,13 +35,21 @@ PROPOSERS = {
 }
 OTHER_COLOUR, BEST_COLOUR = 5, 7
 DEPTH = 4  # the axis reaches this many times as far below the top as the median evaluation lies
+MAX_FOLDS = 1000
+MAX_ROWS = 1000
+MARKUP_BYTES = 300  # of a fold, and again of each call in it
+MAX_VERDICT_CHARACTERS = 200
+
+Data = dict[str, Any]  # of a journal entry
 
 
 def proposer_name(stored: str) -> str:
+    """Return the name that a page gives to a proposer. One that is not listed keeps its stored name."""
     return PROPOSERS.get(stored, (stored,))[0]
 
 
 def learning_curve(run: StoredRun) -> list[Block]:
+    """Return a chart of every evaluation's mean return, coloured by proposer, with the best so far."""
     points: dict[str, list[tuple[int, float]]] = {proposer: [] for proposer in PROPOSERS}
     best: list[tuple[int, float]] = []
     episodes = 0
@@ -72,40 +81,32 @@ def learning_curve(run: StoredRun) -> list[Block]:
 
 
 def _floor(heights: np.ndarray, final: list[float]) -> float:
-    """Where to cut the axis, so that a few disasters do not flatten the part that matters."""
+    """Return where to cut the axis, so that a few very low returns do not flatten the rest."""
     lower = heights[heights < heights.max()] if heights.size else heights
     if not lower.size:
         return -np.inf
     return float(heights.max() - DEPTH * (heights.max() - min([np.median(lower), *final])))
 
 
-# A search's iterations as blocks of a page, within a budget of bytes.
-
-MAX_FOLDS = 1000
-MAX_ROWS = 1000
-MARKUP_BYTES = 300  # of a fold, and again of each call in it
-MAX_VERDICT_CHARACTERS = 200
-
-Data = dict[str, Any]
-
-
 def iteration_blocks(run: StoredRun, iterations: list[Data], candidates: dict[int, Data], room: int) -> list[Block]:
-    """A fold for each iteration that called a model, and one table for all the others."""
-    called = [story["iteration"] for story, calls in _with_calls(run) if calls]
+    """Return a fold for each iteration that called a model, and one table for all the others."""
+    called = [iteration["iteration"] for iteration, calls in _with_calls(run) if calls]
     shown = {*called[: MAX_FOLDS // 2], *called[-MAX_FOLDS // 2 :]}
     blocks: list[Block] = []
     if len(shown) < len(called):
         blocks.append(Paragraph(f"The first and last {MAX_FOLDS // 2} of {len(called):,}. journal.jsonl has them all."))
     latest_prompts: dict[str, str] = {}
-    for story, calls in _with_calls(run):
-        if story["iteration"] in shown:
+    for iteration, calls in _with_calls(run):
+        if iteration["iteration"] in shown:
             # The first is whole, since the prompts after it may be given as what differs.
             share = room // max(len(shown), 20) if latest_prompts else room // 50
-            blocks.append(_fold(story, calls, candidates, latest_prompts, share))
-    if numeric := sorted({story["iteration"] for story in iterations} - set(called)):
-        stories = [iterations[number - 1] for number in numeric[:: -(-len(numeric) // MAX_ROWS)]]
+            blocks.append(_iteration_fold(iteration, calls, candidates, latest_prompts, share))
+    if numeric := sorted({iteration["iteration"] for iteration in iterations} - set(called)):
+        sampled = [iterations[number - 1] for number in numeric[:: -(-len(numeric) // MAX_ROWS)]]
         columns = ["iteration", "episodes", "proposer", "best", "verdict"]
-        rows = [[(story | {"verdict": _verdict(story)}).get(column) for column in columns] for story in stories]
+        rows = [
+            [(iteration | {"verdict": _verdict(iteration)}).get(column) for column in columns] for iteration in sampled
+        ]
         sample = f"An even sample of {len(rows):,}." if len(rows) < len(numeric) else ""
         blocks.append(Fold(f"{len(numeric):,} iterations without a model call", [Table(columns, rows, sample)]))
     return blocks or [Paragraph("No iteration has finished yet.")]
@@ -122,10 +123,12 @@ def shorten(text: str, room: int) -> str:
 
 
 def _size(text: str) -> int:
+    """Return the bytes that the text takes once it is escaped."""
     return len(escape(text).encode(errors="replace"))
 
 
 def _with_calls(run: StoredRun) -> Iterator[tuple[Data, list[Data]]]:
+    """Yield each iteration with its model calls. Calls after the last iteration come with an unfinished one."""
     calls, number = [], 0
     for entry in run.entries("call", "iteration"):
         if entry["kind"] == "call":
@@ -137,19 +140,25 @@ def _with_calls(run: StoredRun) -> Iterator[tuple[Data, list[Data]]]:
         yield {"iteration": number + 1, "verdict": "not finished"}, calls
 
 
-def _verdict(story: Data) -> str:
-    return str(story.get("verdict") or "")[:MAX_VERDICT_CHARACTERS]
+def _verdict(iteration: Data) -> str:
+    return str(iteration.get("verdict") or "")[:MAX_VERDICT_CHARACTERS]
 
 
-def _fold(
-    story: Data, calls: list[Data], candidates: dict[int, Data], latest_prompts: dict[str, str], room: int
+def _iteration_fold(
+    iteration: Data, calls: list[Data], candidates: dict[int, Data], latest_prompts: dict[str, str], room: int
 ) -> Fold:
-    tried = {role: candidates[story[role]] for role in ("proposal", "revision") if story.get(role) in candidates}
+    """Return one iteration's edit, evidence, prompts and replies, in about `room` bytes.
+
+    `latest_prompts` holds each role's previous prompt, and is updated. If space is short, only what differs is shown.
+    """
+    tried = {
+        role: candidates[iteration[role]] for role in ("proposal", "revision") if iteration.get(role) in candidates
+    }
     scores = " \N{RIGHTWARDS ARROW} ".join(
         f"{role} {'failed' if one['mean'] is None else show(one['mean'])}" for role, one in tried.items()
     )
     edit = _edit(tried["proposal"]["policy"], tried["revision"]["policy"]) if len(tried) == 2 else ""
-    evidence = story.get("evidence") or ""
+    evidence = iteration.get("evidence") or ""
     prompts = ["\n\n".join(message["content"] for message in call["messages"]) for call in calls]
     replies = [call["text"] for call in calls]
     room -= MARKUP_BYTES * (1 + len(calls))
@@ -167,11 +176,11 @@ def _fold(
     for call, prompt, reply in zip(calls, prompts, replies, strict=True):
         asked = Code(shorten(prompt, cap), f"Prompt to {call['role']}, {call['prompt_tokens']:,} tokens")
         blocks.append(Columns([asked, Code(shorten(reply, cap), "Reply, cut off" if call["cut_off"] else "Reply")]))
-    return Fold(" · ".join(filter(None, [f"Iteration {story['iteration']}", scores, _verdict(story)])), blocks)
+    return Fold(" · ".join(filter(None, [f"Iteration {iteration['iteration']}", scores, _verdict(iteration)])), blocks)
 
 
 def _fair_cap(sizes: list[int], room: int) -> int:
-    """The largest cap on each text under which all fit: short ones leave their share to the long ones."""
+    """Return the largest cap on each text under which all fit. Short ones leave their share to the long ones."""
     for place, size in enumerate(sorted(sizes)):
         if size * (len(sizes) - place) > room:
             return max(0, room // (len(sizes) - place))
@@ -180,6 +189,7 @@ def _fair_cap(sizes: list[int], room: int) -> int:
 
 
 def _what_differs(prompt: str, earlier: str) -> str:
+    """Return the prompt with each run of lines that the earlier prompt has too replaced by a count."""
     known, lines = set(earlier.splitlines()), []
     for repeated, group in groupby(prompt.splitlines(), known.__contains__):
         stretch = list(group)
@@ -188,6 +198,7 @@ def _what_differs(prompt: str, earlier: str) -> str:
 
 
 def _edit(before: Policy, after: Policy) -> str:
+    """Return a line for each parameter that differs between two policies."""
     form = before.form
     if form != after.form:
         return f"A {after.form.kind} policy in place of a {form.kind} one."

@@ -1,4 +1,4 @@
-"""The page of a search: the result, the controller at work, the policy, and how it was found."""
+"""The report of a search: the result, the controller at work, the policy, and how it was found."""
 
 from collections import defaultdict
 from typing import Any
@@ -7,13 +7,21 @@ from reflectrl.base.errors import ReflectRLError
 from reflectrl.evaluation.bench import RESULT, START
 from reflectrl.evaluation.entrants import load_bench
 from reflectrl.evaluation.heldout import stored_scorecards
+from reflectrl.evaluation.problem import changes
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import load_policy, policy_from_json
-from reflectrl.policy_search.problem import changes
-from reflectrl.reports.policy_page import at_work, details, film, headline, lineage, policy_text, sensitivity
+from reflectrl.reports.policy_page import (
+    animated_episode,
+    episode_details,
+    headline,
+    lineage,
+    policy_text,
+    sensitivity,
+    signal_charts,
+)
 from reflectrl.reports.progress import iteration_blocks, learning_curve, proposer_name
 from reflectrl.rollouts.scoring import heldout_seeds
-from reflectrl.runs.blocks import Alert, Block, Columns, Figures, Paragraph, Picture, Section, show
+from reflectrl.runs.blocks import Alert, Block, Columns, Figures, Paragraph, Picture, Section, Table, show
 from reflectrl.runs.settings import PYTHON_OBJECT
 from reflectrl.runs.stored import StoredRun
 from reflectrl.tasks.spaces import Layout
@@ -23,7 +31,10 @@ REPLAYED_SEEDS = 20
 
 
 def sections(run: StoredRun, **plant: Any) -> list[Section]:
-    """`plant` gives the task again for the replays, where the run cannot name it or it has moved."""
+    """Return the report's content, for a search that is finished or not.
+
+    `plant` gives the task again for the replays, where the run cannot name it or it has moved.
+    """
     entries: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for entry in run.entries("task", "candidate", "iteration"):
         entries[entry["kind"]].append(entry["data"])
@@ -38,7 +49,7 @@ def sections(run: StoredRun, **plant: Any) -> list[Section]:
     summary = run.summary
     policy = load_policy(run.folder) if summary else leader and leader["policy"]
 
-    found = _finished(run, summary) if summary else {"Result": _so_far(leader, entries["iteration"])}
+    found = _heldout_sections(run, summary) if summary else {"Result": _unfinished_result(leader, entries["iteration"])}
     found["Result"][:0] = map(Alert, changes(run))
     room = PAGE_BYTES
     if policy:
@@ -47,24 +58,31 @@ def sections(run: StoredRun, **plant: Any) -> list[Section]:
         if isinstance(picture := replays[0], Picture):
             room -= len(picture.content) * 4 // 3
             shown[:2] = [Columns(shown[:2])]
-        found |= {"Policy" if summary else "Best policy so far": shown, "Lineage": lineage(policy, candidates)}
+        found["Policy" if summary else "Best policy so far"] = shown
+        found["Protections"] = _protections(summary or {})
+        found["Lineage"] = lineage(policy, candidates)
     found["Learning curve"] = learning_curve(run)
     found["Iterations"] = iteration_blocks(run, entries["iteration"], candidates, room)
     return [Section(title, blocks) for title, blocks in found.items() if blocks]
 
 
-def _finished(run: StoredRun, summary: dict[str, Any]) -> dict[str, list[Block]]:
-    found = {"Result": [*headline(summary, "Held-out return"), Paragraph(_account(summary))]}
+def _heldout_sections(run: StoredRun, summary: dict[str, Any]) -> dict[str, list[Block]]:
+    """Return the blocks that show a finished search's held-out episodes, by the title of their section."""
+    found = {"Result": [*headline(summary, "Held-out return"), Paragraph(_search_summary(summary))]}
     if summary["heldout_return"] is None:
         return found
     stored = stored_scorecards(run)
     cards = {role: stored[role] for role in (RESULT, START) if role in stored and not stored[role].failure}
     if not cards:  # the journal was not kept
         return found
-    return found | {"The controller at work": at_work(cards), "Held-out episodes": details(summary, cards)}
+    return found | {
+        "The controller at work": signal_charts(cards),
+        "Held-out episodes": episode_details(summary, cards),
+    }
 
 
-def _account(summary: dict[str, Any]) -> str:
+def _search_summary(summary: dict[str, Any]) -> str:
+    """Return a paragraph on how the result was scored, what the search spent, and who proposed the result."""
     if summary["heldout_return"] is None:
         words = f"There is no held-out score: {summary.get('heldout_failure', 'no held-out episodes were asked for')}."
     else:
@@ -85,7 +103,14 @@ def _account(summary: dict[str, Any]) -> str:
     return words
 
 
-def _so_far(leader: dict[str, Any] | None, iterations: list[dict[str, Any]]) -> list[Block]:
+def _protections(summary: dict[str, Any]) -> list[Block]:
+    """Return a table of the start's protections, all of which the result keeps. An older summary lists none."""
+    rows = [[text] for text in summary.get("protections", ())]
+    caption = "The policy keeps these conditions and bounds of the controller that the search started from."
+    return [Table(["protection"], rows, caption)] if rows else []
+
+
+def _unfinished_result(leader: dict[str, Any] | None, iterations: list[dict[str, Any]]) -> list[Block]:
     figures = {
         "Held-out return": "not yet",
         "Search's own estimate": show(leader["mean"] if leader else None),
@@ -95,13 +120,16 @@ def _so_far(leader: dict[str, Any] | None, iterations: list[dict[str, Any]]) -> 
 
 
 def _replays(run: StoredRun, policy: Policy, plant: dict[str, Any]) -> list[Block]:
-    """The film and the sensitivities: all that needs the simulator."""
+    """Return the animation and the sensitivity chart, which are all that needs the simulator."""
     lacking = "There is no animation and no sensitivity."
     if "task" not in plant and run.settings["task"].startswith(PYTHON_OBJECT):
         return [Paragraph(f"{lacking} The task was a Python object: give it again with --task, or task= in Python.")]
     seeds = heldout_seeds(run.settings["seed"], REPLAYED_SEEDS).tolist()
     try:
         bench = load_bench({str(run.folder): (run, policy)}, **plant)[0]
-        return [film(bench.first_task, policy, seeds[0]), *(sensitivity(bench, policy, seeds) if run.summary else ())]
+        return [
+            animated_episode(bench.first_task, policy, seeds[0]),
+            *(sensitivity(bench, policy, seeds) if run.summary else ()),
+        ]
     except ReflectRLError as error:
         return [Paragraph(f"{lacking} {error}")]

@@ -8,9 +8,16 @@ from reflectrl.runs.run import Event
 
 
 class TensorBoardLogger:
-    """Pass as `callback=`. The logs go to `folder`, by default `tensorboard` inside the run's folder.
+    """A callback that writes a run's progress as TensorBoard scalars. It needs the `tensorboard` extra.
 
-    A resumed run adds only what is new.
+    Pass it to any job as `callback=`. The logs go to `folder`, by default `tensorboard` inside the run's folder. A
+    resumed run adds only what is new.
+
+    Examples:
+        >>> logger = reflectrl.TensorBoardLogger()
+        >>> result = reflectrl.search("Nim", model="none", episodes=50, callback=logger)
+        >>> (result.folder / "tensorboard").is_dir()
+        True
     """
 
     def __init__(self, folder: str | Path | None = None) -> None:
@@ -41,7 +48,7 @@ class TensorBoardLogger:
             self.close()
 
     def close(self) -> None:
-        """Called by itself when the run finishes."""
+        """Close the log. The end of a run does this too."""
         if self._writer:
             self._writer.close()
             self._writer = None
