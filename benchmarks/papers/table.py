@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.harness import Finished, entries, kept_replies, print_table, run_column
 from reflectrl.runs.stored import StoredRun
-from reflectrl.studies.salience.measures import read_revisions
+from reflectrl.studies.salience import read_revisions
 
 STUDY = Path(__file__).with_name("study.toml")
 TASKS, METHODS = entries(STUDY, "task"), entries(STUDY, "method")

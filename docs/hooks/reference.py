@@ -19,8 +19,8 @@ from pydantic import BaseModel
 import reflectrl
 from reflectrl.cli.main import app
 from reflectrl.policy_search.settings import SearchSettings
-from reflectrl.studies.baselines.settings import BaselineSettings
-from reflectrl.studies.functions.settings import FunctionSettings
+from reflectrl.studies.baselines import BaselineSettings
+from reflectrl.studies.functions import FunctionSettings
 from reflectrl.studies.grid import AnalysisSettings, StudySettings
 from reflectrl.tasks.fmu.wiring import FmuKeys
 from reflectrl.tasks.task import TaskFile

@@ -37,14 +37,16 @@ class Job:
     settings_class: str
     outputs: tuple[str, ...]  # what it writes into the run folder
     page: str = ""  # the module with `sections`, if that is not the package's own
+    single_module: str = ""  # a small job has all three parts in this one module of the package
 
     def load(self, module: str, name: str) -> Any:
         """Import a module of the job's package, and return one of its names."""
-        return getattr(importlib.import_module(f"reflectrl.{self.package}.{module}"), name)
+        return getattr(importlib.import_module(f"reflectrl.{self.package}.{self.single_module or module}"), name)
 
     def sections(self, run: StoredRun, **plant: Any) -> Any:
         """Return the content of the run's report."""
-        return importlib.import_module(f"reflectrl.{self.page or f'{self.package}.sections'}").sections(run, **plant)
+        module = self.page or f"{self.package}.{self.single_module or 'sections'}"
+        return importlib.import_module(f"reflectrl.{module}").sections(run, **plant)
 
     def parse(self, values: dict[str, Any]) -> Settings:
         """Validate `values` as the job's settings."""
@@ -58,9 +60,9 @@ JOBS = {
     "explore": Job("pde", "ExploreSettings", ("pool.json", "policy.safetensors", "frames", "checkpoints")),
     "train": Job("r3l", "TrainSettings", ("checkpoint", "resume-state", "earlier")),
     # Only studies start these.
-    "baseline": Job("studies.baselines", "BaselineSettings", ()),
-    "function": Job("studies.functions", "FunctionSettings", ()),
-    "salience": Job("studies.salience", "SalienceSettings", ()),
+    "baseline": Job("studies", "BaselineSettings", (), single_module="baselines"),
+    "function": Job("studies", "FunctionSettings", (), single_module="functions"),
+    "salience": Job("studies", "SalienceSettings", (), single_module="salience"),
 }
 
 

@@ -46,6 +46,7 @@ def train(out, task, method, options, callback=None, **more):
     return start("baseline", values | more, out, callback)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "task", "options"),
     [
@@ -64,6 +65,7 @@ def test_each_baseline_learns_within_its_episodes(out, method, task, options):
     assert result.heldout_return > 0.8  # any constant action earns 0.5
 
 
+@pytest.mark.slow
 def test_an_interrupted_baseline_ends_where_a_whole_one_does(tmp_path):
     def interrupt(event):
         if event.kind == "iteration" and event.data["iteration"] == 2:
@@ -84,6 +86,7 @@ def test_a_baseline_that_never_updated_says_so(out, caplog):
     assert "made no update in its 5 steps" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_study_gives_baselines_the_same_budget(study_file, out, results):
     study(study_file('methods = ["random", "a2c", "sac"]\nepisodes = 50\nmax_steps = 1'), out=out, tasks=[Echo])
     assert [(row["method"], int(row["episodes"]) <= 50) for row in results()] == [("random", True), ("a2c", True)]

@@ -34,7 +34,7 @@ def test_every_benchmark_imports_and_gives_its_flags(command, capsys):
 
 
 @pytest.mark.slow
-def test_a_study_file_prints_the_chosen_rows_and_is_not_run_twice(command, capsys, tmp_path):
+def test_a_study_file_prints_the_chosen_rows_and_is_not_run_twice(in_process, command, capsys, tmp_path):
     flags = ["search", "--tasks", "Nim", "--methods", "auto", "--seeds", "0", "--out", str(tmp_path)]
     command.run(*flags)
     first, [summary] = capsys.readouterr().out, tmp_path.glob("runs/*/summary.json")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.optimize import approx_fprime
 
 from reflectrl.jobs import start
-from reflectrl.studies.functions.formulas import FUNCTIONS, adam, gradient
+from reflectrl.studies.functions import FUNCTIONS, adam, gradient
 from reflectrl.studies.report import report
 from reflectrl.studies.study import study
 

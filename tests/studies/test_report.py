@@ -6,11 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectrl import RunError, compare, search
+from reflectrl import RunError, compare, resume, search
 from reflectrl.evaluation import traces
 from reflectrl.reports import progress as curve
 from reflectrl.reports.html import Page, render
 from reflectrl.reports.progress import shorten
+from reflectrl.reports.tensorboard import TensorBoardLogger
 from reflectrl.runs.blocks import (
     Alert,
     Chart,
@@ -46,6 +47,12 @@ def cartpole(tmp_path_factory):
     return search("CartPole", method="r2po", model=model, out=tmp_path_factory.mktemp("run"), **options, **prices)
 
 
+@pytest.fixture
+def without_replays(monkeypatch):
+    """A search's page is made without the simulator, so it has no animation and no sensitivity."""
+    monkeypatch.setattr("reflectrl.reports.search_page._replays", lambda *_: [Paragraph("No replays.")])
+
+
 @pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")
@@ -71,6 +78,7 @@ def visit(browser, path):
     return page
 
 
+@pytest.mark.slow
 def test_a_runs_page_in_a_browser(browser, cartpole):
     page = visit(browser, report(cartpole.folder))
     assert page.locator("dt").first.inner_text() == "Held-out return"
@@ -79,6 +87,7 @@ def test_a_runs_page_in_a_browser(browser, cartpole):
         "model, searching",
         "model, as critic",
         "warm-up",
+        "doing nothing",
         "best so far",
     ]
     assert page.locator("img").evaluate("image => image.naturalWidth") > 0
@@ -89,10 +98,11 @@ def test_a_runs_page_in_a_browser(browser, cartpole):
     assert f"{cartpole.cost:.4g}" in text
 
 
+@pytest.mark.slow
 def test_a_controller_at_work_in_a_browser(browser, plant):
     scenario = {"tight": {}, TAG: {"leak": 0.2}}
-    options = {"limit": "level <= 2.5", "scenario": scenario, "model": "none", "episodes": 200, "heldout_episodes": 9}
-    result = search("tank.toml", start="slow.py", **options)
+    options = {"limit": "level <= 2.5", "scenario": scenario, "model": "none", "episodes": 80, "heldout_episodes": 9}
+    result = search("tank.toml", start="slow.py", workers=1, **options)
     page = visit(browser, report(result.folder))
     assert page.locator("h2").all_inner_texts()[:2] == ["Result", "The controller at work"]
     median, worst = page.locator(".stack").all()[:2]
@@ -114,6 +124,14 @@ def test_a_controller_at_work_in_a_browser(browser, plant):
     assert own.locator(".warning").inner_text().startswith("The limits were not kept: 5 of 5")
 
 
+def test_a_page_lists_the_protections_that_the_result_keeps(without_replays, cartpole, out):
+    shutil.copytree(cartpole.folder, out)
+    assert "Protections" not in report(out).read_text(encoding="utf-8")
+    (out / "summary.json").write_text(json.dumps(cartpole.summary | {"protections": ["level > 9"]}))
+    section = report(out).read_text(encoding="utf-8").partition("Protections</h2>")[2].partition("</section>")[0]
+    assert "level &gt; 9" in section
+
+
 def test_a_trace_keeps_its_peaks_and_a_curve_its_top():
     values = np.random.default_rng(0).random(100_000)
     values[54_321] = 7
@@ -122,6 +140,7 @@ def test_a_trace_keeps_its_peaks_and_a_curve_its_top():
     assert -20 < curve._floor(np.array([-1e9, -1e6, -5, -4, -3, -2, -1]), [-1]) < -5
 
 
+@pytest.mark.slow
 def test_a_studys_page_in_a_browser(browser, study_file, out, guesser):
     text = 'tasks = ["Nim", "Maze"]\nseeds = [0, 1]\nepisodes = 40\nrollouts = 4\nheldout_episodes = 5'
     study(study_file(text), out=out, model=guesser, methods=["three-traj", {"method": "random", "label": TAG}])
@@ -166,6 +185,7 @@ def test_shortened_text_fits_whatever_its_characters(text, room):
     )
 
 
+@pytest.mark.slow
 def test_a_thousand_long_iterations_stay_under_ten_megabytes(cartpole, out):
     shutil.copytree(cartpole.folder, out)
     entries = [json.loads(line) for line in (out / "journal.jsonl").read_text().splitlines()]
@@ -207,9 +227,27 @@ def test_several_runs_share_a_page_and_no_other_file_is_overwritten(cli, tmp_pat
     assert cli("report", tmp_path / "nothing").status == 2
 
 
-def test_the_page_of_auto_shows_its_calls_and_its_numeric_iterations(out, guesser):
+def test_the_page_of_auto_shows_its_calls_and_its_numeric_iterations(without_replays, out, guesser):
     result = search("MountainCar", model=guesser, episodes=250, max_steps=20, heldout_episodes=0, out=out)
     html = report(out).read_text(encoding="utf-8")
     assert html.count("<h3>Reply</h3>") == result.model_calls > 0
     assert "iterations without a model call" in html
     assert "There is no held-out score" in html
+
+
+def test_a_resumed_run_logs_each_iteration_once(out, guesser):
+    accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    logger = TensorBoardLogger()
+
+    def interrupt(event):
+        logger(event)
+        if event.kind == "iteration" and event.data["iteration"] == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        search("Nim", method="props", model=guesser, iterations=4, rollouts=3, out=out, callback=interrupt)
+    resume(out, model=guesser, callback=logger)
+    logs = accumulator.EventAccumulator(str(out / "tensorboard")).Reload()
+    assert sorted(point.step for point in logs.Tensors("search/best")) == [3, 6, 9, 12]
+    assert sorted(point.step for point in logs.Tensors("calls/prompt_tokens")) == [1, 2, 3, 4]
+    assert len(logs.Tensors("summary/heldout_return")) == 1

@@ -5,7 +5,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from reflectrl.studies.salience.measures import Revision, read_revisions
+from reflectrl.studies.salience import Revision, read_revisions
 from reflectrl.studies.study import study
 
 

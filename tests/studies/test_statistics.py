@@ -8,7 +8,7 @@ from scipy import stats
 
 from reflectrl.base.statistics import holm, interquartile_mean, mcnemar, welch
 from reflectrl.studies.outcomes import Outcome, episodes_to_threshold, paper_figures
-from reflectrl.studies.tables import Results, sign_off, significance
+from reflectrl.studies.tables import Results, safety_tables, significance
 
 pytestmark = pytest.mark.filterwarnings("error")
 runs = st.lists(st.integers(-500, 500).map(float), min_size=1, max_size=8)
@@ -68,7 +68,7 @@ def test_a_method_that_fails_more_is_worse_whatever_its_other_runs_earn():
     rash = [outcome("rash", seed, heldout_return=99 + seed) for seed in range(3)]
     results = Results([*careful, *rash, outcome("rash", 3, "failed", heldout_failure_rate=1.0)])
     assert significance(results, "rash", "heldout_return")[0].rows[0][-1] == "careful is better: it fails less often"
-    assert sign_off(results)[0].rows[0][2].startswith("0.25")
+    assert safety_tables(results)[0].rows[0][2].startswith("0.25")
 
 
 def test_mcnemar():

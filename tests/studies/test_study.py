@@ -7,13 +7,23 @@ import pytest
 from loopback_ray import run_on_cluster
 from mock_server import Hang, MockServer, Status
 
-from reflectrl.studies.allowance import Allowance
+from reflectrl.studies.dispatch import SharedBudget
 from reflectrl.studies.grid import StudySettings
 from reflectrl.studies.report import report
 from reflectrl.studies.study import study
 
 SMALL = 'tasks = ["Nim"]\nseeds = [0, 1]\nepisodes = 30\nrollouts = 4\nheldout_episodes = 10\n'
 R2PO = SMALL + 'methods = ["r2po"]\n'  # three iterations, so six calls a run
+WITH_LIMITS = """
+tasks = ["tank.toml"]
+methods = [{ method = "auto", start = "slow.py", robust = ["mean", "worst"] }, "ppo"]
+model = "none"
+episodes = 20
+heldout_episodes = 4
+workers = 1
+limit = ["level <= 9", "level >= 8"]
+scenario = { tight = {}, leaky = { leak = 0.2 } }
+"""
 FAULTY = """
 import os
 from gymnasium.envs.classic_control import CartPoleEnv
@@ -64,6 +74,7 @@ def test_a_cap_stops_only_the_runs_that_call_a_model(study_file, out, guesser, c
     assert (result.model_calls, result.finished, result.unfinished, result.failed) == (1, 2, 2, 0)
 
 
+@pytest.mark.slow
 def test_processes_share_one_cap_and_go_on_when_it_is_raised(cli, study_file, out, results, guesser, tmp_path):
     with MockServer(then=lambda body: guesser(body["messages"])) as server:
         flags = "--out", out, "--model", "openai:mock", "--base-url", server.url
@@ -80,8 +91,8 @@ def test_processes_share_one_cap_and_go_on_when_it_is_raised(cli, study_file, ou
 
 def test_the_rate_limit_gives_each_call_its_turn(monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: 100.0)
-    allowance = Allowance(StudySettings.parse(tasks="a", methods="b", calls_per_minute=30))
-    assert [allowance.admit() for _ in range(3)] == [0, 2, 4]
+    budget = SharedBudget(StudySettings.parse(tasks="a", methods="b", calls_per_minute=30))
+    assert [budget.admit() for _ in range(3)] == [0, 2, 4]
 
 
 def test_a_failed_run_is_reported_and_tried_again(study_file, out, results, guesser):
@@ -104,6 +115,7 @@ def test_a_failed_run_is_reported_and_tried_again(study_file, out, results, gues
     assert len(replies) == 13
 
 
+@pytest.mark.slow
 def test_a_study_carries_on_past_broken_simulators(cli, study_file, out, results, tmp_path):
     (tmp_path / "faulty.py").write_text(FAULTY)
     text = 'tasks = ["faulty.py:Raising", "faulty.py:Crashing", "Nim"]'
@@ -114,6 +126,7 @@ def test_a_study_carries_on_past_broken_simulators(cli, study_file, out, results
     assert (crashing["status"], sound["status"]) == ("failed", "finished")
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_replaced(study_file, out, results, guesser):
     def kill_the_worker(body):
         [worker] = [child for child in psutil.Process().children() if "serve_parent" in child.cmdline()[-1]]
@@ -126,6 +139,7 @@ def test_a_worker_that_dies_is_replaced(study_file, out, results, guesser):
     assert "process died" in results()[0]["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
 def test_a_stopped_study_leaves_no_process_behind(spawn, study_file, out, stop, status):
     workers = []
@@ -143,6 +157,7 @@ def test_a_stopped_study_leaves_no_process_behind(spawn, study_file, out, stop, 
     assert "2 of 2 runs failed or are unfinished" in report(out).read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_an_id_that_the_caller_registered_is_found(study_file, out, monkeypatch):
     monkeypatch.setitem(
         gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", lambda: gym.make("Taxi-v4").unwrapped)
@@ -151,6 +166,7 @@ def test_an_id_that_the_caller_registered_is_found(study_file, out, monkeypatch)
     assert study(study_file(text), out=out).finished == 1
 
 
+@pytest.mark.slow
 def test_ray_workers_share_the_cap_and_give_the_same_results(study_file, out, results, guesser, tmp_path):
     file = study_file(R2PO)
     script = """
@@ -173,9 +189,21 @@ def test_ray_workers_share_the_cap_and_give_the_same_results(study_file, out, re
     assert [(row["heldout_return"], row["mean_reward"]) for row in results()] == on_ray
 
 
-def test_an_edited_task_file_gets_new_runs(study_file, out, tmp_path):
+@pytest.mark.slow
+def test_an_edited_task_file_gets_new_runs(in_process, study_file, out, tmp_path):
     file = study_file('tasks = ["swing.toml"]\nmethods = ["random"]\nepisodes = 5\nheldout_episodes = 2')
     for steps in (2, 2, 3):
         (tmp_path / "swing.toml").write_text(f'env = "Pendulum-v1"\nmax_steps = {steps}')
         study(file, out=out, workers=1)
     assert len(list((out / "runs").iterdir())) == 2
+
+
+@pytest.mark.slow
+def test_limits_scenarios_and_programs_belong_to_the_task(in_process, plant, study_file, out, results, monkeypatch):
+    monkeypatch.chdir(plant.parent)
+    assert study(study_file(WITH_LIMITS), out=out).finished == 2
+    for row in results():
+        assert float(row["heldout_violation_rate"]) == 1
+        assert float(row["heldout_worst"]) == min(float(row[f"heldout_return:{name}"]) for name in ("tight", "leaky"))
+    assert "broke a limit" in (out / "tables.md").read_text(encoding="utf-8")
+    assert "ppo is left out on tank.toml: it needs a task without `limit`" in (out / "report.html").read_text("utf-8")

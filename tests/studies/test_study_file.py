@@ -1,6 +1,7 @@
 from pathlib import Path
 
 import pytest
+from toy_tasks import guesser
 
 from reflectrl.base.errors import InputError
 from reflectrl.base.files import read_toml
@@ -91,12 +92,35 @@ def test_a_dry_run_says_what_will_be_spent(cli, study_file, out):
     assert not out.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.stem)
 def test_a_shipped_study_buys_its_papers_calls(path, caplog):
     plan = make_plan(*read_grid(read_toml(path) | {"seeds": [0]}))
-    calls = {one.calls for one in plan.assignments if one.listing.job != "salience"} - {0}
+    calls = {one.calls for one in plan.runs if one.listing.job != "salience"} - {0}
     published = (
         {100} if "functions" in path.stem else {"r2po": {200}, "props": {400}}.get(path.stem.split("-")[0], set())
     )
     assert calls == published
     assert not caplog.records
+
+
+@pytest.mark.slow
+def test_a_changed_prompt_task_simulator_or_start_makes_another_cell(plant):
+    Path("prompts").mkdir()
+    files = {"prompts/search.jinja": "Give {{ size }} numbers.", "gains.py": "K = 1\n", "table.csv": "1\n"}
+    files["mine.py"] = "import gains\ndef act(obs, memory):\n    return gains.K\n"
+    files["tank.py"] = Path("tank.py").read_text() + "open('table.csv').read()\n"
+    for name, text in files.items():
+        Path(name).write_text(text)
+
+    def folders():
+        table = {"tasks": ["tank.toml"], "methods": ["auto"], "model": guesser, "prompts": "prompts", "seeds": [0, 1]}
+        return {each.listing.folder for each in make_plan(*read_grid(table | {"start": "mine.py"})).runs}
+
+    seen = folders()
+    assert folders() == seen
+    for name in ("prompts/search.jinja", "gains.py", "table.csv", "tank.py", "tank.toml"):
+        Path(name).write_text(Path(name).read_text() + "\noptimum = 0\n")
+        now = folders()
+        assert not seen & now, name
+        seen |= now

@@ -1,1 +1,1 @@
-"""Grids of runs, their statistics, and the HTML report."""
+"""Studies: every combination of task, method and seed, with the tables that compare them."""

@@ -1,8 +1,13 @@
-"""Doing a study's runs, several at a time, in this process, in child processes or on Ray."""
+"""Carrying out a study's runs, several at a time, under one shared budget.
+
+A worker does one run after another: in this process, in a child process, or on a Ray cluster. Before each model call it
+asks the `Dispatcher`, which holds the budget. The worker's side of that exchange is in `service.py`.
+"""
 
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from logging import getLogger
@@ -17,34 +22,82 @@ from reflectrl.jobs import MOVABLE_SETTINGS
 from reflectrl.rollouts.backends import cores as local_cores
 from reflectrl.rollouts.cluster import connected
 from reflectrl.runs.settings import PYTHON_OBJECT
-from reflectrl.studies.allowance import Allowance
 from reflectrl.studies.grid import StudySettings
-from reflectrl.studies.plan import Assignment
-from reflectrl.studies.service import Actor, Listener, Message, carry_out
+from reflectrl.studies.outcomes import CAP_REACHED
+from reflectrl.studies.plan import PlannedRun
+from reflectrl.studies.service import Actor, Listener, Message, start_or_resume
 from reflectrl.tasks.hosts import CLOSING_SECONDS, STOCK
 
-# The places where a study's runs are done: this process, processes of its own, or a Ray cluster.
+# Called with each run that ends and what stopped it, and about once a second with (None, None).
+Observer = Callable[[PlannedRun | None, str | None], None]
+
+
+class SharedBudget:
+    """The one rate limit and spending cap that all of a study's runs share.
+
+    A call is counted when it is admitted, so `max_calls` is exact. Its size is known only afterwards, so each worker
+    can exceed the tokens and the money by one call.
+    """
+
+    def __init__(self, limits: StudySettings) -> None:
+        self._limits = limits
+        self._lock = threading.Lock()
+        self._next_call_at = 0.0
+        self.calls = 0
+        self.tokens = 0
+        self.cost = 0.0
+
+    def refusal(self) -> str | None:
+        """Return why no more calls are admitted, or None while they are."""
+        for name, spent in {"max_calls": self.calls, "max_tokens": self.tokens, "max_cost": self.cost}.items():
+            cap = getattr(self._limits, name)
+            if cap is not None and spent >= cap:
+                return f"{CAP_REACHED} {name} = {cap:,.10g}. Raise it, and run the study again."
+        return None
+
+    def admit(self) -> float | None:
+        """Count one call, and return the seconds to wait before making it. Return None once a cap is reached."""
+        with self._lock:
+            if self.refusal():
+                return None
+            self.calls += 1
+            if self._limits.calls_per_minute is None:
+                return 0.0
+            now = time.monotonic()
+            turn = max(now, self._next_call_at)
+            self._next_call_at = turn + 60 / self._limits.calls_per_minute
+            return turn - now
+
+    def charge(self, spent: dict[str, Any], settings: Any, calls: int = 0) -> None:
+        """Add the tokens of a call or of a summary, at the prices in a run's settings."""
+        prompt, completion = spent["prompt_tokens"], spent["completion_tokens"]
+        with self._lock:
+            self.calls += calls
+            self.tokens += prompt + completion
+            self.cost += (prompt * (settings.prompt_price or 0) + completion * (settings.completion_price or 0)) / 1e6
 
 
 class Worker(Protocol):
+    """A place where runs are done, one after another."""
+
     def run(self, order: Message, listener: Listener) -> str | None:
-        """None when the run finished, else what stopped it."""
+        """Start or resume a run. Return None when it finished, and otherwise what stopped it."""
         ...
 
     def close(self) -> None: ...
 
 
-class InProcess:
-    """For tasks and models that are Python objects, which no other process can be given."""
+class InProcessWorker:
+    """A worker in this process, for tasks and models that are Python objects and so cannot be sent to another."""
 
-    run = staticmethod(carry_out)
+    run = staticmethod(start_or_resume)
 
     def close(self) -> None:
         pass
 
 
-class Process:
-    """A process that does one run after another. If a run kills it, the next run gets a new one."""
+class ProcessWorker:
+    """A worker in a child process. If a run kills the process, the next run gets a new one."""
 
     def __init__(self, threads: int) -> None:
         self._environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
@@ -58,13 +111,13 @@ class Process:
             return child.receive()
 
         try:
-            return _converse(exchange, order, listener)
+            return _exchange_until_done(exchange, order, listener)
         except (Gone, ValueError) as error:  # the second if the study has closed it meanwhile
             self.close()
             return f"Its process died: it {error}, perhaps for want of memory."
 
     def close(self) -> None:
-        """A run that is under way first closes its simulators."""
+        """End the process, after giving a run that is under way time to close its simulators."""
         child, self._child = self._child, None
         if child:
             try:
@@ -74,8 +127,8 @@ class Process:
                 child.kill()
 
 
-class RayActor:
-    """The same, on one CPU of the cluster that this process is connected to."""
+class RayWorker:
+    """A worker on one CPU of the Ray cluster that this process is connected to."""
 
     def __init__(self) -> None:
         self._actor: Any = None
@@ -85,7 +138,7 @@ class RayActor:
 
         actor = self._actor = self._actor or ray.remote(num_cpus=1)(Actor).remote()
         try:
-            return _converse(lambda message: ray.get(actor.exchange.remote(message)), order, listener)
+            return _exchange_until_done(lambda message: ray.get(actor.exchange.remote(message)), order, listener)
         except ray.exceptions.RayError as error:
             self.close()
             return f"Its Ray worker died ({type(error).__name__}): a crash in the simulator, or a lost node."
@@ -98,7 +151,8 @@ class RayActor:
             ray.kill(actor)
 
 
-def _converse(exchange: Any, order: Message, listener: Listener) -> str | None:
+def _exchange_until_done(exchange: Any, order: Message, listener: Listener) -> str | None:
+    """Send the order, answer the worker's messages about model calls, and return what stopped the run, if anything."""
     message = exchange(order)
     while message["kind"] != "done":
         message = exchange(listener(message))
@@ -108,29 +162,25 @@ def _converse(exchange: Any, order: Message, listener: Listener) -> str | None:
     return error
 
 
-# Doing a study's runs, several at a time, under one allowance.
-
-# Told of each run that ends, with what stopped it; and of nothing, about once a second.
-Observer = Callable[[Assignment | None, str | None], None]
-
-
 class Dispatcher:
-    def __init__(self, study: StudySettings, folder: Path, allowance: Allowance) -> None:
-        self._study, self._folder, self._allowance = study, folder.resolve(), allowance
+    """Hands a study's runs to workers, and admits or refuses each of their model calls."""
+
+    def __init__(self, study: StudySettings, folder: Path, budget: SharedBudget) -> None:
+        self._study, self._folder, self._budget = study, folder.resolve(), budget
         self._stopping = threading.Event()
         self._shares_cores = False
 
-    def run(self, chains: list[list[Assignment]], observer: Observer) -> None:
-        """`observer` is only called from this thread."""
-        assignments = [assignment for chain in chains for assignment in chain]
-        if any(map(_needs_this_process, assignments)):
+    def run(self, chains: list[list[PlannedRun]], observer: Observer) -> None:
+        """Carry out the chains of runs, each in its own order. `observer` is only called from this thread."""
+        runs = [run for chain in chains for run in chain]
+        if any(map(_needs_this_process, runs)):
             if self._study.ray:
                 raise InputError(
                     "Python objects cannot go to a Ray cluster. Give a file.py:factory and a model's spec."
                 )
             for chain in chains:
-                for assignment, error in self._follow(chain, InProcess()):
-                    observer(assignment, error)
+                for run, error in self._run_chain(chain, InProcessWorker()):
+                    observer(run, error)
             return
         with ExitStack() as stack:
             if self._study.ray:
@@ -138,20 +188,21 @@ class Dispatcher:
             else:
                 cores = local_cores()
             # The embedded model uses every core by itself, and each copy of it takes memory.
-            embedded = not self._study.ray and any(one.listing.model.startswith("local") for one in assignments)
+            embedded = not self._study.ray and any(one.listing.model.startswith("local") for one in runs)
             count = min(self._study.workers or (1 if embedded else cores), len(chains))
             self._shares_cores = count > 1 or bool(self._study.ray)
             workers: list[Worker] = [
-                RayActor() if self._study.ray else Process(max(1, cores // count)) for _ in range(count)
+                RayWorker() if self._study.ray else ProcessWorker(max(1, cores // count)) for _ in range(count)
             ]
             for worker in workers:
                 stack.callback(worker.close)
             stack.callback(self._stopping.set)
-            self._share_out(chains, workers, observer)
+            self._run_in_threads(chains, workers, observer)
 
-    def _share_out(self, chains: list[list[Assignment]], workers: list[Worker], observer: Observer) -> None:
-        waiting: queue.SimpleQueue[list[Assignment]] = queue.SimpleQueue()
-        for chain in chains + [[]] * len(workers):  # an empty chain sends a worker home
+    def _run_in_threads(self, chains: list[list[PlannedRun]], workers: list[Worker], observer: Observer) -> None:
+        """Drive each worker from a thread of its own, and pass on the end of each run to `observer`."""
+        waiting: queue.SimpleQueue[list[PlannedRun]] = queue.SimpleQueue()
+        for chain in chains + [[]] * len(workers):  # an empty chain tells a worker to stop
             waiting.put(chain)
         ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
@@ -159,8 +210,8 @@ class Dispatcher:
             try:
                 with closing(worker):
                     while not self._stopping.is_set() and (chain := waiting.get()):
-                        for news in self._follow(chain, worker):
-                            ended.put(news)
+                        for event in self._run_chain(chain, worker):
+                            ended.put(event)
             except BaseException as error:
                 ended.put(error)
 
@@ -169,52 +220,52 @@ class Dispatcher:
         left = sum(map(len, chains))
         while left:
             try:
-                news = ended.get(timeout=1)
+                event = ended.get(timeout=1)
             except queue.Empty:
-                news = None, None
-            if isinstance(news, BaseException):
-                raise news
-            left -= news[0] is not None
-            observer(*news)
+                event = None, None
+            if isinstance(event, BaseException):
+                raise event
+            left -= event[0] is not None
+            observer(*event)
 
-    def _follow(self, chain: list[Assignment], worker: Worker) -> Iterator[tuple[Assignment, str | None]]:
+    def _run_chain(self, chain: list[PlannedRun], worker: Worker) -> Iterator[tuple[PlannedRun, str | None]]:
+        """Yield each run of the chain with what stopped it. None is started after one that did not finish."""
         error = None
-        for assignment in chain:
-            error = "The search that it replays did not finish." if error else self._attempt(assignment, worker)
-            yield assignment, error
+        for run in chain:
+            error = "The search that it replays did not finish." if error else self._run_one(run, worker)
+            yield run, error
 
-    def _attempt(self, assignment: Assignment, worker: Worker) -> str | None:
+    def _run_one(self, run: PlannedRun, worker: Worker) -> str | None:
+        """Have the worker start or resume one run, and return what stopped it, if anything."""
+
         def listener(message: Message) -> str | None:
             if message["kind"] == "call":
-                self._allowance.charge(message, assignment.settings)
+                self._budget.charge(message, run.settings)
                 return None
-            pause = self._allowance.admit()
+            pause = self._budget.admit()
             if pause is None:
-                return self._allowance.refusal()
+                return self._budget.refusal()
             return "The study was stopped." if self._stopping.wait(pause) else None
 
-        folder = self._folder / assignment.listing.folder
-        if assignment.calls and not folder.exists() and (refusal := self._allowance.refusal()):
+        folder = self._folder / run.listing.folder
+        if run.calls and not folder.exists() and (refusal := self._budget.refusal()):
             return refusal
-        objects = _python_objects(assignment)
-        settings = assignment.settings.model_dump(mode="json") | objects
+        objects = _python_objects(run)
+        settings = run.settings.model_dump(mode="json") | objects
         if self._shares_cores and "workers" in settings:
             settings["workers"] = 1
         changes = {key: value for key, value in settings.items() if key in MOVABLE_SETTINGS} | objects
-        order = {"job": assignment.listing.job, "settings": settings, "changes": changes, "folder": str(folder)}
+        order = {"job": run.listing.job, "settings": settings, "changes": changes, "folder": str(folder)}
         return worker.run(order, listener)
 
 
-def _needs_this_process(assignment: Assignment) -> bool:
-    """Whether the run has a Python object, or a Gymnasium id that the caller registered."""
-    spec = gym.registry.get(str(assignment.settings.task))
-    return bool(_python_objects(assignment) or (spec and not str(spec.entry_point).startswith(STOCK)))
+def _needs_this_process(run: PlannedRun) -> bool:
+    """Return whether the run has a Python object, or a Gymnasium id that the caller registered."""
+    spec = gym.registry.get(str(run.settings.task))
+    return bool(_python_objects(run) or (spec and not str(spec.entry_point).startswith(STOCK)))
 
 
-def _python_objects(assignment: Assignment) -> dict[str, Any]:
-    recorded = assignment.settings.model_dump(mode="json")
-    return {
-        key: getattr(assignment.settings, key)
-        for key, value in recorded.items()
-        if str(value).startswith(PYTHON_OBJECT)
-    }
+def _python_objects(run: PlannedRun) -> dict[str, Any]:
+    """Return the run's settings that are Python objects, which JSON holds only by name."""
+    recorded = run.settings.model_dump(mode="json")
+    return {key: getattr(run.settings, key) for key, value in recorded.items() if str(value).startswith(PYTHON_OBJECT)}

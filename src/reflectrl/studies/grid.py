@@ -1,4 +1,7 @@
-"""From a study file to its cells: tasks times methods times every setting that has several values."""
+"""Reading a study file into its cells: tasks times methods times every setting that is given as a list.
+
+The keys of `StudySettings` are the study's own. All other keys of the file are settings of its runs.
+"""
 
 import itertools
 import json
@@ -14,13 +17,13 @@ from reflectrl.models.settings import ModelSettings
 from reflectrl.policy_search.settings import NUMERIC_METHODS, Method, SearchSettings, read_method
 from reflectrl.runs.credentials import refuse_keys
 from reflectrl.runs.settings import Settings, name_of, nearest
-from reflectrl.studies.baselines.settings import Algorithm, BaselineSettings
-from reflectrl.studies.functions.settings import FunctionName, FunctionSettings, Optimiser
-
-# The keys of a study file that are the study's own. All its other keys are settings of its runs.
+from reflectrl.studies.baselines import Algorithm, BaselineSettings
+from reflectrl.studies.functions import FunctionName, FunctionSettings, Optimiser
 
 
 class StudySettings(Settings):
+    """The keys of a study file that belong to the study as a whole."""
+
     tasks: list[Any] = Field(min_length=1, description="Anything that `search` takes, relative to the study file.")
     methods: list[Any] = Field(min_length=1, description="Methods of `search`, or baselines such as `ppo`.")
     seeds: list[Annotated[StrictInt, Field(ge=0, lt=2**32)]] = Field(
@@ -73,8 +76,6 @@ class AnalysisSettings(Settings):
     )
 
 
-# From a study file to its cells: tasks times methods times every setting that is given as a list.
-
 MAX_RUNS = 100_000
 CRITIC_METHODS = ("r2po", "rep-traj", "three-traj", "always-critic")
 # These make another problem, so they are the same for every method, and a list of them adds rows, not columns.
@@ -105,18 +106,19 @@ _RUN_KEYS = [
 
 @dataclass(frozen=True)
 class Cell:
-    """One entry of the tables: what is run once for each seed."""
+    """One entry of the tables: a task and a method with all their settings, which is run once for each seed."""
 
     task: str  # the row's name
     label: str  # the column's name
     job: str
     values: dict[str, Any]  # the job's settings, but for the seed
-    swept: dict[str, Any]
+    swept: dict[str, Any]  # its values of the settings that are given as lists
     analysis: AnalysisSettings
-    demands: tuple[str, ...]  # which of SEARCH_ONLY_KEYS the study gives its task
+    search_only_keys: tuple[str, ...]  # which of SEARCH_ONLY_KEYS the study gives its task
 
 
 def read_grid(table: dict[str, Any]) -> tuple[StudySettings, list[Cell]]:
+    """Return the study's own settings and its cells, from the contents of a study file."""
     _check_keys(table, [*StudySettings.model_fields, *_RUN_KEYS], "")
     refuse_keys(table)
     study = StudySettings.parse(**{key: value for key, value in table.items() if key in StudySettings.model_fields})
@@ -142,7 +144,7 @@ def _check_keys(table: dict[str, Any], known: list[str], place: str) -> None:
 
 
 def _as_table(item: Any, name: str) -> dict[str, Any]:
-    """An item of `tasks`, `methods` or `model` is a name, or a table with the name and its own settings."""
+    """Return an item of `tasks`, `methods` or `model` as a table with a label. It may be written as a bare name."""
     if not isinstance(item, dict):
         item = {name: item}
     table = {key.lower().replace("-", "_"): value for key, value in item.items()}
@@ -164,6 +166,7 @@ def _as_table(item: Any, name: str) -> dict[str, Any]:
 
 
 def _cells(shared: dict[str, Any], task: dict[str, Any], method: dict[str, Any]) -> Iterator[Cell]:
+    """Yield a cell for each combination of listed values. A method's keys override a task's, then the file's."""
     job, name = _job_of(task["task"], method["method"])
     used = _keys_used_by(job, name)
     if unused := sorted(method.keys() - used - {"method", "label"}):
@@ -196,7 +199,7 @@ def _cells(shared: dict[str, Any], task: dict[str, Any], method: dict[str, Any])
                 key: value if isinstance(value, str | int | float) else _text(value) for key, value in swept.items()
             },
             analysis=analysis,
-            demands=tuple(key for key in SEARCH_ONLY_KEYS if (shared | task).get(key)),
+            search_only_keys=tuple(key for key in SEARCH_ONLY_KEYS if (shared | task).get(key)),
         )
 
 
@@ -206,6 +209,7 @@ def _is_own_method(written: Any) -> bool:
 
 
 def _job_of(task: Any, written: Any) -> tuple[str, Any]:
+    """Return the job that runs this method on this task, and the method as that job names it."""
     if _is_own_method(written):
         if str(task).lower() in get_args(FunctionName):
             raise InputError(f"A proposer searches for policies, and {task} is a test function. Give it a simulator.")
@@ -221,7 +225,10 @@ def _job_of(task: Any, written: Any) -> tuple[str, Any]:
 
 
 def _keys_used_by(job: str, method: str) -> set[str]:
-    """A list multiplies only the methods that use its key: PPO runs once, however many models are listed."""
+    """Return the keys that affect this method.
+
+    A list multiplies only the methods that use its key: PPO runs once, however many models are listed.
+    """
     keys = set(_RUN_KEYS) & {*_SETTINGS[job].model_fields, "threshold"}
     if method in (*NUMERIC_METHODS, "gradient-descent", "adam"):
         keys -= MODEL_KEYS
@@ -231,6 +238,7 @@ def _keys_used_by(job: str, method: str) -> set[str]:
 
 
 def _labelled(name: str, swept: dict[str, Any]) -> str:
+    """Return a row's or column's name, followed by the swept values that tell it from the others."""
     return " ".join([name, *(value if key == "model" else f"{key}={_text(value)}" for key, value in swept.items())])
 
 

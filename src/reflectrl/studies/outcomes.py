@@ -1,4 +1,4 @@
-"""Which runs a study consists of, and what each came to."""
+"""What a study's folder holds: the list of its runs in study.json, and the figures read from each run's folder."""
 
 from dataclasses import asdict, dataclass, field
 from itertools import takewhile
@@ -9,17 +9,20 @@ from typing import Any
 from reflectrl.base.errors import InputError
 from reflectrl.base.files import write_json
 from reflectrl.runs.stored import FORMAT_VERSION, SUMMARY, StoredRun, read_json
-from reflectrl.studies.allowance import CAP_REACHED
-from reflectrl.studies.salience.measures import Revision, read_revisions
-
-# study.json: which runs a study consists of, and where they lie.
+from reflectrl.studies.salience import Revision, read_revisions
 
 MANIFEST = "study.json"
+CAP_REACHED = "The study has reached its"  # how the error begins of a run that the shared budget stopped
+FAILURE_RATE = "heldout_failure_rate"
+_FROM_SUMMARY = (
+    "heldout_return", "search_return", "best_value", "final_value", "episodes", "steps", "model_calls", "prompt_tokens",
+    "completion_tokens", "cost", "found_by", "stop_reason",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
-class Listing:
-    """One run of a study."""
+class ListedRun:
+    """One run's entry in study.json. `task` names its row in the tables, and `label` its column."""
 
     task: str
     label: str
@@ -28,15 +31,17 @@ class Listing:
     seed: int
     job: str
     folder: str  # relative to the study's folder
-    threshold: float | None
-    swept: dict[str, Any]
+    threshold: float | None  # the return for "episodes to threshold"
+    swept: dict[str, Any]  # its values of the settings that the study gives as lists
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The contents of study.json: the runs that belong to the study, and what stopped any of them."""
+
     name: str
     reference: str  # the label that the others are tested against
-    runs: list[Listing]
+    runs: list[ListedRun]
     skipped: list[str]  # why some methods are left out on some tasks
     errors: dict[str, str] = field(default_factory=dict)  # by folder
 
@@ -47,26 +52,20 @@ class Manifest:
     def load(cls, folder: Path) -> "Manifest":
         stored = read_json(folder / MANIFEST)
         try:
-            runs = [Listing(**run) for run in stored["runs"]]
+            runs = [ListedRun(**run) for run in stored["runs"]]
             return cls(stored["name"], stored["reference"], runs, stored["skipped"], stored["errors"])
         except (KeyError, TypeError):
             raise InputError(f"{folder / MANIFEST} is not a reflectrl study. Move it, or use another folder.") from None
 
 
-# What each of a study's runs came to, read from its folder.
-
-FAILURE_RATE = "heldout_failure_rate"
-_FROM_SUMMARY = (
-    "heldout_return", "search_return", "best_value", "final_value", "episodes", "steps", "model_calls", "prompt_tokens",
-    "completion_tokens", "cost", "found_by", "stop_reason",
-)  # fmt: skip
-
-
 @dataclass(frozen=True)
 class Outcome:
-    """Only a finished run has figures, but one whose policy has no score has its failure rate."""
+    """The status and the figures of one run.
 
-    listing: Listing
+    Only a finished run has figures, except that one whose policy failed its held-out episodes has its failure rate.
+    """
+
+    listing: ListedRun
     status: str  # finished, failed or unfinished
     error: str = ""
     model: str = ""  # as the run named it
@@ -76,7 +75,7 @@ class Outcome:
     pairs: list[dict[str, Any]] = field(default_factory=list)
 
     def row(self) -> dict[str, Any]:
-        """The run's line of results.csv."""
+        """Return the run's line of results.csv."""
         run = self.listing
         identity = {
             "task": run.task,
@@ -90,6 +89,7 @@ class Outcome:
 
 
 def read_outcomes(folder: Path, manifest: Manifest) -> list[Outcome]:
+    """Return the outcome of each run in the manifest. A damaged run counts as failed."""
     outcomes = []
     for listing in manifest.runs:
         error = manifest.errors.get(listing.folder, "")
@@ -98,26 +98,32 @@ def read_outcomes(folder: Path, manifest: Manifest) -> list[Outcome]:
             outcomes.append(Outcome(listing, "failed" if failed else "unfinished", error))
             continue
         try:
-            outcomes.append(_read(StoredRun(folder / listing.folder), listing))
+            outcomes.append(_read_finished(StoredRun(folder / listing.folder), listing))
         except InputError as damage:
             outcomes.append(Outcome(listing, "failed", str(damage)))
     return outcomes
 
 
 def paper_figures(rewards: list[float]) -> dict[str, float | None]:
-    """R2PO's figures of one run, from its iteration rewards. The paper does not define the gap; this is our reading."""
+    """Return R2PO's measures of one run, from its iteration rewards.
+
+    The paper does not define the stability gap. This is our reading of it.
+    """
     if not rewards:
         return dict.fromkeys(("mean_reward", "best_reward", "stability_gap"))
     return {"mean_reward": fmean(rewards), "best_reward": max(rewards), "stability_gap": max(rewards) - fmean(rewards)}
 
 
 def episodes_to_threshold(curve: list[tuple[int, float]], threshold: float) -> int | None:
-    """Where the curve rises to the threshold for good. It ends on the held-out return, so luck alone never counts."""
+    """Return the episodes spent when the curve reached the threshold and stayed there, or None if it ends below.
+
+    The caller ends the curve on the held-out return, so that a lucky mean alone never counts.
+    """
     held = list(takewhile(lambda point: point[1] >= threshold, reversed(curve)))
     return held[-1][0] if held else None
 
 
-def _read(run: StoredRun, listing: Listing) -> Outcome:
+def _read_finished(run: StoredRun, listing: ListedRun) -> Outcome:
     summary = run.summary or {}
     figures = {name: summary[name] for name in _FROM_SUMMARY if name in summary}
     if summary.get("heldout_violation_rate") is not None:

@@ -1,4 +1,8 @@
-"""From cells to runs: each is checked, counted, and given a folder named by all that decides its result."""
+"""Planning a study's runs. Every setting is checked, and the spending counted, before anything starts.
+
+Each run's folder is named by a hash of all that decides its result, so a study reuses only the runs that it still asks
+for.
+"""
 
 import inspect
 import re
@@ -13,6 +17,7 @@ from typing import Any
 from reflectrl.base.errors import InputError, require_extra
 from reflectrl.base.files import read_text, read_toml
 from reflectrl.evaluation.entrants import is_controller_file
+from reflectrl.evaluation.problem import Problem, inherit, prepare
 from reflectrl.jobs import JOBS, MOVABLE_SETTINGS
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
@@ -20,97 +25,28 @@ from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.storage import data_files, load_controller, load_policy, policy_to_json
 from reflectrl.policy_search.numeric.coordinates import Coordinates
 from reflectrl.policy_search.own_method import OwnMethod
-from reflectrl.policy_search.problem import Problem, inherit, prepare
-from reflectrl.policy_search.settings import DEFAULT_EPISODES, OwnMethodName
+from reflectrl.policy_search.settings import DEFAULT_EPISODES, OwnMethodName, SearchSettings
 from reflectrl.policy_search.state import plan as plan_search
 from reflectrl.runs.inputs import Inputs
 from reflectrl.runs.run import fingerprint
 from reflectrl.runs.settings import name_of
 from reflectrl.runs.stored import RECORD, SUMMARY, StoredRun
-from reflectrl.studies.baselines.environment import mismatch
+from reflectrl.studies.baselines import learner_class, unmet_need
 from reflectrl.studies.grid import SEARCH_ONLY_KEYS, Cell, StudySettings
-from reflectrl.studies.outcomes import Listing
-from reflectrl.studies.salience.settings import SalienceSettings
+from reflectrl.studies.outcomes import ListedRun
+from reflectrl.studies.salience import SalienceSettings
 from reflectrl.tasks.loading import is_task_file, load_task
 from reflectrl.tasks.task import Task
-
-# Naming a run's folder by all that decides its result, so that a study reuses only the runs it still asks for.
 
 RUNS = "runs"
 PRICES = ("prompt_price", "completion_price")
 
 
 @dataclass(frozen=True)
-class Contents:
-    """What a cell's runs read besides their settings."""
+class PlannedRun:
+    """One run, with its checked settings and the most episodes and calls that it will spend."""
 
-    key: str
-    source_hash: str | None
-    was_recorded: bool  # format 2 recorded enough to tell whether one of its runs read the same
-
-    @classmethod
-    def of(cls, job: str, settings: Any, task: Task | None, problem: Problem | None, calls_model: bool) -> "Contents":
-        inputs, parts = task.inputs if task else Inputs(), [_code_of(settings.task)]
-        if isinstance(settings.method, OwnMethodName):
-            parts.append(OwnMethod(settings).REVISION)
-        was_recorded = not parts[0] and all(path.lower().endswith((".py", ".fmu")) for path in inputs.files)
-        if problem:
-            parts += [problem.limits.texts, [each.flag for each in problem.scenarios]]
-        if problem and (path := problem.settings.start):
-            layouts = problem.task.observation, problem.task.action
-            start = load_controller(path, *layouts) if is_controller_file(path) else load_policy(path)
-            parts.append(stored := policy_to_json(start))
-            inputs |= Inputs.of_files(data_files(start))
-            was_recorded &= bool(settings.start) and Path(path).is_file() and "unchecked_file" not in stored
-        if calls_model:
-            folders = [files(f"reflectrl.{JOBS[job].package}") / "prompts", settings.prompts]
-            templates = {file.name: file for each in folders if each for file in Path(str(each)).glob("*.jinja")}
-            parts.append(sorted((name, read_text(file)) for name, file in templates.items()))
-            was_recorded &= not settings.prompts
-        return cls(fingerprint([parts, inputs.identity]), task.source_hash if task else None, was_recorded)
-
-
-class Folders:
-    """Hands out the folders of the study in `out`, relative to it."""
-
-    def __init__(self, out: Path) -> None:
-        self._out, self._taken = out, Counter[str]()
-
-    def name(self, settings: Any, contents: Contents) -> str:
-        decisive = settings.model_dump(mode="json", exclude_defaults=True, exclude={*MOVABLE_SETTINGS, *PRICES})
-        if is_task_file(settings.task):
-            decisive["task file"] = str(sorted(read_toml(settings.task).items()))
-        if isinstance(start := decisive.get("start"), str) and Path(start).is_file():
-            decisive["start file"] = read_text(start)
-        in_format_2 = self._take(settings, decisive)
-        is_there = contents.was_recorded and (self._out / in_format_2 / RECORD).is_file()
-        if is_there and StoredRun(self._out / in_format_2).record.get("source_hash") == contents.source_hash:
-            return in_format_2
-        return self._take(settings, decisive | {"contents": contents.key})
-
-    def _take(self, settings: Any, decisive: dict[str, Any]) -> str:
-        task = re.sub(r"\W+", "-", Path(name_of(settings.task)).name, flags=re.ASCII).strip("-")[:40] or "task"
-        name = f"{task}-{settings.method}-seed{settings.seed}-{fingerprint(sorted(decisive.items()))[:8]}"
-        self._taken[name] += 1
-        return f"{RUNS}/{name}" + (f"-{self._taken[name]}" if self._taken[name] > 1 else "")
-
-
-def _code_of(task: Any) -> Any:
-    """Of a task that is a Python object, whose settings hold only its name."""
-    with suppress(OSError, TypeError):
-        if not isinstance(task, str):
-            return inspect.getsource(task if callable(task) else type(getattr(task, "unwrapped", task)))
-    return None
-
-
-# From cells to runs: every setting is checked, and the spending counted, before anything starts.
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """One run, and the most that it will spend."""
-
-    listing: Listing
+    listing: ListedRun
     settings: Any
     episodes: int
     calls: int
@@ -121,37 +57,39 @@ class Assignment:
 
 @dataclass
 class Plan:
+    """The runs of a study, and a sentence for each method that is left out on some task."""
+
     # Each chain is a run and, where asked for, the paired replay that needs it.
-    chains: list[list[Assignment]] = field(default_factory=list)
+    chains: list[list[PlannedRun]] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 
     @property
-    def assignments(self) -> list[Assignment]:
-        return [assignment for chain in self.chains for assignment in chain]
+    def runs(self) -> list[PlannedRun]:
+        return [run for chain in self.chains for run in chain]
 
 
 def make_plan(study: StudySettings, cells: list[Cell], out: Path = Path()) -> Plan:
-    """`out` is the study's folder, which may hold some of the runs."""
-    plan, folders = Plan(), Folders(out)
+    """Check each cell and return its runs, one for each seed. The study's folder `out` may hold some already."""
+    plan, folders = Plan(), FolderNames(out)
     budgets: dict[str, list[int]] = defaultdict(list)
-    unfit: dict[tuple[str, str], list[str]] = defaultdict(list)
+    left_out: dict[tuple[str, str], list[str]] = defaultdict(list)
     for cell in cells:
         try:
             checked = _check(cell, study)
         except InputError as error:
             raise InputError(f"{cell.label} on {cell.task}: {error}") from None
         if isinstance(checked, str):
-            unfit[cell.label, checked].append(cell.task)
+            left_out[cell.label, checked].append(cell.task)
             continue
-        first, contents = checked
+        first, inputs = checked
         budgets[cell.task].append(first.episodes)
         for seed in study.seeds:
             settings = first.settings.model_copy(update={"seed": seed})
-            listing = replace(first.listing, seed=seed, folder=folders.name(settings, contents))
+            listing = replace(first.listing, seed=seed, folder=folders.name(settings, inputs))
             plan.chains.append([replace(first, listing=listing, settings=settings)])
             if proposals := cell.analysis.salience_proposals:
                 plan.chains[-1].append(_paired_replay(plan.chains[-1][0], proposals))
-    for (label, need), tasks in unfit.items():
+    for (label, need), tasks in left_out.items():
         plan.skipped.append(f"{label} is left out on {', '.join(tasks)}: it needs {need}.")
     if not plan.chains:
         raise InputError(" ".join(["The study has no run.", *plan.skipped, "Choose other methods, or set a model."]))
@@ -163,8 +101,8 @@ def make_plan(study: StudySettings, cells: list[Cell], out: Path = Path()) -> Pl
     return plan
 
 
-def _check(cell: Cell, study: StudySettings) -> tuple[Assignment, Contents] | str:
-    """The cell's run for any seed, or what its method needs and its task lacks."""
+def _check(cell: Cell, study: StudySettings) -> tuple[PlannedRun, "InputHash"] | str:
+    """Check a cell, and return its run for any seed. If the method does not suit the task, return what it needs."""
     budget = {"episodes": DEFAULT_EPISODES} if cell.job == "search" and "iterations" not in cell.values else {}
     settings: Any = JOBS[cell.job].parse(budget | cell.values)
     threshold, task, problem = cell.analysis.threshold, None, None
@@ -173,13 +111,13 @@ def _check(cell: Cell, study: StudySettings) -> tuple[Assignment, Contents] | st
     else:
         # Without the method's own settings: a sweep of tau_c must not move the threshold.
         task = load_task(settings.task, kwargs=settings.env_kwargs, max_steps=settings.max_steps)
-        marks = (threshold, task.facts.tau_c, task.facts.target, task.facts.optimum)
-        threshold = next((mark for mark in marks if mark is not None), None)
-        demands = [key for key in SEARCH_ONLY_KEYS if key in cell.demands or getattr(task.facts, key)]
-        if cell.job == "baseline" and demands:
-            return f"a task without `{demands[0]}`"
-        if cell.job == "baseline" and (lack := mismatch(settings.method, task)):
-            return lack
+        candidates = (threshold, task.facts.tau_c, task.facts.target, task.facts.optimum)
+        threshold = next((value for value in candidates if value is not None), None)
+        search_only = [key for key in SEARCH_ONLY_KEYS if key in cell.search_only_keys or getattr(task.facts, key)]
+        if cell.job == "baseline" and search_only:
+            return f"a task without `{search_only[0]}`"
+        if cell.job == "baseline" and (need := unmet_need(settings.method, task)):
+            return need
         if cell.job == "search":
             problem = inherit(prepare(settings))
             task = problem.task
@@ -190,11 +128,12 @@ def _check(cell: Cell, study: StudySettings) -> tuple[Assignment, Contents] | st
         if study.max_cost is not None and any(getattr(settings, price) is None for price in PRICES):
             raise InputError("max_cost needs prompt_price and completion_price, each for a million tokens. Add them.")
     model = name_of(settings.model) if calls else "none"
-    listing = Listing(cell.task, cell.label, str(settings.method), model, 0, cell.job, "", threshold, cell.swept)
-    return Assignment(listing, settings, episodes, calls), Contents.of(cell.job, settings, task, problem, bool(calls))
+    listing = ListedRun(cell.task, cell.label, str(settings.method), model, 0, cell.job, "", threshold, cell.swept)
+    return PlannedRun(listing, settings, episodes, calls), InputHash.of(cell.job, settings, task, problem, bool(calls))
 
 
-def _check_search(problem: Problem) -> tuple[int, int]:
+def _check_search(problem: Problem[SearchSettings]) -> tuple[int, int]:
+    """Check the policy class and the critic's model, and return the most episodes and calls that the search takes."""
     settings, task, _, scenarios = problem
     Coordinates(choose_form(task.observation, task.action, settings.policy, settings.hidden), settings.projection)
     if critic := settings.for_critic():
@@ -204,13 +143,85 @@ def _check_search(problem: Problem) -> tuple[int, int]:
 
 
 def _check_baseline(settings: Any) -> tuple[int, int]:
+    """Check that the learner is installed and takes the options, and return its episodes and calls."""
     require_extra("baselines", "stable_baselines3", "sb3_contrib")
     if settings.options:
-        JOBS["baseline"].load("job", "learner_class")(settings)
+        learner_class(settings)
     return settings.episodes, 0
 
 
-def _paired_replay(search: Assignment, proposals: int) -> Assignment:
+def _paired_replay(search: PlannedRun, proposals: int) -> PlannedRun:
+    """Return the run that measures salience bias in pairs, on this many of a search's proposals."""
     settings = SalienceSettings(**dict(search.settings), source=Path(search.listing.folder).name, proposals=proposals)
     listing = replace(search.listing, job="salience", folder=f"{search.listing.folder}-salience{proposals}")
-    return Assignment(listing, settings, settings.planned_episodes, settings.planned_calls)
+    return PlannedRun(listing, settings, settings.planned_episodes, settings.planned_calls)
+
+
+@dataclass(frozen=True)
+class InputHash:
+    """A hash of what a cell's runs read besides their settings: the task's files, the start and the prompts."""
+
+    key: str
+    source_hash: str | None
+    format_2_can_tell: bool  # whether a run of format 2 recorded enough to show that it read the same
+
+    @classmethod
+    def of(
+        cls, job: str, settings: Any, task: Task | None, problem: Problem[SearchSettings] | None, calls_model: bool
+    ) -> "InputHash":
+        inputs, parts = task.inputs if task else Inputs(), [_source_of(settings.task)]
+        if isinstance(settings.method, OwnMethodName):
+            parts.append(OwnMethod(settings).REVISION)
+        format_2_can_tell = not parts[0] and all(path.lower().endswith((".py", ".fmu")) for path in inputs.files)
+        if problem:
+            parts += [problem.limits.texts, [each.flag for each in problem.scenarios]]
+        if problem and (path := problem.settings.start):
+            layouts = problem.task.observation, problem.task.action
+            start = load_controller(path, *layouts) if is_controller_file(path) else load_policy(path)
+            parts.append(stored := policy_to_json(start))
+            inputs |= Inputs.of_files(data_files(start))
+            format_2_can_tell &= bool(settings.start) and Path(path).is_file() and "unchecked_file" not in stored
+        if calls_model:
+            folders = [files(f"reflectrl.{JOBS[job].package}") / "prompts", settings.prompts]
+            templates = {file.name: file for each in folders if each for file in Path(str(each)).glob("*.jinja")}
+            parts.append(sorted((name, read_text(file)) for name, file in templates.items()))
+            format_2_can_tell &= not settings.prompts
+        return cls(fingerprint([parts, inputs.identity]), task.source_hash if task else None, format_2_can_tell)
+
+
+class FolderNames:
+    """Names the folder of each run of the study in `out`, relative to it."""
+
+    def __init__(self, out: Path) -> None:
+        self._out, self._taken = out, Counter[str]()
+
+    def name(self, settings: Any, inputs: InputHash) -> str:
+        """Return the folder for a run with these settings and inputs.
+
+        Format 2 hashed the settings only. A stored run with such a name is reused if its record shows the same inputs.
+        """
+        decisive = settings.model_dump(mode="json", exclude_defaults=True, exclude={*MOVABLE_SETTINGS, *PRICES})
+        if is_task_file(settings.task):
+            decisive["task file"] = str(sorted(read_toml(settings.task).items()))
+        if isinstance(start := decisive.get("start"), str) and Path(start).is_file():
+            decisive["start file"] = read_text(start)
+        in_format_2 = self._unique_name(settings, decisive)
+        exists = inputs.format_2_can_tell and (self._out / in_format_2 / RECORD).is_file()
+        if exists and StoredRun(self._out / in_format_2).record.get("source_hash") == inputs.source_hash:
+            return in_format_2
+        return self._unique_name(settings, decisive | {"contents": inputs.key})
+
+    def _unique_name(self, settings: Any, decisive: dict[str, Any]) -> str:
+        """Return the name for these settings, with a number added if the study has the same run more than once."""
+        task = re.sub(r"\W+", "-", Path(name_of(settings.task)).name, flags=re.ASCII).strip("-")[:40] or "task"
+        name = f"{task}-{settings.method}-seed{settings.seed}-{fingerprint(sorted(decisive.items()))[:8]}"
+        self._taken[name] += 1
+        return f"{RUNS}/{name}" + (f"-{self._taken[name]}" if self._taken[name] > 1 else "")
+
+
+def _source_of(task: Any) -> Any:
+    """Return the source of a task that is a Python object, since the settings hold only its name."""
+    with suppress(OSError, TypeError):
+        if not isinstance(task, str):
+            return inspect.getsource(task if callable(task) else type(getattr(task, "unwrapped", task)))
+    return None

@@ -1,4 +1,7 @@
-"""`reflectrl report`: one HTML file for a run, a controller file, several of those, or a study."""
+"""`reflectrl report`: one HTML file for a run, a controller file, several of those, or a study.
+
+It is here, and not in `reports`, because it is the only call that needs both their pages and a study's.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -16,23 +19,20 @@ _SIGNATURE = b'<meta name="generator" content="reflectrl'
 
 
 def report(*folders: str | Path, out: str | Path | None = None, **plant: Any) -> Path:
-    """Write a self-contained page and return its path.
-
-    By default that is report.html in the one folder given, or else in the working directory. A controller file, and
-    two policies, are played for the page: `plant` takes `episodes` and the other arguments of `compare`.
-    """
+    """Write the page of what the paths hold, and return its path. See `reflectrl.api.report`."""
     paths = [Path(folder).expanduser() for folder in folders]
     if not paths:
         raise InputError("There is nothing to report on. Give the folder of a run or a study.")
     target = Path(out).expanduser() if out else (paths[0] if len(paths) == 1 and paths[0].is_dir() else Path()) / REPORT
     if target.is_dir():
         target /= REPORT
-    _refuse_foreign(target)
+    _refuse_to_overwrite(target)
     refresh_outputs({target: render(_page(paths, plant))})
     return target
 
 
 def _page(paths: list[Path], plant: dict[str, Any]) -> Page:
+    """Return the kind of page that the paths call for."""
     if not any((path / MANIFEST).exists() for path in paths):
         if len(paths) > 1:
             return comparison_page(paths, plant)
@@ -47,7 +47,8 @@ def _page(paths: list[Path], plant: dict[str, Any]) -> Page:
     return study_page(manifest, read_outcomes(paths[0], manifest))
 
 
-def _refuse_foreign(target: Path) -> None:
+def _refuse_to_overwrite(target: Path) -> None:
+    """Raise `InputError` if the target exists and is not an earlier report."""
     try:
         if not target.exists():
             return

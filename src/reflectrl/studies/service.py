@@ -1,4 +1,7 @@
-"""The side of a study that does a run. It asks the study before each model call."""
+"""The worker's side of a study: it starts or resumes each run that it is sent, and asks before each model call.
+
+An order is a message with a run's `job`, `settings` and `folder`, and the `changes` that apply if it is resumed.
+"""
 
 import logging.handlers
 import os
@@ -18,11 +21,11 @@ from reflectrl.runs.stored import RECORD
 from reflectrl.runs.user_code import describe_exception
 
 Message = dict[str, Any]
-Listener = Callable[[Message], str | None]  # hears of each call; returns a reason to refuse it
+Listener = Callable[[Message], str | None]  # told before and after each call; returns a reason to refuse it
 
 
-def carry_out(order: Message, listener: Listener) -> str | None:
-    """Start or resume one run. Return None when it finished, else what stopped it."""
+def start_or_resume(order: Message, listener: Listener) -> str | None:
+    """Start or resume one run. Return None when it finished, and otherwise what stopped it."""
 
     def callback(event: Event) -> None:
         if event.kind in ("calling", "call") and not event.replayed:
@@ -57,12 +60,12 @@ def serve(receive: Callable[[], Any], send: Callable[[Message], None]) -> None:
     logging.getLogger("reflectrl").handlers = [logging.handlers.QueueHandler(notices)]
     order = receive()
     while True:
-        error = carry_out(order, ask)
+        error = start_or_resume(order, ask)
         order = ask({"kind": "done", "error": error, "notices": [notices.get().msg for _ in range(notices.qsize())]})
 
 
 def serve_parent(channel: Channel) -> None:
-    """Serve until the study interrupts us or ends."""
+    """Serve in a child process, until the study interrupts it or ends."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
         serve(channel.receive, channel.send)
@@ -70,7 +73,7 @@ def serve_parent(channel: Channel) -> None:
 
 
 class Actor:
-    """The same service as a Ray actor."""
+    """A Ray actor that runs `serve` in a thread, and passes messages to and from it."""
 
     def __init__(self) -> None:
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()

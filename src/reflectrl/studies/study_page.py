@@ -1,4 +1,4 @@
-"""The page of a study, finished or not."""
+"""The report of a study, finished or not: which tables it has, in what order, and its learning curves."""
 
 from collections.abc import Sequence
 
@@ -8,29 +8,29 @@ from reflectrl.reports.html import Page
 from reflectrl.runs.blocks import Block, Chart, Columns, Fold, Paragraph, Section, Series, Table
 from reflectrl.studies import tables
 from reflectrl.studies.outcomes import Manifest, Outcome
-from reflectrl.studies.salience.tables import salience_blocks
 from reflectrl.studies.tables import Results
 
 CURVE_POINTS = 200
 
 
 def study_page(manifest: Manifest, outcomes: Sequence[Outcome]) -> Page:
+    """Return the page. Runs that failed or are unfinished are listed, and left out of the figures."""
     results = Results([outcome for outcome in outcomes if outcome.listing.job != "salience"])
     missing = [outcome for outcome in outcomes if outcome.status != "finished"]
     tests = tables.significance(results, manifest.reference, results.measure)
     sections: dict[str, Sequence[Block]] = {
         "Result": [
-            tables.overview(results, results.measure),
-            *tables.sign_off(results),
+            tables.mean_table(results, results.measure),
+            *tables.safety_tables(results),
             *map(Paragraph, manifest.skipped),
         ],
-        "Missing runs": _missing(missing),
-        "Learning curves": _curves(results),
-        "Final values" if results.minimises else "The papers' measures": _papers(results, manifest.reference),
-        "Episodes to threshold": tables.episodes_to_threshold(results),
+        "Missing runs": _missing_runs(missing),
+        "Learning curves": _learning_curves(results),
+        "Final values" if results.minimises else "The papers' measures": _papers_measures(results, manifest.reference),
+        "Episodes to threshold": tables.threshold_table(results),
         "Significance": tests,
         "Interquartile means": tables.interquartile_means(results),
-        "Salience": salience_blocks(outcomes),
+        "Salience": tables.salience_blocks(outcomes),
     }
     facts = {"tasks": len(results.tasks), "methods": len(results.labels), "seeds": results.seeds}
     warning = f"{len(missing):,} of {len(outcomes):,} runs failed or are unfinished, and are left out of the figures."
@@ -43,25 +43,25 @@ def study_page(manifest: Manifest, outcomes: Sequence[Outcome]) -> Page:
     )
 
 
-def _missing(outcomes: Sequence[Outcome]) -> list[Block]:
+def _missing_runs(outcomes: Sequence[Outcome]) -> list[Block]:
     rows = [[one.listing.folder, one.listing.label, one.status, one.error] for one in outcomes]
     caption = "Running the study again, with the same folder, tries these again."
     return [Table(["run", "method", "status", "cause"], rows, caption)] if rows else []
 
 
-def _papers(results: Results, reference: str) -> list[Block]:
+def _papers_measures(results: Results, reference: str) -> list[Block]:
     if results.minimises:
-        return [tables.overview(results, "final_value")]
-    blocks: list[Block] = [tables.side_by_side(results)]
+        return [tables.mean_table(results, "final_value")]
+    blocks: list[Block] = [tables.all_measures(results)]
     if any(results.values(*cell, "mean_reward") for cell in results.runs):
-        as_published = [tables.overview(results, name) for name in ("mean_reward", "best_reward")]
+        as_published = [tables.mean_table(results, name) for name in ("mean_reward", "best_reward")]
         blocks.append(
             Fold("In the papers' layout", [*as_published, *tables.significance(results, reference, "mean_reward")])
         )
     return blocks
 
 
-def _curves(results: Results) -> list[Block]:
+def _learning_curves(results: Results) -> list[Block]:
     axes = ("steps", "best value so far") if results.minimises else ("episodes", "best mean so far")
     charts = []
     for task in results.tasks:
@@ -77,6 +77,7 @@ def _curves(results: Results) -> list[Block]:
 
 
 def _mean_curve(label: str, curves: list[np.ndarray], end: float) -> Series:
+    """Return the mean of the runs' best-so-far curves up to `end`, with a band of one standard error."""
     if not curves:
         return Series(label, [], [])
     grid = np.unique(np.linspace(max(curve[0, 0] for curve in curves), end, CURVE_POINTS).round())

@@ -1,1 +1,0 @@
-"""ProPS's numerical benchmark: a model against gradient methods on five test functions."""
