@@ -21,6 +21,7 @@ BENCHMARKS = {
     "search-physics": "search/physics.toml",
     "search-unseen": "search/unseen.toml",
     "ablation": "search/ablation.py",
+    "auto-checks": "auto_checks.py",
     "against-deep-rl": "search/against_deep_rl.py",
     "papers": "papers/table.py",
     "plants": "plants/table.py",

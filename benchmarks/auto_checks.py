@@ -1,6 +1,4 @@
-"""Checks the claims about `auto` that need many seeds or long searches, and fails if one misses its bound.
-
-    python benchmarks/auto_checks.py
+"""The claims about `auto` that need many seeds or long searches. It fails if one misses its bound.
 
 It runs about 400 searches in one process, with the scripted models of the tests.
 """
@@ -77,7 +75,7 @@ def all_checks() -> Checks:
     yield from check_cost_of_a_model("Pong", FOLLOW_THE_BALL, 96)
 
 
-if __name__ == "__main__":
+def main() -> None:
     logging.disable(logging.WARNING)
     missed = 0
     for claim, measured, holds in all_checks():

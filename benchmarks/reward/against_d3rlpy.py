@@ -49,7 +49,7 @@ def main(data: str) -> None:
     settings = RewardSettings.parse(data=data, method="oracle", train="iql", hidden=256, beta=3)
     dataset = load_dataset(settings.data)
     logged, rewards = dataset.transitions, dataset.true_rewards
-    form = TrainingPlan.make(dataset, ((), ()), settings, first_release=False).form
+    form = TrainingPlan.make(dataset, ((), ()), settings).form
     columns = (logged.observations, logged.actions.clip(-1, 1), rewards, logged.next_observations, logged.terminals)
     steps = Batch(*(torch.from_numpy(np.float32(column)) for column in columns))
     logs = Logs(steps, logged, rewards, 0, settings.discount)

@@ -9,14 +9,10 @@ import numpy as np
 
 import reflectrl
 from benchmarks.harness import finish, print_table, spread
-from reflectrl.policy_search.numeric import evolution as es_run
-from reflectrl.policy_search.numeric import planning as planner
-from reflectrl.policy_search.numeric import portfolio, screening
-from reflectrl.policy_search.numeric import portfolio as shares
+from reflectrl.policy_search.numeric import evolution, planning, portfolio, screening
 
 AWKWARD = Path(__file__).with_name("awkward.py")
-CHOOSING = ("Acrobot-v1", "MountainCar", "Pong", "Navigation")
-COMPILED = (*CHOOSING, "Pendulum-v1", "MountainCarContinuous")
+COMPILED = ("Acrobot-v1", "MountainCar", "Pong", "Navigation", "Pendulum-v1", "MountainCarContinuous")
 SETTINGS = {
     **{name: {"task": name, "episodes": 4000, "heldout_episodes": 1000} for name in COMPILED},
     **{name: {"task": f"{AWKWARD}:{name}", "episodes": 4000} for name in ("WideBounds", "SpareSensors")},
@@ -26,12 +22,11 @@ SETTINGS = {
 # Each mechanism's tasks, and the replacements that take it out.
 WITHOUT = {
     "nothing": (tuple(SETTINGS), []),
-    "planning": (COMPILED, [(planner, "_can_plan", lambda form: False)]),
+    "planning": (COMPILED, [(planning, "_can_plan", lambda form: False)]),
     "refiner": (COMPILED, [(portfolio.Portfolio, "_refine", lambda self: ())]),
     "plain-optimisers": (COMPILED, [(portfolio, "PLAIN", ()), (portfolio, "PLAIN_FOR_CHOICES", ())]),
-    "unequal-shares": (COMPILED, [(shares, "RATIO", 1)]),
-    "scales-of-the-best": (COMPILED, [(es_run, "WATCHED", None), (screening, "WATCHED", None)]),
-    "wide-steps": (CHOOSING, [(es_run, "STAIR_STEP", 0)]),
+    "unequal-shares": (COMPILED, [(portfolio, "RATIO", 1)]),
+    "scales-of-the-best": (COMPILED, [(evolution, "WATCHED", None), (screening, "WATCHED", None)]),
     "action-scale": (("WideBounds",), [(screening.Screening, "_ladder", lambda self: ())]),
     "input-relevance": (("SpareSensors",), [(screening, "MANY_INPUTS", np.inf)]),
     "survival-bonus": (("Hopper",), [(screening.Screening, "survival_bonus", lambda self: 0.0)]),
