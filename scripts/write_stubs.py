@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 PACKAGE = Path(__file__).parents[1] / "src/reflectrl"
-MODULES = ("api",)
+MODULES = ("api", "ask_tell")
 HEADER = "# Written by scripts/write_stubs.py from {}.py and the settings classes. Do not edit.\n"
 
 

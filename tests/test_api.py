@@ -17,7 +17,6 @@ from reflectrl import jobs
 
 ROOT = Path(__file__).parents[1]
 JOBS = {"search": "search", "design_reward": "reward", "explore": "explore", "train": "train"}
-WITH_EXAMPLES = [name for name in reflectrl.__all__ if ">>>" in (getattr(reflectrl, name).__doc__ or "")]
 USERS_FILE = """
 from pathlib import Path
 import reflectrl
@@ -91,7 +90,7 @@ def pole(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "train")) for name in WITH_EXAMPLES]
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "train")) for name in reflectrl.__all__]
 )
 def test_the_example_in_a_docstring_runs(name, pole, tmp_path, monkeypatch):
     """An example may use `reflectrl`, the search in runs/pole, `my_model`, and the weights in my-model."""

@@ -669,7 +669,7 @@ def evaluate(
         seed: The seed of the first episode. Episode i starts from `reset(seed=seed + i)`.
         trace: Also write every step into this CSV file.
         video: Also draw the first episode into this GIF file.
-        task: The task. A controller file needs one; a run has its own.
+        task: The task, or a run folder to use its plant. A controller file needs one; a run has its own.
         env_kwargs: Keyword arguments of the environment. Default: the run's.
         max_steps: The most steps in an episode. Default: the run's.
         limit: A condition that must hold at every step. Default: the run's.
@@ -717,7 +717,7 @@ def compare(
         b: Another run folder or controller file.
         episodes: The number of episodes in each scenario.
         seed: The seed of the first episode. Episode i starts from `reset(seed=seed + i)`.
-        task: The task. A controller file needs one; a run has its own.
+        task: The task, or a run folder to use its plant. A controller file needs one; a run has its own.
         env_kwargs: Keyword arguments of the environment. Default: the run's.
         max_steps: The most steps in an episode. Default: the run's.
         limit: A condition that must hold at every step. Default: the run's.
@@ -769,7 +769,7 @@ def export(
         precision: The type of the numbers in C.
         prefix: The prefix of the symbols in C, as in `policy_step`.
         episodes: The number of episodes on which C is scored, or 0 for none. Default: the run's held-out episodes.
-        task: The task. A controller file needs one; a run has its own.
+        task: The task, or a run folder to use its plant. A controller file needs one; a run has its own.
         env_kwargs: Keyword arguments of the environment. Default: the run's.
         max_steps: The most steps in an episode. Default: the run's.
         limit: A condition that must hold at every step. Default: the run's.
@@ -817,7 +817,7 @@ def report(
         out: The file to write. Default: report.html in the one folder given, or else in the working directory.
         episodes: The number of episodes to play for a controller file or a pair. Default: 100.
         seed: The seed of the first of those episodes. Default: 0.
-        task: The task. A controller file needs one; a run has its own.
+        task: The task, or a run folder to use its plant. A controller file needs one; a run has its own.
         env_kwargs: Keyword arguments of the environment. Default: the run's.
         max_steps: The most steps in an episode. Default: the run's.
         limit: A condition that must hold at every step. Default: the run's.

@@ -1,17 +1,23 @@
 """Ask/tell: a search in which the caller runs the episodes, plays the model, or both."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence  # noqa: F401  (the stub needs Mapping)
 from dataclasses import dataclass
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import gymnasium as gym
 
 from reflectrl import jobs
 from reflectrl.base.errors import InputError
+from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.rollouts.rig import Rig, Trial
+from reflectrl.runs.run import Callback
+from reflectrl.runs.signatures import with_settings
+
+if TYPE_CHECKING:
+    from reflectrl.policy_search.proposer import Proposer  # noqa: F401  (for the stub)
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,9 @@ class AskTell:
         True
     """
 
+    result: jobs.Result | None
+
+    @with_settings(SearchSettings)
     def __init__(
         self,
         task: Any,
@@ -72,19 +81,24 @@ class AskTell:
         play: Literal["rig", "model", "both"] = "rig",
         out: str | Path | None = None,
         resume: bool = False,
+        callback: Callback | None = None,
         **options: Any,
     ) -> None:
+        """Begin the search. It takes the arguments of the class, and the settings of `search`.
+
+        Args:
+            callback: A function that is called with each `Event` of the run.
+        """
         if play not in ("rig", "model", "both"):
             raise InputError("play is 'rig', 'model' or 'both'.")
         if resume and out is None:
             raise InputError("resume=True needs out=, the folder of the run.")
-        callback = options.pop("callback", None)
         if play != "model":
             task = Rig(_Spaces(*task) if isinstance(task, tuple) else task, self._wait_for)
         if play != "rig":
             options["model"] = self._caller
         options["task"] = task
-        self.result: jobs.Result | None = None
+        self.result = None
         self._open: Trial | Question | None = None
         self._to_caller: SimpleQueue[Any] = SimpleQueue()
         self._to_search: SimpleQueue[Any] = SimpleQueue()

@@ -191,7 +191,9 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
     if stored.summary is not None and not more:
         if is_search:
             job.load("stages", "restore")(stored)
-            for warning in job.load("problem", "changes")(stored):
+            from reflectrl.evaluation.problem import changes as changed_inputs
+
+            for warning in changed_inputs(stored):
                 getLogger(__name__).warning(warning)
         return Result(stored.folder, stored.summary)
     objects = {key for key, value in stored.settings.items() if str(value).startswith(PYTHON_OBJECT)}

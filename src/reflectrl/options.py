@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from reflectrl.evaluation.settings import Executable, Scenarios, Texts
 from reflectrl.models.settings import ModelSpec
-from reflectrl.policy_search.settings import Executable, MethodChoice, Scenarios, Texts
+from reflectrl.policy_search.settings import MethodChoice
 from reflectrl.prof.settings import DataReference
 from reflectrl.runs.settings import Accepts, Settings, TaskReference
 
@@ -17,7 +18,9 @@ from reflectrl.runs.settings import Accepts, Settings, TaskReference
 class ScoringOptions(Settings):
     """The plant on which a finished policy is played, and where its episodes run."""
 
-    task: TaskReference = Field(None, description="The task. A controller file needs one; a run has its own.")
+    task: TaskReference = Field(
+        None, description="The task, or a run folder to use its plant. A controller file needs one; a run has its own."
+    )
     env_kwargs: dict[str, Any] | None = Field(
         None, description="Keyword arguments of the environment. Default: the run's."
     )

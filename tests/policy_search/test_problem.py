@@ -1,5 +1,6 @@
 """A run keeps its own task, hands it on, and says when what it could not keep has changed."""
 
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -109,11 +110,14 @@ def test_a_resumed_run_is_scored_only_on_the_simulator_as_it_is_now(stop):
     assert result.heldout_return > 9000 and "tank.py" in result.warnings[-1] and not changes(StoredRun("run"))
 
 
-def test_runs_on_different_plants_are_compared_only_on_one_that_is_chosen():
+def test_runs_on_different_plants_are_compared_only_on_one_that_is_chosen(cli):
     search("a", "Pendulum-v1", max_steps=3, env_kwargs={"g": 1.0}, scenario={"usual": {}})
     search("b", "Pendulum-v1", max_steps=3, env_kwargs={"g": 3.0})
     with pytest.raises(reflectrl.InputError, match=r"differ in the argument g.*--task a"):
         reflectrl.compare("a", "b")
+    refused = cli("compare", "a", "b", "--json")
+    printed = json.loads(refused.stdout)
+    assert refused.status == 2 and "not compared" in printed["verdict"] and printed["warnings"][0] in refused.stderr
     one, other = (reflectrl.compare(*pair, episodes=2, workers=1, env_kwargs={"g": 2.0}) for pair in ("ab", "ba"))
     assert one["a"] == other["b"] and list(other["by_scenario"]) == ["usual"]
     assert reflectrl.compare("a", "b", episodes=2, workers=1, task="b")["b"]["return"] == score("b")["mean_return"]

@@ -17,11 +17,29 @@ class ReflectRLError(Exception):
 
 
 class InputError(ReflectRLError, ValueError):
-    """Bad input. The message names the cause and the remedy. Exit status 2."""
+    """Bad input. The message names the cause and the remedy. Exit status 2.
+
+    Examples:
+        >>> try:
+        ...     reflectrl.search("CartPol", model="none")
+        ... except reflectrl.InputError as error:
+        ...     print("Did you mean 'CartPole'?" in str(error))
+        True
+    """
 
 
 class RunError(ReflectRLError, RuntimeError):
-    """Something outside the job broke, and the run can be resumed. Exit status 1."""
+    """Something outside the job broke, and the run can be resumed. Exit status 1.
+
+    Examples:
+        >>> def offline(messages):
+        ...     raise ConnectionError("no server")
+        >>> try:
+        ...     reflectrl.search("CartPole", method="props", model=offline, warmup=0, out="runs/stopped")
+        ... except reflectrl.RunError as error:
+        ...     print(error)
+        The model python:offline raised ... go on with `reflectrl resume runs/stopped`.
+    """
 
 
 def command(verb: str, folder: str | Path) -> str:

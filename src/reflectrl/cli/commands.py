@@ -128,8 +128,15 @@ def compare(
     **plant: Any,
 ) -> None:
     """Play two policies on the same seeds, and say which is better."""
-    with redirect_stdout(sys.stderr):
-        comparison = api.compare(a, b, episodes=episodes, seed=seed, **plant)
+    from reflectrl.evaluation.entrants import DifferentPlants
+
+    try:
+        with redirect_stdout(sys.stderr):
+            comparison = api.compare(a, b, episodes=episodes, seed=seed, **plant)
+    except DifferentPlants as refusal:
+        if as_json:  # a script that reads the verdict still gets one
+            print(json.dumps({"verdict": "The runs were not compared.", "warnings": [str(refusal)]}))
+        raise
     print_result(comparison, as_json, summaries.describe_comparison)
 
 

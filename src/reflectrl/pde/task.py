@@ -57,6 +57,14 @@ class PromptTask:
         description: What the model should know about the setting.
         caption: Puts the environment's present state into words, for a model that cannot see.
         max_steps: Cap on an episode's steps.
+
+    Examples:
+        >>> import gymnasium
+        >>> def policy(observation, prompt):
+        ...     return 2 if "right" in prompt else 0
+        >>> task = reflectrl.PromptTask(lambda: gymnasium.make("FrozenLake-v1"), policy, "reach the goal", max_steps=20)
+        >>> task.policy(0, task.prompt)
+        0
     """
 
     env: Any

@@ -38,6 +38,12 @@ class Candidate:
         parent: The candidate that it was derived from.
         outcomes: The result of each seed that it has played.
         failure: Why it was dropped from the search, such as an error in its program. None while it works.
+
+    Examples:
+        >>> first = reflectrl.Candidate(reflectrl.load_policy("runs/pole"))
+        >>> doubled = first.with_params(2 * first.policy.params)
+        >>> doubled.parent is first, doubled.has_score
+        (True, False)
     """
 
     policy: Policy

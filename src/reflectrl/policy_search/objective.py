@@ -14,7 +14,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from reflectrl.base.statistics import standard_error as standard_error
+from reflectrl.base.statistics import standard_error
 from reflectrl.evaluation.ranking import Rank, rank
 from reflectrl.policy_search.candidate import Candidate, Outcome
 from reflectrl.tasks.limits import FAR

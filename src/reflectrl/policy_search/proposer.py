@@ -42,6 +42,12 @@ class Batch:
             Give one only if the method needs trajectories.
         watched: How many of the best candidates get a digest. By default all do.
         decisive: Race this turn's best against the incumbent even if races have used up their share of the budget.
+
+    Examples:
+        >>> candidate = reflectrl.Candidate(reflectrl.load_policy("runs/pole"))
+        >>> batch = reflectrl.Batch([candidate], seeds=[1, 2, 3])
+        >>> len(batch.candidates) * len(batch.seeds)  # the episodes that it asks for
+        3
     """
 
     candidates: Sequence[Candidate]
@@ -63,6 +69,15 @@ class Context:
         form: The structure of the linear, table or MLP policy. `Policy(form, params)` takes `form.size` numbers.
         settings: The arguments of `search`.
         seeds: The source of seeds: `seeds.fresh(count)` returns ones that no episode of this search has used.
+
+    Examples:
+        >>> class Nudge(reflectrl.Proposer):
+        ...     def ask(self):
+        ...         best = self.context.best
+        ...         step = self.random.normal(size=self.context.form.size)
+        ...         return reflectrl.Batch([best.with_params(best.policy.params + step)], self.context.seeds.fresh(2))
+        >>> reflectrl.search("CartPole", method=[Nudge], episodes=20, heldout_episodes=2).method
+        'Nudge'
     """
 
     task: Task

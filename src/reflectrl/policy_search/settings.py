@@ -9,9 +9,6 @@ from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
 from reflectrl.base.errors import nearest
 from reflectrl.evaluation.settings import MAX_HELDOUT, ProblemSettings
-from reflectrl.evaluation.settings import Executable as Executable
-from reflectrl.evaluation.settings import Scenarios as Scenarios
-from reflectrl.evaluation.settings import Texts as Texts
 from reflectrl.models.settings import BaseUrl, ModelSettings, ModelSpec, VariableName
 from reflectrl.runs.settings import PYTHON_OBJECT, Accepts
 

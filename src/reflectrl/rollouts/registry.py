@@ -39,6 +39,17 @@ def register_kernel(
     Both change `state`, a vector of `state_size` floats, zero at a reset, that begins with the observation.
     `action` is a vector too, and `rng` is seeded like the environment's `np_random`. `constants(environment)` returns
     the numbers that differ between instances. The kernel is used only if it reproduces a few real episodes.
+
+    Examples:
+        >>> import gymnasium
+        >>> class Tank(gymnasium.Env):
+        ...     pass  # your environment, whose level starts at random and moves by a tenth of the action
+        >>> def reset(state, constants, rng):
+        ...     state[0] = rng.uniform(-1.0, 1.0)
+        >>> def step(state, action, constants, rng):
+        ...     state[0] += 0.1 * action[0]
+        ...     return -abs(state[0]), False
+        >>> reflectrl.register_kernel(Tank, reset=reset, step=step, state_size=1)
     """
     if not isinstance(environment_class, type):
         raise InputError("register_kernel takes the environment's class, not an instance or an id.")

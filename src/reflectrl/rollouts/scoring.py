@@ -9,7 +9,6 @@ from logging import getLogger
 
 import numpy as np
 
-from reflectrl.base.statistics import mean_interval as mean_interval
 from reflectrl.policies.policy import Memory, Policy
 from reflectrl.rollouts.backends import RoutedBackend
 from reflectrl.rollouts.check import find_nondeterminism, try_episode

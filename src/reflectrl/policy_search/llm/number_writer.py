@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from reflectrl.base.statistics import standard_error
 from reflectrl.policies.kinds import idle_policy
 from reflectrl.policy_search.candidate import Candidate
 from reflectrl.policy_search.llm import review
 from reflectrl.policy_search.llm.vectors import History, Prompter
 from reflectrl.policy_search.numeric.coordinates import Coordinates
-from reflectrl.policy_search.objective import standard_error
 from reflectrl.policy_search.proposer import Batch, Context, Script
 from reflectrl.policy_search.selection import MIN_DEPTH
 from reflectrl.tasks.loading import DEFAULT_MAX_STEPS

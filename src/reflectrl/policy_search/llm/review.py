@@ -8,9 +8,9 @@ from collections.abc import Callable, Generator
 
 import numpy as np
 
+from reflectrl.base.statistics import standard_error
 from reflectrl.models.chat import estimate_tokens
 from reflectrl.policy_search.candidate import Candidate
-from reflectrl.policy_search.objective import standard_error
 from reflectrl.policy_search.proposer import Batch, Context
 from reflectrl.policy_search.state import Stream
 from reflectrl.rollouts.episodes import Episodes, Trajectory
