@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -38,3 +40,9 @@ def test_the_wheel_is_complete_and_its_core_runs_without_the_extras(tmp_path):
     assert found.returncode == 0 and "No model is set" in found.stderr
     refused = run("search", "Hopper", "--model", "none")
     assert refused.returncode == 2 and "pip install '.[mujoco]'" in refused.stderr
+
+
+def test_the_architecture_page_lists_the_layers_that_are_checked():
+    [contract] = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    rows = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text())
+    assert [row.replace("`", "").replace(",", " |") for row in rows] == contract["layers"]

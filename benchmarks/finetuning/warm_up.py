@@ -17,7 +17,7 @@ from reflectrl.r3l.learner import Learner
 from reflectrl.r3l.reflection import FIELDS, question
 from reflectrl.r3l.settings import TrainSettings
 from reflectrl.r3l.tasks.protocol import CheckedTask
-from reflectrl.r3l.team import Team
+from reflectrl.r3l.team import ProcessGroup
 from reflectrl.r3l.weights import Weights
 
 PROMPTS = Path(__file__).parent / "prompts"
@@ -85,7 +85,7 @@ def lessons(agent: Agent) -> Generator[Sample, None, None]:
 def warm_up(model: str, folder: Path) -> None:
     # RAFT's loss is plain imitation. The task is not used.
     options = {"task": "demo", "method": "raft", "lora_rank": 8, "batch_tokens": 1}
-    settings, team = TrainSettings.parse(model=model, **options), Team("auto")
+    settings, team = TrainSettings.parse(model=model, **options), ProcessGroup("auto")
     weights = Weights(model, settings, team.device)
     weights.agent.tokenizer.chat_template = TRANSCRIPT
     with closing(lessons(weights.agent)) as samples:

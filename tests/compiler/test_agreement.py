@@ -14,7 +14,7 @@ from program_generator import random_program
 
 from reflectrl.compiler.c import HELPERS, CText
 from reflectrl.compiler.lowering.program import NotCompilable, lower
-from reflectrl.exporting.as_program import lowered
+from reflectrl.exporting.lowering import lowered
 from reflectrl.policies.program import program_policy
 from reflectrl.rollouts.compiled.policies import Spaces, code_of, run_program
 from reflectrl.tasks.spaces import Layout

@@ -133,7 +133,7 @@ def test_only_numbers_change_where_the_protections_cannot_be_put_around_another_
 )
 def test_a_schedule_a_thermostat_and_a_limited_signal_are_no_protections(body, tuned):
     protections = Protections(policy_of(controller(body)))
-    assert not protections.found and not protections.why_tune_only
+    assert not protections.found and not protections.tune_only_reason
     assert [each.name for each in protections.start.form.constants] == tuned
 
 
@@ -160,7 +160,7 @@ def test_a_clamp_in_a_class_of_a_neighbouring_module_is_found(tmp_path):
     head = "from regulator import Loop\nKP = 0.1\nCAP = 0.6\nloop = Loop(KP, CAP)"
     (tmp_path / "mine.py").write_text(controller("return loop.update(sp - T)", head))
     protections = Protections(load_controller(tmp_path / "mine.py", READINGS, policy_of(GOOD_LAW).form.action))
-    assert protections.frozen == ["CAP"] and protections.why_tune_only
+    assert protections.frozen == ["CAP"] and protections.tune_only_reason
 
 
 def test_running_side_by_side_exposes_a_program_that_only_looks_protected():

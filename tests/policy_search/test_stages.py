@@ -76,7 +76,7 @@ def test_a_rig_of_the_first_release_goes_on_and_stores_what_it_is_asked(tmp_path
 def test_a_run_that_changed_revision_resumes_exactly_from_then_on(search, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         search(Setpoint(), model=guesser, episodes=250, out=tmp_path / "a", callback=stop_after("iteration", 8))
-    monkeypatch.setattr(auto, "REVISION", auto.REVISION + 1)
+    monkeypatch.setattr(auto, "revision", auto.revision + 1)
     cut, objects = shutil.copytree(tmp_path / "a", tmp_path / "b"), {"task": Setpoint(), "model": guesser}
     with pytest.raises(KeyboardInterrupt):
         reflectrl.resume(cut, callback=stop_after("evaluation", 6), **objects)
@@ -129,7 +129,7 @@ def test_a_lost_policy_is_written_again_and_a_damaged_line_is_named(search):
         reflectrl.resume(result.folder, task=Setpoint())
 
 
-# If one of these changes, the method decides otherwise: raise its REVISION, then put the new pair here.
+# If one of these changes, the method decides otherwise: raise its revision, then put the new pair here.
 GOLDEN = [
     ("Nim", {}, 5, "361763a3caad"),
     (Setpoint(), {"model": guesser, "episodes": 100}, 5, "ddd54962ae3e"),

@@ -13,7 +13,7 @@ from toy_plants import Chain, Pipe, Store, Thermostat, play
 
 from reflectrl.compiler.c import CText
 from reflectrl.compiler.clocks import Clocks
-from reflectrl.exporting.as_program import lowered
+from reflectrl.exporting.lowering import lowered
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import program_policy

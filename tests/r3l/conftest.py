@@ -6,7 +6,7 @@ from r3l.toy import QUICK, Letters, make_model, make_tokenizer
 import reflectrl
 from reflectrl.r3l.settings import TrainSettings
 from reflectrl.r3l.tasks.loading import load_task
-from reflectrl.r3l.team import Team
+from reflectrl.r3l.team import ProcessGroup
 from reflectrl.r3l.trainer import Trainer
 from reflectrl.r3l.weights import Weights
 
@@ -44,7 +44,7 @@ def train(tiny, short_prompts, tmp_path):
 def make_trainer(tiny):
     def make(task=Letters, **options):
         settings = TrainSettings.parse(**QUICK | {"task": task, "model": tiny} | options)
-        team = Team("cpu")
+        team = ProcessGroup("cpu")
         return Trainer(load_task(settings), Weights(settings.model, settings, team.device), settings, team)
 
     return make

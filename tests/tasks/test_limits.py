@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from reflectrl.base.errors import InputError
-from reflectrl.tasks.limits import FAR, FLOAT_ROOM, Limits
+from reflectrl.tasks.limits import FAR, FLOAT32_MARGIN, Limits
 from reflectrl.tasks.spaces import Layout
 
 OBSERVATION = Layout.of(spaces.Box(0, 400, (2,)), "observation").named(["flow rate", "T"], "")
@@ -50,8 +50,8 @@ def test_violation_and_least_margin(text, violation, margin):
 def test_single_precision_needs_room_only_where_it_rounds():
     layouts = [Layout.of(spaces.Box(0, 400, (2,), np.float64), role) for role in ("observation", "action")]
     limits = Limits(["obs[0] <= 48", "obs[1] <= 3", "action[0] <= 0.5", "action[1] <= 0.1"], *layouts)
-    rooms = limits.float_room(np.array([[0, 0], [40.5, 3], [48, 2]]), np.array([[0.5, 0.1], [0.2, 0]]), {})
-    assert rooms == [48 * FLOAT_ROOM, 0, 0, 0.1 * FLOAT_ROOM]
+    rooms = limits.float32_margins(np.array([[0, 0], [40.5, 3], [48, 2]]), np.array([[0.5, 0.1], [0.2, 0]]), {})
+    assert rooms == [48 * FLOAT32_MARGIN, 0, 0, 0.1 * FLOAT32_MARGIN]
 
 
 def test_a_strict_limit_is_broken_by_a_tie():

@@ -128,7 +128,7 @@ def compare(
     **plant: Any,
 ) -> None:
     """Play two policies on the same seeds, and say which is better."""
-    from reflectrl.evaluation.entrants import DifferentPlants
+    from reflectrl.evaluation.loading import DifferentPlants
 
     try:
         with redirect_stdout(sys.stderr):

@@ -10,9 +10,9 @@ import numpy as np
 from reflectrl.base.errors import InputError
 from reflectrl.base.files import require_replaceable, write_outputs
 from reflectrl.evaluation import wording
-from reflectrl.evaluation.bench import RESULT
-from reflectrl.evaluation.entrants import Entrants, load_entrants, seed_range
+from reflectrl.evaluation.loading import LoadedPolicies, load_policies, seed_range
 from reflectrl.evaluation.scorecard import UNNAMED, Scorecard
+from reflectrl.evaluation.scorer import RESULT
 from reflectrl.evaluation.traces import StepTable
 from reflectrl.rollouts.scoring import animation
 
@@ -51,24 +51,24 @@ def evaluate(
     if trace and episodes > MAX_TRACED_EPISODES:
         raise InputError(f"--trace takes at most {MAX_TRACED_EPISODES:,} episodes. Ask for fewer.")
     plant = {"task": task, "env_kwargs": env_kwargs, "limit": limit, "scenario": scenario, "python": python}
-    entrants = load_entrants(
+    loaded = load_policies(
         [folder], **plant, max_steps=max_steps, failure_return=failure_return, workers=workers, ray=ray
     )
-    bench, [policy] = entrants.bench, entrants.policies
-    steps = StepTable(bench.task, bench.limits) if trace else None
-    card = bench.score({RESULT: policy}, seeds, steps=steps)[RESULT]
+    scorer, [policy] = loaded.scorer, loaded.policies
+    steps = StepTable(scorer.task, scorer.limits) if trace else None
+    card = scorer.score({RESULT: policy}, seeds, steps=steps)[RESULT]
     card.require_score(folder)
     if trace and steps:
         write_outputs({trace: steps.text()}, "--trace")
     if video:
-        if not (film := animation(bench.first_task, policy, seed)):
+        if not (film := animation(scorer.first_task, policy, seed)):
             raise InputError('The task gave no frames. It must accept render_mode="rgb_array"; or leave out --video.')
         write_outputs({video: film}, "--video")
     score = card.figures()
     returns = np.where(card.failed & (card.failure_return is None), np.nan, card.returns)
-    warnings = wording.log_warnings([*wording.warnings(score, {}), *entrants.warnings, *card.notes])
+    warnings = wording.log_warnings([*wording.warnings(score, {}), *loaded.warnings, *card.notes])
     return {
-        "task": bench.task.name,
+        "task": scorer.task.name,
         "mean_return": score.pop("return"),
         **score,
         "episodes": episodes,
@@ -86,25 +86,27 @@ def compare(a: str | Path, b: str | Path, *, episodes: int = 100, seed: int = 0,
     scenario, failure_return, python, workers and ray. `task` may be a run folder, which stands for that run's plant.
     """
     seeds = seed_range(seed, episodes)
-    return play_pair(load_entrants([a, b], **plant), seeds)[0]
+    return play_pair(load_policies([a, b], **plant), seeds)[0]
 
 
-def play_pair(entrants: Entrants, seeds: Sequence[int], traces: bool = False) -> tuple[dict[str, Any], list[Scorecard]]:
+def play_pair(
+    loaded: LoadedPolicies, seeds: Sequence[int], traces: bool = False
+) -> tuple[dict[str, Any], list[Scorecard]]:
     """Play two loaded policies, and return what `compare` returns with the two scorecards behind it."""
-    cards = list(entrants.bench.score(dict(zip(SIDES, entrants.policies, strict=True)), seeds, traces=traces).values())
-    for name, card in zip(entrants.names, cards, strict=True):
+    cards = list(loaded.scorer.score(dict(zip(SIDES, loaded.policies, strict=True)), seeds, traces=traces).values())
+    for name, card in zip(loaded.names, cards, strict=True):
         card.require_score(name)
     forfeit = min(card.forfeit for card in cards)  # one for both, so that their means differ by `difference`
     first, second = cards = [replace(card, failure_return=forfeit) for card in cards]
     lead = first.against(second)
-    scores = [{"name": name, **card.figures()} for name, card in zip(entrants.names, cards, strict=True)]
+    scores = [{"name": name, **card.figures()} for name, card in zip(loaded.names, cards, strict=True)]
     by_scenario = {name: _pair(first.only(name), second.only(name)) for name in first.played if name != UNNAMED}
     worst = (
         _pair(first.only(first.worst_scenario), second.only(second.worst_scenario)) if len(by_scenario) > 1 else None
     )
     caveats = [caveat for score in scores for caveat in wording.caveats(score)]
     comparison = {
-        "task": entrants.bench.task.name,
+        "task": loaded.scorer.task.name,
         "verdict": wording.verdict(scores[0], scores[1], lead),
         **lead,
         "episodes": len(seeds),
@@ -112,7 +114,7 @@ def play_pair(entrants: Entrants, seeds: Sequence[int], traces: bool = False) ->
         "by_scenario": by_scenario or None,
         "worst_case": worst,
         "warnings": wording.log_warnings(
-            list(dict.fromkeys([*entrants.warnings, *caveats, *first.notes, *second.notes]))
+            list(dict.fromkeys([*loaded.warnings, *caveats, *first.notes, *second.notes]))
         ),
     }
     return comparison, cards

@@ -8,8 +8,8 @@ import numpy as np
 
 from reflectrl.base.errors import InputError
 from reflectrl.evaluation import wording
-from reflectrl.evaluation.bench import IDLE, RESULT, START, Bench
 from reflectrl.evaluation.scorecard import UNNAMED, Figures, Played, Scorecard
+from reflectrl.evaluation.scorer import IDLE, RESULT, START, Scorer
 from reflectrl.evaluation.settings import ProblemSettings
 from reflectrl.policies.kinds import idle_policy
 from reflectrl.policies.policy import Policy, PolicyForm
@@ -31,12 +31,12 @@ NO_SCORE = dict.fromkeys(
 
 def check_scenarios(task: Task, scenarios: Sequence[Scenario], form: PolicyForm, settings: ProblemSettings) -> None:
     """Try the scenarios that are only for the held-out score, so that a mistake in one is found before the search."""
-    bench = Bench(task, scenarios, Limits((), task.observation, task.action), settings)
+    scorer = Scorer(task, scenarios, Limits((), task.observation, task.action), settings)
     for scenario in scenarios:
         if scenario.heldout_only and not isinstance(settings.task, Rig):
             try:
-                with bench.opened(scenario) as backend:
-                    preflight(backend(), bench.task_in(scenario), form)
+                with scorer.opened(scenario) as backend:
+                    preflight(backend(), scorer.task_in(scenario), form)
             except InputError as error:
                 raise InputError(f"In the scenario '{scenario.name}': {error}") from None
 
@@ -68,8 +68,8 @@ def score_search(
         entry: dict[str, Any] = run.recall(kind, key, lambda: facts | {"results": [vars(work())]})
         return Played(**entry["results"][0])
 
-    bench = Bench(task, scenarios, limits, settings, backends)
-    cards = bench.score(policies, seeds, traces=True, recall=recall) if seeds else {}
+    scorer = Scorer(task, scenarios, limits, settings, backends)
+    cards = scorer.score(policies, seeds, traces=True, recall=recall) if seeds else {}
     summary = summarise(cards, settings.robust or "mean")
     wording.log_warnings(summary["warnings"])
     return summary | _program(policy)

@@ -17,7 +17,7 @@ from reflectrl.base.statistics import mean_interval, upper_bound
 from reflectrl.evaluation.ranking import Rank, rank
 from reflectrl.evaluation.traces import Trace, trace_of
 from reflectrl.policies.policy import Policy
-from reflectrl.rollouts.episodes import HOPELESS, Backend, Episodes, Trajectory
+from reflectrl.rollouts.episodes import MAX_INITIAL_FAILURES, Backend, Episodes, Trajectory
 from reflectrl.rollouts.rig import Rig
 from reflectrl.rollouts.scoring import play_verified
 from reflectrl.rollouts.workers import trajectory
@@ -78,12 +78,12 @@ def play(
     while (first := len(played.returns)) < len(seeds):
         some = seeds[first : first + batch]
         episodes, notes = play_verified(backend, task, policy, some, record=True)
-        in_a_row = in_a_row + HOPELESS if episodes.failure else 0
+        in_a_row = in_a_row + MAX_INITIAL_FAILURES if episodes.failure else 0
         if cause := episodes.failure:
             if episodes.by_policy or isinstance(backend, Rig) or in_a_row >= MAX_FAILED_IN_A_ROW:
                 return Played(failure=cause)
             # A back end gives up when the first episodes fail, which may be chance.
-            some = some[:HOPELESS]
+            some = some[:MAX_INITIAL_FAILURES]
             episodes = _failed_episodes(task, len(some), cause)
         _add_outcomes(played, episodes, notes)
         if episodes.trajectories:

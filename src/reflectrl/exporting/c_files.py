@@ -12,8 +12,8 @@ import numpy as np
 from reflectrl.base.errors import InputError
 from reflectrl.compiler.c import CText, Names, braces, comment_lines, identifier, real_text
 from reflectrl.compiler.ir import Home
-from reflectrl.exporting.as_program import lowered
 from reflectrl.exporting.avr import for_avr
+from reflectrl.exporting.lowering import lowered
 from reflectrl.exporting.vectors import Vectors
 from reflectrl.policies.policy import Policy, describe_range, exact_number, whole_entries
 from reflectrl.tasks.spaces import Layout

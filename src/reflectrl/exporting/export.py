@@ -10,7 +10,7 @@ from typing import Any
 
 from reflectrl.base.errors import InputError, ReflectRLError, RunError
 from reflectrl.base.files import require_replaceable, write_outputs
-from reflectrl.evaluation.entrants import is_controller_file, load_bench, load_entrants
+from reflectrl.evaluation.loading import is_controller_file, load_policies, load_scorer
 from reflectrl.evaluation.problem import changes
 from reflectrl.exporting import c_files, fmu
 from reflectrl.exporting.library import build_library, find_compiler, find_native_compiler, runs_here
@@ -61,9 +61,9 @@ def write_export(
     beside = [out.with_suffix(".h"), out.with_name(f"{out.stem}_check.c")] if suffix == ".c" else []
     require_replaceable([out, *beside])
     if suffix == ".py":
-        entrants = load_entrants([source], **plant) if is_controller_file(source) else None
-        policy = entrants.policies[0] if entrants else load_policy(source)
-        findings.notes += entrants.warnings if entrants else []
+        loaded = load_policies([source], **plant) if is_controller_file(source) else None
+        policy = loaded.policies[0] if loaded else load_policy(source)
+        findings.notes += loaded.warnings if loaded else []
         findings.notes += [NEEDS_FILE.format(path) for path in data_files(policy)]
         contents: list[str | bytes] = [policy_source(policy)]
     else:
@@ -82,18 +82,18 @@ def write_export(
 def _load_with_units(source: Path, plant: dict[str, Any]) -> Policy:
     """Load a policy with the control period and units of the given task, or else of the task of its run."""
     if is_controller_file(source):
-        return load_entrants([source], **plant).policies[0]
+        return load_policies([source], **plant).policies[0]
     policy = load_policy(source)
     if plant.get("task") is not None:
-        bench = load_entrants([source], **plant).bench if (source / RECORD).exists() else load_bench({}, **plant)[0]
-        return _with_facts(policy, bench.task.facts)
+        scorer = load_policies([source], **plant).scorer if (source / RECORD).exists() else load_scorer({}, **plant)[0]
+        return _with_facts(policy, scorer.task.facts)
     run = source if source.is_dir() else source.parent
     if not policy.form.action.step_seconds and (run / RECORD).exists():
         # An earlier release's policy.json lacks them. Its run knows them from its held-out episodes, or from its task.
         with suppress(ReflectRLError):
             if (load_policy(run).identity, StoredRun(run).job) == (policy.identity, "search"):
                 return _with_facts(
-                    policy, _recorded_units(run, policy) or load_entrants([run], **plant).bench.task.facts
+                    policy, _recorded_units(run, policy) or load_policies([run], **plant).scorer.task.facts
                 )
     return policy
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from reflectrl.base.errors import InputError, ReflectRLError
-from reflectrl.evaluation.bench import Bench
-from reflectrl.evaluation.entrants import load_entrants, seed_range
+from reflectrl.evaluation.loading import load_policies, seed_range
 from reflectrl.evaluation.scorecard import Figures, Scorecard
+from reflectrl.evaluation.scorer import Scorer
 from reflectrl.exporting.c_files import CFiles
 from reflectrl.exporting.library import LibraryForm, build_library, run_self_check, with_state_size
 from reflectrl.exporting.vectors import EPISODES, Vectors
@@ -34,12 +34,12 @@ class Findings:
 class Simulator:
     """The task on which the C is scored, and the seeds of its episodes."""
 
-    bench: Bench
+    scorer: Scorer
     seeds: Sequence[int]
 
     def observations(self, policy: Policy) -> list[np.ndarray]:
         """Play the policy on the first few seeds, and return each episode's observations."""
-        with self.bench.opened(self.bench.variants[0]) as backend:
+        with self.scorer.opened(self.scorer.variants[0]) as backend:
             [episodes] = backend().evaluate([policy], self.seeds[:EPISODES], record=True)
         return [path.observations[:-1] for path in episodes.trajectories if len(path.rewards)]
 
@@ -59,14 +59,14 @@ def find_simulator(source: Path, episodes: int | None, plant: dict[str, Any], fi
         first = summary.get("heldout_first_seed") or int(heldout_seeds(run.settings["seed"], 1)[0])
         seeds = seed_range(first, episodes)
     try:
-        entrants = load_entrants([source], **plant)
+        loaded = load_policies([source], **plant)
     except ReflectRLError as error:
         if plant:
             raise
         findings.notes.append(f"The simulator was not run: {error}")
         return None
-    findings.notes += entrants.warnings
-    return Simulator(entrants.bench, seeds)
+    findings.notes += loaded.warnings
+    return Simulator(loaded.scorer, seeds)
 
 
 def check_exported_c(
@@ -85,7 +85,7 @@ def check_exported_c(
     if simulator:
         form = files.policy.form
         in_c = Policy(LibraryForm(form.observation, form.action, str(library), files.prefix, files.real), [])
-        _compare(simulator.bench.score({"C": in_c, "Python": files.policy}, simulator.seeds), findings)
+        _compare(simulator.scorer.score({"C": in_c, "Python": files.policy}, simulator.seeds), findings)
 
 
 def _is_more_often(in_c: Figures, in_python: Figures) -> bool:

@@ -84,7 +84,7 @@ class Candidate:
             policy = Policy(form, np.clip(policy.params, lows, highs))
         return Candidate(policy, parent=None if self.proposer == IDLE else self)
 
-    def lineage(self) -> Iterator["Candidate"]:
+    def ancestry(self) -> Iterator["Candidate"]:
         """Yield this candidate, then its parent, and so on back to the first ancestor."""
         candidate: Candidate | None = self
         while candidate:

@@ -23,7 +23,7 @@ from reflectrl.policy_search.objective import backoff
 from reflectrl.policy_search.proposer import Batch, Context
 from reflectrl.policy_search.state import Stream
 from reflectrl.rollouts.episodes import Episodes
-from reflectrl.tasks.limits import FAR, FLOAT_ROOM
+from reflectrl.tasks.limits import FAR, FLOAT32_MARGIN
 
 CLEARANCE, REASON = "clearance", "Moved until it just clears the limits on the hardest seeds."
 SURVEY_SHARE, MAX_SURVEY = 0.5, 1000  # of the reserve, and in seeds
@@ -78,7 +78,7 @@ class LimitCorrection:
     def _survey(self) -> None:
         """Play the leader on many fresh seeds, to find the hardest ones and the margin that each limit needs."""
         context, leader = self._context, self._leader
-        count = min(int(SURVEY_SHARE * context.standing.remaining), MAX_SURVEY)
+        count = min(int(SURVEY_SHARE * context.state.remaining), MAX_SURVEY)
         leader.digest = None
         self._evaluator.play(Batch([leader], context.seeds.fresh(count, Stream.CONFIRM), self._digest))
         if leader.has_score:
@@ -95,7 +95,7 @@ class LimitCorrection:
     def _digest(self, episodes: Episodes) -> dict[str, list[float]]:
         """Return the margin that single precision needs for each limit, and the range of each command."""
         paths = episodes.trajectories
-        rooms = [self._context.limits.float_room(path.observations, path.actions, path.info) for path in paths]
+        rooms = [self._context.limits.float32_margins(path.observations, path.actions, path.info) for path in paths]
         commands = np.vstack([path.actions for path in paths])
         figures = {"room": np.max(rooms, axis=0), "least": commands.min(axis=0), "most": commands.max(axis=0)}
         return {name: each.tolist() for name, each in figures.items()}
@@ -113,7 +113,7 @@ class LimitCorrection:
         for index, own in levels.items():
             least, most = self._seen["least"][index], self._seen["most"][index]
             rounded = [end for end in (least, most) if float(np.float32(end)) != end]
-            if any(math.isclose(end, level, rel_tol=FLOAT_ROOM) for end in rounded for level in own):
+            if any(math.isclose(end, level, rel_tol=FLOAT32_MARGIN) for end in rounded for level in own):
                 floors = [level + _inset(level) for level in own if level - _inset(level) < least]
                 ceilings = [level - _inset(level) for level in own if level + _inset(level) > most]
                 if (low := max(floors, default=-math.inf)) < (high := min(ceilings, default=math.inf)):
@@ -154,7 +154,7 @@ class LimitCorrection:
     def _moved(self) -> Iterator[Candidate]:
         """Yield versions of the leader, moved in the directions that trade return for margin best."""
         origin, seeds, slack = self._leader, self._hard_seeds[:MIN_HARD], self._slack(self._leader)
-        lines = self._lines()[: self._context.standing.remaining // (3 * len(seeds))]
+        lines = self._lines()[: self._context.state.remaining // (3 * len(seeds))]
         probes = [self._candidate(line(1.0)) for line in lines]
         self._evaluator.play(Batch(probes, seeds))
         ways = []
@@ -181,11 +181,7 @@ class LimitCorrection:
             self._evaluator.play(Batch([moved], self._hard_seeds))
             before, slack = slack, self._slack(moved)
             went_as_expected = 0 < (slack - before) * step * slope < np.inf
-            if (
-                0 <= slack <= 3 * aim
-                or not went_as_expected
-                or self._context.standing.remaining < len(self._hard_seeds)
-            ):
+            if 0 <= slack <= 3 * aim or not went_as_expected or self._context.state.remaining < len(self._hard_seeds):
                 break
             slope = (slack - before) / step
         return min(tried, key=lambda each: (self._slack(each) < 0, abs(self._slack(each))))

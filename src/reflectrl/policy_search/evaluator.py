@@ -33,7 +33,7 @@ class Evaluator:
 
     def __init__(self, backends: Mapping[str, Backend], context: Context) -> None:
         """`backends` has one back end for each scenario, or one named "" if there are no scenarios."""
-        self._backends, self._context, self._standing = backends, context, context.standing
+        self._backends, self._context, self._state = backends, context, context.state
         # A rig's episodes are costly, so each policy's are journalled as soon as they are in, with its parameters.
         self.on_rig = any(isinstance(backend, Rig) for backend in backends.values())
         self._failures = 0
@@ -58,11 +58,11 @@ class Evaluator:
                 each.failure = "it cannot take the start's protections"
         rows: Sequence[Any] = batch.seeds if np.ndim(batch.seeds) == 2 else [batch.seeds] * len(batch.candidates)
         pairs = [(each, list(row)) for each, row in zip(batch.candidates, rows, strict=True) if not each.failure]
-        standing, scenarios = self._standing, len(self._backends)
+        state, scenarios = self._state, len(self._backends)
         episodes = scenarios * sum(len(row) for _, row in pairs)
         if not episodes:
             return
-        if standing.episodes + episodes > standing.episode_limit:
+        if state.episodes + episodes > state.episode_limit:
             raise BudgetSpent
         if not self._steps_allow(episodes):
             parts = [[(each, [seed])] for each, row in pairs for seed in row]
@@ -80,7 +80,7 @@ class Evaluator:
 
     def _steps_allow(self, episodes: int) -> bool:
         """Return whether the budget of steps has room for this many episodes of full length."""
-        return self._standing.steps + episodes * self._context.task.max_steps <= self._standing.step_limit
+        return self._state.steps + episodes * self._context.task.max_steps <= self._state.step_limit
 
     def _recall(self, scenario: str, pairs: list[tuple[Candidate, list[int]]], batch: Batch) -> list[Result]:
         """Return each candidate's result in one scenario, from the journal if a resumed run has it there."""
@@ -129,21 +129,21 @@ class Evaluator:
 
     def _charge(self, candidate: Candidate, seeds: list[int], results: list[Result]) -> None:
         """Count one candidate's results, one for each scenario, against the budget, and store them on it."""
-        standing = self._standing
-        standing.proposals[candidate.proposer] += not candidate.outcomes and candidate.id is None
+        state = self._state
+        state.proposals[candidate.proposer] += not candidate.outcomes and candidate.id is None
         steps = sum(sum(result["lengths"]) for result in results)
         self.recent.append((candidate, seeds))
-        standing.charge(candidate.proposer, len(seeds) * len(results), steps)
+        state.charge(candidate.proposer, len(seeds) * len(results), steps)
         for result in results:
-            standing.longest = max(standing.longest, *result["lengths"], 0)
+            state.longest = max(state.longest, *result["lengths"], 0)
             endings = zip(result["lengths"], result.get("terminated", ()), result["returns"], strict=False)
             ran_out = [length for length, terminated, value in endings if not terminated and value is not None]
-            standing.time_limit = max(standing.time_limit, *ran_out, 0)
+            state.time_limit = max(state.time_limit, *ran_out, 0)
         failure = next((result["failure"] for result in results if result["failure"]), None)
         if not failure and (earned := [value for each in results for value in each["returns"] if value is not None]):
-            standing.worst_return = min(standing.worst_return, *earned)
-            if max(earned) > standing.best_return:
-                standing.best_return, self.record_holders = (
+            state.worst_return = min(state.worst_return, *earned)
+            if max(earned) > state.best_return:
+                state.best_return, self.record_holders = (
                     max(earned),
                     [candidate, *self.record_holders][:RECORD_HOLDERS_KEPT],
                 )
@@ -179,7 +179,7 @@ class Evaluator:
 
     def _failure_return(self, seed: int) -> float:
         """Return what a failed episode earns: --failure-return, or else the worst return seen."""
-        given, worst = self._context.settings.failure_return, self._standing.worst_return
+        given, worst = self._context.settings.failure_return, self._state.worst_return
         if given is not None:
             return given
         return self._failure_returns.setdefault(seed, worst) if worst < math.inf else 0.0
@@ -203,7 +203,7 @@ class Evaluator:
         If none has yet, the policy that does nothing tries it once. That is not done on a rig, where seeds mean
         nothing.
         """
-        failing_seeds, can_try = self._context.objective.failing_seeds, self._standing.remaining > 0 and not self.on_rig
+        failing_seeds, can_try = self._context.objective.failing_seeds, self._state.remaining > 0 and not self.on_rig
         if can_try and seed not in self._completed_seeds and seed not in failing_seeds:
             failing_seeds.add(seed)  # until some policy completes it
             self.play(Batch([self._context.idle()], [seed]))

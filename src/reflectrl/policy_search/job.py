@@ -34,7 +34,7 @@ from reflectrl.policy_search.proposer import Context
 from reflectrl.policy_search.protections import Protections
 from reflectrl.policy_search.settings import NUMERIC_METHODS, VARIANTS, OwnMethodName, SearchSettings, includes_auto
 from reflectrl.policy_search.stages import open_stage
-from reflectrl.policy_search.state import Seeds, Standing, plan
+from reflectrl.policy_search.state import SearchState, Seeds, plan
 from reflectrl.policy_search.warm_start import EarlierStages, load_start
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.check import clock_warnings, memory_hint, preflight
@@ -43,7 +43,7 @@ from reflectrl.rollouts.rig import Rig
 from reflectrl.runs.run import Run, derive_seed
 from reflectrl.runs.stored import StoredRun, update_record
 from reflectrl.tasks.scenarios import Scenario
-from reflectrl.tasks.simulator.making import Unmade
+from reflectrl.tasks.simulator.making import EnvironmentCreationError
 from reflectrl.tasks.task import Task
 
 
@@ -55,32 +55,30 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
     Coordinates(form, settings.projection)  # raises if the projection cannot be made
     protections = Protections(start, bool(settings.tune_only), StoredRun(run.folder).record.get("users_start", True))
     # Where only numbers may change, `auto` has no use for a model, which it asks only for a program's structure.
-    if protections.why_tune_only and settings.policy == "program" and settings.method == "auto":
+    if protections.tune_only_reason and settings.policy == "program" and settings.method == "auto":
         settings = settings.model_copy(update={"model": "none"})
     played = [each for each in scenarios if not each.heldout_only]
-    standing = Standing(plan(settings, task, len(played) or 1))
-    call_cap = {} if settings.method in VARIANTS else {"max_calls": standing.plan.calls}
+    state = SearchState(plan(settings, task, len(played) or 1))
+    call_cap = {} if settings.method in VARIANTS else {"max_calls": state.plan.calls}
     budget = Budget(settings.model_copy(update=call_cap), run)
     method = OwnMethod(settings) if isinstance(settings.method, OwnMethodName) else find_method(settings)
 
     with ExitStack() as stack:
         backends = _open_backends(stack, Problem(settings, task, limits, played), form, run)
         check_scenarios(task, scenarios, form, settings)
-        stage, entries = open_stage(run, method.REVISION)
-        earlier = EarlierStages.read(entries, task, standing, budget)
+        stage, entries = open_stage(run, method.revision)
+        earlier = EarlierStages.read(entries, task, state, budget)
         seed = derive_seed("stage", settings.seed, stage) if stage else settings.seed
         objective, starts = Objective(worst=settings.robust == "worst"), earlier.starts(protections)
-        context = Context(
-            task, form, settings, limits, objective, standing, seed, Seeds(seed), run, protections, starts
-        )
-        adviser, critic = _open_models(settings, run, budget) if standing.plan.calls else (None, None)
+        context = Context(task, form, settings, limits, objective, state, seed, Seeds(seed), run, protections, starts)
+        adviser, critic = _open_models(settings, run, budget) if state.plan.calls else (None, None)
         context = replace(context, earlier=earlier.found, unread=earlier.unread, scenarios=list(backends))
         context = replace(context, adviser=adviser, critic=critic)
         attribution = Attribution(context, earlier.new_bests)
         loop = Loop(method.method(context), context, backends, budget, attribution)
 
         model, backend = adviser.name if adviser else "none", next(iter(backends.values())).name
-        intent = f"{settings.method} on {task.name} with model {model}: {standing.plan}."
+        intent = f"{settings.method} on {task.name} with model {model}: {state.plan}."
         run.emit("plan", text="\n".join([intent, *protections.describe()]))
         run.recall("task", problem_key(problem), lambda: _facts(task, backend))
         if start:
@@ -95,7 +93,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         policy = protections.finished(winner.policy)
         save_policy(policy, run.folder)
         best = objective.mean(winner)
-        run.progress("episodes", standing.episodes, standing.episodes, iteration=standing.iteration, best=best)
+        run.progress("episodes", state.episodes, state.episodes, iteration=state.iteration, best=best)
         seeds = list(stage_seeds(StoredRun(run.folder), stage))
         heldout = score_search(run, backends, task, scenarios, limits, policy, start, seeds, settings)
         run.record("result", id=winner.id)
@@ -118,9 +116,9 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         "protections": [each.text for each in protections.found],
         **attribution.summary(winner),
         "stop_reason": stop_reason,
-        "iterations": standing.iteration,
-        "episodes": standing.episodes,
-        "steps": standing.steps,
+        "iterations": state.iteration,
+        "episodes": state.episodes,
+        "steps": state.steps,
         **budget.summary(),
         "contribution": attribution.contribution(winner) if adviser and has_model_roles else None,
         "backend": backend,
@@ -135,7 +133,7 @@ def _open_problem(settings: SearchSettings, run: Run) -> tuple[Problem[SearchSet
     stored = StoredRun(run.folder)
     try:
         problem = prepare(settings, stored) if run.replaying else inherit(prepare(settings))
-    except Unmade as error:  # it worked when the run began, so this is an outage and not bad input
+    except EnvironmentCreationError as error:  # it worked when the run began, so this is an outage and not bad input
         raise RunError(error) if run.replaying else error from None
     if not is_same_problem(stored, problem):
         raise InputError(

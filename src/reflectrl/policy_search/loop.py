@@ -36,7 +36,7 @@ class Attribution:
     def record(self, candidate: Candidate) -> int:
         """Write a candidate and its ancestors to the journal, unless they are there, and return its id."""
         context = self._context
-        for each in reversed([each for each in candidate.lineage() if each.id is None]):
+        for each in reversed([each for each in candidate.ancestry() if each.id is None]):
             each.id, self._next_id = self._next_id, self._next_id + 1
             self._first_by_policy.setdefault(each.policy.identity, each)
             context.run.record(
@@ -47,7 +47,7 @@ class Attribution:
                 policy=policy_to_json(context.protections.finished(each.policy)),
                 mean=context.objective.mean(each),
                 count=len(each.outcomes),
-                episodes=context.standing.episodes,
+                episodes=context.state.episodes,
                 reason=each.reason,
                 **({"violation": context.objective.violation(each)} if context.limits and each.has_score else {}),
             )
@@ -67,7 +67,7 @@ class Attribution:
 
     def summary(self, winner: Candidate) -> dict[str, Any]:
         """Return the summary's keys that say who first proposed the winner, who refined it and who found it."""
-        lineage = [self._original(each) for each in self._original(winner).lineage()][::-1]
+        lineage = [self._original(each) for each in self._original(winner).ancestry()][::-1]
         refiners = [each.proposer for each in dict.fromkeys(lineage)][1:]
         return {
             "found_by": lineage[-1].proposer,
@@ -77,12 +77,12 @@ class Attribution:
 
     def contribution(self, winner: Candidate) -> dict[str, int]:
         """Return how many proposals the model made, their episodes, and how many of the new bests they were."""
-        standing, first = self._context.standing, self._first_incumbent
-        led_there = first and first in self._original(winner).lineage()
+        state, first = self._context.state, self._first_incumbent
+        led_there = first and first in self._original(winner).ancestry()
         new_bests = [*self._new_bests, first.proposer] if first and led_there else self._new_bests
         return {
-            "proposals": sum(standing.proposals[role] for role in MODEL_PROPOSERS),
-            "episodes": sum(standing.episodes_by_proposer[role] for role in (*MODEL_PROPOSERS, "evidence")),
+            "proposals": sum(state.proposals[role] for role in MODEL_PROPOSERS),
+            "episodes": sum(state.episodes_by_proposer[role] for role in (*MODEL_PROPOSERS, "evidence")),
             "new_bests": sum(proposer in MODEL_PROPOSERS for proposer in new_bests),
             "all_new_bests": len(new_bests),
         }
@@ -117,7 +117,7 @@ class Loop:
         attribution: Attribution,
     ) -> None:
         self._method, self._context, self._budget, self._attribution = method, context, budget, attribution
-        self._standing = context.standing
+        self._state = context.state
         self._evaluator = Evaluator(backends, context)
         target = context.task.facts.target if method.stops_at_target else None
         self._selection = method.selection(context, self._evaluator, target)
@@ -133,14 +133,14 @@ class Loop:
                     break
         except BudgetSpent:
             reason = self._spent_budget()
-        chosen = self._standing.incumbent if self._selection.confirmed else self._choose()
+        chosen = self._state.incumbent if self._selection.confirmed else self._choose()
         # The final re-test may have made a candidate of its own, which has not been checked yet.
-        standby = [chosen, *self._standing.leaders, *self._context.starts] if chosen else []
+        standby = [chosen, *self._state.leaders, *self._context.starts] if chosen else []
         return next(filter(self._is_protected, standby), None), reason
 
     def _turn(self, proposer: Proposer, is_iteration: bool = True) -> bool:
         """Give the proposer one turn, and return False if it passed."""
-        batches, before = list[Batch](), self._standing.incumbent
+        batches, before = list[Batch](), self._state.incumbent
         batch = proposer.ask()
         while batch is not None:
             batches.append(batch)
@@ -165,7 +165,7 @@ class Loop:
 
     def _challenge(self, candidate: Candidate) -> None:
         """Let the candidate challenge the incumbent, and tell every proposer if it wins."""
-        rival = self._standing.incumbent
+        rival = self._state.incumbent
         if self._selection.confirmed or candidate is rival or not self._selection.challenge(candidate):
             return
         self._attribution.record_incumbent(candidate, contested=rival is not None)
@@ -174,48 +174,48 @@ class Loop:
 
     def _record(self, batches: list[Batch], before: Candidate | None, is_iteration: bool) -> None:
         """Write a turn to the journal and the progress display. `before` was the incumbent when the turn began."""
-        standing, objective, run = self._standing, self._context.objective, self._context.run
+        state, objective, run = self._state, self._context.objective, self._context.run
         listed = [each for batch in batches if batch.listed for each in batch.candidates]
         for candidate in listed:
             self._attribution.record(candidate)
         if not is_iteration:
             return
         proposed = listed or batches[0].candidates
-        story: dict[str, Any] = {
+        details: dict[str, Any] = {
             "proposer": proposed[0].proposer if proposed else None,
             "reward": objective.mean(*proposed),
-            "verdict": "no gain" if standing.incumbent is before else "new best",
+            "verdict": "no gain" if state.incumbent is before else "new best",
         }
         for batch in batches:
-            story |= {key: each.id if isinstance(each, Candidate) else each for key, each in batch.story.items()}
-        standing.iteration += 1
-        best = objective.mean(standing.incumbent) if standing.incumbent else None
-        run.record("iteration", iteration=standing.iteration, episodes=standing.episodes, best=best, **story)
+            details |= {key: each.id if isinstance(each, Candidate) else each for key, each in batch.details.items()}
+        state.iteration += 1
+        best = objective.mean(state.incumbent) if state.incumbent else None
+        run.record("iteration", iteration=state.iteration, episodes=state.episodes, best=best, **details)
         if self._context.settings.episodes or not self._context.settings.max_env_steps:
-            run.progress("episodes", standing.episodes, standing.plan.episodes, iteration=standing.iteration, best=best)
+            run.progress("episodes", state.episodes, state.plan.episodes, iteration=state.iteration, best=best)
         else:
-            run.progress("steps", standing.steps, standing.plan.steps, iteration=standing.iteration, best=best)
+            run.progress("steps", state.steps, state.plan.steps, iteration=state.iteration, best=best)
 
     def _reason_to_stop(self) -> str | None:
-        standing, method, settings = self._standing, self._method, self._context.settings
+        state, method, settings = self._state, self._method, self._context.settings
         if self._selection.confirmed:
             return "target"
-        if standing.plan.iterations and standing.iteration >= standing.plan.iterations:
-            return "episodes" if settings.episodes and standing.iteration != settings.iterations else "iterations"
-        if standing.remaining < method.seeds:
+        if state.plan.iterations and state.iteration >= state.plan.iterations:
+            return "episodes" if settings.episodes and state.iteration != settings.iterations else "iterations"
+        if state.remaining < method.seeds:
             return self._spent_budget()
         # A method that needs no model always gets its first iteration.
-        return self._budget.exhausted(method.calls) if standing.iteration or method.calls else None
+        return self._budget.exhausted(method.calls) if state.iteration or method.calls else None
 
     def _spent_budget(self) -> str:
         """Return the name of the budget that is closer to being spent: steps or episodes."""
-        standing = self._standing
-        by_steps = standing.steps / standing.step_limit > standing.episodes / standing.episode_limit
+        state = self._state
+        by_steps = state.steps / state.step_limit > state.episodes / state.episode_limit
         return "max_env_steps" if by_steps else "episodes"
 
     def _choose(self) -> Candidate | None:
         """Gather the finalists, most promising first, and return the one that wins the final re-test."""
-        leaders, starts = self._standing.leaders, self._context.starts
+        leaders, starts = self._state.leaders, self._context.starts
         offered = [each for proposer in self._method.proposers for each in proposer.finalists()]
         trusted = [each for each in offered if each.trusted]
         handed_in = [each for each in starts if each.proposer == START]

@@ -7,7 +7,7 @@ from logging import getLogger
 
 from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.table import TableForm
-from reflectrl.policy_search.llm.number_writer import LlmProposer
+from reflectrl.policy_search.llm.number_writer import ParameterWriter
 from reflectrl.policy_search.llm.reflection import Reflection
 from reflectrl.policy_search.llm.vectors import PromptTooLong
 from reflectrl.policy_search.loop import Method
@@ -33,7 +33,7 @@ class MethodDefinition:
     """
 
     method: Callable[[Context], Method]
-    REVISION: int
+    revision: int
 
 
 def find_method(settings: SearchSettings) -> MethodDefinition:
@@ -55,7 +55,7 @@ def _auto(context: Context) -> Method:
         proposers.append(portfolio := Portfolio(context, form))
     if context.adviser:
         try:
-            proposers.insert(0, LlmProposer(context, lambda: "" if form.choices else portfolio.scales.describe()))
+            proposers.insert(0, ParameterWriter(context, lambda: "" if form.choices else portfolio.scales.describe()))
         except PromptTooLong:
             message = f"{form.size} parameters do not fit a prompt for {context.adviser.name}, so it is not used."
             getLogger(__name__).warning(message)
@@ -79,9 +79,9 @@ def _programs(context: Context) -> Method:
         lineages.add(start if start.policy.form.has_memory else replace(start, policy=as_program(start.policy)))
     # The simplifier gets the last part of the budget, or what is left when the others have converged.
     on_time, early = Simplifier(context, lineages.finalists), Simplifier(context, lineages.finalists, part=1.0)
-    if context.protections.why_tune_only:
+    if context.protections.tune_only_reason:
         return Method([on_time, lineages, early])
-    if context.form.choices or context.standing.remaining >= LEAST_FOR_PLAIN:
+    if context.form.choices or context.state.remaining >= LEAST_FOR_PLAIN:
         with suppress(OutsideSubset):
             plain = Memoryless(context, lambda own: _auto(own).proposers[0])
     if plain and context.form.choices:  # on a finite observation, a table is far likelier to win than blocks are
@@ -105,12 +105,12 @@ def _papers(context: Context) -> Method:
     seeds = calls * context.settings.rollouts
     if context.earlier and not context.settings.episodes:
         # A new stage scores its starts again, which must not cost the run any of its iterations.
-        left = (context.standing.plan.iterations or 0) - context.standing.iteration
-        context.standing.make_room(OPENING_SEEDS * len(context.starts) + left * seeds)
+        left = (context.state.plan.iterations or 0) - context.state.iteration
+        context.state.make_room(OPENING_SEEDS * len(context.starts) + left * seeds)
     return Method([proposer], Selection, warm_up=proposer, calls=calls, seeds=seeds, stops_at_target=False)
 
 
-auto = MethodDefinition(_auto, REVISION=5)
-programs = MethodDefinition(_programs, REVISION=5)
-baseline = MethodDefinition(_baseline, REVISION=2)
-papers = MethodDefinition(_papers, REVISION=2)
+auto = MethodDefinition(_auto, revision=5)
+programs = MethodDefinition(_programs, revision=5)
+baseline = MethodDefinition(_baseline, revision=2)
+papers = MethodDefinition(_papers, revision=2)

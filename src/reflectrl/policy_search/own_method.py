@@ -26,7 +26,7 @@ MAX_UNPLAYED_BATCHES = 100  # in a row; they spend nothing, so the budget would 
 
 
 class OwnMethod:
-    """A user's proposers, with the same `method` and `REVISION` as a built-in `MethodDefinition`.
+    """A user's proposers, with the same `method` and `revision` as a built-in `MethodDefinition`.
 
     The revision is a hash of the proposers' code. After an edit, a run therefore continues in a new stage from its
     best candidates, and a study makes new runs.
@@ -37,7 +37,7 @@ class OwnMethod:
         assert isinstance(name, OwnMethodName)
         self._classes = [_load_class(each) for each in name.proposers]
         self._auto = find_method(settings.model_copy(update={"method": "auto"})) if name.with_auto else None
-        self.REVISION = derive_seed([_code_of(each) for each in name.proposers], self._auto and self._auto.REVISION)
+        self.revision = derive_seed([_code_of(each) for each in name.proposers], self._auto and self._auto.revision)
 
     def method(self, context: Context) -> Method:
         """Return the user's proposers in the order given, followed by those of `auto` if that was asked for."""
@@ -63,7 +63,7 @@ class CheckedProposer(Proposer):
         return self._checked_batch(batch, "ask")
 
     def tell(self, batch: Batch) -> Batch | None:
-        self._unplayed = self._unplayed + 1 if self.context.standing.episodes == self._episodes_before else 0
+        self._unplayed = self._unplayed + 1 if self.context.state.episodes == self._episodes_before else 0
         if self._unplayed >= MAX_UNPLAYED_BATCHES:
             raise self._mistake(f"proposes only candidates that cannot be played: {batch.candidates[0].failure}")
         best = batch.candidates[int(self.context.scores(batch).argmax())]
@@ -106,7 +106,7 @@ class CheckedProposer(Proposer):
         batch.candidates, batch.seeds = self._checked_candidates(candidates), seeds.tolist()
         if digest := batch.digest:
             batch.digest = self._blaming_it()(digest)
-        self._episodes_before = self.context.standing.episodes
+        self._episodes_before = self.context.state.episodes
         return batch
 
     def _checked_candidates(self, candidates: list[Any]) -> list[Candidate]:
@@ -115,7 +115,7 @@ class CheckedProposer(Proposer):
             if not (isinstance(candidate, Candidate) and isinstance(candidate.policy, Policy)):
                 raise self._mistake("must propose each policy as a reflectrl.Candidate(policy)")
             self._check_policy(candidate.policy)
-            for each in candidate.lineage():
+            for each in candidate.ancestry():
                 each.proposer = each.proposer or self._name
         return candidates
 

@@ -19,7 +19,7 @@ from reflectrl.policy_search.candidate import IDLE, Candidate
 from reflectrl.policy_search.objective import Objective
 from reflectrl.policy_search.protections import Protections
 from reflectrl.policy_search.settings import SearchSettings
-from reflectrl.policy_search.state import Seeds, Standing
+from reflectrl.policy_search.state import SearchState, Seeds
 from reflectrl.rollouts.episodes import Episodes
 from reflectrl.runs.run import Run
 from reflectrl.tasks.limits import Limits
@@ -57,7 +57,7 @@ class Batch:
     decisive: bool = False
     # The built-in methods use these two to tell the report about a model's proposals.
     listed: bool = False  # whether every candidate gets a journal entry, and not only one that becomes the incumbent
-    story: dict[str, Detail] = field(default_factory=dict)  # further keys of the journal's "iteration" entry
+    details: dict[str, Detail] = field(default_factory=dict)  # further keys of the journal's "iteration" entry
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Context:
     settings: SearchSettings
     limits: Limits
     objective: Objective
-    standing: Standing
+    state: SearchState
     seed: int
     seeds: Seeds
     run: Run  # its `recall` keeps the result of a costly computation in the journal
@@ -100,12 +100,12 @@ class Context:
     @property
     def best(self) -> Candidate:
         """The incumbent, which is the best candidate so far. Before there is one: the start, or else doing nothing."""
-        return self.standing.incumbent or next(iter(self.starts), None) or self.idle()
+        return self.state.incumbent or next(iter(self.starts), None) or self.idle()
 
     @property
     def remaining(self) -> int:
         """How many more times a candidate can be played from a seed before the budget ends the search."""
-        return self.standing.remaining
+        return self.state.remaining
 
     def idle(self) -> Candidate:
         """Return a new candidate that does nothing, in the class of policy that is searched."""
@@ -196,7 +196,7 @@ class Proposer:
         return []
 
 
-class Script(Proposer):
+class GeneratorProposer(Proposer):
     """A proposer whose turn is written as one generator, which is easier to read when a turn has several batches."""
 
     def turn(self) -> Iterator[Batch]:

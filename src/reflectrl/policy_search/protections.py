@@ -59,7 +59,7 @@ class Protections:
         self.found, self.frozen = found.protections, found.frozen
         self.start = start
         self._frame: Frame | None = None
-        self.why_tune_only = "--tune-only" if tune_only else ""  # empty if the structure may change
+        self.tune_only_reason = "--tune-only" if tune_only else ""  # empty if the structure may change
         self._forms: dict[ProgramForm, ProgramForm] = {}
         if start is None or not isinstance(form := start.form, ProgramForm):
             return
@@ -67,7 +67,7 @@ class Protections:
         if not tune_only and (self.found or found.obstacle) and not self._split_start():
             is_outside = self.found and not form.in_subset
             unclear = "its law and its protections cannot be told apart in `act`"
-            self.why_tune_only = "it is outside the subset" if is_outside else found.obstacle or unclear
+            self.tune_only_reason = "it is outside the subset" if is_outside else found.obstacle or unclear
         if written_by_user and form.in_subset and not any(form.action.counts):
             self._keep_unread_caps(self.start)
 
@@ -82,7 +82,7 @@ class Protections:
         form = policy.form
         assert isinstance(form, ProgramForm)
         if form not in self._forms:
-            self._forms[form] = form if self.are_in(policy) else _inside(self._frame, policy)
+            self._forms[form] = form if self.are_applied_to(policy) else _inside(self._frame, policy)
         return Policy(self._forms[form], policy.params)
 
     def may_run(self, policy: Policy) -> bool:
@@ -91,7 +91,7 @@ class Protections:
             self.apply(policy)
         except OutsideSubset:
             return False
-        return not (self.start and self.why_tune_only) or policy.form == self.start.form
+        return not (self.start and self.tune_only_reason) or policy.form == self.start.form
 
     def finished(self, policy: Policy) -> Policy:
         """Return the policy as the user gets it: inside the protections, and without constants that no line reads."""
@@ -101,7 +101,7 @@ class Protections:
                 return replace(form, source=without_unused_constants(policy.describe())).as_written()
         return policy
 
-    def are_in(self, policy: Policy) -> bool:
+    def are_applied_to(self, policy: Policy) -> bool:
         """Return whether the policy already has the start's protections around its law."""
         if self._frame is None or (self.start and policy.form == self.start.form):
             return True
@@ -111,7 +111,7 @@ class Protections:
     def without_trips(self, policy: Policy) -> Policy:
         """Return the program without its protective branches, for a proposer to extend. `apply` adds them again."""
         source, form = policy.describe(), policy.form
-        if self._frame is None or not isinstance(form, ProgramForm) or not self.are_in(policy):
+        if self._frame is None or not isinstance(form, ProgramForm) or not self.are_applied_to(policy):
             return policy
         lines = {each.line for each in findings_of(policy).protections if each.kind != "marked"}
         act = next(each for each in ast.parse(source).body if getattr(each, "name", "") == "act")
@@ -132,7 +132,7 @@ class Protections:
             return None
         policy = self.apply(policy)
         # Check against the candidate's own thresholds, since one that has a range may have been tuned.
-        own = _frame_of(policy) if self.are_in(policy) else None
+        own = _frame_of(policy) if self.are_applied_to(policy) else None
         command_filter = _command_filter(own if own and own.shape == self._frame.shape else self._frame, policy)
         return next(filter(None, (_first_breach(policy, command_filter, trial) for trial in self._trials)), None)
 
@@ -148,8 +148,8 @@ class Protections:
         lines += [f"Kept in every result: {each}" for each in self.found]
         if self.frozen:
             lines.append(f"Kept as written: {', '.join(self.frozen)}. To tune one, give it a range: `# in [0, 1]`.")
-        if self.why_tune_only:
-            reason = "" if self.why_tune_only == "--tune-only" else f", since {self.why_tune_only}"
+        if self.tune_only_reason:
+            reason = "" if self.tune_only_reason == "--tune-only" else f", since {self.tune_only_reason}"
             lines.append(f"Only the start's numbers will change{reason}.")
         return lines
 
@@ -164,12 +164,12 @@ class Protections:
         names = [
             each.name for _, _, moving in caps for each in moving if (each.low, each.high) == (-math.inf, math.inf)
         ]
-        if names or (caps and not self.why_tune_only):
+        if names or (caps and not self.tune_only_reason):
             texts = [f"{form.action.names[index]} stops at {level:g}" for index, level, _ in caps]
             self.found = [*self.found, *(Protection("clamp", 0, text) for text in texts)]
             self.frozen = [*dict.fromkeys([*self.frozen, *names])]
             self.start = replace(form, source=with_fixed(start.describe(), names)).as_written()
-            self.why_tune_only, self._frame = self.why_tune_only or "its law itself bounds a command", None
+            self.tune_only_reason, self._frame = self.tune_only_reason or "its law itself bounds a command", None
 
     def _split_start(self) -> bool:
         """Split the start into law and frame, and return whether that worked.

@@ -37,7 +37,7 @@ class Selection:
 
     def __init__(self, context: Context, evaluator: Evaluator, target: float | None) -> None:
         self._context, self._evaluator, self._target = context, evaluator, target
-        self._objective, self._standing, self._seeds = context.objective, context.standing, context.seeds
+        self._objective, self._state, self._seeds = context.objective, context.state, context.seeds
         self._revised = 1  # the first revision is skipped, to let the search find what controls the plant
         self._objective.penalty = LimitPenalty(len(context.limits), is_mild=context.settings.policy == "program")
         self._safest: list[Candidate] = []  # the challenger of least violation
@@ -56,40 +56,40 @@ class Selection:
 
         The incumbent's margins are measured a fixed number of times in a search, whatever its budget.
         """
-        objective, standing, incumbent = self._objective, self._standing, self._standing.incumbent
+        objective, state, incumbent = self._objective, self._state, self._state.incumbent
         if not self._context.limits:
             return
-        objective.rescale_penalty(self._evaluator.recent, standing.best_return - standing.worst_return)
-        due = PENALTY_REVISIONS * standing.spent // max(standing.limit, 1)
+        objective.rescale_penalty(self._evaluator.recent, state.best_return - state.worst_return)
+        due = PENALTY_REVISIONS * state.spent // max(state.limit, 1)
         if due > self._revised and incumbent and incumbent.has_score:
             self._revised = due
-            count = min(max(int(WATCH_SHARE * standing.limit / PENALTY_REVISIONS), 1), standing.remaining)
+            count = min(max(int(WATCH_SHARE * state.limit / PENALTY_REVISIONS), 1), state.remaining)
             self._play_fresh([incumbent], count, Stream.CONFIRM)
             objective.penalty.revise(objective.margins(incumbent))
 
     def challenge(self, candidate: Candidate) -> bool:
         """Let the candidate challenge the incumbent, and return whether it is now the incumbent."""
-        standing = self._standing
+        state = self._state
         self.confirmed = self._confirms(candidate)
-        ranked = self._objective.ranked([candidate] if self.confirmed else [*standing.leaders, candidate])
+        ranked = self._objective.ranked([candidate] if self.confirmed else [*state.leaders, candidate])
         # A single episode is too little to beat a mean of several.
-        standing.leaders = sorted(ranked, key=lambda each: len(each.outcomes) <= 1)[:MAX_LEADERS]
-        standing.incumbent = next(iter(standing.leaders), None)
-        return standing.incumbent is candidate
+        state.leaders = sorted(ranked, key=lambda each: len(each.outcomes) <= 1)[:MAX_LEADERS]
+        state.incumbent = next(iter(state.leaders), None)
+        return state.incumbent is candidate
 
     def retest(self, finalists: Sequence[Candidate], guards: Guards | None = None) -> Candidate | None:
         """Spend the reserved episodes on the finalists, and return the best, unless doing nothing is better.
 
         Doing nothing is not tried on a rig, which it might harm, or where only the start's numbers may change.
         """
-        standing = self._standing
-        standing.open_reserve()
+        state = self._state
+        state.open_reserve()
         self._objective.penalised = False
-        may_idle = not (self._evaluator.on_rig or self._context.protections.why_tune_only)
-        wanted = may_idle * min(math.ceil(IDLE_SHARE * standing.remaining), MAX_IDLE_SEEDS)
-        with standing.holding_back(wanted):
+        may_idle = not (self._evaluator.on_rig or self._context.protections.tune_only_reason)
+        wanted = may_idle * min(math.ceil(IDLE_SHARE * state.remaining), MAX_IDLE_SEEDS)
+        with state.holding_back(wanted):
             winner = self._successive_halving(finalists, guards)
-        return winner and self._against_idle(winner, min(wanted, standing.remaining))
+        return winner and self._against_idle(winner, min(wanted, state.remaining))
 
     def _against_idle(self, winner: Candidate, count: int) -> Candidate:
         """Return the better of the winner and doing nothing.
@@ -108,7 +108,7 @@ class Selection:
 
     def _successive_halving(self, finalists: Sequence[Candidate], guards: Guards | None) -> Candidate | None:
         """Return the best finalist by successive halving. `finalists` come best first, which settles ties."""
-        standing, distinct = self._standing, {each.policy.identity: each for each in reversed(finalists)}
+        state, distinct = self._state, {each.policy.identity: each for each in reversed(finalists)}
         standby = sorted((each for each in distinct.values() if not each.failure), key=finalists.index)
         contenders = list(standby)
         if self._context.limits and contenders:
@@ -117,16 +117,16 @@ class Selection:
                 each for each in dict.fromkeys([*contenders[1:3], *starts, *self._safest]) if each is not contenders[0]
             ]
             contenders = LimitCorrection(self._context, self._evaluator, contenders[0]).finalists(others, guards)
-        while len(contenders) > 1 and standing.remaining < MIN_EPISODES_EACH * len(contenders) * _rounds(contenders):
+        while len(contenders) > 1 and state.remaining < MIN_EPISODES_EACH * len(contenders) * _rounds(contenders):
             optional = [each for each in contenders[1:] if each.proposer != START]
-            if not optional and standing.remaining >= len(contenders):
+            if not optional and state.remaining >= len(contenders):
                 break
             contenders.remove((optional or contenders)[-1])
         seeds: list[int] = []
         with suppress(BudgetSpent):
             if len(contenders) == 1 and not contenders[0].outcomes:  # it has no rival, but the summary needs its return
-                self._play_fresh(contenders, min(MIN_EPISODES_EACH, standing.remaining), Stream.RETEST)
-            while len(contenders) > 1 and (count := standing.remaining // _rounds(contenders) // len(contenders)):
+                self._play_fresh(contenders, min(MIN_EPISODES_EACH, state.remaining), Stream.RETEST)
+            while len(contenders) > 1 and (count := state.remaining // _rounds(contenders) // len(contenders)):
                 seeds += self._play_fresh(contenders, count, Stream.RETEST)
                 contenders = self._better_half(contenders, seeds)
         # If every finalist broke the simulation here, a policy that never has is better than none.
@@ -172,7 +172,7 @@ class Selection:
                 if returns.mean() - 2 * standard_error(returns) >= target - 1e-9 * abs(target):
                     return True
             count = min(len(seeds) // 3 + 1, max(MIN_CONFIRMING - len(seeds), 0) or MIN_CONFIRMING // 2)
-            if len(seeds) >= MAX_CONFIRMING or count > self._standing.remaining:
+            if len(seeds) >= MAX_CONFIRMING or count > self._state.remaining:
                 break
             seeds += self._play_fresh([candidate], count, Stream.CONFIRM)
         return False
@@ -200,10 +200,10 @@ class Race(Selection):
         self._passed: Candidate | None = None  # has just met the target, so its challenge need not ask again
         self._confirming = 0  # spent on candidates that nobody recommended
         self._past_incumbents: list[Candidate] = []
-        self._spent = RACE_SHARE * context.standing.spent  # a later stage cannot use the earlier stages' share
+        self._spent = RACE_SHARE * context.state.spent  # a later stage cannot use the earlier stages' share
 
     def admits(self, batch: Batch) -> bool:
-        return batch.decisive or self._spent <= RACE_SHARE * self._standing.spent
+        return batch.decisive or self._spent <= RACE_SHARE * self._state.spent
 
     def confirmable(self, played: Sequence[Candidate]) -> list[Candidate]:
         """Confirm the turn's best candidate that seems to meet the target.
@@ -213,16 +213,16 @@ class Race(Selection):
         wants_program = self._context.settings.policy == "program"
         eligible = [each for each in played if each.policy.form.has_memory == wants_program]
         reaching = [each for each in eligible if self._objective.reaches(each, self._target)]
-        if self.confirmed or not reaching or self._confirming > 2 * RACE_SHARE * self._standing.spent:
+        if self.confirmed or not reaching or self._confirming > 2 * RACE_SHARE * self._state.spent:
             return []
-        before, best = self._standing.spent, self._objective.best(reaching)
+        before, best = self._state.spent, self._objective.best(reaching)
         self._passed = best if self._confirms(best) else None
-        self._confirming += self._standing.spent - before
+        self._confirming += self._state.spent - before
         return [best] if self._passed else []
 
     def challenge(self, candidate: Candidate) -> bool:
-        standing, order = self._standing, self._order(candidate)
-        before = standing.spent
+        state, order = self._state, self._order(candidate)
+        before = state.spent
         if not candidate.outcomes:
             self._evaluator.play_missing([candidate], order[:1])
         self.confirmed = candidate is self._passed or self._confirms(candidate)
@@ -231,17 +231,15 @@ class Race(Selection):
         won = self.confirmed or self._beats_incumbent(candidate, order, 3 * MIN_DEPTH if proven else 1)
         self._remember_if_safe(candidate)
         if won:
-            standing.incumbent, standing.crowned_at = candidate, standing.spent
+            state.incumbent, state.best_since = candidate, state.spent
             self._past_incumbents += [] if candidate in self._past_incumbents else [candidate]
-        elif (
-            self._past_incumbents and (former := self._objective.best(self._past_incumbents)) is not standing.incumbent
-        ):
+        elif self._past_incumbents and (former := self._objective.best(self._past_incumbents)) is not state.incumbent:
             # More episodes have made the incumbent look worse than one that it replaced.
-            standing.incumbent = former if self._beats_incumbent(former, self._order(former)) else standing.incumbent
+            state.incumbent = former if self._beats_incumbent(former, self._order(former)) else state.incumbent
         ranked = self._objective.ranked(self._past_incumbents)
-        standing.leaders = sorted(ranked, key=lambda each: each is not standing.incumbent)[:MAX_LEADERS]
+        state.leaders = sorted(ranked, key=lambda each: each is not state.incumbent)[:MAX_LEADERS]
         # The model's challenges are limited by its calls, and must not crowd out the numeric search's.
-        self._spent += 0 if candidate.is_from_model else standing.spent - before
+        self._spent += 0 if candidate.is_from_model else state.spent - before
         return won
 
     def _order(self, candidate: Candidate) -> list[int]:
@@ -250,8 +248,8 @@ class Race(Selection):
         Seeds that either side has played come first, because they cost less. Otherwise they are shuffled, so that the
         same few do not decide every comparison.
         """
-        panel, incumbent = self._seeds.panel, self._standing.incumbent
-        order = np.random.default_rng([panel[0], self._standing.spent]).permutation(panel).tolist()
+        common_seeds, incumbent = self._seeds.common, self._state.incumbent
+        order = np.random.default_rng([common_seeds[0], self._state.spent]).permutation(common_seeds).tolist()
         known = incumbent.outcomes if incumbent else {}
         return sorted(order, key=lambda seed: (seed not in candidate.outcomes, seed not in known))
 
@@ -261,9 +259,9 @@ class Race(Selection):
         The race begins with `count` seeds, and doubles them until the candidate is behind, clearly ahead, or has played
         enough.
         """
-        objective, rival = self._objective, self._standing.incumbent
+        objective, rival = self._objective, self._state.incumbent
         # Early on, differences are large and the incumbent changes often.
-        depth = min(max(self._standing.spent // 40, MIN_DEPTH, count), COMMON_SEEDS)
+        depth = min(max(self._state.spent // 40, MIN_DEPTH, count), COMMON_SEEDS)
         if rival and len(rival.outcomes) < depth // 2 and objective.returns(rival).std():
             # An incumbent with only a few episodes may have been lucky, so it gets more.
             self._evaluator.play_missing([rival], [seed for seed in order if seed not in rival.outcomes][:2])

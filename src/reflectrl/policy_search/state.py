@@ -95,7 +95,7 @@ def _plan_papers(settings: SearchSettings, task: Task, scenarios: int) -> Plan:
     return Plan(seeds * scenarios, calls, iterations, warmup, (seeds - searching) * scenarios)
 
 
-class Standing:
+class SearchState:
     """The progress of a search: what it has spent, and its best candidates.
 
     The loop writes it, and proposers only read it. `spent`, `remaining` and `limit` count plays of one policy from one
@@ -106,7 +106,7 @@ class Standing:
         self.plan = plan
         self.incumbent: Candidate | None = None
         self.leaders: list[Candidate] = []  # the incumbent, then its best rivals
-        self.crowned_at = 0  # the value of `spent` when the incumbent took over
+        self.best_since = 0  # the value of `spent` when the incumbent took over
         self.iteration = self.episodes = self.steps = 0
         self.episodes_by_proposer: Counter[str] = Counter()
         self.proposals: Counter[str] = Counter()
@@ -192,7 +192,7 @@ class Seeds:
     def __init__(self, seed: int) -> None:
         self._first = SEARCH_SEEDS[derive_seed("search", seed) % SEEDS_PER_STREAM]
         self._drawn: Counter[int] = Counter()
-        self.panel = self.fresh(COMMON_SEEDS, Stream.COMMON)  # the seeds on which all races compare candidates
+        self.common = self.fresh(COMMON_SEEDS, Stream.COMMON)  # the seeds on which all races compare candidates
 
     def fresh(self, count: int, stream: Stream = Stream.SEARCH) -> list[int]:
         """Return `count` seeds that have not been handed out before."""

@@ -14,7 +14,7 @@ from reflectrl.policies.storage import load_controller, load_policy, policy_from
 from reflectrl.policy_search.candidate import START, Candidate
 from reflectrl.policy_search.proposer import Batch, Context, Proposer
 from reflectrl.policy_search.protections import Protections
-from reflectrl.policy_search.state import Standing
+from reflectrl.policy_search.state import SearchState
 from reflectrl.runs.journal import Entry
 from reflectrl.runs.run import Run
 from reflectrl.runs.stored import StoredRun
@@ -34,9 +34,9 @@ class StartProposer(Proposer):
         context = self._context
         if not context.starts:
             return None
-        count = min(OPENING_SEEDS, max(1, context.standing.remaining // (8 * len(context.starts))))
-        starts = context.starts[: context.standing.remaining]
-        return Batch(starts, context.seeds.panel[:count], listed=True, decisive=True)
+        count = min(OPENING_SEEDS, max(1, context.state.remaining // (8 * len(context.starts))))
+        starts = context.starts[: context.state.remaining]
+        return Batch(starts, context.seeds.common[:count], listed=True, decisive=True)
 
     def recommend(self) -> list[Candidate]:
         return [each for each in self._context.starts if each.has_score]
@@ -72,7 +72,7 @@ class EarlierStages:
     violations: dict[Candidate, float] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, entries: Iterable[Entry], task: Task, standing: Standing, budget: Budget) -> "EarlierStages":
+    def read(cls, entries: Iterable[Entry], task: Task, state: SearchState, budget: Budget) -> "EarlierStages":
         """Read the journal's entries, and charge their episodes and model calls to the search's budgets."""
         self, by_id, best = cls(), dict[int, Candidate](), None
         for entry in entries:
@@ -81,7 +81,7 @@ class EarlierStages:
                 budget.charge(data)
                 self.unread = [data]
             elif entry["kind"] == "evaluation":
-                self._read_evaluation(data, task, standing)
+                self._read_evaluation(data, task, state)
             elif entry["kind"] == "candidate":
                 policy = policy_from_json(data["policy"], task.observation, task.action)
                 parent = by_id.get(data.get("parent"))
@@ -89,10 +89,10 @@ class EarlierStages:
                 self.found.append((latest, data["mean"], data["count"]))
                 self.violations[latest] = data.get("violation", 0.0)
                 self.unread = [] if latest.is_from_model else self.unread
-                standing.proposals[latest.proposer] += 1
+                state.proposals[latest.proposer] += 1
             elif entry["kind"] == "iteration":
                 # Journals of format 1 count a failed policy's episodes only here, and not in its evaluation.
-                standing.iteration, standing.episodes = data["iteration"], data["episodes"]
+                state.iteration, state.episodes = data["iteration"], data["episodes"]
                 if data["verdict"] == "new best":
                     self.last_best = latest
                 if data["verdict"] != "no gain" and best not in (None, data["best"]):
@@ -117,11 +117,11 @@ class EarlierStages:
         known = [each for each, _, _ in self.found if each.proposer == START and each.policy.identity == start.identity]
         return list(dict.fromkeys([*kept, *(known[:1] or [Candidate(start, START)])]))
 
-    def _read_evaluation(self, data: dict[str, Any], task: Task, standing: Standing) -> None:
+    def _read_evaluation(self, data: dict[str, Any], task: Task, state: SearchState) -> None:
         """Charge an entry's episodes, and keep its policies as candidates if it stores them."""
         for place, (proposer, result) in enumerate(zip(data["proposers"], data["results"], strict=True)):
             count = data.get("episodes", 0) // len(data["results"]) or len(result["returns"]) or 1
-            standing.charge(proposer, count, sum(result["lengths"]))
+            state.charge(proposer, count, sum(result["lengths"]))
             with suppress(KeyError, TypeError, ValueError):  # only a rig's policies are stored, and some failed
                 policy = policy_from_json(data["policies"][place], task.observation, task.action)
                 self.found.append((Candidate(policy, proposer), fmean(result["returns"]), count))

@@ -103,11 +103,11 @@ def _open_trainer(settings: TrainSettings, run: Run | None) -> Iterator["Trainer
         # Imported late, so that a fault in the task is reported at once.
         import torch
 
-        from reflectrl.r3l.team import Team
+        from reflectrl.r3l.team import ProcessGroup
         from reflectrl.r3l.trainer import Trainer
         from reflectrl.r3l.weights import Weights
 
-        team, name = Team(settings.device), settings.model
+        team, name = ProcessGroup(settings.device), settings.model
         if name == DEMO_MODEL:
             from reflectrl.r3l.tasks.demo_model import demo_model
 

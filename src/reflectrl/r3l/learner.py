@@ -12,7 +12,7 @@ from reflectrl.r3l import formulas
 from reflectrl.r3l.agent import DIVERGED, pack
 from reflectrl.r3l.groups import Sample
 from reflectrl.r3l.settings import TrainSettings
-from reflectrl.r3l.team import Team
+from reflectrl.r3l.team import ProcessGroup
 from reflectrl.r3l.weights import Weights
 
 MAX_GRADIENT_NORM = 1.0
@@ -49,7 +49,7 @@ def split(samples: Sequence[Sample], batch_tokens: int) -> Iterator[Pass]:
 class Learner:
     """The optimiser, and the loss of each method."""
 
-    def __init__(self, weights: Weights, settings: TrainSettings, team: Team) -> None:
+    def __init__(self, weights: Weights, settings: TrainSettings, team: ProcessGroup) -> None:
         self._weights, self._settings, self._team = weights, settings, team
         self._trained = list(weights.trained.values())
         self._optimiser = torch.optim.AdamW(

@@ -12,7 +12,7 @@ from reflectrl.runs.checkpoints import choose_device
 PATIENCE = timedelta(days=7)  # the others wait while the first talks to a hosted model
 
 
-class Team:
+class ProcessGroup:
     """The processes that train together. A process that was started alone is a group of one."""
 
     def __init__(self, device: str) -> None:

@@ -20,7 +20,7 @@ from reflectrl.r3l.learner import Learner
 from reflectrl.r3l.reflection import Reflector
 from reflectrl.r3l.settings import TrainSettings
 from reflectrl.r3l.tasks.protocol import CheckedTask
-from reflectrl.r3l.team import Team
+from reflectrl.r3l.team import ProcessGroup
 from reflectrl.r3l.weights import Weights
 from reflectrl.runs.checkpoints import load_state, save_state
 from reflectrl.runs.run import Run
@@ -45,7 +45,7 @@ class Trainer:
     Every random draw is seeded by its step, problem and episode, so no random state is kept or saved.
     """
 
-    def __init__(self, task: CheckedTask, weights: Weights, settings: TrainSettings, team: Team) -> None:
+    def __init__(self, task: CheckedTask, weights: Weights, settings: TrainSettings, team: ProcessGroup) -> None:
         self.task, self.weights, self.settings, self.team = task, weights, settings, team
         self.prompts = Prompts("reflectrl.r3l", settings.prompts)
         self.player = Player(weights.agent, task, settings)

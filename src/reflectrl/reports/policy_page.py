@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from reflectrl.evaluation import wording
-from reflectrl.evaluation.bench import Bench
 from reflectrl.evaluation.scorecard import Scorecard
+from reflectrl.evaluation.scorer import Scorer
 from reflectrl.evaluation.traces import Trace
 from reflectrl.evaluation.wording import REFERENCES
 from reflectrl.policies.policy import Policy
@@ -309,25 +309,25 @@ def _count_lines(policy: Policy) -> int:
     return sum(line.strip()[:1] not in ("", "#") for line in policy.describe().splitlines())
 
 
-def sensitivity(bench: Bench, policy: Policy, seeds: Sequence[int]) -> list[Block]:
+def sensitivity(scorer: Scorer, policy: Policy, seeds: Sequence[int]) -> list[Block]:
     """Replay the policy with each constant moved alone, and return a chart of the change in mean return."""
     moved = _with_one_constant_moved(policy)
     if not moved:
         return []
     policies, changes, breaking, fewest = [policy, *moved.values()], [], set(), MAX_SEEDS
-    for scenario in bench.variants:
-        with bench.opened(scenario) as backend:
+    for scenario in scorer.variants:
+        with scorer.opened(scenario) as backend:
             count = _affordable_episodes(
-                backend(), policy, seeds[0], SENSITIVITY_SECONDS / len(bench.variants) / len(policies)
+                backend(), policy, seeds[0], SENSITIVITY_SECONDS / len(scorer.variants) / len(policies)
             )
             if not count:
                 return [Paragraph("The simulator is too slow to measure each constant's sensitivity for this page.")]
-            base, *others = backend().evaluate(policies, seeds[:count], bool(bench.limits))
+            base, *others = backend().evaluate(policies, seeds[:count], bool(scorer.limits))
         fewest = min(fewest, count, len(seeds))
         changes.append([_change_in_return(base, other) for other in others])
-        usual = _count_violations(bench.limits, base)
+        usual = _count_violations(scorer.limits, base)
         breaking |= {
-            key for key, other in zip(moved, others, strict=True) if _count_violations(bench.limits, other) > usual
+            key for key, other in zip(moved, others, strict=True) if _count_violations(scorer.limits, other) > usual
         }
     change = dict(zip(moved, np.mean(changes, axis=0).tolist(), strict=True))
     names = list(dict.fromkeys(name for name, _ in moved))

@@ -12,10 +12,10 @@ from typing import Any
 
 from reflectrl.base.errors import InputError, command
 from reflectrl.evaluation import wording
-from reflectrl.evaluation.bench import IDLE, RESULT
 from reflectrl.evaluation.commands import SIDES, play_pair
-from reflectrl.evaluation.entrants import is_controller_file, load_entrants, seed_range
 from reflectrl.evaluation.heldout import summarise
+from reflectrl.evaluation.loading import is_controller_file, load_policies, seed_range
+from reflectrl.evaluation.scorer import IDLE, RESULT
 from reflectrl.jobs import JOBS
 from reflectrl.policies.kinds import idle_policy
 from reflectrl.reports.html import Page
@@ -75,16 +75,16 @@ def comparison_page(paths: Sequence[Path], plant: dict[str, Any]) -> Page:
 
 
 def _controller_sections(path: Path, episodes: int = 100, **plant: Any) -> list[Section]:
-    seeds, entrants = seed_range(0, episodes), load_entrants([path], **plant)
-    bench, [policy] = entrants.bench, entrants.policies
-    idle = idle_policy(bench.task.observation, bench.task.action)
-    cards = bench.score({RESULT: policy, IDLE: idle}, seeds, traces=True)
+    seeds, loaded = seed_range(0, episodes), load_policies([path], **plant)
+    scorer, [policy] = loaded.scorer, loaded.policies
+    idle = idle_policy(scorer.task.observation, scorer.task.action)
+    cards = scorer.score({RESULT: policy, IDLE: idle}, seeds, traces=True)
     cards[RESULT].require_score(path)
-    summary, shown = summarise(cards, bench.settings.robust or "mean"), {path.name: cards[RESULT]}
-    account = Paragraph(f"On {bench.task.name}, from the seeds 0 to {episodes - 1}.")
-    replays = [animated_episode(bench.first_task, policy, 0), *sensitivity(bench, policy, seeds)]
+    summary, shown = summarise(cards, scorer.settings.robust or "mean"), {path.name: cards[RESULT]}
+    account = Paragraph(f"On {scorer.task.name}, from the seeds 0 to {episodes - 1}.")
+    replays = [animated_episode(scorer.first_task, policy, 0), *sensitivity(scorer, policy, seeds)]
     return [
-        Section("Result", [*map(Alert, entrants.warnings), *headline(summary, "Mean return"), account]),
+        Section("Result", [*map(Alert, loaded.warnings), *headline(summary, "Mean return"), account]),
         Section("The controller at work", signal_charts(shown)),
         Section("Episodes", episode_details(summary, shown)),
         Section("Policy", [policy_text(policy), *replays]),
@@ -93,8 +93,8 @@ def _controller_sections(path: Path, episodes: int = 100, **plant: Any) -> list[
 
 def _pair_sections(paths: Sequence[Path], episodes: int = 100, **plant: Any) -> list[Section]:
     """Play two policies on common seeds, and return the verdict, their signals, their returns and their texts."""
-    seeds, entrants = seed_range(0, episodes), load_entrants(paths, **plant)
-    comparison, cards = play_pair(entrants, seeds, traces=True)
+    seeds, loaded = seed_range(0, episodes), load_policies(paths, **plant)
+    comparison, cards = play_pair(loaded, seeds, traces=True)
     scores = {side.upper(): comparison[side] for side in SIDES}
     figures = {"A less B": show(comparison["difference"]), "95% interval": wording.ends(comparison["ci"])}
     figures |= {f"{side}: {score['name']}": show(score["return"]) for side, score in scores.items()}
@@ -107,7 +107,7 @@ def _pair_sections(paths: Sequence[Path], episodes: int = 100, **plant: Any) -> 
         if score["failures"]:
             verdict.append(Paragraph(f"Under {side} the simulator failed in {wording.failures(score['failures'])}."))
     shown = dict(zip(scores, cards, strict=True))
-    texts = [Stack(side, [policy_text(policy)]) for side, policy in zip(scores, entrants.policies, strict=True)]
+    texts = [Stack(side, [policy_text(policy)]) for side, policy in zip(scores, loaded.policies, strict=True)]
     return [
         Section("Verdict", verdict),
         Section(

@@ -4,10 +4,10 @@ from collections import defaultdict
 from typing import Any
 
 from reflectrl.base.errors import ReflectRLError
-from reflectrl.evaluation.bench import RESULT, START
-from reflectrl.evaluation.entrants import load_bench
 from reflectrl.evaluation.heldout import stored_scorecards
+from reflectrl.evaluation.loading import load_scorer
 from reflectrl.evaluation.problem import changes
+from reflectrl.evaluation.scorer import RESULT, START
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import load_policy, policy_from_json
 from reflectrl.reports.policy_page import (
@@ -126,10 +126,10 @@ def _replays(run: StoredRun, policy: Policy, plant: dict[str, Any]) -> list[Bloc
         return [Paragraph(f"{lacking} The task was a Python object: give it again with --task, or task= in Python.")]
     seeds = heldout_seeds(run.settings["seed"], REPLAYED_SEEDS).tolist()
     try:
-        bench = load_bench({str(run.folder): (run, policy)}, **plant)[0]
+        scorer = load_scorer({str(run.folder): (run, policy)}, **plant)[0]
         return [
-            animated_episode(bench.first_task, policy, seeds[0]),
-            *(sensitivity(bench, policy, seeds) if run.summary else ()),
+            animated_episode(scorer.first_task, policy, seeds[0]),
+            *(sensitivity(scorer, policy, seeds) if run.summary else ()),
         ]
     except ReflectRLError as error:
         return [Paragraph(f"{lacking} {error}")]

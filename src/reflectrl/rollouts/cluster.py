@@ -24,7 +24,7 @@ import reflectrl
 from reflectrl.base.errors import InputError, ReflectRLError, RunError, require_extra
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.backends import RoutedBackend, open_locally
-from reflectrl.rollouts.episodes import HOPELESS, Episodes, join, seed_rows
+from reflectrl.rollouts.episodes import MAX_INITIAL_FAILURES, Episodes, join, seed_rows
 from reflectrl.rollouts.workers import KnownGood, Workers
 from reflectrl.runs.settings import name_of
 from reflectrl.tasks.hosts import by_value
@@ -115,7 +115,7 @@ class Cluster:
         groups = np.array_split(np.arange(len(policies)), min(len(policies), BATCHES_PER_SLOT * slots))
         rows = seed_rows(policies, seeds)
         # A policy's first episodes stay together, since they decide whether it has failed as a whole.
-        cuts = min(rows.shape[1] // HOPELESS, math.ceil(BATCHES_PER_SLOT * slots / len(groups)))
+        cuts = min(rows.shape[1] // MAX_INITIAL_FAILURES, math.ceil(BATCHES_PER_SLOT * slots / len(groups)))
         blocks = list(itertools.product(groups, np.array_split(rows, max(cuts, 1), axis=1)))
         batches = [([policies[owner] for owner in owners], stretch[owners], record) for owners, stretch in blocks]
         parts: list[list[Episodes]] = [[] for _ in policies]

@@ -8,7 +8,7 @@ import numpy as np
 
 from reflectrl.policies.policy import Policy
 
-HOPELESS = 3  # episodes that fail from the start, after which a policy has failed as a whole
+MAX_INITIAL_FAILURES = 3  # episodes that fail from the start, after which a policy has failed as a whole
 
 
 @dataclass(frozen=True)

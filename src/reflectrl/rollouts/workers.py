@@ -15,7 +15,7 @@ import numpy as np
 
 from reflectrl.base.errors import InputError, RunError
 from reflectrl.policies.policy import Policy
-from reflectrl.rollouts.episodes import HOPELESS, Episodes, Trajectory, seed_rows
+from reflectrl.rollouts.episodes import MAX_INITIAL_FAILURES, Episodes, Trajectory, seed_rows
 from reflectrl.tasks.hosts import POLL_SECONDS, Host, ProcessHost, ProcessLost, close_all
 from reflectrl.tasks.simulator.stepping import Outcome, SimulatorFault
 from reflectrl.tasks.task import Task
@@ -75,7 +75,7 @@ class EpisodeQueue:
     def _failed_from_start(self, owner: int) -> bool:
         """Return whether the simulator failed in all of this player's first few episodes."""
         start = owner * self._width
-        first = self._outcomes[start : start + HOPELESS] if self._width >= HOPELESS else [None]
+        first = self._outcomes[start : start + MAX_INITIAL_FAILURES] if self._width >= MAX_INITIAL_FAILURES else [None]
         return all(outcome and outcome.failure and outcome.culprit != "policy" for outcome in first)
 
     def _result(self, owner: int, task: Task, record: bool) -> Episodes:

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 import gymnasium as gym
 
 from reflectrl.base.errors import InputError
-from reflectrl.base.processes.child import Child, Gone
+from reflectrl.base.processes.child import Child, ChildEnded
 from reflectrl.jobs import MOVABLE_SETTINGS
 from reflectrl.rollouts.backends import cores as local_cores
 from reflectrl.rollouts.cluster import connected
@@ -26,7 +26,7 @@ from reflectrl.studies.grid import StudySettings
 from reflectrl.studies.outcomes import CAP_REACHED
 from reflectrl.studies.plan import PlannedRun
 from reflectrl.studies.service import Actor, Listener, Message, start_or_resume
-from reflectrl.tasks.hosts import CLOSING_SECONDS, STOCK
+from reflectrl.tasks.hosts import BUILT_IN_ENTRY_POINTS, CLOSING_SECONDS
 
 # Called with each run that ends and what stopped it, and about once a second with (None, None).
 Observer = Callable[[PlannedRun | None, str | None], None]
@@ -112,7 +112,7 @@ class ProcessWorker:
 
         try:
             return _exchange_until_done(exchange, order, listener)
-        except (Gone, ValueError) as error:  # the second if the study has closed it meanwhile
+        except (ChildEnded, ValueError) as error:  # the second if the study has closed it meanwhile
             self.close()
             return f"Its process died: it {error}, perhaps for want of memory."
 
@@ -262,7 +262,7 @@ class Dispatcher:
 def _needs_this_process(run: PlannedRun) -> bool:
     """Return whether the run has a Python object, or a Gymnasium id that the caller registered."""
     spec = gym.registry.get(str(run.settings.task))
-    return bool(_python_objects(run) or (spec and not str(spec.entry_point).startswith(STOCK)))
+    return bool(_python_objects(run) or (spec and not str(spec.entry_point).startswith(BUILT_IN_ENTRY_POINTS)))
 
 
 def _python_objects(run: PlannedRun) -> dict[str, Any]:

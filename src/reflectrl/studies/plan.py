@@ -16,7 +16,7 @@ from typing import Any
 
 from reflectrl.base.errors import InputError, require_extra
 from reflectrl.base.files import read_text, read_toml
-from reflectrl.evaluation.entrants import is_controller_file
+from reflectrl.evaluation.loading import is_controller_file
 from reflectrl.evaluation.problem import Problem, inherit, prepare
 from reflectrl.jobs import JOBS, MOVABLE_SETTINGS
 from reflectrl.models.prompts import Prompts
@@ -171,7 +171,7 @@ class InputHash:
     ) -> "InputHash":
         inputs, parts = task.inputs if task else Inputs(), [_source_of(settings.task)]
         if isinstance(settings.method, OwnMethodName):
-            parts.append(OwnMethod(settings).REVISION)
+            parts.append(OwnMethod(settings).revision)
         format_2_can_tell = not parts[0] and all(path.lower().endswith((".py", ".fmu")) for path in inputs.files)
         if problem:
             parts += [problem.limits.texts, [each.flag for each in problem.scenarios]]

@@ -8,7 +8,7 @@ from typing import Any
 
 from reflectrl.base.errors import InputError
 from reflectrl.base.files import refresh_outputs
-from reflectrl.evaluation.entrants import is_controller_file
+from reflectrl.evaluation.loading import is_controller_file
 from reflectrl.reports.html import Page, render
 from reflectrl.reports.run_page import comparison_page, controller_page, run_page
 from reflectrl.runs.stored import StoredRun

@@ -26,7 +26,7 @@ from reflectrl.policy_search.numeric.coordinates import Coordinates
 from reflectrl.policy_search.objective import Objective
 from reflectrl.policy_search.proposer import Batch, Context
 from reflectrl.policy_search.settings import SearchSettings
-from reflectrl.policy_search.state import Plan, Seeds, Standing
+from reflectrl.policy_search.state import Plan, SearchState, Seeds
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.runs.blocks import Section, Table
 from reflectrl.runs.journal import Entry
@@ -98,8 +98,8 @@ def execute(settings: SalienceSettings, run: Run) -> dict[str, Any]:
     adviser = open_adviser(settings.for_critic() or settings, run)
     assert adviser is not None
     critic = Prompter(adviser, task, coordinates, settings)
-    objective, standing = Objective(), Standing(Plan(settings.planned_episodes, settings.planned_calls))
-    context = Context(task, form, settings, limits, objective, standing, settings.seed, Seeds(settings.seed), run)
+    objective, state = Objective(), SearchState(Plan(settings.planned_episodes, settings.planned_calls))
+    context = Context(task, form, settings, limits, objective, state, settings.seed, Seeds(settings.seed), run)
     with closing(open_backend(task, workers=settings.workers, episode_timeout=settings.episode_timeout)) as backend:
         evaluator = Evaluator({"": backend}, context)
         for policy in policies:
@@ -114,7 +114,7 @@ def execute(settings: SalienceSettings, run: Run) -> dict[str, Any]:
                 evaluator.play(Batch([shown, hidden], seeds))
                 run.record("pair", proposal=mean, shown=objective.mean(shown), hidden=objective.mean(hidden))
     identity = {"task": task.name, "method": settings.method, "model": adviser.name, "seed": settings.seed}
-    return identity | {"episodes": standing.episodes, **adviser.budget.summary()}
+    return identity | {"episodes": state.episodes, **adviser.budget.summary()}
 
 
 def without_worst(evidence: str) -> str:

@@ -24,14 +24,14 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from reflectrl.base.errors import InputError, RunError
 from reflectrl.base.processes.boot import UNSUITABLE_PYTHON
-from reflectrl.base.processes.child import Child, Gone
+from reflectrl.base.processes.child import Child, ChildEnded
 from reflectrl.runs.user_code import is_factory_reference, split_reference
 from reflectrl.tasks.simulator.imports import own_modules
-from reflectrl.tasks.simulator.making import Unmade
+from reflectrl.tasks.simulator.making import EnvironmentCreationError
 from reflectrl.tasks.simulator.service import CLOSED, CLOSING, EPISODE_BEGUN, Simulator, answer
 from reflectrl.tasks.simulator.stepping import SimulatorFault
 
-STOCK = ("gymnasium.envs.", "reflectrl.tasks.envs.")  # environments that we trust not to crash or hang
+BUILT_IN_ENTRY_POINTS = ("gymnasium.envs.", "reflectrl.tasks.envs.")  # environments that we trust not to crash or hang
 PROTOCOL = 4  # of pickles, which every supported Python reads
 
 
@@ -88,7 +88,7 @@ def is_built_in(source: Any) -> bool:
     if not isinstance(source, str) or ":" in source or is_factory_reference(source):
         return False
     named = [spec for name, spec in gym.registry.items() if source in (name, name.rpartition("-v")[0])]
-    return all(str(spec.entry_point).startswith(STOCK) for spec in named)
+    return all(str(spec.entry_point).startswith(BUILT_IN_ENTRY_POINTS) for spec in named)
 
 
 def _interpreter(python: str) -> str:
@@ -158,7 +158,7 @@ class Host:
         reply = self._reply()
         self.busy = False
         if "refusal" in reply:
-            raise (Unmade if reply["unmade"] else InputError)(reply["refusal"])
+            raise (EnvironmentCreationError if reply["unmade"] else InputError)(reply["refusal"])
         if "fault" in reply:
             raise SimulatorFault(reply["fault"])
         return reply["result"]
@@ -311,7 +311,7 @@ class ProcessHost(Host):
                 return reply
             if self._child.status is not None:  # a process that it started still holds the channel
                 raise self._child.gone()
-        except Gone as gone:
+        except ChildEnded as gone:
             if self._python and self._child.status == UNSUITABLE_PYTHON:
                 raise InputError(f"{self._python} must be Python 3.8 or later, with NumPy. Check --python.") from None
             self._read_heartbeats()

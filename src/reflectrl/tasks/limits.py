@@ -18,7 +18,7 @@ INFO, STEP = "info.", "t"
 FAR = 1e30  # the margin at a step to which a limit does not apply, as step 2 in `t <= 5 or T <= 326`
 UNMEASURED_MARGIN = -1.0  # the margin of a breach that has no size, such as a NaN
 SINGLE_ROUNDING = 1e-6  # of a signal: a breach that is smaller may come from single precision
-FLOAT_ROOM = 2e-5  # of a signal: how far a controller that computes in single precision may move it, about
+FLOAT32_MARGIN = 2e-5  # of a signal: how far a controller that computes in single precision may move it, about
 
 Signal = tuple[str, int | str]  # ("obs", 0), ("action", 1) or ("info", "cost")
 
@@ -75,7 +75,9 @@ class Limits:
         margins = self.margins(observations, actions, info)
         return float(np.maximum(-margins, 0).sum()), margins.min(axis=0, initial=FAR).tolist()
 
-    def float_room(self, observations: np.ndarray, actions: np.ndarray, info: Mapping[str, np.ndarray]) -> list[float]:
+    def float32_margins(
+        self, observations: np.ndarray, actions: np.ndarray, info: Mapping[str, np.ndarray]
+    ) -> list[float]:
         """Return the margin that each limit needs at an episode's tightest step to hold in single precision too.
 
         Whole numbers need none. Nor does a command that is clipped to a value such as 0.5, which is not rounded.
@@ -88,7 +90,7 @@ class Limits:
                 is_count = (signal == np.rint(signal)).all()
                 is_clip = self._signals[name][0] == "action" and margins[step] == 0 and float(np.float32(size)) == size
                 sizes += [] if is_count or is_clip or not np.isfinite(size) else [size]
-            rooms.append(FLOAT_ROOM * max(sizes))
+            rooms.append(FLOAT32_MARGIN * max(sizes))
         return rooms
 
     def thresholds(self) -> list[tuple[Signal, float]]:

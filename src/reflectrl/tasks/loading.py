@@ -35,7 +35,7 @@ from reflectrl.runs.user_code import is_factory_reference
 from reflectrl.tasks.fmu import is_fmu
 from reflectrl.tasks.fmu.task_file import PLANT, common_keys, fmu_facts
 from reflectrl.tasks.hosts import InProcessHost, Payload, ProcessHost, is_built_in, pack
-from reflectrl.tasks.simulator.making import UnknownId, Unmade
+from reflectrl.tasks.simulator.making import EnvironmentCreationError, UnknownId
 from reflectrl.tasks.simulator.stepping import SimulatorFault
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Source, SpareProcess, Task, TaskFile, is_live, make_environment
@@ -75,7 +75,7 @@ def make_first_instance(source: Source, facts: TaskFile, name: str, timeout: flo
         )
         return FirstInstance(description)
     except SimulatorFault as fault:
-        raise Unmade(f"Making {name} failed: {fault}. Check that it runs by itself.") from None
+        raise EnvironmentCreationError(f"Making {name} failed: {fault}. Check that it runs by itself.") from None
 
 
 def inputs_of(opening: FirstInstance, facts: TaskFile) -> Inputs:

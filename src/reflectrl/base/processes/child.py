@@ -25,7 +25,7 @@ kill -s KILL 0
 EXIT_SECONDS = 5
 
 
-class Gone(Exception):
+class ChildEnded(Exception):
     """The child has ended. The message, such as "exited with status 3", completes a sentence about it."""
 
 
@@ -77,11 +77,11 @@ class Child:
             self.wait(EXIT_SECONDS)
             raise self.gone() from None
 
-    def gone(self) -> Gone:
+    def gone(self) -> ChildEnded:
         """Return the exception that says how the child ended."""
         if (status := self.status) is None:
-            return Gone("stopped answering")
-        return Gone(f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}")
+            return ChildEnded("stopped answering")
+        return ChildEnded(f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}")
 
     def interrupt(self) -> None:
         """Send the child a Ctrl-C."""

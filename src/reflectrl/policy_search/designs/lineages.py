@@ -15,8 +15,8 @@ from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import START, Candidate
 from reflectrl.policy_search.designs.transcription import as_program
 from reflectrl.policy_search.numeric.tuner import Tuner
-from reflectrl.policy_search.proposer import Batch, Context, Proposer, Script
-from reflectrl.policy_search.state import Standing
+from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer, Proposer
+from reflectrl.policy_search.state import SearchState
 
 RACE_SEEDS = (2, 6, 12)  # of the panel; a challenger that is behind after any of them is out
 RACE_SHARE = 0.15  # of `Memoryless`'s episodes, for its races
@@ -25,7 +25,7 @@ RACE_SHARE = 0.15  # of `Memoryless`'s episodes, for its races
 class _PrivateState:
     """A view of the search's state that shares its budget, but has an incumbent of its own."""
 
-    def __init__(self, shared: Standing) -> None:
+    def __init__(self, shared: SearchState) -> None:
         self._shared = shared
         self.incumbent: Candidate | None = None
         self.leaders: list[Candidate] = []
@@ -34,7 +34,7 @@ class _PrivateState:
         return getattr(self._shared, name)
 
 
-class Memoryless(Script):
+class Memoryless(GeneratorProposer):
     """Runs `auto`'s search over linear, MLP and table policies as one lineage, in the place of a tuner.
 
     It serves the plants on which a policy without memory is best. `best` is its own incumbent, written as a program.
@@ -47,24 +47,24 @@ class Memoryless(Script):
         form = context.form
         largest = form if form.choices else MlpForm(form.observation, form.action, context.settings.hidden)
         as_program(Policy(largest, largest.random_params(context.random("size"))))
-        self._context, self._own = context, _PrivateState(context.standing)
-        settings, standing = context.settings.model_copy(update={"policy": None}), cast(Standing, self._own)
-        self._search = make_search(replace(context, settings=settings, standing=standing, starts=(), adviser=None))
+        self._context, self._own = context, _PrivateState(context.state)
+        settings, state = context.settings.model_copy(update={"policy": None}), cast(SearchState, self._own)
+        self._search = make_search(replace(context, settings=settings, state=state, starts=(), adviser=None))
         self.best = _transcribed(Candidate(idle_policy(context.task.observation, context.task.action), "random"))
         self.spent = self._raced = 0
 
     def turn(self) -> Iterator[Batch]:
-        standing = self._context.standing
-        began, batch = standing.spent, self._search.ask()
+        state = self._context.state
+        began, batch = state.spent, self._search.ask()
         self.converged = batch is None
         while batch:
             yield batch
             is_decisive, batch = batch.decisive, self._search.tell(batch)
-        searched = standing.spent
+        searched = state.spent
         if not self.converged and (is_decisive or self._raced <= RACE_SHARE * self.spent):
             for challenger in self._search.recommend():
                 yield from self._race(challenger)
-        self.spent, self._raced = self.spent + standing.spent - began, self._raced + standing.spent - searched
+        self.spent, self._raced = self.spent + state.spent - began, self._raced + state.spent - searched
 
     def finalists(self) -> list[Candidate]:
         return [*map(_transcribed, self._search.finalists())]
@@ -73,7 +73,7 @@ class Memoryless(Script):
         """Make the challenger this lineage's incumbent, unless it falls behind on a growing set of common seeds."""
         objective, incumbent = self._context.objective, self._own.incumbent
         for count in RACE_SEEDS if incumbent else RACE_SEEDS[:1]:
-            seeds = self._context.seeds.panel[-count:]  # the lineages are ranked on the other end
+            seeds = self._context.seeds.common[-count:]  # the lineages are ranked on the other end
             for each in filter(None, (incumbent, challenger)):
                 yield Batch([each], [seed for seed in seeds if seed not in each.outcomes])
             if challenger.failure or (incumbent and objective.key(challenger, seeds) < objective.key(incumbent, seeds)):
@@ -109,11 +109,11 @@ class Lineage:
     charged: float = 0.0  # episodes, each multiplied by RATIO ** (the rank when it was played)
 
 
-class Lineages(Script):
+class Lineages(GeneratorProposer):
     """The proposer that gives each turn to one lineage's tuner, and keeps the lineages ranked."""
 
     def __init__(self, context: Context) -> None:
-        self._context, self._standing = context, context.standing
+        self._context, self._state = context, context.state
         self._lineages: list[Lineage] = []  # best first, then those that have had no turn
         self._recommended: list[Candidate] = []
 
@@ -144,17 +144,17 @@ class Lineages(Script):
         return RATIO ** -float([each.search for each in self._working()].index(tuner))
 
     def turn(self) -> Iterator[Batch]:
-        standing = self._standing
+        state = self._state
         while running := self._running():
-            contenders = running[: MAX_RUNNING if standing.remaining > LAST_PART * standing.limit else 1]
+            contenders = running[: MAX_RUNNING if state.remaining > LAST_PART * state.limit else 1]
             newcomers = [each for each in running if each.first_turns]
             lineage = newcomers[0] if newcomers else min(contenders, key=lambda each: each.charged)
-            began = standing.spent
+            began = state.spent
             yield from self._tune(lineage.search)
-            lineage.charged += 0 if newcomers else (standing.spent - began) * RATIO ** running.index(lineage)
+            lineage.charged += 0 if newcomers else (state.spent - began) * RATIO ** running.index(lineage)
             lineage.first_turns, lineage.is_ranked = max(lineage.first_turns - 1, 0), True
             yield from self._rank()
-            if standing.spent > began or not lineage.search.converged:
+            if state.spent > began or not lineage.search.converged:
                 return
 
     def recommend(self) -> list[Candidate]:
@@ -169,16 +169,16 @@ class Lineages(Script):
         ]
 
     def _tune(self, search: Tuner | Memoryless) -> Iterator[Batch]:
-        standing = self._standing
-        until = standing.spent + max(TURN * standing.limit, LEAST_TURN)
-        while standing.spent < until and standing.remaining and not search.converged and (batch := search.ask()):
+        state = self._state
+        until = state.spent + max(TURN * state.limit, LEAST_TURN)
+        while state.spent < until and state.remaining and not search.converged and (batch := search.ask()):
             while batch:
                 yield batch
                 batch = search.tell(batch)
 
     def _rank(self) -> Iterator[Batch]:
         """Rank the lineages on the first seeds of the races, so that a race can reuse these episodes."""
-        seeds = self._context.seeds.panel[: min(PANEL, max(self._standing.plan.episodes // 100, 2))]
+        seeds = self._context.seeds.common[: min(PANEL, max(self._state.plan.episodes // 100, 2))]
         ranked = [each for each in self._lineages if each.is_ranked]
         if len(ranked) < 2:
             return
@@ -195,5 +195,5 @@ class Lineages(Script):
         running, superseded = [], set[Candidate]()
         for each in self._working():
             running += [] if each.search.converged or each.start in superseded else [each]
-            superseded.update(each.start.lineage())
+            superseded.update(each.start.ancestry())
         return running

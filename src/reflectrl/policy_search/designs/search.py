@@ -20,7 +20,7 @@ from reflectrl.policy_search.designs.first_designs import designs
 from reflectrl.policy_search.designs.growth import Growth, Move, bounds, choose_moves, clamped, clipped, narrowed
 from reflectrl.policy_search.designs.lineages import Lineages, Memoryless
 from reflectrl.policy_search.designs.structure import Structure, Term
-from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.programs.subset import OutsideSubset
 from reflectrl.rollouts.episodes import Trajectory
 
@@ -76,7 +76,7 @@ class Rounds:
 
     def design(self, evidence: Evidence, most: int, kept: int) -> Round[list[Candidate]]:
         """Race up to `most` designs by successive halving. Return up to `kept` winners, made of different blocks."""
-        remaining = self._context.standing.remaining
+        remaining = self._context.state.remaining
         found = {
             each.source: each for each in islice(designs(evidence, self._random), self._budget_share(0.2, 6, most))
         }
@@ -135,7 +135,7 @@ class Rounds:
         Limited commands are clipped first. Then a bound on a set point is tried, or else an override. The result need
         not beat the leader yet, since the other constants were tuned without it.
         """
-        yield Batch([leader], [seed for seed in self._seeds.panel[:SURVEYED] if seed not in leader.outcomes])
+        yield Batch([leader], [seed for seed in self._seeds.common[:SURVEYED] if seed not in leader.outcomes])
         seeds = sorted(leader.outcomes, key=lambda seed: min(leader.outcomes[seed].margins, default=0))[:HARDEST]
         objective, best = self._objective, leader
         clips = self._limited["action"][:MAX_CLIPPED]
@@ -232,7 +232,7 @@ class Rounds:
     def _play_and_rank(self, pool: list[Candidate], seeds: list[int], count: int) -> Round[list[Candidate]]:
         """Play `count` new seeds, append them to `seeds`, and return the candidates ranked on all of `seeds`."""
         fresh = self._seeds.fresh(count)
-        yield Batch(pool, fresh, story={"proposer": NAME})
+        yield Batch(pool, fresh, details={"proposer": NAME})
         seeds += fresh
         return self._objective.ranked(pool, seeds)
 
@@ -253,7 +253,7 @@ class Rounds:
 
     def _budget_share(self, part: float, least: int, most: int) -> int:
         """Return this part of the remaining episodes, kept between `least` and `most`."""
-        return min(max(round(part * self._context.standing.remaining), least), most)
+        return min(max(round(part * self._context.state.remaining), least), most)
 
 
 # Episodes that must be left for a round. Fewer are better spent on the constants of the programs that there are.
@@ -263,11 +263,11 @@ MEMORYLESS_TURNS = 5  # that search starts from the idle policy, so it needs mor
 WELL_CONTROLLED = 0.75  # of the way from the probes' mean reward to their best
 
 
-class StructureSearch(Script):
+class StructureSearch(GeneratorProposer):
     """The proposer that runs a round when one is due, and starts a lineage for each winner."""
 
     def __init__(self, context: Context, lineages: Lineages, memoryless: Memoryless | None) -> None:
-        self._objective, self._standing, self._starts = context.objective, context.standing, context.starts
+        self._objective, self._state, self._starts = context.objective, context.state, context.starts
         self._lineages, self._memoryless, self._rounds = lineages, memoryless, Rounds(context)
         self._evidence: Evidence | None = None
         self._has_designed = self._has_redesigned = False
@@ -284,7 +284,7 @@ class StructureSearch(Script):
                 self._lineages.enter(memoryless, memoryless.best, MEMORYLESS_TURNS)
                 return
         self._winners = yield from self._round()
-        self._ended = self._standing.spent
+        self._ended = self._state.spent
         for winner in self._winners:
             self._lineages.add(winner)
 
@@ -301,26 +301,26 @@ class StructureSearch(Script):
 
     def _is_due(self) -> bool:
         """Return whether a round should be played now, rather than more tuning."""
-        lineages, standing = self._lineages, self._standing
+        lineages, state = self._lineages, self._state
         if lineages.is_idle or not (lineages.tuners or lineages.has_newcomer):
             return True
         # A clip comes before any tuning, which would keep the limit by lowering the gains.
         if self._needs_guard() and (self._rounds.only_commands_limited or not lineages.has_newcomer):
             return True
-        if lineages.has_newcomer or standing.remaining < (LEAST_TO_GROW if self._has_designed else LEAST_TO_DESIGN):
+        if lineages.has_newcomer or state.remaining < (LEAST_TO_GROW if self._has_designed else LEAST_TO_DESIGN):
             return False
-        tuned = (standing.spent - self._ended) * lineages.share(lineages.tuners[0])
-        return not self._has_designed or tuned >= TUNING_BETWEEN_ROUNDS * standing.limit
+        tuned = (state.spent - self._ended) * lineages.share(lineages.tuners[0])
+        return not self._has_designed or tuned >= TUNING_BETWEEN_ROUNDS * state.limit
 
     def _needs_guard(self) -> bool:
         """Return whether there are limits, and neither the leader nor an ancestor has had a `guard` round."""
-        leaders = self._lineages.tuners[:1] if self._has_limits and self._standing.remaining >= LEAST_TO_GUARD else []
-        return any(self._guarded.isdisjoint(each.start.lineage()) for each in leaders)
+        leaders = self._lineages.tuners[:1] if self._has_limits and self._state.remaining >= LEAST_TO_GUARD else []
+        return any(self._guarded.isdisjoint(each.start.ancestry()) for each in leaders)
 
     def _may_do_without_memory(self, evidence: Evidence) -> bool:
         """Return whether the observation seems to be the whole state, and the programs so far leave much to gain."""
         # Under limits, the incumbent may have given up return that the start shows to be within reach.
-        scored = [each for each in (self._standing.incumbent, *self._starts) if each and each.has_score and each.steps]
+        scored = [each for each in (self._state.incumbent, *self._starts) if each and each.has_score and each.steps]
         if not scored:
             return True
         leader = max(scored, key=self._objective.value)
@@ -337,7 +337,7 @@ class StructureSearch(Script):
         if not self._has_designed or not tuners:
             self._has_designed = True
             return (yield from rounds.design(self._evidence, most=60, kept=3))
-        if self._has_redesigned or not self._evidence.dynamics or self._standing.remaining < LEAST_TO_REDESIGN:
+        if self._has_redesigned or not self._evidence.dynamics or self._state.remaining < LEAST_TO_REDESIGN:
             return (yield from rounds.grow(self._evidence, tuners[0].best))
         self._has_redesigned = True
         closer = yield from rounds.probe_in_closed_loop(self._evidence, tuners[0].best)

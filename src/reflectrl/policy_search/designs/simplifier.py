@@ -14,7 +14,7 @@ import numpy as np
 from reflectrl.policies.policy import Memory, Policy
 from reflectrl.policies.program import ProgramForm
 from reflectrl.policy_search.candidate import Candidate
-from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.policy_search.protections import findings_of
 from reflectrl.programs.constants import find_constants
 from reflectrl.programs.cuts import cuts
@@ -32,26 +32,26 @@ WOUND_UP = 1e6
 Test = Generator[Batch, None, bool]
 
 
-class Simplifier(Script):
+class Simplifier(GeneratorProposer):
     """The proposer that takes one turn, in the last `part` of the budget, to simplify the best program."""
 
     def __init__(self, context: Context, leaders: Callable[[], list[Candidate]], part: float = LAST_PART) -> None:
         """`leaders` returns the tuners' best candidates, the first of which may be newer than the incumbent."""
-        self._objective, self._standing, self._panel = context.objective, context.standing, context.seeds.panel
+        self._objective, self._state, self._panel = context.objective, context.state, context.seeds.common
         self._leaders, self._part, self._protections = leaders, part, context.protections
         self._versions: list[Candidate] = []  # the program as it was found, then each simpler one
 
     def turn(self) -> Iterator[Batch]:
-        standing, incumbent = self._standing, self._standing.incumbent
-        if self._versions or not incumbent or standing.remaining > self._part * standing.limit:
+        state, incumbent = self._state, self._state.incumbent
+        if self._versions or not incumbent or state.remaining > self._part * state.limit:
             return
-        self._began, self._allowance = standing.spent, min(standing.remaining, round(LAST_PART * standing.limit))
+        self._began, self._allowance = state.spent, min(state.remaining, round(LAST_PART * state.limit))
         self._seeds = sorted(self._panel, key=lambda seed: seed not in incumbent.outcomes)
         self._depth = min(max(self._allowance // 16, LEAST_SEEDS), MOST_SEEDS)
         self._versions = [(yield from self._choose(incumbent))]
         form = self._versions[0].policy.form
         if isinstance(form, ProgramForm):
-            if form.in_subset and self._allowance >= LEAST_TO_CUT and not self._protections.why_tune_only:
+            if form.in_subset and self._allowance >= LEAST_TO_CUT and not self._protections.tune_only_reason:
                 yield from self._cut()
             yield from self._round()
             yield from self._confirm()
@@ -71,7 +71,7 @@ class Simplifier(Script):
     def _cut(self) -> Iterator[Batch]:
         """Try each cut once, except those that remove a constant which has already proved necessary."""
         found, tried, needed = self._versions[0].policy, set[str](), set[str]()
-        options, are_in = cuts(found.describe()), self._protections.are_in
+        options, are_applied_to = cuts(found.describe()), self._protections.are_applied_to
         while options and self._has_left(FOR_CUTS):
             source, reason, constant = options.pop(0)
             if reason in tried or needed - {each.name for each in find_constants(source)}:
@@ -80,7 +80,7 @@ class Simplifier(Script):
             with suppress(OutsideSubset):
                 policy = ProgramForm(found.form.observation, found.form.action, source).as_written()
                 # A program that lost the start's own lines would get them back around it, and be longer.
-                if not keeps_guards(found, policy) or are_in(found) > are_in(policy):
+                if not keeps_guards(found, policy) or are_applied_to(found) > are_applied_to(policy):
                     continue
                 if (yield from self._try(policy, reason)):
                     options = cuts(source)
@@ -106,7 +106,7 @@ class Simplifier(Script):
     def _confirm(self) -> Iterator[Batch]:
         """Test the simplest version on more seeds, to find rare losses. Undo one change at a time until one passes."""
         while len(self._versions) > 1:
-            left = self._began + self._allowance - self._standing.spent
+            left = self._began + self._allowance - self._state.spent
             if (
                 yield from self._is_as_good(self._versions[-1], min(self._depth + max(left, 0) // 2, CONFIRMING_SEEDS))
             ):
@@ -140,7 +140,7 @@ class Simplifier(Script):
         """Play the seeds that each candidate lacks. Return false if one fails or the budget is too small."""
         for candidate in candidates:
             due = [seed for seed in seeds if seed not in candidate.outcomes]
-            if len(due) > self._standing.remaining:
+            if len(due) > self._state.remaining:
                 return False
             if due:
                 yield Batch([candidate], due)
@@ -149,7 +149,7 @@ class Simplifier(Script):
         return True
 
     def _has_left(self, share: float) -> bool:
-        return self._standing.spent - self._began < share * self._allowance
+        return self._state.spent - self._began < share * self._allowance
 
 
 def keeps_guards(program: Policy, shorter: Policy) -> bool:

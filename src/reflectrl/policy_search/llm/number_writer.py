@@ -9,7 +9,7 @@ from reflectrl.policy_search.candidate import Candidate
 from reflectrl.policy_search.llm import review
 from reflectrl.policy_search.llm.vectors import History, Prompter
 from reflectrl.policy_search.numeric.coordinates import Coordinates
-from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.policy_search.selection import MIN_DEPTH
 from reflectrl.tasks.loading import DEFAULT_MAX_STEPS
 
@@ -17,7 +17,7 @@ FIRST_WAIT = 150  # episodes without a new incumbent that count as a plateau
 REASON_CHARACTERS = 300
 
 
-class LlmProposer(Script):
+class ParameterWriter(GeneratorProposer):
     """Makes a search call and, in its next turn, a critic call about the incumbent.
 
     It calls first of all, and then whenever the search has stalled. The wait doubles with each pair of calls, so a
@@ -40,9 +40,9 @@ class LlmProposer(Script):
         self._remember(*(each for each, _, _ in context.earlier if each.is_from_model))
 
     def turn(self) -> Iterator[Batch]:
-        standing = self._context.standing
+        state = self._context.state
         critic_is_next, self._critic_is_next = self._critic_is_next, False
-        is_due = standing.spent - max(self._asked_at, standing.crowned_at) >= self._wait
+        is_due = state.spent - max(self._asked_at, state.best_since) >= self._wait
         if self._unread:
             yield self._proposal(self._unread.pop(), "proposal")
         elif critic_is_next and (subject := self._worth_criticising()) and not self._budget.exhausted():
@@ -59,12 +59,12 @@ class LlmProposer(Script):
 
     def _search(self) -> Iterator[Batch]:
         """Ask the model for a new policy, given the scores of earlier ones."""
-        context, standing = self._context, self._context.standing
-        if not standing.spent and context.task.max_steps == DEFAULT_MAX_STEPS and standing.remaining > 1:
+        context, state = self._context, self._context.state
+        if not state.spent and context.task.max_steps == DEFAULT_MAX_STEPS and state.remaining > 1:
             # The step limit may be only our default, so play one episode to tell the model the real length.
             idle = Candidate(idle_policy(context.task.observation, context.task.action), review.EVIDENCE)
-            yield Batch([idle], context.seeds.panel[:1])
-        self._rival, self._asked_at = standing.incumbent, standing.spent
+            yield Batch([idle], context.seeds.common[:1])
+        self._rival, self._asked_at = state.incumbent, state.spent
         self._wait = max(FIRST_WAIT, 2 * self._wait)
         self._remember(self._rival)
         proposal = self._searcher.search(self._history(), self._tried(), scales=self._scales(), **self._facts())
@@ -82,21 +82,21 @@ class LlmProposer(Script):
             evidence, mean = watched.digest or "", objective.value(subject)
             revision = self._critic.criticise(subject, mean, evidence, self._history(), None, self._tried(), **facts)
             batch = self._proposal(revision, "revision")
-            batch.story |= {"proposal": subject, "proposal_returns": objective.returns(watched).tolist()}
-            batch.story |= {"evidence": evidence, "evidence_mode": "median"}
+            batch.details |= {"proposal": subject, "proposal_returns": objective.returns(watched).tolist()}
+            batch.details |= {"evidence": evidence, "evidence_mode": "median"}
             yield batch
 
     def _proposal(self, candidate: Candidate | None, role: str) -> Batch:
         """Return a batch without seeds, which journals the candidate. The race then plays it."""
         self._latest = candidate
         if candidate is None:
-            return Batch([], story={"proposer": None, "reward": None, "verdict": "no usable reply"})
+            return Batch([], details={"proposer": None, "reward": None, "verdict": "no usable reply"})
         self._remember(candidate)
-        return Batch([candidate], listed=True, decisive=True, story={role: candidate})
+        return Batch([candidate], listed=True, decisive=True, details={role: candidate})
 
     def _worth_criticising(self) -> Candidate | None:
         """Return the incumbent, or None if the model cannot write its form or it is within noise of the target."""
-        context, incumbent = self._context, self._context.standing.incumbent
+        context, incumbent = self._context, self._context.state.incumbent
         if incumbent is None or not incumbent.has_score or incumbent.policy.form != context.form:
             return None
         target, returns = context.task.facts.target, context.objective.returns(incumbent)
@@ -110,7 +110,7 @@ class LlmProposer(Script):
         for each in filter(None, candidates):
             if each.policy.form == self._context.form:
                 known = self._known.setdefault(key := each.policy.params.tobytes(), each)
-                self._known[key] = each if each is self._context.standing.incumbent else known
+                self._known[key] = each if each is self._context.state.incumbent else known
 
     def _tried(self) -> list[list[float]]:
         return [each.policy.params.tolist() for each in self._known.values()]
@@ -128,5 +128,5 @@ class LlmProposer(Script):
         return history
 
     def _facts(self) -> dict[str, Any]:
-        calls_left = self._context.standing.plan.calls - self._budget.calls
+        calls_left = self._context.state.plan.calls - self._budget.calls
         return {"facts": review.task_facts(self._context), "calls_left": calls_left}

@@ -14,7 +14,7 @@ from reflectrl.policy_search.candidate import Candidate
 from reflectrl.policy_search.designs.lineages import Lineages
 from reflectrl.policy_search.llm import review
 from reflectrl.policy_search.numeric.tuner import Tuner
-from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.programs.subset import OutsideSubset
 
 TRIAL_SEEDS = 2  # on which a program must run before it is tuned
@@ -27,7 +27,7 @@ REASON_CHARACTERS = 500
 REPLY_TOKENS = 1500
 
 
-class ProgramWriter(Script):
+class ProgramWriter(GeneratorProposer):
     """Shows the model the leading program and its own latest one after tuning, and asks for a better program.
 
     The calls are spread evenly over the budget. A program that fails is sent back at once with its error.
@@ -35,7 +35,7 @@ class ProgramWriter(Script):
 
     def __init__(self, context: Context, lineages: Lineages) -> None:
         assert context.adviser and context.critic
-        self._context, self._lineages, self._standing = context, lineages, context.standing
+        self._context, self._lineages, self._state = context, lineages, context.state
         self._advisers, self._budget = {"search": context.adviser, "critic": context.critic}, context.adviser.budget
         self._prompts = Prompts("reflectrl.policy_search", context.settings.prompts)
         self._evidence_tokens = min(
@@ -48,21 +48,21 @@ class ProgramWriter(Script):
         self._prompt([], None)  # finds a broken template before any call
 
     def turn(self) -> Iterator[Batch]:
-        standing, context = self._standing, self._context
-        is_tuned = standing.spent >= self._due_at and not self._lineages.has_newcomer
+        state, context = self._state, self._context
+        is_tuned = state.spent >= self._due_at and not self._lineages.has_newcomer
         is_due = is_tuned or self._lineages.is_idle or not self._due_at
-        if not is_due or standing.remaining <= 3 * TRIAL_SEEDS or not (self._unread or self._may_call()):
+        if not is_due or state.remaining <= 3 * TRIAL_SEEDS or not (self._unread or self._may_call()):
             return
         program = self._reread() or (yield from self._ask())
-        wait = (CALLING_SHARE * standing.limit - standing.spent) / max(self._calls_left, 1)
-        self._due_at = standing.spent + max(wait, LEAST_WAIT)
+        wait = (CALLING_SHARE * state.limit - state.spent) / max(self._calls_left, 1)
+        self._due_at = state.spent + max(wait, LEAST_WAIT)
         if program is None:
-            yield Batch([], story={"proposer": None, "reward": None, "verdict": "no usable reply"})
+            yield Batch([], details={"proposer": None, "reward": None, "verdict": "no usable reply"})
             return
         self._written.append(program)
-        batch = Batch([program], context.seeds.panel[:TRIAL_SEEDS], listed=True, decisive=True)
+        batch = Batch([program], context.seeds.common[:TRIAL_SEEDS], listed=True, decisive=True)
         yield batch
-        batch.story = {"proposal": program} | ({"verdict": f"failed: {program.failure}"} if program.failure else {})
+        batch.details = {"proposal": program} | ({"verdict": f"failed: {program.failure}"} if program.failure else {})
         if program.failure:
             self._due_at = 0
         else:
@@ -73,10 +73,10 @@ class ProgramWriter(Script):
 
     @property
     def _calls_left(self) -> int:
-        return self._standing.plan.calls - self._budget.calls
+        return self._state.plan.calls - self._budget.calls
 
     def _may_call(self) -> bool:
-        is_late = self._written and self._standing.remaining < (1 - CALLING_SHARE) / 2 * self._standing.limit
+        is_late = self._written and self._state.remaining < (1 - CALLING_SHARE) / 2 * self._state.limit
         return not is_late and not self._budget.exhausted()
 
     def _reread(self) -> Candidate | None:
@@ -178,7 +178,7 @@ class ProgramWriter(Script):
             limits=context.limits.texts,
             protections=[each.text for each in context.protections.found],
             hint=task.facts.hint if settings.hints or settings.hint else "",
-            tuning_episodes=max(self._standing.limit // max(self._standing.plan.calls, 1) // 2, LEAST_WAIT),
+            tuning_episodes=max(self._state.limit // max(self._state.plan.calls, 1) // 2, LEAST_WAIT),
             idle=idle,
             attempts=attempts,
             programs=programs,

@@ -10,12 +10,12 @@ from reflectrl.policy_search.llm.evidence import derive_tau, describe_path
 from reflectrl.policy_search.llm.review import describe_breach
 from reflectrl.policy_search.llm.vectors import History, Prompter, score_text, vector_text
 from reflectrl.policy_search.numeric.coordinates import Coordinates
-from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.policy_search.settings import VARIANTS
 from reflectrl.rollouts.episodes import Episodes
 
 
-class Reflection(Script):
+class Reflection(GeneratorProposer):
     """Runs the warm-up in its first turn, and one iteration of the method in each later turn."""
 
     def __init__(self, context: Context) -> None:
@@ -48,7 +48,7 @@ class Reflection(Script):
         for candidate, mean, count in known:
             if candidate.policy.form == context.form:
                 self._history.add(self._vector(candidate), mean, score_text(mean, count))
-        count = 0 if context.earlier else min(context.standing.plan.warmup, context.standing.remaining)
+        count = 0 if context.earlier else min(context.state.plan.warmup, context.state.remaining)
         drawn = [Candidate(self._coordinates.draw(random), "warm-up") for _ in range(count)]
         yield self._batch(drawn, context.seeds.fresh(1), watch=self._shows_paths or self._variant.self_critique)
         for candidate in drawn:
@@ -59,7 +59,7 @@ class Reflection(Script):
         variant, seeds = self._variant, self._context.seeds.fresh(self._context.settings.rollouts)
         proposal = self._unread.pop() if self._unread else self._search(evidence=self._latest_evidence)
         if proposal is None:
-            yield Batch([], story={"verdict": "no usable reply"})
+            yield Batch([], details={"verdict": "no usable reply"})
             return
         yield (batch := self._batch([proposal], seeds, watch=self._shows_paths or variant.evidence != "none"))
 
@@ -69,11 +69,11 @@ class Reflection(Script):
             if not revision.failure:
                 kept = revision if variant.always_revise else self._objective.best([revision, proposal])
         self._keep(kept)
-        batch.story = self._story(proposal, revision, kept)
+        batch.details = self._story(proposal, revision, kept)
 
     def _search(self, **context: str) -> Candidate | None:
-        standing = self._context.standing
-        progress = f"This is iteration {standing.iteration + 1} of {standing.plan.iterations}."
+        state = self._context.state
+        progress = f"This is iteration {state.iteration + 1} of {state.plan.iterations}."
         return self._searcher.search(self._history, self._tried, progress=progress, **context)
 
     def _revise(self, proposal: Candidate) -> Candidate | None:
@@ -92,11 +92,11 @@ class Reflection(Script):
 
     def _tau(self) -> float | None:
         """Return R2PO's threshold tau_c for the critic's prompt, or None to leave its rule out."""
-        facts, standing = self._context.task.facts, self._context.standing
+        facts, state = self._context.task.facts, self._context.state
         if self._variant.evidence != "median":
             return None
         if facts.tau_c is None:
-            return derive_tau(facts.optimum, standing.worst_return, standing.best_return)
+            return derive_tau(facts.optimum, state.worst_return, state.best_return)
         # A threshold above the optimum never applies, so the rule is left out.
         return None if facts.optimum is not None and facts.tau_c > facts.optimum else facts.tau_c
 

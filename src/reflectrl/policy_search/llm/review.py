@@ -100,11 +100,11 @@ AUTHORS = {"search": "you", "critic": "you", "start": "the user"}
 
 def task_facts(context: Context) -> list[str]:
     """Return sentences on the episode length, the step time, the units and the scenarios."""
-    task, standing, names = context.task, context.standing, context.scenarios
-    if standing.time_limit or task.max_steps != DEFAULT_MAX_STEPS:
-        facts = [f"An episode lasts at most {standing.time_limit or task.max_steps} steps."]
+    task, state, names = context.task, context.state, context.scenarios
+    if state.time_limit or task.max_steps != DEFAULT_MAX_STEPS:
+        facts = [f"An episode lasts at most {state.time_limit or task.max_steps} steps."]
     else:  # the step limit may be only our default
-        facts = [f"The longest episode so far had {standing.longest} steps."] if standing.longest else []
+        facts = [f"The longest episode so far had {state.longest} steps."] if state.longest else []
     if task.facts.step_seconds:
         facts.append(f"A step is {task.facts.step_seconds:g} s.")
     sides = (task.observation.names, task.facts.observation_units), (task.action.names, task.facts.action_units)
@@ -120,7 +120,7 @@ def author(candidate: Candidate) -> str:
     """Return a phrase that says who made the candidate. It credits the model only with what the model wrote."""
     if candidate.proposer in AUTHORS:
         return f"written by {AUTHORS[candidate.proposer]}"
-    origin = next((each for each in candidate.lineage() if each.proposer in AUTHORS), None)
+    origin = next((each for each in candidate.ancestry() if each.proposer in AUTHORS), None)
     return f"made by an optimiser from one {author(origin)}" if origin else "found by an optimiser"
 
 
@@ -128,7 +128,7 @@ def describe_score(candidate: Candidate, context: Context) -> str:
     """Return the mean return with its standard error, how the episodes ended, and the gap to the incumbent."""
     if not candidate.has_score:
         return f"failed: {candidate.failure}" if candidate.failure else "not played again"
-    objective, incumbent, outcomes = context.objective, context.standing.incumbent, candidate.outcomes.values()
+    objective, incumbent, outcomes = context.objective, context.state.incumbent, candidate.outcomes.values()
     returns, episodes = objective.returns(candidate), sum(len(each.returns) for each in outcomes)
     error = f" +- {standard_error(returns):.2g}" if len(returns) > 1 else ""
     parts = [f"{returns.mean():.5g}{error} in {episodes} episode{'s' * (episodes > 1)}"]
@@ -168,7 +168,7 @@ def record_evidence(
     else:
         seeds = context.seeds.fresh(most, Stream.EVIDENCE)
     watched = Candidate(subject.policy, EVIDENCE)
-    seeds = seeds[: context.standing.remaining]
+    seeds = seeds[: context.state.remaining]
     yield Batch([watched], seeds, lambda episodes: _describe_episodes(episodes, context, tokens))
     return watched
 

@@ -16,7 +16,7 @@ from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate
 from reflectrl.policy_search.numeric.coordinates import Coordinates
-from reflectrl.policy_search.proposer import Batch, Context, Digest, Script
+from reflectrl.policy_search.proposer import Batch, Context, Digest, GeneratorProposer
 from reflectrl.rollouts.episodes import Episodes
 
 CENTRE_EPISODES, CENTRE_EVERY = 5, 5  # how the centre of a search is scored: episodes, and iterations between
@@ -25,7 +25,7 @@ CMA_SIGMA, CMA_MAX_FULL = 0.5, 64  # the first step size; and the most parameter
 ARS_DIRECTIONS, ARS_BEST, ARS_NOISE, ARS_STEP = 8, 4, 0.03, 0.02  # within the ranges of Mania et al. (2018)
 
 
-class PlainSearch(Script):
+class PlainSearch(GeneratorProposer):
     """Base class of the textbook optimisers.
 
     A turn plays a batch of samples on one fresh seed and updates the optimiser. Every `centre_every` turns, the
@@ -46,7 +46,7 @@ class PlainSearch(Script):
     def turn(self) -> Iterator[Batch]:
         context = self._context
         batch = [Candidate(policy, self.name, parent=self._origin) for policy in self._sample()]
-        yield Batch(batch[: context.standing.remaining], context.seeds.fresh(1), self.digest)
+        yield Batch(batch[: context.state.remaining], context.seeds.fresh(1), self.digest)
         self._answer = Candidate(self._learn(batch), self.name, parent=self._origin)
         if self._turns % self.centre_every == 0:
             yield Batch([self._answer], context.seeds.fresh(CENTRE_EPISODES))

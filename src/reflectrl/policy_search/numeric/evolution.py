@@ -1,6 +1,6 @@
 """The two evolution strategies of `auto`, CMA-ES and NES, and the proposer that runs one of them on a policy.
 
-A strategy knows only steps from a centre and their scores. `EsRun` turns those steps into policies.
+A strategy knows only steps from a centre and their scores. `EvolutionRun` turns those steps into policies.
 """
 
 import itertools
@@ -15,14 +15,14 @@ from reflectrl.policies.linear import LinearForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate
 from reflectrl.policy_search.numeric.coordinates import Scales
-from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 
 
 class Cma:
     """CMA-ES, with a whole generation on one seed. It learns fast, but its ranks cannot weigh a rare, large loss."""
 
     name = "cma"
-    averaged_share = 0.15  # the share of the latest centres that `EsRun.answer` averages
+    averaged_share = 0.15  # the share of the latest centres that `EvolutionRun.answer` averages
 
     def __init__(self, size: int, population: int, sigma: float, random: np.random.Generator) -> None:
         self.group, self._random = population, random  # samples that share a seed
@@ -88,7 +88,7 @@ def population(size: int, budget: int) -> int:
     return 4 * round(min(max(4 * math.sqrt(size), min(budget / 100, noisy), least), most) / 4)
 
 
-class EsRun(Script):
+class EvolutionRun(GeneratorProposer):
     """One run of an evolution strategy from one starting policy, with its steps in scaled coordinates."""
 
     def __init__(
@@ -107,14 +107,14 @@ class EsRun(Script):
         self._parent = start if start.outcomes else None  # a blank policy gets no credit for the result
         self._free, self._survival_bonus = scales.free(self._form), survival_bonus
         size = int(self._free.sum())
-        self._strategy = strategy(size, population(size, context.standing.limit), sigma, random)
-        self._centres, self._available = deque([start.policy.params], CENTRES_KEPT), context.standing.remaining
+        self._strategy = strategy(size, population(size, context.state.limit), sigma, random)
+        self._centres, self._available = deque([start.policy.params], CENTRES_KEPT), context.state.remaining
 
     def turn(self) -> Iterator[Batch]:
         """Play one generation, move the centre, and update the scales."""
         context, strategy, scales, centre = self._context, self._strategy, self.scales, self._centres[-1]
-        objective, standing = context.objective, context.standing
-        steps = strategy.ask(1 - standing.remaining / max(self._available, standing.remaining, 1))
+        objective, state = context.objective, context.state
+        steps = strategy.ask(1 - state.remaining / max(self._available, state.remaining, 1))
         batch = [self._candidate(each) for each in centre + self._fold(steps)]
         rows = context.seeds.rows(len(batch), strategy.group)
         yield Batch(batch, rows, scales.digest, WATCHED)

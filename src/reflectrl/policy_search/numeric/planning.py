@@ -18,7 +18,7 @@ from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate
 from reflectrl.policy_search.numeric.coordinates import Scales
 from reflectrl.policy_search.numeric.value_iteration import DistillationSet, Transitions, choices, digest, levels, plan
-from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.policy_search.state import Stream
 
 SOFTNESS = 0.1  # of the pseudo-Huber loss, which is robust to the few wrong actions in a plan
@@ -91,7 +91,7 @@ class TransitionBuffer:
         scales, rows = self._scales, self._context.seeds.rows(len(batch), 1, Stream.PLANNING)
         yield Batch(batch, rows, partial(digest, form=self._form, mean=scales.mean, deviation=scales.deviation))
         self._digests += [each.digest for each in batch if each.digest]
-        self._horizon = max(self._horizon, *(each.steps // self._context.standing.plan.scenarios for each in batch))
+        self._horizon = max(self._horizon, *(each.steps // self._context.state.plan.scenarios for each in batch))
 
     def networks(self, count: int) -> list[Policy]:
         """Plan on all transitions so far, and return `count` networks that imitate the plan."""
@@ -133,7 +133,7 @@ ROUND_EPISODES = NETWORKS * (TRIALS + len(NOISE_SIZES)) + (FINALISTS + 3) * FINA
 MIN_LEAD = -0.5  # the least lead over the incumbent, as a share of the incumbent's gain over random policies
 
 
-class ModelBasedPlanner(Script):
+class ModelBasedPlanner(GeneratorProposer):
     """Proposes networks distilled from plans, in rounds, for as long as they improve and come near the incumbent.
 
     `is_over` is true from the start if the task has limits, its spaces are too large, or the budget is too small.
@@ -141,8 +141,8 @@ class ModelBasedPlanner(Script):
 
     def __init__(self, context: Context, form: LinearForm, scales: Scales) -> None:
         self._context, self._form, self._scales, self._objective = context, form, scales, context.objective
-        can_afford = context.standing.remaining >= EXPLORERS + TRIALS + ROUND_EPISODES
-        self.is_over = bool(context.limits) or not (_can_plan(form) and can_afford and context.standing.incumbent)
+        can_afford = context.state.remaining >= EXPLORERS + TRIALS + ROUND_EPISODES
+        self.is_over = bool(context.limits) or not (_can_plan(form) and can_afford and context.state.incumbent)
         self._trials = context.seeds.fresh(TRIALS, Stream.PLANNING)
         self._latest: list[Candidate] = []
         self._leaders: list[Candidate] = []  # each round's best
@@ -150,7 +150,7 @@ class ModelBasedPlanner(Script):
 
     def turn(self) -> Iterator[Batch]:
         """Run one round: collect more transitions, plan again, and score the new networks."""
-        objective, standing, trials = self._objective, self._context.standing, self._trials
+        objective, state, trials = self._objective, self._context.state, self._trials
         if not self._leaders:
             yield from self._begin()
         followed = [each.policy for each in self._latest or [self._rival] * NETWORKS]
@@ -165,7 +165,7 @@ class ModelBasedPlanner(Script):
         rounds, leader = len(self._leaders), objective.best(self._leaders, trials)
         promising = objective.value(leader, trials) - objective.value(self._rival) > MIN_LEAD * self._incumbent_gain
         gaining = rounds - 1 - self._leaders.index(leader) < PATIENCE and rounds < MAX_ROUNDS
-        self.is_over = standing.remaining < ROUND_EPISODES or not (rounds == 1 or (promising and gaining))
+        self.is_over = state.remaining < ROUND_EPISODES or not (rounds == 1 or (promising and gaining))
         if self.is_over and promising:
             yield from self._choose_winner()
 
@@ -180,7 +180,7 @@ class ModelBasedPlanner(Script):
 
     def _begin(self) -> Iterator[Batch]:
         """Collect the first transitions, and score the incumbent on the seeds that the networks will play."""
-        incumbent = self._context.standing.incumbent
+        incumbent = self._context.state.incumbent
         assert incumbent
         self._buffer = TransitionBuffer(self._context, self._form, self._scales)
         yield from self._buffer.collect(explorers := self._buffer.explorers())

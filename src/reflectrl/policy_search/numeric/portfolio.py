@@ -20,7 +20,7 @@ from reflectrl.policy_search.candidate import Candidate
 from reflectrl.policy_search.llm.review import EVIDENCE
 from reflectrl.policy_search.numeric.baselines import ArsSearch, CmaSearch, PlainSearch, RandomSearch
 from reflectrl.policy_search.numeric.coordinates import Coordinates, Scales
-from reflectrl.policy_search.numeric.evolution import Cma, EsRun, Nes
+from reflectrl.policy_search.numeric.evolution import Cma, EvolutionRun, Nes
 from reflectrl.policy_search.numeric.planning import ModelBasedPlanner
 from reflectrl.policy_search.numeric.screening import Screening
 from reflectrl.policy_search.objective import Objective
@@ -34,7 +34,7 @@ NOISE = 1.5  # standard errors; a smaller difference is ignored
 class Member:
     """One optimiser of the portfolio, with its answers so far and the budget that it has used."""
 
-    search: EsRun | PlainSearch
+    search: EvolutionRun | PlainSearch
     answers: list[tuple[float, Candidate]]  # (share of the budget used so far, its policy then), oldest first
     charged: float = 0.0  # budget used, weighted by rank; the member with the least goes next
 
@@ -102,11 +102,11 @@ class Portfolio(Proposer):
     """Passes each of its turns to one of its optimisers, in the order that `_schedule` sets."""
 
     def __init__(self, context: Context, form: LinearForm) -> None:
-        self._context, self._form, self._standing = context, form, context.standing
+        self._context, self._form, self._state = context, form, context.state
         self._random = np.random.default_rng(context.seed)
         self._screening = Screening(context, form, self._random)
         self._panel = Panel(
-            context.objective, context.seeds.panel[: min(max(context.standing.limit // 250, 4), MAX_PANEL_SEEDS)]
+            context.objective, context.seeds.common[: min(max(context.state.limit // 250, 4), MAX_PANEL_SEEDS)]
         )
         self._members: dict[str, Member] = {}
         self._planner: ModelBasedPlanner | None = None
@@ -117,7 +117,7 @@ class Portfolio(Proposer):
     @property
     def scales(self) -> Scales:
         """The scales of the best-ranked evolution strategy, or of the screening before there is one."""
-        runs = [each.search for each in self._ranked() if isinstance(each.search, EsRun)]
+        runs = [each.search for each in self._ranked() if isinstance(each.search, EvolutionRun)]
         return runs[0].scales if runs else self._screening.scales
 
     def ask(self) -> Batch | None:
@@ -127,13 +127,13 @@ class Portfolio(Proposer):
     def tell(self, batch: Batch) -> Batch | None:
         if isinstance(self._turn, Proposer):
             return self._turn.tell(batch)
-        rival = self._standing.incumbent  # a clear lead races, even if races have had their share
+        rival = self._state.incumbent  # a clear lead races, even if races have had their share
         batch.decisive = not rival or self._panel.lead(batch.candidates[0], rival)[0] > 0
         return None
 
     def recommend(self) -> list[Candidate]:
         """Return the candidates to race. An optimiser's answer races only after it has been scored on the panel."""
-        turn, rival = self._turn, self._standing.incumbent
+        turn, rival = self._turn, self._state.incumbent
         if isinstance(turn, Proposer):
             self._recommended = [] if isinstance(turn, PlainSearch) else turn.recommend()
         else:
@@ -160,14 +160,16 @@ class Portfolio(Proposer):
             yield screening
         yield from self._score(screening.idle)
         scales, bonus = screening.scales, screening.survival_bonus()
-        explorer = EsRun(context, Candidate(scales.blank(self._random), "idle"), Cma, STEP, scales, self._random, bonus)
+        explorer = EvolutionRun(
+            context, Candidate(scales.blank(self._random), "idle"), Cma, STEP, scales, self._random, bonus
+        )
         self._members["explorer"] = Member(explorer, [(0.0, screening.idle)])
         # The initial charge delays the plain optimisers, so that the explorer can finish an easy task first.
         for plain in PLAIN + (PLAIN_FOR_CHOICES if all(self._form.action.counts) else ()):
             search = plain(context, Coordinates(self._form))
             self._members[plain.name] = Member(search, [(0.0, screening.idle)], MAX_SLICE)
         while True:
-            if not self._planner and self._standing.progress > PLANNING_AT:
+            if not self._planner and self._state.progress > PLANNING_AT:
                 yield from self._plan()
             yield from self._refine()
             yield from self._run_next_optimiser()
@@ -177,11 +179,11 @@ class Portfolio(Proposer):
 
         Slices start short and grow, so that first answers come soon.
         """
-        ranked, standing = self._ranked(), self._standing
+        ranked, state = self._ranked(), self._state
         member = min(ranked, key=lambda each: each.charged)
-        began, episodes = standing.progress, standing.spent
+        began, episodes = state.progress, state.spent
         until = began + min(max(member.spent / 2, MAX_SLICE / 8), MAX_SLICE)
-        while standing.progress < until or standing.spent < episodes + 4 * len(self._panel.seeds):
+        while state.progress < until or state.spent < episodes + 4 * len(self._panel.seeds):
             yield member.search
         yield from self._score(answer := member.search.answer())
         if answer.failure and member is self._members["explorer"]:  # gains that break the plant may do well at half
@@ -189,7 +191,7 @@ class Portfolio(Proposer):
             self._refiner_start = Candidate(Policy(self._form, halved), answer.proposer)
         # Many tasks show no progress for long, so at first the explorer has a leader's share whatever its rank.
         is_favoured = member is self._members["explorer"] and not (self._is_time_to_refine() or self._context.starts)
-        member.charge(standing.progress - began, 0 if is_favoured else ranked.index(member), answer)
+        member.charge(state.progress - began, 0 if is_favoured else ranked.index(member), answer)
 
     def _plan(self) -> Turns:
         """Run the model-based planner. If its network is about as good as the incumbent, queue it for the refiner."""
@@ -198,7 +200,7 @@ class Portfolio(Proposer):
         self._planner = planner = ModelBasedPlanner(self._context, network, self.scales)
         while not planner.is_over:
             yield planner
-        if (winner := planner.winner) and (incumbent := self._standing.incumbent):
+        if (winner := planner.winner) and (incumbent := self._state.incumbent):
             yield from self._score(winner, incumbent)
             if self._panel.lead(incumbent, winner)[1] < self._negligible(incumbent):  # else it waits for the re-test
                 self._refiner_start = winner
@@ -210,7 +212,7 @@ class Portfolio(Proposer):
         late in the search, from an incumbent that is clearly ahead of it.
         """
         refiner = self._members.get("refiner")
-        incumbent = next((each for each in self._standing.leaders if not each.failure), None)
+        incumbent = next((each for each in self._state.leaders if not each.failure), None)
         start, self._refiner_start = self._refiner_start, None
         if not start and refiner and self._panel.lead(refiner.answers[0][1], refiner.answers[-1][1])[0] > 0:
             start, self._refining_step = refiner.answers[0][1], self._refining_step / 2
@@ -230,25 +232,25 @@ class Portfolio(Proposer):
         yield Batch([watched], self._context.seeds.fresh(2), self._screening.scales.digest)
         scales = self._screening.scales.anew([watched.digest])
         step = self._refining_step * (scales.strength(start.policy) or 1.0)
-        refiner = EsRun(self._context, start, Nes, step, scales, self._random)
+        refiner = EvolutionRun(self._context, start, Nes, step, scales, self._random)
         self._members["refiner"] = Member(refiner, [(0.0, start)], min(each.charged for each in self._members.values()))
 
     def _score(self, *candidates: Candidate) -> Turns:
         """Play each candidate on the panel's seeds that it has not played yet."""
         for each in candidates:
             if not each.failure and (seeds := [seed for seed in self._panel.seeds if seed not in each.outcomes]):
-                yield Batch([each], seeds, story={"proposer": EVIDENCE} if each.is_from_model else {})
+                yield Batch([each], seeds, details={"proposer": EVIDENCE} if each.is_from_model else {})
 
     def _ranked(self) -> list[Member]:
         """Return the members, best first. The refiner wins ties."""
         members = [self._members[name] for name in sorted(self._members, key=lambda name: name != "refiner")]
-        own = [self._panel.latest(each) for each in members if isinstance(each.search, EsRun)]
+        own = [self._panel.latest(each) for each in members if isinstance(each.search, EvolutionRun)]
         return self._panel.ranked(members, self._context.objective.best(own, self._panel.seeds)) if own else []
 
     def _is_time_to_refine(self) -> bool:
         """Return whether it is late in the budget, or one of the explorer's answers has failed."""
         answers = self._members["explorer"].answers
-        return self._standing.progress > REFINING_AT or any(each.failure for _, each in answers)
+        return self._state.progress > REFINING_AT or any(each.failure for _, each in answers)
 
     def _negligible(self, incumbent: Candidate) -> float:
         return NEGLIGIBLE * abs(self._context.objective.value(incumbent) - self._screening.typical)

@@ -14,7 +14,7 @@ from reflectrl.policy_search.candidate import Candidate
 from reflectrl.policy_search.designs.plant_model import fit, select
 from reflectrl.policy_search.numeric.coordinates import WIDEST_ACTION, Scales, rounded
 from reflectrl.policy_search.numeric.evolution import WATCHED
-from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.rollouts.episodes import Episodes, Trajectory
 
 MANY_INPUTS = 24  # with fewer, searching them all costs less than wrongly dropping one
@@ -61,7 +61,7 @@ BATCH, SCREENED = 8, 32  # random policies in a batch, and in all
 STRENGTHS = (0.03, 5.0)  # the weakest and the strongest of them, in halves of an action's range
 
 
-class Screening(Script):
+class Screening(GeneratorProposer):
     """Plays the policy that does nothing, and then random policies from weak to strong. `scales` is the result."""
 
     def __init__(self, context: Context, form: LinearForm, random: np.random.Generator) -> None:
@@ -119,7 +119,7 @@ class Screening(Script):
         The bounds stand if a random policy within them beats doing nothing. Otherwise the range starts at 1, and
         grows tenfold for as long as one does.
         """
-        yield Batch([self.idle], self._context.seeds.panel[:1], decisive=True)
+        yield Batch([self.idle], self._context.seeds.common[:1], decisive=True)
         declared, ladder, useful = self.scales.half_range, self._ladder(), None
         if not ladder or (declared.max() < WIDEST_ACTION and (yield from self._beats_idling(declared))):
             return
@@ -138,7 +138,7 @@ class Screening(Script):
 
     def _beats_idling(self, half_range: np.ndarray) -> Generator[Batch, None, bool]:
         """Play random policies with this range of actions, and return whether one beats doing nothing."""
-        seeds, middling = self._context.seeds.panel[:1], np.full((BATCH // 2, 1), np.sqrt(np.prod(STRENGTHS)))
+        seeds, middling = self._context.seeds.common[:1], np.full((BATCH // 2, 1), np.sqrt(np.prod(STRENGTHS)))
         batch = self._mirrored(replace(self.scales, half_range=half_range), middling)
         yield Batch(batch, seeds, decisive=True)
         return self._objective.best([self.idle, *batch], seeds) is not self.idle
@@ -150,7 +150,7 @@ class Screening(Script):
         # Half have no bias: they do nothing in the typical state, as a stabiliser must.
         form.layers(steps).bias[::2] = 0
         samples = scales.middle(form) + scales.fold(form, np.concatenate([steps, -steps]))
-        return [Candidate(Policy(form, params), "random") for params in samples[: self._context.standing.remaining]]
+        return [Candidate(Policy(form, params), "random") for params in samples[: self._context.state.remaining]]
 
     def _digest(self, episodes: Episodes) -> dict[str, Any] | None:
         if not (digest := self.scales.digest(episodes)):

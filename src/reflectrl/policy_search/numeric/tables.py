@@ -11,7 +11,7 @@ import numpy as np
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.table import TableForm
 from reflectrl.policy_search.candidate import Candidate
-from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.rollouts.episodes import Episodes
 from reflectrl.tasks.limits import Limits
 
@@ -127,7 +127,7 @@ PLANS_BETWEEN_CHALLENGES = 4
 WATCHED_EPISODES = 4  # that are recorded of an incumbent from another proposer
 
 
-class TabularPlanner(Script):
+class TabularPlanner(GeneratorProposer):
     """Explores with the optimistic plan, and proposes the plan that is greedy for the estimated values."""
 
     def __init__(self, context: Context, form: TableForm) -> None:
@@ -140,23 +140,23 @@ class TabularPlanner(Script):
         self._batches = 0
 
     def turn(self) -> Iterator[Batch]:
-        context, standing, counts = self._context, self._context.standing, self._counts
-        if self._unwatched and standing.remaining > WATCHED_EPISODES:
+        context, state, counts = self._context, self._context.state, self._counts
+        if self._unwatched and state.remaining > WATCHED_EPISODES:
             watched, self._unwatched = self._unwatched, []
-            yield Batch(watched, context.seeds.fresh(WATCHED_EPISODES), counts.digest, story={"proposer": "planner"})
+            yield Batch(watched, context.seeds.fresh(WATCHED_EPISODES), counts.digest, details={"proposer": "planner"})
             self._learn(watched)
         self._batches += 1
-        size = min(standing.spent // 100 + 1, MAX_BATCH, standing.remaining)
+        size = min(state.spent // 100 + 1, MAX_BATCH, state.remaining)
         self._batch = [Candidate(self._greedy(self._optimistic, self._random), "planner") for _ in range(size)]
         # Each gets its own seed, since the aim is to explore and not to compare.
         batch = Batch(self._batch, context.seeds.rows(size), counts.digest)
         yield batch
         self._learn(self._batch)
-        batch.decisive = not standing.leaders or not counts.visits.any()
+        batch.decisive = not state.leaders or not counts.visits.any()
 
     def recommend(self) -> list[Candidate]:
         """Every few turns, return the greedy plan if it is new, and otherwise a random edit of the incumbent."""
-        incumbent = self._context.standing.incumbent
+        incumbent = self._context.state.incumbent
         if incumbent and self._batches % PLANS_BETWEEN_CHALLENGES:
             return []
         if plan := self._new_plan():

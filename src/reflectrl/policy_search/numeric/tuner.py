@@ -11,7 +11,7 @@ from reflectrl.policies.program import ProgramForm
 from reflectrl.policy_search.candidate import START, Candidate
 from reflectrl.policy_search.numeric.coordinates import ConstantSpace
 from reflectrl.policy_search.numeric.gaussian_process import GENERATION, LocalSearch
-from reflectrl.policy_search.proposer import Batch, Context, Script
+from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 
 STEP = 1.5  # a factor of 4.5 for a gain
 MAX_STRIDES = 3  # further steps in a direction that improved the score
@@ -114,7 +114,7 @@ class Trial(NamedTuple):
         return replace(self.candidate, outcomes={seed: outcomes[seed] for seed in self.seeds if seed in outcomes})
 
 
-class Tuner(Script):
+class Tuner(GeneratorProposer):
     """Proposes better constants for the program of `start`. `best` is its current choice."""
 
     def __init__(self, context: Context, start: Candidate) -> None:
@@ -123,7 +123,7 @@ class Tuner(Script):
         self._context, self._form, self.start, self.best = context, form, start, start
         self._space = ConstantSpace(form.constants, start.policy.params, [form.action, form.observation])
         self._search = LocalSearch(self._space, context.random(f"{TUNER} {form.text(start.policy.params)}"))
-        scatters_first = start.proposer == START and context.standing.limit < SMALL_BUDGET and self._space.is_gain.any()
+        scatters_first = start.proposer == START and context.state.limit < SMALL_BUDGET and self._space.is_gain.any()
         openings = np.vstack([start.policy.params, *(self._search.scatter() if scatters_first else ())])
         self._sweep, self._sweep_seeds = Sweep(self._space, openings), context.seeds.fresh(1)
         self._known = {start.policy.params.tobytes(): start}
@@ -148,7 +148,7 @@ class Tuner(Script):
     def turn(self) -> Iterator[Batch]:
         """Play one step of the sweep, or one generation once it is over. Steps that need no episode are not counted."""
         before = self.spent
-        while self.spent == before and self._context.standing.remaining and not self.converged:
+        while self.spent == before and self._context.state.remaining and not self.converged:
             yield from self._generation() if self._sweep.is_over else self._sweep_step()
 
     def recommend(self) -> list[Candidate]:
@@ -171,7 +171,7 @@ class Tuner(Script):
     def _generation(self) -> Iterator[Batch]:
         """Play one batch of Bayesian optimisation, and start a new sweep if progress has stalled."""
         count = 1 + self.spent // (SEEDS_GROW_EVERY * (self._space.size + 2))
-        seeds = self._context.seeds.fresh(min(count, max(self._context.standing.remaining // GENERATION, 1)))
+        seeds = self._context.seeds.fresh(min(count, max(self._context.state.remaining // GENERATION, 1)))
         yield from self._play(self._search.propose(self.best.policy.params), seeds)
         self._learn()
         # This may be a plateau or a lesser peak: sweep from somewhere else, and next time from here.
@@ -184,7 +184,7 @@ class Tuner(Script):
         """Return a candidate for each row. Play those that have not met the seeds, as far as the budget allows."""
         candidates = [self._candidate(row) for row in rows]
         due = [each for each in dict.fromkeys(candidates) if not each.failure and seeds[0] not in each.outcomes]
-        if due := due[: self._context.standing.remaining // len(seeds)]:
+        if due := due[: self._context.state.remaining // len(seeds)]:
             self.spent += len(due) * len(seeds)
             yield Batch(due, seeds)
             self._trials = [*self._trials, *(Trial(each, seeds) for each in due)][-WINDOW:]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from reflectrl.base.errors import RunError
-from reflectrl.base.processes.child import Child, Gone
+from reflectrl.base.processes.child import Child, ChildEnded
 from reflectrl.prof.data.transitions import Transitions
 from reflectrl.prof.dominance import Returns
 from reflectrl.prof.programs.subset import Rejection
@@ -77,7 +77,7 @@ class Sandbox:
         try:
             process.send({"want": want, "source": source, "sample": sample})
             reply = process.receive()
-        except Gone:
+        except ChildEnded:
             self.close()
             raise Rejection(
                 f"the program was stopped at its limit of {self._seconds:g} seconds, or for its use of memory"
@@ -96,7 +96,7 @@ class Sandbox:
             process.send([{"seed": sample.seed, "cache_share": sample.copies / all_copies}, sample.arrays()])
         try:
             process.receive()
-        except Gone:
+        except ChildEnded:
             self.close()
             raise RunError("The process that runs reward code did not start. Is there memory for the data?") from None
         return process

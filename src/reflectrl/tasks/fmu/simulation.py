@@ -17,7 +17,7 @@ from fmpy import fmi2, fmi3
 from fmpy.fmi1 import FMICallException
 
 from reflectrl.base.errors import InputError
-from reflectrl.base.processes.child import Child, Gone
+from reflectrl.base.processes.child import Child, ChildEnded
 from reflectrl.base.processes.wire import Channel
 from reflectrl.tasks.fmu.archive import read_model, unpacked
 from reflectrl.tasks.fmu.description import Model
@@ -249,7 +249,7 @@ class IsolatedSimulation:
         self._process.send(request)
         try:
             reply = self._process.receive()
-        except Gone as gone:
+        except ChildEnded as gone:
             raise Crash(f"the FMU {gone}") from None
         self._is_busy = False
         if "refusal" in reply:
@@ -286,7 +286,7 @@ class Fork:
             return self._channel.receive()
         except EOFError:
             status = self.kill()
-        raise Gone(f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}")
+        raise ChildEnded(f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}")
 
     def kill(self) -> int:
         """End the process, and return its exit status."""

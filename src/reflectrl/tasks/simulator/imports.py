@@ -15,7 +15,7 @@ from typing import Any, Callable
 
 import reflectrl
 from reflectrl.base.errors import InputError, describe_exception, nearest
-from reflectrl.tasks.simulator.making import Unmade
+from reflectrl.tasks.simulator.making import EnvironmentCreationError
 
 NEVER_OWN = ("reflectrl", "gymnasium", "numpy")  # even from a clone
 NOT_DATA = re.compile(r"^/(dev|etc|proc|sys|usr/(lib|share))/|-packages|\.cache|__pycache__|\.(dist|egg)-info|\.pyc?$")
@@ -128,7 +128,9 @@ def run_file(file: Path, factory: str, sources: dict[str, Any]) -> Callable[...,
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
-        raise Unmade(f"Importing {file} failed with {describe_exception(error)}. Fix the file.") from None
+        raise EnvironmentCreationError(
+            f"Importing {file} failed with {describe_exception(error)}. Fix the file."
+        ) from None
     factories = {key: value for key, value in vars(module).items() if callable(value)}
     if factory not in factories:
         raise InputError(f"{file} defines no function or class '{factory}'. {nearest(factory, factories)}")

@@ -59,7 +59,7 @@ class UnknownId(InputError):
     """No environment is registered under the id."""
 
 
-class Unmade(InputError):
+class EnvironmentCreationError(InputError):
     """The user's code raised while making the environment. The cause may be temporary, such as a server being down."""
 
 
@@ -78,7 +78,9 @@ def make(source: Any, kwargs: dict[str, Any], max_steps: int | None, name: str, 
             raise InputError(str(error)) from None
         if is_gym(error, "UnregisteredEnv") and isinstance(source, str):
             raise UnknownId(f"There is no task '{source}'. {error}") from None
-        raise Unmade(f"Making {name} failed with {describe_exception(error)}. Check it and its kwargs.") from error
+        raise EnvironmentCreationError(
+            f"Making {name} failed with {describe_exception(error)}. Check it and its kwargs."
+        ) from error
     for attribute in REQUIRED:
         if getattr(environment, attribute, None) is None:
             raise InputError(

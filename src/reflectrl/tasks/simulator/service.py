@@ -157,7 +157,7 @@ def answer(request: Callable[[], Any]) -> dict[str, Any]:
     try:
         return {"result": request()}
     except InputError as error:
-        return {"refusal": str(error), "unmade": isinstance(error, making.Unmade)}
+        return {"refusal": str(error), "unmade": isinstance(error, making.EnvironmentCreationError)}
     except (Exception, SystemExit) as error:  # the user's code may raise anything
         return {"fault": describe_failure(error)}
 

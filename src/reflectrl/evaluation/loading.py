@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from reflectrl.base.errors import InputError
-from reflectrl.evaluation.bench import Bench
 from reflectrl.evaluation.problem import Problem, changes, is_same_problem, prepare, terms_of
+from reflectrl.evaluation.scorer import Scorer
 from reflectrl.evaluation.settings import ProblemSettings
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import load_controller, load_policy
@@ -31,12 +31,12 @@ class DifferentPlants(InputError):
 
 
 @dataclass(frozen=True)
-class Entrants:
+class LoadedPolicies:
     """Loaded policies with their names as given, what scores them, and warnings about either."""
 
     names: list[str]
     policies: list[Policy]
-    bench: Bench
+    scorer: Scorer
     warnings: list[str]
 
 
@@ -52,21 +52,21 @@ def seed_range(seed: int, episodes: int) -> range:
     return range(seed, seed + episodes)
 
 
-def load_entrants(paths: Sequence[str | Path], **plant: Any) -> Entrants:
-    """Load the policy of each run folder or controller file. `plant` holds the arguments of `load_bench`."""
+def load_policies(paths: Sequence[str | Path], **plant: Any) -> LoadedPolicies:
+    """Load the policy of each run folder or controller file. `plant` holds the arguments of `load_scorer`."""
     names = [str(path) for path in paths]
     runs = {name: (_search_run(name), load_policy(name)) for name in names if not is_controller_file(name)}
-    bench, warnings = load_bench(runs, **plant)
-    layouts = bench.task.observation, bench.task.action
+    scorer, warnings = load_scorer(runs, **plant)
+    layouts = scorer.task.observation, scorer.task.action
     policies = [runs[name][1] if name in runs else load_controller(name, *layouts) for name in names]
     for name, policy in zip(names, policies, strict=True):
-        warnings += clock_warnings(bench.task, policy, name, bench.settings.episode_timeout)
-    return Entrants(names, policies, bench, warnings)
+        warnings += clock_warnings(scorer.task, policy, name, scorer.settings.episode_timeout)
+    return LoadedPolicies(names, policies, scorer, warnings)
 
 
-def load_bench(
+def load_scorer(
     runs: dict[str, tuple[StoredRun, Policy]], task: Any = None, limit: Any = None, scenario: Any = None, **options: Any
-) -> tuple[Bench, list[str]]:
+) -> tuple[Scorer, list[str]]:
     """Return what scores policies on the runs' plant, under all their limits and scenarios, and warnings about it.
 
     The order of the runs does not matter. An argument that is given replaces the runs' own. `task` may be a run folder,
@@ -96,7 +96,7 @@ def load_bench(
             warnings.append(f"The task file of {run.folder} has changed, and the release that made it kept no copy.")
     if hidden := sorted({key for each in scenarios for key in each.kwargs} & given.get("env_kwargs", {}).keys()):
         warnings.append(f"The scenarios override {', '.join(hidden)} of --env-kwargs. Give a --scenario of your own.")
-    return Bench(replace(loaded, info_keys=limits.info_keys), scenarios, limits, settings), warnings
+    return Scorer(replace(loaded, info_keys=limits.info_keys), scenarios, limits, settings), warnings
 
 
 def _search_run(path: str | Path) -> StoredRun:

@@ -24,7 +24,7 @@ Recall = Callable[[str, str, Callable[[], Played]], Played]
 
 
 @dataclass(frozen=True)
-class Bench:
+class Scorer:
     """Scores policies on one task, with its scenarios and limits."""
 
     task: Task
