@@ -101,7 +101,7 @@ def test_a_runs_page_in_a_browser(browser, cartpole):
 @pytest.mark.slow
 def test_a_controller_at_work_in_a_browser(browser, plant):
     scenario = {"tight": {}, TAG: {"leak": 0.2}}
-    options = {"limit": "level <= 2.5", "scenario": scenario, "model": "none", "episodes": 80, "heldout_episodes": 9}
+    options = {"limit": "level <= 2.5", "scenario": scenario, "model": "none", "episodes": 200, "heldout_episodes": 9}
     result = search("tank.toml", start="slow.py", workers=1, **options)
     page = visit(browser, report(result.folder))
     assert page.locator("h2").all_inner_texts()[:2] == ["Result", "The controller at work"]
