@@ -24,31 +24,31 @@ Source = str | Callable[..., Any] | gym.Env[Any, Any]  # an id or file.py:factor
 class TaskFile(Settings):
     """The keys of a TOML task file, and of each entry of the catalogue."""
 
-    env: str = ""
-    name: str = ""
-    kwargs: dict[str, Any] = Field(default_factory=dict)
+    env: str = Field("", description="A catalogue name, a Gymnasium id, file.py:factory or an FMU. Required.")
+    name: str = Field("", description="The name shown in summaries. Default: the file's name.")
+    kwargs: dict[str, Any] = Field(default_factory=dict, description="Keyword arguments of the environment.")
     max_steps: int | None = Field(None, ge=1)
     description: str = Field("", max_length=20_000)
     observation_names: tuple[str, ...] = ()
     action_names: tuple[str, ...] = ()
-    hint: str = Field("", max_length=20_000)
+    hint: str = Field("", max_length=20_000, description="Advice for the model, shown with --hints.")
     optimum: float | None = None
     target: float | None = None
     tau_c: float | None = None
     warmup: int = Field(20, ge=0)
-    step: float = Field(1.0, gt=0)
+    step: float = Field(1.0, gt=0, description="The step size that R2PO and ProPS suggest to the model.")
     policy: Literal["linear", "table", "mlp", "program"] | None = None
     start: str | None = None
     tune_only: bool | None = None
-    limit: str | tuple[str, ...] = ()
-    scenario: Any = None
+    limit: str | tuple[str, ...] = Field((), description="A condition that must hold at every step, or a list of them.")
+    scenario: Any = Field(None, description="A table of variants of the plant, each with its keyword arguments.")
     robust: Literal["mean", "worst"] | None = None
     max_env_steps: int | None = Field(None, ge=1)
     python: str | None = None
     failure_return: float | None = None
-    step_seconds: float | None = Field(None, gt=0)
-    observation_units: tuple[str, ...] = ()
-    action_units: tuple[str, ...] = ()
+    step_seconds: float | None = Field(None, gt=0, description="The time that one step stands for, in seconds.")
+    observation_units: tuple[str, ...] = Field((), description="A unit for each observation entry.")
+    action_units: tuple[str, ...] = Field((), description="A unit for each action entry.")
 
     @field_validator("policy", "robust", mode="before")
     @classmethod

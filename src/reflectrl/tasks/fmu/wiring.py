@@ -115,15 +115,27 @@ PREVIOUS = "previous."
 class FmuKeys(Settings):
     """The keys that a task file has only if its env is an FMU."""
 
-    observe: tuple[str, ...] = ()  # by default, the outputs and the set points
-    drive: dict[str, Any] = Field(min_length=1)
-    set: dict[str, Any] = Field(default_factory=dict)
-    reward: str
-    stop: str | None = None
-    step_seconds: float = Field(gt=0)
-    substeps: int = Field(1, ge=1, le=MAX_SUBSTEPS)
-    start_seconds: float = 0.0
-    tolerance: float | None = Field(None, gt=0)
+    observe: tuple[str, ...] = Field(
+        (), description="The observation: any variables, set points and `time`. Default: the outputs and set points."
+    )
+    drive: dict[str, Any] = Field(
+        min_length=1,
+        description="The action: inputs or tunable parameters, each with `[low, high]`, or `[]` for the FMU's bounds.",
+    )
+    set: dict[str, Any] = Field(
+        default_factory=dict,
+        description="Disturbances, parameters, start values and set points. Default: the FMU's start values.",
+    )
+    reward: str = Field(description="A formula that is paid at every step.")
+    stop: str | None = Field(None, description="A condition that ends the episode.")
+    step_seconds: float = Field(gt=0, description="The time between two actions. Default: from the default experiment.")
+    substeps: int = Field(
+        1, ge=1, le=MAX_SUBSTEPS, description="Calls of the FMU's solver in each step. Default: from the FMU."
+    )
+    start_seconds: float = Field(0.0, description="The FMU's start time. Default: from the default experiment.")
+    tolerance: float | None = Field(
+        None, gt=0, description="The solver's tolerance. Default: from the default experiment."
+    )
 
 
 class Wiring:
