@@ -3,6 +3,9 @@
 A keyword argument is the command's flag of the same name, with `_` for `-`. The work is done by other packages, which
 are imported only when they are called. After changing a signature, a docstring or a setting, run
 scripts/write_stubs.py, which writes the api.pyi that editors read.
+
+`with_settings` replaces a function's `**settings`, `**changes` or `**options` with the fields of the class that it is
+given. The options say which plant a finished policy is played on: the task, its limits and its scenarios.
 """
 
 from __future__ import annotations
@@ -82,10 +85,11 @@ def design_reward(
     callback: Callable[[Event], object] | None = None,
     **settings: Any,
 ) -> Result:
-    """Write a reward function from logs that have no rewards, and from at least one good episode (PROF).
+    """Write a reward function from logs that have no rewards, and from at least one good episode.
 
-    The model writes candidates, which are ranked by how well they prefer the expert to the logs and to noisy copies
-    of the expert. The run folder gets the best as `reward.py`, and the logs with its rewards as `relabelled.npz`.
+    The method is PROF, a framework for reward code preference optimisation. The model writes candidates, which are
+    ranked by their dominance score: how often they prefer the expert to the logged episodes, and to noisy copies of
+    the expert. The run folder gets the best as `reward.py`, and the logs with its rewards as `relabelled.npz`.
 
     Args:
         data: The logs, as an NPZ, HDF5 or CSV file, `minari:ID`, a Minari folder, or a dict of arrays.
@@ -119,7 +123,9 @@ def explore(
     callback: Callable[[Event], object] | None = None,
     **settings: Any,
 ) -> Result:
-    """Find prompts under which a failing policy succeeds, then train it to succeed under its original prompt (PDE).
+    """Find prompts under which a failing policy succeeds, then train it to succeed under its original prompt.
+
+    The method is prompt-driven exploration (PDE).
 
     Args:
         task: `demo`, `file.py:factory`, a `PromptTask`, or a function that returns one.
@@ -155,7 +161,9 @@ def train(
     callback: Callable[[Event], object] | None = None,
     **settings: Any,
 ) -> Result:
-    """Fine-tune a language-model agent on a text task, by reflecting on its episodes and retrying them (R3L).
+    """Fine-tune a language-model agent on a text task, by reflecting on its episodes and retrying them.
+
+    The method is reflect-then-retry reinforcement learning (R3L).
 
     Args:
         task: `demo`, `countdown`, `scienceworld`, `searcher`, a JSONL or CSV file of problems and answers,
@@ -185,8 +193,10 @@ def train(
 def resume(folder: str | Path, *, callback: Callable[[Event], object] | None = None, **changes: Any) -> Result:
     """Finish an interrupted run without repeating a finished episode or call. A finished run is returned as it is.
 
-    Whatever was a Python object must be given again. Settings that only say where the work is done may change, and
-    `episodes` or `steps` raises the budget, even of a finished run.
+    A task, method, model or data set that was given as a Python object is not stored, so pass it again. `episodes` or
+    `steps` raises the budget, even of a finished run. Only these other settings may change: `base_url`, `api_key_env`,
+    `critic_base_url`, `critic_api_key_env`, `timeout`, `python`, `workers`, `ray`, `device`, `parallel`,
+    `batch_tokens` and `gradient_checkpointing`.
 
     Args:
         folder: The run folder.
@@ -214,7 +224,7 @@ def evaluate(
     seed: int = 0,
     trace: str | Path | None = None,
     video: str | Path | None = None,
-    **plant: Any,
+    **options: Any,
 ) -> dict[str, Any]:
     """Score the policy of a search, or your own controller, on fresh episodes.
 
@@ -239,11 +249,11 @@ def evaluate(
     """
     from reflectrl.evaluation import commands
 
-    return commands.evaluate(folder, episodes=episodes, seed=seed, trace=trace, video=video, **plant)
+    return commands.evaluate(folder, episodes=episodes, seed=seed, trace=trace, video=video, **options)
 
 
 @with_settings(ScoringOptions)
-def compare(a: str | Path, b: str | Path, *, episodes: int = 100, seed: int = 0, **plant: Any) -> dict[str, Any]:
+def compare(a: str | Path, b: str | Path, *, episodes: int = 100, seed: int = 0, **options: Any) -> dict[str, Any]:
     """Play two policies on the same seeds, and say which is better.
 
     Fewer failures of the simulator count first, then keeping the limits, then the return.
@@ -270,7 +280,7 @@ def compare(a: str | Path, b: str | Path, *, episodes: int = 100, seed: int = 0,
     """
     from reflectrl.evaluation import commands
 
-    return commands.compare(a, b, episodes=episodes, seed=seed, **plant)
+    return commands.compare(a, b, episodes=episodes, seed=seed, **options)
 
 
 @with_settings(ScoringOptions)
@@ -281,7 +291,7 @@ def export(
     precision: Literal["double", "float"] = "double",
     prefix: str = "policy",
     episodes: int | None = None,
-    **plant: Any,
+    **options: Any,
 ) -> Path:
     """Write a policy as Python that needs only NumPy, as C, or as an FMU.
 
@@ -309,14 +319,14 @@ def export(
     """
     from reflectrl.exporting.export import write_export
 
-    paths, findings = write_export(folder, out, precision=precision, prefix=prefix, episodes=episodes, **plant)
+    paths, findings = write_export(folder, out, precision=precision, prefix=prefix, episodes=episodes, **options)
     for note in findings.notes:
         getLogger(__name__).info(note)
     return paths[0]
 
 
 @with_settings(ReportOptions)
-def report(*folders: str | Path, out: str | Path | None = None, **plant: Any) -> Path:
+def report(*folders: str | Path, out: str | Path | None = None, **options: Any) -> Path:
     """Write one self-contained HTML page that shows what happened in a run or a study, finished or not.
 
     A controller file is played for the page, and two policies are compared on the same seeds.
@@ -337,7 +347,7 @@ def report(*folders: str | Path, out: str | Path | None = None, **plant: Any) ->
     """
     from reflectrl.studies.report import report
 
-    return report(*folders, out=out, **plant)
+    return report(*folders, out=out, **options)
 
 
 def study(

@@ -4,6 +4,9 @@
 A keyword argument is the command's flag of the same name, with `_` for `-`. The work is done by other packages, which
 are imported only when they are called. After changing a signature, a docstring or a setting, run
 scripts/write_stubs.py, which writes the api.pyi that editors read.
+
+`with_settings` replaces a function's `**settings`, `**changes` or `**options` with the fields of the class that it is
+given. The options say which plant a finished policy is played on: the task, its limits and its scenarios.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -233,10 +236,11 @@ def design_reward(
     completion_price: float | None = None,
     max_seconds: float | None = None,
 ) -> Result:
-    """Write a reward function from logs that have no rewards, and from at least one good episode (PROF).
+    """Write a reward function from logs that have no rewards, and from at least one good episode.
 
-    The model writes candidates, which are ranked by how well they prefer the expert to the logs and to noisy copies
-    of the expert. The run folder gets the best as `reward.py`, and the logs with its rewards as `relabelled.npz`.
+    The method is PROF, a framework for reward code preference optimisation. The model writes candidates, which are
+    ranked by their dominance score: how often they prefer the expert to the logged episodes, and to noisy copies of
+    the expert. The run folder gets the best as `reward.py`, and the logs with its rewards as `relabelled.npz`.
 
     Args:
         data: The logs, as an NPZ, HDF5 or CSV file, `minari:ID`, a Minari folder, or a dict of arrays.
@@ -356,7 +360,9 @@ def explore(
     completion_price: float | None = None,
     max_seconds: float | None = None,
 ) -> Result:
-    """Find prompts under which a failing policy succeeds, then train it to succeed under its original prompt (PDE).
+    """Find prompts under which a failing policy succeeds, then train it to succeed under its original prompt.
+
+    The method is prompt-driven exploration (PDE).
 
     Args:
         task: `demo`, `file.py:factory`, a `PromptTask`, or a function that returns one.
@@ -477,7 +483,9 @@ def train(
     completion_price: float | None = None,
     max_seconds: float | None = None,
 ) -> Result:
-    """Fine-tune a language-model agent on a text task, by reflecting on its episodes and retrying them (R3L).
+    """Fine-tune a language-model agent on a text task, by reflecting on its episodes and retrying them.
+
+    The method is reflect-then-retry reinforcement learning (R3L).
 
     Args:
         task: `demo`, `countdown`, `scienceworld`, `searcher`, a JSONL or CSV file of problems and answers,
@@ -603,8 +611,10 @@ def resume(
 ) -> Result:
     """Finish an interrupted run without repeating a finished episode or call. A finished run is returned as it is.
 
-    Whatever was a Python object must be given again. Settings that only say where the work is done may change, and
-    `episodes` or `steps` raises the budget, even of a finished run.
+    A task, method, model or data set that was given as a Python object is not stored, so pass it again. `episodes` or
+    `steps` raises the budget, even of a finished run. Only these other settings may change: `base_url`, `api_key_env`,
+    `critic_base_url`, `critic_api_key_env`, `timeout`, `python`, `workers`, `ray`, `device`, `parallel`,
+    `batch_tokens` and `gradient_checkpointing`.
 
     Args:
         folder: The run folder.

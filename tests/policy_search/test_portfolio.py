@@ -9,13 +9,13 @@ from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate, Outcome
 from reflectrl.policy_search.numeric.coordinates import Scales
 from reflectrl.policy_search.numeric.evolution import Cma
-from reflectrl.policy_search.numeric.portfolio import Member, Panel
+from reflectrl.policy_search.numeric.portfolio import Comparer, Member
 from reflectrl.policy_search.numeric.screening import relevant_inputs
 from reflectrl.policy_search.objective import Objective
 from reflectrl.runs.stored import StoredRun
 from reflectrl.tasks.spaces import Layout
 
-PANEL = Panel(Objective(), range(4))
+COMPARER = Comparer(Objective(), range(4))
 LUCK = np.array([30.0, -30, 10, -10])  # of each seed, for every policy alike
 
 
@@ -31,12 +31,12 @@ def member(*scores, noise=0.0):
 
 def test_a_member_that_gains_fast_outranks_one_that_has_stalled_a_little_higher():
     stalled, rising, far_behind = member(0, 10, 10), member(0, 4, 8), member(0, 1, 4)
-    assert PANEL.ranked([far_behind, stalled, rising], PANEL.latest(stalled)) == [rising, stalled, far_behind]
+    assert COMPARER.ranked([far_behind, stalled, rising], COMPARER.latest(stalled)) == [rising, stalled, far_behind]
 
 
 def test_a_lead_within_the_noise_changes_no_rank():
     first, lucky = member(10, 10), member(11, 12, noise=5)
-    assert PANEL.ranked([first, lucky], PANEL.latest(first)) == [first, lucky]
+    assert COMPARER.ranked([first, lucky], COMPARER.latest(first)) == [first, lucky]
 
 
 def test_each_rank_gets_a_quarter_of_the_episodes_of_the_one_above():

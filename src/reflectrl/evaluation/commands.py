@@ -96,8 +96,9 @@ def play_pair(
     cards = list(loaded.scorer.score(dict(zip(SIDES, loaded.policies, strict=True)), seeds, traces=traces).values())
     for name, card in zip(loaded.names, cards, strict=True):
         card.require_score(name)
-    forfeit = min(card.forfeit for card in cards)  # one for both, so that their means differ by `difference`
-    first, second = cards = [replace(card, failure_return=forfeit) for card in cards]
+    # Both policies use the same value, so that their means differ by `difference`.
+    return_on_failure = min(card.return_on_failure for card in cards)
+    first, second = cards = [replace(card, failure_return=return_on_failure) for card in cards]
     lead = first.against(second)
     scores = [{"name": name, **card.figures()} for name, card in zip(loaded.names, cards, strict=True)]
     by_scenario = {name: _pair(first.only(name), second.only(name)) for name in first.played if name != UNNAMED}

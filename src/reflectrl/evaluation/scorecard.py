@@ -64,7 +64,7 @@ class StepsToKeep:
     """What to keep of the episodes' steps, besides their margins to the limits."""
 
     traces: bool = False
-    like: Played | None = None  # trace the seeds that this one has, to draw the two together
+    same_seeds_as: Played | None = None  # trace the seeds that were traced for this other policy, to draw both together
     each: Callable[[int, Trajectory], None] | None = None  # gets every seed and its trajectory
 
 
@@ -89,7 +89,7 @@ def play(
         if episodes.trajectories:
             _add_steps(played, task, limits, episodes.trajectories)
             if keep.traces:
-                for label, place in _to_trace(played, range(first, first + len(some)), keep.like).items():
+                for label, place in _to_trace(played, range(first, first + len(some)), keep.same_seeds_as).items():
                     trace = trace_of(task, limits, seeds[place], episodes.trajectories[place - first])
                     played.traces[label] = trace | {"place": place}
             if keep.each:
@@ -140,13 +140,13 @@ def _add_steps(played: Played, task: Task, limits: Limits, paths: Sequence[Traje
             played.saturated[name] = played.saturated.get(name, 0) + steps
 
 
-def _to_trace(played: Played, batch: range, like: Played | None) -> dict[str, int]:
+def _to_trace(played: Played, batch: range, same_seeds_as: Played | None) -> dict[str, int]:
     """Return the places of the latest batch's episodes that should be traced, by label.
 
     The median is taken from the first batch only.
     """
-    if like:
-        return {label: trace["place"] for label, trace in like.traces.items() if trace["place"] in batch}
+    if same_seeds_as:
+        return {label: trace["place"] for label, trace in same_seeds_as.traces.items() if trace["place"] in batch}
     worst = min(batch, key=played.rank)
     if batch.start:
         return {"worst": worst} if played.rank(worst) < played.rank(played.traces["worst"]["place"]) else {}
@@ -193,14 +193,14 @@ class Scorecard:
         return np.isnan(self._table("returns"))
 
     @cached_property
-    def forfeit(self) -> float:
+    def return_on_failure(self) -> float:
         """The return that a failed episode is given."""
         return float(np.nanmin(self._table("returns"))) if self.failure_return is None else self.failure_return
 
     @cached_property
     def returns(self) -> np.ndarray:
-        """Each episode's return, in the shape of `failed`. A failed episode has `forfeit`."""
-        return np.where(self.failed, self.forfeit, self._table("returns"))
+        """Each episode's return, in the shape of `failed`. A failed episode has `return_on_failure`."""
+        return np.where(self.failed, self.return_on_failure, self._table("returns"))
 
     @cached_property
     def distinct(self) -> int:
@@ -229,7 +229,7 @@ class Scorecard:
 
     def only(self, scenario: str) -> "Scorecard":
         """Return the scorecard of one scenario, in which a failed episode earns the same as here."""
-        return Scorecard(self.seeds, {scenario: self.played[scenario]}, self.limits, self.forfeit)
+        return Scorecard(self.seeds, {scenario: self.played[scenario]}, self.limits, self.return_on_failure)
 
     def figures(self) -> Figures:
         """Return the score as JSON. A figure that does not apply, or is not known, is None."""
@@ -252,12 +252,14 @@ class Scorecard:
         """Return this policy's lead on common seeds, with its interval and the counts of wins, losses and ties.
 
         The lead is over all scenarios or, if `robust` is "worst", between each policy's own worst scenario. A failed
-        episode earns the lower of the two forfeits, and loses to any episode that finished.
+        episode earns the lower `return_on_failure` of the two, and loses to any episode that finished.
         """
         if robust == "worst":
             return self.only(self.worst_scenario).against(other.only(other.worst_scenario))
-        forfeit = min(self.forfeit, other.forfeit)
-        leads = np.where(self.failed, forfeit, self.returns) - np.where(other.failed, forfeit, other.returns)
+        return_on_failure = min(self.return_on_failure, other.return_on_failure)
+        leads = np.where(self.failed, return_on_failure, self.returns) - np.where(
+            other.failed, return_on_failure, other.returns
+        )
         distinct = count_distinct([*self.played.values(), *other.played.values()], len(self.seeds))
         difference, interval = mean_interval(leads.mean(axis=0), distinct)
         ahead = np.where(self.failed == other.failed, leads, np.where(self.failed, -1, 1))
@@ -282,7 +284,9 @@ class Scorecard:
 
     def _failures(self) -> Figures | None:
         cause = next((played.first_fault for played in self.played.values() if played.first_fault), None)
-        return self._tally(self.failed) | {"cause": cause, "earn": self.forfeit} if self.failed.any() else None
+        return (
+            self._tally(self.failed) | {"cause": cause, "earn": self.return_on_failure} if self.failed.any() else None
+        )
 
     def _tally(self, marked: np.ndarray) -> Figures:
         """Return the number of marked episodes, in all and by scenario, and their seeds."""

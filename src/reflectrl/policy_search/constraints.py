@@ -26,17 +26,19 @@ from reflectrl.rollouts.episodes import Episodes
 from reflectrl.tasks.limits import FAR, FLOAT32_MARGIN
 
 CLEARANCE, REASON = "clearance", "Moved until it just clears the limits on the hardest seeds."
-SURVEY_SHARE, MAX_SURVEY = 0.5, 1000  # of the reserve, and in seeds
-HARD_SHARE, MIN_HARD, MAX_HARD = 1 / 25, 2, 12  # of the survey, and in seeds
+SURVEY_SHARE = 0.5  # the share of the re-test's episodes that the survey may use
+MAX_SURVEY = 1000  # the most seeds in the survey
+HARD_SHARE = 1 / 25  # the share of the surveyed seeds that are kept as the hardest
+MIN_HARD, MAX_HARD = 2, 12  # the fewest and the most seeds that are kept as the hardest
 PROBE = 0.15  # the size of a trial step, as a share of a constant's typical change
 MAX_LINES, MAX_MOVES = 2, 5
-LONGEST_MOVE = 4.0  # at a time, in probes
+LONGEST_MOVE = 4.0  # the longest step of the line search, in multiples of `PROBE`
 CLIP_DIGITS = 4  # a clip at 0.6 becomes one at 0.5999
 
-Clips = Mapping[int, tuple[float, float]]  # a range for each of some commands
+Clips = Mapping[int, tuple[float, float]]  # the allowed range of each clipped command, by its index
 # Returns the candidate with these clips added or, given no clips, versions of it that may keep the limits more cheaply.
 Guards = Callable[[Candidate, Clips], list[Candidate]]
-Line = Callable[[float], np.ndarray]  # the parameters at a distance, of which 1 is a probe
+Line = Callable[[float], np.ndarray]  # maps a distance along a direction to parameters; 1 is a trial step
 
 
 class LimitCorrection:
@@ -46,7 +48,7 @@ class LimitCorrection:
         self._context, self._evaluator, self._objective = context, evaluator, context.objective
         self._leader = leader
         self._hard_seeds: list[int] = []  # the seeds on which the leader came nearest to a limit
-        self._seen: dict[str, Any] = {}  # the survey's digest
+        self._survey_digest: dict[str, Any] = {}
         self._needed = np.zeros(len(context.limits))  # the margin to each limit that a result needs on the hard seeds
 
     def finalists(self, others: Sequence[Candidate], guards: Guards | None) -> list[Candidate]:
@@ -67,13 +69,13 @@ class LimitCorrection:
                 contenders = list(dict.fromkeys([self._leader, *contenders]))
             for moved in self._moved() if self._hard_seeds else ():
                 contenders.insert(0, moved)
-        met = [each for each in contenders if each.has_score and each.outcomes.keys() >= set(self._hard_seeds)]
-        if not (self._hard_seeds and met):
+        tested = [each for each in contenders if each.has_score and each.outcomes.keys() >= set(self._hard_seeds)]
+        if not (self._hard_seeds and tested):
             return contenders
-        fewest = min(self._objective.failures(each, self._hard_seeds) for each in met)
-        met = [each for each in met if self._objective.failures(each, self._hard_seeds) == fewest]
-        nearest = min(met, key=lambda each: (self._objective.violation(each, self._hard_seeds), -self._slack(each)))
-        return [each for each in met if self._slack(each) >= 0] or [nearest]
+        fewest = min(self._objective.failures(each, self._hard_seeds) for each in tested)
+        tested = [each for each in tested if self._objective.failures(each, self._hard_seeds) == fewest]
+        nearest = min(tested, key=lambda each: (self._objective.violation(each, self._hard_seeds), -self._slack(each)))
+        return [each for each in tested if self._slack(each) >= 0] or [nearest]
 
     def _survey(self) -> None:
         """Play the leader on many fresh seeds, to find the hardest ones and the margin that each limit needs."""
@@ -82,7 +84,7 @@ class LimitCorrection:
         leader.digest = None
         self._evaluator.play(Batch([leader], context.seeds.fresh(count, Stream.CONFIRM), self._digest))
         if leader.has_score:
-            self._seen = leader.digest or {}
+            self._survey_digest = leader.digest or {}
             margins = self._objective.margins(leader)
             self._needed = np.array([backoff(column) for column in margins.T])
             # Each limit's hardest seed first, then each one's second hardest.
@@ -95,9 +97,9 @@ class LimitCorrection:
     def _digest(self, episodes: Episodes) -> dict[str, list[float]]:
         """Return the margin that single precision needs for each limit, and the range of each command."""
         paths = episodes.trajectories
-        rooms = [self._context.limits.float32_margins(path.observations, path.actions, path.info) for path in paths]
+        needed = [self._context.limits.float32_margins(path.observations, path.actions, path.info) for path in paths]
         commands = np.vstack([path.actions for path in paths])
-        figures = {"room": np.max(rooms, axis=0), "least": commands.min(axis=0), "most": commands.max(axis=0)}
+        figures = {"room": np.max(needed, axis=0), "least": commands.min(axis=0), "most": commands.max(axis=0)}
         return {name: each.tolist() for name, each in figures.items()}
 
     def _clips_inside(self) -> Clips:
@@ -107,11 +109,11 @@ class LimitCorrection:
         """
         levels = defaultdict(list)
         for (role, index), level in self._context.limits.thresholds():
-            if role == "action" and level and self._seen:
+            if role == "action" and level and self._survey_digest:
                 levels[int(index)].append(level)
         clips = {}
         for index, own in levels.items():
-            least, most = self._seen["least"][index], self._seen["most"][index]
+            least, most = self._survey_digest["least"][index], self._survey_digest["most"][index]
             rounded = [end for end in (least, most) if float(np.float32(end)) != end]
             if any(math.isclose(end, level, rel_tol=FLOAT32_MARGIN) for end in rounded for level in own):
                 floors = [level + _inset(level) for level in own if level - _inset(level) < least]
@@ -128,14 +130,14 @@ class LimitCorrection:
     def _require_float32_margin(self) -> None:
         """Raise the needed margins to what single precision needs.
 
-        A limit is exempt if the plant itself stops the signal exactly on it, which shows in that no trial has passed
-        it.
+        A limit is exempt if the plant itself stops the signal there, as an end stop does. We assume so when the leader
+        reaches the limit exactly and no recent trial has gone beyond it.
         """
-        if self._seen and self._leader.has_score:
+        if self._survey_digest and self._leader.has_score:
             trials = [self._objective.margins(each) for each, _ in self._evaluator.recent if each.has_score]
             is_on_limit = self._objective.margins(self._leader).min(axis=0) == 0
             is_stopped = is_on_limit & (np.vstack(trials).min(axis=0) == 0)
-            self._needed = np.maximum(self._needed, np.where(is_stopped, 0.0, self._seen["room"]))
+            self._needed = np.maximum(self._needed, np.where(is_stopped, 0.0, self._survey_digest["room"]))
 
     def _guard(self, options: list[Candidate]) -> None:
         """Make whichever has the most slack on the hardest seeds the leader: one of `options`, or itself."""
@@ -157,17 +159,17 @@ class LimitCorrection:
         lines = self._lines()[: self._context.state.remaining // (3 * len(seeds))]
         probes = [self._candidate(line(1.0)) for line in lines]
         self._evaluator.play(Batch(probes, seeds))
-        ways = []
+        directions = []
         for line, probe in zip(lines, probes, strict=True):
             rise = self._slack(probe, seeds) - self._slack(origin, seeds)
             if 0 < abs(rise) < FAR / 2:
                 cost = (self._objective.value(origin, seeds) - self._objective.value(probe, seeds)) / rise
                 reach = min(abs(rise) * LONGEST_MOVE * 2, abs(slack))
-                if slack < 0:  # the cheapest, of those that reach
-                    ways.append(((-reach, cost), line, rise))
-                elif cost * reach > 0:  # whichever pays most for the room given up
-                    ways.append(((-cost * reach, 0.0), line, rise))
-        for _, line, rise in sorted(ways, key=lambda way: way[0])[:MAX_LINES]:
+                if slack < 0:  # too little margin: prefer the direction that can gain most of it, then the cheapest
+                    directions.append(((-reach, cost), line, rise))
+                elif cost * reach > 0:  # margin to spare: prefer the direction that turns it into the most return
+                    directions.append(((-cost * reach, 0.0), line, rise))
+        for _, line, rise in sorted(directions, key=lambda direction: direction[0])[:MAX_LINES]:
             yield self._secant(line, rise)
 
     def _secant(self, line: Line, slope: float) -> Candidate:

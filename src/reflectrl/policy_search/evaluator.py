@@ -1,4 +1,9 @@
-"""Plays a search's episodes: penalties them to the budget, journals them and stores them on their candidates."""
+"""Plays a search's episodes: charges them to the budget, journals them and stores them on their candidates.
+
+A candidate's `fault` is an error of the simulator, which costs one episode. Its `failure` is the reason why it was
+dropped: an error of the policy itself, or too many faults. A rig is a plant whose episodes the user runs and reports
+through ask and tell, such as real hardware.
+"""
 
 import math
 import zlib
@@ -37,9 +42,10 @@ class Evaluator:
         # A rig's episodes are costly, so each policy's are journalled as soon as they are in, with its parameters.
         self.on_rig = any(isinstance(backend, Rig) for backend in backends.values())
         self._failures = 0
-        self._failure_returns: dict[int, float] = {}  # by seed, so that a seed on which all fail favours nobody
+        # The return of a failed episode, fixed for each seed so that a seed on which all fail favours nobody.
+        self._failure_returns: dict[int, float] = {}
         self._completed_seeds: set[int] = set()  # seeds that some policy has played to the end
-        self.record_holders: list[Candidate] = []  # the latest to set the best single return, newest first
+        self.record_holders: list[Candidate] = []  # the candidates that set a new best single return, newest first
         self.recent: deque[tuple[Candidate, list[int]]] = deque(maxlen=RECENT_KEPT)  # the latest plays, with seeds
 
     def play_missing(self, candidates: Sequence[Candidate], seeds: Sequence[int]) -> None:
@@ -71,7 +77,7 @@ class Evaluator:
         for part in parts:
             if not self._steps_allow(scenarios):
                 raise BudgetSpent
-            by_scenario = [self._recall(name, part, batch) for name in self._backends]
+            by_scenario = [self._play_or_recall(name, part, batch) for name in self._backends]
             for (candidate, seeds), *results in zip(part, *by_scenario, strict=True):
                 self._charge(candidate, seeds, results)
         for candidate, _ in pairs:
@@ -82,8 +88,8 @@ class Evaluator:
         """Return whether the budget of steps has room for this many episodes of full length."""
         return self._state.steps + episodes * self._context.task.max_steps <= self._state.step_limit
 
-    def _recall(self, scenario: str, pairs: list[tuple[Candidate, list[int]]], batch: Batch) -> list[Result]:
-        """Return each candidate's result in one scenario, from the journal if a resumed run has it there."""
+    def _play_or_recall(self, scenario: str, pairs: list[tuple[Candidate, list[int]]], batch: Batch) -> list[Result]:
+        """Play the candidates in one scenario and return their results. A resumed run reads them from its journal."""
         candidates, seeds = [each for each, _ in pairs], [row for _, row in pairs]
         policies, digest = [self._context.protections.apply(each.policy) for each in candidates], batch.digest
 
@@ -173,7 +179,7 @@ class Evaluator:
                 violations, margins = zip(*measured, strict=True)
                 least = tuple(map(min, zip(*margins, strict=True)))
                 outcome = outcome._replace(violation=sum(violations), margins=least)
-            elif self._context.limits:  # it failed without leaving a step
+            elif self._context.limits:  # the episode failed before any step was recorded, so no margin is known
                 outcome = outcome._replace(margins=(FAR,) * len(self._context.limits))
             yield outcome
 
@@ -205,7 +211,7 @@ class Evaluator:
         """
         failing_seeds, can_try = self._context.objective.failing_seeds, self._state.remaining > 0 and not self.on_rig
         if can_try and seed not in self._completed_seeds and seed not in failing_seeds:
-            failing_seeds.add(seed)  # until some policy completes it
+            failing_seeds.add(seed)  # `_charge` removes it again when some policy completes it
             self.play(Batch([self._context.idle()], [seed]))
         return seed not in failing_seeds
 

@@ -72,7 +72,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         objective, starts = Objective(worst=settings.robust == "worst"), earlier.starts(protections)
         context = Context(task, form, settings, limits, objective, state, seed, Seeds(seed), run, protections, starts)
         adviser, critic = _open_models(settings, run, budget) if state.plan.calls else (None, None)
-        context = replace(context, earlier=earlier.found, unread=earlier.unread, scenarios=list(backends))
+        context = replace(context, earlier=earlier.found, unused_calls=earlier.unused_calls, scenarios=list(backends))
         context = replace(context, adviser=adviser, critic=critic)
         attribution = Attribution(context, earlier.new_bests)
         loop = Loop(method.method(context), context, backends, budget, attribution)

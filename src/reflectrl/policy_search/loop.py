@@ -100,7 +100,7 @@ class Method:
     selection: type[Selection] = Race
     warm_up: Proposer | None = None  # gets one turn before the first iteration
     calls: int = 0  # the model calls that an iteration needs
-    seeds: int = 1  # the plays of a policy from a seed that an iteration needs
+    min_seeds: int = 1  # the search stops when fewer seeds than this are left in the budget
     stops_at_target: bool = True
     guards: Guards | None = None  # adds clips or ceilings to a result that does not keep the limits
 
@@ -136,7 +136,7 @@ class Loop:
         chosen = self._state.incumbent if self._selection.confirmed else self._choose()
         # The final re-test may have made a candidate of its own, which has not been checked yet.
         standby = [chosen, *self._state.leaders, *self._context.starts] if chosen else []
-        return next(filter(self._is_protected, standby), None), reason
+        return next(filter(self._check_protections, standby), None), reason
 
     def _turn(self, proposer: Proposer, is_iteration: bool = True) -> bool:
         """Give the proposer one turn, and return False if it passed."""
@@ -156,7 +156,7 @@ class Loop:
                     self._challenge(candidate)
             for candidate in self._selection.confirmable([each for batch in batches for each in batch.candidates]):
                 self._challenge(candidate)
-        except BudgetSpent:  # a reply that was paid for is journalled, however far its race got
+        except BudgetSpent:  # journal the turn even so, since it may hold a model's reply that was paid for
             self._record(batches, before, is_iteration)
             raise
         self._record(batches, before, is_iteration)
@@ -202,7 +202,7 @@ class Loop:
             return "target"
         if state.plan.iterations and state.iteration >= state.plan.iterations:
             return "episodes" if settings.episodes and state.iteration != settings.iterations else "iterations"
-        if state.remaining < method.seeds:
+        if state.remaining < method.min_seeds:
             return self._spent_budget()
         # A method that needs no model always gets its first iteration.
         return self._budget.exhausted(method.calls) if state.iteration or method.calls else None
@@ -221,10 +221,12 @@ class Loop:
         handed_in = [each for each in starts if each.proposer == START]
         finalists = [*trusted, *leaders[:1], *handed_in, *offered, *leaders[1:]] or self._evaluator.record_holders
         # With nothing left to spend, a later stage still has the candidates that it began with.
-        chosen = self._selection.retest([*filter(self._is_protected, dict.fromkeys(finalists))], self._method.guards)
+        chosen = self._selection.retest(
+            [*filter(self._check_protections, dict.fromkeys(finalists))], self._method.guards
+        )
         return chosen or next((each for each in starts if not each.failure), None)
 
-    def _is_protected(self, candidate: Candidate) -> bool:
-        """Return whether the candidate works and keeps the start's protections, and mark it as failed if not."""
+    def _check_protections(self, candidate: Candidate) -> bool:
+        """Mark the candidate as failed if it breaks the start's protections, and return whether it is still usable."""
         candidate.failure = candidate.failure or self._context.protections.breach(candidate.policy)
         return not candidate.failure

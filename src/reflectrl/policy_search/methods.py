@@ -107,7 +107,7 @@ def _papers(context: Context) -> Method:
         # A new stage scores its starts again, which must not cost the run any of its iterations.
         left = (context.state.plan.iterations or 0) - context.state.iteration
         context.state.make_room(OPENING_SEEDS * len(context.starts) + left * seeds)
-    return Method([proposer], Selection, warm_up=proposer, calls=calls, seeds=seeds, stops_at_target=False)
+    return Method([proposer], Selection, warm_up=proposer, calls=calls, min_seeds=seeds, stops_at_target=False)
 
 
 auto = MethodDefinition(_auto, revision=5)

@@ -19,11 +19,13 @@ from reflectrl.evaluation.ranking import Rank, rank
 from reflectrl.policy_search.candidate import Candidate, Outcome
 from reflectrl.tasks.limits import FAR
 
-RARE = 3.2  # standard deviations: one episode in 1,500
-MIN_SEEDS = 4  # needed to estimate a tail
+RARE = 3.2  # a rare episode lies this many standard deviations out: one in 1,500
+MIN_SEEDS = 4  # the fewest seeds from which a tail is estimated
 WEIGHTS, MILD_WEIGHTS = (2.0, 16.0), (1.0, 4.0)  # the penalty's first and highest weight
-ROOM_GAIN = 0.5  # the share of a shortfall in margin that one revision makes up
-CEILING = 1.0  # on an episode's penalty, in spans of all returns seen; beyond it, crashing at once would pay
+TARGET_MARGIN_GAIN = 0.5  # the share of a shortfall in margin that one revision makes up
+# The cap on an episode's penalty, in multiples of the range of returns seen. With a higher penalty, a policy would gain
+# by ending its episode at once.
+CEILING = 1.0
 
 Seeds = Sequence[int] | None
 
@@ -35,7 +37,7 @@ def backoff(margins: np.ndarray) -> float:
     episode. So the lowest margins are extrapolated along the tail of a normal distribution.
     """
     margins = np.sort(margins[margins < FAR])
-    if len(margins) < MIN_SEEDS or margins[-1] <= 0:  # a limit such as `cost == 0` leaves no room to ask for
+    if len(margins) < MIN_SEEDS or margins[-1] <= 0:  # a limit such as `cost == 0` never has a positive margin
         return 0.0
     lowest = margins[: max(round(1.5 * len(margins) ** 0.5), MIN_SEEDS)]
     scores = _normal_scores(len(margins))[: len(lowest)]
@@ -53,18 +55,18 @@ class LimitPenalty:
     """The penalty for coming near each limit during a search, adapted as in an augmented Lagrangian.
 
     Ranking safe policies first from the beginning favours those that are safe because they do little. A finite penalty
-    lets the search first find what controls the plant well. The weight of the penalty, and the margin below which it
-    applies, then rise while the incumbent is unsafe. Margins come as a table, with a row for each seed and a column for
-    each limit.
+    lets the search first find what controls the plant well. The weight of the penalty, and the target margin below
+    which it applies, then rise while the incumbent is unsafe. Margins come as a table, with a row for each seed and a
+    column for each limit.
     """
 
     def __init__(self, limits: int = 0, is_mild: bool = False) -> None:
         """Lower weights (`is_mild`) suit programs, whose constants can be corrected one by one at the end."""
         first, self._highest_weight = MILD_WEIGHTS if is_mild else WEIGHTS
         self.has_limits = limits > 0
-        self._rates = np.ones(limits)  # the return that trials typically differ by, for each unit of margin
+        self._return_per_margin = np.ones(limits)  # converts a margin into units of return
         self._weights = np.full(limits, first)
-        self._room = np.zeros(limits)  # the margin below which the penalty applies
+        self._target_margins = np.zeros(limits)  # the margin below which the penalty applies
         self._ceiling = np.inf
 
     def penalties(self, margins: np.ndarray, violations: np.ndarray) -> np.ndarray:
@@ -74,8 +76,9 @@ class LimitPenalty:
         """
         depths = np.maximum(-margins, 0).sum(axis=1)
         durations = violations / np.where(depths, depths, 1.0)  # about the steps that a breach lasted
-        nearness = np.maximum(self._room - margins, 0) * (margins != 0)  # right on a limit, a clip holds it there
-        penalties = nearness @ (self._rates * self._weights) * (1 + np.log1p(durations))
+        # A margin of exactly 0 is not penalised: it means that a clip holds the signal on the limit.
+        shortfalls = np.maximum(self._target_margins - margins, 0) * (margins != 0)
+        penalties = shortfalls @ (self._return_per_margin * self._weights) * (1 + np.log1p(durations))
         return np.asarray(penalties / (1 + penalties / self._ceiling))
 
     def rescale(self, gaps: np.ndarray, span: float) -> None:
@@ -87,19 +90,22 @@ class LimitPenalty:
         returns, *margins = np.abs(gaps).T
         for limit, column in enumerate(margins):
             if (usable := (returns > 0) & (column > 0) & (column < FAR / 1000)).any():
-                self._rates[limit] = np.median(returns[usable]) / np.median(column[usable])
+                self._return_per_margin[limit] = np.median(returns[usable]) / np.median(column[usable])
 
     def revise(self, margins: np.ndarray) -> None:
-        """Adapt to the incumbent's margins: double the weight of each broken limit, and move the wanted margin."""
+        """Adapt to the incumbent's margins: double the weight of each broken limit, and move its target margin."""
         self._weights = (self._weights * np.where(margins.min(axis=0) < 0, 2, 1)).clip(max=self._highest_weight)
         for limit, column in enumerate(margins.T):
             if len(column := column[column < FAR]) >= MIN_SEEDS:
                 low, middle, high = np.percentile(column, [25, 50, 75])
-                column = np.maximum(column, low - 1.5 * (high - low))  # an outlier says nothing of the room needed
-                rare = column.min() - backoff(column)
-                # An optimiser settles where some, but under half, of its episodes are penalised.
-                self._room[limit] = np.clip(self._room[limit] - ROOM_GAIN * rare, (low - rare) / 2, middle - rare)
-                self._room[limit] *= column.max() > 0
+                column = np.maximum(column, low - 1.5 * (high - low))  # clip low outliers, by Tukey's rule
+                rare = column.min() - backoff(column)  # the margin expected in a rare, hard episode
+                # If the rare episode just kept the limit, the lower quartile of the margins would be `low - rare` and
+                # the median `middle - rare`. The target stays between half the first and the second, because an
+                # optimiser settles where some, but under half, of its episodes are penalised.
+                target = self._target_margins[limit] - TARGET_MARGIN_GAIN * rare
+                self._target_margins[limit] = np.clip(target, (low - rare) / 2, middle - rare)
+                self._target_margins[limit] *= column.max() > 0
 
 
 @dataclass
@@ -112,7 +118,8 @@ class Objective:
     worst: bool = False  # whether the worst scenario counts, or the mean of all
     penalised: bool = False  # whether `key` and `lead` use the penalised return, as `fitness` always does
     penalty: LimitPenalty = field(default_factory=LimitPenalty)
-    failing_seeds: set[int] = field(default_factory=set)  # where every policy has failed, even doing nothing
+    # The seeds on which every policy has failed, even the one that does nothing.
+    failing_seeds: set[int] = field(default_factory=set)
 
     def returns(self, candidate: Candidate, seeds: Seeds = None) -> np.ndarray:
         """Return the candidate's return on each seed: the mean over the scenarios, or that of its worst scenario."""

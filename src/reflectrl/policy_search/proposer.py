@@ -40,7 +40,7 @@ class Batch:
         seeds: Seeds from `context.seeds.fresh(count)` that all candidates share, or a row of them for each.
         digest: A function from one candidate's recorded episodes to JSON, which is stored as its `digest`.
             Give one only if the method needs trajectories.
-        watched: How many of the best candidates get a digest. By default all do.
+        watched: Apply `digest` only to this many of the batch's best candidates. By default it is applied to all.
         decisive: Race this turn's best against the incumbent even if races have used up their share of the budget.
 
     Examples:
@@ -55,8 +55,8 @@ class Batch:
     digest: Digest | None = None
     watched: int | None = None
     decisive: bool = False
-    # The built-in methods use these two to tell the report about a model's proposals.
-    listed: bool = False  # whether every candidate gets a journal entry, and not only one that becomes the incumbent
+    # The built-in methods use the next two fields to show a model's proposals in the report.
+    listed: bool = False  # whether to journal every candidate of the batch, and not only one that becomes the incumbent
     details: dict[str, Detail] = field(default_factory=dict)  # further keys of the journal's "iteration" entry
 
 
@@ -89,11 +89,14 @@ class Context:
     seed: int
     seeds: Seeds
     run: Run  # its `recall` keeps the result of a costly computation in the journal
-    protections: Protections = field(default_factory=Protections)  # the start's; they are added to every policy
+    # The clamps and trips of the user's start program, which are added to every policy.
+    protections: Protections = field(default_factory=Protections)
     starts: Sequence[Candidate] = ()  # the best candidates of the run's earlier stages, and the user's start
-    earlier: Sequence[tuple[Candidate, float | None, int]] = ()  # all of earlier stages, with mean return and seeds
-    unread: Sequence[dict[str, Any]] = ()  # an earlier stage's last model call, if its reply never became a candidate
-    scenarios: Sequence[str] = ()  # the names of those that the search plays
+    # Every candidate of the run's earlier stages, with its mean return and its number of seeds.
+    earlier: Sequence[tuple[Candidate, float | None, int]] = ()
+    # An earlier stage's last model call, if its reply never became a candidate.
+    unused_calls: Sequence[dict[str, Any]] = ()
+    scenarios: Sequence[str] = ()  # the names of the scenarios that the search plays
     adviser: Adviser | None = None  # the model that proposes
     critic: Adviser | None = None  # the model that revises; the same one unless --critic-model is given
 
@@ -123,7 +126,8 @@ class Context:
     def scores(self, batch: Batch) -> np.ndarray:
         """Return one finite number for each candidate of a batch that has been played. Higher is better.
 
-        It is the mean return over the batch's seeds and the scenarios, less a penalty for coming near a limit.
+        It is the mean return over the batch's seeds and the scenarios, less a penalty for coming near a limit. If the
+        batch has a row of seeds for each candidate, the mean is over every seed that the candidate has ever played.
         Candidates that failed score lowest.
         """
         shared: Any = batch.seeds if np.ndim(batch.seeds) == 1 else None

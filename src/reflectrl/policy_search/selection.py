@@ -1,6 +1,8 @@
 """Decides which candidate leads a search (the incumbent), and which one the search returns.
 
-The best mean among many candidates is partly luck, so the result is chosen by a final re-test on fresh seeds.
+The best mean among many candidates is partly luck, so the result is chosen by a final re-test on fresh seeds. A
+finalist is "trusted" if its proposer has more evidence for it than the re-test can gather, as for the average of many
+samples of an evolution strategy. Only a clear lead beats it.
 """
 
 import math
@@ -19,14 +21,15 @@ from reflectrl.policy_search.proposer import Batch, Context
 from reflectrl.policy_search.state import COMMON_SEEDS, Stream
 
 MAX_LEADERS = 8
-PENALTY_REVISIONS = 12  # in a search
-WATCH_SHARE = 0.08  # of the budget, for the incumbent's margins at those revisions
-MIN_EPISODES_EACH = 4  # for a finalist, in each round of the re-test
-MIN_CONFIRMING, MAX_CONFIRMING = 50, 200  # fresh seeds that confirm a target
-CLEAR_LEAD = 2.5  # standard errors, by which a trusted finalist must be beaten
-IDLE_SHARE, MAX_IDLE_SEEDS = 0.15, 20  # for doing nothing: of the reserve, and in seeds
+PENALTY_REVISIONS = 12  # how often in a search the penalty for limits is revised
+MARGIN_CHECK_SHARE = 0.08  # the share of the budget for measuring the incumbent's margins at those revisions
+MIN_EPISODES_EACH = 4  # the fewest episodes that a finalist plays in each round of the re-test
+MIN_CONFIRMING, MAX_CONFIRMING = 50, 200  # the fewest and the most fresh seeds that confirm a target
+CLEAR_LEAD = 2.5  # the lead, in standard errors, that is needed to beat a trusted finalist
+IDLE_SHARE = 0.15  # the share of the re-test's episodes that is kept for the policy that does nothing
+MAX_IDLE_SEEDS = 20  # the most seeds on which that policy is played
 MIN_DEPTH = 4  # the fewest seeds on which a challenger can win a race
-RACE_SHARE = 0.08  # of all episodes, for routine races
+RACE_SHARE = 0.08  # the share of all episodes that routine races may use
 
 
 class Selection:
@@ -40,8 +43,8 @@ class Selection:
         self._objective, self._state, self._seeds = context.objective, context.state, context.seeds
         self._revised = 1  # the first revision is skipped, to let the search find what controls the plant
         self._objective.penalty = LimitPenalty(len(context.limits), is_mild=context.settings.policy == "program")
-        self._safest: list[Candidate] = []  # the challenger of least violation
-        self.confirmed = False  # whether the incumbent has met the target on enough fresh episodes
+        self._safest: list[Candidate] = []  # holds the safest challenger so far, if there is one
+        self.confirmed = False  # whether the incumbent has reached the target on enough fresh episodes
 
     def admits(self, batch: Batch) -> bool:
         """Return whether the turn that ended with this batch may challenge the incumbent."""
@@ -63,7 +66,7 @@ class Selection:
         due = PENALTY_REVISIONS * state.spent // max(state.limit, 1)
         if due > self._revised and incumbent and incumbent.has_score:
             self._revised = due
-            count = min(max(int(WATCH_SHARE * state.limit / PENALTY_REVISIONS), 1), state.remaining)
+            count = min(max(int(MARGIN_CHECK_SHARE * state.limit / PENALTY_REVISIONS), 1), state.remaining)
             self._play_fresh([incumbent], count, Stream.CONFIRM)
             objective.penalty.revise(objective.margins(incumbent))
 
@@ -80,7 +83,8 @@ class Selection:
     def retest(self, finalists: Sequence[Candidate], guards: Guards | None = None) -> Candidate | None:
         """Spend the reserved episodes on the finalists, and return the best, unless doing nothing is better.
 
-        Doing nothing is not tried on a rig, which it might harm, or where only the start's numbers may change.
+        Doing nothing is not tried on real hardware (a rig), which it might harm, or where only the start's numbers may
+        change.
         """
         state = self._state
         state.open_reserve()
@@ -97,9 +101,11 @@ class Selection:
         They are compared on `count` of the winner's seeds, spread evenly from its worst to its best.
         """
         objective, idle = self._objective, self._context.idle()
-        met = sorted(winner.outcomes.keys() - objective.failing_seeds, key=lambda seed: objective.key(winner, [seed]))
-        count = min(count, len(met))
-        seeds = [met[(2 * place + 1) * len(met) // (2 * count)] for place in range(count)]
+        played = sorted(
+            winner.outcomes.keys() - objective.failing_seeds, key=lambda seed: objective.key(winner, [seed])
+        )
+        count = min(count, len(played))
+        seeds = [played[(2 * place + 1) * len(played) // (2 * count)] for place in range(count)]
         if not seeds or idle.policy.identity == winner.policy.identity:
             return winner
         with suppress(BudgetSpent):
@@ -132,7 +138,7 @@ class Selection:
         # If every finalist broke the simulation here, a policy that never has is better than none.
         return next((each for each in [*contenders, *standby, *self._evaluator.record_holders] if each.has_score), None)
 
-    def _remember_if_safe(self, candidate: Candidate) -> None:
+    def _keep_if_safest(self, candidate: Candidate) -> None:
         """Keep the candidate for the final re-test if it is the safest challenger so far."""
 
         def safety(each: Candidate) -> tuple[Rank, bool, float]:
@@ -151,7 +157,7 @@ class Selection:
         if len(ranked) > 2:
             ranked.sort(key=lambda each: not (each.trusted or each.proposer == START))
         elif len(ranked) == 2:
-            # All the seeds that both have met count here, since a small budget keeps few back.
+            # A small budget leaves the re-test few seeds, so the start is compared on all that both have played.
             common = [seed for seed in ranked[0].outcomes if seed in ranked[1].outcomes]
             if any(each.proposer == START for each in ranked):
                 ranked = self._objective.ranked(ranked, common)
@@ -197,10 +203,11 @@ class Race(Selection):
     def __init__(self, context: Context, evaluator: Evaluator, target: float | None) -> None:
         super().__init__(context, evaluator, target)
         self._objective.penalised = bool(context.limits)
-        self._passed: Candidate | None = None  # has just met the target, so its challenge need not ask again
-        self._confirming = 0  # spent on candidates that nobody recommended
+        self._just_confirmed: Candidate | None = None  # so that its challenge does not confirm it again
+        self._spent_confirming = 0  # the budget spent on confirming candidates that nobody recommended
         self._past_incumbents: list[Candidate] = []
-        self._spent = RACE_SHARE * context.state.spent  # a later stage cannot use the earlier stages' share
+        # The budget spent on races; earlier stages count as having used their whole share.
+        self._spent = RACE_SHARE * context.state.spent
 
     def admits(self, batch: Batch) -> bool:
         return batch.decisive or self._spent <= RACE_SHARE * self._state.spent
@@ -213,23 +220,23 @@ class Race(Selection):
         wants_program = self._context.settings.policy == "program"
         eligible = [each for each in played if each.policy.form.has_memory == wants_program]
         reaching = [each for each in eligible if self._objective.reaches(each, self._target)]
-        if self.confirmed or not reaching or self._confirming > 2 * RACE_SHARE * self._state.spent:
+        if self.confirmed or not reaching or self._spent_confirming > 2 * RACE_SHARE * self._state.spent:
             return []
         before, best = self._state.spent, self._objective.best(reaching)
-        self._passed = best if self._confirms(best) else None
-        self._confirming += self._state.spent - before
-        return [best] if self._passed else []
+        self._just_confirmed = best if self._confirms(best) else None
+        self._spent_confirming += self._state.spent - before
+        return [best] if self._just_confirmed else []
 
     def challenge(self, candidate: Candidate) -> bool:
         state, order = self._state, self._order(candidate)
         before = state.spent
         if not candidate.outcomes:
             self._evaluator.play_missing([candidate], order[:1])
-        self.confirmed = candidate is self._passed or self._confirms(candidate)
-        # One that has played many episodes of its own is not dismissed on the luck of a few.
+        self.confirmed = candidate is self._just_confirmed or self._confirms(candidate)
+        # A candidate that has played many episodes is not dismissed after a few unlucky ones.
         proven = len(candidate.outcomes) > 4 * MIN_DEPTH
         won = self.confirmed or self._beats_incumbent(candidate, order, 3 * MIN_DEPTH if proven else 1)
-        self._remember_if_safe(candidate)
+        self._keep_if_safest(candidate)
         if won:
             state.incumbent, state.best_since = candidate, state.spent
             self._past_incumbents += [] if candidate in self._past_incumbents else [candidate]

@@ -67,7 +67,7 @@ class EarlierStages:
 
     found: list[tuple[Candidate, float | None, int]] = field(default_factory=list)  # with mean return and seeds
     new_bests: list[str] = field(default_factory=list)  # the proposer of each new incumbent
-    unread: list[dict[str, Any]] = field(default_factory=list)  # calls whose reply never became a candidate
+    unused_calls: list[dict[str, Any]] = field(default_factory=list)  # calls whose reply never became a candidate
     last_best: Candidate | None = None
     violations: dict[Candidate, float] = field(default_factory=dict)
 
@@ -79,7 +79,7 @@ class EarlierStages:
             data = entry["data"]
             if entry["kind"] == "call":
                 budget.charge(data)
-                self.unread = [data]
+                self.unused_calls = [data]
             elif entry["kind"] == "evaluation":
                 self._read_evaluation(data, task, state)
             elif entry["kind"] == "candidate":
@@ -88,7 +88,7 @@ class EarlierStages:
                 by_id[data["id"]] = latest = Candidate(policy, data["proposer"], data["reason"], parent, id=data["id"])
                 self.found.append((latest, data["mean"], data["count"]))
                 self.violations[latest] = data.get("violation", 0.0)
-                self.unread = [] if latest.is_from_model else self.unread
+                self.unused_calls = [] if latest.is_from_model else self.unused_calls
                 state.proposals[latest.proposer] += 1
             elif entry["kind"] == "iteration":
                 # Journals of format 1 count a failed policy's episodes only here, and not in its evaluation.

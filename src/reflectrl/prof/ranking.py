@@ -18,7 +18,7 @@ from reflectrl.prof.sandbox.client import Sample, Sandbox
 from reflectrl.prof.settings import RewardSettings
 from reflectrl.runs.run import Run, derive_seed
 
-TUNING_TRANSITIONS = 40_000  # of the data, and again of the copies
+TUNING_TRANSITIONS = 40_000  # the transitions of the data, and again of the noisy copies, that tuning uses
 MIN_TUNING_EPISODES = 30
 QUANTILES = np.linspace(0, 1, 41)
 TRIVIAL_REWARD = f"{SIGNATURE}:\n    return obs[0] + action[0]\n"
@@ -35,8 +35,8 @@ class Candidate:
     source: str
     fitted: Dominance
     heldout: Dominance | None
-    gaming: bool  # it does much worse on the held-out sample
-    merit: float  # the score, plus the weighted agreement
+    gaming: bool  # whether it scores much worse on the held-out sample, which suggests that it games the ranking
+    merit: float  # the dominance score, plus a bonus for ordering the logged episodes by nearness to the expert
 
     @classmethod
     def from_entry(cls, entry: dict[str, Any]) -> "Candidate":
@@ -84,12 +84,12 @@ class Ranking:
     """Scores programs in the sandbox and keeps the results. Each, rejected or not, is journalled as a `candidate`."""
 
     def __init__(
-        self, data: Transitions, experts: Transitions, success: bool, settings: RewardSettings, run: Run
+        self, data: Transitions, experts: Transitions, ends_in_success: bool, settings: RewardSettings, run: Run
     ) -> None:
-        self._settings, self._run, self._success = settings, run, success
+        self._settings, self._run, self._ends_in_success = settings, run, ends_in_success
         self._samples = split_samples(data, experts, settings)
         self._sandbox = Sandbox(self._samples, settings.code_seconds)
-        self._nearness = {name: nearness(x.data, x.experts, success) for name, x in self._samples.items()}
+        self._nearness = {name: nearness(x.data, x.experts, ends_in_success) for name, x in self._samples.items()}
         self.candidates: list[Candidate] = []
         self.rejections: list[str] = []
 
@@ -111,7 +111,7 @@ class Ranking:
     def add(self, source: str, round: int, author: str, parent: Candidate | None) -> Candidate:
         """Score a program and, if tuning is on, a copy with tuned constants. Return the program's own candidate.
 
-        Raise `Rejection` if it cannot be used. A program that was seen before is not scored again.
+        Raise `Rejection` if it cannot be used. A program that is already a candidate is not scored again.
         """
         for known in self.candidates:
             if known.source == source:
@@ -163,11 +163,11 @@ class Ranking:
         try:
             check_program(source)
             names = [name for name in ("fitted", "heldout") if name in self._samples]
-            paid = self._returns(source, names, verify=True)
-            scores = {name: dominance(paid[name], self._settings.delta, self._nearness[name]) for name in names}
+            by_sample = self._returns(source, names, verify=True)
+            scores = {name: dominance(by_sample[name], self._settings.delta, self._nearness[name]) for name in names}
         except Rejection as rejection:
             return {"rejection": str(rejection)}
-        returns, fitted, heldout, gaming = paid["fitted"], scores["fitted"], scores.get("heldout"), False
+        returns, fitted, heldout, gaming = by_sample["fitted"], scores["fitted"], scores.get("heldout"), False
         if heldout:
             aside = self._samples["heldout"]
             gaming = games_ranking(fitted, heldout, aside.data.episode_count, aside.copies)
@@ -184,17 +184,18 @@ class Ranking:
     def _tuning_merit(self, source: str) -> float:
         """Return the merit that tuning maximises.
 
-        It leaves out delta, since a large offset would widen that margin until the expert beat every episode.
+        It uses a `delta` of 0. That tolerance is relative to the expert's return, so tuning could otherwise widen it by
+        adding a constant to the reward, until the expert counted as beating every episode.
         """
         try:
             return self._merit(dominance(self._returns(source, ["tuning"])["tuning"], 0, self._nearness["tuning"]))
         except Rejection:
-            return -1 - self._settings.agreement  # below any that runs
+            return -1 - self._settings.agreement  # lower than the merit of any program that runs
 
     def _returns(self, source: str, names: Sequence[str], verify: bool = False) -> dict[str, Returns]:
         """Return the program's returns in each named sample, rescaled over all of them as the labels will be."""
         unscaled = {name: self._sandbox.returns(source, name, verify and name == names[0]) for name in names}
-        scaling = Scaling.fit(np.array([each.extremes for each in unscaled.values()]), self._success)
+        scaling = Scaling.fit(np.array([each.extremes for each in unscaled.values()]), self._ends_in_success)
         return {name: _rescaled(returns, scaling, self._samples[name]) for name, returns in unscaled.items()}
 
     def _merit(self, scores: Dominance) -> float:

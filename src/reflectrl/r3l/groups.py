@@ -1,4 +1,7 @@
-"""Turning a problem's group of episodes into training samples: R3L's reflect-then-retry, and its baselines."""
+"""Turning a problem's group of episodes into training samples: R3L's reflect-then-retry, and its baselines.
+
+An episode's `note` is extra text in its prompt: either the guidance that a reflection gives a retry, or a hint of PDE.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -57,7 +60,7 @@ def reflect_and_retry(
     for number, reflection in zip(chosen, reflections, strict=True):
         attempt = attempts[number]
         attempt.reflection = reflection
-        # The verdict decides, not the reward. An invalid report gets no second chance.
+        # Retry if the reflection says that the episode failed, whatever its reward. An invalid one is not redone.
         if reflection and reflection.report and reflection.report.pivot is not None:
             pivot = reflection.report.pivot if settings.replays else 0
             attempt.retry = attempt.base.retried(pivot, reflector.guidance(reflection.report))
@@ -70,7 +73,8 @@ def reflect_and_retry(
 def samples_of(group: Sequence[Attempt], player: Player) -> list[Sample]:
     """Return a group's training samples.
 
-    Base episodes and retries, failed ones too, share one baseline. A base episode and its retry share one pivotal mask.
+    Base episodes and retries, failed ones too, share one baseline. With `pivot_mask`, a base episode and its retry are
+    both trained only from the pivot on, which is the turn at which the retry began to differ.
     """
     agent, task, settings = player.agent, player.task, player.settings
     members: list[tuple[Episode, int, bool]] = []  # an episode, its first trained turn, and whether its note stays
@@ -97,8 +101,8 @@ def samples_of(group: Sequence[Attempt], player: Player) -> list[Sample]:
 def advantages(rewards: Sequence[float], settings: TrainSettings, off_scale: bool = False) -> list[float]:
     """Return a group's advantages by the method's rule.
 
-    The released code's rule treats all rewards of 1 or more alike, so rewards that are `off_scale` are standardised
-    instead.
+    The rule in the R3L authors' code treats all rewards of 1 or more alike, so rewards that are `off_scale` are
+    standardised instead.
     """
     if settings.method != "r3l" or (off_scale and settings.rule == "code" and settings.amplify):
         return formulas.standardised(rewards)
@@ -127,7 +131,7 @@ def auxiliary_samples(attempts: Sequence[Attempt], player: Player) -> list[Sampl
             reflections.append(Sample([reflection.turn], 1.0))
         if proved and retry:
             retries.append(Sample(retry.turns(player.agent, player.task, retry.start), 1.0))
-    return reflections + retries  # like prompts side by side, so that a pass reads their common part once
+    return reflections + retries  # similar prompts stay adjacent, so that a batch computes their prefix once
 
 
 def tally(groups: Sequence[Sequence[Attempt]], stop_ids: Sequence[int]) -> Counter[str]:
@@ -140,7 +144,7 @@ def tally(groups: Sequence[Sequence[Attempt]], stop_ids: Sequence[int]) -> Count
             flat_groups=formulas.is_flat([episode.reward for episode in episodes]),
             episodes=len(episodes),
             too_long=sum(episode.too_long for episode in episodes),
-            overpaid=sum(map(_is_off_scale, episodes)),
+            overpaid=sum(map(_is_off_scale, episodes)),  # rewards above 1, or of 1 without a success
             replies=len(replies),
             cut_off=sum(reply[-1] not in stop_ids for reply in replies),
             generated_tokens=sum(map(len, replies)),

@@ -66,8 +66,8 @@ def open_locally(task: Task, workers: int | None, timeout: float) -> RoutedBacke
 def open_general(task: Task, workers: int | None = None, timeout: float = 600) -> Workers:
     """Open the back end that steps the task's own environment, and so can play any task and policy."""
     limit = (workers or cores()) if task.payload else 1
-    here = task.payload is None or (task.is_trusted and (workers or 1) == 1)
-    return Workers(task, limit, timeout, eager=workers is not None, here=here)
+    in_process = task.payload is None or (task.is_trusted and (workers or 1) == 1)
+    return Workers(task, limit, timeout, eager=workers is not None, in_process=in_process)
 
 
 def cores() -> int:

@@ -75,14 +75,14 @@ def find_nondeterminism(
 
 def is_same(a: Outcome, b: Outcome) -> bool:
     """Return whether two recorded episodes agree, apart from the last bits, in which a threaded solver may differ."""
-    if a.length != b.length or not (a.tape and b.tape):
+    if a.length != b.length or not (a.recording and b.recording):
         return False
-    return all(np.allclose(x, y, rtol=1e-9, atol=1e-12) for x, y in zip(a.tape[:3], b.tape[:3], strict=True))
+    return all(np.allclose(x, y, rtol=1e-9, atol=1e-12) for x, y in zip(a.recording[:3], b.recording[:3], strict=True))
 
 
 def _stateful_wrapper(worker: Worker, seed: int, outcome: Outcome) -> str | None:
     with suppress(SimulatorFault):
-        name: str | None = worker.opened().call("stateful_wrapper", actions=outcome.tape[1], seed=seed)
+        name: str | None = worker.opened().call("stateful_wrapper", actions=outcome.recording[1], seed=seed)
         return name
     worker.close()
     return None

@@ -17,7 +17,7 @@ class RemoteEnvironment:
     def __init__(self, task: Task) -> None:
         self._name = task.name
         try:
-            self._host = task.open(STEP_SECONDS, here=task.is_trusted)
+            self._host = task.open(STEP_SECONDS, in_process=task.is_trusted)
         except SimulatorFault as fault:
             raise RunError(f"{self._name} failed: {fault}.") from None
 

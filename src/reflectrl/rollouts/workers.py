@@ -96,7 +96,7 @@ class EpisodeQueue:
 
 def trajectory(outcome: Outcome, task: Task) -> Trajectory:
     """Convert a recorded outcome. An episode that recorded nothing gets no steps and one observation of zeros."""
-    observations, actions, rewards, info = outcome.tape or (
+    observations, actions, rewards, info = outcome.recording or (
         np.zeros((1, task.observation.size)),
         np.empty((0, task.action.size)),
         np.empty(0),
@@ -107,14 +107,14 @@ def trajectory(outcome: Outcome, task: Task) -> Trajectory:
     )
 
 
-UNMADE = "making"  # the culprit of an episode for which no environment could be made
+CREATION_FAILED = "making"  # the culprit of an episode for which no environment could be made
 
 
 class Worker:
     """One instance of the environment, which is made again after a crash or a hang."""
 
-    def __init__(self, task: Task, timeout: float, here: bool, host: Host | None = None) -> None:
-        self.timeout, self.here, self.host = timeout, here, host
+    def __init__(self, task: Task, timeout: float, in_process: bool, host: Host | None = None) -> None:
+        self.timeout, self.in_process, self.host = timeout, in_process, host
         self._task = task
         self._making_error: str | None = None
 
@@ -125,7 +125,7 @@ class Worker:
     def opened(self) -> Host:
         """Return the host, making a new instance if there is none."""
         if self.host is None or not self.host.is_open:
-            self.host = self._task.open(self.timeout, self.here)
+            self.host = self._task.open(self.timeout, self.in_process)
         self.host.timeout = self.timeout
         return self.host
 
@@ -147,7 +147,7 @@ class Worker:
     def finish(self) -> dict[int, Outcome]:
         """Wait for the episodes begun, and return the known outcomes by index. Only the last can be a failure."""
         if self._making_error is not None or self.host is None:
-            return {0: Outcome(failure=self._making_error, culprit=UNMADE)}
+            return {0: Outcome(failure=self._making_error, culprit=CREATION_FAILED)}
         try:
             return {place: Outcome(*outcome) for place, outcome in enumerate(self.host.answer())}
         except SimulatorFault as fault:
@@ -167,8 +167,8 @@ class Worker:
             self.host.close()
 
 
-ATTEMPTS = 6  # at an episode that worked before: a simulator may also fail by chance
-PAUSE_SECONDS = 0.2  # grows with each attempt
+ATTEMPTS = 6  # how often an episode that worked before is tried, since a simulator may also fail by chance
+PAUSE_SECONDS = 0.2  # the pause between those attempts, which grows by this much each time
 
 
 class KnownGood(NamedTuple):
@@ -183,13 +183,14 @@ class FailureChecker:
     """Decides whether a failed episode counts against the policy, or the simulator itself is down.
 
     A failure counts only if it happens again between two episodes that work. An outage, however short, or a process
-    that was killed from outside, therefore does not affect a run's results.
+    that was killed from outside, therefore does not affect a run's results. Hangs are the exception: once one has
+    recurred, later ones count without a replay.
     """
 
     def __init__(self, name: str) -> None:
         self.known_good: KnownGood | None = None
         self._name = name
-        self._repeats = True  # whether a seed has so far always given the same return
+        self._is_deterministic = True  # whether a seed has so far always given the same return
         self._can_hang = False
 
     def note(self, episode: Episode, max_steps: int, outcome: Outcome) -> None:
@@ -205,9 +206,9 @@ class FailureChecker:
         if failed.culprit == "hang" and self._can_hang:  # waiting twice for every hang would cost too much
             return failed
         again = worker.play(episode, max_steps, record)
-        if again.culprit == UNMADE and worker.host is None:  # it never could be
+        if again.culprit == CREATION_FAILED and worker.host is None:  # this worker has never had an environment
             raise InputError(f"{again.failure}. Check it and its kwargs.")
-        if again.culprit == UNMADE:
+        if again.culprit == CREATION_FAILED:
             raise RunError(f"{self._name} can no longer be made. {again.failure}. Fix that.")
         if again.failure and again.culprit != "policy":
             self._can_hang |= again.culprit == "hang"
@@ -228,8 +229,8 @@ class FailureChecker:
             is_new = not worker.is_open
             outcome = worker.play(episode, max_steps)
             is_same = math.isclose(outcome.total, total)
-            if not outcome.failure and (is_same or is_new or not self._repeats):
-                self._repeats &= is_same
+            if not outcome.failure and (is_same or is_new or not self._is_deterministic):
+                self._is_deterministic &= is_same
                 return
             worker.close()
             if is_new and outcome.culprit == "hang":
@@ -241,10 +242,10 @@ class FailureChecker:
         )
 
 
-SECONDS_BEFORE_MORE_WORKERS = 1.0  # of stepping, after which more workers are worth their start-up
-MIN_CHUNK_SECONDS = 0.005  # against about 0.3 ms of messages
-MAX_CHUNK_SECONDS = 0.25  # a crash loses the whole chunk
-MAX_CHUNK = 1024  # episodes; their heartbeats must fit in a pipe
+SECONDS_BEFORE_MORE_WORKERS = 1.0  # more workers are worth their start-up after this much time spent stepping
+MIN_CHUNK_SECONDS = 0.005  # the shortest chunk; its messages take about 0.3 ms
+MAX_CHUNK_SECONDS = 0.25  # the longest chunk, since a crash loses all of it
+MAX_CHUNK = 1024  # the most episodes in a chunk, since their heartbeats must fit in a pipe
 
 
 class Chunk(NamedTuple):
@@ -265,17 +266,19 @@ class Workers:
     """A pool of up to `limit` workers that keep their environments between calls.
 
     If `eager`, it starts as many as a call can use. Otherwise it has one, until the time spent stepping justifies more.
-    With `here`, the first worker is this process: for an environment that needs no isolation, or cannot be sent
-    elsewhere.
+    With `in_process`, the first worker is this process: for an environment that needs no isolation, or cannot be
+    sent elsewhere.
     """
 
-    def __init__(self, task: Task, limit: int = 1, timeout: float = 600, *, eager: bool = False, here: bool = True):
-        self.name = "gymnasium" if here else "workers"
+    def __init__(
+        self, task: Task, limit: int = 1, timeout: float = 600, *, eager: bool = False, in_process: bool = True
+    ):
+        self.name = "gymnasium" if in_process else "workers"
         self.task, self.failure_checker = task, FailureChecker(task.name)
         self.nondeterminism: Nondeterminism | None = None  # once a check has found one
         self._limit, self._timeout, self._eager = limit, timeout, eager
         self._seconds, self._episodes = 0.0, 0
-        self._workers = [Worker(task, timeout, here)]
+        self._workers = [Worker(task, timeout, in_process)]
         self._starting: list[ProcessHost] = []
 
     @property
@@ -289,21 +292,21 @@ class Workers:
 
     def play(self, players: Sequence[Player], seeds: np.ndarray, record: bool, alone: bool = False) -> list[Episodes]:
         """Play each player on its row of `seeds`. If `alone`, the first worker plays every episode, in order."""
-        call, chunks = EpisodeQueue(players, seeds), dict[Worker, Chunk]()
+        queue, chunks = EpisodeQueue(players, seeds), dict[Worker, Chunk]()
         try:
-            while call.waiting or chunks:
+            while queue.waiting or chunks:
                 if not alone:
-                    self._grow_pool(call, chunks)
-                self._dispatch(call, chunks, record, [self.first] if alone else self._workers)
+                    self._grow_pool(queue, chunks)
+                self._dispatch(queue, chunks, record, [self.first] if alone else self._workers)
                 if not any(worker.has_reply() for worker in chunks):
                     hosts: list[Any] = [worker.host for worker in chunks]
                     wait(hosts if alone else hosts + self._starting, POLL_SECONDS)
                 for worker in [worker for worker in chunks if worker.has_reply()]:
-                    self._collect(call, chunks.pop(worker), worker, record)
+                    self._collect(queue, chunks.pop(worker), worker, record)
         except BaseException:
             self.close()  # answers still to come would be taken for the next call's
             raise
-        return call.results(self.task, record)
+        return queue.results(self.task, record)
 
     def ask(self, question: str, **arguments: Any) -> Any:
         """Return the result of `Simulator.ask`, or None if the environment fails on it."""
@@ -316,26 +319,26 @@ class Workers:
         """Close every instance of the environment. A later call makes new ones."""
         starting, self._starting = self._starting, []
         for host in starting:
-            host.hang_up(interrupt=False)  # a half-made environment cannot be closed
+            host.begin_closing(interrupt=False)  # a half-made environment cannot be closed
         hosts = [worker.host for worker in self._workers if worker.host]
         del self._workers[1:]
         close_all([*hosts, *starting])
 
-    def _grow_pool(self, call: EpisodeQueue, chunks: dict[Worker, Chunk]) -> None:
+    def _grow_pool(self, queue: EpisodeQueue, chunks: dict[Worker, Chunk]) -> None:
         """Add the processes that have finished starting to the pool, and start more if that would save time."""
         for host in [host for host in self._starting if host.has_reply()]:
             self._starting.remove(host)
             self._add_worker(host)
         self._workers[1:] = [worker for worker in self._workers[1:] if worker.is_open or worker in chunks]
-        if self.first.here and len(self._workers) > 1:
+        if self.first.in_process and len(self._workers) > 1:
             self._workers.pop(0).close()  # while it steps, this process cannot serve the others
         now = time.monotonic()
         if (
             self._eager
             or self._seconds + sum(now - chunk.sent for chunk in chunks.values()) >= SECONDS_BEFORE_MORE_WORKERS
         ):
-            wanted = min(self._limit, len(chunks) + len(call.waiting))
-            # The first goes ahead of the others, so that it gets a simulator's only seat.
+            wanted = min(self._limit, len(chunks) + len(queue.waiting))
+            # Wait until the first worker is open, in case the simulator allows only one copy of itself.
             while self.first.is_open and len(self._workers) + len(self._starting) < wanted:
                 self._starting.append(self.task.start_process(self._timeout))
 
@@ -349,28 +352,28 @@ class Workers:
             if not self._starting:
                 getLogger(__name__).warning(f"Going on with {self._limit} worker(s). Another could not start: {error}")
 
-    def _dispatch(self, call: EpisodeQueue, chunks: dict[Worker, Chunk], record: bool, workers: list[Worker]) -> None:
+    def _dispatch(self, queue: EpisodeQueue, chunks: dict[Worker, Chunk], record: bool, workers: list[Worker]) -> None:
         """Send a chunk of waiting episodes to each idle worker."""
         for worker in workers:
-            if call.waiting and worker not in chunks:
-                numbers = call.take(self._chunk_size(call))
+            if queue.waiting and worker not in chunks:
+                numbers = queue.take(self._chunk_size(queue))
                 chunks[worker] = Chunk(numbers, time.monotonic())
-                worker.begin([call.episode(number) for number in numbers], self.task.max_steps, record)
+                worker.begin([queue.episode(number) for number in numbers], self.task.max_steps, record)
 
-    def _chunk_size(self, call: EpisodeQueue) -> int:
+    def _chunk_size(self, queue: EpisodeQueue) -> int:
         """Return the size of the next chunk. Chunks shrink towards the end, so that workers finish together."""
         pace = self._episodes / self._seconds if self._seconds else 1
-        even = max(len(call.waiting) / len(self._workers), MIN_CHUNK_SECONDS * pace)
+        even = max(len(queue.waiting) / len(self._workers), MIN_CHUNK_SECONDS * pace)
         return math.ceil(min(even, MAX_CHUNK_SECONDS * pace, MAX_CHUNK))
 
-    def _collect(self, call: EpisodeQueue, chunk: Chunk, worker: Worker, record: bool) -> None:
+    def _collect(self, queue: EpisodeQueue, chunk: Chunk, worker: Worker, record: bool) -> None:
         """Take a worker's outcomes, confirm any failure of the simulator, and record them."""
         outcomes = {chunk.numbers[place]: outcome for place, outcome in worker.finish().items()}
         self._seconds += time.monotonic() - chunk.sent
         self._episodes += len(outcomes)
         for number, outcome in outcomes.items():
-            episode, max_steps = call.episode(number), self.task.max_steps
+            episode, max_steps = queue.episode(number), self.task.max_steps
             if outcome.failure and outcome.culprit != "policy":
                 outcomes[number] = self.failure_checker.confirm(worker, episode, max_steps, record, outcome)
             self.failure_checker.note(episode, max_steps, outcomes[number])
-        call.finish(chunk.numbers, outcomes)
+        queue.finish(chunk.numbers, outcomes)

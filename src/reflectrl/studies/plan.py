@@ -109,7 +109,8 @@ def _check(cell: Cell, study: StudySettings) -> tuple[PlannedRun, "InputHash"] |
     if cell.job == "function":
         episodes, calls = 0, settings.iterations if settings.method == "props" else 0
     else:
-        # Without the method's own settings: a sweep of tau_c must not move the threshold.
+        # The task is loaded without the method's settings, so that a sweep of tau_c (the return above which R2PO's
+        # critic changes little) does not move the threshold.
         task = load_task(settings.task, kwargs=settings.env_kwargs, max_steps=settings.max_steps)
         candidates = (threshold, task.facts.tau_c, task.facts.target, task.facts.optimum)
         threshold = next((value for value in candidates if value is not None), None)
@@ -151,7 +152,10 @@ def _check_baseline(settings: Any) -> tuple[int, int]:
 
 
 def _paired_replay(search: PlannedRun, proposals: int) -> PlannedRun:
-    """Return the run that measures salience bias in pairs, on this many of a search's proposals."""
+    """Return the run that tests whether the worst rollout misleads the critic (salience bias).
+
+    It has the critic revise each of `proposals` of the search's proposals twice: with and without that rollout.
+    """
     settings = SalienceSettings(**dict(search.settings), source=Path(search.listing.folder).name, proposals=proposals)
     listing = replace(search.listing, job="salience", folder=f"{search.listing.folder}-salience{proposals}")
     return PlannedRun(listing, settings, settings.planned_episodes, settings.planned_calls)
@@ -163,7 +167,7 @@ class InputHash:
 
     key: str
     source_hash: str | None
-    format_2_can_tell: bool  # whether a run of format 2 recorded enough to show that it read the same
+    can_reuse_format_2: bool  # whether a run of format 2 recorded enough to show that it had the same inputs
 
     @classmethod
     def of(
@@ -172,7 +176,7 @@ class InputHash:
         inputs, parts = task.inputs if task else Inputs(), [_source_of(settings.task)]
         if isinstance(settings.method, OwnMethodName):
             parts.append(OwnMethod(settings).revision)
-        format_2_can_tell = not parts[0] and all(path.lower().endswith((".py", ".fmu")) for path in inputs.files)
+        can_reuse_format_2 = not parts[0] and all(path.lower().endswith((".py", ".fmu")) for path in inputs.files)
         if problem:
             parts += [problem.limits.texts, [each.flag for each in problem.scenarios]]
         if problem and (path := problem.settings.start):
@@ -180,13 +184,13 @@ class InputHash:
             start = load_controller(path, *layouts) if is_controller_file(path) else load_policy(path)
             parts.append(stored := policy_to_json(start))
             inputs |= Inputs.of_files(data_files(start))
-            format_2_can_tell &= bool(settings.start) and Path(path).is_file() and "unchecked_file" not in stored
+            can_reuse_format_2 &= bool(settings.start) and Path(path).is_file() and "unchecked_file" not in stored
         if calls_model:
             folders = [files(f"reflectrl.{JOBS[job].package}") / "prompts", settings.prompts]
             templates = {file.name: file for each in folders if each for file in Path(str(each)).glob("*.jinja")}
             parts.append(sorted((name, read_text(file)) for name, file in templates.items()))
-            format_2_can_tell &= not settings.prompts
-        return cls(fingerprint([parts, inputs.identity]), task.source_hash if task else None, format_2_can_tell)
+            can_reuse_format_2 &= not settings.prompts
+        return cls(fingerprint([parts, inputs.identity]), task.source_hash if task else None, can_reuse_format_2)
 
 
 class FolderNames:
@@ -200,21 +204,21 @@ class FolderNames:
 
         Format 2 hashed the settings only. A stored run with such a name is reused if its record shows the same inputs.
         """
-        decisive = settings.model_dump(mode="json", exclude_defaults=True, exclude={*MOVABLE_SETTINGS, *PRICES})
+        hashed = settings.model_dump(mode="json", exclude_defaults=True, exclude={*MOVABLE_SETTINGS, *PRICES})
         if is_task_file(settings.task):
-            decisive["task file"] = str(sorted(read_toml(settings.task).items()))
-        if isinstance(start := decisive.get("start"), str) and Path(start).is_file():
-            decisive["start file"] = read_text(start)
-        in_format_2 = self._unique_name(settings, decisive)
-        exists = inputs.format_2_can_tell and (self._out / in_format_2 / RECORD).is_file()
+            hashed["task file"] = str(sorted(read_toml(settings.task).items()))
+        if isinstance(start := hashed.get("start"), str) and Path(start).is_file():
+            hashed["start file"] = read_text(start)
+        in_format_2 = self._unique_name(settings, hashed)
+        exists = inputs.can_reuse_format_2 and (self._out / in_format_2 / RECORD).is_file()
         if exists and StoredRun(self._out / in_format_2).record.get("source_hash") == inputs.source_hash:
             return in_format_2
-        return self._unique_name(settings, decisive | {"contents": inputs.key})
+        return self._unique_name(settings, hashed | {"contents": inputs.key})
 
-    def _unique_name(self, settings: Any, decisive: dict[str, Any]) -> str:
+    def _unique_name(self, settings: Any, hashed: dict[str, Any]) -> str:
         """Return the name for these settings, with a number added if the study has the same run more than once."""
         task = re.sub(r"\W+", "-", Path(name_of(settings.task)).name, flags=re.ASCII).strip("-")[:40] or "task"
-        name = f"{task}-{settings.method}-seed{settings.seed}-{fingerprint(sorted(decisive.items()))[:8]}"
+        name = f"{task}-{settings.method}-seed{settings.seed}-{fingerprint(sorted(hashed.items()))[:8]}"
         self._taken[name] += 1
         return f"{RUNS}/{name}" + (f"-{self._taken[name]}" if self._taken[name] > 1 else "")
 

@@ -32,15 +32,15 @@ from reflectrl.tasks.simulator.service import CLOSED, CLOSING, EPISODE_BEGUN, Si
 from reflectrl.tasks.simulator.stepping import SimulatorFault
 
 BUILT_IN_ENTRY_POINTS = ("gymnasium.envs.", "reflectrl.tasks.envs.")  # environments that we trust not to crash or hang
-PROTOCOL = 4  # of pickles, which every supported Python reads
+PROTOCOL = 4  # the newest pickle protocol that every supported Python reads
 
 
 @dataclass(frozen=True)
 class Payload:
     """What another process needs to make a task's environment. It is never written to disk."""
 
-    # Pickles of the source and of the ids registered here, the most faithful first. With `file`, the source is the
-    # name of its factory. They are plain data unless the caller gave or registered Python objects.
+    # Alternative pickles of (source, Gymnasium's registry), which the child tries in order. With `file`, the source is
+    # the name of its factory. They are plain data unless the caller gave or registered Python objects.
     objects: list[bytes]
     file: str | None
     folder: str  # the working folder
@@ -62,8 +62,8 @@ def pack(source: Any, python: str | None) -> Payload:
         if not isinstance(source, str):
             raise InputError("Another interpreter cannot be given a Python object. Give a file.py:factory or an id.")
         return Payload([pickle.dumps((source, {}), PROTOCOL)], file, str(Path.cwd()), _interpreter(python))
-    # The caller's own code goes by value: a script cannot be imported without running it, and another machine lacks
-    # the files. Importing by name comes next, and doing without the caller's ids last.
+    # The first pickle includes the caller's own code: a script cannot be imported without running it, and another
+    # machine lacks the files. The second refers to that code by name. The third leaves out the registry.
     own = own_modules()
     specs = {name: _with_creator(spec, own) for name, spec in gym.registry.items()}
     objects = []
@@ -110,7 +110,8 @@ def _with_creator(spec: EnvSpec, own: dict[str, ModuleType]) -> EnvSpec:
 
 @contextmanager
 def _pickled_by_value(modules: dict[str, ModuleType]) -> Iterator[None]:
-    added = modules.keys() - cloudpickle.list_registry_pickle_by_value() - {"__main__"}  # which always is
+    # Cloudpickle always pickles `__main__` by value.
+    added = modules.keys() - cloudpickle.list_registry_pickle_by_value() - {"__main__"}
     for name in added:
         cloudpickle.register_pickle_by_value(modules[name])
     try:
@@ -123,7 +124,7 @@ def _pickled_by_value(modules: dict[str, ModuleType]) -> Iterator[None]:
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 POLL_SECONDS = 0.1
 CLOSING_SECONDS = 30
-BRIEF_SECONDS = 3  # for a process that hangs, or has closed its environment, to end by itself
+BRIEF_SECONDS = 3  # how long a process that hangs, or has closed its environment, gets to end by itself
 
 _running: set["ProcessHost"] = set()
 
@@ -176,7 +177,7 @@ class Host:
             unless_answered.pop_all()
         return self
 
-    def hang_up(self) -> None:
+    def begin_closing(self) -> None:
         """Begin to close without waiting, so that several hosts can close in parallel."""
 
     def close(self) -> None:
@@ -234,7 +235,7 @@ class ProcessHost(Host):
             raise RunError(f"Cannot start a process for {self._name}: {error}. Lower --workers.") from None
         finally:
             os.close(their_heartbeat)
-        self._thread, self._last_heartbeat, self._hung, self._hung_up = threading.get_ident(), b"", False, False
+        self._thread, self._last_heartbeat, self._timed_out, self._is_closing = threading.get_ident(), b"", False, False
         _running.add(self)
         self._post(payload | {"heartbeat": their_heartbeat})
 
@@ -267,10 +268,10 @@ class ProcessHost(Host):
         self._read_heartbeats()
         return time.monotonic() - self._last_heard_at > self.timeout
 
-    def hang_up(self, interrupt: bool = True) -> None:
+    def begin_closing(self, interrupt: bool = True) -> None:
         """Ask the process to end. With `interrupt`, a request under way is stopped as if by Ctrl-C."""
-        if not self._hung_up:
-            self._hung_up, self._last_heard_at = True, time.monotonic()
+        if not self._is_closing:
+            self._is_closing, self._last_heard_at = True, time.monotonic()
             if self.busy and interrupt:
                 self._child.interrupt()
             self._child.hang_up()
@@ -282,7 +283,7 @@ class ProcessHost(Host):
         self.is_open = False
         _running.discard(self)
         try:
-            self.hang_up()
+            self.begin_closing()
             if not self._child.wait(BRIEF_SECONDS) and self._may_yet_close():
                 getLogger(__name__).warning(f"Waiting for {self._name} to close. Ctrl-C ends it at once.")
                 while not self._child.wait(BRIEF_SECONDS) and self._may_yet_close():
@@ -294,8 +295,9 @@ class ProcessHost(Host):
     def _may_yet_close(self) -> bool:
         """Return whether it is worth waiting longer for the process to close its environment."""
         self._read_heartbeats()
-        is_stuck = self._last_heartbeat == CLOSED or (self._hung and self._last_heartbeat != CLOSING)
-        return not is_stuck and time.monotonic() - self._last_heard_at < CLOSING_SECONDS
+        # Waiting is useless if the environment is closed already, or if it hung and has not begun to close.
+        is_hopeless = self._last_heartbeat == CLOSED or (self._timed_out and self._last_heartbeat != CLOSING)
+        return not is_hopeless and time.monotonic() - self._last_heard_at < CLOSING_SECONDS
 
     def _post(self, message: Any) -> None:
         self._read_heartbeats()
@@ -316,7 +318,7 @@ class ProcessHost(Host):
                 raise InputError(f"{self._python} must be Python 3.8 or later, with NumPy. Check --python.") from None
             self._read_heartbeats()
             raise ProcessLost(f"the environment {gone}") from None
-        self._hung = True
+        self._timed_out = True
         raise ProcessLost(f"the environment hung for over {self.timeout:g} s", hung=True)
 
     def _read_heartbeats(self) -> None:
@@ -332,4 +334,4 @@ def close_all(hosts: Iterable[Host]) -> None:
     with ExitStack() as stack:
         for host in hosts:
             stack.callback(host.close)
-            host.hang_up()
+            host.begin_closing()

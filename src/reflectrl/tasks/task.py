@@ -122,12 +122,12 @@ class Task:
         """Make an instance in this process, unprotected from crashes and hangs. `open` isolates it where possible."""
         return make_environment(self.source, self.facts.kwargs | extra_kwargs, self.max_steps, self.name)
 
-    def open(self, timeout: float, here: bool = False) -> Host:
+    def open(self, timeout: float, in_process: bool = False) -> Host:
         """Return a host with a new instance, ready for requests that may each take `timeout` seconds.
 
-        `here` keeps it in this process. Raises InputError or SimulatorFault if the environment cannot be made.
+        `in_process` keeps it in this process. Raises InputError or SimulatorFault if the environment cannot be made.
         """
-        host: Host | None = InProcessHost(self.make, not self.is_live) if here or not self.payload else None
+        host: Host | None = InProcessHost(self.make, not self.is_live) if in_process or not self.payload else None
         host = host or (self.spare.take(self) if self.spare else None)
         host = self.prepare(host or ProcessHost.start(self._message(), max(timeout, MIN_MAKING_SECONDS)))
         host.timeout = timeout

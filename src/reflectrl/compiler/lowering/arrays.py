@@ -210,10 +210,10 @@ def _substituted(value: Value, unknown: Load, index: Expr) -> Value:
 
     match value:
         case Vector(entries=tuple(entries)):
-            return replace(listed(value.sort, [*map(again, entries)]), shared=value.shared, frozen=value.frozen)
+            return replace(listed(value.sort, [*map(again, entries)]), may_alias=value.may_alias, frozen=value.frozen)
         case Vector():
             items = Vector(value.sort, again(value.length), lambda place: again(value.item(place)))
-            return replace(items, shared=value.shared, frozen=value.frozen)
+            return replace(items, may_alias=value.may_alias, frozen=value.frozen)
         case Load(variable, inner):
             if variable is unknown.variable:
                 return scalars.with_origin(index, value.type.origin)

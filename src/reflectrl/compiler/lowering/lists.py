@@ -77,8 +77,8 @@ def rewrite(b: Builder, place: Place, items: Vector) -> None:
 
 def update_aliases(b: Builder, place: Place) -> None:
     """Copy a changed list to the places that surely hold it, and make those that may hold it unusable."""
-    for other in paired_with(b.state.shared, [place]) - {place}:
-        if frozenset([place, other]) in b.state.same:
+    for other in paired_with(b.state.may_alias, [place]) - {place}:
+        if frozenset([place, other]) in b.state.must_alias:
             b.state.contents[other] = fill(b, other, stored_value(b, place))
         else:
             b.state.contents[other] = Unusable(
@@ -164,7 +164,7 @@ def assign_all(b: Builder, items: Vector, new: Value) -> None:
 def invalidate_aliases(b: Builder, items: Vector) -> None:
     """Make every other name of a list unusable."""
     place = mutable_place(b, items)
-    b.state.same = frozenset(pair for pair in b.state.same if place not in pair)
+    b.state.must_alias = frozenset(pair for pair in b.state.must_alias if place not in pair)
     update_aliases(b, place)
 
 

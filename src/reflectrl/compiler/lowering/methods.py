@@ -70,8 +70,8 @@ def _get(b: Builder, table: Table, key: Value, default: Value = None) -> Value:
     place = table.place.part(key_of(b, key))
     value = conditional(b, is_bound(b, place), partial(read, b, place), lambda: default)
     inner = optional(value).value
-    if isinstance(inner, Vector) and place in inner.shared:  # a change that reaches an absent key does no harm
-        inner = replace(inner, same=inner.same | {place})
+    if isinstance(inner, Vector) and place in inner.may_alias:  # a change that reaches an absent key does no harm
+        inner = replace(inner, must_alias=inner.must_alias | {place})
         return Maybe(value.present, inner) if isinstance(value, Maybe) else inner
     match value:
         case Op("choose", (_, Load(place.number) as held, other)) if other.type.exact == 0:  # as an absent key holds

@@ -51,8 +51,8 @@ def is_bound(b: Builder, place: Place) -> Expr:
 def unbind(b: Builder, place: Place) -> None:
     """Mark a place as unassigned, and forget what it held."""
     b.assign(place.bound, FALSE)
-    _forget_names(b, place)
-    if place.home is Home.MEMORY:  # back to how an episode starts
+    _forget_aliases(b, place)
+    if place.home is Home.MEMORY:  # every episode starts with its memory at zero
         b.assign(place.number, FALSE)
         for inner in place.parts.values():
             unbind(b, inner)
@@ -117,14 +117,14 @@ def store(b: Builder, place: Place, value: Value) -> None:
     if isinstance(value, Maybe):
         b.branch(value.present, lambda: store(b, place, value.value), lambda: store(b, place, None))
         return
-    same, shared = aliases_of(b, value)
-    _forget_names(b, place)
+    must_alias, may_alias = aliases_of(b, value)
+    _forget_aliases(b, place)
     if value is None:
         b.state.contents.pop(place, None)
     else:
         b.state.contents[place] = fill(b, place, value)
-        b.state.same |= {frozenset([place, other]) for other in same - {place}}
-        b.state.shared |= {frozenset([place, other]) for other in shared - {place}}
+        b.state.must_alias |= {frozenset([place, other]) for other in must_alias - {place}}
+        b.state.may_alias |= {frozenset([place, other]) for other in may_alias - {place}}
     b.assign(place.is_none, literal(value is None))
     if is_bound(b, place).type.exact != 1:
         b.assign(place.bound, TRUE)
@@ -165,7 +165,7 @@ def fill_items(b: Builder, place: Place, items: Vector) -> Rows | None:
     _freeze_items(b, items)
     is_flat = not isinstance(items.any_item(), Vector)
     if not all(is_flat and _is_ahead(load.index) for load in loads_in(items) if load.variable is place.items):
-        items = snapshot(b, replace(items, same=frozenset(), shared=frozenset()), "next")
+        items = snapshot(b, replace(items, must_alias=frozenset(), may_alias=frozenset()), "next")
     b.state.types.pop(place.items, None)
     rows = rows_of(items.any_item()) if items.length.type.high > 0 else None
     reserve(b, place, items.length.type.high, rows or ())
@@ -191,7 +191,7 @@ def snapshot(b: Builder, value: Value, name: str = "value") -> Value:
 
 def store_all(b: Builder, stores: Sequence[Callable[[Value], None]], values: Sequence[Value]) -> None:
     """Store each value as it was before any of them was stored, as in `a, b = b, a`."""
-    waiting = [value if place == 0 or _is_simple(value) else snapshot(b, value) for place, value in enumerate(values)]
+    waiting = [each if index == 0 or _is_simple(each) else snapshot(b, each) for index, each in enumerate(values)]
     for store_one in stores:
         value, mark = waiting.pop(0), len(b.statements)
         store_one(value)
@@ -200,7 +200,7 @@ def store_all(b: Builder, stores: Sequence[Callable[[Value], None]], values: Seq
 
 def _is_simple(value: Value) -> bool:
     inner = optional(value).value
-    return isinstance(inner, Expr) or not (any(loads_in(value)) or getattr(inner, "shared", None))
+    return isinstance(inner, Expr) or not (any(loads_in(value)) or getattr(inner, "may_alias", None))
 
 
 def protected(b: Builder, values: list[Value], mark: int) -> list[Value]:
@@ -225,14 +225,14 @@ def protected(b: Builder, values: list[Value], mark: int) -> list[Value]:
 
 
 def freeze(b: Builder, value: Value) -> None:
-    """Forbid changes to a list that has become part of another, since they could not be made to reach that one."""
+    """Forbid changes to a list that is now inside another. The outer one holds a copy, which would miss them."""
     freeze_places(b, aliases_of(b, value)[1])
     if isinstance(value, Vector):
         _freeze_items(b, value)
 
 
 def _freeze_items(b: Builder, items: Vector) -> None:
-    if items.sort is not Sort.ARRAY:  # which holds copies
+    if items.sort is not Sort.ARRAY:  # an array copies its items, so they may still change
         for item in items.entries or [items.any_item()]:
             freeze(b, item)
 
@@ -248,7 +248,7 @@ def aliases_of(b: Builder, value: Value) -> tuple[set[Place], set[Place]]:
     """Return the places that surely hold this list, and those that may hold it or a part of it."""
     if not isinstance(value, Vector):
         return set(), set()
-    return paired_with(b.state.same, value.same), paired_with(b.state.shared, value.shared)
+    return paired_with(b.state.must_alias, value.must_alias), paired_with(b.state.may_alias, value.may_alias)
 
 
 def paired_with(pairs: Iterable[frozenset[Any]], places: Iterable[Place]) -> set[Place]:
@@ -256,6 +256,6 @@ def paired_with(pairs: Iterable[frozenset[Any]], places: Iterable[Place]) -> set
     return set(places).union(*(pair for pair in pairs if not pair.isdisjoint(places)))
 
 
-def _forget_names(b: Builder, place: Place) -> None:
-    b.state.same = frozenset(pair for pair in b.state.same if place not in pair)
-    b.state.shared = frozenset(pair for pair in b.state.shared if place not in pair)
+def _forget_aliases(b: Builder, place: Place) -> None:
+    b.state.must_alias = frozenset(pair for pair in b.state.must_alias if place not in pair)
+    b.state.may_alias = frozenset(pair for pair in b.state.may_alias if place not in pair)

@@ -31,8 +31,8 @@ class State:
 
     types: dict[Variable, Type] = field(default_factory=dict)  # for an array, of its entries
     contents: dict[Any, Content] = field(default_factory=dict)
-    same: frozenset[frozenset[Any]] = frozenset()  # pairs that surely hold one list
-    shared: frozenset[frozenset[Any]] = frozenset()  # pairs that may hold one list, or parts of one
+    must_alias: frozenset[frozenset[Any]] = frozenset()  # pairs of places that surely hold the same list
+    may_alias: frozenset[frozenset[Any]] = frozenset()  # pairs of places that may hold the same list, or parts of it
 
     def copy(self) -> "State":
         return replace(self, types=dict(self.types), contents=dict(self.contents))
@@ -40,15 +40,15 @@ class State:
     def __or__(self, other: "State") -> "State":
         """Return the state where two paths meet."""
         types, contents = _merged(self.types, other.types), _merged(self.contents, other.contents)
-        return State(types, contents, self.same & other.same, self.shared | other.shared)
+        return State(types, contents, self.must_alias & other.must_alias, self.may_alias | other.may_alias)
 
     def covers(self, wider: "State") -> bool:
-        """Return whether `wider` differs only in variables and places that this state has never met."""
-        new_pairs = wider.shared - self.shared
+        """Return whether `wider` differs only in variables and places that this state does not know."""
+        new_pairs = wider.may_alias - self.may_alias
         return (
             self.types.items() <= wider.types.items()
             and all(wider.contents[place] == content for place, content in self.contents.items())
-            and self.same == wider.same
+            and self.must_alias == wider.must_alias
             and not any(pair <= self.contents.keys() for pair in new_pairs)
         )
 
@@ -71,8 +71,10 @@ class State:
         """Return the part that describes the memory, which outlives a step."""
         contents = {place: content for place, content in self.contents.items() if place.home is Home.MEMORY}
         types = {variable: known for variable, known in self.types.items() if variable.home is Home.MEMORY}
-        same, shared = (frozenset(filter(set(contents).issuperset, pairs)) for pairs in (self.same, self.shared))
-        return State(types, contents, same, shared)
+        must_alias, may_alias = (
+            frozenset(filter(set(contents).issuperset, pairs)) for pairs in (self.must_alias, self.may_alias)
+        )
+        return State(types, contents, must_alias, may_alias)
 
     def assume(self, test: Expr, holds: bool) -> None:
         """Narrow the ranges by the outcome of a test."""
@@ -105,7 +107,7 @@ class State:
         if low > high:
             raise Unreachable
         self.types[value.variable] = replace(known, low=low, high=high)
-        for lengths in ({place.length for place in pair} for pair in self.same):
+        for lengths in ({place.length for place in pair} for pair in self.must_alias):
             if value.variable in lengths:  # of one list under two names
                 self.types |= dict.fromkeys(lengths, self.types[value.variable])
 

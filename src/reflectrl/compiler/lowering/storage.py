@@ -92,18 +92,18 @@ class Items(Content):
 
 
 def view(
-    variable: Variable, entry: Type, rows: Rows, start: Expr, shared: frozenset[Place] = frozenset()
+    variable: Variable, entry: Type, rows: Rows, start: Expr, may_alias: frozenset[Place] = frozenset()
 ) -> Callable[[Expr], Value]:
     """Return the function that reads an item from `variable`, counting from `start`.
 
-    A row is a view of the places in `shared`, or is read-only if there are none.
+    A row is a view of the places in `may_alias`, or is read-only if there are none.
     """
 
     def item(index: Expr) -> Value:
         offset = add(multiply(index, width_of(rows)), start)
         if rows:
-            (sort, length), inner = rows[0], view(variable, entry, rows[1:], offset, shared)
-            return Vector(sort, literal(length), inner, shared=shared, frozen=not shared)
+            (sort, length), inner = rows[0], view(variable, entry, rows[1:], offset, may_alias)
+            return Vector(sort, literal(length), inner, may_alias=may_alias, frozen=not may_alias)
         is_known = offset.type.exact is not None and 0 <= offset.type.low < len(variable.values)
         return Load(variable, offset, variable.values[int(offset.type.low)].type if is_known else entry)
 

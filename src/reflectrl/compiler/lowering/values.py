@@ -61,8 +61,8 @@ class Vector:
     entries: tuple[Value, ...] | None = None  # where the items were written one by one
     limit: int | None = None  # a deque's maxlen
     place: Any = None  # that holds it, through which it can be changed
-    same: frozenset[Any] = field(default_factory=frozenset)  # places that hold this very list
-    shared: frozenset[Any] = field(default_factory=frozenset)  # places that may hold it, or a part of it
+    must_alias: frozenset[Any] = field(default_factory=frozenset)  # places that hold this very list
+    may_alias: frozenset[Any] = field(default_factory=frozenset)  # places that may hold it, or a part of it
     frozen: bool = False  # a change in place would reach further than can be followed
 
     def any_item(self) -> Value:
@@ -217,7 +217,7 @@ def _choose_vector(test: Expr, chosen: Vector, other: Vector) -> Vector:
         lambda index: choose(test, filled[0].item(index), filled[-1].item(index)),
         entries,
         chosen.limit,
-        shared=chosen.shared | other.shared,
+        may_alias=chosen.may_alias | other.may_alias,
         frozen=chosen.frozen or other.frozen,
     )
 
@@ -233,7 +233,11 @@ def part(items: Vector, first: Expr, length: Expr, step: int = 1) -> Vector:
         taken = listed(items.sort, items.entries[int(first.type.low) :: step][: int(length.type.low)])
     else:
         taken = Vector(items.sort, folded(length), lambda index: items.item(add(multiply(index, literal(step)), first)))
-    return replace(taken, shared=items.shared, frozen=items.frozen) if items.sort in (Sort.ARRAY, Sort.ANY) else taken
+    return (
+        replace(taken, may_alias=items.may_alias, frozen=items.frozen)
+        if items.sort in (Sort.ARRAY, Sort.ANY)
+        else taken
+    )
 
 
 def viewing(source: Vector, items: Vector) -> Vector:
@@ -242,7 +246,7 @@ def viewing(source: Vector, items: Vector) -> Vector:
     def mark(item: Value) -> Value:
         return viewing(source, item) if isinstance(item, Vector) else item
 
-    return replace(transformed(items.sort, items, mark), shared=source.shared, frozen=source.frozen)
+    return replace(transformed(items.sort, items, mark), may_alias=source.may_alias, frozen=source.frozen)
 
 
 def first_items(items: Vector, count: Expr) -> Vector:

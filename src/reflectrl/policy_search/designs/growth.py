@@ -54,7 +54,7 @@ class Move:
     """A term to add. If `replaces` is set, the term takes that one's place and gain."""
 
     term: Term
-    rarity: float = 0.0  # 0 for what most controllers have; rarer moves wait for later rounds
+    rarity: float = 0.0  # how unusual the term is: 0 if most controllers have it; rarer moves wait for later rounds
     replaces: Term | None = None
     step: float = 0.0  # the term's standard deviation, relative to that of the command
 

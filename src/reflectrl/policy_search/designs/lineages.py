@@ -18,8 +18,8 @@ from reflectrl.policy_search.numeric.tuner import Tuner
 from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer, Proposer
 from reflectrl.policy_search.state import SearchState
 
-RACE_SEEDS = (2, 6, 12)  # of the panel; a challenger that is behind after any of them is out
-RACE_SHARE = 0.15  # of `Memoryless`'s episodes, for its races
+RACE_SEEDS = (2, 6, 12)  # the seeds in each stage of a race; a challenger that is behind after any stage is out
+RACE_SHARE = 0.15  # the share of `Memoryless`'s episodes that its races may use
 
 
 class _PrivateState:
@@ -73,7 +73,8 @@ class Memoryless(GeneratorProposer):
         """Make the challenger this lineage's incumbent, unless it falls behind on a growing set of common seeds."""
         objective, incumbent = self._context.objective, self._own.incumbent
         for count in RACE_SEEDS if incumbent else RACE_SEEDS[:1]:
-            seeds = self._context.seeds.common[-count:]  # the lineages are ranked on the other end
+            # The last ones, since `Lineages` ranks on the first ones and must not see a pick that was lucky there.
+            seeds = self._context.seeds.common[-count:]
             for each in filter(None, (incumbent, challenger)):
                 yield Batch([each], [seed for seed in seeds if seed not in each.outcomes])
             if challenger.failure or (incumbent and objective.key(challenger, seeds) < objective.key(incumbent, seeds)):
@@ -89,13 +90,13 @@ def _transcribed(candidate: Candidate) -> Candidate:
     return Candidate(as_program(candidate.policy), candidate.proposer, reason, trusted=candidate.trusted)
 
 
-RATIO = 3  # between the episodes of a lineage and those of the next
+RATIO = 3  # each lineage gets this many times the episodes of the one ranked below it
 MAX_RUNNING = 4
 TURN = 1 / 32  # the share of the budget in one turn
-LEAST_TURN = 10  # episodes
-FIRST_TURNS = {START: 5, "search": 2, "critic": 2}  # by who proposed the program; any other gets one
-LAST_PART = 0.15  # of the budget, for the leader alone
-PANEL = 8  # seeds on which lineages are ranked
+LEAST_TURN = 10  # the fewest episodes in one turn
+FIRST_TURNS = {START: 5, "search": 2, "critic": 2}  # a new lineage's guaranteed turns, by proposer; the default is 1
+LAST_PART = 0.15  # the final share of the budget, which goes to the leader alone
+MAX_RANKING_SEEDS = 8  # the most seeds on which lineages are ranked
 
 
 @dataclass(eq=False)
@@ -123,29 +124,29 @@ class Lineages(GeneratorProposer):
 
     def enter(self, search: Tuner | Memoryless, start: Candidate, first_turns: int) -> None:
         """Add a lineage with its own search. It starts level with the running lineage that is charged least."""
-        charged = min((each.charged for each in self._running()[:MAX_RUNNING]), default=0.0)
+        charged = min((each.charged for each in self._still_tuning()[:MAX_RUNNING]), default=0.0)
         self._lineages.append(Lineage(start, search, first_turns, charged=charged))
 
     @property
     def tuners(self) -> list[Tuner]:
         """The tuners of the programs that have not failed, best first."""
-        return [each.search for each in self._working() if isinstance(each.search, Tuner)]
+        return [each.search for each in self._not_failed() if isinstance(each.search, Tuner)]
 
     @property
     def has_newcomer(self) -> bool:
-        return any(each.first_turns for each in self._running())
+        return any(each.first_turns for each in self._still_tuning())
 
     @property
     def is_idle(self) -> bool:
-        return not self._running()
+        return not self._still_tuning()
 
     def share(self, tuner: Tuner) -> float:
         """Return this tuner's share of the episodes, where the leader's is 1."""
-        return RATIO ** -float([each.search for each in self._working()].index(tuner))
+        return RATIO ** -float([each.search for each in self._not_failed()].index(tuner))
 
     def turn(self) -> Iterator[Batch]:
         state = self._state
-        while running := self._running():
+        while running := self._still_tuning():
             contenders = running[: MAX_RUNNING if state.remaining > LAST_PART * state.limit else 1]
             newcomers = [each for each in running if each.first_turns]
             lineage = newcomers[0] if newcomers else min(contenders, key=lambda each: each.charged)
@@ -158,12 +159,12 @@ class Lineages(GeneratorProposer):
                 return
 
     def recommend(self) -> list[Candidate]:
-        leaders = [each.search.best for each in self._working()[:1]]
+        leaders = [each.search.best for each in self._not_failed()[:1]]
         fresh, self._recommended = [each for each in leaders if each not in self._recommended], leaders
         return fresh
 
     def finalists(self) -> list[Candidate]:
-        leader, rest = self._working()[:1], self._working()[1:2]
+        leader, rest = self._not_failed()[:1], self._not_failed()[1:2]
         return [one for each in leader for one in (*each.search.finalists(), each.search.best)] + [
             each.search.best for each in rest
         ]
@@ -178,7 +179,7 @@ class Lineages(GeneratorProposer):
 
     def _rank(self) -> Iterator[Batch]:
         """Rank the lineages on the first seeds of the races, so that a race can reuse these episodes."""
-        seeds = self._context.seeds.common[: min(PANEL, max(self._state.plan.episodes // 100, 2))]
+        seeds = self._context.seeds.common[: min(MAX_RANKING_SEEDS, max(self._state.plan.episodes // 100, 2))]
         ranked = [each for each in self._lineages if each.is_ranked]
         if len(ranked) < 2:
             return
@@ -187,13 +188,13 @@ class Lineages(GeneratorProposer):
         ranked.sort(key=lambda each: self._context.objective.key(each.search.best, seeds), reverse=True)
         self._lineages = ranked + [each for each in self._lineages if not each.is_ranked]
 
-    def _working(self) -> list[Lineage]:
+    def _not_failed(self) -> list[Lineage]:
         return [each for each in self._lineages if not each.search.best.failure]
 
-    def _running(self) -> list[Lineage]:
+    def _still_tuning(self) -> list[Lineage]:
         """Return the lineages that have not failed or converged, and that no better one descends from."""
         running, superseded = [], set[Candidate]()
-        for each in self._working():
+        for each in self._not_failed():
             running += [] if each.search.converged or each.start in superseded else [each]
             superseded.update(each.start.ancestry())
         return running

@@ -31,9 +31,11 @@ NAME = "blocks"
 STEPS = (0.4, 0.12, 1.2)  # a new term's size at its first, second and third trial
 RESIZES = (0.35, 2.5)  # factors on the size of the terms that did best
 CLEAR_LEAD = 1.5  # standard errors, on the seeds that did not pick the term
-SURVEYED, HARDEST = 8, 3  # seeds that the leader plays, and those of them on which guards are compared
-MAX_CLIPPED = 8
-DITHER, DITHERED_PROBES = 0.5, 12
+SURVEYED = 8  # the seeds that the leader plays before a `guard` round
+HARDEST = 3  # how many of those seeds, the nearest to a limit, the round uses
+MAX_CLIPPED = 8  # the most limits on commands that get a clip
+DITHER = 0.5  # the size of the noise in a closed-loop probe, as a `Move.step`
+DITHERED_PROBES = 12  # the number of closed-loop probes
 
 
 class Rounds:
@@ -64,7 +66,7 @@ class Rounds:
 
     def probe_in_closed_loop(self, evidence: Evidence, leader: Candidate) -> Round[Evidence]:
         """Probe in closed loop, with noise on the leader's commands, to learn the plant near its operating point."""
-        growth = yield from self._record_growth(evidence, replace(leader, outcomes={}), self._seeds.fresh(2))
+        growth = yield from self._observe_for_growth(evidence, replace(leader, outcomes={}), self._seeds.fresh(2))
         if growth is None:
             return evidence
         probes = []
@@ -97,21 +99,23 @@ class Rounds:
         """
         parent, seeds = replace(leader, outcomes={}), self._seeds.fresh(2)
         growth = (
-            None if leader.policy.form in self._exhausted else (yield from self._record_growth(evidence, parent, seeds))
+            None
+            if leader.policy.form in self._exhausted
+            else (yield from self._observe_for_growth(evidence, parent, seeds))
         )
         if growth is None:
             return []
-        room = self._budget_share(1 / 25, 6, 36)
+        max_trials = self._budget_share(1 / 25, 6, 36)
         plans = ([each] for move in self._in_order(growth) for each in growth.sized(move, self._step(move)))
-        tried = dict(islice(self._children(growth, leader, plans), room))
+        tried = dict(islice(self._children(growth, leader, plans), max_trials))
         if not tried:
             self._exhausted.add(leader.policy.form)
             return []
         self._trials.update({move.term for [move] in tried.values()})
         yield Batch(pool := [*self._ask_model(growth, leader), *tried], seeds)
 
-        pool = self._objective.ranked(pool, seeds)[: room // 4 + 1]
-        best = [move for each in pool[: room // 8 + 1] for move in tried.get(each, ())]
+        pool = self._objective.ranked(pool, seeds)[: max_trials // 4 + 1]
+        best = [move for each in pool[: max_trials // 8 + 1] for move in tried.get(each, ())]
         resized = [[replace(move, step=move.step * factor)] for move in best if move.step for factor in RESIZES]
         variants = dict(
             self._children(growth, leader, [*resized, *(best[:count] for count in (2, 3)[: len(best) - 1])])
@@ -147,7 +151,9 @@ class Rounds:
             best = min(objective.ranked(pool, seeds), key=lambda each: objective.violation(each, seeds), default=best)
         if best is leader or self._limited["obs"] or objective.violation(best, seeds):
             pool = self.with_bounds(evidence, best)
-            if not pool and (growth := (yield from self._record_growth(evidence, replace(best, outcomes={}), seeds))):
+            if not pool and (
+                growth := (yield from self._observe_for_growth(evidence, replace(best, outcomes={}), seeds))
+            ):
                 plans = ([each] for step in STEPS for move in growth.overrides() for each in growth.sized(move, step))
                 pool = [
                     each for each, _ in islice(self._children(growth, best, plans), self._budget_share(1 / 50, 2, 18))
@@ -157,7 +163,11 @@ class Rounds:
         return [] if best is leader else [best]
 
     def with_bounds(self, evidence: Evidence, parent: Candidate) -> list[Candidate]:
-        """Return the parent with each possible bound on a set point. A program made of blocks stays a structure."""
+        """Return the parent with each possible bound on a set point.
+
+        A parent that was built from blocks gets the bound in its `Structure`, so that later rounds can still change its
+        terms. Any other program gets it as a new first line.
+        """
         own = self._structures.get(parent.policy.form)
         children = []
         for bound in bounds(evidence):
@@ -193,7 +203,10 @@ class Rounds:
         return STEPS[self._trials[move.term] % len(STEPS)]
 
     def _in_order(self, growth: Growth) -> list[Move]:
-        """Return the moves that have trials left, ordered by rarity plus the number of trials so far."""
+        """Return the moves that have trials left, with the common and the least tried first.
+
+        A move's `rarity` is a fixed guess at how unusual its term is in controllers. Each unit delays it by one trial.
+        """
         moves = [move for move in growth.moves() if self._trials[move.term] < 2 * len(STEPS)]
         return sorted(moves, key=lambda move: move.rarity + self._trials[move.term])
 
@@ -207,8 +220,8 @@ class Rounds:
         plans = product(*(growth.sized(move, STEPS[0] if parent else STEPS[-1]) for move in moves))
         return [replace(each, proposer="search", reason=reason) for each, _ in self._children(growth, parent, plans)]
 
-    def _record_growth(self, evidence: Evidence, leader: Candidate, seeds: list[int]) -> Round[Growth | None]:
-        """Record the leader on these seeds, and return its `Growth`. None if its program cannot be extended."""
+    def _observe_for_growth(self, evidence: Evidence, leader: Candidate, seeds: list[int]) -> Round[Growth | None]:
+        """Record the leader's episodes, and return the `Growth` that offers terms for it, or None if it takes none."""
         if (structure := self._structure_of(evidence, leader)) is None:
             return None
         yield Batch([leader], seeds, probing.record)
@@ -304,7 +317,8 @@ class StructureSearch(GeneratorProposer):
         lineages, state = self._lineages, self._state
         if lineages.is_idle or not (lineages.tuners or lineages.has_newcomer):
             return True
-        # A clip comes before any tuning, which would keep the limit by lowering the gains.
+        # Limits on commands are guarded before any tuning. Otherwise the tuner would keep them by lowering the gains,
+        # where a clip costs less.
         if self._needs_guard() and (self._rounds.only_commands_limited or not lineages.has_newcomer):
             return True
         if lineages.has_newcomer or state.remaining < (LEAST_TO_GROW if self._has_designed else LEAST_TO_DESIGN):

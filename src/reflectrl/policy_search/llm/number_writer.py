@@ -31,7 +31,7 @@ class ParameterWriter(GeneratorProposer):
             Prompter(adviser, context.task, Coordinates(context.form), context.settings, context.limits.texts)
             for adviser in (context.adviser, context.critic)
         )
-        self._unread = self._searcher.reread(context.unread)
+        self._unused = self._searcher.reread(context.unused_calls)
         self._latest: Candidate | None = None
         self._rival: Candidate | None = None  # the incumbent when the latest pair of calls began
         self._critic_is_next = False
@@ -43,8 +43,8 @@ class ParameterWriter(GeneratorProposer):
         state = self._context.state
         critic_is_next, self._critic_is_next = self._critic_is_next, False
         is_due = state.spent - max(self._asked_at, state.best_since) >= self._wait
-        if self._unread:
-            yield self._proposal(self._unread.pop(), "proposal")
+        if self._unused:
+            yield self._proposal(self._unused.pop(), "proposal")
         elif critic_is_next and (subject := self._worth_criticising()) and not self._budget.exhausted():
             yield from self._criticise(subject)
         elif is_due and not self._budget.exhausted():

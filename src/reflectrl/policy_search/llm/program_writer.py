@@ -42,7 +42,7 @@ class ProgramWriter(GeneratorProposer):
             EVIDENCE_TOKENS, (context.settings.prompt_tokens or context.adviser.context_tokens) // 6
         )
         self._written = [each for each, _, _ in context.earlier if each.is_from_model]
-        self._unread = list(context.unread)
+        self._unused = list(context.unused_calls)
         self._refused: list[str] = []  # the latest program that was sent back, which the next reply may quote
         self._due_at = 0.0
         self._prompt([], None)  # finds a broken template before any call
@@ -51,7 +51,7 @@ class ProgramWriter(GeneratorProposer):
         state, context = self._state, self._context
         is_tuned = state.spent >= self._due_at and not self._lineages.has_newcomer
         is_due = is_tuned or self._lineages.is_idle or not self._due_at
-        if not is_due or state.remaining <= 3 * TRIAL_SEEDS or not (self._unread or self._may_call()):
+        if not is_due or state.remaining <= 3 * TRIAL_SEEDS or not (self._unused or self._may_call()):
             return
         program = self._reread() or (yield from self._ask())
         wait = (CALLING_SHARE * state.limit - state.spent) / max(self._calls_left, 1)
@@ -82,7 +82,7 @@ class ProgramWriter(GeneratorProposer):
     def _reread(self) -> Candidate | None:
         """Return the program from a reply that an earlier stage of the run paid for but did not use, if any."""
         with suppress(BadReply, IndexError):
-            call = self._unread.pop()
+            call = self._unused.pop()
             return self._read(call["role"], strip_thoughts(call["text"]), [])
         return None
 

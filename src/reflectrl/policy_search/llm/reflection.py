@@ -29,7 +29,7 @@ class Reflection(GeneratorProposer):
         self._history = History(settings.history)
         self._tried: list[list[float]] = []
         self._kept: list[Candidate] = []
-        self._unread = self._searcher.reread(context.unread)
+        self._unused = self._searcher.reread(context.unused_calls)
         self._is_warm = False
         self._latest_evidence = ""
 
@@ -57,7 +57,7 @@ class Reflection(GeneratorProposer):
     def _iterate(self) -> Iterator[Batch]:
         """Play a proposal and any revision of it on the same seeds, and keep one of the two."""
         variant, seeds = self._variant, self._context.seeds.fresh(self._context.settings.rollouts)
-        proposal = self._unread.pop() if self._unread else self._search(evidence=self._latest_evidence)
+        proposal = self._unused.pop() if self._unused else self._search(evidence=self._latest_evidence)
         if proposal is None:
             yield Batch([], details={"verdict": "no usable reply"})
             return
@@ -78,7 +78,7 @@ class Reflection(GeneratorProposer):
 
     def _revise(self, proposal: Candidate) -> Candidate | None:
         """Make the iteration's second call, if the variant has one, and return its candidate."""
-        if proposal.proposer == "critic":  # the unread reply of an earlier stage, which ends its iteration
+        if proposal.proposer == "critic":  # the unused reply of an earlier stage, which ends its iteration
             return None
         mean = self._objective.mean(proposal)
         match self._variant.second_call:

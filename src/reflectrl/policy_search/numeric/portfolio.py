@@ -49,7 +49,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Panel:
+class Comparer:
     """Compares candidates, and ranks optimisers, on a fixed set of seeds."""
 
     objective: Objective
@@ -66,7 +66,7 @@ class Panel:
     def keeps_up(self, one: Candidate, other: Candidate) -> bool:
         """Return whether `one` scored at least as well as `other`."""
         least, most = self.lead(one, other)
-        return least >= -most
+        return least >= -most  # the middle of the two bounds, which is the mean lead, is not negative
 
     def latest(self, member: Member) -> Candidate:
         """Return the better of a member's last two answers, since an optimiser's centre fluctuates."""
@@ -89,7 +89,7 @@ class Panel:
 
 PLAIN: tuple[type[PlainSearch], ...] = (ArsSearch, CmaSearch)
 PLAIN_FOR_CHOICES = (RandomSearch,)  # discrete actions make plateaus, which only a long jump leaves
-MAX_PANEL_SEEDS = 16  # the most seeds on which optimisers are compared
+MAX_COMPARISON_SEEDS = 16  # the most seeds on which optimisers are compared
 MAX_SLICE = 1 / 16  # the largest share of the budget that an optimiser uses before it is scored again
 PLANNING_AT, REFINING_AT = 0.15, 0.6  # the shares of the budget after which each begins
 STEP = 0.25  # the first step size: in halves of an action's range, or for the refiner relative to its start's strength
@@ -105,8 +105,8 @@ class Portfolio(Proposer):
         self._context, self._form, self._state = context, form, context.state
         self._random = np.random.default_rng(context.seed)
         self._screening = Screening(context, form, self._random)
-        self._panel = Panel(
-            context.objective, context.seeds.common[: min(max(context.state.limit // 250, 4), MAX_PANEL_SEEDS)]
+        self._comparer = Comparer(
+            context.objective, context.seeds.common[: min(max(context.state.limit // 250, 4), MAX_COMPARISON_SEEDS)]
         )
         self._members: dict[str, Member] = {}
         self._planner: ModelBasedPlanner | None = None
@@ -128,17 +128,17 @@ class Portfolio(Proposer):
         if isinstance(self._turn, Proposer):
             return self._turn.tell(batch)
         rival = self._state.incumbent  # a clear lead races, even if races have had their share
-        batch.decisive = not rival or self._panel.lead(batch.candidates[0], rival)[0] > 0
+        batch.decisive = not rival or self._comparer.lead(batch.candidates[0], rival)[0] > 0
         return None
 
     def recommend(self) -> list[Candidate]:
-        """Return the candidates to race. An optimiser's answer races only after it has been scored on the panel."""
+        """Return the candidates to race. An optimiser's answer races only after `_score` has played it."""
         turn, rival = self._turn, self._state.incumbent
         if isinstance(turn, Proposer):
             self._recommended = [] if isinstance(turn, PlainSearch) else turn.recommend()
         else:
             scored = [] if turn.digest else turn.candidates
-            self._recommended = [each for each in scored if not rival or self._panel.keeps_up(each, rival)]
+            self._recommended = [each for each in scored if not rival or self._comparer.keeps_up(each, rival)]
         return self._recommended
 
     def adopt(self, incumbent: Candidate) -> None:
@@ -151,7 +151,7 @@ class Portfolio(Proposer):
         for answer in answers[:1]:
             answer.trusted = answer.proposer == Nes.name
         planned = self._planner.finalists() if self._planner else []
-        return [*planned, *answers, *map(self._panel.latest, self._ranked())]
+        return [*planned, *answers, *map(self._comparer.latest, self._ranked())]
 
     def _schedule(self) -> Turns:
         """Yield every turn of the search: the screening, then the optimisers by rank, with planning in between."""
@@ -183,7 +183,7 @@ class Portfolio(Proposer):
         member = min(ranked, key=lambda each: each.charged)
         began, episodes = state.progress, state.spent
         until = began + min(max(member.spent / 2, MAX_SLICE / 8), MAX_SLICE)
-        while state.progress < until or state.spent < episodes + 4 * len(self._panel.seeds):
+        while state.progress < until or state.spent < episodes + 4 * len(self._comparer.seeds):
             yield member.search
         yield from self._score(answer := member.search.answer())
         if answer.failure and member is self._members["explorer"]:  # gains that break the plant may do well at half
@@ -202,7 +202,7 @@ class Portfolio(Proposer):
             yield planner
         if (winner := planner.winner) and (incumbent := self._state.incumbent):
             yield from self._score(winner, incumbent)
-            if self._panel.lead(incumbent, winner)[1] < self._negligible(incumbent):  # else it waits for the re-test
+            if self._comparer.lead(incumbent, winner)[1] < self._negligible(incumbent):  # else it waits for the re-test
                 self._refiner_start = winner
 
     def _refine(self) -> Turns:
@@ -214,11 +214,13 @@ class Portfolio(Proposer):
         refiner = self._members.get("refiner")
         incumbent = next((each for each in self._state.leaders if not each.failure), None)
         start, self._refiner_start = self._refiner_start, None
-        if not start and refiner and self._panel.lead(refiner.answers[0][1], refiner.answers[-1][1])[0] > 0:
+        if not start and refiner and self._comparer.lead(refiner.answers[0][1], refiner.answers[-1][1])[0] > 0:
             start, self._refining_step = refiner.answers[0][1], self._refining_step / 2
         if not start and incumbent and self._is_time_to_refine():
             yield from self._score(incumbent)
-            if not refiner or self._panel.lead(incumbent, self._panel.latest(refiner))[0] > self._negligible(incumbent):
+            if not refiner or self._comparer.lead(incumbent, self._comparer.latest(refiner))[0] > self._negligible(
+                incumbent
+            ):
                 start = incumbent
         if start:
             yield from self._refine_from(start)
@@ -236,16 +238,16 @@ class Portfolio(Proposer):
         self._members["refiner"] = Member(refiner, [(0.0, start)], min(each.charged for each in self._members.values()))
 
     def _score(self, *candidates: Candidate) -> Turns:
-        """Play each candidate on the panel's seeds that it has not played yet."""
+        """Play each candidate on those of the comparer's seeds that it has not played yet."""
         for each in candidates:
-            if not each.failure and (seeds := [seed for seed in self._panel.seeds if seed not in each.outcomes]):
+            if not each.failure and (seeds := [seed for seed in self._comparer.seeds if seed not in each.outcomes]):
                 yield Batch([each], seeds, details={"proposer": EVIDENCE} if each.is_from_model else {})
 
     def _ranked(self) -> list[Member]:
         """Return the members, best first. The refiner wins ties."""
         members = [self._members[name] for name in sorted(self._members, key=lambda name: name != "refiner")]
-        own = [self._panel.latest(each) for each in members if isinstance(each.search, EvolutionRun)]
-        return self._panel.ranked(members, self._context.objective.best(own, self._panel.seeds)) if own else []
+        own = [self._comparer.latest(each) for each in members if isinstance(each.search, EvolutionRun)]
+        return self._comparer.ranked(members, self._context.objective.best(own, self._comparer.seeds)) if own else []
 
     def _is_time_to_refine(self) -> bool:
         """Return whether it is late in the budget, or one of the explorer's answers has failed."""

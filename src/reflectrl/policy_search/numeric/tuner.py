@@ -181,7 +181,7 @@ class Tuner(GeneratorProposer):
             self._sweep_seeds = self._context.seeds.fresh(min(len(seeds), 2))
 
     def _play(self, rows: np.ndarray, seeds: list[int]) -> Generator[Batch, None, list[Candidate]]:
-        """Return a candidate for each row. Play those that have not met the seeds, as far as the budget allows."""
+        """Return a candidate for each row. Play each on the seeds that it lacks, as far as the budget allows."""
         candidates = [self._candidate(row) for row in rows]
         due = [each for each in dict.fromkeys(candidates) if not each.failure and seeds[0] not in each.outcomes]
         if due := due[: self._context.state.remaining // len(seeds)]:

@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
     total: float = math.nan
     length: int = 0
     terminated: bool = False
-    tape: Any = None  # if recorded: the observations, actions, rewards and asked-for entries of info
+    recording: Any = None  # if recorded: the observations, actions, rewards and asked-for entries of info
     failure: str | None = None
     culprit: str = "simulator"  # or "policy"; or "crash" or "hang" if the process was lost
 
@@ -93,10 +93,10 @@ class Stepper:
             failure, culprit = str(fault), "policy"
         except (Exception, SystemExit) as error:  # the user's code may raise anything
             failure = describe_failure(error)
-        tape = self._tape(observations, actions, rewards, infos) if record else None
+        recording = self._tape(observations, actions, rewards, infos) if record else None
         if failure is None:
-            return Outcome(total, length, terminated, tape)
-        return Outcome(math.nan, length, False, tape, f"{failure} (seed {seed})", culprit)
+            return Outcome(total, length, terminated, recording)
+        return Outcome(math.nan, length, False, recording, f"{failure} (seed {seed})", culprit)
 
     def _tape(self, observations: Any, actions: Any, rewards: Any, infos: Any) -> list[np.ndarray] | None:
         if not observations:
