@@ -23,7 +23,7 @@ MAX_EPISODES = 10_000_000
 # The settings of a run that describe its plant.
 KEPT = ("max_steps", "observation_names", "action_names", "episode_timeout")
 KEPT_FOR_FACTORIES = ("env_kwargs", "python")
-FMU_ARGUMENTS = ("fmu_file", "fmu_keys")  # its path, and the task file's keys about it
+FMU_ARGUMENTS = ("fmu_file", "fmu_keys")  # the FMU's path, and the task file's keys about it
 
 
 class DifferentPlants(InputError):

@@ -28,7 +28,7 @@ from reflectrl.tasks.loading import TaskText, is_task_file, kept_task_file, task
 from reflectrl.tasks.scenarios import Scenario, read_scenarios
 from reflectrl.tasks.task import Task
 
-NONE = "none"  # as the only --limit or --scenario: take none from the start's run
+NONE = "none"  # given as the only --limit or --scenario, it inherits none from the start's run
 
 S = TypeVar("S", bound=ProblemSettings)
 
@@ -36,7 +36,7 @@ S = TypeVar("S", bound=ProblemSettings)
 class Problem(NamedTuple, Generic[S]):
     """A loaded task, with its limits, its scenarios and the settings that gave them."""
 
-    settings: S  # with the task file's keys folded in
+    settings: S  # the settings, merged with the task file's keys
     task: Task
     limits: Limits
     scenarios: list[Scenario]
@@ -68,7 +68,7 @@ def _problem(settings: S, task: Task) -> Problem[S]:
     keys = {"policy", "start", "tune_only", "robust", "max_env_steps", "failure_return"}
     written = task.facts.model_dump(include=keys & dict(settings).keys())
     settings = settings.model_copy(update={key: each for key, each in written.items() if dict(settings)[key] is None})
-    if run := start_run(settings):  # limits may be written in the names that its flags gave
+    if run := start_run(settings):  # limits may use signal names that the flags of the start's run defined
         for role, key in (("observation", "observation_names"), ("action", "action_names")):
             if (names := tuple(run.settings.get(key, ()))) and not getattr(task.facts, key):
                 with suppress(InputError):  # a start with other spaces is refused when it is loaded
@@ -94,7 +94,7 @@ def terms_of(run: StoredRun) -> Terms:
     table: dict[str, Any] = {}
     path, text = run.settings["task"], run.record.get("task_file")
     if text or is_task_file(path):
-        with suppress(InputError):  # formats 1 and 2 kept no task file, and theirs may be gone
+        with suppress(InputError):  # formats 1 and 2 kept no copy of the task file, and the original may be gone
             table = (TaskText(Path(path), text) if text else TaskText.read(path)).table()
     scored = ((run.summary or {}).get("heldout_violations") or {}).get("margins") or ()
     limits = dict.fromkeys([*_listed(table.get("limit", ())), *_listed(run.settings.get("limit", ())), *scored])
@@ -166,7 +166,7 @@ def changes(run: StoredRun, task: Task | None = None) -> list[str]:
     inputs, found = Inputs(**run.record.get("inputs", {})), []
     kept = kept_task_file(run)
     if not task and (run.settings.get("python") or (kept and kept.table().get("python"))):
-        inputs = Inputs(inputs.files)  # another interpreter's packages
+        inputs = Inputs(inputs.files)  # the packages belong to another interpreter, so only files are compared
     with suppress(InputError):
         if kept and (not task or task.file_text == kept.text) and read_text(kept.path) != kept.text:
             found.append(

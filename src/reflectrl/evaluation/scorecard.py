@@ -26,10 +26,10 @@ from reflectrl.tasks.simulator.stepping import Outcome
 from reflectrl.tasks.task import Task
 
 RECORDED_VALUES = 20_000_000  # roughly the most numbers of trajectories that are held in memory at a time
-MIN_BATCH = 20  # episodes
-MAX_FAILED_IN_A_ROW = 6  # episodes, after which a policy has no score
+MIN_BATCH = 20  # the fewest episodes in a batch
+MAX_FAILED_IN_A_ROW = 6  # a policy has no score after this many failed episodes in a row
 MAX_LISTED_SEEDS = 1000
-UNNAMED = ""  # the one scenario of a task that has none
+UNNAMED = ""  # the name of the only scenario of a task that defines none
 
 Figures = dict[str, Any]
 
@@ -42,14 +42,14 @@ class Played:
     """
 
     returns: list[float | None] = field(default_factory=list)  # None where the simulator failed
-    lengths: list[int] = field(default_factory=list)  # 0 where a rig told only the return
-    failure: str | None = None  # of the policy as a whole, which then has no episodes
+    lengths: list[int] = field(default_factory=list)  # 0 where the user of a rig reported only the return
+    failure: str | None = None  # why the policy as a whole failed; it then has no episodes
     terminated: list[bool] = field(default_factory=list)
     first_fault: str | None = None  # the simulator's error in the first failed episode
     violations: list[float] = field(default_factory=list)
-    margins: list[float] = field(default_factory=list)  # the least of each limit
+    margins: list[float] = field(default_factory=list)  # the smallest margin to each limit
     saturated: dict[str, int] = field(default_factory=dict)  # steps on a bound, for each continuous action entry
-    traces: dict[str, Trace] = field(default_factory=dict)  # "median" and "worst"
+    traces: dict[str, Trace] = field(default_factory=dict)  # the steps of the "median" and the "worst" episode
     notes: list[str] = field(default_factory=list)
     fingerprints: list[str | None] = field(default_factory=list)  # equal for identical episodes; None without steps
 
@@ -173,7 +173,7 @@ class Scorecard:
     """A policy's episodes in every scenario, and the figures that they give, alone or paired with another policy's."""
 
     seeds: Sequence[int]
-    played: dict[str, Played]  # by scenario
+    played: dict[str, Played]  # the episodes, by the name of their scenario
     limits: Sequence[str] = ()
     failure_return: float | None = None  # what a failed episode earns; by default the worst return seen
 

@@ -31,7 +31,7 @@ class Scorer:
     scenarios: Sequence[Scenario]
     limits: Limits
     settings: ProblemSettings
-    backends: Mapping[str, Backend] = field(default_factory=dict)  # already open, by scenario
+    backends: Mapping[str, Backend] = field(default_factory=dict)  # back ends that are already open, by scenario
 
     def score(
         self,

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from reflectrl.runs.settings import Accepts, Reference, Settings
 
-MAX_HELDOUT = 10**6  # episodes
+MAX_HELDOUT = 10**6  # the most held-out episodes
 
 
 def _as_texts(value: Any) -> Any:

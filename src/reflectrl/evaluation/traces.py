@@ -12,8 +12,8 @@ from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.tasks.limits import Limits, Signal
 from reflectrl.tasks.task import Task
 
-MAX_POINTS = 400  # of a signal
-MAX_OBSERVATIONS, MAX_ACTIONS = 12, 6  # beside those that a limit names
+MAX_POINTS = 400  # the most points that a trace keeps of one signal
+MAX_OBSERVATIONS, MAX_ACTIONS = 12, 6  # the most that are traced, besides those that a limit names
 
 Trace = dict[str, Any]
 

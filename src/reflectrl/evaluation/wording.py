@@ -7,8 +7,8 @@ from reflectrl.evaluation.ranking import Rank, rank
 from reflectrl.runs.blocks import show
 
 MAX_NAMED_SEEDS = 5
-EARLY_SHARE = 0.25  # of episodes: fewer early endings than this are accidents, not a strategy
-DISTINCT_SHARE = 0.9  # of the seeds: with more episodes of their own than this, the copies are chance
+EARLY_SHARE = 0.25  # if a smaller share of episodes ends early, that is taken for accident, not strategy
+DISTINCT_SHARE = 0.9  # warn if a smaller share of the seeds than this gives distinct episodes
 REFERENCES = {"start": "The start", "doing_nothing": "Doing nothing"}
 
 Figures = dict[str, Any]
@@ -228,5 +228,5 @@ def _worse_than(score: Figures, start: Figures) -> str | None:
 def _ends_early(score: Figures, idle: Figures) -> bool:
     """Return whether the policy seems to avoid costs by ending episodes sooner than doing nothing does."""
     share = score["terminated_rate"] or 0
-    # The last test tells an early ending from an environment that calls its horizon a termination.
+    # The test of the length excludes an environment that reports its time limit as a termination.
     return share >= EARLY_SHARE and score["return"] < 0 and score["length"] < (1 - EARLY_SHARE / 2) * idle["length"]

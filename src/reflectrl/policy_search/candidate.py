@@ -19,8 +19,8 @@ IDLE = "idle"  # the policy that does nothing
 class Outcome(NamedTuple):
     """The result of playing one policy from one seed, which is one episode in each scenario."""
 
-    returns: tuple[float, ...]  # one for each scenario
-    steps: int = 0  # of all those episodes together
+    returns: tuple[float, ...]  # the return in each scenario
+    steps: int = 0  # the steps of those episodes together
     terminated: int = 0  # episodes that ended before the time limit
     failed: int = 0  # episodes in which the simulator failed
     violation: float = 0.0  # how far the limits were broken, summed over the steps

@@ -100,7 +100,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         if seeds and settings.policy != "program":
             heldout["warnings"] += _memory_advice(run, next(iter(backends.values())), task)
         heldout["warnings"] += notices
-        keep(StoredRun(run.folder), problem, start)  # later warnings are about changes since this score
+        keep(StoredRun(run.folder), problem, start)  # later warnings about changed files refer to this score
 
     has_model_roles = settings.method in VARIANTS or includes_auto(settings.method)
     return {

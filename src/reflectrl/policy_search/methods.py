@@ -21,8 +21,8 @@ from reflectrl.policy_search.warm_start import OPENING_SEEDS
 from reflectrl.programs.subset import OutsideSubset
 
 OPTIMISERS: dict[str, type[PlainSearch]] = {"random": RandomSearch, "cma": CmaSearch, "ars": ArsSearch}
-LEAST_FOR_PLAIN = 400  # episodes that a program search needs before it also runs `auto` over linear policies
-TABLE_TURNS = 16  # that the search over tables gets when it joins a program search
+LEAST_FOR_PLAIN = 400  # the fewest episodes with which a program search also runs `auto` over linear policies
+TABLE_TURNS = 16  # the first turns that the search over tables gets within a program search
 
 
 @dataclass

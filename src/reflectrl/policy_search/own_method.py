@@ -22,7 +22,7 @@ from reflectrl.runs.inputs import neighbours
 from reflectrl.runs.run import derive_seed
 from reflectrl.runs.user_code import load_factory, split_reference
 
-MAX_UNPLAYED_BATCHES = 100  # in a row; they spend nothing, so the budget would never end the search
+MAX_UNPLAYED_BATCHES = 100  # the most empty batches in a row; they spend nothing, so the budget would never stop them
 
 
 class OwnMethod:
@@ -52,7 +52,7 @@ class CheckedProposer(Proposer):
     def __init__(self, kind: type[Proposer], context: Context) -> None:
         super().__init__(context)
         self._name = kind.__name__
-        self._latest_best: list[Candidate] = []  # of its latest batch
+        self._latest_best: list[Candidate] = []  # the best candidate of its latest batch
         self._episodes_before = self._unplayed = 0
         with self._blaming_it():
             self._own = kind(context)
@@ -98,7 +98,7 @@ class CheckedProposer(Proposer):
             raise self._mistake("returned a batch without candidates, where it should return None")
         seeds = seeds if seeds.size else np.array(self.context.seeds.fresh(1))
         is_shaped = seeds.ndim == 1 or (seeds.ndim == 2 and len(seeds) == len(candidates))
-        # Any other seed might be one on which the result is scored.
+        # Only seeds from `context.seeds` are allowed, since any other might be a held-out seed.
         if not (is_shaped and all(isinstance(seed, int) and seed in SEARCH_SEEDS for seed in seeds.ravel().tolist())):
             raise self._mistake(
                 "must take its seeds from context.seeds.fresh(count): one list, or one for each candidate"
@@ -127,7 +127,7 @@ class CheckedProposer(Proposer):
         if not form.takes(policy.params):
             allowed = f"from {form.choices[0]} to {form.choices[-1]}" if form.choices else "finite"
             raise self._mistake(f"proposed a {form.kind} policy whose parameters are not all {allowed}")
-        # A range may belong to one of the start's protections.
+        # Ranges are enforced, since one may belong to a protection of the start.
         for constant, value in zip(
             form.constants if isinstance(form, ProgramForm) else (), policy.params, strict=False
         ):

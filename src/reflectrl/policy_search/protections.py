@@ -30,9 +30,9 @@ from reflectrl.tasks.spaces import Layout
 
 EXTREME_READINGS = (1e3, 1e6)  # readings far outside any normal range, with either sign
 NEAR_LEVEL = 0.02  # a number in the program is tried as a reading this far to either side
-DIRECTIONS = 12  # random ones, and their opposites, in which the readings are made to grow
+DIRECTIONS = 12  # the number of random directions, and their opposites, in which readings are made to grow
 MAX_TRIALS = 300
-HELD = 2  # steps before, at and after an unusual reading, so that a latch or a held command shows
+HELD = 2  # the steps played before, at and after an unusual reading, so that a latch or a held command shows
 
 Trial = list[tuple[np.ndarray, np.ndarray]]  # for each step, the readings and the start's command
 
@@ -158,7 +158,7 @@ class Protections:
         form = start.form
         assert isinstance(form, ProgramForm)
         caps = _caps(start)
-        if self._frame:  # those that its frame imposes on any law have been read already
+        if self._frame:  # leave out the caps that the frame puts on any law, which are known already
             extremes = [_caps(_inside(self._frame, _steep(form, sign)).as_written()) for sign in (1, -1)]
             caps = [each for each in caps if all(each[:2] != other[:2] for found in extremes for other in found)]
         names = [
@@ -292,7 +292,7 @@ def _first_breach(policy: Policy, command_filter: Policy, trial: Trial) -> str |
     memory, filter_memory = Memory(), Memory()
     for readings, of_start in trial:
         command = _command(policy, memory, readings)
-        command = policy.form.action_range.idle if command is None else command  # as on a device
+        command = policy.form.action_range.idle if command is None else command  # a failed step idles, as on a device
         allowed = None
         with suppress(Exception):
             allowed = command_filter.step(filter_memory, np.append(readings, command))

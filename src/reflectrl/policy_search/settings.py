@@ -57,7 +57,7 @@ class OwnMethodName(str):
     """The name of a method that a user's own proposers make up, such as `HillClimb+auto`. It carries them along."""
 
     proposers: list[type | str]  # each a class, or /absolute/file.py:Class
-    with_auto: bool  # whether `auto` takes the turns that they pass
+    with_auto: bool  # whether `auto` takes the turns that those proposers pass
 
     @property
     def reference(self) -> str:

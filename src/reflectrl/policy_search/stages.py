@@ -38,7 +38,7 @@ def open_stage(run: Run, revision: int) -> tuple[int, Iterator[Entry]]:
         update_record(run.folder, revision=revision, stages=stages)
     inputs = Inputs(**record.get("inputs", {}))
     if run.replaying and (now := inputs.reread()) != inputs:
-        # What was measured on the simulator as it was must not choose the result.
+        # The simulator has changed, so begin a new stage: older measurements must not choose the result.
         length = sum(1 for _ in stored.entries())
         stages = stages if length in stages else [*stages, length]
         update_record(run.folder, inputs=asdict(now), stages=stages)

@@ -16,8 +16,8 @@ from reflectrl.tasks.task import Task
 
 PAPER_CALLS = 200
 AUTO_CALLS = 20
-RETEST_SHARE = 0.05  # of the budget, kept for the final re-test
-LIMITS_SHARE = 0.25  # the same with limits, since a rare violation takes many episodes to show
+RETEST_SHARE = 0.05  # the share of the budget that is kept for the final re-test
+LIMITS_SHARE = 0.25  # that share if there are limits, since a rare violation takes many episodes to show
 LENGTH_MEMORY = 0.98  # the decay, for each episode, of the running mean of an episode's length
 SEEDS_PER_STREAM = 10**8
 COMMON_SEEDS = 64
@@ -33,7 +33,7 @@ class Plan:
     warmup: int = 0  # random policies that are played before the first iteration
     retest: int = 0  # episodes kept back for choosing among the leaders
     scenarios: int = 1  # the episodes that one seed costs
-    steps: float = math.inf  # a hard cap too
+    steps: float = math.inf  # a hard cap on the simulator's steps
 
     def __str__(self) -> str:
         steps = f"{self.steps:,} steps" if self.steps < math.inf else ""
@@ -52,7 +52,7 @@ def plan(settings: SearchSettings, task: Task, scenarios: int = 1) -> Plan:
         calls = AUTO_CALLS if settings.max_calls is None else settings.max_calls
         uses_model = settings.method not in NUMERIC_METHODS and settings.model != "none"
         share = LIMITS_SHARE if settings.limit or task.facts.limit else RETEST_SHARE
-        least = scenarios if episodes >= 2 * scenarios else 0  # one seed, on which to try doing nothing
+        least = scenarios if episodes >= 2 * scenarios else 0  # keep one seed for the policy that does nothing
         retest = max(int(share * episodes), least)
         planned = Plan(episodes, calls if uses_model else 0, settings.iterations, 0, retest)
     steps = settings.max_env_steps or math.inf

@@ -65,7 +65,8 @@ def load_start(reference: str, task: Task, run: Run) -> Policy:
 class EarlierStages:
     """The candidates and the unused model reply that a run's earlier stages left in its journal."""
 
-    found: list[tuple[Candidate, float | None, int]] = field(default_factory=list)  # with mean return and seeds
+    # Each candidate, with its mean return and its number of seeds.
+    found: list[tuple[Candidate, float | None, int]] = field(default_factory=list)
     new_bests: list[str] = field(default_factory=list)  # the proposer of each new incumbent
     unused_calls: list[dict[str, Any]] = field(default_factory=list)  # calls whose reply never became a candidate
     last_best: Candidate | None = None
@@ -106,7 +107,7 @@ class EarlierStages:
         """Return the candidates that the stage begins with: the last incumbent, the next best, and the user's start."""
         scored = [(count > 1, -self.violations.get(each, 0), mean, each) for each, mean, count in self.found if count]
         ranked = sorted((row for row in scored if row[2] is not None), key=lambda row: row[:3], reverse=True)
-        # A proposal whose episodes were cut short has been paid for all the same.
+        # Keep a model's last proposal even if it was never played, since it was paid for.
         untried = [each for each, _, count in self.found[-1:] if not count and each.is_from_model]
         best: dict[Hashable, Candidate] = {}
         for each in filter(None, [self.last_best, *(row[3] for row in ranked)]):
@@ -122,6 +123,7 @@ class EarlierStages:
         for place, (proposer, result) in enumerate(zip(data["proposers"], data["results"], strict=True)):
             count = data.get("episodes", 0) // len(data["results"]) or len(result["returns"]) or 1
             state.charge(proposer, count, sum(result["lengths"]))
-            with suppress(KeyError, TypeError, ValueError):  # only a rig's policies are stored, and some failed
+            # Only a rig's entries hold policies, and failed ones no returns.
+            with suppress(KeyError, TypeError, ValueError):
                 policy = policy_from_json(data["policies"][place], task.observation, task.action)
                 self.found.append((Candidate(policy, proposer), fmean(result["returns"]), count))

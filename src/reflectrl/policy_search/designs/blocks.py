@@ -92,7 +92,7 @@ class Integral(Proportional):
     prefix, words = "ki", "the integral of {}"
 
     def series(self, episode: Trajectory) -> np.ndarray:
-        # Once the term acts, it removes the error, so only a part of the recorded errors would pile up.
+        # An active integral removes the error, so it would sum only a part of the errors that were recorded without it.
         steps = max(len(episode.rewards) / 10, 3)
         return steps * _average(self._values(episode), 1 / steps)
 
@@ -263,7 +263,7 @@ class Latch(SignalBlock):
     """A relay with hysteresis: it turns on above `level + band` and off below `level - band`."""
 
     level: float = field(compare=False)
-    band: float = field(compare=False)  # half the distance between the two
+    band: float = field(compare=False)  # half the distance between the two switching levels
     prefix, words = "k_mode", "a mode that latches on {}"
 
     def series(self, episode: Trajectory) -> np.ndarray:
@@ -362,12 +362,12 @@ class Resonance(SignalBlock):
     """
 
     period: float
-    shift: float = field(compare=False)  # radians
+    shift: float = field(compare=False)  # the phase shift, in radians
     prefix, words = "k_repeat", "the periodic part of {}"
 
     def series(self, episode: Trajectory) -> np.ndarray:
         turn = np.exp(2j * math.pi / self.period)
-        fading = 1 - 1 / (2 * self.period)  # as for an integral, the term would remove what it sums
+        fading = 1 - 1 / (2 * self.period)  # the sum fades, since an active term would remove the error that it sums
         return np.asarray((lfilter([1], [1, -fading * turn], self._values(episode)) * np.exp(1j * self.shift)).real)
 
     def write(self, writer: Writer) -> str:

@@ -19,7 +19,7 @@ from reflectrl.tasks.set_points import find_set_points
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Task
 
-LEAST_SHARE = 0.3  # of a series' variance that a sine must explain
+LEAST_SHARE = 0.3  # the least share of a series' variance that a sine must explain
 LEAST_TURNS, LEAST_PERIOD = 1.8, 4
 
 
@@ -55,14 +55,14 @@ def find_period(series: Sequence[np.ndarray]) -> float | None:
     waves = np.linalg.qr(waves - trend @ (trend.T @ waves))[0]
     shares = ((waves.transpose(0, 2, 1) @ values) ** 2).sum(axis=(1, 2)) / ((values**2).sum() + 1e-300)
     best = int(np.argmax(shares))
-    if best == 0 or shares[best] < LEAST_SHARE:  # the slowest sine wins on any drift
+    if best == 0 or shares[best] < LEAST_SHARE:  # the slowest sine fits any drift, so it shows no period
         return None
     period = float(periods[best])
     return float(round(period)) if abs(period - round(period)) < 0.1 * period**2 / longest else round(period, 2)
 
 
-MAX_STEPS = 1_500  # that the rewards are regressed on
-TARGETS = 17  # tried for each observation
+MAX_STEPS = 1_500  # the most steps on which the rewards are regressed
+TARGETS = 17  # the number of target values that are tried for each observation
 
 
 def named_pairs(observation: Layout, units: Sequence[str]) -> list[Error]:
@@ -96,7 +96,7 @@ def find_goals(
     signals = [signal for index in driven for signal in _errors(index, near[:, index], driven, others)]
     errors = np.column_stack([signal.series(observations) for signal in signals])
     sizes = abs(errors)
-    # Costs that grow fast, evenly, ever more slowly, and mostly on one side or the other.
+    # Candidate shapes of the cost: growing faster than the error, in step with it, more slowly, or on one side.
     shapes = [
         sizes**2,
         sizes,
@@ -138,7 +138,7 @@ def _has_target(signal: Signal) -> bool:
 
 MAX_SIGNALS = 24  # later entries of a longer observation are left to the search without memory
 MAX_MODELLED_ACTUATORS = 8
-LEAST_STEPS = 12  # of probing, for anything to be measured
+LEAST_STEPS = 12  # the fewest probed steps from which anything is measured
 MAX_UNORDERED = 8  # more choices than this are taken to be in order already
 
 
@@ -229,7 +229,7 @@ class Evidence:
             return wrapping
         signals = [*(each for each in self.outside if each not in self.clocks), *self.goals]
         series = [[signal.series(each.observations) for each in episodes] for signal in signals]
-        # A price that is not observed shows in what a command earns.
+        # A periodic price that is not observed still shows in the reward for a command.
         series.append([each.rewards * np.sign(each.actions[:, 0] - self.actuators[0].centre) for each in episodes])
         period = next(filter(None, map(find_period, series)), None)
         index, (tick, _) = next(iter(self._clocks.items()), (None, (1.0, None)))
@@ -256,7 +256,7 @@ class Evidence:
         changes = np.vstack([np.diff(each.observations[:, indices], axis=0) for each in self.episodes])
         sent = np.concatenate([each.actions[:, actuator.index] for each in self.episodes])
         columns, rows = np.column_stack([changes, np.ones(len(sent))]), np.ones(len(sent), bool)
-        for _ in range(6):  # without the steps at which less was delivered than asked for
+        for _ in range(6):  # refit, leaving out the steps at which less was delivered than was asked for
             weights, left = fit(columns[rows], sent[rows])
             shortfalls = sent - columns @ weights
             rows = shortfalls <= np.quantile(shortfalls, 0.7)
@@ -265,7 +265,7 @@ class Evidence:
         if len(added) < 2 or left.var() > sent.var() / 4:
             return None
         stock = Error(tuple(added), tuple(subtracted))
-        # The intercept is what leaves in a step, and each place in the chain should hold about that much.
+        # The intercept is the outflow in one step, and each stage of the supply chain should hold about that much.
         target = weights[-1] * len(added) if weights[-1] > 0.01 * sent.std() else -_typical_value(self.episodes, stock)
         return replace(stock, target=rounded(target, self.spread(stock)), leeway=self.spread(stock))
 

@@ -31,11 +31,11 @@ from reflectrl.rollouts.episodes import Trajectory
 # In each list the likeliest value comes first, since a small budget tries only the first few designs.
 EFFORTS = (0.1, 1.0, 0.01, 10.0, 0.001)  # the LQR's weight on commands, relative to that on the goals
 STRENGTHS = (2.0, 0.6, 6.0, 0.2, 20.0)  # the command, in probe amplitudes, for one standard deviation of error
-RESETS = (0.15, 0.04)  # integral times, as a share of the episode
-LEAD = 0.03  # the derivative time, likewise
+RESETS = (0.15, 0.04)  # integral times, as shares of an episode's length
+LEAD = 0.03  # the derivative time, as a share of an episode's length
 LOOP_TIMES = ((RESETS[0], 0), (math.inf, LEAD), (RESETS[1], 0), (RESETS[0], LEAD))
 BLENDS = (1.0, 0.5, 0.2)
-MAX_TERMS = 12  # in a design, shared among the actuators
+MAX_TERMS = 12  # the most terms in a design, for all actuators together
 
 
 def designs(evidence: Evidence, random: np.random.Generator) -> Iterator[Structure]:
@@ -97,7 +97,7 @@ def _imitate(
     favour = np.array([1.3 if isinstance(b, Proportional) and b.signal in evidence.goals else 1.0 for b in blocks])
     structure, loss = evidence.blank(), 0.0
     for actuator in evidence.actuators:
-        # Far beyond the bounds, it does not matter what was wanted.
+        # Leave out the steps at which the wanted command is far beyond the bounds, since it is clipped anyway.
         excess = abs(wanted[:, actuator.index] - actuator.centre)
         rows = excess <= max(3 * actuator.reach, np.median(excess))
         target, nothing = wanted[rows, actuator.index], np.empty((rows.sum(), 0))

@@ -46,7 +46,7 @@ from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.tasks.task import Task
 
 SLOW_BLEND = 0.06
-MAX_ACTUATORS = 6  # that get new terms; a short program has no room for more
+MAX_ACTUATORS = 6  # the most actuators that get new terms; a short program has no room for more
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Growth:
                 structure = structure.plus({move.replaces: 0, move.term: self.structure.gains[move.replaces]})
             elif size > 1e-9 * abs(values).max():
                 gain = move.step * self._swing(actuator) / size
-                # The bias makes up for the term's mean, so that the trial tests the term alone.
+                # The bias cancels the term's mean, so that the trial tests the term alone.
                 mean = 0 if isinstance(block, Integral) or abs(values.mean()) < 0.1 * size else values.mean()
                 structure = structure.plus({move.term: gain}, {actuator: -gain * mean})
         return structure
@@ -122,7 +122,7 @@ class Growth:
             reading = Reading(index)
             values, spread = self._series(Proportional(reading)), self._spread(reading)
             above = bool(np.median(values) < limit)
-            # It sets in before the limit, and early enough to have acted in these episodes.
+            # The override begins before the limit, and early enough that it would have acted in these episodes.
             nearest = min(limit, np.quantile(values, 0.9)) if above else max(limit, np.quantile(values, 0.1))
             level = rounded(nearest - (spread if above else -spread) / 2, spread)
             yield Move(Term(actuator, Override(reading, above, level, 2 * spread)))
@@ -219,7 +219,7 @@ class Growth:
 
 
 MAX_OPTIONS, MAX_CHOSEN = 12, 3
-MAX_DESCRIPTION, MAX_OPTION, MAX_REASON = 600, 100, 120  # characters; a small model reads and writes slowly
+MAX_DESCRIPTION, MAX_OPTION, MAX_REASON = 600, 100, 120  # lengths in characters; a small model is slow
 
 
 def choose_moves(adviser: Adviser, task: Task, structure: Structure, moves: Sequence[Move]) -> tuple[list[Move], str]:
@@ -274,7 +274,7 @@ def clamped(policy: Policy, bound: Bound) -> Policy:
     form, source = policy.form, policy.describe()
     statement = bound.write(writer := Writer(form.observation, form.action, {}), "@")
     is_there = np.array([each.name in writer.keys for each in find_constants(source)], bool)
-    if is_there.any():  # but the tuner may have moved it out of use
+    if is_there.any():  # the bound exists already, but tuning may have moved it out of reach, so reset it
         return Policy(form, np.where(is_there, bound.level, policy.params))
     return program_policy(_with_opening(source, writer.constants[0], statement), form.observation, form.action)
 

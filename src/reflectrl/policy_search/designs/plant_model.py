@@ -75,7 +75,7 @@ def select(
         if gain <= least_gain * remains or remains <= enough * total:
             break
         chosen.append(best)
-        # An early choice may have stood in for what came later.
+        # Choose each one again given the others, since an early choice may only have been a proxy for a later one.
         for place in range(len(chosen) - 1):
             chosen[place] = best_beside(chosen[:place] + chosen[place + 1 :])[0]
     return chosen
@@ -83,10 +83,12 @@ def select(
 
 READING_LAGS = (1, 2, 3)
 COMMAND_LAGS = (1, 2, 4, 8, 12, 18, 26, 40)
-MAX_PAST_COMMANDS = 80  # of all actuators together
+MAX_PAST_COMMANDS = 80  # the most past commands in the model, for all actuators together
 SIGNIFICANCE = 1e-4
-DISCOUNT = 0.99  # of the regulator's cost, per step
-DITHER = 0.1  # of the reach; it tells the effect of past commands from that of what they answered
+DISCOUNT = 0.99  # the discount of the regulator's cost in each step
+# Noise on the commands, as a share of their reach. It separates the effect of past commands from that of the readings
+# which caused them.
+DITHER = 0.1
 
 
 def _commands(episode: Trajectory, actuators: Sequence[Actuator]) -> np.ndarray:
@@ -153,7 +155,7 @@ class Dynamics:
         rows = np.array([np.sqrt(cost) * self._row(signal) for signal, cost in costs.items()])
         try:
             feedback = self._feedback(rows.T @ rows, effort)
-        except ValueError:  # which includes LinAlgError
+        except ValueError:  # LinAlgError is a ValueError too
             return None
         low, high, centre, reach = np.array([(a.low, a.high, a.centre, a.reach) for a in self._actuators]).T
         low, high = (low - centre) / reach, (high - centre) / reach
@@ -198,7 +200,7 @@ class Dynamics:
         inputs, changes = [], []
         for episode in self._episodes:
             states = self._states(episode, reading_lags, command_lags)
-            skipped = min(max(READING_LAGS), len(states) - 1) - 1  # steps whose past is made up
+            skipped = min(max(READING_LAGS), len(states) - 1) - 1  # the first steps have no real history
             inputs.append(np.hstack([states[:-1], _commands(episode, self._actuators)])[skipped:])
             changes.append(np.diff(states[:, self._rows], axis=0)[skipped:])
         # Each episode has its own intercept, or a steady unmeasured load would pass for slow dynamics.

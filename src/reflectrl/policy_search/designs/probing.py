@@ -14,11 +14,11 @@ from reflectrl.policy_search.designs.writer import Writer
 from reflectrl.rollouts.episodes import Episodes, Trajectory
 from reflectrl.tasks.spaces import Layout
 
-SHARES = (1.0, 0.25, 0.06, 0.015, 0.003)  # of an actuator's range, tried in turn until the plant bears one
+SHARES = (1.0, 0.25, 0.06, 0.015, 0.003)  # shares of an actuator's range, tried in turn until the plant tolerates one
 UNBOUNDED_RANGE = 200.0
-HOLDS = (3, 1, 8, 2, 20, 5)  # steps for which a random command stands
-DITHER_PERIOD = 100_000  # steps, far more than are recorded
-MAX_RECORDED_NUMBERS = 6_000  # of one episode, in the journal
+HOLDS = (3, 1, 8, 2, 20, 5)  # the numbers of steps for which a random command is held
+DITHER_PERIOD = 100_000  # the noise repeats after this many steps, far more than are recorded
+MAX_RECORDED_NUMBERS = 6_000  # the most numbers that the journal keeps of one episode
 
 _PROBE = """\
 import math
@@ -81,7 +81,8 @@ def probe(observation: Layout, action: Layout, share: float, number: int, random
         hold=HOLDS[number % len(HOLDS)],
         salt=round(random.uniform(1, 1000), 3),
         centres=[one.centre + (one.choices[0] if one.choices else 0) for one in each],
-        reaches=[one.reach + (0.49 if one.choices else 0) for one in each],  # so that the end choices come as often
+        # The extra 0.49 makes the first and the last choice as likely as the others.
+        reaches=[one.reach + (0.49 if one.choices else 0) for one in each],
         size=action.size,
     )
     return program_policy(source, observation, action)

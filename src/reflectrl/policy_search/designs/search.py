@@ -30,7 +30,7 @@ Round = Generator[Batch, None, T]  # yields batches to play, and returns its res
 NAME = "blocks"
 STEPS = (0.4, 0.12, 1.2)  # a new term's size at its first, second and third trial
 RESIZES = (0.35, 2.5)  # factors on the size of the terms that did best
-CLEAR_LEAD = 1.5  # standard errors, on the seeds that did not pick the term
+CLEAR_LEAD = 1.5  # the lead that a new term needs, in standard errors, on seeds that did not select it
 SURVEYED = 8  # the seeds that the leader plays before a `guard` round
 HARDEST = 3  # how many of those seeds, the nearest to a limit, the round uses
 MAX_CLIPPED = 8  # the most limits on commands that get a clip
@@ -269,11 +269,11 @@ class Rounds:
         return min(max(round(part * self._context.state.remaining), least), most)
 
 
-# Episodes that must be left for a round. Fewer are better spent on the constants of the programs that there are.
+# The episodes that must be left for each kind of round. With fewer, tuning the existing programs pays more.
 LEAST_TO_GUARD, LEAST_TO_GROW, LEAST_TO_DESIGN, LEAST_TO_REDESIGN = 40, 200, 300, 600
-TUNING_BETWEEN_ROUNDS = 0.08  # of the budget
-MEMORYLESS_TURNS = 5  # that search starts from the idle policy, so it needs more first turns
-WELL_CONTROLLED = 0.75  # of the way from the probes' mean reward to their best
+TUNING_BETWEEN_ROUNDS = 0.08  # the share of the budget that tunes the leader between two rounds
+MEMORYLESS_TURNS = 5  # the first turns of the search without memory; it needs more, since it starts from nothing
+WELL_CONTROLLED = 0.75  # a reward this far from the probes' mean (0) to their best (1) counts as good control
 
 
 class StructureSearch(GeneratorProposer):

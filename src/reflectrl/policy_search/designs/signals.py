@@ -11,7 +11,7 @@ import numpy as np
 from reflectrl.policy_search.designs.writer import Writer, minus
 from reflectrl.tasks.spaces import Layout
 
-UNBOUNDED_SPAN = 100  # in multiples of an actuator's reach
+UNBOUNDED_SPAN = 100  # the span of an actuator without bounds, in multiples of its reach
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,14 @@ from reflectrl.programs.cuts import cuts
 from reflectrl.programs.subset import OutsideSubset
 
 SIMPLIFIER = "simplifier"
-LAST_PART = 0.1  # of the budget
-LEAST_TO_CUT = 20  # episodes; with fewer, constants are only rounded
-LEAST_SEEDS, MOST_SEEDS, CONFIRMING_SEEDS = 3, 8, 48  # for a single change, and for all of them together
-FOR_CUTS, FOR_ROUNDING = 0.55, 0.75  # the share of its episodes by which each stage must end
-OF_SPREAD, OF_RETURN = 0.05, 0.001  # a loss within either share is ignored
-HELD_DIRECTIONS, HELD_SIZES = 3, (1.0, 30.0, 1000.0)  # of the random readings in the test for windup
+LAST_PART = 0.1  # the final share of the budget, which goes to simplifying
+LEAST_TO_CUT = 20  # with fewer episodes than this, constants are only rounded
+LEAST_SEEDS, MOST_SEEDS = 3, 8  # the fewest and the most seeds on which a single change is tested
+CONFIRMING_SEEDS = 48  # the most seeds on which all the changes are tested together
+FOR_CUTS, FOR_ROUNDING = 0.55, 0.75  # the shares of the simplifier's episodes after which cutting and rounding stop
+OF_SPREAD, OF_RETURN = 0.05, 0.001  # a loss below this share of the returns' spread, or of their mean, is ignored
+HELD_DIRECTIONS = 3  # the random directions in which readings are held in the test for windup
+HELD_SIZES = (1.0, 30.0, 1000.0)  # the sizes at which they are held
 WOUND_UP = 1e6
 
 Test = Generator[Batch, None, bool]
@@ -37,7 +39,7 @@ class Simplifier(GeneratorProposer):
 
     def __init__(self, context: Context, leaders: Callable[[], list[Candidate]], part: float = LAST_PART) -> None:
         """`leaders` returns the tuners' best candidates, the first of which may be newer than the incumbent."""
-        self._objective, self._state, self._panel = context.objective, context.state, context.seeds.common
+        self._objective, self._state, self._common = context.objective, context.state, context.seeds.common
         self._leaders, self._part, self._protections = leaders, part, context.protections
         self._versions: list[Candidate] = []  # the program as it was found, then each simpler one
 
@@ -46,7 +48,7 @@ class Simplifier(GeneratorProposer):
         if self._versions or not incumbent or state.remaining > self._part * state.limit:
             return
         self._began, self._allowance = state.spent, min(state.remaining, round(LAST_PART * state.limit))
-        self._seeds = sorted(self._panel, key=lambda seed: seed not in incumbent.outcomes)
+        self._seeds = sorted(self._common, key=lambda seed: seed not in incumbent.outcomes)
         self._depth = min(max(self._allowance // 16, LEAST_SEEDS), MOST_SEEDS)
         self._versions = [(yield from self._choose(incumbent))]
         form = self._versions[0].policy.form
@@ -65,7 +67,8 @@ class Simplifier(GeneratorProposer):
         if leader is incumbent or not (yield from self._play([leader, incumbent], seeds)):
             return leader if incumbent.failure else incumbent
         margin, error = self._objective.lead(leader, incumbent, seeds)
-        # A tuner's newer constants rest on more episodes than these few. Another structure must prove itself.
+        # Newer constants for the same structure may be slightly behind, since the tuner has more evidence than these
+        # few episodes. A different structure must be ahead.
         return leader if margin > (-error if leader.policy.form == incumbent.policy.form else error) else incumbent
 
     def _cut(self) -> Iterator[Batch]:
@@ -79,7 +82,7 @@ class Simplifier(GeneratorProposer):
             tried.add(reason)
             with suppress(OutsideSubset):
                 policy = ProgramForm(found.form.observation, found.form.action, source).as_written()
-                # A program that lost the start's own lines would get them back around it, and be longer.
+                # Skip a version that lost the start's protections: they would be added back, and make it longer.
                 if not keeps_guards(found, policy) or are_applied_to(found) > are_applied_to(policy):
                     continue
                 if (yield from self._try(policy, reason)):
@@ -172,7 +175,7 @@ def _windup_faults(policy: Policy) -> set[tuple[int, str]]:
         except Exception:
             found.add((trial, "fails"))
             continue
-        with suppress(Exception):  # not every number in a memory can be any size
+        with suppress(Exception):  # a program may fail when a number in its memory is made very large
             places = [*_numbers_in(episode["memory"])]
             for holder, key in places:
                 holder[key] = holder[key] * 0 + wound_up

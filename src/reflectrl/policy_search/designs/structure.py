@@ -22,7 +22,7 @@ from reflectrl.programs.subset import OutsideSubset
 from reflectrl.tasks.spaces import Layout
 
 MAX_LINES, LINE_LENGTH = 25, 110
-LINES_EACH = 6  # for each actuator, where there are too many for MAX_LINES
+LINES_EACH = 6  # the lines allowed for each actuator, if that comes to more than MAX_LINES
 # The share of a command's excess over its bounds that is taken off its integral. Episodes that never saturate would
 # not keep the tuner from turning it off, so the least is a time constant of 50 steps.
 UNWIND_RANGE = (0.02, 1.0)
@@ -50,7 +50,7 @@ class Structure:
     values: Mapping[Any, float] = field(default_factory=dict)
     bounds: tuple[Bound, ...] = ()
     base: str = ""
-    base_gives_number: bool = False  # and not a sequence
+    base_gives_number: bool = False  # whether the base program returns a number, and not a sequence
 
     def bias(self, actuator: Actuator) -> float:
         return self.values.get(actuator, 0.0 if self.base else actuator.centre)

@@ -45,7 +45,7 @@ class Writer:
         taken: Iterable[str] = (),
         is_compact: bool = False,
     ) -> None:
-        self.is_compact = is_compact  # whether lines are scarce
+        self.is_compact = is_compact  # whether to write as few lines as possible
         self._values, self._taken = values, _RESERVED | set(taken)
         self._names: dict[Hashable, str] = {}
         names = ["obs[0]"] if observation.names == ("obs",) else observation.names
@@ -53,10 +53,10 @@ class Writer:
         self._is_named = [name != f"obs[{place}]" for place, name in enumerate(names)]
         self._read: set[int] = set()
         self.commands = [self._claim(name) for name in action.names]
-        self.keys: dict[str, Hashable] = {}  # of each constant, by its name
+        self.keys: dict[str, Hashable] = {}  # the key of each constant, by its name
         self.constants: list[str] = []
         self.lines: list[str] = []
-        self.updates: list[str] = []  # lines that need the commands
+        self.updates: list[str] = []  # lines that come after the commands, because they use them
 
     def stem(self, index: int) -> str:
         """Return the name of an observation entry, from which related names are derived."""

@@ -9,14 +9,14 @@ from reflectrl.policy_search.settings import EvidenceMode
 from reflectrl.rollouts.episodes import Episodes, Trajectory
 from reflectrl.tasks.task import Task
 
-THREE_TRAJ_EDGE = 25  # steps that the `three-traj` ablation shows at each end of an episode
-COMPACT_STEPS = 60  # the most that are shown without `--evidence full`
+THREE_TRAJ_EDGE = 25  # the steps that the `three-traj` ablation shows at each end of an episode
+COMPACT_STEPS = 60  # the most steps that are shown without `--evidence full`
 
 
 def nearest_index(returns: Any, centre: float) -> int:
     """Return the index of the return that is nearest `centre`, the first on a tie."""
     distances = np.abs(np.asarray(returns) - centre)
-    # The two middle returns are equally far from their median, but for rounding.
+    # The tolerance makes the two middle returns tie, which rounding would otherwise decide.
     return int(np.argmax(distances <= distances.min() * (1 + 1e-9)))
 
 

@@ -13,7 +13,7 @@ from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.policy_search.selection import MIN_DEPTH
 from reflectrl.tasks.loading import DEFAULT_MAX_STEPS
 
-FIRST_WAIT = 150  # episodes without a new incumbent that count as a plateau
+FIRST_WAIT = 150  # this many episodes without a new incumbent count as a plateau
 REASON_CHARACTERS = 300
 
 
@@ -36,7 +36,7 @@ class ParameterWriter(GeneratorProposer):
         self._rival: Candidate | None = None  # the incumbent when the latest pair of calls began
         self._critic_is_next = False
         self._wait = self._asked_at = 0
-        self._known: dict[bytes, Candidate] = {}  # by parameters, so that no vector has two scores
+        self._known: dict[bytes, Candidate] = {}  # the candidates by their parameters, so that no vector has two scores
         self._remember(*(each for each, _, _ in context.earlier if each.is_from_model))
 
     def turn(self) -> Iterator[Batch]:

@@ -17,10 +17,10 @@ from reflectrl.policy_search.numeric.tuner import Tuner
 from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.programs.subset import OutsideSubset
 
-TRIAL_SEEDS = 2  # on which a program must run before it is tuned
-LEAST_WAIT = 20  # episodes of tuning between two calls
-CALLING_SHARE = 0.8  # of the budget; a later program could not be tuned
-MIN_SIMILARITY = 0.4  # the share of words in common, from which a program counts as a revision of one that was shown
+TRIAL_SEEDS = 2  # the seeds on which a program must run before it is tuned
+LEAST_WAIT = 20  # the fewest episodes of tuning between two calls
+CALLING_SHARE = 0.8  # no call is made after this share of the budget, since its program could not be tuned
+MIN_SIMILARITY = 0.4  # a program that shares this fraction of its words with one that was shown counts as its revision
 EVIDENCE_TOKENS = 3000
 SHOWN_ATTEMPTS = 10
 REASON_CHARACTERS = 500

@@ -20,8 +20,8 @@ from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Task
 
 MAX_ROWS = 45
-FIRST_ROWS = 3  # consecutive steps, which show the effect of a single step
-NEGLIGIBLE = 0.01  # of a signal's range
+FIRST_ROWS = 3  # the first steps are shown one by one, to show the effect of a single step
+NEGLIGIBLE = 0.01  # an error below this share of a signal's range needs no further row
 
 
 def informative_steps(signals: np.ndarray, room: int, events: list[int]) -> list[int]:
@@ -94,7 +94,7 @@ def _formatter(values: np.ndarray) -> Callable[[float], str]:
 
 EVIDENCE = "evidence"  # the proposer to which the episodes that a model is shown are charged
 EVIDENCE_EPISODES = 3
-MIN_SEEDS_TO_REPLAY = 5  # seeds; with this many, the median and the worst are replayed instead of fresh ones
+MIN_SEEDS_TO_REPLAY = 5  # with this many seeds played, the median and the worst are replayed instead of fresh ones
 AUTHORS = {"search": "you", "critic": "you", "start": "the user"}
 
 

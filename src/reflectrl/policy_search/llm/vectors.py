@@ -53,7 +53,7 @@ class History:
 
     def __init__(self, limit: int | None = None) -> None:
         self._limit = limit
-        self.tokens = 0  # of all lines
+        self.tokens = 0  # the tokens of all the lines
         self._lines: list[Line] = []
         self._best_first: list[Line] = []
 

@@ -134,7 +134,7 @@ class ArsSearch(PlainSearch):
     def __init__(self, context: Context, coordinates: Coordinates) -> None:
         super().__init__(context, coordinates)
         self._centre = np.zeros(self._size)
-        self._moments: Any = 0  # count, sum and sum of squares of each input
+        self._moments: Any = 0  # the count, the sum and the sum of squares of each input
         self.digest = self._moments_of
 
     def _sample(self) -> list[Policy]:

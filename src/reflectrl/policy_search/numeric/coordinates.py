@@ -17,10 +17,10 @@ from reflectrl.programs.constants import Constant
 from reflectrl.rollouts.episodes import Episodes
 from reflectrl.tasks.spaces import Layout
 
-GAIN_UNIT = 0.05  # of the starting value
-RANGE_UNIT = 1 / 6  # of a range's width
+GAIN_UNIT = 0.05  # a gain's unit of change, as a share of its starting value
+RANGE_UNIT = 1 / 6  # a ranged constant's unit of change, as a share of the range's width
 REACH = 9.0  # the farthest move from the start along any axis: a factor of 8,000 for a gain
-RESOLUTION = 1e-3  # of a step; finer digits would only clutter the program
+RESOLUTION = 1e-3  # values are rounded to this share of a step; finer digits would only clutter the program
 
 
 class ConstantSpace:
@@ -39,7 +39,7 @@ class ConstantSpace:
         widths = np.array([_width(each, value, layouts) for each, value in zip(constants, start, strict=True)])
         self.is_gain = np.isinf(widths)
         self._origin = np.where(self.is_gain, 0.0, start)
-        # A gain that starts from zero has only the other constants to take its size from.
+        # A gain that starts at zero takes its scale from the other constants.
         usual = 2 * np.median(abs(start[self.is_gain & (start != 0)]).tolist() or 1.0)
         self._unit = np.where(self.is_gain, GAIN_UNIT * np.where(start, abs(start), usual), RANGE_UNIT * widths)
         self._unit = np.maximum(self._unit, self._integer / 2)
@@ -130,7 +130,7 @@ class Scales:
     """
 
     form: LinearForm
-    mean: np.ndarray  # of each input
+    mean: np.ndarray  # the mean of each input
     deviation: np.ndarray
     matters: np.ndarray  # whether each input is relevant; the others get no weight
     varies: np.ndarray  # whether each input varies; a constant one gets no weight, since the bias can replace it
@@ -163,7 +163,7 @@ class Scales:
         seen = [digest for digest in digests if digest]
         if not seen:
             return self
-        # Each policy counts alike, so that long episodes do not outweigh short ones, which show the failures.
+        # Each policy has equal weight, so that long episodes do not outweigh short ones, which show the failures.
         means, variances = (np.array([digest[key] for digest in seen]) for key in ("mean", "variance"))
         kept = min(MEMORY, self.updates / (self.updates + 1))
         mean = kept * self.mean + (1 - kept) * means.mean(axis=0)

@@ -25,7 +25,7 @@ class Cma:
     averaged_share = 0.15  # the share of the latest centres that `EvolutionRun.answer` averages
 
     def __init__(self, size: int, population: int, sigma: float, random: np.random.Generator) -> None:
-        self.group, self._random = population, random  # samples that share a seed
+        self.group, self._random = population, random  # `group` is the number of samples that share a seed
         self._optimiser = CmaEs(size, sigma, (int(random.integers(2**31)) for _ in itertools.count()), population)
 
     def ask(self, progress: float) -> np.ndarray:
@@ -77,9 +77,10 @@ class Nes:
         return np.asarray(gains @ self._steps / len(gains) / (math.sqrt(self._variance) or 1.0))
 
 
-WATCHED = 4  # the best samples of a generation, whose states update the scales
+WATCHED = 4  # how many of a generation's best samples update the scales with their states
 CENTRES_KEPT = 1000
-POPULATIONS = (8, 20, 64)  # the least; the least under noise, if the budget leaves 100 generations; the most
+# Population sizes: the smallest; the smallest under noise, if the budget leaves 100 generations; the largest.
+POPULATIONS = (8, 20, 64)
 
 
 def population(size: int, budget: int) -> int:

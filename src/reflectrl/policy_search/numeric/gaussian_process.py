@@ -12,7 +12,7 @@ from reflectrl.policy_search.numeric.coordinates import ConstantSpace
 SEED_VARIANCE, LEVEL_VARIANCE, JITTER = 3.0, 3.0, 1e-4
 PRIOR_LENGTH, PRIOR_VARIANCE = np.log(1.5), -3.0
 LENGTH_SPREAD, VARIANCE_SPREAD = 1.0, 2.0
-FIT_STEPS = 3  # few, since each fit goes on from the one before
+FIT_STEPS = 3  # the gradient steps of a fit; few, since each fit continues the one before
 LEAST_STRIDE, MOST_STRIDE = 0.05, 0.4
 
 
@@ -21,9 +21,9 @@ class Measurements:
     """The scores of some points, with the seeds on which each was measured."""
 
     points: np.ndarray
-    scores: np.ndarray  # not all equal
-    groups: np.ndarray  # equal where the seeds were the same
-    counts: np.ndarray  # of seeds
+    scores: np.ndarray  # the scores must not all be equal
+    groups: np.ndarray  # points that were played on the same seeds have the same group
+    counts: np.ndarray  # the number of seeds behind each score
 
 
 def matern(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -41,7 +41,7 @@ class Surrogate:
     """
 
     def __init__(self, size: int) -> None:
-        self._logs = np.array([PRIOR_LENGTH] * size + [PRIOR_VARIANCE] * 2)  # lengths, then two variances
+        self._logs = np.array([PRIOR_LENGTH] * size + [PRIOR_VARIANCE] * 2)  # log length scales, then two log variances
         self._strides, self._signs = np.full(size + 2, MOST_STRIDE / 2), np.zeros(size + 2)
         self.is_fitted = False
 
@@ -75,7 +75,7 @@ class Surrogate:
         def covariance(place: int) -> np.ndarray:
             return np.asarray(matern(scaled, scaled[[place]])[0][:, 0] - explained @ cross[place])
 
-        # Only differences from the first point matter: the level that all share cannot be told from the seeds' effect.
+        # Only differences from the first point matter: a level common to all cannot be told from the seeds' effect.
         with_first = covariance(0)
         variance = 1 - (explained * cross).sum(axis=1) + with_first[0] - 2 * with_first
         chosen, learnt = [0], np.empty((0, len(points)))
@@ -105,20 +105,21 @@ class Surrogate:
         pulls = surprise * slope * (1 + interaction)
         by_length = pulls.sum(axis=1) @ self._seen**2 - (self._seen * (pulls @ self._seen)).sum(axis=0)
         by_variance = np.array([(surprise * kernel * interaction).sum(), np.diag(surprise) @ noise]) / 2
-        # Lengths are held near their own mean, and that only loosely near the prior: together they shrink freely.
+        # The prior keeps the length scales near their own mean, but that mean only loosely, so they can shrink
+        # together.
         lengths = self._logs[:-2] - PRIOR_LENGTH
         by_length -= (lengths - lengths.mean() * (1 - 1 / len(lengths))) / LENGTH_SPREAD**2
         by_variance -= (self._logs[-2:] - PRIOR_VARIANCE) / VARIANCE_SPREAD**2
         return np.concatenate([by_length, by_variance])
 
 
-GENERATION = 6  # points that share their seeds
+GENERATION = 6  # the number of points that are played on the same seeds
 DRAWS, CLIMB_DRAWS, CLIMBS = 150, 40, 2
 MAX_LENGTH = 2.0  # the cap on a length scale when points are drawn
-OPTIMISM = 1.3  # standard deviations
-FAR = 2.5  # steps from the start: a factor of 12 for a gain
-DRIFT_PENALTY = 0.05  # the penalty for going beyond that, without which an irrelevant constant would drift without end
-SCATTERED = 12  # points, from the best of which a stalled search starts afresh
+OPTIMISM = 1.3  # the bonus for uncertainty when points are chosen, in standard deviations
+FAR = 2.5  # a point is far beyond this many steps from the start: a factor of 12 for a gain
+DRIFT_PENALTY = 0.05  # the penalty for going beyond `FAR`, without which an irrelevant constant would drift without end
+SCATTERED = 12  # a stalled search starts afresh from the best of this many scattered points
 KNEE = 0.3  # the quantile of the shortfalls from the best score, beyond which they count by their logarithm
 
 

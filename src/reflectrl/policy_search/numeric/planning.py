@@ -21,9 +21,9 @@ from reflectrl.policy_search.numeric.value_iteration import DistillationSet, Tra
 from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.policy_search.state import Stream
 
-SOFTNESS = 0.1  # of the pseudo-Huber loss, which is robust to the few wrong actions in a plan
-DECAY = 1e-5  # weight decay
-ITERATIONS = 200  # of L-BFGS
+SOFTNESS = 0.1  # the width of the pseudo-Huber loss, which is robust to the few wrong actions in a plan
+DECAY = 1e-5  # the weight decay
+ITERATIONS = 200  # the most iterations of L-BFGS
 
 
 def distil(form: LinearForm, examples: DistillationSet, random: np.random.Generator) -> np.ndarray:
@@ -40,7 +40,7 @@ def loss(params: np.ndarray, form: LinearForm, examples: DistillationSet) -> tup
     slopes = np.where(inner > 0, 1.0, LEAK)
     hidden = inner * slopes
     errors = states @ layers.weights + layers.bias + hidden @ layers.output_weights - actions
-    errors[(np.abs(actions) == 1) & (errors * actions > 0)] = 0  # past a limit, the action is the limit
+    errors[(np.abs(actions) == 1) & (errors * actions > 0)] = 0  # an output beyond a bound is clipped, so no error
     sizes = np.sqrt(errors**2 + SOFTNESS)
     by_output = errors / sizes * weights[:, None]
     by_inner = by_output @ layers.output_weights.T * slopes
@@ -49,8 +49,8 @@ def loss(params: np.ndarray, form: LinearForm, examples: DistillationSet) -> tup
     return float(weights @ sizes.sum(axis=1) + DECAY * params @ params), gradient
 
 
-EXPLORERS = 64  # random policies that collect the first transitions
-EXPLORER_STRENGTHS = (0.4, 7.0)  # in halves of an action's range
+EXPLORERS = 64  # the number of random policies that collect the first transitions
+EXPLORER_STRENGTHS = (0.4, 7.0)  # their weakest and strongest commands, in halves of an action's range
 LONG_HORIZON_FACTOR = 20  # how many times longer the horizon is in every second plan, if episodes can terminate
 NOISE_SIZES = (0.0, 0.1, 0.3, 0.6)  # sizes of the noise that is added to a policy to see the states near its own
 
@@ -105,14 +105,15 @@ class TransitionBuffer:
         """Plan and distil in standardised states, and return the networks' parameters in the task's units."""
         form, scales, steps = self._form, self._scales, Transitions.of(self._digests)
         random = np.random.default_rng([self._context.seed, Stream.PLANNING, len(self._digests)])
-        # The explorers reach much farther than the ES run, by whose states the steps were scaled.
+        # Standardise again: the steps were scaled by the evolution strategy's states, and the explorers go much
+        # farther.
         arrivals = steps.states + steps.changes
         middle, width = arrivals.mean(axis=0), np.where(np.ptp(arrivals, axis=0) > 0, arrivals.std(axis=0), 1.0)
         steps = steps._replace(states=(steps.states - middle) / width, changes=steps.changes / width)
         # A short horizon helps to find a goal, but spends effort on reaching it early. So plans alternate.
         looks_far = steps.ends.any() and self._plans % 2 == 0
         horizon = self._horizon * (LONG_HORIZON_FACTOR if looks_far else 1)
-        with threadpool_limits(1):  # the fit magnifies the last bits, which vary with the number of threads
+        with threadpool_limits(1):  # the fit magnifies rounding errors, which vary with the number of threads
             examples = plan(steps, choices(form.action), horizon, random)
             params = np.array([distil(form, examples, random) for _ in range(count)])
         layers = form.layers(params)
@@ -123,10 +124,10 @@ class TransitionBuffer:
         return np.asarray(params + scales.middle(form))
 
 
-MAX_INPUTS = 8  # in more dimensions the landmark states are too sparse
+MAX_INPUTS = 8  # with more inputs than this, the landmark states are too sparse
 MAX_CHOICES, MAX_HIDDEN = 27, 64
-MAX_ROUNDS, PATIENCE = 8, 2  # rounds in all, and rounds without a better network
-NETWORKS, TRIALS = 4, 6  # networks in a round, and episodes for each
+MAX_ROUNDS, PATIENCE = 8, 2  # the most rounds in all, and the most without a better network
+NETWORKS, TRIALS = 4, 6  # the networks that a round fits, and the episodes that each plays
 FINALISTS, FINAL_TRIALS = 3, 12
 # The budget that another round needs, including the final comparison after it.
 ROUND_EPISODES = NETWORKS * (TRIALS + len(NOISE_SIZES)) + (FINALISTS + 3) * FINAL_TRIALS
@@ -146,7 +147,7 @@ class ModelBasedPlanner(GeneratorProposer):
         self._trials = context.seeds.fresh(TRIALS, Stream.PLANNING)
         self._latest: list[Candidate] = []
         self._leaders: list[Candidate] = []  # each round's best
-        self.winner: Candidate | None = None  # once it is over, if it found anything worth pursuing
+        self.winner: Candidate | None = None  # set at the end, if planning found anything worth pursuing
 
     def turn(self) -> Iterator[Batch]:
         """Run one round: collect more transitions, plan again, and score the new networks."""

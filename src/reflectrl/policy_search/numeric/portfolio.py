@@ -27,7 +27,7 @@ from reflectrl.policy_search.objective import Objective
 from reflectrl.policy_search.proposer import Batch, Context, Proposer
 
 RATIO = 4  # each optimiser gets this many times the episodes of the one ranked below it
-NOISE = 1.5  # standard errors; a smaller difference is ignored
+NOISE = 1.5  # a difference below this many standard errors is ignored
 
 
 @dataclass(eq=False)
@@ -127,7 +127,7 @@ class Portfolio(Proposer):
     def tell(self, batch: Batch) -> Batch | None:
         if isinstance(self._turn, Proposer):
             return self._turn.tell(batch)
-        rival = self._state.incumbent  # a clear lead races, even if races have had their share
+        rival = self._state.incumbent  # a clear leader races even if races have used up their share
         batch.decisive = not rival or self._comparer.lead(batch.candidates[0], rival)[0] > 0
         return None
 
@@ -202,7 +202,8 @@ class Portfolio(Proposer):
             yield planner
         if (winner := planner.winner) and (incumbent := self._state.incumbent):
             yield from self._score(winner, incumbent)
-            if self._comparer.lead(incumbent, winner)[1] < self._negligible(incumbent):  # else it waits for the re-test
+            # A network that is further behind waits for the re-test.
+            if self._comparer.lead(incumbent, winner)[1] < self._negligible(incumbent):
                 self._refiner_start = winner
 
     def _refine(self) -> Turns:

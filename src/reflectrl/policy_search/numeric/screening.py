@@ -17,8 +17,9 @@ from reflectrl.policy_search.numeric.evolution import WATCHED
 from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.rollouts.episodes import Episodes, Trajectory
 
-MANY_INPUTS = 24  # with fewer, searching them all costs less than wrongly dropping one
-STEPS_KEPT = 16  # of an episode
+# Inputs are screened only from this many on; with fewer, wrongly dropping one costs more than it saves.
+MANY_INPUTS = 24
+STEPS_KEPT = 16  # the steps that are kept of each episode
 EXPLAINED = 0.5  # the share of a variance that counts as explaining it
 
 
@@ -57,8 +58,8 @@ def _explains(columns: np.ndarray, targets: np.ndarray) -> np.ndarray:
     return np.asarray(fit(columns, targets)[1].var(axis=0) < (1 - EXPLAINED) * targets.var(axis=0))
 
 
-BATCH, SCREENED = 8, 32  # random policies in a batch, and in all
-STRENGTHS = (0.03, 5.0)  # the weakest and the strongest of them, in halves of an action's range
+BATCH, SCREENED = 8, 32  # the number of random policies in a batch, and in all
+STRENGTHS = (0.03, 5.0)  # the weakest and the strongest random policy, in halves of an action's range
 
 
 class Screening(GeneratorProposer):

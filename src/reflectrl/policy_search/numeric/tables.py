@@ -16,7 +16,7 @@ from reflectrl.rollouts.episodes import Episodes
 from reflectrl.tasks.limits import Limits
 
 MAX_SWEEPS = 300
-BONUS = 0.5  # standard errors of optimism
+BONUS = 0.5  # the bonus for exploring, in standard errors
 
 
 def _state_values(action_values: np.ndarray) -> np.ndarray:
@@ -124,7 +124,7 @@ class CountModel:
 
 MAX_BATCH = 16
 PLANS_BETWEEN_CHALLENGES = 4
-WATCHED_EPISODES = 4  # that are recorded of an incumbent from another proposer
+WATCHED_EPISODES = 4  # the episodes that are recorded of an incumbent from another proposer
 
 
 class TabularPlanner(GeneratorProposer):

@@ -13,10 +13,10 @@ from reflectrl.policy_search.numeric.coordinates import ConstantSpace
 from reflectrl.policy_search.numeric.gaussian_process import GENERATION, LocalSearch
 from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 
-STEP = 1.5  # a factor of 4.5 for a gain
-MAX_STRIDES = 3  # further steps in a direction that improved the score
+STEP = 1.5  # the size of a sweep's step: a factor of 4.5 for a gain
+MAX_STRIDES = 3  # the most further steps in a direction that improved the score
 MAX_ZOOMS, ZOOM = 3, 4  # how often the step shrinks around a peak, and by what factor
-TIE_TOLERANCE = 0.03  # of the best score; a smaller difference counts as a tie, so that a plateau moves nothing
+TIE_TOLERANCE = 0.03  # a difference below this share of the best score is a tie, so that a plateau moves nothing
 
 Probes = Generator[np.ndarray, np.ndarray, None]  # yields rows of constants, and is sent each row's gain over the best
 
@@ -76,7 +76,7 @@ class Sweep:
             leads = yield probes
             if self.best is not before or -leads.mean() < wider_loss / 2:
                 break
-        # Near a smooth peak, a step of a quarter loses a sixteenth. This peak is far narrower than a gain's.
+        # Repeated zooms mean a peak far narrower than a gain usually has, so this constant gets a finer unit.
         if zooms > 1 and (unit := np.ptp(probes[:, axis])):
             space.narrow(axis, self.best[axis], unit)
         return False
@@ -95,11 +95,11 @@ class Sweep:
 
 
 TUNER = "tuner"
-WINDOW = 100  # trials that the surrogate sees: the latest, so that it narrows as the search does
-SEEDS_GROW_EVERY = 20  # episodes for each constant, after which a trial gets one more seed
+WINDOW = 100  # the surrogate sees this many of the latest trials, so that it narrows as the search does
+SEEDS_GROW_EVERY = 20  # a trial gets one more seed each time this many episodes per constant have been spent
 PROGRESS = 0.2  # the least gain that counts as progress, in standard deviations of the window's scores
-SMALL_BUDGET = 300  # seeds; a smaller budget ends before any restart, so a user's start is scattered at once
-PATIENCE = 12  # generations without progress, and two more for each constant
+SMALL_BUDGET = 300  # with fewer seeds than this no restart would happen, so a user's start is scattered at once
+PATIENCE = 12  # a search stalls after this many generations without progress, plus two for each constant
 
 
 class Trial(NamedTuple):
@@ -162,7 +162,7 @@ class Tuner(GeneratorProposer):
         candidates = yield from self._play(np.vstack([sweep.best, sweep.probes]), seeds)
         scores = self._context.objective.fitness([Trial(each, seeds).as_played() for each in candidates])
         sweep.tell(scores[0], scores[1:])
-        if not self._stalled:  # a later sweep may be far from the best, so the surrogate must weigh what it finds
+        if not self._stalled:  # a later sweep may be far from the best, so the surrogate must judge what it finds
             self.best = self._candidate(sweep.best)
         if sweep.is_over:
             yield from self._play(self.best.policy.params[None], seeds)

@@ -13,7 +13,7 @@ from reflectrl.policy_search.numeric.coordinates import rounded
 from reflectrl.rollouts.episodes import Episodes
 from reflectrl.tasks.spaces import Layout
 
-STEPS_KEPT = 48  # of an episode
+STEPS_KEPT = 48  # the steps that are kept of each episode
 LARGEST_VALUE = 1e15  # the model computes in single precision
 
 
@@ -24,8 +24,8 @@ class Transitions(NamedTuple):
     changes: np.ndarray
     actions: np.ndarray  # as `encode` gives them
     rewards: np.ndarray
-    starts: np.ndarray  # whether it began its episode
-    ends: np.ndarray  # whether it terminated it
+    starts: np.ndarray  # whether each step began its episode
+    ends: np.ndarray  # whether each step terminated its episode
 
     @classmethod
     def of(cls, digests: Sequence[dict[str, Any]]) -> "Transitions":
@@ -81,10 +81,10 @@ def encode(action: Layout, values: np.ndarray) -> np.ndarray:
     return np.hstack(columns)
 
 
-FOURIER_FEATURES = 300  # random Fourier features
-FREQUENCIES = (0.3, 3.0)  # per standard deviation of the states
+FOURIER_FEATURES = 300  # the number of random Fourier features
+FREQUENCIES = (0.3, 3.0)  # their lowest and highest frequency, per standard deviation of the states
 ACTION_FREQUENCY = 0.7
-LINEAR_WEIGHT = 3.0  # so that the ridge prefers the linear features to the Fourier ones
+LINEAR_WEIGHT = 3.0  # scales up the linear features, so that the ridge prefers them to the Fourier ones
 RIDGE = 1e-5
 
 
@@ -129,7 +129,7 @@ class Dynamics:
 LANDMARKS = 3000
 NEIGHBOURS = 8
 SHARPNESS = 3.0  # the farthest neighbour weighs exp(-3) of one at no distance
-LONGEST_HOLD = 12  # steps for which one action is repeated
+LONGEST_HOLD = 12  # the most steps for which one action is repeated
 MAX_SWEEPS = 600
 DISTILLED_STATES = 1000
 
