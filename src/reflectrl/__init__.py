@@ -75,7 +75,7 @@ def _import_public_name(name: str) -> Any:
     return getattr(importlib.import_module(f"reflectrl.{_HOMES[name]}"), name)
 
 
-if not TYPE_CHECKING:  # a type checker that saw it would accept any misspelt name
+if not TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
     __getattr__ = _import_public_name
 
 

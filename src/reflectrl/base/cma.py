@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from cmaes import CMA, SepCMA
 
-MAX_FULL_COVARIANCE = 256  # dimensions; beyond that a full covariance takes more samples to learn than it saves
+MAX_FULL_COVARIANCE = 256  # beyond this many dimensions, a full covariance takes more samples to learn than it saves
 
 
 class CmaEs:

@@ -90,7 +90,7 @@ def _first_records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]
     try:
         yield from islice(_records(text[:1_000_000], separator, strict=False), MAX_TITLE_ROWS + 1)
     except csv.Error:
-        return  # not this separator
+        return  # the file does not use this separator
 
 
 def _records(text: str, separator: str, strict: bool) -> Iterator[tuple[int, list[str]]]:

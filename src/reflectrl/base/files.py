@@ -21,7 +21,7 @@ from typing import Any
 from reflectrl.base.errors import InputError
 
 MAX_TEXT_BYTES = 1_000_000
-RECEIPT_ERRORS = OSError, RuntimeError  # the home folder is closed to us, or there is none
+RECEIPT_ERRORS = OSError, RuntimeError  # the home folder is not accessible, or there is none
 BACKSLASH_REMEDY = "There a backslash starts an escape: put the text in single quotes, or write a path with /."
 # TOML accepts "C:\temp\new.py", and reads a tab and a line end into it.
 ESCAPED_PATH = re.compile(r'^[\w -]+= *"(?:[A-Za-z]:|[\w./-]*)\\[btnfr][^"\n]*\.(?:py|fmu|toml|exe)[:"]', re.MULTILINE)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy  # its submodules load on first use
 
 FEW_SAMPLES = 10
-RESAMPLES = 2000  # of the bootstrap
+RESAMPLES = 2000  # the number of bootstrap resamples
 
 
 def standard_error(samples: np.ndarray) -> float:

@@ -72,7 +72,7 @@ def describe_comparison(comparison: Summary) -> Paragraphs:
     header, rows = wording.comparison_table(comparison)
     details = []
     for side in "ab":
-        score = comparison[side] | {"by_scenario": None}  # the table has them
+        score = comparison[side] | {"by_scenario": None}  # the table shows the scenarios already
         details += [f"{side.upper()} is {score['name']}.", *(f"  {line}" for line in _score_details(score))]
     return [comparison["verdict"], _warnings(comparison["warnings"]), _table(header, rows), _lines(*details)]
 

@@ -34,7 +34,8 @@ from reflectrl.compiler.ir import (
 )
 
 MAX_NAME = 40
-# Of C up to C23, of C++ (which may include the header), and what compilers and common headers define in lower case.
+# Reserved words of C up to C23 and of C++ (which may include the header), and lower-case names that compilers and
+# common headers define.
 KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept const constexpr
     continue decltype default delete do double else enum explicit export extern false float for friend goto if inline
@@ -100,7 +101,7 @@ def comment_lines(text: str) -> list[str]:
 
 
 INDENT = "    "
-CHOICE, OR, AND, RELATION, SUM, PRODUCT, UNARY, ATOM = range(8)  # from the loosest to the tightest
+CHOICE, OR, AND, RELATION, SUM, PRODUCT, UNARY, ATOM = range(8)  # precedence, from the loosest to the tightest
 INFIX = {
     "or": ("||", OR), "and": ("&&", AND), "lt": ("<", RELATION), "le": ("<=", RELATION), "gt": (">", RELATION),
     "ge": (">=", RELATION), "eq": ("==", RELATION), "ne": ("!=", RELATION), "add": ("+", SUM), "sub": ("-", SUM),
@@ -121,7 +122,7 @@ HELPER_FOR = {
     Kind.INT: {"min": "fewer", "max": "more", "abs": "magnitude"},
 }
 TEMPLATE_NAMES = ("state", "obs", "action", "CAUGHT", "INSIDE", "differ", "count_bad", "attempt", "on_bad_reading")
-WHOLE_TYPES = {"int": 2**15, "long": 2**31, "long long": math.inf}  # with what each holds on any processor
+WHOLE_TYPES = {"int": 2**15, "long": 2**31, "long long": math.inf}  # the magnitude that each holds on any processor
 
 
 def real_text(value: float, real: str) -> str:

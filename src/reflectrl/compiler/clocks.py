@@ -29,7 +29,7 @@ from reflectrl.programs.subset import OutsideSubset
 
 FLOAT_COUNTS_TO = 2**24
 LARGE_FACTOR = 10**6  # a count of 1 kHz steps, times this, stays within 64 bits for over a century
-TRIGONOMETRIC = {"sin", "cos", "tan"}  # whose results are small again
+TRIGONOMETRIC = {"sin", "cos", "tan"}  # their results are small, however large the argument
 PERIODIC = TRIGONOMETRIC | {"fmod", "remainder"}
 SUMS = {"add", "sub", "convert", "choose"}
 

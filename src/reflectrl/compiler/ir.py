@@ -24,7 +24,7 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {"div": operator.truediv, "min": m
 class Tuned(NamedTuple):
     """A formula that is one of the tuned constants."""
 
-    place: int  # among the constants
+    place: int  # the index among the program's constants
 
     def value(self, constants: Sequence[float]) -> float | None:
         return constants[self.place]
@@ -36,7 +36,7 @@ class Tuned(NamedTuple):
 class Derived(NamedTuple):
     """A formula that applies an operation to other formulas and numbers."""
 
-    name: str  # of an operation of the IR
+    name: str  # the name of an operation of the IR
     operands: tuple["Formula | float", ...]
 
     def value(self, constants: Sequence[float]) -> float | None:
@@ -93,8 +93,8 @@ class Type:
     low: float = -math.inf
     high: float = math.inf
     origin: Origin = Origin.PYTHON
-    formula: Formula | None = None  # of a real that only the tuned constants decide
-    narrower: Kind | None = None  # that Python may hold instead of `kind`, as INT for `max(0, obs[0])`
+    formula: Formula | None = None  # set for a real that depends only on the tuned constants
+    narrower: Kind | None = None  # a kind that Python may hold instead of `kind`, as INT for `max(0, obs[0])`
 
     @property
     def narrowest(self) -> Kind:
@@ -136,8 +136,8 @@ class Variable:
     home: Home = Home.LOCAL
     size: int | None = None
     kind: Kind = Kind.BOOL  # BOOL, INT or REAL: the widest that is ever stored
-    largest: float = 0  # magnitude that is ever stored
-    values: list["Literal"] = field(default_factory=list)  # of a constant
+    largest: float = 0  # the largest magnitude that is ever stored
+    values: list["Literal"] = field(default_factory=list)  # the entries, if the variable is a constant
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class Load:
 
     variable: Variable
     index: "Expr | None"  # always within the array
-    type: Type  # at this point of the program, which may be narrower than the variable's kind
+    type: Type  # the type at this point of the program, which may be narrower than the variable's kind
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ class For:
     counter: Variable
     count: Expr
     body: list["Statement"]
-    while_line: int = 0  # of the `while` that it stands for, whose test is its first `If` that breaks
+    while_line: int = 0  # the line of the `while` that this stands for, whose test is its first `If` that breaks
 
 
 class Jump(Enum):
@@ -223,7 +223,7 @@ class Jump(Enum):
 class Return:
     """Ends the step."""
 
-    line: int = 0  # at which Python would have raised; 0 once the action is written
+    line: int = 0  # the line at which Python would have raised; 0 once the action is written
 
 
 Statement = Assign | If | For | Jump | Return
@@ -234,10 +234,10 @@ class Program:
     """One step of a program in the IR."""
 
     body: list[Statement]
-    variables: list[Variable]  # that the body uses, in order of first use
-    texts: list[str]  # by their numbers
-    assumptions: Assumptions  # it holds for all constants that keep these
-    reading_tests: ReadingTests | None = None  # of an exported program that handles bad readings itself
+    variables: list[Variable]  # the variables that the body uses, in order of first use
+    texts: list[str]  # the program's strings, which the body refers to by index
+    assumptions: Assumptions  # the compiled program is valid for all constants that satisfy these
+    reading_tests: ReadingTests | None = None  # set for an exported program that handles bad readings itself
 
     def at(self, home: Home) -> list[Variable]:
         """Return the variables that are stored there."""

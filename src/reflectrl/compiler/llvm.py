@@ -48,7 +48,7 @@ class MachineCode:
         self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address("step")
-        self.memory_words = memory_words  # of 8 bytes, zero at the start of an episode
+        self.memory_words = memory_words  # the memory's size in 8-byte words, which are zero when an episode starts
 
 
 def machine_code(program: Program) -> MachineCode:

@@ -3,7 +3,7 @@
 import re
 
 MATH_INCLUDE = "\n#include <math.h>\n"
-LARGE_TABLE = re.compile(r"^static const (?=[\w ]+\[\d\d+\] =)", re.MULTILINE)  # of ten entries or more
+LARGE_TABLE = re.compile(r"^static const (?=[\w ]+\[\d\d+\] =)", re.MULTILINE)  # matches tables of ten entries or more
 # Each body is C, accurate in the 32 bits that a double has there. A function may call those above it.
 MISSING_FUNCTIONS = {
     "rint": """double whole = round(x);

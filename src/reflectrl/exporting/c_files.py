@@ -19,11 +19,12 @@ from reflectrl.policies.policy import Policy, describe_range, exact_number, whol
 from reflectrl.tasks.spaces import Layout
 
 MARK = "/* A policy exported by reflectrl."  # how each of these files begins
-TOLERANCES = {"double": 1e-9, "float": 1e-3}  # of an action entry's largest value; errors add up in memory
-MAX_NAMED_ENTRIES = 64  # unless they have units
+# The self-test's tolerance, as a share of an action entry's largest value; errors add up in memory.
+TOLERANCES = {"double": 1e-9, "float": 1e-3}
+MAX_NAMED_ENTRIES = 64  # the entries of a longer vector get no names, unless they have units
 MAX_DESCRIBED_LINES = 400
 OWN_NAMES = ("act", "failed_line", "LOW", "HIGH", "IDLE", "WHOLE", "IN_FLASH")
-INCLUDED_HEADERS = ("float", "math", "stdlib", "string")  # which one of ours must not hide
+INCLUDED_HEADERS = ("float", "math", "stdlib", "string")  # an exported header must not take one of these names
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class CFiles:
     """
 
     policy: Policy
-    stem: str  # of the files' names
-    prefix: str  # of every public symbol
+    stem: str  # the files' name, without a suffix
+    prefix: str  # the prefix of every public symbol
     real: str
 
     def __post_init__(self) -> None:

@@ -89,7 +89,8 @@ def _load_with_units(source: Path, plant: dict[str, Any]) -> Policy:
         return _with_facts(policy, scorer.task.facts)
     run = source if source.is_dir() else source.parent
     if not policy.form.action.step_seconds and (run / RECORD).exists():
-        # An earlier release's policy.json lacks them. Its run knows them from its held-out episodes, or from its task.
+        # An earlier release's policy.json lacks the signals' facts, such as the step's length. Its run knows them from
+        # its held-out episodes, or from its task.
         with suppress(ReflectRLError):
             if (load_policy(run).identity, StoredRun(run).job) == (policy.identity, "search"):
                 return _with_facts(

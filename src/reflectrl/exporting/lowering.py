@@ -12,7 +12,7 @@ from reflectrl.policies.program import ProgramForm
 from reflectrl.policies.table import TableForm
 from reflectrl.programs.subset import OutsideSubset, check
 
-MAX_PASSES = 10**9  # the sizes of these policies are limited already
+MAX_PASSES = 10**9  # in effect no limit, since the sizes of these policies are limited already
 
 
 def lowered(policy: Policy) -> Program:

@@ -27,7 +27,7 @@ class Findings:
     """What the tests of an export found. Notes are shown to the user, and any fault stops the export."""
 
     notes: list[str] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)  # ways in which the C is not the policy
+    faults: list[str] = field(default_factory=list)  # the ways in which the C differs from the policy
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from reflectrl.policies.policy import Memory, Policy, whole_entries
 from reflectrl.programs.runtime.guards import METER, OverLimit
 from reflectrl.programs.runtime.instrument import compile_guarded, guarded_namespace
 
-MAX_SEARCH_STEPS = 6000  # of the program, in one search
-HOLDS = 1, 12  # steps for which a new reading is held
-MAX_WAIT = 500  # steps for which a run goes on unchanged, for a test that counts or filters
+MAX_SEARCH_STEPS = 6000  # the most steps of the program that one search for test vectors runs
+HOLDS = 1, 12  # the numbers of steps for which a new reading is held
+MAX_WAIT = 500  # the most steps for which readings stay unchanged, to trigger a test that counts or filters
 PAST = 0.02  # how far a reading is put beyond a level, as a share of the way there, so that rounding cannot matter
 
 Side = tuple[int, bool]  # a test's number, and how it came out
@@ -96,7 +96,7 @@ class BranchSearch:
                 if (slope := (moved[test] - gaps[test]) / nudge) and math.isfinite(way := -gaps[test] / slope):
                     for share in (1 + PAST, 1 + PAST / 100, 2):
                         yield with_reading(entry, value + (way or nudge) * share)
-                    yield with_reading(entry, round(value + way, 4))  # for ==
+                    yield with_reading(entry, round(value + way, 4))  # the level itself, for a test with ==
         for far in (0, 10, -10, 1000, -1000, 1e6, -1e6, math.nan, math.inf, -math.inf):
             for entry in range(run.shape[1]):
                 yield with_reading(entry, far)
@@ -166,7 +166,8 @@ class _TestInstrumenter(ast.NodeTransformer):
         self.generic_visit(node)
         sides = [node.left, *node.comparators]
         has_call = any(isinstance(each, ast.Call | ast.NamedExpr) for side in sides[1:-1] for each in ast.walk(side))
-        if has_call or not all(type(op) in self.RELATIONS for op in node.ops):  # a middle side is worked out twice
+        # A middle operand would be evaluated twice.
+        if has_call or not all(type(op) in self.RELATIONS for op in node.ops):
             return node
         links = [
             self._marked("__compare", node, ast.Constant(self.RELATIONS[type(op)]), *sides[place : place + 2])
@@ -176,10 +177,11 @@ class _TestInstrumenter(ast.NodeTransformer):
 
 
 EPISODES = 3
-MAX_STEPS = 100  # of each episode
-MAX_NUMBERS = 4000  # from the episodes, and as many again for the branches, since they go into the target's flash
+MAX_STEPS = 100  # the most steps that are taken from each episode
+# The most numbers from the episodes, and again from the branches, since they go into the target's flash.
+MAX_NUMBERS = 4000
 BAD_VALUES = np.nan, np.inf, -np.inf
-MAX_BAD_ENTRIES = 8  # that are given each bad value in turn
+MAX_BAD_ENTRIES = 8  # the most entries that are given each bad value in turn
 
 
 @dataclass(frozen=True)
@@ -191,7 +193,7 @@ class Vectors:
     actions: np.ndarray
     origin: str  # where the observations came from, in words
     usual_sizes: np.ndarray  # each action entry's largest magnitude in the episodes
-    missed_lines: list[int]  # whose tests no vector takes both ways
+    missed_lines: list[int]  # the lines whose tests no vector takes both ways
 
 
 def record_vectors(policy: Policy, episodes: Sequence[np.ndarray], real: str) -> Vectors:
@@ -208,7 +210,7 @@ def record_vectors(policy: Policy, episodes: Sequence[np.ndarray], real: str) ->
             return run.astype(np.float32 if real == "float" else float).astype(float)
 
     usual = [rounded(each[:steps]) for each in episodes[:EPISODES] or _random_episodes(policy, steps)]
-    # One bad reading, in the middle, shows that the memory comes through it.
+    # One bad reading in the middle checks that the memory survives it.
     rows = [row for run in usual for row in _python_actions(policy, np.insert(run, len(run) // 2, np.nan, axis=0))]
     usual_rows, missed = len(rows), []
     if form.kind == "program":

@@ -94,7 +94,7 @@ class Relay:
             if time.monotonic() > deadline and not watch.has_begun:
                 path = self._folder / f"{stem}.reply.md"
                 raise RunError(f"No reply came within {self._timeout:g} s. Save it as {path}.")
-            (self._folder / ENDED).unlink(missing_ok=True)  # another run's
+            (self._folder / ENDED).unlink(missing_ok=True)  # left by another run
             time.sleep(POLL_SECONDS)
         return text
 

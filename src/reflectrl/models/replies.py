@@ -243,7 +243,7 @@ def _with_missing_definitions(
         key=lambda each: (each.code in old, each.block in defining, each.block > block, abs(each.block - block)),
     )
     defined = {name for each in taken for name in each.sets}
-    for statement in taken:  # which grows, since a definition may need others
+    for statement in taken:  # the list grows in the loop, since a definition may need others
         for name in sorted(statement.reads):
             if name not in defined and (definer := next((each for each in others if name in each.sets), None)):
                 given = [each for each in others if each.block == definer.block and name in each.sets]

@@ -44,9 +44,9 @@ class Pool(BaseModel):
     format: int = Field(default=FORMAT_VERSION, le=FORMAT_VERSION)
     task: str
     original_prompt: str
-    weights: str | None  # a hash; None for a policy that is not a torch module
+    weights: str | None  # a hash of the weights; None for a policy that is not a torch module
     model: str | None = None
-    episodes: int = Field(default=0, ge=0)  # what discovery spent
+    episodes: int = Field(default=0, ge=0)  # the episodes that discovery spent
     steps: int = Field(default=0, ge=0)
     candidates: list[Candidate] = Field(max_length=MAX_PROMPTS)  # every proposal, the failed ones too
 
@@ -70,7 +70,7 @@ def load_pool(path: Path, original_prompt: str, weights: str | None) -> Pool:
         if place.startswith("candidates."):
             remedy = f"Write each candidate as {CANDIDATE_FORM}."
         raise InputError(f"{path} is not a pool ({place or 'the file'}: {cause}). {remedy}") from None
-    # A repeat would be drawn twice as often, and the original more often than alpha says.
+    # A repeated prompt would be drawn twice as often, and the original more often than `alpha` says.
     counts = Counter([pool.original_prompt, *(candidate.prompt for candidate in pool.candidates)])
     if repeats := [prompt for prompt, count in counts.items() if count > 1]:
         raise InputError(f"{path} holds the prompt {repeats[0]!r} twice. Remove the candidate that repeats it.")

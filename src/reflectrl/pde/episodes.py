@@ -22,8 +22,8 @@ SUCCESS_KEYS = ("is_success", "success")  # Gymnasium-Robotics and Stable-Baseli
 class Decision(NamedTuple):
     """A policy's action at one step, with what PPO needs to train on it."""
 
-    action: Any  # as the environment takes it
-    sample: Any = None  # as the policy drew it, before clipping
+    action: Any  # the action as the environment takes it
+    sample: Any = None  # the action as the policy drew it, before clipping
     log_prob: float = 0.0
     value: float = 0.0
 
@@ -58,7 +58,7 @@ class Episode:
     seed: int
     prompt: str
     verdict: bool | None = None  # None until a step's info holds one of `SUCCESS_KEYS`
-    action: Any = None  # the latest
+    action: Any = None  # the latest action
     rewards: list[float] = field(default_factory=list)
     observations: list[Any] = field(default_factory=list)  # these two are kept for training only
     decisions: list[Decision] = field(default_factory=list)

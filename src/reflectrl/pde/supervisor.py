@@ -32,10 +32,10 @@ T = TypeVar("T")
 
 FRAMES = "frames"
 FRAME_PIXELS = 256
-MOMENTS = 8  # of each episode
+MOMENTS = 8  # the moments that are shown of each episode
 MAX_SHOWN_EPISODES = 10
 MAX_CAPTION_CHARACTERS = 200
-MAX_TEXT_CHARACTERS = 600  # of what a text policy reads or answers in one turn
+MAX_TEXT_CHARACTERS = 600  # the most that is shown of what a text policy reads or answers in one turn
 
 
 def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
@@ -162,7 +162,7 @@ class Recorder:
 
 
 TEMPERATURE = 0.8
-NEXT_TURN = "\n<next turn>\n"  # in a template, it parts the user's turns from example answers
+NEXT_TURN = "\n<next turn>\n"  # in a template, this separates the user's turns from example answers
 MAX_PROPOSAL_CHARACTERS = 400
 MAX_SUMMARY_CHARACTERS = 400
 SCHEMA = {
@@ -173,7 +173,7 @@ SCHEMA = {
 }
 # The embedded model's replies are held to a form, never to particular words.
 ONE_INSTRUCTION = r"start: / ?[A-Z][a-z]{0,13}( [a-z]{1,14},?){2,19} [a-z]{1,14}\./"
-SMALL_MODEL_DRAWS = 3  # for each proposal, since many are repeats
+SMALL_MODEL_DRAWS = 3  # the most draws for each proposal, since many are repeats
 SMALL_MODEL_HISTORY = 3
 SMALL_MODEL_TRACES = 2
 

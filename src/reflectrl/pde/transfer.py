@@ -48,7 +48,7 @@ class Transfer:
         self.settings, self.run = settings, run
         self.weights = {name: weight for name, weight in actor.module.named_parameters() if weight.requires_grad}
         self.optimiser = torch.optim.Adam(self.weights.values(), settings.learning_rate, eps=1e-5)
-        self._in_memory: str | None = None  # the checkpoint that the weights equal
+        self._in_memory: str | None = None  # the checkpoint that the weights in memory equal
 
     def train(self, state: dict[str, Any], evaluate: Callable[[], float]) -> dict[str, Any]:
         """Train from `state` (episodes, steps, heldout) until the budget is spent, and return the last state."""
@@ -133,7 +133,7 @@ class Transfer:
 
     def _advantages(self, episode: Episode) -> np.ndarray:
         values = [decision.value for decision in episode.decisions]
-        # A policy without a critic has nothing to lean on, so it takes whole returns.
+        # A policy without a critic has no value estimates, so its advantages use whole returns.
         return generalised_advantages(episode.rewards, values, self.settings.discount, GAE_DECAY if any(values) else 1)
 
     def _restore(self, checkpoint: str | None) -> None:

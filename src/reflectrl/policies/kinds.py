@@ -12,7 +12,7 @@ from reflectrl.policies.table import TableForm
 from reflectrl.programs.subset import CONTROLLER
 from reflectrl.tasks.spaces import Layout
 
-MAX_TABLE_CELLS = 1_000_000  # states times actions
+MAX_TABLE_CELLS = 1_000_000  # the most states times actions
 MAX_DEFAULT_TABLE_STATES = 5000
 MAX_PARAMS = 100_000
 

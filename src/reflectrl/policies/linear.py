@@ -18,7 +18,7 @@ from reflectrl.policies.policy import (
 from reflectrl.policies.source import array_text, compiler_text, described_text, runner_text, step_text
 from reflectrl.tasks.spaces import MAX_ONE_HOT, Layout
 
-LEAK = 0.2  # of the leaky ReLU, as in ProPS
+LEAK = 0.2  # the slope of the leaky ReLU below zero, as in ProPS
 # A vector times a matrix. In Python, NumPy sums it and not BLAS, so that close scores tie alike on every machine.
 ORDERED_PRODUCT, MATRIX_PRODUCT = "np.add.reduce({}[:, None] * {})", "{} @ {}"
 

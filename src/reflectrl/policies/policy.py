@@ -17,7 +17,7 @@ from reflectrl.programs.runtime.bad_readings import answer_bad_reading
 from reflectrl.tasks.simulator.stepping import builder
 from reflectrl.tasks.spaces import Layout, Part
 
-LARGEST_FLOAT = 1e30  # where a space gives no bound
+LARGEST_FLOAT = 1e30  # the bound that is used where a space gives none
 LARGEST_WHOLE = 2.0**53  # a float holds every whole number up to here
 
 
@@ -96,9 +96,9 @@ class PolicyForm(ABC):
     action: Layout
 
     kind: ClassVar[str]
-    dtype: ClassVar[type] = np.float64  # of the parameters
+    dtype: ClassVar[type] = np.float64  # the type of the parameters
     has_memory: ClassVar[bool] = False
-    hidden = 0  # units
+    hidden = 0  # the number of hidden units
 
     @property
     @abstractmethod

@@ -26,7 +26,7 @@ class ProgramForm(PolicyForm):
     """
 
     source: str = field(compare=False)
-    file: str | None = None  # of the user's own program, if that is outside the subset and runs unchecked
+    file: str | None = None  # the path of the user's own program, if that is outside the subset and runs unchecked
     neighbours: Neighbours = field(default=(), repr=False)  # the local modules that it imports
     template: str = field(init=False, repr=False)  # the source, with `__values__[i]` for constant i
 

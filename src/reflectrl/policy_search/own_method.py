@@ -98,7 +98,7 @@ class CheckedProposer(Proposer):
             raise self._mistake("returned a batch without candidates, where it should return None")
         seeds = seeds if seeds.size else np.array(self.context.seeds.fresh(1))
         is_shaped = seeds.ndim == 1 or (seeds.ndim == 2 and len(seeds) == len(candidates))
-        # Only seeds from `context.seeds` are allowed, since any other might be a held-out seed.
+        # A seed outside the search's range might be one on which the result is scored.
         if not (is_shaped and all(isinstance(seed, int) and seed in SEARCH_SEEDS for seed in seeds.ravel().tolist())):
             raise self._mistake(
                 "must take its seeds from context.seeds.fresh(count): one list, or one for each candidate"

@@ -17,7 +17,7 @@ from reflectrl.tasks.task import Task
 PAPER_CALLS = 200
 AUTO_CALLS = 20
 RETEST_SHARE = 0.05  # the share of the budget that is kept for the final re-test
-LIMITS_SHARE = 0.25  # that share if there are limits, since a rare violation takes many episodes to show
+LIMITS_SHARE = 0.25  # the re-test's share under limits, since a rare violation takes many episodes to show
 LENGTH_MEMORY = 0.98  # the decay, for each episode, of the running mean of an episode's length
 SEEDS_PER_STREAM = 10**8
 COMMON_SEEDS = 64

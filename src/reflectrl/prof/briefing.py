@@ -24,7 +24,7 @@ class Briefing:
     discrete: bool
     expert_steps: int
     data_steps: int
-    terminal_share: float  # of the data's episodes
+    terminal_share: float  # the share of the data's episodes that terminate
     ends_in_success: bool
 
     @property

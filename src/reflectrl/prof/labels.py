@@ -16,7 +16,7 @@ OTR_ALPHA = OTR_BETA = 5
 OTR_EPSILON = 0.01
 OTR_ITERATIONS = 100
 SEABO_BETA = 0.5
-NEARNESS_STEPS = 50  # measured in each episode
+NEARNESS_STEPS = 50  # the steps of each episode at which nearness to the expert is measured
 NEARNESS_EXPERT_STEPS = 5000
 
 

@@ -95,7 +95,7 @@ class ModelAuthor:
     The embedded model is too small for free code, so it writes one line of `Grammar` instead.
     """
 
-    calls = 1  # for each program, at least
+    calls = 1  # each program takes at least one call
 
     def __init__(self, adviser: Adviser, prompts: Prompts, briefing: Briefing, ranking: Ranking) -> None:
         self._adviser, self._prompts, self._briefing, self._ranking = adviser, prompts, briefing, ranking

@@ -26,7 +26,7 @@ class History:
 
     calls: list[dict[str, Any]] = field(default_factory=list)
     candidates: dict[int, dict[str, Any]] = field(default_factory=dict)  # the latest entry for each number
-    round: int = 0  # the latest that was begun
+    round: int = 0  # the latest round that was begun
     parent: int | None = None  # the number of the candidate that this round refines
     gradient: str = ""  # the edits that this round applies
     written: int = 0  # programs of this round that were not rejected

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from reflectrl.programs.constants import find_constants
 from reflectrl.programs.editing import segment, spliced, without_dead_code
 
-MAX_WORK = 200_000  # cuts considered, times the program's characters
-MAX_QUOTED = 60  # characters of code in a reason
+MAX_WORK = 200_000  # a cap on the cuts considered times the program's characters
+MAX_QUOTED = 60  # the most characters of code that a reason quotes
 
 
 class Cut(NamedTuple):
@@ -26,7 +26,7 @@ class Size(NamedTuple):
 
     nodes: int
     statements: int
-    constants: int  # times that one is read
+    constants: int  # how many times a constant is read
     empty_blocks: int
 
     @classmethod

@@ -80,8 +80,8 @@ class Dataflow:
         """`inputs` is the observation's size, and `modules` are the texts of those that the program imports."""
         self.tree = ast.parse(source)
         self.values: list[Value] = []
-        self.writes: dict[str, list[Value]] = defaultdict(list)  # to each place that outlasts a step
-        self.unseen_calls: list[Value] = []  # into code whose text is not at hand
+        self.writes: dict[str, list[Value]] = defaultdict(list)  # the values written to each place that outlasts a step
+        self.unseen_calls: list[Value] = []  # calls into code whose source is not available
         spans = {_span(node): constant.name for constant, node in named_numbers(source) if constant}
         nodes = [node for node in ast.walk(self.tree) if isinstance(node, ast.Constant | ast.UnaryOp)]
         self._tuned = {node: spans[_span(node)] for node in nodes if _span(node) in spans}
@@ -93,7 +93,7 @@ class Dataflow:
         self._entries: dict[tuple[Value, int], Value] = {}
         self._scope: Scope = {}
         self._calls: list[ast.AST] = []
-        self._tests: tuple[Value, ...] = ()  # of the branches around the present statement
+        self._tests: tuple[Value, ...] = ()  # the conditions of the branches around the present statement
         self._is_editable = False
         for tree in trees:
             self._block(tree.body)
@@ -361,9 +361,8 @@ class Dataflow:
         named = {each.arg or "": self._value(each.value) for each in node.keywords}
         is_library = bool(owner) and ast.unparse(node.func).partition(".")[0] in ("np", "numpy", "math")
         subject = [self._value(owner)] if owner and not is_library else []
-        is_object = (
-            not owner and self._value(node.func).kind == "passthrough"
-        )  # a global that is called, as in `pid(x)`
+        # A global object may be called like a function, as in `pid(x)`.
+        is_object = not owner and self._value(node.func).kind == "passthrough"
         function = self._functions.get("__call__" if is_object and name not in self._functions else name)
         if function and not is_library and function not in self._calls:
             is_method = [each.arg for each in function.args.args[:1]] == ["self"]

@@ -18,7 +18,7 @@ from reflectrl.programs.dataflow import Dataflow, Value
 VALIDITY_TESTS = {"isnan", "isinf", "isfinite", "nan_to_num"}
 LOGIC = {"BoolOp", "Not", "Invert", "BitAnd", "BitOr", "any", "all"}
 MAGNITUDES = {"abs", "fabs", "max", "min"}
-SELECTIONS = {"min", "max", "amin", "amax", "sorted", "median"}  # of the entries of a list
+SELECTIONS = {"min", "max", "amin", "amax", "sorted", "median"}  # calls that select among the entries of a list
 RAMPS = {"interp", "heaviside"}
 # Words for a rating, in the name of a constant or of an argument to a library.
 RATING = re.compile(r"(?<![a-z])(trip|max|min|limits?|bounds?|rating|rated|safe|alarm|interlock)(?![a-z])", re.I)
@@ -58,7 +58,7 @@ class Findings:
     slots: list[Value] = field(default_factory=list)  # one for each command, if the law can be replaced
     repaired: dict[int, str] = field(default_factory=dict)  # the variable that holds a checked reading, by its index
     obstacle: str = ""  # why the law cannot be replaced
-    tree: ast.Module | None = None  # that the slots' nodes belong to
+    tree: ast.Module | None = None  # the tree that the slots' nodes belong to
 
 
 def find_protections(
@@ -220,7 +220,7 @@ class _Finder:
         if override is None:
             return replace(both, law=value, slot=None) if both.protections else None
         path = _protected(arms[1 - override], kind, value, [test, value.parts[override]])
-        # A test that spells the law out again would go on testing the old one.
+        # A test that repeats the law's expression would go on testing the old law after it is replaced.
         copies = [each for each in _operands(test) if each not in path.visited]
         if copies := [each for each in copies if ast.dump(each.node) == ast.dump(path.law.node)]:
             return replace(path, slot=None, visited=path.visited.union(copies))
@@ -242,7 +242,7 @@ class _Finder:
             return lighter
         if laws[0].signals:
             return 0 if laws[0].constants == laws[1].constants and _has_nonzero_threshold(test) else None
-        # Between two fixed commands, such as on and off.
+        # The branch chooses between two fixed commands, such as on and off.
         is_named = any(RATING.search(name) for name in test.constants)
         is_exception = (
             not self._is_discrete and _has_nonzero_threshold(test) and not getattr(choice.node, "orelse", None)

@@ -20,8 +20,8 @@ TESTS = {
     **dict.fromkeys(["isfinite", "nan_to_num"], ANY),
     **{"isinf": HIGH | LOW, "isposinf": HIGH, "isneginf": LOW},
 }
-MAX_CALLS = 2000  # that are followed
-MAX_PASSES = 64  # of a loop that is followed pass by pass
+MAX_CALLS = 2000  # the most calls that are followed
+MAX_PASSES = 64  # the most passes of a loop that are followed one by one
 
 # A set of (entry, sign). The value rises (1) or falls (-1) with that reading, or with its magnitude (2 or -2), or is
 # computed from it in some other way (0).
@@ -189,7 +189,7 @@ class _Reader:
 
     def _branch(self, test: ast.expr, first: list[ast.stmt], second: list[ast.stmt], names: dict[str, Value]) -> None:
         """Interpret both arms of an `if`, note its test, and merge the arms' variables."""
-        self.value(test, names, 0)  # for what `:=` binds
+        self.value(test, names, 0)  # evaluated for the names that `:=` binds
         arms = [names | {"return": None} for _ in range(2)]
         for body, arm in zip((first, second), arms, strict=True):
             self.run(body, arm)
@@ -354,7 +354,8 @@ class _Reader:
             self._kept |= {key: _either(self._kept.get(key), value) for key, value in keywords.items()}
         if name in ("abs", "fabs", "absolute"):
             return _magnitude(first)
-        if name in ("max", "min") and all(_sources(each) for each in given):  # of readings, and so no clamp
+        # A max or min of readings alone is no clamp.
+        if name in ("max", "min") and all(_sources(each) for each in given):
             return _sources(owner, *given)
         with suppress(TypeError, ValueError):
             if name == "range":

@@ -23,7 +23,7 @@ from reflectrl.models.local.sampling import Constraint, Masker
 
 Tokens = tuple[int, ...]
 MIN_COMMON_TOKENS = 32  # a shorter common beginning does not pay for a pass of its own
-MAX_PADDED_WIDTH = 2  # times the longest row; a cache that padding has made wider is read anew
+MAX_PADDED_WIDTH = 2  # a cache that padding has made this many times as wide as its longest row is rebuilt
 
 
 def can_share_prefixes(model: Any) -> bool:
@@ -143,7 +143,7 @@ class History:
 
     def __init__(self, model: Any) -> None:
         self._model, self._reader = model, Reader(model)
-        self._rows: list[Tokens] = []  # sorted
+        self._rows: list[Tokens] = []  # the rows, in sorted order
 
     def start(self, rows: Sequence[Tokens]) -> tuple[Reader, torch.Tensor]:
         """Return a reader that has read these rows, and the logits of each row's next token."""
@@ -170,7 +170,7 @@ class History:
 
 Conversation = tuple[str, ...]  # the system message, then the user's and the model's in turn
 DIVERGED = "The model's numbers are no longer finite. Start a new run with a lower --learning-rate."
-WORTH_SHARING = 0.75  # the part of the work that may remain, for shared prefixes to pay for their extra passes
+WORTH_SHARING = 0.75  # prefixes are shared only if that cuts the work to this share, since it takes extra passes
 
 
 @dataclass(frozen=True)

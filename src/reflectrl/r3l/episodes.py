@@ -22,7 +22,7 @@ class Episode:
     start: int = 0  # earlier turns were replayed, not generated
     observations: list[str] = field(default_factory=list)  # the last is the closing feedback
     replies: list[str] = field(default_factory=list)
-    tokens: list[Sequence[int]] = field(default_factory=list)  # of each reply, as sampled
+    tokens: list[Sequence[int]] = field(default_factory=list)  # the tokens of each reply, as sampled
     reward: float = 0.0
     solved: bool = False
 

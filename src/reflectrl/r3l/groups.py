@@ -14,7 +14,7 @@ from reflectrl.r3l.episodes import Episode, Player, shorten
 from reflectrl.r3l.reflection import Reflection, Reflector
 from reflectrl.r3l.settings import TrainSettings
 
-SHOWN_CHARACTERS = 600  # of each text in the report's examples
+SHOWN_CHARACTERS = 600  # the most characters of each text in the report's examples
 
 
 @dataclass(frozen=True)

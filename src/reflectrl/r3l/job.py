@@ -159,7 +159,7 @@ class Training:
         self._adviser: Adviser | None = None
         self._steps = 0
         self._totals: Counter[str] = Counter()
-        self._unloaded: str | None = None  # the journal's latest checkpoint, while the weights are older
+        self._unloaded: str | None = None  # the journal's latest checkpoint, if it has not been loaded yet
         self._unexported = False  # whether the weights are newer than the checkpoint folder's
         self._warned: set[str] = set()
 
@@ -221,7 +221,7 @@ class Training:
                 totals.update(steps[-1]["counts"])
                 self._show(steps[-1], totals)
                 pause = any(every and done % every == 0 for every in (settings.save_every, settings.eval_every))
-                # The clock may decide here, since the journal keeps where the stretch ended.
+                # Reading the clock does not harm resuming, since the journal records where these steps ended.
                 is_late = settings.max_seconds is not None and run.seconds >= settings.max_seconds
                 if advice or pause or is_late or done == 1 or self._spent(done, totals):
                     break

@@ -25,7 +25,7 @@ class Pass:
 
     samples: list[Sample]
     sampled: Sequence[torch.Tensor] = ()  # log-probabilities under the weights that played the episodes
-    initial: Sequence[torch.Tensor] = ()  # and under those that training began with
+    initial: Sequence[torch.Tensor] = ()  # log-probabilities under the weights that training began with
 
 
 def split(samples: Sequence[Sample], batch_tokens: int) -> Iterator[Pass]:

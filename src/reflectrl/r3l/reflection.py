@@ -24,7 +24,7 @@ FIELDS = (
     "improvement_suggestion",
     "retry_from_step",
 )
-SCAFFOLD_TOKENS = 48  # a report's keys and punctuation
+SCAFFOLD_TOKENS = 48  # the tokens that a report's keys and punctuation take
 TEXT_LIMITS = (10**6, 4000, 2000, 1000, 500, 250, 120, 60)  # characters of each turn, tried until the prompt fits
 
 
@@ -32,7 +32,7 @@ TEXT_LIMITS = (10**6, 4000, 2000, 1000, 500, 250, 120, 60)  # characters of each
 class Report:
     """A valid reflection, and the turn from which it says to retry."""
 
-    text: str  # as one line of JSON
+    text: str  # the report as one line of JSON
     pivot: int | None  # None when the verdict is `success`
 
 

@@ -9,7 +9,7 @@ import torch
 
 from reflectrl.runs.checkpoints import choose_device
 
-PATIENCE = timedelta(days=7)  # the others wait while the first talks to a hosted model
+PATIENCE = timedelta(days=7)  # how long the other processes wait while the first talks to a hosted model
 
 
 class ProcessGroup:

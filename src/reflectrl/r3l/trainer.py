@@ -52,7 +52,7 @@ class Trainer:
         self.reflector = Reflector(weights.agent, task.rules, self.prompts, settings)
         self.learner = Learner(weights, settings, team)
         self._hints: Sequence[str] = ()
-        self._unhinted_success = 0.0  # PDE's running average
+        self._unhinted_success = 0.0  # PDE's running average of success without a hint
 
     def together(self, method: Callable[..., T], *arguments: Any) -> T:
         """Call one of the methods below in every process. Only the first process calls this."""
@@ -141,7 +141,7 @@ class Trainer:
 
 
 TRACES = 6
-TRACE_CHARACTERS = 300  # of each observation and reply
+TRACE_CHARACTERS = 300  # the most characters of each observation and reply in a trace
 
 
 def discover_hints(trainer: Trainer, adviser: Adviser, run: Run) -> list[Trial]:

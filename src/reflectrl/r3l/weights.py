@@ -51,7 +51,7 @@ class Weights:
         model.eval()
         if settings.gradient_checkpointing:
             for layer in model.modules():
-                if isinstance(layer, GradientCheckpointingLayer):  # whose own switch works only in training mode
+                if isinstance(layer, GradientCheckpointingLayer):  # the model's own switch works only in training mode
                     layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self.trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         context = _context_tokens(model, settings)

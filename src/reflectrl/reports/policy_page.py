@@ -49,9 +49,9 @@ MAX_ANIMATION_BYTES = 4_000_000
 MAX_TEXT_BYTES = 100_000
 MAX_TABLE_ROWS = 1000
 MAX_ANCESTORS, MAX_STEP_BYTES = 40, 8000
-SENSITIVITY_STEP = 0.2  # of a constant's value
+SENSITIVITY_STEP = 0.2  # the share of its value by which a constant is moved
 MAX_CONSTANTS, MAX_SEEDS = 24, 20
-SENSITIVITY_SECONDS = 20  # that a report may spend on replaying moved constants
+SENSITIVITY_SECONDS = 20  # the most time that a report may spend on replaying moved constants
 DIRECTIONS = {f"{SENSITIVITY_STEP:.0%} smaller": -1, f"{SENSITIVITY_STEP:.0%} larger": 1}
 
 Summary = dict[str, Any]
@@ -183,7 +183,7 @@ def _signal_chart(traces: dict[str, Trace], place: int, followers: dict[int, int
     series = [
         drawn(label, each["signals"][place], "line", colour) for colour, (label, each) in enumerate(traces.items())
     ]
-    series.reverse()  # the first lies on top
+    series.reverse()  # the first series is drawn last, on top
     for set_point in (trace["signals"][one] for one, follower in followers.items() if follower == place):
         series.append(drawn(set_point["name"], set_point, "dashes", SET_POINT_COLOUR))
     series += [
@@ -284,7 +284,7 @@ def _diff(before: str, after: str) -> str:
 
 def _score_against_size(policy: Policy, candidates: dict[int, Candidate]) -> Chart:
     scored = [one for one in candidates.values() if one["mean"] is not None]
-    # Of each structure, the version with the most episodes behind it: the best mean would be the luckiest.
+    # Show each structure's version with the most episodes: the one with the best mean would be the luckiest.
     by_form = {one["policy"].form: one for one in sorted(scored, key=lambda one: one["count"])}
     programs = [one for form, one in by_form.items() if isinstance(form, ProgramForm)]
     groups = {

@@ -37,10 +37,10 @@ OTHER_COLOUR, BEST_COLOUR = 5, 7
 DEPTH = 4  # the axis reaches this many times as far below the top as the median evaluation lies
 MAX_FOLDS = 1000
 MAX_ROWS = 1000
-MARKUP_BYTES = 300  # of a fold, and again of each call in it
+MARKUP_BYTES = 300  # the bytes of HTML around a fold, and around each call in it
 MAX_VERDICT_CHARACTERS = 200
 
-Data = dict[str, Any]  # of a journal entry
+Data = dict[str, Any]  # the data of a journal entry
 
 
 def proposer_name(stored: str) -> str:
@@ -98,7 +98,7 @@ def iteration_blocks(run: StoredRun, iterations: list[Data], candidates: dict[in
     latest_prompts: dict[str, str] = {}
     for iteration, calls in _with_calls(run):
         if iteration["iteration"] in shown:
-            # The first is whole, since the prompts after it may be given as what differs.
+            # The first prompt gets more room, since later ones may be shown only as differences from it.
             share = room // max(len(shown), 20) if latest_prompts else room // 50
             blocks.append(_iteration_fold(iteration, calls, candidates, latest_prompts, share))
     if numeric := sorted({iteration["iteration"] for iteration in iterations} - set(called)):

@@ -26,7 +26,7 @@ from reflectrl.runs.settings import PYTHON_OBJECT
 from reflectrl.runs.stored import StoredRun
 from reflectrl.tasks.spaces import Layout
 
-PAGE_BYTES = 7_000_000  # for the animation and the iterations together
+PAGE_BYTES = 7_000_000  # the most bytes for the animation and the iterations together
 REPLAYED_SEEDS = 20
 
 

@@ -37,7 +37,7 @@ class RoutedBackend:
             return self.general.evaluate(policies, seeds, record)
         results: list[Any] = [None] * len(policies)
         places = [place for place, policy in enumerate(policies) if self.fast.accepts(policy)]
-        for backend in (self.fast, self.general):  # a fast one may still give None, and so pass a policy on
+        for backend in (self.fast, self.general):  # the fast one returns None for a policy that it cannot play
             if places:
                 rows = seeds if len(places) == len(policies) else seed_rows(policies, seeds)[places]
                 played = backend.evaluate([policies[place] for place in places], rows, record)
@@ -131,7 +131,7 @@ def _registered_kernel(task: Task, general: Workers) -> Any:
     return checked_kernel(_unpickled(found[0]), found[1], task, general)
 
 
-_unpickled = cache(pickle.loads)  # the same functions each time, which so are compiled once
+_unpickled = cache(pickle.loads)  # returns the same functions each time, so that they are compiled once
 
 
 def open_backend(

@@ -89,11 +89,12 @@ def _stateful_wrapper(worker: Worker, seed: int, outcome: Outcome) -> str | None
 
 
 MAX_STEPS, LEAST_STEPS = 1_200, 60
-MAX_SIZE = 9  # entries of observation and action; with more, a few episodes cannot tell hidden from nonlinear
+# The most entries of observation and action; with more, a few episodes cannot tell hidden state from nonlinearity.
+MAX_SIZE = 9
 PAST_OBSERVATIONS = 3
-PAST_ACTIONS = (2, 16)  # few for short episodes, many for a dead time
-LEAST_UNEXPLAINED = 0.2  # of an entry's typical change; less may be mere nonlinearity
-MOST_LEFT = 0.7  # of that error, once the past is known
+PAST_ACTIONS = (2, 16)  # how many past actions are tried: few for short episodes, many for a dead time
+LEAST_UNEXPLAINED = 0.2  # an error below this share of an entry's typical change may be mere nonlinearity
+MOST_LEFT = 0.7  # state counts as hidden if knowing the past cuts that error below this share
 
 
 def history_helps(trajectories: Sequence[Trajectory]) -> bool:
@@ -167,7 +168,7 @@ def check(
     loaded = load_task(task, seconds=episode_timeout, kwargs=env_kwargs, max_steps=max_steps, python=python)
     texts = [loaded.facts.limit] if isinstance(loaded.facts.limit, str) else loaded.facts.limit
     loaded = replace(loaded, info_keys=Limits(texts, loaded.observation, loaded.action).info_keys)
-    read_scenarios(None, loaded.facts.scenario)  # refuses a slip in one
+    read_scenarios(None, loaded.facts.scenario)  # raises for a mistake in a scenario
     form = choose_form(loaded.observation, loaded.action)
     with closing(open_backend(loaded, episode_timeout=episode_timeout)) as backend:
         policies, outcomes = _trial_policies(form), []

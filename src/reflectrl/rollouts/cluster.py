@@ -32,7 +32,7 @@ from reflectrl.tasks.simulator.stepping import SimulatorFault
 from reflectrl.tasks.task import Task
 
 BATCHES_PER_SLOT = 2
-RETRIES = 10  # of a batch whose node or process was lost
+RETRIES = 10  # how often a batch is retried after its node or process was lost
 CONNECT_SECONDS = 10
 
 _open_here: dict[str, RoutedBackend] = {}  # in a Ray worker: the back end of the task that it last served
@@ -122,7 +122,8 @@ class Cluster:
         for (owners, _), results in zip(blocks, self._run(batches, slots), strict=True):
             for owner, episodes in zip(owners, results, strict=True):
                 parts[owner].append(episodes)
-        # Later episodes do not: the few policies whose later stretch began badly are played again in one piece.
+        # A later part may also begin with failures, which must not fail its policy. So such a policy is played again in
+        # one piece.
         for owner, each in enumerate(parts):
             if not each[0].failure and any(part.failure and not part.by_policy for part in each):
                 parts[owner] = self._run([([policies[owner]], rows[owner], record)], 1)[0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from reflectrl.policies.policy import Policy
 
-MAX_INITIAL_FAILURES = 3  # episodes that fail from the start, after which a policy has failed as a whole
+MAX_INITIAL_FAILURES = 3  # a policy has failed as a whole if this many of its first episodes all fail
 
 
 @dataclass(frozen=True)

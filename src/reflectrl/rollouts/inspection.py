@@ -118,7 +118,7 @@ def _runs_known_code(environment: Any) -> bool:
 
 
 def _outcomes(environment: Any, state: int, action: int) -> Any:
-    if hasattr(environment, "_outcomes"):  # ours
+    if hasattr(environment, "_outcomes"):  # one of reflectrl's own environments
         environment.s = state
         return environment._outcomes(action)
     table = environment.P

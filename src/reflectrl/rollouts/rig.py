@@ -87,7 +87,7 @@ class Rig:
         self, policies: Sequence[Policy], seeds: Sequence[int] | np.ndarray, record: bool = False
     ) -> list[Episodes]:
         rows = seed_rows(policies, seeds).tolist()
-        fresh = [Policy(policy.form, policy.params) for policy in policies]  # with nothing in its memory
+        fresh = [Policy(policy.form, policy.params) for policy in policies]  # copies with an empty memory
         asked = (self.scenario, self.info_keys, self.needs_steps)
         return [self.ask(Trial(policy, tuple(row), *asked)) for policy, row in zip(fresh, rows, strict=True)]
 

@@ -18,7 +18,7 @@ from reflectrl.rollouts.workers import Episode, Nondeterminism, Player
 from reflectrl.runs.run import derive_seed
 from reflectrl.tasks.task import Task
 
-# Three ranges that never meet: `eval` counts up from 0, a search draws from the second, held-out scores from the third.
+# Three disjoint ranges: `eval` counts up from 0, a search draws from the second, held-out scores from the third.
 SEARCH_SEEDS = range(10**8, 10**9)
 HELDOUT_SEEDS = range(10**9, 2 * 10**9)
 MAX_FRAMES = 150
@@ -71,8 +71,8 @@ def _film(environment: RemoteEnvironment, policy: Policy, seed: int, max_steps: 
 
 
 REPLAYS = 5
-REPLAYS_OF_A_KERNEL = 200  # that mirrors the user's code, and may part from it only in rare states
-INSTANCES = 10  # that share the episodes, where no two are alike
+REPLAYS_OF_A_KERNEL = 200  # more for a user's kernel, which may differ from the environment only in rare states
+INSTANCES = 10  # if instances of the environment differ, the episodes are spread over this many
 TOLERANCE = 1e-6
 
 

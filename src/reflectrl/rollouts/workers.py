@@ -275,7 +275,7 @@ class Workers:
     ):
         self.name = "gymnasium" if in_process else "workers"
         self.task, self.failure_checker = task, FailureChecker(task.name)
-        self.nondeterminism: Nondeterminism | None = None  # once a check has found one
+        self.nondeterminism: Nondeterminism | None = None  # set once a check has found it
         self._limit, self._timeout, self._eager = limit, timeout, eager
         self._seconds, self._episodes = 0.0, 0
         self._workers = [Worker(task, timeout, in_process)]

@@ -88,11 +88,11 @@ class Series:
     """One labelled set of points in a chart. `band` gives the lower and upper edges of a shaded interval."""
 
     label: str
-    x: Sequence[float] | Sequence[str]  # names, for bars
+    x: Sequence[float] | Sequence[str]  # numbers, or the names of bars
     y: Sequence[float]
     style: Literal["line", "dashes", "steps", "points", "bars"] = "line"
     band: tuple[Sequence[float], Sequence[float]] | None = None
-    colour: int | None = None  # of the page's ten; by default, its place in the chart
+    colour: int | None = None  # an index into the page's ten colours; by default, the series' place in the chart
 
 
 @dataclass(frozen=True)

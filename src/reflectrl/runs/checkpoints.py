@@ -34,7 +34,7 @@ def save_state(path: Path, state: Any) -> None:
             name = str(len(tensors))
             tensors[name] = value.detach().to("cpu", copy=True).contiguous()
             return {"tensor": name}
-        if isinstance(value, dict):  # as pairs, because an optimiser's keys are integers
+        if isinstance(value, dict):  # stored as pairs, because an optimiser's keys are integers
             return {"dict": [[key, pack(item)] for key, item in value.items()]}
         if isinstance(value, list | tuple):
             return {"tuple" if isinstance(value, tuple) else "list": [pack(item) for item in value]}

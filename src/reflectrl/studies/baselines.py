@@ -28,9 +28,9 @@ from reflectrl.tasks.loading import load_task
 from reflectrl.tasks.task import Task
 
 Algorithm = Literal["ppo", "trpo", "a2c", "dqn", "sac", "td3", "ddpg"]
-EPISODES_PER_ITERATION = 20  # as many as score one policy in the papers
+EPISODES_PER_ITERATION = 20  # as many episodes as score one policy in the papers
 ACTION_NOISE = 0.1  # TD3's (Fujimoto et al., arXiv 1802.09477); the library's default is not to explore at all
-MAX_CHOICES = 4096  # discrete actions, counting every combination
+MAX_CHOICES = 4096  # the most discrete actions, counting every combination
 
 
 class BaselineSettings(Settings):
@@ -70,7 +70,7 @@ class FlatEnvironment(gym.Env[np.ndarray, Any]):
         self._task = task
         self._inner = RemoteEnvironment(task)
         self._return, self._steps = 0.0, 0
-        self.returns: list[float] = []  # of the finished episodes
+        self.returns: list[float] = []  # the returns of the finished episodes
         self.total_steps = 0
         observation, action = task.observation, task.action
         # As Gymnasium flattens: a discrete entry is one-hot.

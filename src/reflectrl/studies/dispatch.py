@@ -112,7 +112,7 @@ class ProcessWorker:
 
         try:
             return _exchange_until_done(exchange, order, listener)
-        except (ChildEnded, ValueError) as error:  # the second if the study has closed it meanwhile
+        except (ChildEnded, ValueError) as error:  # ValueError if the study has closed the channel meanwhile
             self.close()
             return f"Its process died: it {error}, perhaps for want of memory."
 

@@ -111,7 +111,7 @@ class Cell:
     task: str  # the row's name
     label: str  # the column's name
     job: str
-    values: dict[str, Any]  # the job's settings, but for the seed
+    values: dict[str, Any]  # the job's settings, except the seed
     swept: dict[str, Any]  # its values of the settings that are given as lists
     analysis: AnalysisSettings
     search_only_keys: tuple[str, ...]  # which of SEARCH_ONLY_KEYS the study gives its task

@@ -12,7 +12,7 @@ from reflectrl.runs.stored import FORMAT_VERSION, SUMMARY, StoredRun, read_json
 from reflectrl.studies.salience import Revision, read_revisions
 
 MANIFEST = "study.json"
-CAP_REACHED = "The study has reached its"  # how the error begins of a run that the shared budget stopped
+CAP_REACHED = "The study has reached its"  # the start of the error of a run that the shared budget stopped
 FAILURE_RATE = "heldout_failure_rate"
 _FROM_SUMMARY = (
     "heldout_return", "search_return", "best_value", "final_value", "episodes", "steps", "model_calls", "prompt_tokens",
@@ -43,7 +43,7 @@ class Manifest:
     reference: str  # the label that the others are tested against
     runs: list[ListedRun]
     skipped: list[str]  # why some methods are left out on some tasks
-    errors: dict[str, str] = field(default_factory=dict)  # by folder
+    errors: dict[str, str] = field(default_factory=dict)  # each run's error, by its folder
 
     def save(self, folder: Path) -> None:
         write_json(folder / MANIFEST, {"format": FORMAT_VERSION, **asdict(self)})
@@ -68,7 +68,7 @@ class Outcome:
     listing: ListedRun
     status: str  # finished, failed or unfinished
     error: str = ""
-    model: str = ""  # as the run named it
+    model: str = ""  # the model's name, as the run recorded it
     figures: dict[str, Any] = field(default_factory=dict)
     curve: list[tuple[int, float]] = field(default_factory=list)  # the best so far, by episodes or steps
     revisions: list[Revision] = field(default_factory=list)

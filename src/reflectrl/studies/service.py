@@ -42,7 +42,7 @@ def start_or_resume(order: Message, listener: Listener) -> str | None:
         else:
             start(order["job"], order["settings"], folder, callback)
     except ReflectRLError as error:
-        # The outer message only adds how to resume a lone run.
+        # Prefer the cause: the outer message only adds how to resume a single run.
         return str(error.__cause__ if isinstance(error.__cause__, RunError) else error)
     except (Exception, SystemExit) as error:  # the user's code may raise anything, and the study goes on
         return describe_exception(error)

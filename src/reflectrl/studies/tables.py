@@ -62,7 +62,7 @@ class Results:
 
     def values(self, task: str, label: str, name: str) -> list[float]:
         """Return one measure of each of a method's runs on a task, leaving out the runs that lack it."""
-        if name == FAILURE_RATE:  # also of the runs that failed too often to have a score
+        if name == FAILURE_RATE:  # this includes the runs that failed too often to have a score
             return self._failure_rates[task, label] if any(map(any, self._failure_rates.values())) else []
         return [run.figures[name] for run in self.runs[task, label] if run.figures.get(name) is not None]
 

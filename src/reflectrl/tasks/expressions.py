@@ -67,7 +67,7 @@ class Expression:
         clock: str | None = None,
     ) -> None:
         self.text = text
-        self.names: list[str] = []  # those that it uses
+        self.names: list[str] = []  # the names that the expression uses
         self._listed, self._known, self._open_prefix, self._clock = names, {*names, *aliases}, open_prefix, clock
         self._tree = self._parse()
         self._value = self._number(self._tree)

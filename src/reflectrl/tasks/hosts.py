@@ -141,7 +141,7 @@ class Host:
     """Holds one environment, and takes one of `Simulator`'s requests at a time."""
 
     busy, is_open, episodes_begun = False, True, 0
-    timeout = float("inf")  # seconds, for an episode or any other request
+    timeout = float("inf")  # the seconds allowed for an episode or any other request
 
     def send(self, method: str, **arguments: Any) -> None:
         """Begin a request: a call of the `Simulator` method of this name."""
@@ -219,7 +219,7 @@ class ProcessHost(Host):
         self._name, self._python, self.timeout = payload["name"], payload["python"], timeout
         self._heartbeat, their_heartbeat = os.pipe()
         os.set_blocking(self._heartbeat, False)
-        folder = payload["folder"] if Path(payload["folder"]).is_dir() else None  # not on every node of a cluster
+        folder = payload["folder"] if Path(payload["folder"]).is_dir() else None  # a cluster's node may lack it
         try:
             self._child = Child(
                 "reflectrl.tasks.simulator.service:serve",

@@ -17,8 +17,8 @@ MAX_LIMITS = 100
 INFO, STEP = "info.", "t"
 FAR = 1e30  # the margin at a step to which a limit does not apply, as step 2 in `t <= 5 or T <= 326`
 UNMEASURED_MARGIN = -1.0  # the margin of a breach that has no size, such as a NaN
-SINGLE_ROUNDING = 1e-6  # of a signal: a breach that is smaller may come from single precision
-FLOAT32_MARGIN = 2e-5  # of a signal: how far a controller that computes in single precision may move it, about
+SINGLE_ROUNDING = 1e-6  # a breach below this share of a signal may come from single precision
+FLOAT32_MARGIN = 2e-5  # roughly the share of a signal by which a controller in single precision may move it
 
 Signal = tuple[str, int | str]  # ("obs", 0), ("action", 1) or ("info", "cost")
 
@@ -112,7 +112,7 @@ class Limits:
         rounding = SINGLE_ROUNDING * max((np.abs(each).max() for each in singles.values()), default=0)
         if not ((margin < 0) & (margin > -rounding)).any():
             return margin
-        # Decimals are slow to work out, so they come second.
+        # Converting through decimals is slow, so it is done only for a breach this small.
         decimals = {name: np.asarray(each, np.float32).astype(str).astype(float) for name, each in singles.items()}
         return np.asarray(expression.margin(values | decimals))
 

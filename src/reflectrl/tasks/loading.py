@@ -45,11 +45,11 @@ from reflectrl.tasks.task import Source, SpareProcess, Task, TaskFile, is_live, 
 class FirstInstance:
     """What was learnt by making a task's environment for the first time."""
 
-    description: dict[str, Any]  # `Simulator.describe`'s
+    description: dict[str, Any]  # the result of `Simulator.describe`
     payload: Payload | None = None
-    process: ProcessHost | None = None  # still holds the environment
-    files_read: list[str] = field(default_factory=list)  # while it was made
-    packages: dict[str, str] = field(default_factory=dict)  # the version of each that its code imports
+    process: ProcessHost | None = None  # the process that made the environment, and still holds it
+    files_read: list[str] = field(default_factory=list)  # the files that were read while the environment was made
+    packages: dict[str, str] = field(default_factory=dict)  # the version of each package that its code imports
 
 
 def make_first_instance(source: Source, facts: TaskFile, name: str, timeout: float) -> FirstInstance:
@@ -87,7 +87,7 @@ def inputs_of(opening: FirstInstance, facts: TaskFile) -> Inputs:
     arguments = without_outputs(facts.kwargs, sources.values())
     given = files_given([facts.env, arguments], {file.parent for file in sources})
     files = Inputs.of_files([*sources, *map(Path, opening.files_read), *files_named_in(sources), *given])
-    # Ours are stepped in this process, by the library that holds them.
+    # Built-in environments are stepped in this process, by the library that holds them.
     library = "fmpy" if "fmu_file" in facts.kwargs else "gymnasium"
     stock = [library, *["mujoco"] * ("mujoco" in str(getattr(gym.registry.get(facts.env), "entry_point", "")))]
     versions = opening.packages if opening.process else {name: installed_version(name) or "" for name in stock}
@@ -131,7 +131,7 @@ def _describe_here(source: Source, facts: TaskFile, name: str) -> dict[str, Any]
 
 DEFAULT_MAX_STEPS = 1000
 LOADING_SECONDS = 600
-MIN_LOADING_SECONDS = 10  # however short the run: Python itself must start
+MIN_LOADING_SECONDS = 10  # the least time allowed for loading, however short the run: Python itself must start
 # The settings of a run that override the task file's keys of the same name.
 OVERRIDES = (
     "description", "observation_names", "action_names", "hint", "max_steps", "optimum", "target", "tau_c", "python",

@@ -55,7 +55,7 @@ class Layout:
     names: tuple[str, ...]
     # The nesting: None for an array, a list for a Tuple, {"dict": [[key, item], ...]} for a Dict.
     template: Any = field(default=None, hash=False)
-    choice_names: tuple[str, ...] = ()  # of a single discrete entry
+    choice_names: tuple[str, ...] = ()  # the names of a single discrete entry's choices
     # What the task says of these signals. It is stored with a policy, for its exports.
     units: tuple[str, ...] = field(default=(), compare=False)
     step_seconds: float | None = field(default=None, compare=False)

@@ -16,7 +16,7 @@ from reflectrl.tasks.hosts import Host, InProcessHost, Payload, ProcessHost
 from reflectrl.tasks.simulator.making import make
 from reflectrl.tasks.spaces import Layout
 
-MIN_MAKING_SECONDS = 120  # however short the limit on an episode
+MIN_MAKING_SECONDS = 120  # the least time allowed for making an environment, however short the episode timeout
 
 Source = str | Callable[..., Any] | gym.Env[Any, Any]  # an id or file.py:factory; a factory; a live environment
 
@@ -81,7 +81,7 @@ class SpareProcess:
 
     def take(self, task: "Task") -> ProcessHost | None:
         """Hand over the process, once. Close it and return None if it has died or was made with other arguments."""
-        # By their text, since comparing arrays gives no single answer.
+        # Compare the arguments as text, since `==` on arrays gives no single answer.
         if repr(self._made_with) != repr((task.facts.kwargs, task.max_steps)) or not self._process.is_alive:
             return self._closing()
         return self._process if self._closing.detach() else None
@@ -102,9 +102,9 @@ class Task:
     action: Layout
     info_keys: tuple[str, ...] = ()  # the entries of `info` that a recorded episode keeps
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)  # kwargs drawn from each episode's seed
-    file_text: str | None = field(default=None, repr=False)  # of the task file
-    inputs: Inputs = field(default_factory=Inputs, repr=False)  # all else that it reads
-    source_hash: str | None = None  # all that format 2 recorded of those
+    file_text: str | None = field(default=None, repr=False)  # the text of the task file
+    inputs: Inputs = field(default_factory=Inputs, repr=False)  # the other files and the packages that it reads
+    source_hash: str | None = None  # a hash of the source, the only input that format 2 recorded
     is_trusted: bool = False  # one of Gymnasium's environments or ours, which may be stepped in this process
     payload: Payload | None = field(default=None, repr=False)  # None if it cannot leave this process
     spare: SpareProcess | None = field(default=None, repr=False, compare=False)

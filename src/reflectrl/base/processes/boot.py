@@ -22,7 +22,7 @@ def main() -> None:
     sys.path[:] = search_path or [entry for entry in sys.path if entry != str(here)]
     if sys.version_info < (3, 8) or not importlib.util.find_spec("numpy"):
         sys.exit(UNSUITABLE_PYTHON)
-    # By its location, since the folder that holds it may hold other versions of the child's packages.
+    # Import reflectrl by its path: its parent folder may hold other versions of the child's packages.
     spec = importlib.util.spec_from_file_location("reflectrl", here.parents[1] / "__init__.py")
     assert spec and spec.loader
     package = sys.modules["reflectrl"] = importlib.util.module_from_spec(spec)

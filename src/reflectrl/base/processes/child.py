@@ -66,7 +66,7 @@ class Child:
         return self._channel.incoming.fileno()
 
     def send(self, message: Any) -> None:
-        with suppress(BrokenPipeError):  # `receive` tells how it ended
+        with suppress(BrokenPipeError):  # `receive` reports how the child ended
             self._channel.send(message)
 
     def receive(self) -> Any:

@@ -58,7 +58,7 @@ class Channel(NamedTuple):
 
     def close(self) -> None:
         for pipe in self:
-            with suppress(OSError):  # the other has gone
+            with suppress(OSError):  # the other process has ended
                 pipe.close()
 
     def _detach(self, entry: dict[str, Any]) -> Any:

@@ -43,7 +43,7 @@ from reflectrl.compiler.lowering.values import (
     whole,
 )
 
-MAX_UNROLLED = 4  # items that are worked out one by one, without a loop
+MAX_UNROLLED = 4  # up to this many items are computed one by one, without a loop
 
 
 def position(b: Builder, items: Vector, index: Value) -> Expr:

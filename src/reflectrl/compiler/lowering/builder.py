@@ -28,9 +28,9 @@ from reflectrl.compiler.ir import (
 from reflectrl.compiler.lowering.scalars import Unsupported, folded, literal, negate
 from reflectrl.compiler.lowering.state import State, Unreachable
 
-MAX_SINGLE_PASSES = 256  # of a loop that has to be followed pass by pass
-MAX_ROUNDS = 100  # in which what is known in a loop must become steady
-MAX_EFFORT = 50_000  # statements and calls, over all attempts
+MAX_SINGLE_PASSES = 256  # the most passes of a loop that has to be compiled pass by pass
+MAX_ROUNDS = 100  # the most rounds for the types in a loop to reach a fixed point
+MAX_EFFORT = 50_000  # the most statements and calls that are compiled, over all attempts
 
 
 @dataclass
@@ -49,12 +49,12 @@ class Builder:
         self.statements: list[Statement] = []
         self.state = State()
         self.line = 0
-        self.passes_left = max_passes  # for a loop, given those around it
-        self.returns: list[State] = []  # wherever the step ends well
+        self.passes_left = max_passes  # the most passes that a loop may make, given the loops around it
+        self.returns: list[State] = []  # the state at each point where the step ends without an error
         self.lengths: set[Variable] = set()
         self.thresholds: set[float] = set()  # numbers at which a list may stop growing
         self.history_depth = 1  # how far back the program reads in lists that only grow
-        self.constants: Sequence[float] | None = None  # their values, if what follows from them may be compiled in
+        self.constants: Sequence[float] | None = None  # the constants' values, if results of them may be compiled in
         self.assumptions: Assumptions = {}
         self.texts: list[str] = []
         self._jumps: dict[Jump, list[State]] = {}
@@ -220,7 +220,7 @@ class Builder:
         count, counter = self.copy(folded(count), "count"), Variable(name, kind=Kind.INT, largest=count.type.high)
         number, entry = Load(counter, None, Type(Kind.INT, 0, int(count.type.high) - 1)), self.state
         try:
-            for _ in range(MAX_ROUNDS if widens else int(most)):  # by then the state covers every pass
+            for _ in range(MAX_ROUNDS if widens else int(most)):  # after `most` rounds the state covers every pass
                 jumps: dict[Jump, list[State]] = {Jump.BREAK: [], Jump.CONTINUE: []}
                 with self._nested(int(most), jumps):
                     arm = self.arm(lambda: body(number))

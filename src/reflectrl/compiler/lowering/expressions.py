@@ -54,7 +54,7 @@ class Expressions(Builder):
 
     scope: Scope
     parameters: Sequence[Literal]  # what `__values__[i]` stands for
-    has_scalar_array = False  # as np.array(0.0), which is held as a number though Python can change it in place
+    has_scalar_array = False  # set by np.array(0.0), which is held as a number though Python can change it in place
 
     def inline(self, function: Closure, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
         raise NotImplementedError

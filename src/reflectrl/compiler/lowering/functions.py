@@ -119,7 +119,7 @@ def _math(name: str, b: Builder, *operands: Value) -> Expr:
     if len(operands) != arity(name):
         raise Unsupported(f"math.{name} takes {arity(name)} arguments here")
     numbers = [*map(number, operands)]
-    if name == "exp":  # by its argument, since a float overflows long before Python does
+    if name == "exp":  # test the argument, since single precision overflows long before Python does
         power = b.once(convert(numbers[0], Kind.REAL), "power")
         b.check(negate(both(compare("gt", power, literal(LARGEST_POWER)), is_finite(power))))
         return call_math(name, power)

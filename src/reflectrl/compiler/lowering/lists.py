@@ -84,7 +84,7 @@ def update_aliases(b: Builder, place: Place) -> None:
             b.state.contents[other] = Unusable(
                 f"may share its list with `{place.name}`, which line {b.line} changes; copy it"
             )
-            # So that whatever has read it already sees a change. `without_dead_code` drops this.
+            # A dummy write, so that `protected` sees that the other list changes. `without_dead_code` removes it.
             somewhere = replace(ANY_INDEX, variable=other.length)
             b.statements.append(Assign(other.items, somewhere, Load(other.items, somewhere, ZERO.type)))
 

@@ -70,11 +70,12 @@ def _get(b: Builder, table: Table, key: Value, default: Value = None) -> Value:
     place = table.place.part(key_of(b, key))
     value = conditional(b, is_bound(b, place), partial(read, b, place), lambda: default)
     inner = optional(value).value
-    if isinstance(inner, Vector) and place in inner.may_alias:  # a change that reaches an absent key does no harm
+    if isinstance(inner, Vector) and place in inner.may_alias:  # changing an absent key's storage is harmless
         inner = replace(inner, must_alias=inner.must_alias | {place})
         return Maybe(value.present, inner) if isinstance(value, Maybe) else inner
     match value:
-        case Op("choose", (_, Load(place.number) as held, other)) if other.type.exact == 0:  # as an absent key holds
+        # An absent key holds 0 already.
+        case Op("choose", (_, Load(place.number) as held, other)) if other.type.exact == 0:
             b.state.types[place.number] = value.type
             return replace(held, type=value.type)
     return value

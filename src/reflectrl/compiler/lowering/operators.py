@@ -50,7 +50,7 @@ from reflectrl.compiler.lowering.values import (
     whole,
 )
 
-SMALL = 2**31  # adding this at every step cannot overflow in any controller's life
+SMALL = 2**31  # adding up to this much at every step cannot overflow in any controller's life
 
 
 def binary(b: Builder, name: str, left: Value, right: Value) -> Value:

@@ -69,7 +69,8 @@ def resolve_origins(body: list[Statement]) -> list[Statement]:
                         result.append(own)
                         continue
                     flag, was = flags[variable], flag_of(value)
-                    if any(load.variable is flag for load in loads(own.value)):  # which must read the old flag
+                    # The assignment must still read the old flag.
+                    if any(load.variable is flag for load in loads(own.value)):
                         saved = Variable(flag.name)
                         result += [Assign(saved, None, was), own, Assign(flag, own.index, Load(saved, None, FLAG))]
                     else:

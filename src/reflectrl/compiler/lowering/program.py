@@ -43,7 +43,7 @@ from reflectrl.compiler.lowering.storage import Place, Table, rows_of, view, wri
 from reflectrl.compiler.lowering.values import Named, Sort, Value, Vector, as_array, flattened
 from reflectrl.programs.subset import OutsideSubset
 
-MAX_PASSES = 10_000  # of a loop's body in one step
+MAX_PASSES = 10_000  # the most passes of a loop's body in one step
 
 
 class NotCompilable(OutsideSubset):
@@ -146,7 +146,7 @@ class Lowering(Statements):
             raise Unsupported("`act` must be a plain function")
         entry = Type(Kind.REAL, origin=Origin.NUMPY)
         obs = Vector(Sort.ARRAY, literal(self._observation.size or 0), view(self._observation, entry, (), ZERO))
-        # The step has a copy of its own only if it changes it.
+        # The step copies the observation only if the program changes it.
         name = act.node.args.args[0].arg
         targets = [
             node.value
@@ -158,7 +158,7 @@ class Lowering(Statements):
         )
         self.scope = self.enter(act, act.node.body, [replace(obs, frozen=not is_changed), Table(self._memory)], {})
         self.run(act.node.body)
-        self.fail()  # it returns None
+        self.fail()  # falling off the end returns None, which is no action
 
     def emit_result(self, value: Value) -> None:
         """Store the value that the step returns as the action, and end the step."""

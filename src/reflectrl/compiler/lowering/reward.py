@@ -51,7 +51,7 @@ class _RewardLowering(Lowering):
         ]
         self.scope = self.enter(reward, reward.node.body, inputs, {})
         self.run(reward.node.body)
-        self.fail()  # it returns None
+        self.fail()  # falling off the end returns None, which is no reward
 
     def emit_result(self, value: Value) -> None:
         super().emit_result(None if value is None else number(self.definite(value)))

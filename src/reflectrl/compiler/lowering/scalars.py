@@ -7,8 +7,9 @@ from typing import Any
 
 from reflectrl.compiler.ir import Derived, Expr, Kind, Literal, Op, Origin, Type, computed
 
-LARGEST_INT = 4e18  # under half of what 64 bits hold
-ROUNDINGS = {"lt": "ceil", "ge": "ceil", "le": "floor", "gt": "floor"}  # of a real that a whole number is held against
+LARGEST_INT = 4e18  # under half of the largest 64-bit integer
+# How to round a real that is compared with a whole number.
+ROUNDINGS = {"lt": "ceil", "ge": "ceil", "le": "floor", "gt": "floor"}
 COMPARISONS = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}  # each with its opposite
 
 
@@ -71,7 +72,7 @@ def folded(value: Expr) -> Expr:
 def arithmetic(name: str, *operands: Expr) -> Expr:
     """Return the IR's operation `name` on these numbers, converted to one kind."""
     result = _arithmetic(name, operands)
-    if name in ("min", "max"):  # Python's give back one of their operands
+    if name in ("min", "max"):  # Python's min and max return one of their operands
         return with_narrowest(result, min(each.type.narrowest for each in operands))
     at_least = {"div": Kind.REAL, "minimum": Kind.BOOL, "maximum": Kind.BOOL}.get(name, Kind.INT)
     return promoted(result, *operands, at_least=at_least)
@@ -111,9 +112,8 @@ def compare(name: str, left: Expr, right: Expr) -> Expr:
     """Return a comparison, or its result if the operands' ranges decide it."""
     bound, origin = right.type.exact, _origin((left, right))
     if left.type.kind == Kind.INT and right.type.kind == Kind.REAL and bound is not None and abs(bound) < LARGEST_INT:
-        right = (
-            convert(call_math(ROUNDINGS[name], right), Kind.INT) if name in ROUNDINGS else right
-        )  # so that the test narrows the whole number's range
+        # Round the bound, so that the test narrows the whole number's range.
+        right = convert(call_math(ROUNDINGS[name], right), Kind.INT) if name in ROUNDINGS else right
     kind = max(Kind.INT, left.type.kind, right.type.kind)
     left, right = convert(left, kind), convert(right, kind)
     if kind != Kind.REAL and left == right:

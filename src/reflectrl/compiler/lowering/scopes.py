@@ -21,7 +21,8 @@ class Scope:
         self.outer = outer
         self.is_prelude: bool = bool(outer and outer.is_prelude)
         self.places = {name: Place(name) for name in assigned}
-        self.direct: dict[str, Value] = {}  # names that need no storage: for a value, or for another name's place
+        # Names that need no storage, since they stand for a value or for another name's place.
+        self.direct: dict[str, Value] = {}
         for place in self.places.values():
             unbind(b, place)
 

@@ -9,7 +9,7 @@ from reflectrl.compiler.ir import Expr, Home, Kind, Load, Op, Type, Variable
 from reflectrl.compiler.lowering.scalars import COMPARISONS
 
 MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
-SLACK = 3  # entries by which a list may outgrow every bound in the program before it is taken to grow for ever
+SLACK = 3  # a list that outgrows every bound in the program by more entries than this is taken to grow for ever
 
 
 class Content(Protocol):
@@ -29,7 +29,7 @@ class State:
     Whatever has no entry has not been assigned on any path.
     """
 
-    types: dict[Variable, Type] = field(default_factory=dict)  # for an array, of its entries
+    types: dict[Variable, Type] = field(default_factory=dict)  # the type of each variable, or of an array's entries
     contents: dict[Any, Content] = field(default_factory=dict)
     must_alias: frozenset[frozenset[Any]] = frozenset()  # pairs of places that surely hold the same list
     may_alias: frozenset[frozenset[Any]] = frozenset()  # pairs of places that may hold the same list, or parts of it
@@ -108,7 +108,7 @@ class State:
             raise Unreachable
         self.types[value.variable] = replace(known, low=low, high=high)
         for lengths in ({place.length for place in pair} for pair in self.must_alias):
-            if value.variable in lengths:  # of one list under two names
+            if value.variable in lengths:  # the length of one list that has two names
                 self.types |= dict.fromkeys(lengths, self.types[value.variable])
 
 

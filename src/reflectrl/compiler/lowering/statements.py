@@ -30,7 +30,9 @@ from reflectrl.compiler.lowering.values import ANY_INDEX, Named, Sort, Value, Ve
 from reflectrl.programs.runtime.guards import MAX_TICKS
 
 MAX_CALL_DEPTH = 20
-WHILE_PASSES = 100, 1000  # that a `while` must have room for, and that it counts as for the loops within it
+# The passes that a `while` must have room for, and the passes that it is assumed to make when the loops inside it are
+# sized.
+WHILE_PASSES = 100, 1000
 
 
 class Assignments(Expressions):
@@ -110,7 +112,8 @@ class Assignments(Expressions):
         new = operators.binary(self, OPERATORS[type(node.op)], old, change)
         if sort is Sort.ARRAY:
             return assign_all(self, old, new)
-        if sort not in (None, Sort.TUPLE):  # in place or not, depending on the case: no other name may notice
+        # This may or may not change the value in place, so its aliases become unusable.
+        if sort not in (None, Sort.TUPLE):
             invalidate_aliases(self, old)
         return self._set(owner, indices, new) if indices else self.bind(node.target, new)
 

@@ -10,8 +10,8 @@ from reflectrl.compiler.lowering.builder import Builder
 from reflectrl.compiler.lowering.scalars import Unsupported, add, literal, multiply
 from reflectrl.compiler.lowering.values import Sort, Value, Vector, common_sort, describe
 
-MAX_ITEMS = 100_000  # numbers in one place
-MAX_UNROLLED_COPIES = 2  # items that are copied one by one, without a loop
+MAX_ITEMS = 100_000  # the most numbers in one place
+MAX_UNROLLED_COPIES = 2  # up to this many items are copied one by one, without a loop
 
 Rows = tuple[tuple[Sort, int], ...]  # the sort and the length of each inner level of a table
 
@@ -64,7 +64,7 @@ class Unusable(Content):
 class Fixed(Content):
     """Content that is known in full before the program runs."""
 
-    value: Any  # that needs no storage: a function, a module or a table
+    value: Any  # a value that needs no storage: a function, a module or a table
 
 
 @dataclass(frozen=True)

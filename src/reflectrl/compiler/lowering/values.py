@@ -58,12 +58,12 @@ class Vector:
     sort: Sort
     length: Expr
     item: Callable[[Expr], Value]
-    entries: tuple[Value, ...] | None = None  # where the items were written one by one
+    entries: tuple[Value, ...] | None = None  # the items, if they were written one by one
     limit: int | None = None  # a deque's maxlen
-    place: Any = None  # that holds it, through which it can be changed
+    place: Any = None  # the place that holds it, through which it can be changed
     must_alias: frozenset[Any] = field(default_factory=frozenset)  # places that hold this very list
     may_alias: frozenset[Any] = field(default_factory=frozenset)  # places that may hold it, or a part of it
-    frozen: bool = False  # a change in place would reach further than can be followed
+    frozen: bool = False  # whether changes in place are forbidden, because their effects could not be tracked
 
     def any_item(self) -> Value:
         """Return the item at an unknown index, whose type and shape cover those of every item."""

@@ -30,8 +30,8 @@ from reflectrl.models.local.sampling import MAX_REASON_TOKENS, Masker, Sampler
 from reflectrl.runs.checkpoints import choose_device
 from reflectrl.runs.run import fingerprint
 
-FEW_ROWS = 6  # up to here the int8 kernel is the quicker one
-KERNEL_WIDTH = 32  # it reads rows in whole vectors
+FEW_ROWS = 6  # up to this many rows, the int8 kernel is the quicker one
+KERNEL_WIDTH = 32  # the int8 kernel reads rows in vectors of this many entries
 
 
 def has_fast_bfloat16() -> bool:
@@ -257,7 +257,7 @@ class Engine:
 
     def complete(self, request: Request, limit: int, context_tokens: int) -> Reply:
         """Sample a reply of at most `limit` tokens in the request's format. A vector is always written to its end."""
-        if form := request.vector:  # it always ends, at a token a character at worst
+        if form := request.vector:  # a vector always ends, and takes at most one token for each character
             width = max(len(str(end)) for end in form.choices or grid_ends(form)) + form.decimals + 4
             limit = form.size * width + MAX_REASON_TOKENS + 32
         prompt, images = self.encode(request)
@@ -295,7 +295,7 @@ class Engine:
     def _processor(self) -> Any:
         processor = load_pretrained(transformers.AutoProcessor, self.name)
         if getattr(processor.image_processor, "do_image_splitting", False):
-            # Left on, it enlarges the picture and reads it as 17 pieces.
+            # With splitting on, the processor enlarges the picture and reads it as 17 pieces.
             processor.image_processor.do_image_splitting = False
             processor.image_processor.size = {"longest_edge": IMAGE_SIDE}
         return processor

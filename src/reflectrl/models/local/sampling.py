@@ -95,7 +95,7 @@ class ChoiceNode:
 class Sampler:
     """Draws free text or a parameter vector from a function that gives next-token logits."""
 
-    logits: Callable[[Sequence[int]], Tensor]  # of the token after a reply's beginning
+    logits: Callable[[Sequence[int]], Tensor]  # returns the logits of the next token, given the reply so far
     masker: Masker
     end_tokens: Collection[int]
     temperature: float

@@ -39,10 +39,10 @@ class Rule:
     """An `Action` for the errors that have one of these statuses and whose body matches `words`."""
 
     statuses: Container[int]
-    words: str  # a regular expression, sought in the body whatever its case
+    words: str  # a regular expression that is sought in the body, ignoring case
     action: Action
     remedy: str = "Check the name of the model and its settings."  # told to the user if the action is no cure
-    images: int = 0  # applies only to a request with at least so many
+    images: int = 0  # the rule applies only to a request with at least this many images
 
 
 ANY, INVALID, BROKEN = range(1000), (400, 422), range(500, 600)
@@ -114,7 +114,7 @@ class Refusal(Exception):
 
 DEFAULT_TIMEOUT_SECONDS = 300
 MAX_TRIES = 6
-FEWER_TRIES = 3  # after timeouts, which are slow, and for a server that has never answered
+FEWER_TRIES = 3  # the tries after timeouts, which are slow, and for a server that has never answered
 FIRST_PAUSE_SECONDS = 0.5
 MAX_PAUSE_SECONDS = 120
 PROBE_SECONDS = 5

@@ -24,7 +24,7 @@ HOSTS = {
     "gemini": "https://generativelanguage.googleapis.com/v1beta/openai",
 }
 HOSTED_CONTEXT_TOKENS = 128_000
-OLLAMA_CONTEXT_TOKENS = 4_096  # its default, which this API can neither set nor tell; a longer prompt is cut
+OLLAMA_CONTEXT_TOKENS = 4_096  # Ollama's default, which this API can neither set nor read; a longer prompt is cut
 CONTEXT_FIELDS = (("max_model_len",), ("meta", "n_ctx"), ("context_length",))  # vLLM, llama.cpp, gateways
 
 

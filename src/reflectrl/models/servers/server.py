@@ -23,11 +23,11 @@ FEWEST_REPLY_TOKENS = 256
 class Dialect:
     """The request options that one server accepts. It starts with all of them, and remembers what was refused."""
 
-    token_field: str = "max_tokens"  # neither name works everywhere
+    token_field: str = "max_tokens"  # servers differ in what they call this field
     dropped: set[str] = field(default_factory=set)
     schema_refusals: int = 0
     _renamed: bool = False
-    _lowered_caps: list[tuple[int, int]] = field(default_factory=list)  # each with its prompt's size
+    _lowered_caps: list[tuple[int, int]] = field(default_factory=list)  # each lowered cap, with its prompt's size
 
     def schema(self, schema: dict[str, Any] | None) -> dict[str, Any] | None:
         """Return the schema to send: all of it at first, without bounds after one refusal, and none after two."""
@@ -64,7 +64,7 @@ class Dialect:
         if sent_schema and not named:
             self.schema_refusals += 1
             return "leaving out " + ("the schema's bounds" if self.schema_refusals == 1 else "the schema")
-        # The seed is the only option that nobody asked for, so it goes even if the server does not name it.
+        # The user did not ask for the seed, so it is dropped even if the server's error does not name it.
         if unwanted := named or [name for name in optional if name == "seed"]:
             self.dropped.add(unwanted[0])
             return f"leaving out {unwanted[0]}"
@@ -139,7 +139,7 @@ class ServerModel(ABC):
     def complete(self, request: Request) -> Reply:
         """Return the reply to a request, simplifying the request each time the server refuses it."""
         estimate = estimate_prompt(request)
-        while True:  # ends, because a dialect has only so much to give up
+        while True:  # this ends, because there are only so many parts of a request to drop
             schema = self.dialect.schema(request.json_schema)
             cap = self.dialect.cap(estimate, self._reply_room(request, estimate))
             body = self.body(request, schema, cap)

@@ -19,9 +19,11 @@ from reflectrl.policy_search.numeric.coordinates import Coordinates
 from reflectrl.policy_search.proposer import Batch, Context, Digest, GeneratorProposer
 from reflectrl.rollouts.episodes import Episodes
 
-CENTRE_EPISODES, CENTRE_EVERY = 5, 5  # how the centre of a search is scored: episodes, and iterations between
+CENTRE_EPISODES = 5  # the episodes on which the centre of a search is scored
+CENTRE_EVERY = 5  # the iterations between two such scores
 RANDOM_BATCH = 16
-CMA_SIGMA, CMA_MAX_FULL = 0.5, 64  # the first step size; and the most parameters with a full covariance
+CMA_SIGMA = 0.5  # the first step size
+CMA_MAX_FULL = 64  # the most parameters for which a full covariance is kept
 ARS_DIRECTIONS, ARS_BEST, ARS_NOISE, ARS_STEP = 8, 4, 0.03, 0.02  # within the ranges of Mania et al. (2018)
 
 

@@ -22,7 +22,7 @@ class Transitions(NamedTuple):
 
     states: np.ndarray
     changes: np.ndarray
-    actions: np.ndarray  # as `encode` gives them
+    actions: np.ndarray  # the actions, as `encode` gives them
     rewards: np.ndarray
     starts: np.ndarray  # whether each step began its episode
     ends: np.ndarray  # whether each step terminated its episode

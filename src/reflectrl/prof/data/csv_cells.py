@@ -14,7 +14,7 @@ from reflectrl.base.csv_tables import Table
 from reflectrl.base.errors import InputError
 from reflectrl.prof.data.dataset import notice
 
-EARLY_ROWS = 100  # from which a column's kind and unit are told
+EARLY_ROWS = 100  # a column's kind and unit are inferred from this many first rows
 SWITCHES = dict.fromkeys(("1", "1.0", "true", "yes", "on", "open", "running"), 1.0)
 SWITCHES |= dict.fromkeys(("0", "0.0", "false", "no", "off", "closed", "stopped"), 0.0)
 WORDS = SWITCHES | dict.fromkeys(("", "-", "na", "nan", "n/a", "#n/a", "null", "none"), np.nan)
@@ -149,7 +149,7 @@ def read_clock(cells: Sequence[str], column: str) -> Clock | None:
     if not readings:
         return None
     chosen = _choose_date_order(readings, f"{column}, such as '{cells[0][:40]}',")
-    return Clock(chosen if is_dated else np.unwrap(chosen, period=DAY), is_dated)  # past midnight
+    return Clock(chosen if is_dated else np.unwrap(chosen, period=DAY), is_dated)  # the clock may pass midnight
 
 
 def _split_off_time(cell: str) -> tuple[str, float]:

@@ -17,8 +17,8 @@ from reflectrl.prof.data.dataset import SPELLINGS, notice
 from reflectrl.runs.settings import nearest
 
 MAX_LISTED = 40
-MIN_COUNTED_STEPS = 8  # in fewer, a signal may rise by one at each step by chance
-MIN_CLOCKED_STEPS = 100  # and likewise by any other constant
+MIN_COUNTED_STEPS = 8  # in fewer steps than this, a signal may rise by one at each step by chance
+MIN_CLOCKED_STEPS = 100  # in fewer steps than this, a signal may rise by any constant by chance
 
 # Patterns of plain names. Where a role has several, the first that any column matches decides.
 _NUMBERED = "(_?(id|index|number|no|nr))?"
@@ -34,13 +34,14 @@ OBSERVATION = [r"(observations?|obs)(_.*|\d+)?"]
 CLOCK = re.compile(
     rf"((sim|simulation|elapsed|local|utc|unix|log|sample)_?)?(date|(date_?(and_)?)?time(_?stamp)?|elapsed){_ZONE}{_UNIT}"
 )
-MAYBE_CLOCK = re.compile("t" + _UNIT)  # or a temperature, or a torque
+MAYBE_CLOCK = re.compile("t" + _UNIT)  # `t` may also be a temperature or a torque
 # Never observations unless asked for: a row's number says nothing of the state, and a return leaks the true reward.
 IGNORED = re.compile(
     r"|index|unnamed_\d+|(.*_)?(rewards?|score)(_.*)?"
     r"|((ep|episode|episodic|total|cum|cumulative|discounted|true|mean)_)*returns?(_to_go)?"
 )
-MAYBE_ID = re.compile(r"(.*_)?id|(row|record|sample|seq|line)" + _NUMBERED + "|no|nr|idx")  # `id` is a current too
+# `id` is also a motor's d-axis current.
+MAYBE_ID = re.compile(r"(.*_)?id|(row|record|sample|seq|line)" + _NUMBERED + "|no|nr|idx")
 LABELS = {"terminals": "terminal", "timeouts": "timeout", "rewards": "true reward"}
 
 
@@ -51,7 +52,7 @@ class Columns:
     observations: Sequence[str] = ()
     actions: Sequence[str] = ()
     encoding: str = "UTF-8"
-    of_data: Sequence[str] = ()  # for an expert's file: the observations that the data's has
+    of_data: Sequence[str] = ()  # for an expert's file: the observation columns of the data's file
 
     def knows(self, name: str) -> bool:
         """Return whether a cell with this plain name shows that its row is the header."""
@@ -178,7 +179,7 @@ def _counts_rows(ticks: np.ndarray, is_suspect: bool) -> bool:
         return False
     ticks = ticks * np.sign(np.median(ticks))
     if not (ticks % 1).any() and (ticks == 1).mean() > 0.8 and (ticks >= 1).mean() > 0.97:
-        return True  # the hour of the day wraps more often than that
+        return True  # a counter; the hour of the day would wrap too often to pass this test
     is_long = is_suspect or len(ticks) >= MIN_CLOCKED_STEPS
     return bool(is_long and ticks[0] > 0 and np.allclose(ticks, ticks[0], rtol=1e-6, atol=0))
 

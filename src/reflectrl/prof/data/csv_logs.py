@@ -49,7 +49,7 @@ class Log:
         """A mask of the rows that the file marks as terminal or as a timeout."""
         return (self.values["terminals"][:, 0] != 0) | (self.values["timeouts"][:, 0] != 0)
 
-    # Each of these has an entry for each row but the last, which compares it with the next.
+    # The properties below compare each row with the next, so they have an entry for each row but the last.
 
     @property
     def same_episode(self) -> np.ndarray:
@@ -253,7 +253,7 @@ def _repeats_an_hour(log: Log) -> bool:
     clock = log.clocks["time"]
     ticks = np.diff(clock)[log.same_episode]
     back = ticks[ticks < 0]
-    if not 0 < len(back) <= len(ticks) / 4:  # in order, or shuffled
+    if not 0 < len(back) <= len(ticks) / 4:  # the rows are in order already, or are shuffled
         return False
     if log.is_dated and ((back + HOUR > 0) & (back + HOUR <= _longest_tick(ticks, may_be_uneven=True))).any():
         return True

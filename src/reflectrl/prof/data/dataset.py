@@ -16,8 +16,8 @@ from reflectrl.prof.data.transitions import Transitions
 
 MAX_ENTRIES = 2048
 MAX_MAGNITUDE = 1e30
-MIN_EPISODES = 5  # so that one can be kept aside
-LONG_RUN = 4  # times the expert's length; a shorter stretch between two gaps is taken for an episode
+MIN_EPISODES = 5  # the fewest episodes, so that one can be held out
+LONG_RUN = 4  # a continuous log is cut up if a stretch between gaps is over this many times the expert's length
 SPELLINGS = {
     "observations": ("observations", "observation", "obs", "states"),
     "actions": ("actions", "action", "acts"),
@@ -28,7 +28,7 @@ SPELLINGS = {
     "observation_names": ("observation_names",),
     "action_names": ("action_names",),
 }
-Keys = tuple[str | int, ...]  # the way to an array, through dicts and tuples
+Keys = tuple[str | int, ...]  # the path to an array, through dicts and tuples
 notice = getLogger(__name__).warning
 
 
@@ -37,7 +37,7 @@ class Dataset:
     """The transitions of one file, with its true rewards and its column names if it has them."""
 
     transitions: Transitions
-    true_rewards: np.ndarray | None  # for the oracle, and for judging a finished design
+    true_rewards: np.ndarray | None  # used by the oracle, and to judge a finished design
     observation_names: tuple[str, ...]  # empty if the file has none
     action_names: tuple[str, ...]
     # For "observation" and "action", if they were dicts: the keys under which each entry lay.

@@ -22,7 +22,7 @@ from reflectrl.prof.settings import RewardSettings
 
 ROWS_AT_ONCE = 10_000
 MAX_WEIGHT = 100
-IQL_CRITIC_SHARE = 0.5  # of the updates; the actor has the rest
+IQL_CRITIC_SHARE = 0.5  # the share of IQL's updates that train the critic; the actor has the rest
 TD3_ALPHA = 2.5
 TD3_NOISE, TD3_NOISE_CLIP = 0.2, 0.5
 TD3_DELAY = 2

@@ -18,8 +18,8 @@ from reflectrl.programs.state import remembers_globally
 from reflectrl.programs.subset import OutsideSubset
 
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]  # obs, action and next_obs, each (entries, transitions)
-CROSS_CHECKS = 100  # transitions on which Python must agree with the machine code
-MAX_WORDS = 32_768  # numbers that the machine code may keep on the stack
+CROSS_CHECKS = 100  # the number of transitions on which Python must agree with the machine code
+MAX_WORDS = 32_768  # the most numbers that the machine code may keep on the stack
 
 
 class Reward:

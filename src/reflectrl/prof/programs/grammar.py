@@ -31,7 +31,7 @@ class Variable:
     name: str
     group: str  # obs or action
     index: int
-    low: float  # of the data
+    low: float  # the variable's low end in the data
     high: float
     typical: float  # the expert's median
 

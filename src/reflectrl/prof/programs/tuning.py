@@ -10,7 +10,7 @@ import numpy as np
 from reflectrl.programs.constants import Constant, named_numbers, replace_nodes
 
 MAX_CONSTANTS = 40
-MIN_MAGNITUDE = 1e-5  # anything smaller guards a division
+MIN_MAGNITUDE = 1e-5  # a smaller constant is taken to guard a division, and is not tuned
 CHANGE_PENALTY = 0.003  # score lost per squared log of the factor by which a constant changes
 POPULATION = 10
 

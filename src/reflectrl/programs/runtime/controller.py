@@ -19,7 +19,7 @@ from reflectrl.programs.runtime.instrument import (
 )
 from reflectrl.programs.runtime.scripts import run_script, start_episode
 
-STEPS_BETWEEN_AUDITS = 16, 256  # fewest and most: a large memory takes longer to count
+STEPS_BETWEEN_AUDITS = 16, 256  # the fewest and the most steps between two counts of the memory's size
 TICKS_PER_STEP = 64  # a step that works this much harder brings the next audit one step nearer
 
 

@@ -46,7 +46,7 @@ def _nested(object: Any, *_: Any, **__: Any) -> float:
     return _joined(object) if isinstance(object, list) and object and isinstance(object[0], (list, np.ndarray)) else 0
 
 
-# The entries that each makes, from its arguments under NumPy's names for them.
+# For each NumPy function, the number of entries that it makes, computed from the same arguments.
 _NUMPY_SIZES: dict[str, Callable[..., float]] = {
     **dict.fromkeys(["zeros", "ones", "full"], lambda shape, *_, **__: _cells(shape)),
     **dict.fromkeys(["zeros_like", "ones_like", "full_like"], lambda a, *_, shape=0, **__: np.size(a) + _cells(shape)),
@@ -69,13 +69,13 @@ _NUMPY_SIZES: dict[str, Callable[..., float]] = {
     "outer": lambda a, b, out=None: np.size(a) * np.size(b),
     "kron": lambda a, b: np.size(a) * np.size(b),
     **dict.fromkeys(["cov", "corrcoef"], lambda x, *_, **__: max(np.shape(x)) ** 2 if np.ndim(x) > 1 else 0),
-    "convolve": lambda a, v, mode="full": np.size(a) * np.size(v) / 1000,  # for its time
+    "convolve": lambda a, v, mode="full": np.size(a) * np.size(v) / 1000,  # charged for its time, not its size
     "polyfit": lambda x, y, deg, *_, **__: np.size(x) * (deg + 1),
     "meshgrid": lambda *axes, **_: len(axes) * _cells([np.size(axis) for axis in axes]),
 }
 _OTHER_SIZES: dict[str, Callable[..., float]] = {
     "product": lambda *lists, repeat=1: _cells([len(each) for each in lists]) ** min(repeat, 64),
-    "factorial": lambda n: n * 1000,  # for its digits
+    "factorial": lambda n: n * 1000,  # charged for its digits
     "comb": lambda n, k: n * 1000,
 }
 
@@ -124,7 +124,7 @@ def _module(name: str) -> SimpleNamespace:
 
 def _import(name: str, scope: Any = None, _: Any = None, fromlist: Any = (), level: int = 0) -> Any:
     if name not in MODULES or isinstance(fromlist, list):
-        return __import__(name)  # NumPy's own C code asks, through the frame that called it
+        return __import__(name)  # NumPy's own C code imports through the frame that called it
     parent, _, child = name.partition(".")
     if child:
         setattr(_module(parent), child, _module(name))

@@ -15,10 +15,10 @@ from typing import Any, Callable, Iterable
 
 import numpy as np
 
-MAX_TICKS = 100_000  # in one call. A tick is a pass of a loop, a call of a function, or a hundred new entries
-MAX_SECONDS = 2.0  # of processor time in one call, for loops in which each pass is slow
-MAX_ENTRIES = 1_000_000  # in one value, and in all that a program remembers
-MAX_BITS = 4096  # of a whole number
+MAX_TICKS = 100_000  # the most ticks in one call: passes of a loop, calls of a function, or hundreds of new entries
+MAX_SECONDS = 2.0  # the most processor time in one call, for loops in which each pass is slow
+MAX_ENTRIES = 1_000_000  # the most entries in one value, and in all that a program remembers
+MAX_BITS = 4096  # the most bits in a whole number
 ENTRIES_PER_TICK = 100
 TICKS_PER_CLOCK_READING = 64
 
@@ -45,7 +45,7 @@ class Meter:
         self.ticks, self.stopped = 0, None
         self._next_reading, self._deadline = TICKS_PER_CLOCK_READING, math.inf
         result = function(*arguments)
-        if self.stopped:  # a bare `except` hid it
+        if self.stopped:  # the program's bare `except` hid the stop
             raise self.stopped
         return result
 

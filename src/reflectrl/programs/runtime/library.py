@@ -41,7 +41,7 @@ MODULES = {
     "collections": _names("defaultdict deque"),
     "itertools": _names("product"),
     "statistics": _names("fmean mean median pstdev stdev"),
-    # For type hints.
+    # Names that type hints use.
     "__future__": _names("annotations"),
     "typing": _names(
         "Any Callable Deque Dict Final Iterable List Mapping MutableMapping Optional Sequence Set Tuple Union"
@@ -50,7 +50,7 @@ MODULES = {
     "numpy.typing": _names("ArrayLike NDArray"),
 }
 
-# Of lists, deques, sets, dicts, arrays and numbers.
+# Attributes of lists, deques, sets, dicts, arrays and numbers.
 ATTRIBUTES = _names("""
     add append appendleft clear copy count discard extend extendleft get index insert items keys maxlen pop popleft
     remove reverse rotate setdefault sort update values

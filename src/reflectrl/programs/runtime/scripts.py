@@ -39,7 +39,7 @@ class _Importer:
         self._texts = {name: (folder / path, text) for name, path, text in neighbours}
         self._names = {name.partition(".")[0] for name in self._texts} | {path.stem for path in folder.glob("*.py")}
         self._names |= {path.parent.name for path in folder.glob("*/__init__.py")}
-        self._names -= {"__main__", "numpy"}  # which cannot be imported twice
+        self._names -= {"__main__", "numpy"}  # these cannot be imported twice
         self._loaded: dict[str, ModuleType] = {}
 
     @contextmanager

@@ -39,7 +39,7 @@ _CHANGES_THE_VALUE = re.compile(
 class Quantity:
     """A number with its unit, such as `5 dollars`, whose letters math-verify would take for variables."""
 
-    number: str  # as LaTeX
+    number: str  # the number, as LaTeX
     unit: tuple[str, ...]
     is_exact: bool  # False for `5 or 6` and `5 squared`
 

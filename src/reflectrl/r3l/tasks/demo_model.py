@@ -32,7 +32,7 @@ from reflectrl.runs.run import Run, fingerprint
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 WALKS_PER_STEP, LEARNING_RATE = 8, 3e-3
 RAMP_STEPS, COOLING_STEPS, MAX_STEPS = 100, 200, 5000
-LEARNT = 0.1  # a reflection's loss, summed over its tokens
+LEARNT = 0.1  # reflecting counts as learnt below this loss, summed over a reflection's tokens
 CONTEXT_TOKENS = 2048
 HABITS = HIDDEN_RULE | {"owl": "red", "hen": "green", "bee": "blue"}
 HABIT_STRENGTH = 0.9
@@ -133,7 +133,7 @@ def _tokenizer(prompts: Prompts) -> Any:
     words = {
         "It frowns at you.",
         "\n\n" + prompts.render("guidance", report="") + "\n",
-    }  # only ever read, so one token will do
+    }  # the model only reads these phrases, so each can be one token
     for base, report, _ in islice(lessons(prompts), 10 * len(ANIMALS)):
         for text in (question(prompts, "", base)[1], report, *base.observations):
             words.update(word for word in TOKEN.findall(text) if len(word) > 1)

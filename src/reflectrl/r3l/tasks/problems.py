@@ -24,7 +24,7 @@ RULES = "Solve the problem. End your reply with the final answer, as in <answer>
 MAX_HELDOUT = 500
 DECIMAL_COMMA = re.compile(r"[-\u2212]?(\d+|\d{1,3}([.\s]\d{3})+),\d+")
 
-Problem = tuple[str, str]  # and its answer
+Problem = tuple[str, str]  # a question and its answer
 
 
 def _csv_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -129,7 +129,7 @@ class Problems:
         context = [context] if isinstance(context, str) else context
         problems = read_problems(path, context)
         if heldout is None:
-            # By a hash of the text, so that neither the seed nor the file's order moves a problem across.
+            # Split by a hash of the text, so that neither the seed nor the file's order changes a problem's side.
             by_text = dict(sorted(problems, key=lambda problem: fingerprint(problem[0])))
             self.heldout_problems = list(by_text.items())[: min(max(len(by_text) // 5, 1), MAX_HELDOUT)]
         else:

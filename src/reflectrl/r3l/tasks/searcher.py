@@ -23,8 +23,8 @@ from reflectrl.rollouts.backends import open_backend
 from reflectrl.tasks.loading import load_task
 
 POLICIES, HELDOUT_POLICIES = 2000, 400
-SPREAD = 10.0  # of the shown policies' entries
-ROLLOUTS = 20  # that score a shown policy
+SPREAD = 10.0  # the spread of the shown policies' entries
+ROLLOUTS = 20  # the episodes that score a shown policy
 CALIBRATION_POLICIES = 50
 
 

@@ -15,7 +15,7 @@ from reflectrl.rollouts.episodes import EpisodeGrid, Episodes
 from reflectrl.tasks.task import Task
 
 SOLO_STEPS = 16_000  # waking the other threads costs about as much as this many steps
-STRETCH_STEPS = 1_000_000  # between returns to Python, which is when Ctrl-C is noticed
+STRETCH_STEPS = 1_000_000  # the steps between returns to Python, which is when Ctrl-C is noticed
 SHARES_PER_THREAD = 16
 
 
@@ -52,7 +52,7 @@ class Compiled:
 
         done = run(range(grid.size), SOLO_STEPS if self._threads > 1 else np.inf)
         if rest := range(done, grid.size):
-            # `done` episodes took SOLO_STEPS, which tells how long the others will be.
+            # The first `done` episodes took SOLO_STEPS, which gives an estimate of the others' length.
             share = min(max(done, len(rest) // (SHARES_PER_THREAD * self._threads)), done * STRETCH_STEPS // SOLO_STEPS)
             list(self._pool.map(run, (rest[start : start + share] for start in range(0, len(rest), share))))
         return grid.episodes()

@@ -18,9 +18,9 @@ from reflectrl.rollouts.episodes import Backend, Episodes, Trajectory
 from reflectrl.rollouts.registry import UserKernel
 from reflectrl.tasks.task import Task
 
-TRIAL_SCALES = (0.1, 1.0, 10.0)  # of random linear policies
+TRIAL_SCALES = (0.1, 1.0, 10.0)  # the scales of the random linear policies that test a kernel
 TRIAL_SEEDS = (0, 1)
-COMPARED_STEPS = 100  # later on, an unstable system may have amplified a harmless last bit
+COMPARED_STEPS = 100  # only these first steps are compared, since an unstable system later amplifies rounding
 TOLERANCE = 1e-6
 
 

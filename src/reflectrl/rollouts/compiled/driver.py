@@ -17,7 +17,7 @@ from numpy import uint64
 from reflectrl.rollouts.compiled.jit import compile_closure, inlined
 from reflectrl.rollouts.compiled.policies import Spaces, respond, run_program
 
-GENERATOR_WORDS = 5  # that `save` writes
+GENERATOR_WORDS = 5  # the number of words that `save` writes
 ONE, HALF, WORD, TOP, MASK = uint64(1), uint64(16), uint64(32), uint64(63), uint64(0xFFFFFFFF)
 # The constants of NumPy's SeedSequence and PCG64, whose streams NumPy promises to keep.
 POOL_HASHES = tuple(uint64(0x43B0D7E5 * 0x931E8875**power % 2**32) for power in range(17))
@@ -36,7 +36,7 @@ class GeneratorState(NamedTuple):
 def open_generator() -> tuple[np.random.Generator, GeneratorState]:
     """Return a new generator, and views through which compiled code can set its state."""
     bits = np.random.PCG64(0)
-    address = bits.ctypes.state_address  # of a struct: a pointer to the two 128-bit numbers, then the spare
+    address = bits.ctypes.state_address  # points to a struct: a pointer to the two 128-bit numbers, then the spare
     words = np.ctypeslib.as_array((ctypes.c_uint64 * 4).from_address(ctypes.c_void_p.from_address(address).value or 0))
     spare = np.ctypeslib.as_array((ctypes.c_int64 * 1).from_address(address + ctypes.sizeof(ctypes.c_void_p)))
     low_first = words[0] == bits.state["state"]["state"] % 2**64  # not so where the compiler lacks 128-bit integers

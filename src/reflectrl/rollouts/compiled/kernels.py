@@ -185,7 +185,7 @@ class Table(NamedTuple):
 
     starts: np.ndarray  # cumulative probabilities of the states
     outcomes: np.ndarray  # by state, action and outcome: cumulative probability, next state, reward, terminated
-    observations: np.ndarray  # by state
+    observations: np.ndarray  # the observation of each state
     first_action: int
     horizon: float  # the step on which the environment truncates itself
 

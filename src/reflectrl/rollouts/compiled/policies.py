@@ -105,7 +105,7 @@ def _from_units(units: np.ndarray, hidden: int, params: np.ndarray, start: int, 
     return total
 
 
-MAX_WORDS = 32_768  # that a step may hold; its locals lie on a thread's stack
+MAX_WORDS = 32_768  # the most words that a step may hold, since its locals lie on a thread's stack
 
 
 def is_compilable(policy: Policy) -> bool:

@@ -93,7 +93,7 @@ def without_timers() -> Iterator[None]:
         TIMER.value = timer
 
 
-WAVE = 256  # episodes that start together
+WAVE = 256  # the number of episodes that start together
 FIRST_TAPE_STEPS = 1024
 
 

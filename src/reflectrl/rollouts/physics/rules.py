@@ -25,8 +25,8 @@ class StepState(NamedTuple):
     constraint_forces: np.ndarray
     contact_forces: np.ndarray  # six on each body, for the rules in NEED_CONTACT_FORCES
     action: np.ndarray
-    seconds: float  # that the step took
-    last_x: np.ndarray  # one number, which `_speed` keeps up
+    seconds: float  # the duration of the step
+    last_x: np.ndarray  # the x of the step before, which `_speed` updates
 
 
 Rule = Callable[[StepState, np.ndarray], tuple[float, bool]]

@@ -9,7 +9,7 @@ from PIL import ImageDraw
 from reflectrl.tasks.envs.base import AGENT, GOAL, INK, Outcome, Step, TableEnv
 
 MOVES = {"N": (0, -1), "S": (0, 1), "E": (1, 0), "W": (-1, 0)}  # in the order of the actions
-OPEN_SIDES = {  # of each cell, row by row
+OPEN_SIDES = {  # the open sides of each cell, row by row
     3: "SE EW SW / NS E NW / NE EW W",
     5: "E SEW SW E SW / S NS NS SE NSW / NE NW NS NS NS / SE SW NS NS NS / N NE NEW NW N",
 }

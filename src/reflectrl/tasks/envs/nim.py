@@ -7,7 +7,7 @@ from PIL import ImageDraw
 from reflectrl.tasks.envs.base import GOAL, INK, Outcome, TableEnv
 
 PILE = 10
-MOST = 3  # sticks in one move
+MOST = 3  # the most sticks in one move
 
 
 def outcomes(pile: int, taken: int) -> list[Outcome]:

@@ -12,7 +12,7 @@ from PIL import ImageDraw
 from reflectrl.tasks.envs.base import AGENT, GOAL, INK, DrawnEnv, Step
 
 WIDTH, HEIGHT = 800, 600
-BALL = 10  # its side, and the thickness of a paddle
+BALL = 10  # the side of the ball, and the thickness of a paddle
 PADDLE = 80
 REACH = PADDLE / 2
 SPEED = 5.0

@@ -43,7 +43,7 @@ def unpacked(model: Model) -> Path:
     """
     temporary = Path(tempfile.gettempdir())
     for other in temporary.glob(FOLDER_PREFIX + "[0-9a-f]" * 32):
-        with suppress(OSError):  # in use, or another user's
+        with suppress(OSError):  # the folder may be in use, or another user's
             _remove(other, _locked(other))
     folder = temporary / f"{FOLDER_PREFIX}{uuid4().hex}"
     atexit.register(_remove, folder, _locked(folder))

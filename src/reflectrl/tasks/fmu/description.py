@@ -24,7 +24,7 @@ TYPE_RANGES = {
     **{f"Int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
     **{f"UInt{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
 }
-LARGEST_TYPE_BOUND = 2**16  # the range of a wider type says nothing of the variable
+LARGEST_TYPE_BOUND = 2**16  # a wider type's range is not used as the variable's bounds
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,18 @@ class Variable:
 
     name: str
     reference: int
-    type: str  # as in the name of the FMI function that gets it
+    type: str  # the type, as spelt in the name of the FMI function that gets it
     causality: str
     can_start: bool  # whether it takes a value before an episode
-    can_vary: bool  # and during one
+    can_vary: bool  # whether it takes a value during an episode
     unit: str
     description: str
     low: float
     high: float
-    items: Mapping[int, str]  # of an enumeration: the name of each value within the bounds, in rising order
+    items: Mapping[int, str]  # for an enumeration: the name of each value within the bounds, in rising order
     start: float | str | None
-    place: int  # in its array
-    size: int  # of its array
+    place: int  # its index in its array
+    size: int  # the size of its array
     is_alias: bool = False  # whether an earlier name stands for the same variable
 
     @property

@@ -15,10 +15,10 @@ from reflectrl.tasks.fmu.wiring import CLOCKS, FmuKeys, Wiring
 from reflectrl.tasks.loading import DEFAULT_MAX_STEPS
 
 MAX_CHOICES = 16  # a whole-numbered input with more values is a quantity, and is rounded
-TRIAL_STEPS = 10  # of the two episodes that show whether an FMU's instances share state
+TRIAL_STEPS = 10  # the length of the two episodes that show whether an FMU's instances share state
 MAX_TRIAL_VARIABLES = 1000
 
-_needs_process: dict[Model, bool] = {}  # whether each episode does, for the FMUs that have been tried
+_needs_process: dict[Model, bool] = {}  # for each FMU tried so far: whether every episode needs its own process
 
 
 def make(render_mode: str | None = None, **arguments: Any) -> "FmuPlant":
@@ -98,7 +98,8 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
         observation, info = self._observe(driven)
         values = {spelt: (before if past else info)[name] for spelt, (name, past) in wiring.meanings.items()}
         has_stopped = bool(wiring.stop and wiring.stop.value(values))
-        # Taken for a proper end, it would pay a controller whose rewards are costs to break the plant.
+        # An FMU that stops by itself has failed. As a normal ending, it would reward breaking the plant wherever
+        # rewards are costs.
         if not (goes_on or has_stopped):
             raise SolverFailure(
                 f"the FMU ended the simulation after {time:g} s; if that is meant, say when with `stop`"
@@ -140,7 +141,7 @@ class FmuPlant(gym.Env[np.ndarray, Any]):
             trace.append(self._simulation.read(exposed[:MAX_TRIAL_VARIABLES]))
         except Crash:
             raise
-        except Exception as failure:  # of the solver or of a formula: it must come at the same step both times
+        except Exception as failure:  # the solver or a formula failed, which must happen at the same step both times
             trace.append({"failure": type(failure)})
         return repr(trace)  # as text, NaN equals NaN
 

@@ -39,7 +39,7 @@ class Simulation:
     def __init__(self, model: Model, folder: Path) -> None:
         """Load the binary from `folder`, which holds the unpacked FMU."""
         self._model, self._has_instance, self._may_terminate = model, False, False
-        self.is_corrupted = False  # by a fatal error, after which the standard allows no call on any instance
+        self.is_corrupted = False  # set by a fatal error, after which the standard allows no call on any instance
         self._arrays: dict[int, list[Any]] = {}  # FMI 3 sets an array only as a whole
         kind = fmi2.FMU2Slave if model.is_fmi2 else fmi3.FMU3Slave
         try:
@@ -191,7 +191,7 @@ def _fmi2_callbacks() -> Any:
     return callbacks
 
 
-CAN_FORK = hasattr(os, "fork")  # which takes milliseconds, where a new interpreter takes a second
+CAN_FORK = hasattr(os, "fork")  # a fork takes milliseconds, where a new interpreter takes a second
 
 
 class Crash(SolverFailure):
@@ -239,7 +239,7 @@ class IsolatedSimulation:
         try:
             self._call(str(self._model.path), str(folder))
         except BaseException:
-            self._is_busy = True  # there is no simulation to close
+            self._is_busy = True  # makes `close` skip the simulation, which was never made
             self.close()
             raise
 
@@ -266,7 +266,8 @@ class Fork:
         requests, replies = os.pipe(), os.pipe()
         ours = Channel(os.fdopen(replies[0], "rb"), os.fdopen(requests[1], "wb"))
         theirs = Channel(os.fdopen(requests[0], "rb"), os.fdopen(replies[1], "wb"))
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # it needs none of our threads
+        # The child needs none of our threads.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self._pid = os.fork()
         if not self._pid:
             try:
@@ -278,7 +279,7 @@ class Fork:
         self._channel, self._has_ended = ours, False
 
     def send(self, message: Any) -> None:
-        with suppress(BrokenPipeError):  # `receive` tells how it ended
+        with suppress(BrokenPipeError):  # `receive` reports how the child ended
             self._channel.send(message)
 
     def receive(self) -> Any:
@@ -315,6 +316,6 @@ def serve(channel: Channel) -> None:
                     reply["result"] = getattr(simulation, first)(*rest)
             except InputError as error:
                 reply = {"refusal": str(error)}
-            except Exception as error:  # as it would in the worker itself, it fails the episode
+            except Exception as error:  # any error fails the episode, as it would in the worker itself
                 reply = {"failure": str(error)}
             channel.send(reply)

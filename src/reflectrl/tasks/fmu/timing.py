@@ -5,10 +5,10 @@ import math
 from reflectrl.base.errors import InputError
 from reflectrl.tasks.fmu.description import Model
 
-# For an FMU that suggests no experiment, or one with very many steps.
+# Defaults for an FMU that suggests no experiment, or one with very many steps.
 USUAL_STEP_SECONDS, USUAL_STEPS, MAX_STEPS = 0.1, 100, 200
-MODELICA_INTERVALS = 500  # of an experiment that names no step
-MAX_DEFAULT_SUBSTEPS = 1000  # for an FMU that takes calls of any length
+MODELICA_INTERVALS = 500  # the steps of an experiment that names no step size
+MAX_DEFAULT_SUBSTEPS = 1000  # the most substeps by default, for an FMU that takes calls of any length
 MAX_SUBSTEPS = 1_000_000
 SLACK = 1e-9
 

@@ -33,7 +33,7 @@ class Signal:
     lows: tuple[float, ...]
     highs: tuple[float, ...]
     ramp: bool = False
-    every: float | None = None  # then its one range is drawn from again and again
+    every: float | None = None  # if set, a new value is drawn from the one range at this interval
 
     @classmethod
     def parse(cls, name: str, written: Any) -> "Signal":

@@ -17,7 +17,7 @@ from reflectrl.tasks.spaces import Layout
 CLOCKS = [name + unit for name in ("time", "monotonic", "perf_counter", "process_time") for unit in ("", "_ns")]
 CALENDARS = ("datetime.now", "datetime.utcnow", "datetime.today")
 STEPS = 50
-SKIPPED_SECONDS = 10.0  # at each step: more than a usual sample time
+SKIPPED_SECONDS = 10.0  # how far the clock is moved on at each step: more than a usual sample time
 
 
 def clock_read(
@@ -66,7 +66,7 @@ class _ClockSpy:
         finally:
             sys.setprofile(profiler)
             vars(time).update(self._real)
-            self._ahead = 0.0  # a module may keep the clock that it was given
+            self._ahead = 0.0  # a module may have kept the shifted clock
 
     def _shifted(self, name: str) -> Callable[..., Any]:
         def read(*instance: Any) -> Any:  # as a class's attribute it is called as a method

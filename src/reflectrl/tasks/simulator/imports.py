@@ -17,7 +17,7 @@ import reflectrl
 from reflectrl.base.errors import InputError, describe_exception, nearest
 from reflectrl.tasks.simulator.making import EnvironmentCreationError
 
-NEVER_OWN = ("reflectrl", "gymnasium", "numpy")  # even from a clone
+NEVER_OWN = ("reflectrl", "gymnasium", "numpy")  # never the user's own code, even if run from a clone
 NOT_DATA = re.compile(r"^/(dev|etc|proc|sys|usr/(lib|share))/|-packages|\.cache|__pycache__|\.(dist|egg)-info|\.pyc?$")
 
 
@@ -28,7 +28,7 @@ class Snapshot:
     """
 
     def __init__(self, sources: dict[str, Any]) -> None:
-        self._sources = sources  # by module: its file, and the file's content
+        self._sources = sources  # each module's file and that file's content, by the module's name
 
     def find_spec(self, name: str, *unused: Any) -> ModuleSpec | None:
         return _spec(name, *self._sources[name]) if name in self._sources else None

@@ -25,7 +25,7 @@ class OldGym:
         self._reset_takes_seed = "seed" in inspect.signature(innermost.reset).parameters
 
     def reset(self, seed: int) -> Any:
-        # Many simulators of that time draw from the global generators.
+        # Many simulators written for the old Gym draw from the global generators.
         random.seed(seed)
         np.random.seed(seed % 2**32)
         if self._reset_takes_seed:

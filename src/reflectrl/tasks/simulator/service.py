@@ -99,7 +99,7 @@ class Simulator:
     def close(self) -> None:
         environment, self._environment = self._environment, None
         if self._owned:
-            with suppress(Exception):  # its episodes stand, whatever happens now
+            with suppress(Exception):  # its episodes remain valid, whatever happens now
                 environment.close()
 
     def _play(self, runner: str, params: np.ndarray, seed: int, max_steps: int, record: bool) -> Outcome:

@@ -13,7 +13,7 @@ from reflectrl.tasks.spaces import Layout
 
 RESET_SIGNATURE = "reset(self, *, seed=None, options=None) must return (observation, info)"
 STEP_SIGNATURE = "step(self, action) must return (observation, reward, terminated, truncated, info)"
-LARGEST = 1e100  # of a reward or an observation: squares of larger numbers would soon overflow
+LARGEST = 1e100  # the largest reward or observation: squares of larger numbers would soon overflow
 
 
 class SimulatorFault(Exception):
@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
     terminated: bool = False
     recording: Any = None  # if recorded: the observations, actions, rewards and asked-for entries of info
     failure: str | None = None
-    culprit: str = "simulator"  # or "policy"; or "crash" or "hang" if the process was lost
+    culprit: str = "simulator"  # "simulator" or "policy"; "crash" or "hang" if the process was lost
 
 
 class Stepper:
