@@ -78,7 +78,7 @@ class Scorer:
 
     @contextmanager
     def opened(self, scenario: Scenario) -> Iterator[Callable[[], Backend]]:
-        """Give a function that returns the scenario's back end.
+        """Yield a function that returns the scenario's back end.
 
         It is started only when called, since a resumed run may find all its episodes in the journal.
         """

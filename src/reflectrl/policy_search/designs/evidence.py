@@ -155,7 +155,7 @@ class Evidence:
     def __init__(
         self, task: Task, actuators: Sequence[Actuator], probes: Sequence[Trajectory], earlier: "Evidence | None" = None
     ) -> None:
-        """Analyse the probes. Closed-loop probes confuse cause and effect, so they reuse that of `earlier`."""
+        """Analyse the probes. Closed-loop probes confuse cause and effect, so they reuse the analysis `earlier`."""
         self.observation, self.action = task.observation, task.action
         self.is_measured = sum(len(each.rewards) for each in probes) >= LEAST_STEPS
         self.actuators = tuple(

@@ -164,7 +164,7 @@ def keeps_guards(program: Policy, shorter: Policy) -> bool:
 def _windup_faults(policy: Policy) -> set[tuple[int, str]]:
     """Return the trials in which the policy raises, or in which a huge value in its memory keeps growing.
 
-    Each trial is_as_good the readings constant, as when an actuator has failed.
+    Each trial holds the readings constant, as when an actuator has failed.
     """
     directions = np.random.default_rng(0).normal(size=(HELD_DIRECTIONS, policy.form.observation.size))
     held = [0 * directions[0], *(sign * size * each for sign in (1, -1) for size in HELD_SIZES for each in directions)]
