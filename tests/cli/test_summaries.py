@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import reflectrl
+from reflectrl.evaluation.wording import reference
 
 STORED = Path(__file__).parents[1] / "stored/2"
 
@@ -33,6 +34,13 @@ def test_a_search_gives_its_verdict_then_warnings_then_the_controller_and_its_pr
     spent = "Spent: 50 episodes, 1 model call (1,543 tokens, costing 0.25); stopped because the time ran out."
     assert details.splitlines()[-1] == spent
     assert not any(word in " ".join(printed) for word in ("found", "compiled", "1192843105", "1908"))
+
+
+def test_a_loss_in_the_worst_scenario_is_not_called_a_gain():
+    start = {"return": -7.0, "violation_rate": 0, "gain": -0.4, "gain_ci": [-0.7, -0.1], "gain_over": "worst"}
+    assert reference(start) == (
+        "earns -7 over all scenarios; the result loses 0.4 (95% interval 0.1 to 0.7) in the worst scenario"
+    )
 
 
 def test_a_small_policy_is_printed_with_every_digit(paragraphs):

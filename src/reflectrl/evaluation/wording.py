@@ -139,7 +139,12 @@ def reference(figures: Figures) -> str:
     """Return what a reference policy earns, how often it fails or breaks a limit, and the result's gain over it."""
     failed = f", fails in {_count(figures['failures'])}" if figures.get("failures") else ""
     broken = f", and breaks a limit in {figures['violation_rate']:.0%} of episodes" if figures["violation_rate"] else ""
-    return f"earns {show(figures['return'])}{failed}{broken}; the result gains {gain(figures)}"
+    earned = show(figures["return"]) + " over all scenarios" * (figures["gain_over"] == "worst")
+    if figures["gain"] >= 0:
+        return f"earns {earned}{failed}{broken}; the result gains {gain(figures)}"
+    low_to_high = figures["gain_ci"] and [-end for end in reversed(figures["gain_ci"])]
+    loss = gain({**figures, "gain": -figures["gain"], "gain_ci": low_to_high})
+    return f"earns {earned}{failed}{broken}; the result loses {loss}"
 
 
 def sample(figures: Figures) -> str:
