@@ -140,6 +140,8 @@ def test_a_killed_run_resumes_to_the_same_weights(train, tiny, spawn, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_run_stopped_by_hand_leaves_its_latest_model(train, tmp_path, stop):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell that starts us in the background ignores it
+
     def stop_after_three(event):
         if event.kind == "progress" and (event.data["stage"], event.data["done"]) == ("training", 3):
             signal.raise_signal(stop)
