@@ -55,6 +55,7 @@ def test_eval_refuses_a_users_file_before_it_opens_the_task(cli, flag, name):
     assert refused.status == 2 and f"another {flag}" in refused.stderr and Path(name).read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_an_edited_report_is_kept_beside_the_new_one(tmp_path):
     run = shutil.copytree(STORED / "search", tmp_path / "run")
     page = reflectrl.report(run)

@@ -80,7 +80,8 @@ def test_help_loads_nothing_heavy():
 @pytest.mark.slow
 def test_a_short_demo_with_the_real_embedded_model(cli, method):
     model = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
-    summary = cli("search", "CartPole", "--method", method, "--model", model, "--max-calls", 2, "--json").json
+    options = ("--max-calls", 2, "--warmup", 2, "--json")
+    summary = cli("search", "CartPole", "--method", method, "--model", model, *options).json
     assert summary["model_calls"] == summary["contribution"]["proposals"] == 2
     assert summary["completion_tokens"] > 20 and summary["heldout_return"] >= (490 if method == "auto" else 8)
 

@@ -205,7 +205,7 @@ def c_controller(run, folder):
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [pytest.param(each, marks=[pytest.mark.slow] * (each != 1)) for each in range(8)])
 def test_every_guard_of_a_generated_controller_is_intact_after_a_search(search, tmp_path, seed):
     source, required, cap = generated_controller(np.random.default_rng(seed))
     (tmp_path / "mine.py").write_text(source)

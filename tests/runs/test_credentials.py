@@ -120,6 +120,7 @@ def test_an_earlier_runs_task_file_is_read_but_not_kept_if_it_holds_a_key(tmp_pa
     assert load_task(tmp_path / "plant.toml", stepped=False).file_text is None
 
 
+@pytest.mark.slow
 def test_a_named_variable_reaches_the_simulator_and_never_the_folder(tmp_path, monkeypatch):
     (tmp_path / "plant.py").write_text(PLANT)
     task, options = f"{tmp_path}/plant.py:make", QUICK | {"env_kwargs": {"login": {"token": "env:PLANT_TOKEN"}}}
