@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import defaultdict
 from dataclasses import dataclass
 
 import pytest
@@ -17,6 +18,14 @@ for variable in ("REFLECTRL_MODEL", "OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHRO
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Run the files with the largest share of slow tests first, so that both processes end at about the same time."""
+    marks = defaultdict(list)
+    for item in items:
+        marks[item.path].append(bool(item.get_closest_marker("slow")))
+    items.sort(key=lambda item: -sum(marks[item.path]) / len(marks[item.path]))
 
 
 @dataclass
