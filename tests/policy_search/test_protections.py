@@ -93,6 +93,12 @@ def test_a_trip_that_sets_the_last_entry_of_a_list_is_kept():
     assert [each.text for each in Protections(start).found] == ["if T > HOT"]
 
 
+def test_another_law_does_not_inherit_the_starts_description():
+    start = policy_of('"""A proportional loop."""\n' + controller("return min(CAP, KP * (sp - T))"))
+    protected = Protections(start).apply(policy_of(GOOD_LAW)).describe()
+    assert "proportional" not in protected and "min(CAP, law(obs, memory))" in protected
+
+
 def test_each_of_two_commands_keeps_its_own_protection():
     start = policy_of(controller("if T > HOT:\n    return [0.0, 1.0]\nreturn [min(KP * sp, CAP), KP * T]"), 2)
     protected = Protections(start).apply(policy_of("def act(obs, memory):\n    return [1.0, 0.25]", 2))

@@ -39,7 +39,9 @@ class Frame:
         text = _with_slots(source, act, findings.slots, call := f"{SLOT}({readings}, {memory})")
         if text is None:
             return None
-        text = without_dead_code(text)
+        tree = ast.parse(text)
+        # The file's docstring describes the law that has just been taken out.
+        text = without_dead_code(without_statements(text, tree.body[:1] if ast.get_docstring(tree) else []))
         if len(re.findall(rf"\b{memory}\b", text)) > 2:  # the law gets a memory of its own, so that no key is shared
             text = text.replace(call, f'{call[:-1]}.setdefault("of_law", {{}}))')
         return cls(text)
