@@ -4,6 +4,7 @@ import ctypes
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from gymnasium import spaces
 
 import reflectrl
 from reflectrl import InputError
+from reflectrl.evaluation.fail_safe import with_fail_safe
 from reflectrl.exporting.c_files import CFiles
 from reflectrl.exporting.library import build_library
 from reflectrl.exporting.vectors import STATUSES
@@ -28,15 +30,16 @@ SPACES = (
     Layout.of(spaces.Box(0, 100, (3,), float), "observation").named(["T", "sp", "P"], ""),
     Layout.of(spaces.Box(0, 1, (1,), float), "action").named(["u"], ""),
 )
+UNBOUNDED = Layout.of(spaces.Box(-INF, INF, (3,), float), "observation").named(["T", "sp", "P"], "")
 GOOD = [40.0, 50.0, 1.0]  # on which the law gives 0.11, 0.12, 0.13 and so on
 
 
-def program(*lines, choice="hold"):
+def program(*lines, choice="hold", observation=SPACES[0]):
     """A PI controller without anti-windup, and then these lines."""
     law = "T, sp, P = obs", 'memory["i"] = memory.get("i", 0.0) + KI * (sp - T)', 'u = KP * (sp - T) + memory["i"]'
     body = "".join(f"    {line}\n" for line in [*law, *lines, "return u"])
     source = f"import math\nKP = 0.01\nKI = 0.001\nHOT = 90.0\ndef act(obs, memory):\n{body}"
-    return program_policy(source, *SPACES).with_fail_safe(choice)
+    return program_policy(source, observation, SPACES[1]).with_fail_safe(choice)
 
 
 class InC:
@@ -94,6 +97,24 @@ def test_a_bad_reading_is_held_briefly_and_winds_nothing_up(play):
     assert commands == [0.11] * 6 + [0.7, 0.12]
     assert statuses == ["ok", *["holding"] * 5, "fail-safe", "ok"]
     assert play(policy, [at(NAN), at(-50), at(199)]) == [[0.7, 1, 0], ["fail-safe", "ok", "ok"]]
+
+
+def test_without_a_range_a_jump_to_a_fault_code_is_bad_but_a_count_passes_through_it(play):
+    policy = program(observation=UNBOUNDED)
+    codes = [at(WILD), at(float(np.float32(-3276.8))), at(2**31 - 1), at(40, P=32767), at(WILD), at(WILD)]
+    assert play(policy, [at(WILD), GOOD, *codes, GOOD])[0] == [0, *[0.11] * 6, 0, 0.12]
+    sound = [32765, 32766, 32767, 32767, 32768, 1.7e9, 0, -32000, WILD, 101325, 1e4, 1e5]
+    assert set(play(policy, [at(40, P) for P in sound])[1]) == {"ok"}
+    assert play(policy, [at(40, 101325), at(40, WILD)])[1] == ["ok", "holding"]
+    stated = policy.with_fail_safe(policy.fail_safe.stating({"P": [-4e4, INF]}, UNBOUNDED))
+    assert play(stated, [GOOD, at(40, WILD), at(WILD)])[1] == ["ok", "ok", "holding"]
+    assert stated.fail_safe.describe(UNBOUNDED, SPACES[1]).endswith("fault code such as -32768 in T, sp.")
+
+
+def test_a_fault_code_that_sets_off_a_trip_winds_nothing_up(play):
+    policy = program("if T > HOT: u = 0.9", observation=UNBOUNDED)
+    commands, statuses = play(policy, [GOOD, at(32767), at(WILD), GOOD])
+    assert (commands[1], commands[3], statuses[1:3]) == (0.9, 0.13, ["handled", "holding"])
 
 
 def test_a_test_that_is_no_protection_does_not_let_a_wild_reading_in(play):
@@ -213,6 +234,24 @@ def test_a_simulators_glitch_meets_the_fail_safe_but_its_wrong_box_does_not(tmp_
     assert score("run") == summary["heldout_return"] == pytest.approx(4 / 3 * score("run", fail_safe="idle"))
 
 
+@pytest.mark.parametrize(("glitch", "is_usual"), [(WILD, False), (9999.0, True)])
+def test_a_code_that_the_simulator_gives_is_sound_unless_holding_earns_more(glitch, is_usual):
+    class Simulator:
+        def evaluate(self, policies, seeds, record=False):
+            rows, memory = np.array([GOOD, at(40, 7e4), at(40, 7e4), [40, glitch, 1], GOOD]), {}
+            earned = sum(policies[0].respond(memory, row) for row in rows)
+            path = SimpleNamespace(observations=rows)
+            return [SimpleNamespace(returns=earned, trajectories=[path], failure=None, failures=[])]
+
+    task = SimpleNamespace(facts=SimpleNamespace(sensor_range={}))
+    found = with_fail_safe(
+        Policy(program(observation=UNBOUNDED).form, [0.01, 0.001, 90]), task, None, Simulator
+    ).fail_safe
+    assert (glitch not in found.codes_of(1)) == is_usual and found.usual_high[2] == 77000
+    assert WILD in found.codes_of(2) and 65535 not in found.codes_of(2)
+    assert FailSafe.from_json(json.loads(json.dumps(found.to_json())), UNBOUNDED, SPACES[1]) == found
+
+
 def test_compiled_code_leaves_a_bad_reading_to_python():
     def compiled(policy, readings):
         code = code_of(policy)
@@ -223,6 +262,7 @@ def test_compiled_code_leaves_a_bad_reading_to_python():
     policy = program()
     assert [compiled(policy, at(T)) for T in (WILD, -100, 200, 201)] == [False, True, True, False]
     assert compiled(Policy(policy.form, policy.params), at(WILD))
+    assert [compiled(program(observation=UNBOUNDED), at(T)) for T in (-999, -998, 3276, 3276.7)] == [0, 1, 1, 0]
 
 
 def test_a_range_with_one_bound_or_none():
@@ -238,9 +278,8 @@ def test_the_fail_safe_is_stored_and_exported_and_an_older_policy_keeps_its_own(
     policy = program(choice="hold,0.7")
     save_policy(policy, tmp_path)
     reflectrl.export(tmp_path, out=tmp_path / "again.py")
-    assert (
-        load_policy(tmp_path).fail_safe == load_controller(tmp_path / "again.py", *SPACES).fail_safe == policy.fail_safe
-    )
+    for again in (load_policy(tmp_path), load_controller(tmp_path / "again.py", *SPACES)):
+        assert again.fail_safe.to_json() == policy.fail_safe.to_json()
     stored = json.loads((tmp_path / "policy.json").read_text())
     del stored["fail_safe"]
     (tmp_path / "policy.json").write_text(json.dumps(stored))

@@ -131,6 +131,7 @@ def _search(result: Result) -> Paragraphs:
             *references[1:],
             *_score_details(score),
             *_margins(summary.get("margins")),
+            *filter(None, [summary.get("on_bad_reading")]),
             _spent(summary, _count(summary["episodes"], "episode")),
         ),
     ]

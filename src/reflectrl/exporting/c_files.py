@@ -28,6 +28,7 @@ MAX_DESCRIBED_LINES = 400
 OWN_NAMES = """
     act failed_line gains loop LOW HIGH SAFE WHOLE LOWEST HIGHEST TUNED CAUGHT INSIDE IN_FLASH between is_bad attempt
     differ short_of count_bad answer_bad_reading on_bad_reading reach transfer on_sound_readings
+    USUAL_LOW USUAL_HIGH CODES nearest_sound
 """
 INCLUDED_HEADERS = ("float", "math", "stdlib", "string")  # an exported header must not take one of these names
 
@@ -99,6 +100,7 @@ class CFiles:
             fail_safe=[
                 line.strip() for line in comment_lines(self.policy.fail_safe.describe(form.observation, form.action))
             ],
+            codes=self.policy.fail_safe.has_codes and {"tolerance": supervisor.CODE_TOLERANCE, "jump": supervisor.JUMP},
             tests=self._tests,
             transfer={
                 "steps": supervisor.TRANSFER_STEPS,

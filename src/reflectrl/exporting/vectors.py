@@ -265,6 +265,7 @@ def _bad_readings(policy: Policy, usual: np.ndarray, entries: int) -> np.ndarray
     for entry in places[:entries]:
         ends = (fail_safe.lowest[entry], -10), (fail_safe.highest[entry], 10)
         wild = [end + way * (abs(end) + 1) for end, way in ends if math.isfinite(end)]
+        wild += fail_safe.codes_of(entry)[:3:2]  # as a rule, one of each sign
         rows += [*(np.where(places == entry, value, usual) for value in (*BAD_VALUES, *wild)), usual]
     return np.array([*rows, *[rows[1]] * (fail_safe.hold + 1), usual])
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from reflectrl.policies.fail_safe import NO_BOUND
 from reflectrl.programs.runtime.bad_readings import answer_bad_reading
 from reflectrl.programs.runtime.snapshots import snapshot
 from reflectrl.programs.runtime.supervisor import Supervisor
@@ -26,8 +27,8 @@ def arrays_of(policy: "Policy") -> dict[str, list[Any]]:
         "high": form.action_range.high.tolist(),
         "is_smooth": [not part.is_whole for part in form.action.parts for _ in range(part.size)],
         "safe": list(fail_safe.values),
-        "lowest": list(fail_safe.lowest),
-        "highest": list(fail_safe.highest),
+        **{name: list(getattr(fail_safe, name)) for name in NO_BOUND},
+        "codes": list(fail_safe.codes) * fail_safe.has_codes,
         "middle": np.where(np.isfinite(high - low), [low, high], nearest).mean(axis=0).tolist(),
         "is_free": policy.reading_tests.is_free,
         "levels": policy.reading_tests.levels,
@@ -55,15 +56,15 @@ def supervisor_text(policy: "Policy") -> str:
     has_memory, has_tests = policy.form.has_memory, policy.reading_tests.has_any
     needed = ("snapshots",) * has_memory + ("bad_readings",) * has_tests + ("supervisor",)
     tests = ", ".join(f"{name}={value!r}" for name, value in _tests_of(policy).items())
-    arrays = {name: repr(value) for name, value in arrays_of(policy).items()} | {
-        "safe": 'fail_safe["values"]',
-        "lowest": '[-inf if each is None else each for each in fail_safe["lowest"]]',
-        "highest": '[inf if each is None else each for each in fail_safe["highest"]]',
-    }
+    stored = policy.fail_safe.to_json()
+    arrays = {name: repr(value) for name, value in arrays_of(policy).items()}
+    arrays |= {"safe": 'fail_safe["values"]', "codes": 'fail_safe.get("codes", [])'}
+    for name in NO_BOUND.keys() & stored:
+        arrays[name] = f'[{NO_BOUND[name]} if each is None else each for each in fail_safe["{name}"]]'
     arguments = ["step", 'fail_safe["hold"]', *["snapshot"] * has_memory]
     arguments += [f"lambda *given: answer_bad_reading(*given, {tests})"] * has_tests
     arguments += [f"{name}={text}" for name, text in arrays.items()]
-    lines = [f"fail_safe = {policy.fail_safe.to_json()}", runtime_text(needed).partition("\n")[2].rstrip(), ""]
+    lines = [f"fail_safe = {stored}", runtime_text(needed).partition("\n")[2].rstrip(), ""]
     lines += ["inf = np.inf", "return Supervisor(", *(f"    {each}," for each in arguments), ")"]
     return "def _supervised(step):\n" + textwrap.indent("\n".join(lines).replace("\n\n\n", "\n\n"), "    ") + "\n"
 

@@ -133,6 +133,7 @@ def execute(settings: SearchSettings, run: Run) -> dict[str, Any]:
         "policy_class": policy.form.kind,
         "params": policy.params.tolist(),
         "fail_safe": policy.chosen_fail_safe and policy.chosen_fail_safe.to_json(),
+        "on_bad_reading": policy.chosen_fail_safe and policy.fail_safe.describe(task.observation, task.action),
         "protections": [each.text for each in protections.found],
         "margins": margins_summary,
         **attribution.summary(winner),

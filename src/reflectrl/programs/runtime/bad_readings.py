@@ -20,7 +20,7 @@ def answer_bad_reading(loop: Any, state: Any, x: Any, is_bad: Any, caught: Any, 
     `loop` is the `Supervisor`, and the last three arguments are those of `ReadingTests`.
     """
     memory, far = state["memory"], 1e9
-    wild_bits = np.where(x >= loop.highest, 8, 16) * ~np.isnan(x)
+    wild_bits = np.where(x > np.clip(state["sound"], loop.lowest, loop.highest), 8, 16) * ~np.isnan(x)
     bits = np.where(np.isfinite(x), wild_bits, np.isnan(x) * 1 + (x == np.inf) * 2 + (x == -np.inf) * 4)
     is_untested = is_bad & (bits & caught == 0)
     undo, bad_before = snapshot(memory), _count_bad(_numbers(memory))
@@ -51,7 +51,8 @@ def answer_bad_reading(loop: Any, state: Any, x: Any, is_bad: Any, caught: Any, 
     # A latch alone in the memory could make the program skip its own start-up.
     is_stepped = is_kept or (bool(latches) and not state["is_started"])
     if is_kept:  # the program has answered a finite reading as it is, but remembers the nearest sound one
-        attempt(np.where(np.isfinite(x), np.clip(x, loop.lowest, loop.highest), x))
+        nearest = np.where(np.isfinite(x), np.clip(x, loop.lowest, loop.highest), x)
+        attempt(np.where(is_bad & np.isfinite(x) & (nearest == x), state["sound"], nearest))  # for a code, the last
     elif is_stepped:
         attempt(np.where(is_bad, state["sound"], x))
     else:

@@ -10,21 +10,29 @@ import numpy as np
 TRANSFER_STEPS = 100  # the steps over which a bumpless start fades, unless the caller gives another number
 PUSHES = 0.5, -0.5, 1e2, -1e2, 1e6, -1e6  # how far a reading is moved, in its own sizes, to find the commands' range
 MAX_RAMP_STEPS = 100  # the most steps for which a rate limit is followed
+CODE_TOLERANCE = 1e-6  # a reading equals a fault code within this share, so that one which was a float does too
+JUMP = 0.1  # the share of a fault code by which the last sound reading must differ, so that a count can pass through it
+
+
+def is_code(readings: Any, codes: Any) -> Any:
+    """Return whether each reading equals one of the fault codes."""
+    return (abs(readings[..., None] - codes) <= CODE_TOLERANCE * np.abs(codes)).any(axis=-1)
 
 
 class Supervisor:
     """Wraps `step(memory, x)`, which gives a command within `low` and `high`, or NaN where it has none.
 
-    A reading is bad unless it lies from `lowest` to `highest`. The last command is then held for `hold` steps, and
-    after them the command is `safe`. `is_smooth` marks the commands that can take any value. `is_free` and `levels`
-    are those of `ReadingTests`. `snapshot` is needed for a policy with memory, and `answer` for one that tests its
-    readings.
+    A reading is bad unless it lies from `lowest` to `highest`, and also if it jumps to one of `codes` outside
+    `usual_low` to `usual_high`. The last command is then held for `hold` steps, and after them the command is `safe`.
+    `is_smooth` marks the commands that can take any value. `is_free` and `levels` are those of `ReadingTests`.
+    `snapshot` is needed for a policy with memory, and `answer` for one that tests its readings.
     """
 
     def __init__(self, step: Any, hold: int, snapshot: Any = None, answer: Any = None, **arrays: Any) -> None:
         self.step, self.hold, self.snapshot, self.answer = step, hold, snapshot, answer
         self.low, self.high, self.safe = (np.array(arrays[name], float) for name in ("low", "high", "safe"))
         self.lowest, self.highest = np.array(arrays["lowest"], float), np.array(arrays["highest"], float)
+        self.codes, self.usual = np.array(arrays["codes"], float), np.array([arrays["usual_low"], arrays["usual_high"]])
         self.is_smooth, self.middle = arrays["is_smooth"], arrays["middle"]
         self.is_free, self.levels = arrays["is_free"], arrays["levels"]
 
@@ -32,6 +40,8 @@ class Supervisor:
         """Return the command for these readings. `state` is an empty dict at first, and then holds the `status`."""
         self._begin(state)
         is_bad = ~(np.isfinite(x) & (self.lowest <= x) & (x <= self.highest))
+        if self.codes.size and (is_unusual := (x < self.usual[0]) | (x > self.usual[1])).any():
+            is_bad |= is_unusual & is_code(x, self.codes) & (abs(x - state["sound"]) > JUMP * abs(x))
         if is_bad.any():
             command = self._on_bad_reading(state, x, is_bad)
         else:

@@ -216,13 +216,13 @@ def _ranges(policy: Policy) -> FailSafe | None:
 
 
 def _failing_outside(program: Program, ranges: FailSafe) -> Program:
-    """Return the program with a step that fails on a bad reading, so that Python plays it again, with the fail-safe."""
+    """Return the program with a step that fails if a reading may be bad, so that Python plays it with the fail-safe."""
     fresh = Variable("obs", Home.OBSERVATION, len(ranges.lowest), Kind.REAL)
     observation = next(iter(program.at(Home.OBSERVATION)), fresh)
     tests = [
         If(compare(relation, Load(observation, literal(entry), Type(Kind.REAL)), literal(bound)), [Return(1)], [])
-        for relation, bounds in (("lt", ranges.lowest), ("gt", ranges.highest))
-        for entry, bound in enumerate(bounds)
+        for entry in range(len(ranges.lowest))
+        for relation, bound in zip(("lt", "gt"), ranges.surely_sound(entry), strict=True)
         if math.isfinite(bound)
     ]
     return replace(program, body=[*tests, *program.body], variables=[*dict.fromkeys([observation, *program.variables])])
