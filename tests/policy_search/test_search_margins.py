@@ -224,6 +224,22 @@ def test_no_policy_gains_by_a_higher_cost_in_any_episode(costs, more, has_load):
     assert all(score(*(costs + step)) <= score(*costs) + 1e-9 for step in more * np.eye(4))
 
 
+def test_a_standing_offset_outweighs_a_gain_in_cost_however_small_the_undisturbed_cost():
+    def score(plain, delayed, standing):
+        episodes = [Disturbed(DELAY, -delayed, -plain, 1), Disturbed(LOAD, -plain - standing, -plain, 1, standing)]
+        return -plain - disturbance_penalty(episodes, 0)
+
+    assert score(0.01, 5.0, standing=0.0) > score(0.01, 4.0, standing=40.0)
+
+
+def test_a_wider_margin_may_lose_more_in_proportion():
+    margins = [Margins(), Margins(1.5**2, 3), Margins(1.2, 50)]
+    severities = [[row[0].severity for row in schedule(each)] for each in margins]
+    assert np.allclose(severities, [[1, 1, 1], [2, 3, 1], [1, 6, 1]])
+    near, far = Disturbed(DELAY, -20, -10, 1), Disturbed(DELAY, -40, -10, 1, severity=3)
+    assert disturbance_penalty([near], 0) == disturbance_penalty([far], 0) == pytest.approx(2.4)
+
+
 def test_a_limit_cycle_counts_against_a_policy_and_a_transient_does_not():
     def ringing_of(commands):
         episodes = (

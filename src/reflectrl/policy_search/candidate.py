@@ -26,6 +26,7 @@ class Disturbed(NamedTuple):
     standing: float | None = None  # for a load, its effect late in the episode
     violation: float = 0.0
     ringing: float = 0.0  # for a delay, how far the commands stay from the undisturbed ones
+    severity: float = 1.0  # how many times the default change of gain or delay the disturbance is
 
     def cost(self, good_reward: float) -> float:
         """Return how far the undisturbed episode is from earning `good_reward` at every step."""

@@ -16,7 +16,7 @@ import numpy as np
 
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import ProgramForm
-from reflectrl.policy_search.candidate import Candidate
+from reflectrl.policy_search.candidate import START, Candidate
 from reflectrl.policy_search.evaluator import BudgetSpent, Evaluator
 from reflectrl.policy_search.numeric.coordinates import ConstantSpace
 from reflectrl.policy_search.objective import backoff
@@ -42,20 +42,24 @@ Line = Callable[[float], np.ndarray]  # maps a distance along a direction to par
 
 
 class LimitCorrection:
-    """Corrects the leading candidate, `leader`, so that it keeps the limits on its hardest seeds."""
+    """Corrects the leading candidate, so that it keeps the limits on its hardest seeds."""
 
-    def __init__(self, context: Context, evaluator: Evaluator, leader: Candidate) -> None:
+    def __init__(self, context: Context, evaluator: Evaluator, ranked: Sequence[Candidate]) -> None:
+        """The first of `ranked` leads, unless another is both safer and better."""
         self._context, self._evaluator, self._objective = context, evaluator, context.objective
-        self._leader = leader
+        self._ranked = sorted(ranked, key=lambda each: not self._is_safer_and_better(each, ranked[0]))
+        self._leader = self._ranked[0]
         self._hard_seeds: list[int] = []  # the seeds on which the leader came nearest to a limit
         self._survey_digest: dict[str, Any] = {}
         self._needed = np.zeros(len(context.limits))  # the margin to each limit that a result needs on the hard seeds
 
-    def finalists(self, others: Sequence[Candidate], guards: Guards | None) -> list[Candidate]:
+    def finalists(self, safest: Sequence[Candidate], guards: Guards | None) -> list[Candidate]:
         """Return the candidates that keep the needed margins on the hardest seeds or, if none does, the nearest.
 
-        They are chosen from the leader, its corrected versions and `others`.
+        They are chosen from the leader, its corrected versions, the next two, the user's start and the `safest`.
         """
+        starts = [each for each in self._ranked if each.proposer == START]
+        others = [each for each in dict.fromkeys([*self._ranked[1:3], *starts, *safest]) if each is not self._leader]
         contenders = [self._leader, *others]
         with suppress(BudgetSpent):
             self._survey()
@@ -76,6 +80,13 @@ class LimitCorrection:
         tested = [each for each in tested if self._objective.failures(each, self._hard_seeds) == fewest]
         nearest = min(tested, key=lambda each: (self._objective.violation(each, self._hard_seeds), -self._slack(each)))
         return [each for each in tested if self._slack(each) >= 0] or [nearest]
+
+    def _is_safer_and_better(self, candidate: Candidate, rival: Candidate) -> bool:
+        """Return whether only the rival has broken a limit, and it also earns less on their common seeds."""
+        objective, seeds = self._objective, [seed for seed in candidate.outcomes if seed in rival.outcomes]
+        if len(seeds) < 2 or objective.violation(candidate) or not objective.violation(rival):
+            return False
+        return bool(objective.returns(candidate, seeds).mean() > objective.returns(rival, seeds).mean())
 
     def _survey(self) -> None:
         """Play the leader on many fresh seeds, to find the hardest ones and the margin that each limit needs."""

@@ -48,6 +48,7 @@ class Evaluator:
         # A rig's episodes are costly, so each policy's are journalled as soon as they are in, with its parameters.
         self.on_rig = any(isinstance(backend, Rig) for backend in backends.values())
         self._failures = 0
+        self._severities = {case.name: case.severity for row in schedule(context.margins) for case in row}
         self._best_episode = (-math.inf, 0.0)  # under margins, the best undisturbed return and its good steps' reward
         # The return of a failed episode, fixed for each seed so that a seed on which all fail favours nobody.
         self._failure_returns: dict[int, float] = {}
@@ -272,7 +273,8 @@ class Evaluator:
                 violation, margins = each["limits"][place] if "limits" in each else (0.0, least)
                 least = tuple(map(min, least, margins))
                 case, standing, rings = (each[key][place] for key in ("cases", "standing", "ringing"))
-                disturbed.append(Disturbed(case, earned, value, result["lengths"][place], standing, violation, rings))
+                steps, severity = result["lengths"][place], self._severities[case]
+                disturbed.append(Disturbed(case, earned, value, steps, standing, violation, rings, severity))
         self._context.objective.good_reward = self._best_episode[1]
         violation = outcome.violation + sum(each.violation for each in disturbed)
         return outcome._replace(violation=violation, margins=least, disturbed=tuple(disturbed))

@@ -8,6 +8,7 @@ score is the undisturbed return, less four penalties:
 - the ringing that a delay causes, since a limit cycle may cost little reward;
 - what is left of a constant load's effect late in the episode, which only integral action removes.
 
+A wider margin than the default costs more even to the best controller, so its loss is divided by its severity.
 The weights leave the score rising with the undisturbed return, so no policy gains by being worse to begin with.
 """
 
@@ -27,7 +28,8 @@ from reflectrl.tasks.spaces import Layout
 LOSS_WEIGHT = 0.1
 TOLERATED = 0.6  # the share of the undisturbed cost that a change of gain or delay may add before it is a collapse
 COLLAPSE_WEIGHT = 0.35  # 3 * LOSS_WEIGHT + (1 + TOLERATED) * COLLAPSE_WEIGHT must stay below 1
-STANDING_WEIGHT = 0.5  # the most that a standing offset takes off, as a share of the undisturbed cost
+MAX_SEVERITY = 6.0  # 1 + MAX_SEVERITY * TOLERATED stays below the multiple of the cost at which the stress test fails
+STANDING_WEIGHT = 0.5  # the share of a small standing effect of a load that is taken off
 QUIET, RINGING_WEIGHT = 0.03, 4.0  # ringing beyond `QUIET` takes this many times its excess off, as a share of the cost
 LATE = 1 / 3  # the last part of an episode, in which a load's effect should be gone
 GOOD_STEPS = 0.9  # the quantile of an episode's rewards that stands for a step without cost, if it is positive
@@ -49,6 +51,12 @@ class Case(NamedTuple):
     gain: float = 1.0
     delay: int = 0
     load: float = 0.0  # as a share of each command's range
+
+    @property
+    def severity(self) -> float:
+        """How many times the default change of gain or delay this is, from 1 to `MAX_SEVERITY`."""
+        times = max(abs(math.log(self.gain, Margins.gain)), self.delay / Margins.delay)
+        return min(max(times, 1.0), MAX_SEVERITY)
 
     def disturbance(self, seed: int, undisturbed: Trajectory, action: Layout) -> Disturbance:
         """Return the disturbance for one seed, given that seed's undisturbed episode.
@@ -125,14 +133,15 @@ def ringing(undisturbed: Trajectory, delayed: Trajectory, action: Layout) -> flo
 
 def disturbance_penalty(episodes: Sequence[Disturbed], good_reward: float) -> float:
     """Return what the disturbed episodes of one seed and scenario take off its undisturbed return."""
-    losses = [max(each.undisturbed - each.earned, 0.0) for each in episodes if each.standing is None]
-    standing = sum(each.standing or 0.0 for each in episodes)
+    losses = [max(each.undisturbed - each.earned, 0.0) / each.severity for each in episodes if each.standing is None]
     cost = episodes[0].cost(good_reward)
-    collapse = max(max(losses, default=0.0) - TOLERATED * cost, 0.0)
-    # A load may be far larger than anything else that the plant meets, so its part is bounded.
-    offset = standing * cost / (standing + cost) if standing else 0.0
-    rings = cost * max(max(each.ringing for each in episodes) - QUIET, 0.0)
-    return LOSS_WEIGHT * sum(losses) + COLLAPSE_WEIGHT * collapse + RINGING_WEIGHT * rings + STANDING_WEIGHT * offset
+    lost = LOSS_WEIGHT * sum(losses) + COLLAPSE_WEIGHT * max(max(losses, default=0.0) - TOLERATED * cost, 0.0)
+    # The other two are shares of the whole cost so far, since a loop may cost next to nothing when undisturbed.
+    whole, standing = cost + lost, sum(each.standing or 0.0 for each in episodes)
+    rings = max(max(each.ringing for each in episodes) - QUIET, 0.0)
+    # A load may be far larger than anything else that the plant meets, so its part grows only as a logarithm.
+    offset = math.log1p(standing / whole) if whole else 0.0
+    return lost + whole * (RINGING_WEIGHT * rings + STANDING_WEIGHT * offset)
 
 
 def by_case(candidate: Candidate, good_reward: float) -> dict[str, dict[str, Any]]:

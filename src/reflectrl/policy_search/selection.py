@@ -145,13 +145,7 @@ class Selection:
         standby = sorted((each for each in distinct.values() if not each.failure), key=finalists.index)
         contenders = list(standby)
         if self._context.limits and contenders:
-            incumbent = contenders[0]
-            contenders.sort(key=lambda each: not self._is_safer_and_better(each, incumbent))
-            starts = [each for each in contenders if each.proposer == START]
-            others = [
-                each for each in dict.fromkeys([*contenders[1:3], *starts, *self._safest]) if each is not contenders[0]
-            ]
-            contenders = LimitCorrection(self._context, self._evaluator, contenders[0]).finalists(others, guards)
+            contenders = LimitCorrection(self._context, self._evaluator, contenders).finalists(self._safest, guards)
         while len(contenders) > 1 and state.remaining < MIN_EPISODES_EACH * len(contenders) * _rounds(contenders):
             optional = [each for each in contenders[1:] if each.proposer != START]
             if not optional and state.remaining >= len(contenders):
@@ -166,13 +160,6 @@ class Selection:
                 contenders = self._better_half(contenders, seeds)
         # If every finalist broke the simulation here, a policy that never has is better than none.
         return next((each for each in [*contenders, *standby, *self._evaluator.record_holders] if each.has_score), None)
-
-    def _is_safer_and_better(self, candidate: Candidate, rival: Candidate) -> bool:
-        """Return whether only the rival has broken a limit, and it also earns less on their common seeds."""
-        objective, seeds = self._objective, [seed for seed in candidate.outcomes if seed in rival.outcomes]
-        if len(seeds) < 2 or objective.violation(candidate) or not objective.violation(rival):
-            return False
-        return bool(objective.returns(candidate, seeds).mean() > objective.returns(rival, seeds).mean())
 
     def _keep_if_safest(self, candidate: Candidate) -> None:
         """Keep the candidate for the final re-test if it is the safest challenger so far."""

@@ -125,9 +125,9 @@ def test_a_plant_that_answers_within_the_row_of_its_step_is_fitted(tmp_path):
     assert lag + delay < 6
 
 
-def test_the_default_margins_are_twice_the_gain_and_twice_the_dead_time():
+def test_the_default_margins_follow_the_dead_time():
     margins = usual_margins(load_task(ROOT / "examples/step_test/heater.toml"))
-    assert str(margins) == "gain=2,delay=4,offset=0.1"  # 15 s, and half a step of 5 s
+    assert str(margins) == "gain=2.5,delay=6,offset=0.1"  # 15 s, and half a step of 5 s
 
 
 def test_an_integrator_rests_at_the_input_that_balances_it(tmp_path):

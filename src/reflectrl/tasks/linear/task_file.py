@@ -129,11 +129,15 @@ def linear_facts(written: dict[str, Any], given: dict[str, Any], kept_fit: dict[
 
 
 def usual_margins(task: Task) -> Margins:
-    """Return the default margins. A model from a step test gets what tuning rules keep: twice the gain or dead time."""
+    """Return the default margins. A model from a step test gets about those of the SIMC rule.
+
+    That rule is at the edge of stability with 3 times the gain, or with 1.6 to 2.1 dead times more (Skogestad, 2003). A
+    loop that is still damped at the margins asked for here has its edge about there.
+    """
     if not (task.fitted_model and task.facts.step_seconds):
         return Margins()
     steps = task.fitted_model["dead_seconds"] / task.facts.step_seconds + 0.5  # a held command is half a step late
-    return Margins(gain=2, delay=min(math.ceil(steps), int(RANGES["delay"][1])))
+    return Margins(gain=2.5, delay=min(math.ceil(1.5 * steps), int(RANGES["delay"][1])))
 
 
 def _usual_loads(keys: LinearKeys, fit: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
