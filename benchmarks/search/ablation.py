@@ -25,7 +25,6 @@ WITHOUT = {
     "nothing": (tuple(SETTINGS), []),
     "planning": (COMPILED, [(planning, "_can_plan", lambda form: False)]),
     "refiner": (COMPILED, [(portfolio.Portfolio, "_refine", lambda self: ())]),
-    "plain-optimisers": (COMPILED, [(portfolio, "PLAIN", ()), (portfolio, "PLAIN_FOR_CHOICES", ())]),
     "unequal-shares": (COMPILED, [(scheduler, "RATIO", 1)]),
     "scales-of-the-best": (COMPILED, [(evolution, "WATCHED", None), (screening, "WATCHED", None)]),
     "action-scale": (("WideBounds",), [(screening.Screening, "_ladder", lambda self: ())]),

@@ -102,7 +102,7 @@ def test_a_poor_opening_move_earns_the_model_no_credit(search):
 def test_a_nearly_right_proposal_is_refined_at_once(search):
     result = search(Setpoint(), model=lambda _: reply([-1.8, 0]), max_calls=1, episodes=300, policy="linear")
     played = [name for each in StoredRun(result.folder).entries("evaluation") for name in each["data"]["proposers"]]
-    assert played.index("nes") < played.index("ars")  # without a proposal, the refiner is the last to begin
+    assert played.index("nes") < 100  # without a proposal, the refiner begins after 180 episodes
     assert result.heldout_return > -0.3
 
 

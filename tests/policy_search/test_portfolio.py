@@ -2,16 +2,17 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from toy_tasks import Copycat, Setpoint
+from toy_tasks import Setpoint
 
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate, Outcome
 from reflectrl.policy_search.numeric.coordinates import Scales
 from reflectrl.policy_search.numeric.evolution import Cma
-from reflectrl.policy_search.numeric.portfolio import Comparer, Member
+from reflectrl.policy_search.numeric.portfolio import Comparer
 from reflectrl.policy_search.numeric.screening import relevant_inputs
 from reflectrl.policy_search.objective import Objective
+from reflectrl.policy_search.scheduler import Rival, next_due
 from reflectrl.runs.stored import StoredRun
 from reflectrl.tasks.spaces import Layout
 
@@ -19,44 +20,30 @@ COMPARER = Comparer(Objective(), range(4))
 LUCK = np.array([30.0, -30, 10, -10])  # of each seed, for every policy alike
 
 
-def member(*scores, noise=0.0):
-    """With an answer after each doubling of its episodes."""
-
-    def answer(score, place):
-        returns = score + LUCK + noise * np.array([1, -1, -1, 1]) * (-1) ** place
-        return Candidate(None, "cma", outcomes={seed: Outcome((value,)) for seed, value in enumerate(returns)})
-
-    return Member(None, [(0.01 * 2**place, answer(score, place)) for place, score in enumerate(scores)])
+def answer(score, noise=0.0):
+    returns = score + LUCK + noise * np.array([1, -1, -1, 1])
+    return Candidate(None, "cma", outcomes={seed: Outcome((value,)) for seed, value in enumerate(returns)})
 
 
-def test_a_member_that_gains_fast_outranks_one_that_has_stalled_a_little_higher():
-    stalled, rising, far_behind = member(0, 10, 10), member(0, 4, 8), member(0, 1, 4)
-    assert COMPARER.ranked([far_behind, stalled, rising], COMPARER.latest(stalled)) == [rising, stalled, far_behind]
-
-
-def test_a_lead_within_the_noise_changes_no_rank():
-    first, lucky = member(10, 10), member(11, 12, noise=5)
-    assert COMPARER.ranked([first, lucky], COMPARER.latest(first)) == [first, lucky]
+def test_a_lead_is_clear_only_if_it_exceeds_the_noise_that_the_seeds_do_not_share():
+    assert COMPARER.lead(answer(12), answer(10))[0] > 0 > COMPARER.lead(answer(12, noise=5), answer(10))[0]
 
 
 def test_each_rank_gets_a_quarter_of_the_episodes_of_the_one_above():
-    members = [member(0) for _ in range(3)]
+    rivals, turns = [Rival() for _ in range(3)], [0, 0, 0]
     for _ in range(2100):
-        chosen = min(members, key=lambda each: each.charged)
-        chosen.record(1.0, members.index(chosen), None)
-    assert [each.spent for each in members] == pytest.approx([1600, 400, 100], abs=2)
+        rank = rivals.index(next_due(rivals))
+        rivals[rank].charge(1.0, rank)
+        turns[rank] += 1
+    assert turns == pytest.approx([1600, 400, 100], abs=2)
 
 
-def test_doing_nothing_and_both_plain_optimisers_always_take_part(search):
+def test_doing_nothing_plays_first_and_the_refiner_gets_most_episodes_once_it_begins(search):
     run = StoredRun(search(Setpoint(), episodes=600, policy="linear").folder)
     played = [entry["data"]["proposers"] for entry in run.entries("evaluation")]
-    assert played[0] == ["idle"] and ["ars"] * 16 in played and ["cma"] * 6 in played  # their textbook populations
-    assert ["random"] * 16 not in played
-
-
-def test_random_search_takes_part_where_a_policy_only_chooses(search):
-    run = StoredRun(search(Copycat(), episodes=1000, policy="linear").folder)
-    assert ["random"] * 16 in [entry["data"]["proposers"] for entry in run.entries("evaluation")]
+    samples = [name for batch in played if len(batch) >= 8 for name in batch]
+    late = samples[samples.index("nes") :]
+    assert played[0] == ["idle"] and set(late) == {"cma", "nes"} and late.count("nes") > late.count("cma")
 
 
 @pytest.mark.slow

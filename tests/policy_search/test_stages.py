@@ -132,8 +132,8 @@ def test_a_lost_policy_is_written_again_and_a_damaged_line_is_named(search):
 # If one of these changes, the method decides otherwise: raise its revision, then put the new pair here.
 GOLDEN = [
     ("Nim", {}, 5, "361763a3caad"),
-    (Setpoint(), {"model": guesser, "episodes": 100}, 5, "ddd54962ae3e"),
-    (Setpoint(), {"episodes": 200}, 5, "34d3690587e5"),
+    (Setpoint(), {"model": guesser, "episodes": 100}, 5, "d17cb970d955"),
+    (Setpoint(), {"episodes": 200}, 5, "18663da696f3"),
     (
         REACTOR / "reactor.toml",
         {"start": REACTOR / "pid.py", "episodes": 24, "heldout_episodes": 2, "margins": "off"},

@@ -1,7 +1,7 @@
 """The textbook optimisers: random search, CMA-ES and augmented random search (ARS).
 
-They are the methods `random`, `cma` and `ars`, and they also run inside `auto`. Each keeps its textbook form, and
-shares only the budget, the target and the final re-test with the other methods.
+They are the methods `random`, `cma` and `ars`. Each keeps its textbook form, and shares only the budget, the target and
+the final re-test with the other methods.
 """
 
 from abc import abstractmethod
@@ -57,10 +57,6 @@ class PlainSearch(GeneratorProposer):
     def recommend(self) -> list[Candidate]:
         return [self._answer] if self._answer.has_score else []
 
-    def answer(self) -> Candidate:
-        """Return the optimiser's current estimate of the best policy."""
-        return self._answer
-
     def adopt(self, incumbent: Candidate) -> None:
         """Search around the incumbent, if it is known before the first turn."""
         if not self._turns and incumbent.policy.form == self._coordinates.form:
@@ -90,15 +86,6 @@ class RandomSearch(PlainSearch):
     """Draws independent policies from the distribution of the papers' warm-up, and keeps the best."""
 
     name, centre_every = "random", 1
-    _best: Candidate | None = None
-
-    def turn(self) -> Iterator[Batch]:
-        yield from super().turn()
-        self._best = self._context.objective.best([self._best or self._answer, self._answer])
-
-    def answer(self) -> Candidate:
-        assert self._best
-        return self._best
 
     def adopt(self, incumbent: Candidate) -> None:
         """Ignore the start, since each draw is independent of it."""

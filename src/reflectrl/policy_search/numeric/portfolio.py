@@ -1,11 +1,8 @@
-"""`auto`'s search over linear and MLP policies: a portfolio of optimisers, and the rule that shares the budget.
+"""`auto`'s search over linear and MLP policies: two evolution strategies that take turns, and one round of planning.
 
 The explorer is CMA-ES from a blank policy, and the refiner is NES from a good one. Both step in scaled coordinates.
-The textbook optimisers run beside them, and model-based planning runs once.
-
-Each optimiser's current policy, its answer, is scored from time to time on the same seeds. Its forecast is that score
-plus what the latter half of its episodes gained. They are ranked by forecast, and scheduler.py shares the budget
-by rank.
+Each one's current policy, its answer, is scored from time to time on the same seeds. That ranks them, and scheduler.py
+shares the budget by rank.
 """
 
 import math
@@ -18,8 +15,7 @@ from reflectrl.policies.linear import LinearForm, MlpForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate
 from reflectrl.policy_search.llm.review import EVIDENCE
-from reflectrl.policy_search.numeric.baselines import ArsSearch, CmaSearch, PlainSearch, RandomSearch
-from reflectrl.policy_search.numeric.coordinates import Coordinates, Scales
+from reflectrl.policy_search.numeric.coordinates import Scales
 from reflectrl.policy_search.numeric.evolution import Cma, EvolutionRun, Nes
 from reflectrl.policy_search.numeric.planning import ModelBasedPlanner
 from reflectrl.policy_search.numeric.screening import Screening
@@ -32,24 +28,19 @@ NOISE = 1.5  # a difference below this many standard errors is ignored
 
 @dataclass(eq=False)
 class Member(Rival):
-    """One optimiser of the portfolio, with its answers so far and the budget that it has used."""
+    """The explorer or the refiner, with its answers so far and the budget that it has used."""
 
-    search: EvolutionRun | PlainSearch
+    search: EvolutionRun
     answers: list[tuple[float, Candidate]]  # (share of the budget used so far, its policy then), oldest first
 
     @property
     def spent(self) -> float:
         return self.answers[-1][0]
 
-    def record(self, share: float, rank: int, answer: Candidate) -> None:
-        """Record a new answer, and the share of the budget that it took at this rank (0 is the best)."""
-        self.answers.append((self.spent + share, answer))
-        self.charge(share, rank)
-
 
 @dataclass(frozen=True)
 class Comparer:
-    """Compares candidates, and ranks optimisers, on a fixed set of seeds."""
+    """Compares candidates on a fixed set of seeds."""
 
     objective: Objective
     seeds: Sequence[int]
@@ -71,23 +62,7 @@ class Comparer:
         """Return the better of a member's last two answers, since an optimiser's centre fluctuates."""
         return self.objective.best([each for _, each in member.answers[1:][-2:] or member.answers], self.seeds)
 
-    def gain(self, member: Member) -> tuple[float, float]:
-        """Return bounds on what the latter half of a member's episodes gained."""
-        earlier = [each for spent, each in member.answers if spent <= member.spent / 2]
-        return self.lead(self.latest(member), self.objective.best(earlier, self.seeds))
 
-    def ranked(self, members: Sequence[Member], reference: Candidate) -> list[Member]:
-        """Return the members, best forecast first. Differences within the noise are ties, which keep their order."""
-
-        def forecast(member: Member) -> float:
-            (least, most), gain = self.lead(self.latest(member), reference), self.gain(member)[0]
-            return min(max(least, 0.0), most) + (gain if 0 < gain < math.inf else 0.0)
-
-        return sorted(members, key=forecast, reverse=True)
-
-
-PLAIN: tuple[type[PlainSearch], ...] = (ArsSearch, CmaSearch)
-PLAIN_FOR_CHOICES = (RandomSearch,)  # discrete actions make plateaus, which only a long jump leaves
 MAX_COMPARISON_SEEDS = 16  # the most seeds on which optimisers are compared
 MAX_SLICE = 1 / 16  # the largest share of the budget that an optimiser uses before it is scored again
 PLANNING_AT, REFINING_AT = 0.15, 0.6  # the shares of the budget after which each begins
@@ -98,7 +73,7 @@ Turns = Iterator[Proposer | Batch]  # yields the proposer whose turn it is, or a
 
 
 class Portfolio(Proposer):
-    """Passes each of its turns to one of its optimisers, in the order that `_schedule` sets."""
+    """Passes each of its turns to the screening, the explorer, the planner or the refiner."""
 
     def __init__(self, context: Context, form: LinearForm) -> None:
         self._context, self._form, self._state = context, form, context.state
@@ -115,9 +90,8 @@ class Portfolio(Proposer):
 
     @property
     def scales(self) -> Scales:
-        """The scales of the best-ranked evolution strategy, or of the screening before there is one."""
-        runs = [each.search for each in self._ranked() if isinstance(each.search, EvolutionRun)]
-        return runs[0].scales if runs else self._screening.scales
+        """The scales of the leading evolution strategy, or of the screening before there is one."""
+        return self._ranked()[0].search.scales if self._members else self._screening.scales
 
     def ask(self) -> Batch | None:
         self._turn = next(self._turns)
@@ -134,7 +108,7 @@ class Portfolio(Proposer):
         """Return the candidates to race. An optimiser's answer races only after `_score` has played it."""
         turn, rival = self._turn, self._state.incumbent
         if isinstance(turn, Proposer):
-            self._recommended = [] if isinstance(turn, PlainSearch) else turn.recommend()
+            self._recommended = turn.recommend()
         else:
             scored = [] if turn.digest else turn.candidates
             self._recommended = [each for each in scored if not rival or self._comparer.keeps_up(each, rival)]
@@ -146,14 +120,14 @@ class Portfolio(Proposer):
 
     def finalists(self) -> list[Candidate]:
         """Return the planner's and the optimisers' best. A leading NES answer is trusted, as a mean of many samples."""
-        answers = [each.search.answer() for each in self._ranked()[:2] if each.spent]
+        answers = [each.search.answer() for each in self._ranked() if each.spent]
         for answer in answers[:1]:
             answer.trusted = answer.proposer == Nes.name
         planned = self._planner.finalists() if self._planner else []
         return [*planned, *answers, *map(self._comparer.latest, self._ranked())]
 
     def _schedule(self) -> Turns:
-        """Yield every turn of the search: the screening, then the optimisers by rank, with planning in between."""
+        """Yield every turn of the search: the screening, then the two optimisers, with planning in between."""
         context, screening = self._context, self._screening
         while not screening.is_over:
             yield screening
@@ -163,10 +137,6 @@ class Portfolio(Proposer):
             context, Candidate(scales.blank(self._random), "idle"), Cma, STEP, scales, self._random, bonus
         )
         self._members["explorer"] = Member(explorer, [(0.0, screening.idle)])
-        # The initial charge delays the plain optimisers, so that the explorer can finish an easy task first.
-        for plain in PLAIN + (PLAIN_FOR_CHOICES if all(self._form.action.counts) else ()):
-            search = plain(context, Coordinates(self._form))
-            self._members[plain.name] = Member(search, [(0.0, screening.idle)], charged=MAX_SLICE)
         while True:
             if not self._planner and self._state.progress > PLANNING_AT:
                 yield from self._plan()
@@ -190,7 +160,8 @@ class Portfolio(Proposer):
             self._refiner_start = Candidate(Policy(self._form, halved), answer.proposer)
         # Many tasks show no progress for long, so at first the explorer has a leader's share whatever its rank.
         is_favoured = member is self._members["explorer"] and not (self._is_time_to_refine() or self._context.starts)
-        member.record(state.progress - began, 0 if is_favoured else ranked.index(member), answer)
+        member.charge(state.progress - began, 0 if is_favoured else ranked.index(member))
+        member.answers.append((member.spent + state.progress - began, answer))
 
     def _plan(self) -> Turns:
         """Run the model-based planner. If its network is about as good as the incumbent, queue it for the refiner."""
@@ -244,10 +215,10 @@ class Portfolio(Proposer):
                 yield Batch([each], seeds, details={"proposer": EVIDENCE} if each.is_from_model else {})
 
     def _ranked(self) -> list[Member]:
-        """Return the members, best first. The refiner wins ties."""
-        members = [self._members[name] for name in sorted(self._members, key=lambda name: name != "refiner")]
-        own = [self._comparer.latest(each) for each in members if isinstance(each.search, EvolutionRun)]
-        return self._comparer.ranked(members, self._context.objective.best(own, self._comparer.seeds)) if own else []
+        """Return the members, best first. The refiner leads unless the explorer is clearly ahead."""
+        members = [*self._members.values()]  # the explorer, then any refiner
+        explorer_leads = len(members) < 2 or self._comparer.lead(*map(self._comparer.latest, members))[0] > 0
+        return members if explorer_leads else members[::-1]
 
     def _is_time_to_refine(self) -> bool:
         """Return whether it is late in the budget, or one of the explorer's answers has failed."""
