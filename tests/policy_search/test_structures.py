@@ -46,7 +46,9 @@ def probed(kind):
             np.array([each.reach + 0.49 * bool(each.choices) for each in idle.actuators]),
             random.uniform(1, 1000, 1),
         )
-        pairs.append([play(plant, probing.dithered(idle, sign * sizes, hold, salts), seed) for sign in (1, -1)])
+        pairs.append(
+            [play(plant, probing.dithered(idle, sign * sizes, hold, salts).policy(), seed) for sign in (1, -1)]
+        )
     return Evidence(task, idle.actuators, pairs)
 
 
@@ -192,7 +194,7 @@ def test_a_period_is_found_under_noise_and_not_in_a_drift():
 
 
 def test_the_record_of_an_episode_reads_back():
-    episode = play(Pipe(), probing.dithered(probed(Pipe).blank(), np.ones(1), 3, [7.0]), 0)
+    episode = play(Pipe(), probing.dithered(probed(Pipe).blank(), np.ones(1), 3, [7.0]).policy(), 0)
     [back] = probing.recall(probing.record(Episodes(np.zeros(1), np.zeros(1), [episode])))
     for name in ("observations", "actions", "rewards"):
         assert getattr(back, name) == pytest.approx(getattr(episode, name), rel=1e-6)

@@ -10,7 +10,6 @@ from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from reflectrl.identification.state_space import StateSpace
 
@@ -85,30 +84,24 @@ def replay(
     usual, slopes = recorded.commands.mean(axis=0), recorded.factors * recorded.gains
     offsets = recorded.factors * ((1 - recorded.gains) * usual - flat[0, places + (before - own) * m * episodes])
 
-    # All controllers act at once, as one block-diagonal matrix for their commands and one for their states.
+    # All controllers act at once, so each is padded to the size of the largest.
     own_states, first_state = max(map(len, controllers)) - m, 2 * k + 1 + m
     padded = np.zeros((count, m + own_states, first_state + own_states))
     for matrix, each in zip(padded, controllers, strict=True):
         matrix[: len(each), : each.shape[1]] = each
-    wanted, updates = (_block_diagonal(each) for each in np.split(padded, [m], axis=1))
+    wanted, updates = np.split(padded, [m], axis=1)
     signals, state = np.zeros((count, first_state + own_states, episodes)), np.zeros((count, len(model.a), episodes))
-    signals[:, k : 2 * k], signals[:, 2 * k], stacked = recorded.readings[0], 1, signals.reshape(-1, episodes)
+    signals[:, k : 2 * k], signals[:, 2 * k] = recorded.readings[0], 1
     readings, low, high = np.tile(recorded.readings, (count, 1, 1, 1)), low[:, None], high[:, None]
     with np.errstate(all="ignore"):  # an unstable loop may overflow
         for step in range(steps):
             signals[:, :k] = readings[:, step]
-            commands = np.minimum(np.maximum((wanted @ stacked).reshape(count, m, episodes), low), high)
+            commands = np.minimum(np.maximum(wanted @ signals, low), high)
             signals[:, first_state - m : first_state] = sent[:, before + step] = commands
-            signals[:, first_state:] = (updates @ stacked).reshape(count, own_states, episodes)
+            signals[:, first_state:] = updates @ signals
             state = model.a @ state + model.b @ (slopes * flat.take(arriving[step], axis=1) + offsets[step])
             readings[:, step + 1] += model.c @ state
     return readings, sent[:, before:]
-
-
-def _block_diagonal(blocks: np.ndarray) -> csr_array:
-    (count, rows, columns), (block, row, column) = blocks.shape, np.nonzero(blocks)
-    places = block * rows + row, block * columns + column
-    return csr_array((blocks[block, row, column], places), shape=(count * rows, count * columns))
 
 
 class LoopMargins(NamedTuple):

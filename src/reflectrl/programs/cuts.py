@@ -2,7 +2,7 @@
 
 import ast
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Cut(NamedTuple):
 
 
 class Size(NamedTuple):
-    """Measures of a program's length, which order programs from short to long."""
+    """Measures of a program's length."""
 
     nodes: int
     statements: int
@@ -40,22 +40,28 @@ class Size(NamedTuple):
         )
 
 
-def cuts(source: str) -> list[Cut]:
-    """Return the cuts that remove a constant or a statement: those that zero a constant first, then the largest."""
-    clean, found = without_dead_code(source), dict[str, Cut]()
-    before = Size.of(clean)
-    for cut in islice(_rough_cuts(clean), MAX_WORK // len(source)):
+def cuts(source: str, tried: Container[str] = ()) -> Iterator[Cut]:
+    """Yield the cuts that remove a constant or a statement, except those whose reason is among the `tried`.
+
+    Those that zero a constant come first, and then the others from the outermost code inwards. Each is worked out only
+    when it is asked for, since a search has episodes for few.
+    """
+    clean, tidied = without_dead_code(source), "Removed code that had no effect."
+    before, seen = Size.of(clean), set[str]()
+    if before != Size.of(source) and tidied not in tried:
+        yield Cut(clean, tidied)
+    untried = (each for each in _rough_cuts(clean) if each.reason not in tried)
+    for cut in islice(untried, MAX_WORK // len(source)):
         after = Size.of(text := without_dead_code(cut.source))
         is_shorter = after.statements < before.statements or after.constants < before.constants
-        if is_shorter and after.empty_blocks <= before.empty_blocks:
-            found.setdefault(text, cut._replace(source=text))
-    tidied = [Cut(clean, "Removed code that had no effect.")] if before != Size.of(source) else []
-    return tidied + sorted(found.values(), key=lambda cut: (not cut.constant, Size.of(cut.source)))
+        if is_shorter and after.empty_blocks <= before.empty_blocks and text not in seen:
+            seen.add(text)
+            yield cut._replace(source=text)
 
 
 def _rough_cuts(source: str) -> Iterator[Cut]:
     """Yield every cut, before its dead code is removed."""
-    for constant in find_constants(source):
+    for constant in reversed(find_constants(source)):  # a program's main terms tend to be written first
         if constant.low <= 0 <= constant.high and not constant.integer:
             yield Cut(_folded(source, constant.name), f"Dropped {constant.name}.", constant.name)
     for node in ast.walk(ast.parse(source)):
@@ -87,7 +93,9 @@ def _folded(source: str, name: str) -> str:
 def _simpler(source: str, node: ast.AST, name: str) -> str | None:
     """Return simpler text for the node, given that the constant `name` is zero, or None."""
     match node:
-        case ast.Name(ctx=ast.Load()) | ast.Subscript(ctx=ast.Load()) if ast.unparse(node) == name:
+        case ast.Name(id=found, ctx=ast.Load()) if found == name:
+            return "0.0"
+        case ast.Subscript(ctx=ast.Load()) if "[" in name and ast.unparse(node) == name:
             return "0.0"
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=0)):
             return "0.0"

@@ -9,6 +9,7 @@ import io
 import re
 import tokenize
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import pairwise
 
 from reflectrl.programs.constants import find_constants, marked_to_keep, replace_nodes
@@ -31,7 +32,8 @@ def spliced(source: str, node: ast.expr | ast.stmt, text: str) -> str:
         return before + text + after
     bracketed = f"{before}({text}){after}"
     options = [before.removesuffix("(") + text + after.removeprefix(")"), before + text + after, bracketed]
-    return next(each for each in options if _shape(each) == _shape(bracketed))
+    shape = _shape(bracketed)
+    return next(each for each in options if _shape(each) == shape)
 
 
 def without_statements(source: str, statements: Iterable[ast.stmt]) -> str:
@@ -55,7 +57,8 @@ def renamed(source: str, names: dict[str, str]) -> str:
 def without_leftovers(source: str) -> str:
     """Remove the `pass` lines that no block needs, and the runs of blank lines that this leaves."""
     for found in reversed([*BLOCK_LEFTOVERS.finditer(source)]):
-        if _shape(shorter := source[: found.start()] + source[found.end() :]):
+        with suppress(SyntaxError):
+            ast.parse(shorter := source[: found.start()] + source[found.end() :])
             source = shorter
     return re.sub(r"\n{4,}", "\n\n\n", source).lstrip("\n")
 
@@ -124,11 +127,11 @@ def _live(tree: ast.Module, marked: list[ast.stmt]) -> tuple[set[ast.stmt], set[
     live, read = set[ast.stmt](), {"act", *(each.name for each in marked if isinstance(each, ast.FunctionDef))}
 
     def visit(statement: ast.stmt) -> None:
-        written = writes[statement]
+        written, children = writes[statement], _children(statement)
         if not isinstance(statement, ast.FunctionDef) or statement.name in read:
-            for child in _children(statement):
+            for child in children:
                 visit(child)
-        if written is None or written & read or live.intersection(_children(statement)):
+        if statement not in live and (written is None or written & read or live.intersection(children)):
             live.add(statement)
             read.update(_mentions(statement, stores=False), (written or set()) & mutated)
 

@@ -14,6 +14,7 @@ from reflectrl.policy_search.designs.signals import Actuator
 from reflectrl.policy_search.designs.structure import Structure, Term
 from reflectrl.policy_search.designs.writer import Writer
 from reflectrl.policy_search.proposer import Batch, Context
+from reflectrl.programs.constants import find_constants
 from reflectrl.rollouts.episodes import Episodes, Trajectory
 from reflectrl.tasks.spaces import Layout
 
@@ -44,8 +45,7 @@ class Prober:
         task, count = self._context.task, self._count()
         shares = SHARES[: max(count // 2, 1) if 0 in task.action.counts else 1]
         blanks = {share: Structure(task.observation, task.action, actuators(task.action, share)) for share in shares}
-        probes = [dithered(each, _reaches(each), 3, self._salts()) for each in blanks.values()]
-        probes = [Policy(probes[0].form, each.params) for each in probes]  # one form, which is compiled once
+        probes = _as_one_program([dithered(each, _reaches(each), 3, self._salts()) for each in blanks.values()])
         trials = dict(zip(shares, (yield from self._record(probes, self._context.seeds.fresh(1))), strict=True))
         blank, pairs = blanks[share := tolerated_share(task.action, trials)], list[Pair]()
         if trials[share]:
@@ -69,7 +69,7 @@ class Prober:
         for place, hold in enumerate(np.geomspace(max(steps / LEAST_CHANGES, 1), 1, count)):
             size, salts = sizes * np.where(is_discrete, 1, SIZES[place % len(SIZES)]), self._salts()
             probes += [dithered(structure, sign * size, round(hold), salts) for sign in (1, -1)]
-        records = yield from self._record(probes, self._context.seeds.rows(len(probes), group=2))
+        records = yield from self._record(_as_one_program(probes), self._context.seeds.rows(len(probes), group=2))
         both = zip(records[::2], records[1::2], strict=True)
         return [pair for one, other in both if len(one) == len(other) for pair in zip(one, other, strict=True)]
 
@@ -113,10 +113,16 @@ class Dither:
         return "dither"
 
 
-def dithered(structure: Structure, sizes: np.ndarray, hold: int, salts: Sequence[float]) -> Policy:
-    """Return the structure with random commands added. Such programs differ only in constants, so compile once."""
+def dithered(structure: Structure, sizes: np.ndarray, hold: int, salts: Sequence[float]) -> Structure:
+    """Return the structure with random commands added."""
     terms = {Term(each, Dither(hold, salts[each.index])): sizes[each.index] for each in structure.actuators}
-    return structure.plus(terms).policy()
+    return structure.plus(terms)
+
+
+def _as_one_program(structures: Sequence[Structure]) -> list[Policy]:
+    """Return the policies of structures that differ only in their constants, so that one is checked and compiled."""
+    forms = [each.policy().form for each in structures[:1]]
+    return [Policy(form, [c.value for c in find_constants(each.source)]) for form in forms for each in structures]
 
 
 def _reaches(structure: Structure) -> np.ndarray:

@@ -75,8 +75,8 @@ class Simplifier(GeneratorProposer):
         """Try each cut once, except those that remove a constant which has already proved necessary."""
         found, tried, needed = self._versions[0].policy, set[str](), set[str]()
         options, are_applied_to = cuts(found.describe()), self._protections.are_applied_to
-        while options and self._has_left(FOR_CUTS):
-            source, reason, constant = options.pop(0)
+        while self._has_left(FOR_CUTS) and (cut := next(options, None)):
+            source, reason, constant = cut
             if reason in tried or needed - {each.name for each in find_constants(source)}:
                 continue
             tried.add(reason)
@@ -86,7 +86,7 @@ class Simplifier(GeneratorProposer):
                 if not keeps_guards(found, policy) or are_applied_to(found) > are_applied_to(policy):
                     continue
                 if (yield from self._try(policy, reason)):
-                    options = cuts(source)
+                    options = cuts(source, tried)
                 elif constant:
                     needed.add(constant)
 
@@ -158,7 +158,7 @@ class Simplifier(GeneratorProposer):
 def keeps_guards(program: Policy, shorter: Policy) -> bool:
     """Return whether the shorter program has the same trips, clamps and checks, and is as safe from windup."""
     before, after = ({each.text for each in findings_of(policy).protections} for policy in (program, shorter))
-    return before <= after and _windup_faults(shorter) <= _windup_faults(program)
+    return before <= after and (not (faults := _windup_faults(shorter)) or faults <= _windup_faults(program))
 
 
 def _windup_faults(policy: Policy) -> set[tuple[int, str]]:
