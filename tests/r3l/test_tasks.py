@@ -159,7 +159,7 @@ def test_chat_style_rows_and_several_heldout_files(tmp_path):
             {"messages": chat("2+2", "A guess"), "answer": 4},
         ],
         "a": [{"prompt": chat("3+3", system="In French."), "answer": "six"}],
-        "b": [{"problem": "4+4", "answer": 8}],
+        "b": [{"problem": "4+4", "answer": 8}, {"prompt": [{"role": "User ", "content": "5+5"}], "answer": 10}],
         "bad": [{"messages": [{"role": "tool", "content": "?"}]}],
     }
     for name, rows in files.items():
@@ -167,7 +167,7 @@ def test_chat_style_rows_and_several_heldout_files(tmp_path):
     task = Problems(tmp_path / "train.jsonl", [tmp_path / "a.jsonl", tmp_path / "b.jsonl"])
     assert task.rules == "Be brief."
     assert task.train_problems == [("1+1", "2"), ("User: 1+2\n\nAssistant: 3\n\nUser: Doubled?", "6"), ("2+2", "4")]
-    assert task.heldout_problems == {"a": [("In French.\n3+3", "six")], "b": [("4+4", "8")]}
+    assert task.heldout_problems == {"a": [("In French.\n3+3", "six")], "b": [("4+4", "8"), ("5+5", "10")]}
     with pytest.raises(InputError, match=r"Line 1 .* has a message that cannot be read"):
         read_problems(tmp_path / "bad.jsonl")
 

@@ -63,10 +63,10 @@ def _without_chat(record: dict[str, Any], place: str) -> dict[str, Any]:
     record, system, turns = dict(record), [], []
     for message in record.pop(name):
         match message:
-            case {"role": "system", "content": str(text)}:
+            case {"role": str(role), "content": str(text)} if plain_name(role) == "system":
                 system.append(text)
-            case {"role": "user" | "assistant" as role, "content": str(text)}:
-                turns.append((role, text))
+            case {"role": str(role), "content": str(text)} if plain_name(role) in ("user", "assistant"):
+                turns.append((plain_name(role), text))
             case _:
                 raise InputError(
                     f'{place} has a message that cannot be read. Write each as {{"role": "user", "content": "..."}}, '
