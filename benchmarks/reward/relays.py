@@ -1,12 +1,11 @@
-"""Ask for the replies that independent.toml replays, through twelve relays that share no memory.
+"""Ask for the replies that independent.toml replays, through relays that share no memory.
 
-Each of PROF's twelve calls has its own folder in --relays, p1 to p12, and each folder needs its own chat. So no draft
-or revision is written in sight of another for the same data. A folder gets one prompt for each data set, the blind
-ones first, and ended.txt when all is done.
+Each data set has a folder in --relays. In it, each draft and each revision has a folder of its own, and so has the
+critique that stands between them: p1 to p11. Each needs its own chat, and gets ended.txt when its part is done.
 """
 
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,46 +17,46 @@ from reflectrl.models.replay import keep_replies
 from reflectrl.models.settings import ModelSettings
 
 MODEL = "a large general-purpose model, through the relay"
-CALLS = (5, 1, 1, 5)  # the drafts, the loss, the gradient and the revisions; those of one kind share a prompt
-COPIES = 1000
+CANDIDATES, COPIES = 5, 1000
 
 
 class SeparateRelays:
-    """A model that sends each call to the next folder. Calls that share a prompt are sent at the same time."""
+    """A model that asks for the drafts side by side, then for the loss and the gradient, and then for the revisions."""
 
-    def __init__(self, folders: list[Path]) -> None:
-        self._unused = (Relay(str(folder), ModelSettings()) for folder in folders)
-        self._counts = iter(CALLS)
-        self._waiting: list[tuple[Relay, Future[Reply]]] = []
-        self._threads = ThreadPoolExecutor(max(CALLS))
+    def __init__(self, folder: Path) -> None:
+        self._unused, self._calls = (folder / f"p{number}" for number in count(1)), count()
+        self._waiting: list[tuple[Path, Relay, Future[Reply]]] = []
+        self._threads, self.folder = ThreadPoolExecutor(CANDIDATES), None
 
     def __call__(self, messages: list[Message]) -> str:
         request = Request(messages)
-        if len(messages) > 2:  # a rejected program goes back to its author
+        # A rejected program goes back to its author, and the gradient follows the loss in one chat.
+        if len(messages) > 2 or (call := next(self._calls)) == CANDIDATES + 1:
             return self._author.complete(request).text
+        self.end()
         if not self._waiting:
-            relays = [next(self._unused) for _ in range(next(self._counts))]
-            self._waiting = [(relay, self._threads.submit(relay.complete, request)) for relay in relays]
-        self._author, reply = self._waiting.pop(0)
+            for _ in range(1 if call == CANDIDATES else CANDIDATES):
+                relay = Relay(str(folder := next(self._unused)), ModelSettings())
+                self._waiting.append((folder, relay, self._threads.submit(relay.complete, request)))
+        self.folder, self._author, reply = self._waiting.pop(0)
         return reply.result().text
 
+    def end(self) -> None:
+        """Tell the latest author that no more prompts will come."""
+        if self.folder:
+            (self.folder / ENDED).write_text("No more prompts will come.\n")
 
-def ask(folders: list[Path], name: str) -> None:
-    """Run PROF on one data set and keep its replies. If this is repeated, the relays reuse their replies."""
+
+def ask(folder: Path) -> None:
+    """Run PROF on the data set of this name and keep its replies. If this is repeated, the relays reuse theirs."""
     with TemporaryDirectory() as run:
-        reflectrl.design_reward(**files(name), model=SeparateRelays(folders), copies=COPIES, out=run)
-        kept = HERE / "replies" / f"{name}.json"
+        model, kept = SeparateRelays(folder), HERE / "replies" / f"{folder.name}.json"
+        reflectrl.design_reward(**files(folder.name), model=model, candidates=CANDIDATES, copies=COPIES, out=run)
+        model.end()
         kept.unlink(missing_ok=True)
         keep_replies(run, kept, MODEL)
 
 
 def main(relays: Path) -> None:
-    folders = [relays / f"p{number + 1}" for number in range(sum(CALLS))]
-    for folder in folders:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / ENDED).unlink(missing_ok=True)
     with ProcessPoolExecutor(len(DATA_SETS)) as pool:
-        for suffix in (BLIND, ""):
-            list(pool.map(partial(ask, folders), [name + suffix for name in DATA_SETS]))
-    for folder in folders:
-        (folder / ENDED).write_text("No more prompts will come.\n")
+        list(pool.map(ask, [relays / (name + BLIND) for name in DATA_SETS]))
