@@ -132,6 +132,15 @@ def test_the_best_finalist_is_not_crowded_out_by_the_start_and_a_trusted_one(oth
     assert Selection._better_half(selection, [trusted, start, best, *rest], [0]) == [best, trusted]
 
 
+@pytest.mark.parametrize(("rival_worst", "wins"), [(1.0, True), (0.9, False)])
+def test_a_trusted_finalist_with_rare_bad_episodes_loses_to_one_that_is_never_behind(rival_worst, wins):
+    trusted = candidate_with([(value,) for value in [1.0] * 28 + [0.2] * 2])
+    rival = candidate_with([(value,) for value in [rival_worst] + [1.0] * 29])
+    trusted.trusted = True
+    selection = SimpleNamespace(_objective=Objective())
+    assert Selection._leads_clearly(selection, rival, trusted, list(range(30))) == wins
+
+
 class Restless(Setpoint):
     """Any push costs."""
 

@@ -184,10 +184,18 @@ class Selection:
             common = [seed for seed in ranked[0].outcomes if seed in ranked[1].outcomes]
             if any(each.proposer == START for each in ranked):
                 ranked = self._objective.ranked(ranked, common)
-            elif ranked[1].trusted:
-                margin, error = self._objective.lead(ranked[0], ranked[1], seeds)
-                ranked = ranked if margin > CLEAR_LEAD * error else ranked[::-1]
+            elif ranked[1].trusted and not self._leads_clearly(ranked[0], ranked[1], seeds):
+                ranked.reverse()
         return ranked[: math.ceil(len(contenders) / 2)]
+
+    def _leads_clearly(self, one: Candidate, other: Candidate, seeds: list[int]) -> bool:
+        """Return whether `one` is ahead by `CLEAR_LEAD`, or ties on most seeds and is behind on none.
+
+        The second catches rare bad episodes, of which a few never add up to many standard errors.
+        """
+        margin, error = self._objective.lead(one, other, seeds)
+        gaps = self._objective.returns(one, seeds) - self._objective.returns(other, seeds)
+        return margin > CLEAR_LEAD * error or (margin > 0 and gaps.min() == np.median(gaps) == 0)
 
     def _confirms(self, candidate: Candidate) -> bool:
         """Return whether fresh episodes put the mean two standard errors above the target.
