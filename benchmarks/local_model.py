@@ -13,9 +13,8 @@ from transformers import AutoModelForCausalLM
 import reflectrl
 from benchmarks.harness import measured, print_table
 from reflectrl.models.chat import Request
-from reflectrl.models.local.engine import load_engine
-from reflectrl.models.local.loading import load_pretrained
-from reflectrl.models.local.model import TEXT_MODEL
+from reflectrl.models.inference import load_engine
+from reflectrl.models.local import TEXT_MODEL, load_pretrained
 
 ITERATIONS = 2
 WARM_UP = Request([{"role": "user", "content": "Say hello."}])

@@ -12,12 +12,11 @@ from benchmarks.finetuning.simon_says import SimonSays
 from reflectrl.models.prompts import Prompts
 from reflectrl.r3l.agent import Agent, Turn
 from reflectrl.r3l.episodes import Episode
-from reflectrl.r3l.groups import Sample
-from reflectrl.r3l.learner import Learner
-from reflectrl.r3l.reflection import FIELDS, question
+from reflectrl.r3l.groups import FIELDS, Sample, question
 from reflectrl.r3l.settings import TrainSettings
 from reflectrl.r3l.tasks.protocol import CheckedTask
 from reflectrl.r3l.team import ProcessGroup
+from reflectrl.r3l.trainer import Learner
 from reflectrl.r3l.weights import Weights
 
 PROMPTS = Path(__file__).parent / "prompts"

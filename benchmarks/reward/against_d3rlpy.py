@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from reflectrl.prof.data.formats import load_dataset
-from reflectrl.prof.offline.learners import IQL, TD3BC, Batch, Critics, Logs, advantage_weights, expectile_loss
-from reflectrl.prof.offline.plan import TrainingPlan
+from reflectrl.prof.learners import IQL, TD3BC, Batch, Critics, Logs, advantage_weights, expectile_loss
+from reflectrl.prof.offline import TrainingPlan
 from reflectrl.prof.settings import RewardSettings
 
 

@@ -13,8 +13,8 @@ from typing import Literal
 from benchmarks.harness import entries, print_study, print_table
 from benchmarks.reward.logs import HERE, files
 from reflectrl.prof.data.formats import load_dataset
-from reflectrl.prof.dominance import spearman
-from reflectrl.prof.programs.evaluation import Reward
+from reflectrl.prof.ranking import spearman
+from reflectrl.prof.sandbox_worker import Reward
 from reflectrl.runs.stored import StoredRun
 
 

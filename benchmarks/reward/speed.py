@@ -7,9 +7,9 @@ from contextlib import closing
 import numpy as np
 import psutil
 
-from reflectrl.prof.data.transitions import Transitions
+from reflectrl.prof.data.dataset import Transitions
 from reflectrl.prof.ranking import split_samples
-from reflectrl.prof.sandbox.client import Sandbox
+from reflectrl.prof.sandbox import Sandbox
 from reflectrl.prof.settings import RewardSettings
 
 STEPS, OBSERVATIONS, ACTIONS = 1000, 11, 3  # Hopper's

@@ -458,7 +458,7 @@ def check(
             task, env_kwargs=env_kwargs, max_steps=max_steps, python=python, episode_timeout=episode_timeout
         )
     if options.get("model") is not None:
-        from reflectrl.models.check import check_model
+        from reflectrl.models.providers import check_model
 
         findings |= check_model(ModelSettings.parse(**options))
     return findings

@@ -1,11 +1,12 @@
 import json
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from reflectrl.base.files import write_json
+from reflectrl.models import endpoint
 from reflectrl.models.adviser import open_adviser
-from reflectrl.models.servers import endpoint
 from reflectrl.models.settings import ModelSettings
 from reflectrl.runs.run import Run
 
@@ -45,5 +46,5 @@ def runs(tmp_path):
 def pauses(monkeypatch):
     """The pauses between the tries of a request, which take no time."""
     taken = []
-    monkeypatch.setattr(endpoint, "time", SimpleNamespace(sleep=taken.append))
+    monkeypatch.setattr(endpoint, "time", SimpleNamespace(sleep=taken.append, time=time.time))
     return taken

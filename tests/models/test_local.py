@@ -10,10 +10,10 @@ import transformers
 from PIL import Image
 
 from reflectrl.base.errors import InputError
+from reflectrl.models import inference
 from reflectrl.models.chat import Request, VectorFormat
-from reflectrl.models.local import engine as linear
-from reflectrl.models.local.engine import BLOCK_TOKENS, BlockStore, Continuation, load_engine, tile
-from reflectrl.models.local.loading import load_pretrained
+from reflectrl.models.inference import BLOCK_TOKENS, BlockStore, Continuation, load_engine, tile
+from reflectrl.models.local import load_pretrained
 from reflectrl.models.replies import read_vector
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -93,12 +93,12 @@ def test_any_family_gives_the_logits_of_a_plain_pass_also_after_stepping_back(fa
 
 
 @pytest.mark.parametrize("rows", [1, 40])
-@pytest.mark.parametrize("use_bfloat16", {False, linear.has_fast_bfloat16()})
+@pytest.mark.parametrize("use_bfloat16", {False, inference.has_fast_bfloat16()})
 @torch.inference_mode()
 def test_fast_layers_stay_close_to_float32(rows, use_bfloat16):
     torch.manual_seed(0)
     layer, inputs = torch.nn.Linear(96, 50), torch.randn(1, rows, 96)
-    error = linear.FastLinear(layer, use_bfloat16)(inputs) - layer(inputs)
+    error = inference.FastLinear(layer, use_bfloat16)(inputs) - layer(inputs)
     assert error.norm() < 0.01 * layer(inputs).norm()
 
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from reflectrl.base.errors import InputError
 from reflectrl.models.chat import VectorFormat, estimate_tokens
-from reflectrl.models.local.grammars import ANY_TEXT, schema_grammar, vector_grammar
-from reflectrl.models.local.loading import load_pretrained
-from reflectrl.models.local.sampling import Masker, Sampler
+from reflectrl.models.grammars import ANY_TEXT, schema_grammar, vector_grammar
+from reflectrl.models.inference import Masker, Sampler
+from reflectrl.models.local import load_pretrained
 from reflectrl.models.replies import read_vector
 
 

@@ -10,7 +10,7 @@ from mock_server import Drop, Hang, MockServer, Raw, Status, Text, events, vecto
 from reflectrl.base.errors import RunError
 from reflectrl.models.chat import Request, VectorFormat
 from reflectrl.models.replies import read_vector
-from reflectrl.models.servers.ollama import default_address
+from reflectrl.models.vendors import default_address
 
 FORM = VectorFormat(2)
 GOOD = vector_reply([1, 2])

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from reflectrl.models.chat import BadReply
 from reflectrl.pde import formulas
-from reflectrl.pde.discovery import new_prompts
-from reflectrl.pde.supervisor import evenly_spaced, read_proposals
+from reflectrl.pde.discovery import evenly_spaced, new_prompts, read_proposals
 from reflectrl.pde.task import episode_seed
 
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from prof.toy import GOAL, episodes
 
-from reflectrl.prof.programs.subset import Rejection
-from reflectrl.prof.sandbox import client, worker
+from reflectrl.prof import sandbox as client
+from reflectrl.prof import sandbox_worker as worker
+from reflectrl.prof.reward_code import Rejection
 
 
 @pytest.fixture

@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reflectrl.prof.programs.evaluation import Reward
-from reflectrl.prof.programs.grammar import Grammar, Variable, identifiers, sentence_of
-from reflectrl.prof.programs.subset import Rejection, extract_program
-from reflectrl.prof.programs.tuning import tunable_constants, tune, with_constants
+from reflectrl.prof.grammar import Grammar, Variable, identifiers, sentence_of
 from reflectrl.prof.refinement import COMPILED_NUMPY
+from reflectrl.prof.reward_code import Rejection, extract_program, tunable_constants, tune, with_constants
+from reflectrl.prof.sandbox_worker import Reward
 from reflectrl.programs.runtime import library
 
 OBS, ACTION, NEXT_OBS = (np.random.default_rng(seed).normal(size=(40, size)) for seed, size in enumerate((4, 2, 4)))
@@ -305,7 +304,7 @@ def test_tuning_changes_weights_and_nothing_else():
 def test_tuned_constants_share_one_compilation(monkeypatch):
     source = function("return 0.125 * obs[0] - 4.0 * action[1] ** 2")
     assert_as_python(source)
-    monkeypatch.delattr("reflectrl.prof.programs.evaluation.lower_reward")
+    monkeypatch.delattr("reflectrl.prof.sandbox_worker.lower_reward")
     assert_as_python(with_constants(source, tunable_constants(source), [3.0, 0.02]))
 
 

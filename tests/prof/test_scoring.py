@@ -10,11 +10,10 @@ from prof.toy import GOOD, STEPS, episodes
 
 from reflectrl.prof import labels
 from reflectrl.prof.data.formats import load_dataset
-from reflectrl.prof.dominance import Dominance, Returns, data_dominance, dominance, games_ranking, noise_dominance
-from reflectrl.prof.programs.subset import Rejection
-from reflectrl.prof.ranking import split_samples
-from reflectrl.prof.sandbox.client import Sandbox
-from reflectrl.prof.sandbox.noise import NoisyCopies
+from reflectrl.prof.ranking import Dominance, data_dominance, dominance, games_ranking, noise_dominance, split_samples
+from reflectrl.prof.reward_code import Rejection
+from reflectrl.prof.sandbox import Returns, Sandbox
+from reflectrl.prof.sandbox_worker import NoisyCopies
 from reflectrl.prof.settings import RewardSettings
 
 GENERATOR = np.random.default_rng(0)

@@ -21,7 +21,7 @@ def aimless(logs):
 
 
 def test_the_formulas_on_fixed_numbers():
-    from reflectrl.prof.offline.learners import advantage_weights, discounted_returns, episode_weights, expectile_loss
+    from reflectrl.prof.learners import advantage_weights, discounted_returns, episode_weights, expectile_loss
 
     advantages = torch.tensor([-1.0, 0.0, 2.0])
     assert expectile_loss(advantages, 0.7).item() == pytest.approx((0.3 + 0.7 * 4) / 3)
@@ -32,7 +32,7 @@ def test_the_formulas_on_fixed_numbers():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_an_easy_start_does_not_pass_for_good_behaviour(seed):
-    from reflectrl.prof.offline.learners import start_adjusted_returns
+    from reflectrl.prof.learners import start_adjusted_returns
 
     generator = np.random.default_rng(seed)
     starts, skill = generator.normal(size=(100, 30)), generator.normal(size=100)
@@ -92,7 +92,7 @@ def test_the_stored_policy_acts_in_the_data_s_own_units(tmp_path):
 
 @pytest.mark.parametrize("learner", ["iql", "td3+bc"])
 def test_interrupted_training_ends_with_the_same_weights(logs, tmp_path, monkeypatch, learner):
-    monkeypatch.setattr("reflectrl.prof.offline.training.CHECKPOINT_UPDATES", 10)
+    monkeypatch.setattr("reflectrl.prof.learners.CHECKPOINT_UPDATES", 10)
     options = logs | SMALL | {"method": "oracle", "train": learner, "updates": 50}
 
     def interrupt(event):
@@ -107,12 +107,12 @@ def test_interrupted_training_ends_with_the_same_weights(logs, tmp_path, monkeyp
 
 
 def test_training_starts_again_if_the_checkpoint_has_another_shape(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("reflectrl.prof.offline.training.CHECKPOINT_UPDATES", 2)
+    monkeypatch.setattr("reflectrl.prof.learners.CHECKPOINT_UPDATES", 2)
     steps = np.arange(40)
     data = {"observations": np.sin(steps), "actions": steps % 2 * 3, "timeouts": steps % 10 == 9}
     whole = design_reward(data, **SMALL, method="bc", updates=4, out=tmp_path / "whole")
     with monkeypatch.context() as earlier:  # the first release took choices with gaps for a continuous action
-        earlier.setattr("reflectrl.prof.offline.plan.MAX_CHOICE_SPAN", 0)
+        earlier.setattr("reflectrl.prof.offline.MAX_CHOICE_SPAN", 0)
         design_reward(data, **SMALL, method="bc", updates=4, out=tmp_path / "old")
     for name in ("summary.json", "policy.json"):
         (tmp_path / "old" / name).unlink()

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import reflectrl
-from reflectrl.r3l.learner import Learner
+from reflectrl.r3l.trainer import Learner
 
 learn = Learner.learn
 

@@ -4,7 +4,7 @@ import torch
 from reflectrl.r3l.agent import Turn
 from reflectrl.r3l.formulas import standardised
 from reflectrl.r3l.groups import Sample
-from reflectrl.r3l.learner import Pass
+from reflectrl.r3l.trainer import Pass
 
 
 @pytest.mark.slow

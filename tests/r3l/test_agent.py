@@ -8,7 +8,7 @@ from pytest import approx
 from r3l.toy import make_model, make_tokenizer
 
 from reflectrl.models.chat import Request
-from reflectrl.models.local.engine import Engine
+from reflectrl.models.inference import Engine
 from reflectrl.r3l.agent import Agent, Turn, can_share_prefixes, draw, pack
 from reflectrl.r3l.settings import TrainSettings
 from reflectrl.r3l.weights import Weights

@@ -11,9 +11,9 @@ from r3l.toy import Letters, report
 from reflectrl.models.chat import BadReply
 from reflectrl.r3l import groups
 from reflectrl.r3l.episodes import Episode
-from reflectrl.r3l.learner import Pass
-from reflectrl.r3l.reflection import FIELDS, read_report
+from reflectrl.r3l.groups import FIELDS, read_report
 from reflectrl.r3l.sections import probe_verdict
+from reflectrl.r3l.trainer import Pass
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 

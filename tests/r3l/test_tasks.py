@@ -22,9 +22,8 @@ from reflectrl import InputError, RunError
 from reflectrl.models.prompts import Prompts
 from reflectrl.r3l.settings import TrainSettings
 from reflectrl.r3l.tasks import countdown, demo, demo_model
-from reflectrl.r3l.tasks.answers import is_correct
 from reflectrl.r3l.tasks.loading import load_task
-from reflectrl.r3l.tasks.problems import Problems, read_problems
+from reflectrl.r3l.tasks.problems import Problems, is_correct, read_problems
 from reflectrl.studies.grid import read_grid
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -120,7 +119,7 @@ def test_a_unit_does_not_spoil_a_right_number_nor_save_a_wrong_one(answer, right
 
 
 def test_answers_are_checked_on_windows_where_math_verify_cannot_start_its_timer(monkeypatch):
-    for module in ("math_verify.utils", "reflectrl.r3l.tasks.answers"):
+    for module in ("math_verify.utils", "reflectrl.r3l.tasks.problems"):
         monkeypatch.setattr(f"{module}.os", SimpleNamespace(name="nt"))
     monkeypatch.setattr("multiprocessing.Process", None)
     assert is_correct("<answer>0.125</answer>", "1/8")

@@ -20,9 +20,9 @@ from reflectrl.base.files import write_outputs
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.prof.data.formats import load_dataset
-from reflectrl.prof.programs.subset import Rejection
 from reflectrl.prof.ranking import split_samples
-from reflectrl.prof.sandbox.client import Sandbox
+from reflectrl.prof.reward_code import Rejection
+from reflectrl.prof.sandbox import Sandbox
 from reflectrl.prof.settings import RewardSettings
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.tasks.loading import load_task

@@ -10,9 +10,8 @@ from gymnasium import spaces
 from reflectrl.base.errors import InputError, RunError, command, require_extra
 from reflectrl.base.files import read_text, write_outputs
 from reflectrl.exporting.c_files import render
-from reflectrl.prof.data.dataset import jumps_in
+from reflectrl.prof.data.dataset import Transitions, jumps_in
 from reflectrl.prof.data.formats import load_dataset
-from reflectrl.prof.data.transitions import Transitions
 from reflectrl.prof.job import PROGRAM, RELABELLED
 from reflectrl.runs.stored import StoredRun
 

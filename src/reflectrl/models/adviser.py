@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from reflectrl.base.errors import RunError
 from reflectrl.models.chat import BadReply, ChatModel, Reply, Request, encodable
 from reflectrl.models.costs import cost_of
-from reflectrl.models.providers import find_model
+from reflectrl.models.providers import LONGER_REPLIES, find_model
 from reflectrl.models.relay import Relay
 from reflectrl.models.replay import Recording
 from reflectrl.models.replies import strip_thoughts
-from reflectrl.models.servers.server import ServerModel
+from reflectrl.models.server import ServerModel
 from reflectrl.models.settings import ModelSettings
 from reflectrl.runs.run import Run, derive_seed
 
@@ -100,7 +100,6 @@ T = TypeVar("T")
 Question = tuple[Request, Callable[[str], T]]  # a request, and the parser of its reply
 ATTEMPTS = 3
 MAX_REPLY_CHARACTERS = 1_000_000
-LONGER_REPLIES = " Give a higher --reply-tokens (--reflection-tokens in train), or a lower --reasoning-effort."
 MAX_QUOTED_CHARACTERS = 4_000
 _FACTS = ("name", "context_tokens", "embedded", "sees_images")
 _log = getLogger(__name__)

@@ -108,7 +108,7 @@ HIDDEN = 128
 def _encoder() -> tuple[Callable, nn.Module]:
     from transformers import AutoModel, AutoTokenizer
 
-    from reflectrl.models.local.loading import load_pretrained
+    from reflectrl.models.local import load_pretrained
 
     return load_pretrained(AutoTokenizer, ENCODER), load_pretrained(AutoModel, ENCODER).eval()
 

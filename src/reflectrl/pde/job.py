@@ -14,11 +14,31 @@ from reflectrl.models.adviser import Budget, open_adviser
 from reflectrl.models.costs import Workload, announce_cost
 from reflectrl.models.prompts import Prompts
 from reflectrl.models.providers import find_model
-from reflectrl.pde.discovery import POOL, Candidate, Outcome, Pool, discover, load_pool
-from reflectrl.pde.episodes import Actor, EnvironmentPool, Episode, PlainActor, user_code
+from reflectrl.pde.discovery import (
+    POOL,
+    Candidate,
+    ModelSupervisor,
+    Outcome,
+    Pool,
+    Recorder,
+    check_templates,
+    discover,
+    load_pool,
+    renders_frames,
+    take_frame,
+)
 from reflectrl.pde.settings import ExploreSettings
-from reflectrl.pde.supervisor import ModelSupervisor, Recorder, check_templates, renders_frames, take_frame
-from reflectrl.pde.task import PromptTask, episode_seed, is_module, load_task
+from reflectrl.pde.task import (
+    Actor,
+    EnvironmentPool,
+    Episode,
+    PlainActor,
+    PromptTask,
+    episode_seed,
+    is_module,
+    load_task,
+    user_code,
+)
 from reflectrl.runs.run import Run
 from reflectrl.runs.settings import name_of
 
@@ -77,7 +97,7 @@ def _checked_actor(task: PromptTask, environments: EnvironmentPool, settings: Ex
     actor: Actor
     if batched:
         require_extra("explore", "safetensors")
-        from reflectrl.pde.torch_policy import TorchActor
+        from reflectrl.pde.transfer import TorchActor
         from reflectrl.runs.checkpoints import choose_device
 
         actor = TorchActor(task.policy, env.action_space, choose_device(settings.device))
@@ -109,7 +129,7 @@ class _Exploration:
         self.wants_frames = settings.evidence != "text" and renders_frames(environments.envs[0])
         self.weights = None
         if is_module(task.policy):
-            from reflectrl.pde.torch_policy import weights_hash
+            from reflectrl.pde.transfer import weights_hash
 
             self.weights = weights_hash(task.policy)
 
@@ -272,8 +292,7 @@ class _Exploration:
         return []
 
     def _transfer(self, pool: Sequence[str], state: dict[str, Any]) -> dict[str, Any]:
-        from reflectrl.pde.torch_policy import TorchActor
-        from reflectrl.pde.transfer import Transfer
+        from reflectrl.pde.transfer import TorchActor, Transfer
 
         assert isinstance(self.actor, TorchActor)
         transfer = Transfer(self.actor, self.environments, self.task.prompt, pool, self.settings, self.run)

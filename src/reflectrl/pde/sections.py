@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from reflectrl.pde.supervisor import FRAMES
+from reflectrl.pde.discovery import FRAMES
 from reflectrl.runs.blocks import Block, Chart, Code, Columns, Figures, Fold, Paragraph, Picture, Section, Series, Table
 from reflectrl.runs.stored import StoredRun
 

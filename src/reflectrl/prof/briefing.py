@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from reflectrl.base.csv_tables import distinct_names
-from reflectrl.prof.data.transitions import Transitions
-from reflectrl.prof.programs.grammar import Variable, identifiers
+from reflectrl.prof.data.dataset import Transitions
+from reflectrl.prof.grammar import Variable, identifiers
 
 MAX_LABEL_CHARACTERS = 80
 

@@ -15,14 +15,12 @@ from reflectrl.prof import labels
 from reflectrl.prof import refinement as prof
 from reflectrl.prof.briefing import Briefing, make_briefing
 from reflectrl.prof.data.csv_columns import Columns
-from reflectrl.prof.data.dataset import Dataset, in_episodes
+from reflectrl.prof.data.dataset import Dataset, Transitions, in_episodes
 from reflectrl.prof.data.formats import load_dataset, load_expert, write_npz
-from reflectrl.prof.data.transitions import Transitions
-from reflectrl.prof.dominance import spearman
-from reflectrl.prof.offline.plan import TrainingPlan
-from reflectrl.prof.ranking import Candidate, Ranking, program_rewards
+from reflectrl.prof.offline import TrainingPlan
+from reflectrl.prof.ranking import Candidate, Ranking, program_rewards, spearman
+from reflectrl.prof.refinement import open_stage
 from reflectrl.prof.settings import RewardSettings
-from reflectrl.prof.stages import open_stage
 from reflectrl.programs.subset import printable
 from reflectrl.runs.run import Run
 from reflectrl.runs.stored import StoredRun

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reflectrl.prof.data.transitions import Transitions
-from reflectrl.prof.programs.subset import SIGNATURE
+from reflectrl.prof.data.dataset import Transitions
+from reflectrl.prof.reward_code import SIGNATURE
 from reflectrl.programs.constants import replace_nodes
 
 RETURN_SPAN = 1000

@@ -18,8 +18,8 @@ import torch
 from jinja2 import TemplateError
 
 from reflectrl.base.errors import InputError
-from reflectrl.models.local.loading import CHAT_OPTIONS
-from reflectrl.models.local.sampling import Constraint, Masker
+from reflectrl.models.inference import Constraint, Masker
+from reflectrl.models.local import CHAT_OPTIONS
 
 Tokens = tuple[int, ...]
 MIN_COMMON_TOKENS = 32  # a shorter common beginning does not pay for a pass of its own

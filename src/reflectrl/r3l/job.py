@@ -148,7 +148,7 @@ def _check_before_spending(trainer: "Trainer") -> None:
         wins = [n % 2 == 1 for n in range(settings.group_size)]
         trainer.advantage([Episode(0, "", reward=float(won), solved=won, **made_up) for won in wins])
     if settings.method == "pde":
-        from reflectrl.pde.supervisor import check_templates
+        from reflectrl.pde.discovery import check_templates
 
         check_templates(trainer.prompts, task.rules, "")
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoTokenizer
 
 from reflectrl.base.errors import InputError
-from reflectrl.models.local.loading import is_adapter, load_causal_model, load_pretrained
+from reflectrl.models.local import is_adapter, load_causal_model, load_pretrained
 from reflectrl.r3l.agent import Agent
 from reflectrl.r3l.settings import TrainSettings
 from reflectrl.r3l.team import ProcessGroup, layers

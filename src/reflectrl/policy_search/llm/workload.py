@@ -1,7 +1,7 @@
 """What a search says about its model before it begins, from the rough size of its calls."""
 
 from reflectrl.models.costs import Workload, announce_cost
-from reflectrl.models.servers.server import HOSTED_CONTEXT_TOKENS
+from reflectrl.models.server import HOSTED_CONTEXT_TOKENS
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policy_search.llm.vectors import AUTO_ROOM, CRITIC_ROOM, EVIDENCE_SHARE, TOKENS_PER_NUMBER
 from reflectrl.policy_search.settings import VARIANTS, SearchSettings, includes_auto

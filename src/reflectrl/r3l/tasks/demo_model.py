@@ -24,7 +24,7 @@ from reflectrl.base.files import cache_folder
 from reflectrl.models.prompts import Prompts
 from reflectrl.r3l.agent import Agent, Turn
 from reflectrl.r3l.episodes import Episode
-from reflectrl.r3l.reflection import FIELDS, question
+from reflectrl.r3l.groups import FIELDS, question
 from reflectrl.r3l.tasks.demo import ANIMALS, COLOURS, HIDDEN_RULE, STATUES, Statues
 from reflectrl.r3l.tasks.protocol import CheckedTask
 from reflectrl.runs.run import Run, fingerprint

@@ -12,7 +12,7 @@ import numpy as np
 
 from reflectrl.base.errors import InputError
 from reflectrl.models.chat import BadReply, VectorFormat
-from reflectrl.models.local.grammars import vector_grammar
+from reflectrl.models.grammars import vector_grammar
 from reflectrl.models.replies import read_vector
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy

@@ -13,9 +13,8 @@ import numpy as np
 
 from reflectrl.base.errors import RunError
 from reflectrl.base.processes.child import Child, ChildEnded
-from reflectrl.prof.data.transitions import Transitions
-from reflectrl.prof.dominance import Returns
-from reflectrl.prof.programs.subset import Rejection
+from reflectrl.prof.data.dataset import Transitions
+from reflectrl.prof.reward_code import Rejection
 
 INHERITED_VARIABLES = ("SYSTEMROOT", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")  # what Python needs to start
 # Without these, glibc returns each batch's arrays to the system and faults them in again.
@@ -49,6 +48,18 @@ class Sample:
             arrays[f"{name}_next_obs"] = episodes.next_observations.T
             arrays[f"{name}_starts"] = episodes.starts
         return arrays
+
+
+@dataclass(frozen=True)
+class Returns:
+    """The return of each episode under one reward."""
+
+    experts: np.ndarray
+    data: np.ndarray
+    copies: np.ndarray  # noisy copies of the experts
+    originals: np.ndarray  # for each copy, the return of the expert episode that it copies
+    extremes: np.ndarray | None = None  # the least and the most that a transition of the data earns
+    offset: float = 0.0  # the part of the lowest expert return that rescaling added
 
 
 class Sandbox:
@@ -92,7 +103,7 @@ class Sandbox:
     def _start(self) -> Child:
         environment = {name: os.environ[name] for name in INHERITED_VARIABLES if name in os.environ}
         environment |= ALLOCATOR | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
-        self.process = process = Child("reflectrl.prof.sandbox.worker:serve", environment)
+        self.process = process = Child("reflectrl.prof.sandbox_worker:serve", environment)
         all_copies = sum(sample.copies for sample in self._samples.values())
         process.send({"samples": list(self._samples), "seconds": self._seconds})
         for sample in self._samples.values():

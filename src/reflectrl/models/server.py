@@ -13,8 +13,7 @@ from typing import Any, Self
 
 from reflectrl.base.errors import RunError
 from reflectrl.models.chat import Reply, Request, estimate_prompt, estimate_tokens
-from reflectrl.models.servers.endpoint import Endpoint
-from reflectrl.models.servers.failures import Action, Lost, Refusal, Rule, StreamError, Unreachable
+from reflectrl.models.endpoint import Action, Endpoint, Lost, Refusal, Rule, StreamError, Unreachable
 from reflectrl.models.settings import ModelSettings
 
 _BOUNDS = frozenset(
@@ -148,7 +147,7 @@ class ServerModel(ABC):
 
     @abstractmethod
     def stream(self, body: dict[str, Any]) -> Generator[Any, None, None]:
-        """Send the request once, and yield the answer's events as JSON. Raise one of the classes in `failures`."""
+        """Send the request once, and yield its events as JSON. Raise `Refusal`, `Lost` or `Unreachable`."""
 
     @abstractmethod
     def read(self, event: Any, answer: Answer) -> None:

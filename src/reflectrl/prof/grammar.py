@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from reflectrl.base.csv_tables import plain_name
-from reflectrl.prof.programs.subset import SIGNATURE
+from reflectrl.prof.reward_code import SIGNATURE
 
 MAX_TERMS = 4
 CONSTANTS = ("0.0", "0.5", "1.0", "2.0", "5.0", "10.0")

@@ -1,13 +1,76 @@
-"""The model `local[:NAME]`, which runs in this process."""
+"""Loads the model `local[:NAME]`, which runs in this process, from the Hugging Face hub or a folder.
+
+Training loads its models with the same functions. Running one needs the `local` extra, but importing this does not.
+"""
 
 import os
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from reflectrl.base.errors import InputError, RunError, require_extra
 from reflectrl.models.chat import Reply, Request
-from reflectrl.models.local.loading import load_config, load_pretrained
 from reflectrl.models.settings import ModelSettings
+
+# Training and the embedded model must write a chat alike. Qwen3 thinks unless it is told not to.
+CHAT_OPTIONS = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+
+
+def load_pretrained(loader_class: Any, name: str, **kwargs: Any) -> Any:
+    """Return `loader_class.from_pretrained(name, **kwargs)`. What is already on disk loads without the network."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    kwargs.setdefault("trust_remote_code", False)
+    # A file that is missing from the cache surfaces as any of several errors, and the second try reports it.
+    with suppress(Exception):
+        return loader_class.from_pretrained(name, local_files_only=True, **kwargs)
+    try:
+        return loader_class.from_pretrained(name, **kwargs)
+    except ImportError as error:  # such as torchvision, for the images of Qwen-VL
+        cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+        raise InputError(f"The model '{name}' needs a missing library: {cause}. Install it with pip.") from None
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"Cannot load the model '{name}': {cause}. Give the id of a public model on huggingface.co, with a "
+            "working connection for its first download, or a folder written by save_pretrained."
+        ) from None
+
+
+def is_adapter(name: str) -> bool:
+    """Return whether `name` is a folder with a LoRA adapter, such as `reflectrl train --lora-rank` writes."""
+    return Path(name, "adapter_config.json").is_file()
+
+
+def load_config(name: str) -> Any:
+    """Load the configuration of a model, or of the base model of an adapter."""
+    from transformers import AutoConfig
+
+    if is_adapter(name):
+        require_extra("train", "peft")
+        from peft import PeftConfig
+
+        name = load_pretrained(PeftConfig, name).base_model_name_or_path
+    return load_pretrained(AutoConfig, name)
+
+
+def load_causal_model(name: str, dtype: Any) -> Any:
+    """Load a causal language model, with its adapter merged in if `name` is one."""
+    from transformers import AutoModelForCausalLM
+
+    if not is_adapter(name):
+        return load_pretrained(AutoModelForCausalLM, name, dtype=dtype)
+    require_extra("train", "peft")
+    from peft import AutoPeftModelForCausalLM
+
+    # In the stored half precision, merging would round a small adapter away.
+    adapted = load_pretrained(AutoPeftModelForCausalLM, name, dtype="float32" if dtype == "auto" else dtype)
+    return adapted.merge_and_unload().requires_grad_(True)
+
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -58,7 +121,7 @@ class LocalModel:
         return min(wanted, getattr(self._config.get_text_config(), "max_position_embeddings", None) or wanted)
 
     def complete(self, request: Request) -> Reply:
-        from reflectrl.models.local.engine import load_engine
+        from reflectrl.models.inference import load_engine
 
         try:
             engine = load_engine(self._source, self.sees_images, self._device)

@@ -16,8 +16,7 @@ from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.linear import MlpForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.storage import save_policy
-from reflectrl.prof.data.dataset import Dataset, notice
-from reflectrl.prof.data.transitions import Transitions
+from reflectrl.prof.data.dataset import Dataset, Transitions, notice
 from reflectrl.prof.settings import RewardSettings
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.check import preflight
@@ -75,7 +74,7 @@ class TrainingPlan:
 
         Behaviour cloning with labels imitates only the best tenth of the episodes.
         """
-        from reflectrl.prof.offline.training import train_policy
+        from reflectrl.prof.learners import train_policy
 
         data, settings = self.data, self.settings
         if settings.learner == "bc" and settings.method != "bc":

@@ -1,1 +1,0 @@
-"""The embedded model: transformers for the weights, llguidance for the form of replies. Needs the `local` extra."""

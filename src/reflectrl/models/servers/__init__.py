@@ -1,1 +1,0 @@
-"""Models behind HTTP: the APIs of OpenAI, Anthropic, Gemini and Ollama, all streamed."""

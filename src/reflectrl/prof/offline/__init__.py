@@ -1,1 +1,0 @@
-"""Learning a policy from labelled transitions. Only `plan` can be imported without torch."""

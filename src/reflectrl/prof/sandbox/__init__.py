@@ -1,1 +1,0 @@
-"""Running untrusted reward code in a child process with limits."""
