@@ -9,7 +9,7 @@ import numpy as np
 
 import reflectrl
 from benchmarks.harness import finish, print_table, spread
-from reflectrl.policy_search import scheduler
+from reflectrl.policy_search import state
 from reflectrl.policy_search.numeric import evolution, planning, portfolio, screening
 
 AWKWARD = Path(__file__).with_name("awkward.py")
@@ -25,7 +25,7 @@ WITHOUT = {
     "nothing": (tuple(SETTINGS), []),
     "planning": (COMPILED, [(planning, "_can_plan", lambda form: False)]),
     "refiner": (COMPILED, [(portfolio.Portfolio, "_refine", lambda self: ())]),
-    "unequal-shares": (COMPILED, [(scheduler, "RATIO", 1)]),
+    "unequal-shares": (COMPILED, [(state, "RATIO", 1)]),
     "scales-of-the-best": (COMPILED, [(evolution, "WATCHED", None), (screening, "WATCHED", None)]),
     "action-scale": (("WideBounds",), [(screening.Screening, "_ladder", lambda self: ())]),
     "input-relevance": (("SpareSensors",), [(screening, "MANY_INPUTS", np.inf)]),

@@ -22,7 +22,7 @@ from reflectrl.pde.settings import ExploreSettings
 from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.prof.settings import RewardSettings
 from reflectrl.r3l.settings import TrainSettings
-from reflectrl.runs.signatures import with_settings
+from reflectrl.runs.settings import with_settings
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping, Sequence  # noqa: F401  (for `Accepts` and the stub)

@@ -14,7 +14,7 @@ from reflectrl.base.errors import InputError
 from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.rollouts.rig import Rig, Trial
 from reflectrl.runs.run import Callback
-from reflectrl.runs.signatures import with_settings
+from reflectrl.runs.settings import with_settings
 
 if TYPE_CHECKING:
     from reflectrl.policy_search.proposer import Proposer  # noqa: F401  (for the stub)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reflectrl.base.csv_tables import plain_name, read_table
+from reflectrl.base.csv_files import plain_name, read_table
 from reflectrl.base.errors import InputError
 
 

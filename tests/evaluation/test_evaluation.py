@@ -6,7 +6,7 @@ from scipy import stats
 from toy_tank import STEPS, Tank, by_hand, proportional
 
 import reflectrl
-from reflectrl.evaluation import scorecard as playing
+from reflectrl.evaluation import scorer as playing
 
 pytestmark = pytest.mark.usefixtures("plant")
 TASK = ("--task", "tank.toml")

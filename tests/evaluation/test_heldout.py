@@ -7,7 +7,7 @@ from toy_tank import STEPS, Tank, by_hand, proportional
 
 import reflectrl
 from reflectrl.evaluation.heldout import summarise
-from reflectrl.evaluation.scorecard import Played, Scorecard
+from reflectrl.evaluation.scorer import Played, Scorecard
 
 pytestmark = pytest.mark.usefixtures("plant")
 SMALL = {"model": "none", "episodes": 60, "heldout_episodes": 8}

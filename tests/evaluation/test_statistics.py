@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from reflectrl.base.statistics import mean_interval, upper_bound
-from reflectrl.evaluation.scorecard import Played, Scorecard
+from reflectrl.evaluation.scorer import Played, Scorecard
 
 DRAWS = {
     "normal": (lambda random, size: random.normal(size=size), 0),

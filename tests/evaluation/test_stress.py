@@ -9,8 +9,7 @@ import pytest
 import reflectrl
 from reflectrl.cli.main import main
 from reflectrl.evaluation import stress_wording
-from reflectrl.evaluation.responses import sensor_noise, tracking
-from reflectrl.evaluation.robustness import SATURATED, UNSETTLED, USELESS, Loop
+from reflectrl.evaluation.robustness import SATURATED, UNSETTLED, USELESS, Loop, sensor_noise, tracking
 from reflectrl.evaluation.scorer import Scorer
 from reflectrl.evaluation.settings import ProblemSettings
 from reflectrl.evaluation.stress import stress_test

@@ -9,8 +9,7 @@ from toy_tasks import Setpoint, Valley
 import reflectrl
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
-from reflectrl.policy_search.numeric.planning import loss
-from reflectrl.policy_search.numeric.value_iteration import DistillationSet, Transitions, choices, plan
+from reflectrl.policy_search.numeric.planning import DistillationSet, Transitions, choices, loss, plan
 from reflectrl.runs.stored import StoredRun
 from reflectrl.tasks.spaces import Layout
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl import design_reward
-from reflectrl.base.csv_cells import read_clock
+from reflectrl.base.csv_files import read_clock
 from reflectrl.base.errors import InputError
 from reflectrl.prof.data.csv_columns import Columns
 from reflectrl.prof.data.dataset import in_episodes

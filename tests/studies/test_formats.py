@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl.runs.blocks import Section, Table
-from reflectrl.studies.formats import to_csv, to_latex, to_markdown
+from reflectrl.studies.tables import to_csv, to_latex, to_markdown
 
 
 def one_table(*row):

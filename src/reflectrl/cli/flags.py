@@ -13,8 +13,7 @@ from pydantic.fields import FieldInfo
 from typer.core import TyperCommand
 
 from reflectrl.base.errors import InputError
-from reflectrl.runs.settings import Settings
-from reflectrl.runs.signatures import describe, ordered_fields
+from reflectrl.runs.settings import Settings, describe, ordered_fields
 
 Command = Callable[..., None]
 

@@ -11,8 +11,7 @@ from reflectrl.base.errors import InputError
 from reflectrl.base.files import require_replaceable, write_outputs
 from reflectrl.evaluation import wording
 from reflectrl.evaluation.loading import LoadedPolicies, load_policies, seed_range
-from reflectrl.evaluation.scorecard import UNNAMED, Scorecard
-from reflectrl.evaluation.scorer import RESULT
+from reflectrl.evaluation.scorer import RESULT, UNNAMED, Scorecard
 from reflectrl.evaluation.stress import require_continuous, stress_test
 from reflectrl.evaluation.traces import StepTable
 from reflectrl.rollouts.scoring import animation

@@ -8,8 +8,7 @@ import numpy as np
 
 from reflectrl.base.errors import InputError
 from reflectrl.evaluation import wording
-from reflectrl.evaluation.scorecard import UNNAMED, Figures, Played, Scorecard
-from reflectrl.evaluation.scorer import IDLE, RESULT, START, Scorer
+from reflectrl.evaluation.scorer import IDLE, RESULT, START, UNNAMED, Figures, Played, Scorecard, Scorer
 from reflectrl.evaluation.settings import ProblemSettings
 from reflectrl.policies.kinds import idle_policy
 from reflectrl.policies.policy import Policy, PolicyForm

@@ -10,10 +10,8 @@ from itertools import count
 import numpy as np
 
 from reflectrl.base.errors import InputError
-from reflectrl.evaluation.responses import sensor_noise, set_point_pairs, tracking, travel
-from reflectrl.evaluation.robustness import GAINS, Loop
-from reflectrl.evaluation.scorecard import UNNAMED, Figures
-from reflectrl.evaluation.scorer import RESULT, START, Scorer
+from reflectrl.evaluation.robustness import GAINS, Loop, sensor_noise, set_point_pairs, tracking, travel
+from reflectrl.evaluation.scorer import RESULT, START, UNNAMED, Figures, Scorer
 from reflectrl.evaluation.stress_wording import LONG, NOISE, OFFSET, OUTAGE, STUCK, UNDISTURBED, WILD
 from reflectrl.evaluation.traces import trace_of
 from reflectrl.policies.kinds import idle_policy

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from reflectrl.base.csv_tables import inert
+from reflectrl.base.csv_files import inert
 from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.tasks.limits import Limits, Signal
 from reflectrl.tasks.task import Task

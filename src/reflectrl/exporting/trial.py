@@ -9,8 +9,7 @@ import numpy as np
 
 from reflectrl.base.errors import InputError, ReflectRLError
 from reflectrl.evaluation.loading import load_policies, seed_range
-from reflectrl.evaluation.scorecard import Figures, Scorecard
-from reflectrl.evaluation.scorer import Scorer
+from reflectrl.evaluation.scorer import Figures, Scorecard, Scorer
 from reflectrl.exporting.c_files import CFiles
 from reflectrl.exporting.library import LibraryForm, build_library, run_self_check, with_state_size
 from reflectrl.exporting.vectors import EPISODES, Vectors

@@ -3,28 +3,169 @@
 A protection is a line such as a trip, a clamp or a rate limit. The user's program is split into its control law and a
 frame, which is all the rest, and each candidate's law is put inside that frame. If the two cannot be told apart, or the
 file is outside the checked subset of Python, only the start's numbers may change.
+
+Two checks run the programs on unusual readings. `find_breach` compares a policy's commands with what the start allows,
+and `caps_of_law` finds the bounds on a command that the text does not show, as in `CAP * tanh(x)`.
 """
 
 import ast
 import math
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box
 
-from reflectrl.policies.policy import Policy, PolicyForm
+from reflectrl.base.errors import InputError
+from reflectrl.policies.policy import Memory, Policy, PolicyForm
 from reflectrl.policies.program import ProgramForm, program_policy
-from reflectrl.policy_search.caps import caps_of_law
 from reflectrl.policy_search.designs.transcription import as_program
-from reflectrl.policy_search.side_by_side import EXTREME_READINGS, command_for, find_breach, middle_reading, trials_of
-from reflectrl.programs.constants import untuned_names, with_fixed
+from reflectrl.programs.constants import Constant, untuned_names, with_fixed
 from reflectrl.programs.editing import renamed, without_dead_code, without_statements, without_unused_constants
 from reflectrl.programs.frames import ADAPTERS, Frame
 from reflectrl.programs.protections import Findings, Protection, find_protections
 from reflectrl.programs.subset import OutsideSubset
 from reflectrl.tasks.spaces import Layout
+
+EXTREME_READINGS = (1e3, 1e6)  # readings far outside any normal range, with either sign
+NEAR_LEVEL = 0.02  # a number in the program is tried as a reading this far to either side
+MAX_TRIALS = 300
+HELD = 2  # the steps played before, at and after an unusual reading, so that a latch or a held command shows
+
+Trial = list[tuple[np.ndarray, np.ndarray]]  # for each step, the readings and the start's command
+
+
+def find_breach(policy: Policy, command_filter: Policy, trials: list[Trial]) -> str | None:
+    """Return how the policy breaks the protections in one of the trials, or None if it keeps them in all."""
+    return next(filter(None, (_first_breach(policy, command_filter, trial) for trial in trials)), None)
+
+
+def _first_breach(policy: Policy, command_filter: Policy, trial: Trial) -> str | None:
+    """Return a description of the trial's first step at which the policy breaks the protections, or None.
+
+    A command that keeps the protections passes through `command_filter` unchanged.
+    """
+    memory, filter_memory = Memory(), Memory()
+    for readings, of_start in trial:
+        command = command_for(policy, memory, readings)
+        command = policy.form.action_range.idle if command is None else command  # a failed step idles, as on a device
+        allowed = None
+        with suppress(Exception):
+            allowed = command_filter.step(filter_memory, np.append(readings, command))
+        # A bad reading that the start does not handle gets the idle action, whatever its other lines say.
+        is_as_start = not np.isfinite(readings).all() and np.array_equal(command, of_start)
+        if not is_as_start and (allowed is None or (abs(command - allowed) > 1e-9 * abs(allowed)).any()):
+            return f"on the readings {readings.tolist()} it commands {command.tolist()}, which they do not allow"
+    return None
+
+
+def trials_of(start: Policy) -> list[Trial]:
+    """Return short sequences of readings.
+
+    In each, one reading is not finite, far out, or near a number in the program.
+    """
+    values = [each.value for each in ast.walk(ast.parse(start.describe())) if isinstance(each, ast.Constant)]
+    numbers = {each for each in values if isinstance(each, int | float)}
+    near = [
+        each * factor
+        for each in sorted(numbers)
+        if each < EXTREME_READINGS[-1]
+        for factor in (1 - NEAR_LEVEL, 1 + NEAR_LEVEL)
+    ]
+    finite, middle = [*near, *EXTREME_READINGS], middle_reading(start.form.observation)
+    random = np.random.default_rng(0)
+    extremes = [
+        *product(
+            range(middle.size), [math.nan, math.inf, -math.inf, 0.0, *EXTREME_READINGS, *np.negative(EXTREME_READINGS)]
+        )
+    ]
+    levels = [*product(range(middle.size), [*near, *np.negative(near)])]
+    trials = []
+    for index, value in [each for kind in (extremes, levels) for each in random.permutation(kind)[: MAX_TRIALS // 2]]:
+        # The other readings vary too, so that the law asks for commands on both sides of a clamp.
+        usual = np.where(random.random(middle.size) < 0.5, middle, random.choice(finite, middle.size))
+        rows, memory = np.tile(usual, (3 * HELD, 1)), Memory()
+        rows[:, int(index)] = np.repeat([middle[int(index)], value, middle[int(index)]], HELD)
+        steps: Iterable[Any] = (
+            (row, command_for(start, memory, row)) for row in rows[: None if math.isfinite(value) else 2 * HELD]
+        )
+        trials.append([*takewhile(lambda step: step[1] is not None, steps)])
+    return trials
+
+
+def command_for(policy: Policy, memory: Memory, readings: np.ndarray) -> np.ndarray | None:
+    """Return the policy's command for these readings, or None if it fails on them."""
+    try:
+        return policy.respond(memory, readings)
+    except InputError:
+        return None
+
+
+def middle_reading(layout: Layout) -> np.ndarray:
+    """Return a reading near the middle of each entry's range."""
+    middle = (
+        layout.low.clip(-EXTREME_READINGS[0], EXTREME_READINGS[0])
+        + layout.high.clip(-EXTREME_READINGS[0], EXTREME_READINGS[0])
+    ) / 2
+    return np.where(layout.counts, np.floor(middle), middle)
+
+
+DIRECTIONS = 12  # the number of random directions, and their opposites, in which readings are made to grow
+
+
+class Cap(NamedTuple):
+    """A value that a command never passes."""
+
+    entry: int  # the command's place in the action
+    level: float
+    set_by: list[Constant]  # the one constant that sets it, if there is one
+
+
+def caps_of_law(start: Policy, protect: Callable[[Policy], Policy]) -> list[Cap]:
+    """Return the start's caps, without those that its protections put on any law. `protect` adds the protections."""
+    known = {cap[:2] for sign in (1, -1) for cap in _caps(protect(_steep(start.form, sign)))}
+    return [cap for cap in _caps(start) if cap[:2] not in known]
+
+
+def _caps(policy: Policy) -> list[Cap]:
+    """Return each command's highest or lowest value that no reading can pass, if that is inside the action's bounds.
+
+    A value that takes several constants to set is a property of the tuning, as in `KP * min(error, LIMIT)`, and is left
+    out.
+    """
+    form, caps = policy.form, []
+    assert isinstance(form, ProgramForm)
+    directions = np.random.default_rng(0).normal(size=(DIRECTIONS, form.observation.size))
+    directions = np.vstack([directions, -directions])
+
+    def extremes(params: np.ndarray, size: float) -> np.ndarray:
+        tuned = Policy(form, params)
+        found = [each for row in directions if (each := command_for(tuned, Memory(), size * row)) is not None]
+        return np.array([np.min(found, axis=0), np.max(found, axis=0)]) if found else np.array(form.action_range[:2])
+
+    near, far = (
+        extremes(policy.params, size) for size in (EXTREME_READINGS[1], EXTREME_READINGS[0] * EXTREME_READINGS[1])
+    )
+    is_cap = (near == far) & (far != form.action_range[:2]) & (far[0] < far[1]) & (far != 0)
+    if is_cap.any():
+        moved = [
+            extremes(policy.params * (1 + NEAR_LEVEL * axis), EXTREME_READINGS[1]) != far for axis in np.eye(form.size)
+        ]
+        for side, index in np.argwhere(is_cap).tolist():
+            moving = [constant for constant, each in zip(form.constants, moved, strict=True) if each[side, index]]
+            caps += [Cap(index, float(far[side, index]), moving)] if len(moving) <= 1 else []
+    return caps
+
+
+def _steep(form: PolicyForm, sign: int) -> Policy:
+    """Return a law whose commands pass every bound as the readings grow."""
+    entries = ", ".join([f"{sign} * sum(obs)"] * form.action.size)
+    return program_policy(f"def act(obs, memory):\n    return [{entries}]", form.observation, form.action)
+
 
 UNPROTECTED = "it cannot take the start's protections"
 

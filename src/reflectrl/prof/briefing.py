@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reflectrl.base.csv_tables import distinct_names
+from reflectrl.base.csv_files import distinct_names
 from reflectrl.prof.data.dataset import Transitions
 from reflectrl.prof.grammar import Variable, identifiers
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reflectrl.base.csv_tables import plain_name
+from reflectrl.base.csv_files import plain_name
 from reflectrl.prof.reward_code import SIGNATURE
 
 MAX_TERMS = 4

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 from gymnasium import spaces
 
-from reflectrl.base.csv_tables import distinct_names
+from reflectrl.base.csv_files import distinct_names
 from reflectrl.base.errors import InputError, RunError, require_extra
 from reflectrl.base.statistics import mean_interval
 from reflectrl.policies.kinds import choose_form

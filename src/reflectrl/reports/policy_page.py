@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from reflectrl.evaluation import stress_wording, wording
-from reflectrl.evaluation.scorecard import Scorecard
-from reflectrl.evaluation.scorer import Scorer
+from reflectrl.evaluation.scorer import Scorecard, Scorer
 from reflectrl.evaluation.traces import Trace
 from reflectrl.evaluation.wording import REFERENCES
 from reflectrl.policies.policy import Policy

@@ -100,8 +100,7 @@ def _fast(task: Task, general: Workers, threads: int) -> Any:
 def _built_in(task: Task, entry_point: str, threads: int) -> Any:
     """Return the back end for one of the environments that we have a kernel or MuJoCo rule for, or None."""
     if entry_point.startswith("gymnasium.envs.mujoco."):
-        from reflectrl.rollouts.physics.backend import MujocoBatch
-        from reflectrl.rollouts.physics.rules import RULES
+        from reflectrl.rollouts.physics import RULES, MujocoBatch
 
         return MujocoBatch(task, *RULES[entry_point], threads) if entry_point in RULES else None
     from reflectrl.rollouts.compiled.backend import Compiled
@@ -141,7 +140,7 @@ def _registered_kernel(task: Task, general: Workers) -> Any:
         found = general.ask(f"{INSPECTION}:kernel_of", **arguments)
     if found is None:
         return None
-    from reflectrl.rollouts.compiled.custom import checked_kernel
+    from reflectrl.rollouts.compiled.backend import checked_kernel
 
     return checked_kernel(_unpickled(found[0]), found[1], task, general)
 

@@ -168,7 +168,7 @@ def check(
     if not episode_timeout > 0:
         raise InputError("--episode-timeout is in seconds. Give a positive number.")
     if is_log(task):
-        from reflectrl.tasks.linear.fitting import starter_task_file
+        from reflectrl.tasks.linear.step_tests import starter_task_file
 
         return {"task_file": starter_task_file(Path(task).expanduser()), "warnings": []}
     loaded = load_task(task, seconds=episode_timeout, kwargs=env_kwargs, max_steps=max_steps, python=python)

@@ -62,8 +62,8 @@ FOLLOW_THEIR_TABLES = {
     "gymnasium.envs.toy_text.frozen_lake.FrozenLakeEnv",
     "gymnasium.envs.toy_text.cliffwalking.CliffWalkingEnv",
     "gymnasium.envs.toy_text.taxi.TaxiEnv",
-    "reflectrl.tasks.envs.maze.Maze",
-    "reflectrl.tasks.envs.nim.Nim",
+    "reflectrl.tasks.envs.tabular.Maze",
+    "reflectrl.tasks.envs.tabular.Nim",
 }
 # A subclass may define these, none of which takes part in an episode.
 HARMLESS_ATTRIBUTES = {
@@ -88,7 +88,7 @@ def read_table(environment: Any, observation: Layout, action: Layout, max_steps:
     if len(starts) != len(states) or not np.isin(outcomes[..., 1], states).all():  # compiled code checks no bounds
         return None
     outcomes[..., 0] = outcomes[..., 0].cumsum(axis=-1)
-    horizon = environment.horizon if _full_name(type(environment)).endswith(".maze.Maze") else math.inf
+    horizon = environment.horizon if full_name(type(environment)).endswith(".tabular.Maze") else math.inf
     return {"starts": starts, "outcomes": outcomes, "horizon": float(horizon if horizon <= max_steps else math.inf)}
 
 
@@ -107,7 +107,7 @@ def is_unpatched(owner: type) -> bool:
 def _runs_known_code(environment: Any) -> bool:
     """Return whether the environment is one that follows its table, with no method overridden or replaced."""
     lineage = type(environment).__mro__
-    known = next((each for each in lineage if _full_name(each) in FOLLOW_THEIR_TABLES), None)
+    known = next((each for each in lineage if full_name(each) in FOLLOW_THEIR_TABLES), None)
     if known is None or not is_unpatched(known):
         return False
     added = [each for each in lineage if each not in known.__mro__]
@@ -125,7 +125,3 @@ def _outcomes(environment: Any, state: int, action: int) -> Any:
     if not {type(table), type(table[state]), type(table[state][action])} <= {dict, list, tuple}:
         raise TypeError("a container with code of its own may answer differently each time")
     return table[state][action]
-
-
-def _full_name(owner: type) -> str:
-    return f"{owner.__module__}.{owner.__qualname__}"

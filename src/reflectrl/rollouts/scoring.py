@@ -1,4 +1,4 @@
-"""Scoring a finished policy on a fresh instance of its environment, and rendering an episode as a GIF."""
+"""Plays on a fresh instance of an environment: to verify a finished policy's score, to film it, or step by step."""
 
 import io
 import os
@@ -6,17 +6,54 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from logging import getLogger
+from typing import Any
 
 import numpy as np
 
+from reflectrl.base.errors import RunError
 from reflectrl.policies.policy import Memory, Policy
 from reflectrl.rollouts.backends import RoutedBackend
 from reflectrl.rollouts.check import find_nondeterminism, try_episode
 from reflectrl.rollouts.episodes import Backend, Episodes, join
-from reflectrl.rollouts.remote import RemoteEnvironment
 from reflectrl.rollouts.workers import Episode, Nondeterminism, Player
 from reflectrl.runs.run import derive_seed
+from reflectrl.tasks.simulator.stepping import SimulatorFault
 from reflectrl.tasks.task import Task
+
+STEP_SECONDS = 600
+
+
+class RemoteEnvironment:
+    """An environment whose observations and actions are flat vectors. A simulator's failure is a RunError."""
+
+    def __init__(self, task: Task) -> None:
+        self._name = task.name
+        try:
+            self._host = task.open(STEP_SECONDS, in_process=task.is_trusted)
+        except SimulatorFault as fault:
+            raise RunError(f"{self._name} failed: {fault}.") from None
+
+    def reset(self, seed: int) -> np.ndarray:
+        return np.asarray(self._call("reset", seed=seed))
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool]:
+        observation, reward, terminated, truncated = self._call("step", action=action)
+        return observation, reward, terminated, truncated
+
+    def render(self) -> tuple[np.ndarray | None, float | None]:
+        """Return a frame, if the environment gives one, and its frames per second."""
+        frame, rate = self._call("render")
+        return frame, rate
+
+    def close(self) -> None:
+        self._host.close()
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        try:
+            return self._host.call(method, **arguments)
+        except SimulatorFault as fault:
+            raise RunError(f"{self._name} failed: {fault}.") from None
+
 
 # Three disjoint ranges: `eval` counts up from 0, a search draws from the second, held-out scores from the third.
 SEARCH_SEEDS = range(10**8, 10**9)

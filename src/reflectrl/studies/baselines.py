@@ -18,8 +18,7 @@ from pydantic import Field
 from reflectrl.base.errors import InputError
 from reflectrl.base.statistics import mean_interval
 from reflectrl.policy_search.settings import DEFAULT_EPISODES
-from reflectrl.rollouts.remote import RemoteEnvironment
-from reflectrl.rollouts.scoring import heldout_seeds
+from reflectrl.rollouts.scoring import RemoteEnvironment, heldout_seeds
 from reflectrl.runs.blocks import Chart, Figures, Section, Series, show
 from reflectrl.runs.run import Run
 from reflectrl.runs.settings import Reference, Settings, nearest

@@ -1,34 +1,105 @@
-"""Carrying out a study's runs, several at a time, under one shared budget.
+"""Carries out a study's runs, several at a time, under one shared budget.
 
 A worker does one run after another: in this process, in a child process, or on a Ray cluster. Before each model call it
-asks the `Dispatcher`, which holds the budget. The worker's side of that exchange is in `service.py`.
+asks the `Dispatcher`, which holds the budget. An order is a message with a run's `job`, `settings` and `folder`, and
+the `changes` that apply if it is resumed. The worker's side of the exchange comes first here.
 """
 
+import logging.handlers
 import os
 import queue
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from logging import getLogger
 from pathlib import Path
 from typing import Any, Protocol
 
 import gymnasium as gym
 
-from reflectrl.base.errors import InputError
+from reflectrl.base.errors import InputError, ReflectRLError, RunError
 from reflectrl.base.processes.child import Child, ChildEnded
-from reflectrl.jobs import MOVABLE_SETTINGS
+from reflectrl.base.processes.wire import Channel
+from reflectrl.jobs import MOVABLE_SETTINGS, resume, start
 from reflectrl.models.costs import cost_of
 from reflectrl.rollouts.backends import cores as local_cores
 from reflectrl.rollouts.cluster import connected
+from reflectrl.runs.run import Event
 from reflectrl.runs.settings import PYTHON_OBJECT, name_of
+from reflectrl.runs.stored import RECORD
+from reflectrl.runs.user_code import describe_exception
 from reflectrl.studies.grid import StudySettings
 from reflectrl.studies.kinds import KINDS
 from reflectrl.studies.outcomes import CAP_REACHED
 from reflectrl.studies.plan import PlannedRun
-from reflectrl.studies.service import Actor, Listener, Message, start_or_resume
 from reflectrl.tasks.hosts import BUILT_IN_ENTRY_POINTS, CLOSING_SECONDS
+
+Message = dict[str, Any]
+Listener = Callable[[Message], str | None]  # told before and after each call; returns a reason to refuse it
+
+
+def start_or_resume(order: Message, listener: Listener) -> str | None:
+    """Start or resume one run. Return None when it finished, and otherwise what stopped it."""
+
+    def callback(event: Event) -> None:
+        if event.kind in ("calling", "call") and not event.replayed:
+            tokens = {key: event.data.get(key) for key in ("prompt_tokens", "completion_tokens", "cost")}
+            if refusal := listener({"kind": event.kind, **tokens}):
+                raise RunError(refusal)
+
+    folder = Path(order["folder"])
+    if not folder.parent.is_dir():
+        return f"A worker cannot see {folder.parent}. Choose an --out on a file system that all machines share."
+    try:
+        if (folder / RECORD).exists():
+            resume(folder, callback=callback, **order["changes"])
+        else:
+            start(order["job"], order["settings"], folder, callback)
+    except ReflectRLError as error:
+        # Prefer the cause: the outer message only adds how to resume a single run.
+        return str(error.__cause__ if isinstance(error.__cause__, RunError) else error)
+    except (Exception, SystemExit) as error:  # the user's code may raise anything, and the study goes on
+        return describe_exception(error)
+    return None
+
+
+def serve(receive: Callable[[], Any], send: Callable[[Message], None]) -> None:
+    """Carry out orders for ever. Each message that is sent gets exactly one answer."""
+
+    def ask(message: Message) -> Any:
+        send(message)
+        return receive()
+
+    notices: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+    logging.getLogger("reflectrl").handlers = [logging.handlers.QueueHandler(notices)]
+    order = receive()
+    while True:
+        error = start_or_resume(order, ask)
+        order = ask({"kind": "done", "error": error, "notices": [notices.get().msg for _ in range(notices.qsize())]})
+
+
+def serve_parent(channel: Channel) -> None:
+    """Serve in a child process, until the study interrupts it or ends."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), suppress(EOFError, BrokenPipeError):  # the interrupt may follow the hang-up
+        serve(channel.receive, channel.send)
+    os._exit(0)  # without waiting for a thread that waits for a model
+
+
+class Actor:
+    """A Ray actor that runs `serve` in a thread, and passes messages to and from it."""
+
+    def __init__(self) -> None:
+        self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        threading.Thread(target=serve, args=(self._inbox.get, self._outbox.put), daemon=True).start()
+
+    def exchange(self, message: Any) -> Message:
+        self._inbox.put(message)
+        return self._outbox.get()
+
 
 # Called with each run that ends and what stopped it, and about once a second with (None, None).
 Observer = Callable[[PlannedRun | None, str | None], None]
@@ -128,7 +199,7 @@ class ProcessWorker:
         self._child: Child | None = None
 
     def run(self, order: Message, listener: Listener) -> str | None:
-        child = self._child = self._child or Child("reflectrl.studies.service:serve_parent", self._environment)
+        child = self._child = self._child or Child("reflectrl.studies.dispatch:serve_parent", self._environment)
 
         def exchange(message: Any) -> Any:
             child.send(message)

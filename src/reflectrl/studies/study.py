@@ -15,12 +15,11 @@ from reflectrl.runs.run import Callback, Event
 from reflectrl.runs.settings import nearest
 from reflectrl.runs.stored import RECORD, StoredRun, locked
 from reflectrl.studies.dispatch import Dispatcher, SharedBudget
-from reflectrl.studies.formats import to_csv, to_latex, to_markdown
 from reflectrl.studies.grid import StudySettings, read_grid
 from reflectrl.studies.outcomes import CAP_REACHED, MANIFEST, Manifest, Outcome, read_outcomes
 from reflectrl.studies.plan import RUNS, Plan, PlannedRun, make_plan
-from reflectrl.studies.report import REPORT
-from reflectrl.studies.study_page import study_page
+from reflectrl.studies.report import REPORT, study_page
+from reflectrl.studies.tables import to_csv, to_latex, to_markdown
 
 RESULTS, MARKDOWN, LATEX = "results.csv", "tables.md", "tables.tex"
 _log = getLogger(__name__)

@@ -26,8 +26,7 @@ from reflectrl.base.processes import system
 from reflectrl.base.processes.boot import UNSUITABLE_PYTHON
 from reflectrl.base.processes.child import Child, ChildEnded
 from reflectrl.runs.user_code import is_factory_reference, split_reference
-from reflectrl.tasks.simulator.imports import own_modules
-from reflectrl.tasks.simulator.making import EnvironmentCreationError
+from reflectrl.tasks.simulator.making import EnvironmentCreationError, own_modules
 from reflectrl.tasks.simulator.service import CLOSED, CLOSING, EPISODE_BEGUN, Simulator, answer
 from reflectrl.tasks.simulator.stepping import SimulatorFault
 

@@ -23,7 +23,7 @@ import reflectrl
 from reflectrl.base.errors import InputError
 from reflectrl.policies.program import program_policy
 from reflectrl.rollouts.backends import open_backend
-from reflectrl.tasks.fmu import timing
+from reflectrl.tasks.fmu import description as timing
 from reflectrl.tasks.fmu.archive import read_model, unpacked
 from reflectrl.tasks.fmu.description import parse_model
 from reflectrl.tasks.fmu.task_file import starter_task_file

@@ -11,7 +11,7 @@ import pytest
 import reflectrl
 from reflectrl.base.errors import InputError
 from reflectrl.identification import process
-from reflectrl.tasks.linear.logs import Log
+from reflectrl.tasks.linear.step_tests import Log
 from reflectrl.tasks.linear.task_file import usual_margins
 from reflectrl.tasks.linear.transfer import parse
 from reflectrl.tasks.loading import load_task

@@ -10,16 +10,18 @@ from itertools import groupby, islice
 
 import numpy as np
 
-from reflectrl.base.csv_cells import (
+from reflectrl.base.csv_files import (
     CLOCK,
     EARLY_ROWS,
     MAYBE_CLOCK,
     SWITCHES,
+    Table,
+    distinct_names,
     is_date,
     is_time_of_day,
     looks_like_number,
+    plain_name,
 )
-from reflectrl.base.csv_tables import Table, distinct_names, plain_name
 from reflectrl.base.errors import InputError
 from reflectrl.prof.data.dataset import SPELLINGS, notice
 from reflectrl.runs.settings import nearest

@@ -9,8 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from reflectrl.base.csv_cells import NumberReader, data_rows, is_quantity, read_clock, without_units_row
-from reflectrl.base.csv_tables import Table, read_table
+from reflectrl.base.csv_files import (
+    NumberReader,
+    Table,
+    data_rows,
+    is_quantity,
+    read_clock,
+    read_table,
+    without_units_row,
+)
 from reflectrl.base.errors import InputError
 from reflectrl.prof.data.csv_columns import Columns, assign_columns, describe_columns, without_counters
 from reflectrl.prof.data.dataset import Dataset, build_dataset, notice

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from reflectrl.base.csv_tables import plain_name
+from reflectrl.base.csv_files import plain_name
 from reflectrl.base.errors import InputError
 
 MAX_CHOICES = 64

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from reflectrl.base.csv_tables import distinct_names, plain_name
+from reflectrl.base.csv_files import distinct_names, plain_name
 from reflectrl.base.errors import InputError, require_extra
 from reflectrl.base.files import write_atomically
 from reflectrl.prof.data.csv_columns import Columns

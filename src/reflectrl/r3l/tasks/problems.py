@@ -16,7 +16,7 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from reflectrl.base.csv_tables import MAX_TABLE_BYTES, plain_name, read_table
+from reflectrl.base.csv_files import MAX_TABLE_BYTES, plain_name, read_table
 from reflectrl.base.errors import InputError, require_extra
 from reflectrl.base.files import read_text
 from reflectrl.models.chat import encodable

@@ -13,7 +13,7 @@ from numba.extending import register_jitable
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 PACKAGE = Path(__file__).parents[2]
-COMPILED_SOURCES = ("rollouts/compiled/*.py", "rollouts/physics/*.py", "tasks/envs/*.py", "policies/linear.py")
+COMPILED_SOURCES = ("rollouts/compiled/*.py", "rollouts/physics.py", "tasks/envs/*.py", "policies/linear.py")
 # Our compiled code allocates nothing, so it can do without reference counts. No fastmath: it would change the answers.
 OPTIONS = {"_nrt": False, "error_model": "numpy"}
 

@@ -2,9 +2,9 @@
 
 from gymnasium import register
 
-register("reflectrl/Nim-v0", f"{__name__}.nim:Nim", max_episode_steps=10)
+register("reflectrl/Nim-v0", f"{__name__}.tabular:Nim", max_episode_steps=10)
 register("reflectrl/Pong-v0", f"{__name__}.pong:Pong", max_episode_steps=1000)
-register("reflectrl/Maze-v0", f"{__name__}.maze:Maze", max_episode_steps=200)
+register("reflectrl/Maze-v0", f"{__name__}.tabular:Maze", max_episode_steps=200)
 register("reflectrl/Navigation-v0", f"{__name__}.navigation:Navigation", max_episode_steps=1000)
 register("reflectrl/Fmu-v0", "reflectrl.tasks.fmu.plant:make")  # a task file gives its arguments
 register("reflectrl/Linear-v0", f"{__name__}.linear:make")  # likewise

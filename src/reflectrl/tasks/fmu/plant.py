@@ -8,10 +8,9 @@ import numpy as np
 
 from reflectrl.runs.run import derive_seed
 from reflectrl.tasks.fmu.archive import read_model, unpacked
-from reflectrl.tasks.fmu.description import Model
+from reflectrl.tasks.fmu.description import Model, stop_time
 from reflectrl.tasks.fmu.simulation import Crash, IsolatedSimulation, Simulation, SolverFailure
 from reflectrl.tasks.fmu.task_file import FmuKeys
-from reflectrl.tasks.fmu.timing import stop_time
 from reflectrl.tasks.loading import DEFAULT_MAX_STEPS
 from reflectrl.tasks.wiring import CLOCKS, Wiring
 

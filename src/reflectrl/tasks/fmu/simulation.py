@@ -20,8 +20,7 @@ from reflectrl.base.errors import InputError
 from reflectrl.base.processes.child import Child, ChildEnded
 from reflectrl.base.processes.wire import Channel
 from reflectrl.tasks.fmu.archive import read_model, unpacked
-from reflectrl.tasks.fmu.description import Model
-from reflectrl.tasks.fmu.timing import call_length
+from reflectrl.tasks.fmu.description import Model, call_length
 
 STATUSES = {fmi2.fmi2Discard: "discard", fmi2.fmi2Error: "error", fmi2.fmi2Fatal: "fatal"}
 MAX_LOG_CHARACTERS = 300

@@ -12,8 +12,7 @@ from pydantic import Field
 
 from reflectrl.base.errors import InputError, command
 from reflectrl.tasks.fmu.archive import read_model
-from reflectrl.tasks.fmu.description import Model
-from reflectrl.tasks.fmu.timing import MAX_SUBSTEPS, default_timing, substeps_for
+from reflectrl.tasks.fmu.description import MAX_SUBSTEPS, Model, default_timing, substeps_for
 from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import TaskFile
 from reflectrl.tasks.variables import Variable

@@ -1,7 +1,7 @@
 """Linear plants, from transfer functions in a task file or from the log of a step test.
 
-`transfer` parses and samples transfer functions. `logs` reads a CSV file, and `fitting` turns it into transfer
-functions. `task_file` makes a task of either kind, and `tasks.envs.linear` simulates it.
+`transfer` parses and samples transfer functions. `step_tests` fits them to the log in a CSV file.
+`task_file` makes a task of either kind, and `tasks.envs.linear` simulates it.
 """
 
 LINEAR = "reflectrl/Linear-v0"

@@ -114,7 +114,7 @@ def linear_facts(written: dict[str, Any], given: dict[str, Any], kept_fit: dict[
         raise InputError(f"Give a task file whose `drive` names the plant's inputs. {starter * is_log(env)}".strip())
     keys, fit = read_keys(table, LinearKeys), kept_fit
     if is_log(env) and not fit:
-        from reflectrl.tasks.linear.fitting import fit_log  # SciPy's signal package is slow to import
+        from reflectrl.tasks.linear.step_tests import fit_log  # SciPy's signal package is slow to import
 
         fit = fit_log(Path(env), keys, f"{keys.reward} {keys.stop} {written.get('limit', '')}")
     if fit:

@@ -18,7 +18,7 @@ import numpy as np
 
 from reflectrl.base.errors import InputError, describe_exception
 from reflectrl.base.processes.wire import Channel
-from reflectrl.tasks.simulator import imports, making
+from reflectrl.tasks.simulator import making
 from reflectrl.tasks.simulator.disturbances import Disturbance
 from reflectrl.tasks.simulator.stepping import Outcome, Stepper, builder, describe_failure
 from reflectrl.tasks.spaces import Layout
@@ -44,12 +44,12 @@ class Simulator:
         }
 
     def sources(self) -> dict[str, tuple[str, bytes]]:
-        return imports.own_sources()
+        return making.own_sources()
 
     def dependencies(self, imported: list[str]) -> tuple[list[str], dict[str, str]]:
         """Return the data files read while making it, and the versions of its package and the `imported` ones."""
         home = type(making.layers(self._environment)[-1]).__module__.partition(".")[0]
-        return imports.OPENED.read_only(), imports.versions([home, *imported])
+        return making.OPENED.read_only(), making.versions([home, *imported])
 
     def prepare(self, observation: Any, action: Any, info_keys: list[str], ranges: dict[str, Any]) -> None:
         """Take the task's layouts, info keys and ranges. This must come before any request below."""
@@ -211,8 +211,8 @@ def _load_factory(payload: dict[str, Any]) -> Callable[..., Any]:
     """
     sys.argv[:] = [""]
     if payload.get("is_first"):
-        imports.OPENED.watch()
-    sys.meta_path.insert(0, imports.Snapshot(payload["sources"]))
+        making.OPENED.watch()
+    sys.meta_path.insert(0, making.Snapshot(payload["sources"]))
     warnings.filterwarnings("ignore", ".*not in the possible render_modes")  # we find that out, and say so
     source, specs = _unpickle(payload["objects"])
     if specs:
@@ -220,9 +220,9 @@ def _load_factory(payload: dict[str, Any]) -> Callable[..., Any]:
         importlib.import_module("gymnasium").registry.update(specs)
     gc.freeze()  # as in `boot`, now that Gymnasium is imported too
     if payload["file"]:
-        source = imports.run_file(Path(payload["file"]), source, payload["sources"])
+        source = making.run_file(Path(payload["file"]), source, payload["sources"])
     elif isinstance(source, str) and ":" in source:
-        imports.put_first(Path.cwd())
+        making.put_first(Path.cwd())
     name, max_steps, is_foreign = payload["name"], payload["max_steps"], bool(payload["python"])
     # Unpickled each time, so that no instance sees what another did to its arguments.
     return lambda kwargs, /, **more: making.make(source, {**_unpickle([kwargs]), **more}, max_steps, name, is_foreign)
