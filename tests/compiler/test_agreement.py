@@ -2,104 +2,25 @@
 
 import os
 import shutil
-import subprocess
-import textwrap
 from itertools import count, islice
 
-import numba
 import numpy as np
 import pytest
-from gymnasium import spaces
+from agreement import ACTION, OBSERVATION, STEPS, assert_agree, controller, in_numba, in_python
 from program_generator import random_program
 
-from reflectrl.compiler.c import HELPERS, CText
+from reflectrl.compiler.c import CText
 from reflectrl.compiler.cost import require_fit_for_c
 from reflectrl.compiler.lowering.program import AlwaysFails, NotCompilable, lower
 from reflectrl.exporting.lowering import lowered
 from reflectrl.policies.program import program_policy
 from reflectrl.policies.source import policy_source
 from reflectrl.programs.subset import OutsideSubset
-from reflectrl.rollouts.compiled.policies import Spaces, code_of, run_program, stack
-from reflectrl.tasks.spaces import Layout
+from reflectrl.rollouts.compiled.policies import code_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
 PROGRAMS = int(os.environ.get("GENERATED_PROGRAMS", 25))  # benchmarks/programs.py runs 500
-BOUND, STEPS = 1e6, 12
-OBSERVATION = Layout.of(spaces.Box(-9, 9, (4,), np.float64), "observation")
-ACTION = Layout.of(spaces.Box(-BOUND, BOUND, (2,), np.float64), "action")
-SPACES = Spaces((0, 1, 2, 3), (0, 1), False, False, False, (-BOUND,) * 2, (BOUND,) * 2)
-STRICT = "-std=c99 -Wall -Wextra -Werror -pedantic -ffp-contract=off -fsanitize=address,undefined -fno-sanitize-recover"
-OBSERVATIONS = np.random.default_rng(0).normal(0, 1.5, (STEPS, 4))
-OBSERVATIONS[-3:] = [[0.5, 1.5, 2.5, -0.5], [0.15, 1.0, -0.25, 2.675], [0, 0, 1, -1]]  # ties and zeros
-
-
-def in_python(policy):
-    """The actions until it fails."""
-    memory, actions = {}, []
-    with np.errstate(all="ignore"):
-        for values in OBSERVATIONS:
-            try:
-                actions.append(policy.step(memory, values))
-            except Exception:
-                break
-    return np.reshape(actions, (-1, 2))
-
-
-@numba.njit
-def play(address, params, observations, memory, actions):
-    for step in range(STEPS):
-        if not run_program(SPACES, address, params, observations[step], memory, actions[step]):
-            return step
-    return STEPS
-
-
-def in_numba(policy):
-    code, actions = code_of(policy), np.empty((STEPS, 2))
-    return actions[: play(code.address, stack([policy])[0][0], OBSERVATIONS, np.zeros(code.memory_words), actions)]
-
-
-def in_c(policies, folder):
-    """All in one file, which is much quicker to compile."""
-    rows = ", ".join("{" + ", ".join(map(repr, row)) + "}" for row in OBSERVATIONS.tolist())
-    text = [
-        f"#include <math.h>\n#include <stdio.h>\nstatic const double SEEN[][4] = {{{rows}}};",
-        *(helper.format(real="double").replace("static", "static inline") for helper in HELPERS.values()),
-    ]
-    for number, policy in enumerate(policies):
-        code = CText(lowered(policy), "double")
-        text += [f"struct state{number} {{ int unused;", *code.members, "};"]
-        text += [f"static int act{number}(void *memory, const double *obs, double *action) {{"]
-        text += [f"struct state{number} *state = memory;", *code.tunable, *code.fixed, *code.body, "}"]
-        text += [f"static struct state{number} memory{number};"]
-    plays = "".join(f"play(act{number}, &memory{number});\n" for number in range(len(policies)))
-    text.append(f"""
-        static void play(int (*act)(void *, const double *, double *), void *memory) {{
-            double u[2];
-            for (int step = 0; step < {STEPS} && !act(memory, SEEN[step], u) && !isnan(u[0]) && !isnan(u[1]); step++) {{
-                printf("%.17g %.17g ", u[0], u[1]);
-            }}
-            puts("");
-        }}
-        int main(void) {{ {plays} return 0; }}
-    """)
-    (folder / "all.c").write_text("\n".join(text))
-    for command in (["gcc", *STRICT.split(), "all.c", "-lm"], ["./a.out"]):
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[:3000]
-    return [np.array(line.split(), float).reshape(-1, 2).clip(-BOUND, BOUND) for line in done.stdout.splitlines()]
-
-
-def assert_agree(sources, folder):
-    """Returns how many steps each program ran."""
-    policies, lengths = [program_policy(source, OBSERVATION, ACTION) for source in sources], []
-    for source, policy, from_c in zip(sources, policies, in_c(policies, folder), strict=True):
-        wanted, from_numba = in_python(policy), in_numba(policy)
-        np.testing.assert_allclose(from_c, from_numba, 1e-12, 1e-12, err_msg=source)
-        assert len(from_c) == len(wanted), source
-        np.testing.assert_allclose(from_c, wanted, 1e-9, 1e-9, err_msg=source)
-        lengths.append(len(from_c))
-    return np.array(lengths)
 
 
 @pytest.mark.slow
@@ -111,10 +32,6 @@ def test_generated_programs_agree(tmp_path):
 
 def survives_a_step(source):
     return len(in_python(program_policy(source, OBSERVATION, ACTION))) > 0
-
-
-def controller(body, top=""):
-    return f"{top}\ndef act(obs, memory):\n" + textwrap.indent(textwrap.dedent(body).strip(), "    ") + "\n"
 
 
 IDIOMS = [
@@ -371,11 +288,11 @@ def test_they_fail_on_the_step_on_which_python_raises(tmp_path):
         ('memory.setdefault("all", []).append(obs[0])\nreturn sum(memory["all"])', 4, "without bound"),
         ('memory.setdefault("all", []).append(obs[0])\nreturn memory["all"][0]', 4, "without bound"),
         ('memory.setdefault("all", []).append(obs[0])\nreturn len(memory["all"])', 4, "without bound"),
-        ("x = 1\ntry:\n    x = 2\nexcept ValueError:\n    pass\nreturn x", 4, "`try:`"),
-        ("return np.linalg.det(np.eye(2))", 3, "numpy.linalg.det"),
+        ("x = 1\nwith np.errstate(all='raise'):\n    x = 2\nreturn x", 4, "np.isfinite"),
+        ("return np.linalg.eigvals(np.eye(2))", 3, "numpy.linalg.eigvals"),
         ("for i in range(int(obs[0])):\n    pass\nreturn 0", 3, "no small bound"),
         ("memory[int(obs[0])] = 1\nreturn 0", 3, "key must be known"),
-        ("return obs[obs > 0].sum()", 3, "mask"),
+        ("return isinstance(max(0, obs[0]), int)", 3, "depends on the path"),
         ("def f(n):\n    return f(n - 1) if n > 0 else 0\nreturn f(obs[0])", 4, "calls itself"),
         ("x = obs * 1\nview = x[:2]\nview[0] = 5\nreturn x[0]", 6, "may share its list"),
         ("rows = [[0.0] * 2] * 2\nrows[0][0] = 1.0\nreturn rows[1][0]", 4, "np.array for a table"),
@@ -388,7 +305,7 @@ def test_they_fail_on_the_step_on_which_python_raises(tmp_path):
         ("return np.sign(obs > 0)[1]", 3, "truth value"),
         ("return np.sign(obs[0] > 0 or obs[1])", 3, "truth value"),
         ('s = {"n": 0}\nmemory["s"] = s\nmemory["s"]["n"] += 1\nreturn s["n"]', 4, "must be made there"),
-        ("KEPT.append(1)\nreturn len(KEPT)", 3, "not a global"),
+        ("KEPT.append(1)\nreturn KEPT[-1] + len(SAME)", 3, "a second name"),
         ("x = [1.0, 2.0, 3.0]\nfor y in x:\n    x[2] = y\nreturn x[2]", 5, "changes what it goes through"),
         ("M = np.eye(2)\nM[0], M[1] = M[1], M[0]\nreturn M[1, 0]", 4, "copy it first"),
         ("M = np.eye(2)\nrow = M.T[0]\nM[0, 0] = 7.0\nreturn row[0]", 6, "may share its list"),
@@ -403,7 +320,7 @@ def test_they_fail_on_the_step_on_which_python_raises(tmp_path):
 )
 def test_what_the_ir_cannot_hold_is_refused_with_its_line(body, line, cause):
     with pytest.raises(NotCompilable, match=cause) as refusal:
-        lower(controller(body, "import numpy as np; KEPT = []"), 4, 1)
+        lower(controller(body, "import numpy as np; KEPT = SAME = []"), 4, 1)
     assert refusal.value.line == line
 
 

@@ -165,7 +165,7 @@ def test_without_a_compiler_or_a_simulator_the_c_is_written_and_said_to_be_untes
     ("source", "cause"),
     [
         ("import os\n\ndef act(obs, memory):\n    return 0\n", "line 1: cannot import os"),
-        ("import numpy as np\ndef act(obs, memory):\n    return np.linalg.det(np.diag(obs))\n", "line 3: .*det"),
+        ("import numpy as np\ndef act(obs, memory):\n    return np.linalg.eigvals(np.diag(obs))\n", "line 3: .*eig"),
     ],
 )
 def test_a_program_that_cannot_become_c_is_refused_with_its_line(plant, source, cause):

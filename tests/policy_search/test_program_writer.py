@@ -154,9 +154,9 @@ def test_every_promised_call_is_made(search, episodes, margins):
 
 
 def test_a_start_that_cannot_become_c_is_named_before_the_search(search, tmp_path, caplog):
-    (start := tmp_path / "mine.py").write_text("def act(obs, memory):\n    return -obs[obs > 0].sum()\n")
+    (start := tmp_path / "mine.py").write_text("def act(obs, memory):\n    return -len(set(obs))\n")
     search(Setpoint(), start=start, episodes=4, margins="off", heldout_episodes=0)
-    assert "mine.py will not export to C: line 2" in caplog.text
+    assert "mine.py will not export to C: line 2: set does not compile; use it at" in caplog.text
 
 
 def test_a_trace_is_dense_where_something_happens():

@@ -108,6 +108,7 @@ INFIX = {
     "or": ("||", OR), "and": ("&&", AND), "lt": ("<", RELATION), "le": ("<=", RELATION), "gt": (">", RELATION),
     "ge": (">=", RELATION), "eq": ("==", RELATION), "ne": ("!=", RELATION), "add": ("+", SUM), "sub": ("-", SUM),
     "mul": ("*", PRODUCT), "div": ("/", PRODUCT), "quot": ("/", PRODUCT), "rem": ("%", PRODUCT),
+    "bitand": ("&", CHOICE), "bitor": ("|", CHOICE), "bitxor": ("^", CHOICE),  # so that they always get parentheses
 }  # fmt: skip
 # math.h's fmin and fmax treat NaN as neither Python nor NumPy does.
 HELPERS = {
@@ -367,7 +368,7 @@ class CText:
         if name in INFIX:
             sign, tightness = INFIX[name]
             # Compilers warn about && within ||, and about comparisons of comparisons.
-            least = {OR: RELATION, RELATION: SUM}.get(tightness, tightness)
+            least = {OR: RELATION, RELATION: SUM, CHOICE: UNARY}.get(tightness, tightness)
             left = self._text(first, OR if name == getattr(first, "name", "") == "or" else least)
             if op.type.kind == Kind.INT and max(map(self._capacity, op.operands)) < self._capacity(op):
                 left = f"({self._type_of(op)}){self._text(first, UNARY)}"

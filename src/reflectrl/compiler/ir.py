@@ -162,6 +162,7 @@ class Op:
 
     - choose, which evaluates only the side that it chooses; convert; single, which rounds to 32 bits
     - add, sub, mul, neg, abs; div for reals; quot and rem for whole numbers, towards zero
+    - bitand, bitor, bitxor for whole numbers
     - min and max as in Python; minimum and maximum as in NumPy, where a NaN wins
     - lt, le, gt, ge, eq, ne; not, and, or; isfinite
     - the functions of math.h that are in `MATH`

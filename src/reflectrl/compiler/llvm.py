@@ -33,6 +33,7 @@ BOOL, INT, REAL = ll.IntType(1), ll.IntType(64), ll.DoubleType()
 # (parameters, observation, memory, action) -> the line that failed, or 0
 STEP = ll.FunctionType(INT, [REAL.as_pointer()] * 4)
 ARITHMETIC = {"add": "add", "sub": "sub", "mul": "mul", "div": "div", "neg": "neg", "quot": "sdiv", "rem": "srem"}
+ARITHMETIC |= {"bitand": "and_", "bitor": "or_", "bitxor": "xor"}
 RELATIONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from reflectrl.base.errors import InputError
 from reflectrl.base.statistics import standard_error
-from reflectrl.compiler.lowering.program import AlwaysFails, NotCompilable, lower
+from reflectrl.compiler.clocks import Clocks
+from reflectrl.compiler.lowering.program import AlwaysFails, lower
 from reflectrl.models.adviser import Budget
 from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import ProgramForm
@@ -20,6 +21,7 @@ from reflectrl.policy_search.evaluator import BudgetSpent, Evaluator, steps_of
 from reflectrl.policy_search.proposer import Batch, Context, Proposer
 from reflectrl.policy_search.protections import Protections
 from reflectrl.policy_search.state import SearchState
+from reflectrl.programs.subset import OutsideSubset, check
 from reflectrl.runs.journal import Entry
 from reflectrl.runs.run import Run
 from reflectrl.runs.stored import StoredRun
@@ -99,26 +101,32 @@ def load_start(reference: str, task: Task, run: Run) -> Policy:
         return policy_from_json(stored["data"]["policy"], task.observation, task.action)
     path = Path(reference)
     if path.suffix.lower() == ".py":
-        _warn_unless_it_exports(policy := load_controller(path, task.observation, task.action), path)
-        return policy
+        return _warned_unless_it_exports(load_controller(path, task.observation, task.action), path)
     if not path.exists():
         raise InputError(f"There is no {path}. Give --start a controller's .py file or the folder of a search.")
     policy = load_policy(path)
     form = policy.form
     if (task.observation.counts, task.action.parts) != (form.observation.counts, form.action.parts):
         raise InputError(f"The policy in {path} has other spaces than {task.name}. Start from a run on this plant.")
-    return policy_from_json(form.to_json() | {"params": policy.params}, task.observation, task.action)
+    start = policy_from_json(form.to_json() | {"params": policy.params}, task.observation, task.action)
+    return _warned_unless_it_exports(start, path)
 
 
-def _warn_unless_it_exports(start: Policy, path: Path) -> None:
-    """Say now, and not after the search, if a result that is tuned from this program could not become C."""
-    if isinstance(form := start.form, ProgramForm) and form.in_subset:
+def _warned_unless_it_exports(start: Policy, path: Path) -> Policy:
+    """Return the start. Say now, and not after the search, if a result that is tuned from it could not become C."""
+    if isinstance(form := start.form, ProgramForm):
         try:
-            lower(form.template, form.observation.size, form.action.size, form.values(start.params))
+            check(form.source)
+            program = lower(form.template, form.observation.size, form.action.size, form.values(start.params))
+            Clocks(program).require_lasting()
         except AlwaysFails:  # its first episode says why
             pass
-        except NotCompilable as fault:
-            getLogger(__name__).warning(f"A result that builds on {path.name} will not export to C: {fault}.")
+        except OutsideSubset as fault:
+            getLogger(__name__).warning(
+                f"A result that builds on {path.name} will not export to C: {fault}. If you need C, stop and change "
+                "that. It can still be exported as Python."
+            )
+    return start
 
 
 @dataclass

@@ -11,9 +11,12 @@ Throughout, `b` is the `Builder` that collects the statements.
 |---|---|
 | `program`, `reward` | the entry points, for a controller and for a reward function |
 | `top_level` | running in Python what need not be compiled: the top level's loops and matrices |
-| `statements`, `expressions`, `scopes` | Python's syntax, and its names |
+| `rewrites` | `match`, `finally` and the like, as simpler statements |
+| `statements`, `exceptions`, `expressions`, `scopes` | Python's syntax, and its names |
+| `lasting` | the globals and the closures' variables that a step changes |
 | `functions`, `numpy_functions`, `methods` | the library that a program may call |
-| `prelude` | the library functions that are simplest to write in Python itself |
+| `prelude`, `library` | the library functions that are simplest to write in Python itself |
+| `type_tests` | `isinstance` and `hasattr`, decided before the program runs |
 | `operators`, `arrays` | operators with Python's checks; indices, slices and broadcasting |
 | `storage`, `places`, `lists` | where values are stored; reading and assigning names; changing lists in place |
 | `builder`, `state` | branches, loops and checks; what is known at each point |

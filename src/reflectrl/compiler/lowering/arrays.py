@@ -31,7 +31,9 @@ from reflectrl.compiler.lowering.values import (
     Vector,
     as_array,
     backwards,
+    chained,
     first_items,
+    flattened,
     items_from,
     known_whole,
     last_items,
@@ -55,12 +57,12 @@ def position(b: Builder, items: Vector, index: Value) -> Expr:
     inside = both(compare("ge", index, ZERO), compare("lt", index, items.length))
     if inside.type.exact is None:
         index = b.once(index, "index")
-    b.check(both(compare("ge", index, ZERO), compare("lt", index, items.length)))
+    b.check(both(compare("ge", index, ZERO), compare("lt", index, items.length)), IndexError)
     return folded(index)
 
 
 def subscript(b: Builder, items: Vector, index: Value) -> Value:
-    """Return `items[index]`, for a number, a slice, None, a tuple of those, or a list of numbers."""
+    """Return `items[index]`, for a number, a slice, None, a tuple of those, a list of numbers, or a mask."""
     if items.sort is Sort.ITERATOR or (items.sort is Sort.DEQUE and isinstance(index, slice)):
         raise Unsupported(f"{items.sort.value} cannot be indexed so; use list()")
     if isinstance(index, slice):
@@ -74,9 +76,33 @@ def subscript(b: Builder, items: Vector, index: Value) -> Value:
             return _along_axes(b, items, index.entries)
         if len(index.entries) == 2 and isinstance(index.entries[0], Expr | slice):
             return _along_axes(b, items, index.entries, is_view=False)
-    if isinstance(index, Vector) and index.sort is not Sort.TUPLE and number(index.any_item()).type.kind == Kind.INT:
-        return mapped(b, Sort.ARRAY, index.length, lambda at: subscript(b, items, index.item(at)))
-    raise Unsupported("an array can be indexed by numbers, slices, None and lists of numbers, but not by a mask")
+    if isinstance(index, Vector) and index.sort is not Sort.TUPLE:
+        entry = number(flattened(index).any_item()).type
+        if entry.kind == Kind.BOOL and index.length.type.high:
+            return _masked(b, items, index)
+        if entry.kind == entry.narrowest == Kind.INT or not index.length.type.high:
+            return mapped(b, Sort.ARRAY, index.length, lambda at: subscript(b, items, index.item(at)))
+    raise Unsupported("an array can be indexed by numbers, slices, None, and one mask or list of whole numbers")
+
+
+def _masked(b: Builder, items: Vector, mask: Vector) -> Vector:
+    """Return the items at which a mask is true. They are read where they lie, so that they can also be assigned."""
+    b.check(compare("eq", items.length, mask.length), IndexError)
+    if isinstance(row := mask.any_item(), Vector):
+        b.check(compare("eq", vector(items.any_item()).length, row.length), IndexError)
+        return _masked(b, chained(items), chained(mask))
+    places = true_places(b, mask)
+    return Vector(Sort.ARRAY, places.length, lambda at: items.item(places.item(at)))
+
+
+def true_places(b: Builder, values: Vector) -> Vector:
+    """Return the indices of the numbers that are not zero."""
+
+    def offer(index: Expr, take: Callable[[Value], None]) -> None:
+        value = number(values.item(index))
+        b.branch(value if value.type.kind == Kind.BOOL else compare("ne", value, ZERO), lambda: take(index))
+
+    return as_array(filtered(b, Sort.ARRAY, values.length, offer), Kind.INT)
 
 
 def _along_axes(b: Builder, items: Value, indices: Sequence[Value], is_view: bool = True) -> Value:
@@ -182,7 +208,8 @@ def elementwise(b: Builder, function: Callable[..., Expr], *operands: Value) -> 
     outer = [each for each, depth in zip(arrays, depths, strict=True) if depth == max(depths)]
     long = [each for each in outer if each.length.type.exact != 1] or outer
     for other in long[1:]:
-        b.check(compare("eq", other.length, long[0].length))
+        may_broadcast = any(each.length.type.low <= 1 <= each.length.type.high for each in (other, long[0]))
+        b.check(compare("eq", other.length, long[0].length), None if may_broadcast else ValueError)
 
     def item(index: Expr) -> Value:
         taken = [

@@ -32,6 +32,20 @@ MAX_SINGLE_PASSES = 256  # the most passes of a loop that has to be compiled pas
 MAX_ROUNDS = 100  # the most rounds for the types in a loop to reach a fixed point
 MAX_EFFORT = 50_000  # the most statements and calls that are compiled, over all attempts
 
+Error = type[BaseException]
+
+
+@dataclass(eq=False)
+class Raise(Return):
+    """A failure within a `try`, with what Python raises there and what is known at that point."""
+
+    error: Error = Exception
+    state: State = field(default_factory=State)
+
+    @property
+    def key(self) -> tuple[Error, int]:
+        return self.error, self.line
+
 
 @dataclass
 class Arm:
@@ -57,6 +71,7 @@ class Builder:
         self.constants: Sequence[float] | None = None  # the constants' values, if results of them may be compiled in
         self.assumptions: Assumptions = {}
         self.texts: list[str] = []
+        self.tries = 0  # how many `try` statements enclose this point
         self._jumps: dict[Jump, list[State]] = {}
         self._effort = 0
 
@@ -129,17 +144,20 @@ class Builder:
 
     # Control
 
-    def check(self, test: Expr) -> None:
-        """Emit a test that ends the step with a failure at the current line unless it holds."""
+    def check(self, test: Expr, error: Error | None = None) -> None:
+        """Emit a test that fails at the current line unless it holds. A `try` can catch that only as `error`."""
         if test.type.exact == 0:
-            self.fail()
+            self.fail(error)
         if test.type.exact is None:
-            self.statements.append(If(negate(test), [Return(self.line)], []))
+            failing = self.arm(lambda: self.fail(error), test, False).statements if self.tries else [Return(self.line)]
+            self.statements.append(If(negate(test), failing, []))
             self.state.assume(test, True)
 
-    def fail(self) -> NoReturn:
-        """End the step with a failure at the current line, where Python would raise."""
-        self.statements.append(Return(self.line))
+    def fail(self, error: Error | None = None) -> NoReturn:
+        """Fail at the current line, where Python would raise. That ends the step, unless a `try` catches `error`."""
+        self.statements.append(
+            Raise(self.line, error, self.state.copy()) if self.tries and error else Return(self.line)
+        )
         raise Unreachable
 
     def finish(self) -> NoReturn:

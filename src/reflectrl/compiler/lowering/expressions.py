@@ -5,10 +5,12 @@ import inspect
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from reflectrl.compiler.ir import Expr, Home, Kind, Literal, Statement, Variable, assignments
-from reflectrl.compiler.lowering import operators
+import numpy as np
+
+from reflectrl.compiler.ir import Expr, Home, Kind, Literal, Statement, Variable, assignments, walk
+from reflectrl.compiler.lowering import library, operators
 from reflectrl.compiler.lowering.arrays import filtered, mapped, subscript
-from reflectrl.compiler.lowering.builder import Builder
+from reflectrl.compiler.lowering.builder import Builder, Error, Raise
 from reflectrl.compiler.lowering.functions import CONSTANTS, FUNCTIONS, Function, items_of
 from reflectrl.compiler.lowering.lists import index_history
 from reflectrl.compiler.lowering.methods import look_up, method
@@ -18,6 +20,7 @@ from reflectrl.compiler.lowering.places import conditional, freeze, protected, r
 from reflectrl.compiler.lowering.scalars import FALSE, TRUE, Unsupported, literal, negate
 from reflectrl.compiler.lowering.scopes import Closure, Scope, assigned_names, captured_names, lazy_parts, names_in
 from reflectrl.compiler.lowering.storage import Table
+from reflectrl.compiler.lowering.type_tests import has_attribute, is_instance, is_truth_value
 from reflectrl.compiler.lowering.values import (
     Maybe,
     Named,
@@ -33,6 +36,7 @@ from reflectrl.compiler.lowering.values import (
     optional,
     vector,
 )
+from reflectrl.programs.runtime.library import MODULES
 
 OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
@@ -40,6 +44,12 @@ OPERATORS = {
     ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert",
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne",
 }  # fmt: skip
+LIBRARY: dict[str, Function] = {
+    f"{module}.{name}": function
+    for module, names in MODULES.items()
+    for name in names
+    if (function := getattr(library, f"{module.replace('.', '_')}_{name}", None))
+}
 ARRAY_MAKERS = {f"numpy.{name}" for name in ("array", "asarray", "zeros", "ones", "full", "squeeze")}
 LAZY_ITERATOR = "Python runs this generator or `map` item by item, in turn with what uses it; make a list of it first"
 
@@ -54,6 +64,7 @@ class Expressions(Builder):
 
     scope: Scope
     parameters: Sequence[Literal]  # what `__values__[i]` stands for
+    odd_scalars: tuple[type, ...] = ()  # other types of NumPy's that the program may hold where the IR has a number
     has_scalar_array = False  # set by np.array(0.0), which is held as a number though Python can change it in place
 
     def inline(self, function: Closure, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
@@ -78,9 +89,12 @@ class Expressions(Builder):
             case ast.Slice(lower=start, upper=stop, step=step):
                 return slice(*self.operands([start, stop, step]))
             case ast.Attribute(value=owner, attr=name):
-                return self.attribute(self.operand(owner), name)
+                return self.attribute(self.operand(owner, AttributeError), name)
             case ast.BinOp(left=left, op=op, right=right):
-                return operators.binary(self, OPERATORS[type(op)], *self.operands([left, right]))
+                sides = self.operands([left, right])
+                if self.tries and None in sides:
+                    self.fail(TypeError)
+                return operators.binary(self, OPERATORS[type(op)], *sides)
             case ast.UnaryOp(op=ast.Not(), operand=inner):
                 return negate(self.test(inner))
             case ast.UnaryOp(op=op, operand=inner):
@@ -122,15 +136,15 @@ class Expressions(Builder):
 
     def operands(self, nodes: Sequence[ast.expr | None]) -> list[Value]:
         """Evaluate expressions from left to right, checking that none is None at run time."""
-        return self.values(nodes, self.definite)
+        return self.values(nodes, partial(self.definite, error=TypeError))
 
-    def operand(self, node: ast.expr | None) -> Value:
-        return self.definite(self.evaluate(node))
+    def operand(self, node: ast.expr | None, error: Error | None = TypeError) -> Value:
+        return self.definite(self.evaluate(node), error)
 
-    def definite(self, value: Value) -> Value:
+    def definite(self, value: Value, error: Error | None = None) -> Value:
         """Return a value after a check that it is not None, since Python raises if it computes with None."""
         if isinstance(value, Maybe):
-            self.check(value.present)
+            self.check(value.present, error)
         return optional(value).value
 
     def test(self, node: ast.expr) -> Expr:
@@ -156,6 +170,7 @@ class Expressions(Builder):
         if isinstance(owner, Named) and name == "newaxis":
             return None
         if isinstance(owner, Named):
+            self.odd_scalars += (np.float32,) * (name == "float32" and np.float32 not in self.odd_scalars)
             return literal(CONSTANTS[name]) if name in CONSTANTS else Named(f"{owner.name}.{name}")
         if isinstance(owner, Vector) and owner.sort is Sort.ARRAY and name in ("T", "ndim", "shape", "size"):
             transposed, shape = FUNCTIONS["numpy.transpose"](self, owner), shape_of(owner)
@@ -167,9 +182,10 @@ class Expressions(Builder):
     def closure(self, node: ast.FunctionDef | ast.Lambda) -> Closure:
         """Return the function that a `def` or a `lambda` makes."""
         given = node.args
-        if given.vararg or given.kwarg or given.kwonlyargs or given.posonlyargs:
-            raise Unsupported("a function may have only plain parameters, with or without defaults")
-        named = zip(given.args[len(given.args) - len(given.defaults) :], given.defaults, strict=True)
+        if given.kwarg or given.posonlyargs:
+            raise Unsupported("a function cannot have ** or / among its parameters; name each one")
+        named = [*zip(given.args[len(given.args) - len(given.defaults) :], given.defaults, strict=True)]
+        named += [(each, value) for each, value in zip(given.kwonlyargs, given.kw_defaults, strict=True) if value]
         defaults = {parameter.arg: snapshot(self, self.evaluate(value), parameter.arg) for parameter, value in named}
         for value in defaults.values():
             freeze(self, value)  # in Python, a change to a default would last from call to call
@@ -179,27 +195,55 @@ class Expressions(Builder):
         self.count_effort()
         if isinstance(function, Closure):
             return self.inline(function, arguments, keywords)
-        if not isinstance(function, Named) or function.name not in FUNCTIONS:
-            name = function.name if isinstance(function, Named) else describe(function)
+        name = function.name if isinstance(function, Named) else describe(function)
+        match name, arguments:
+            case "isinstance", [value, classes]:
+                return is_instance(value, classes, self.odd_scalars)
+            case "hasattr", [value, attribute]:
+                return has_attribute(value, str(key_of(self, attribute)), self.odd_scalars)
+            case "numpy.where", [_]:
+                name = "numpy.nonzero"
+        if name in LIBRARY:
+            return self._call_library(name, arguments, keywords)
+        if name not in FUNCTIONS:
             raise Unsupported(
                 f"{name} does not compile; use it at the top level only, or write it with simpler functions"
             )
-        result = self._apply(FUNCTIONS[function.name], [*map(self.definite, arguments)], keywords)
-        self.has_scalar_array |= function.name in ARRAY_MAKERS and isinstance(result, Expr)
+        error = None if name.startswith(("numpy", "bool", "collections", "filter")) else TypeError
+        result = self._apply(FUNCTIONS[name], [self.definite(each, error) for each in arguments], keywords)
+        if name in (*ARRAY_MAKERS, "numpy.where") and isinstance(result, Expr):
+            self.has_scalar_array |= name in ARRAY_MAKERS and not self.scope.is_prelude
+            self.odd_scalars += (np.ndarray,) * (np.ndarray not in self.odd_scalars)
         return result
 
+    def _call_library(self, name: str, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
+        """Inline a function of `library`, or refuse arguments that it does not have."""
+        self._require_arguments(LIBRARY[name], arguments, keywords)
+        function = self.library_function(LIBRARY[name].__name__)
+        return self.inline(function, [*map(self.definite, arguments)], keywords)
+
+    def library_function(self, name: str) -> Closure:
+        raise NotImplementedError
+
     def _apply(self, function: Function, arguments: Sequence[Value], keywords: dict[str, Value]) -> Value:
+        self._require_arguments(function, [self, *arguments], keywords)
+        return function(self, *arguments, **keywords)
+
+    def _require_arguments(self, function: Function, arguments: Sequence[Value], keywords: dict[str, Value]) -> None:
         try:
-            inspect.signature(function).bind(self, *arguments, **keywords)
+            inspect.signature(function).bind(*arguments, **keywords)
         except TypeError as error:
             raise Unsupported(f"the function does not take these arguments here ({error})") from None
-        return function(self, *arguments, **keywords)
 
     def _call(self, node: ast.Call) -> Value:
         if any(each.arg is None for each in node.keywords):
             raise Unsupported("arguments cannot be passed with **")
         is_dotted, lazy = isinstance(node.func, ast.Attribute), lazy_parts(*node.args)
-        owner = self.operand(node.func.value if isinstance(node.func, ast.Attribute) else node.func)
+        owner = (
+            self.operand(node.func.value, AttributeError)
+            if isinstance(node.func, ast.Attribute)
+            else self.operand(node.func)
+        )
         mark, name = len(self.statements), getattr(node.func, "attr", "")
         if lazy and name == "extend":
             self.require_no_self_reference(getattr(node.func, "value", node), lazy)
@@ -207,6 +251,8 @@ class Expressions(Builder):
             trial = self.arm(partial(self.evaluate, node.args[0]))
             if trial.statements:
                 return self._short_circuit(owner.name, node.args[0])
+        if lazy and owner == Named("next") and len(node.args) <= 2:
+            return self._short_circuit("next", *node.args)
         known = set(self.state.types) if lazy else set()
         plain = [each.value if isinstance(each, ast.Starred) else each for each in node.args]
         values = self.values([*plain, *(each.value for each in node.keywords)])
@@ -214,6 +260,8 @@ class Expressions(Builder):
             raise Unsupported(LAZY_ITERATOR)
         keywords = {str(each.arg): value for each, value in zip(node.keywords, values[len(plain) :], strict=True)}
         arguments = [entry for pair in zip(node.args, values, strict=False) for entry in self._unpacked(*pair)]
+        if lazy and name == "extend" and any(isinstance(each, Raise) for each in walk(self.statements[mark:])):
+            raise Unsupported(LAZY_ITERATOR)
         if not is_dotted or isinstance(owner, Named):
             return self.call(self.attribute(owner, name) if is_dotted else owner, arguments, keywords)
         if isinstance(owner, Vector) and owner.place:  # the arguments may have changed it
@@ -229,8 +277,8 @@ class Expressions(Builder):
         if any(ast.unparse(each) == ast.unparse(extended) for part in lazy for each in ast.walk(part)):
             raise Unsupported(LAZY_ITERATOR)
 
-    def _short_circuit(self, name: str, items: ast.expr) -> Value:
-        """Lower `any` or `all` as a loop that stops at the deciding item.
+    def _short_circuit(self, name: str, items: ast.expr, default: ast.expr | None = None) -> Value:
+        """Lower `any`, `all` or `next` as a loop that stops at the deciding item.
 
         The items after that one must neither fail nor change anything.
         """
@@ -242,16 +290,21 @@ class Expressions(Builder):
                 test = ast.Call(function, [ast.Name("__item", ast.Load())], [])
             case _:
                 raise Unsupported(LAZY_ITERATOR)
-        tests = " and ".join(
-            [*(f"({ast.unparse(each)})" for each in filters), f"{'not ' * (name == 'all')}({ast.unparse(test)})"]
-        )
-        loop = f"for {ast.unparse(target)} in __items:\n  if {tests}: return {name == 'any'}"
-        [search] = ast.parse(f"def search(__items):\n {loop}\n return {name == 'all'}").body
+        item = f"({ast.unparse(test)})"
+        decides, result, end = {
+            "any": (item, "True", "return False"),
+            "all": (f"not {item}", "False", "return True"),
+            "next": ("True", item, "return __default" if default else "raise __StopIteration"),
+        }[name]
+        tests = " and ".join([*(f"({ast.unparse(each)})" for each in filters), decides])
+        loop = f"for {ast.unparse(target)} in __items:\n  if {tests}: return {result}"
+        [search] = ast.parse(f"def search(__items, __default):\n {loop}\n {end}").body
         assert isinstance(search, ast.FunctionDef)
         for each in ast.walk(search):
             ast.copy_location(each, items)
-        values = FUNCTIONS["list"](self, self.operand(source))
-        return self.inline(Closure(search, self.scope, {}), [values], {})
+        values, otherwise = self.values([source, default])
+        values = FUNCTIONS["list"](self, self.definite(values, TypeError))
+        return self.inline(Closure(search, self.scope, {}), [values, otherwise], {})
 
     def _unpacked(self, node: ast.expr, value: Value) -> list[Value]:
         if not isinstance(node, ast.Starred):
@@ -297,11 +350,15 @@ class Expressions(Builder):
         if isinstance(op, ast.In | ast.NotIn):
             found = operators.contains(self, self.definite(right), left)
         elif isinstance(op, ast.Is | ast.IsNot):
-            if right is not None:
-                raise Unsupported("`is` can test only for None; use ==")
-            found = operators.is_none(left)
+            if right not in (None, TRUE, FALSE):
+                raise Unsupported("`is` can test only for None, True and False; use ==")
+            found = operators.is_none(left) if right is None else is_truth_value(left, right)
         else:
-            sides = (left, right) if isinstance(op, ast.Eq | ast.NotEq) else map(self.definite, (left, right))
+            sides = (
+                (left, right)
+                if isinstance(op, ast.Eq | ast.NotEq)
+                else (self.definite(x, TypeError) for x in (left, right))
+            )
             return operators.comparison(self, OPERATORS[type(op)], *sides)
         return negate(found) if isinstance(op, ast.NotIn | ast.IsNot) else found
 
@@ -323,7 +380,7 @@ class Expressions(Builder):
         def element() -> Value:
             if len(loops) > 1:
                 return self._comprehension(node, loops[1:])
-            value = self.operand(node.elt)
+            value = self.operand(node.elt, None)
             if not isinstance(value, Expr) and captured_names(node.elt) & names_in(
                 *(each.target for each in node.generators)
             ):
@@ -349,7 +406,7 @@ class Expressions(Builder):
         if isinstance(target, ast.Name):
             self.scope.direct[target.id] = value
         elif isinstance(target, ast.Tuple | ast.List):
-            self.check(literal(vector(value).fixed_length == len(target.elts)))
+            self.check(literal(vector(value).fixed_length == len(target.elts)), ValueError)
             for index, inner in enumerate(target.elts):
                 self._name_directly(inner, value.item(literal(index)))
         else:

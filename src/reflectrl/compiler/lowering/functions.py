@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial, reduce
 
 from reflectrl.compiler.ir import MATH, Expr, Kind, Origin
-from reflectrl.compiler.lowering.arrays import MAX_UNROLLED, mapped, zipped
+from reflectrl.compiler.lowering.arrays import MAX_UNROLLED, filtered, mapped, true_places, zipped
 from reflectrl.compiler.lowering.builder import Builder
 from reflectrl.compiler.lowering.lists import resolve_history_lengths
 from reflectrl.compiler.lowering.operators import binary, finite, to_whole, total, truth, unary
@@ -59,6 +59,7 @@ from reflectrl.compiler.lowering.values import (
 Function = Callable[..., Value]
 FUNCTIONS: dict[str, Function] = {}
 CONSTANTS = {name: getattr(math, name) for name in ("pi", "tau", "e", "inf", "nan")}
+NO_DEFAULT = object()
 LARGEST_POWER = math.log(sys.float_info.max)
 NEVER_RAISE = {"atan", "atan2", "tanh", "copysign", "erf", "erfc", "asinh", "cbrt", "hypot"}
 
@@ -116,12 +117,14 @@ def _round(b: Builder, value: Value, ndigits: Value = None) -> Expr:
 def _math(name: str, b: Builder, *operands: Value) -> Expr:
     if name == "log" and len(operands) == 2:
         return binary(b, "truediv", *(_math(name, b, each) for each in operands))
+    if name == "hypot" and len(operands) > 2:
+        return _math(name, b, _math(name, b, *operands[:-1]), operands[-1])
     if len(operands) != arity(name):
         raise Unsupported(f"math.{name} takes {arity(name)} arguments here")
     numbers = [*map(number, operands)]
     if name == "exp":  # test the argument, since single precision overflows long before Python does
         power = b.once(convert(numbers[0], Kind.REAL), "power")
-        b.check(negate(both(compare("gt", power, literal(LARGEST_POWER)), is_finite(power))))
+        b.check(negate(both(compare("gt", power, literal(LARGEST_POWER)), is_finite(power))), OverflowError)
         return call_math(name, power)
     return call_math(name, *numbers) if name in NEVER_RAISE else finite(b, name, *numbers)
 
@@ -157,6 +160,7 @@ FUNCTIONS |= {
     "math.isinf": is_infinite,
     "math.isnan": is_nan,
     "math.fsum": lambda b, values: to_real(b, total(b, vector(values))),
+    "prelude.true_places": true_places,
     "prelude.quot": lambda b, dividend, divisor: arithmetic("quot", dividend, divisor),
     "prelude.rem": lambda b, dividend, divisor: arithmetic("rem", dividend, divisor),
 }
@@ -179,7 +183,7 @@ def range_of(b: Builder, first: Value, stop: Value = None, step: Value = ONE) ->
     """Return `range(first, stop, step)`."""
     first, stop = (b.copy(folded(with_origin(whole(each), Origin.PYTHON))) for each in _ends(first, stop))
     stride = known_whole(step)
-    b.check(literal(stride != 0))
+    b.check(literal(stride != 0), ValueError)
     span = at_least_zero(subtract(stop, first) if stride > 0 else subtract(first, stop))
     if abs(stride) > 1:
         span = arithmetic("quot", add(span, literal(abs(stride) - 1)), literal(abs(stride)))
@@ -202,7 +206,7 @@ def _enumerate(b: Builder, items: Value, start: Value = ZERO) -> Vector:
 def _zip(b: Builder, first: Value, *others: Value, strict: Value = FALSE) -> Vector:
     lists = [items_of(b, each) for each in (first, *others)]
     for other in lists[1:]:
-        b.check(either(negate(truth(b, strict)), compare("eq", other.length, lists[0].length)))
+        b.check(either(negate(truth(b, strict)), compare("eq", other.length, lists[0].length)), ValueError)
     return zipped(*lists)
 
 
@@ -218,6 +222,17 @@ def _map(b: Builder, function: Value, first: Value, *others: Value) -> Vector:
     return mapped(b, Sort.ITERATOR, rows.length, item)
 
 
+@defines("filter")
+def _filter(b: Builder, function: Value, items: Value) -> Vector:
+    rows = items_of(b, items)
+
+    def offer(index: Expr, take: Callable[[Value], None]) -> None:
+        verdict = rows.item(index) if function is None else b.call(function, [rows.item(index)], {})
+        b.branch(truth(b, verdict), lambda: take(rows.item(index)))
+
+    return filtered(b, Sort.ITERATOR, rows.length, offer)
+
+
 @defines("collections.deque")
 def _deque(b: Builder, items: Value = None, maxlen: Value = None) -> Vector:
     items = copied(listed(Sort.LIST, []) if items is None else vector(items), Sort.DEQUE)
@@ -228,8 +243,13 @@ def _deque(b: Builder, items: Value = None, maxlen: Value = None) -> Vector:
     return replace(last_items(items, whole(maxlen)), limit=known_whole(maxlen))
 
 
-def _extreme(name: str, b: Builder, first: Value, *others: Value, key: Value = None) -> Value:
+def _extreme(
+    name: str, b: Builder, first: Value, *others: Value, key: Value = None, default: Value = NO_DEFAULT
+) -> Value:
     """Lower `min` or `max`."""
+    if default is not NO_DEFAULT:
+        is_empty = compare("eq", vector(first).length, ZERO)
+        return conditional(b, is_empty, lambda: default, lambda: _extreme(name, b, first, key=key))
     first, *rest = resolve_history_lengths(b, [first, *others]) if name == "min" and key is None else (first, *others)
     items = listed(Sort.LIST, [first, *rest]) if others else copied(vector(first), Sort.LIST)
     if key is not None:

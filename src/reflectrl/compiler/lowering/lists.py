@@ -61,8 +61,8 @@ def mutable_place(b: Builder, items: Vector) -> Place:
     holders = [b.state.contents.get(place) for place in aliases_of(b, items)[1]]
     if items.place is None or any(isinstance(each, Items) and each.frozen for each in holders):
         raise Unsupported(
-            "only a list of the step's own, under its own name, can be changed in place: not a global, a slice, "
-            "or a list within a list. Copy it first, or use np.array for a table"
+            "a list can be changed in place only under its own name: not as a slice, a default value, a list within a "
+            "list, or a global with a second name. Copy it first, or use np.array for a table"
         )
     return items.place
 
@@ -131,7 +131,7 @@ def _set_in_array(b: Builder, place: Place, target: Value, value: Value) -> None
 
     def put(held: Value, new: Value) -> None:
         if not isinstance(held, Load) or held.variable is not place.items:
-            raise Unsupported("an array can be assigned to by numbers and slices")
+            raise Unsupported("an array can be assigned to by numbers, slices and masks")
         if number(new).type.kind > held.type.kind:
             raise Unsupported("this array of whole numbers would drop the fraction; make it of floats")
         _require_known_dtype(held, new)

@@ -6,15 +6,16 @@ from functools import partial
 from reflectrl.compiler.ir import Expr, Kind, Load, Op, Origin
 from reflectrl.compiler.lowering.arrays import offset, position
 from reflectrl.compiler.lowering.builder import Builder
-from reflectrl.compiler.lowering.functions import FUNCTIONS, Function, copied
+from reflectrl.compiler.lowering.functions import FUNCTIONS, NO_DEFAULT, Function, copied
 from reflectrl.compiler.lowering.lists import append_item, mutable_place, rewrite, set_item
-from reflectrl.compiler.lowering.operators import contains, key_of
+from reflectrl.compiler.lowering.operators import contains, key_of, on_numbers
 from reflectrl.compiler.lowering.places import conditional, freeze, is_bound, read, snapshot, store, store_all, unbind
 from reflectrl.compiler.lowering.scalars import (
     ONE,
     ZERO,
     Unsupported,
     add,
+    arithmetic,
     compare,
     convert,
     literal,
@@ -25,6 +26,7 @@ from reflectrl.compiler.lowering.scalars import (
 from reflectrl.compiler.lowering.storage import Place, Table
 from reflectrl.compiler.lowering.values import (
     Maybe,
+    Named,
     Sort,
     Value,
     Vector,
@@ -48,7 +50,7 @@ ARRAY_METHODS = {
     "all", "any", "argmax", "argmin", "astype", "clip", "copy", "cumsum", "dot", "flatten", "max", "mean", "min",
     "prod", "ravel", "reshape", "round", "squeeze", "std", "sum", "transpose", "var",
 }  # fmt: skip
-NO_DEFAULT = object()
+LIBRARY_METHODS = {"argsort", "nonzero", "trace"}
 
 
 def method(owner: Value, name: str) -> Function:
@@ -57,6 +59,8 @@ def method(owner: Value, name: str) -> Function:
     is_numpy = sort is Sort.ARRAY or (isinstance(owner, Expr) and owner.type.origin == Origin.NUMPY)
     if is_numpy and name in ARRAY_METHODS:
         return FUNCTIONS[f"numpy.{name}"]
+    if is_numpy and name in LIBRARY_METHODS:
+        return lambda b, *arguments, **keywords: b.call(Named(f"numpy.{name}"), arguments, keywords)
     methods = _OF_ARRAYS if is_numpy else _OF_SORT.get(sort) if sort else _OF_TYPE.get(type(owner))
     if name not in (methods or {}):
         raise Unsupported(f"`.{name}` is not available for {describe(owner)}")
@@ -116,7 +120,7 @@ def look_up(b: Builder, entries: dict[Value, Value], key: Value, default: Value 
     """Return an entry of a dict whose keys are fixed, by a key that may be known only at run time."""
     key, choices = b.once(key), list(entries.items())
     if default is NO_DEFAULT:
-        b.check(contains(b, entries, key))
+        b.check(contains(b, entries, key), KeyError)
         default = choices.pop()[1]
     for name, value in choices:
         found = contains(b, {name: value}, key)
@@ -151,7 +155,7 @@ def _insert(b: Builder, items: Vector, index: Value, entry: Value) -> None:
 def pop(b: Builder, items: Vector, index: Value = literal(-1)) -> Value:  # noqa: B008 (a literal never changes)
     """Lower `items.pop(index)`."""
     place, at = mutable_place(b, items), b.copy(position(b, items, index), "index")
-    b.check(compare("gt", items.length, ZERO))
+    b.check(compare("gt", items.length, ZERO), IndexError)
     items, entry = read(b, place), snapshot(b, items.item(at), "popped")
 
     def item(index: Expr) -> Value:
@@ -159,6 +163,16 @@ def pop(b: Builder, items: Vector, index: Value = literal(-1)) -> Value:  # noqa
 
     rewrite(b, place, Vector(items.sort, subtract(items.length, ONE), item))
     return entry
+
+
+def _rotate(b: Builder, items: Vector, steps: Value = ONE) -> None:
+    last = b.once(on_numbers(b, "mod", whole(steps), arithmetic("max", items.length, ONE)))
+    turned = joined(items.sort, last_items(items, last), items)
+    rewrite(b, mutable_place(b, items), replace(turned, length=items.length, entries=None))
+
+
+def _remove_item(b: Builder, items: Vector, wanted: Value) -> None:
+    pop(b, items, b.helper("index", items, wanted))
 
 
 def _to_python(b: Builder, value: Value) -> Value:
@@ -181,6 +195,7 @@ _OF_BOTH: dict[str, Function] = _OF_TUPLES | {
     "clear": lambda b, items: rewrite(b, mutable_place(b, items), listed(items.sort, [])),
     "copy": lambda b, items: replace(copied(items, items.sort), limit=items.limit),
     "extend": _extend,
+    "remove": _remove_item,
     "reverse": lambda b, items: rewrite(b, mutable_place(b, items), backwards(items)),
 }
 _OF_LISTS: dict[str, Function] = {
@@ -192,6 +207,7 @@ _OF_DEQUES: dict[str, Function] = {
     "appendleft": lambda b, items, entry: _insert(b, items, ZERO, entry),
     "pop": lambda b, items: pop(b, items),
     "popleft": lambda b, items: pop(b, items, ZERO),
+    "rotate": _rotate,
 }
 _OF_ARRAYS: dict[str, Function] = {
     "fill": lambda b, items, value: set_item(b, vector(items), [slice(None)], number(value)),

@@ -76,7 +76,7 @@ def array(b: Builder, values: Value, dtype: Value = None) -> Value:
     if name == "numpy.float32":
         return elementwise(b, lambda x: Op("single", (convert(x, Kind.REAL),), Type(Kind.REAL)), values)
     if name in (*WHOLE_TYPES, "bool"):
-        return elementwise(b, partial(truth if name == "bool" else to_whole, b), values)
+        return elementwise(b, partial(truth, b) if name == "bool" else partial(to_whole, b, raises=False), values)
     raise Unsupported("the dtype can be float, int or bool")
 
 
@@ -112,13 +112,23 @@ def shape_of(values: Value) -> Vector:
     return listed(Sort.TUPLE, [vector(values).length, *(literal(size) for _, size in rows_of(values.any_item()))])
 
 
+FUNCTIONS["prelude.shape"] = lambda b, values: shape_of(values)
+
+
 def _full_like(fill: Expr, b: Builder, values: Value, dtype: Value = None) -> Value:
     return array(b, elementwise(b, lambda x: promoted(convert(fill, max(x.type.kind, Kind.INT)), x), values), dtype)
 
 
 @defines("numpy.arange")
 def _arange(b: Builder, first: Value, stop: Value = None, step: Value = ONE, dtype: Value = None) -> Value:
-    return array(b, range_of(b, first, stop, step), dtype)
+    given = [number(each) for each in ((ZERO, first, step) if stop is None else (first, stop, step))]
+    if all(each.type.kind != Kind.REAL for each in given):
+        return array(b, range_of(b, first, stop, step), dtype)
+    start, end, stride = (each.type.exact for each in given)
+    if start is None or end is None or not stride or dtype or not math.isfinite(count := (end - start) / stride):
+        raise Unsupported("np.arange takes floats only as plain numbers; scale a range of whole numbers instead")
+    steps, origin, spacing = range_of(b, literal(math.ceil(count))), float(start), float(start + stride - start)
+    return elementwise(b, lambda at: arithmetic("add", arithmetic("mul", at, literal(spacing)), literal(origin)), steps)
 
 
 @defines("numpy.linspace")
@@ -184,7 +194,7 @@ def _reshape(b: Builder, values: Value, shape: Value, *more: Value) -> Vector:
         raise Unsupported("an array can be reshaped to one or two dimensions")
     if sizes != [-1]:
         sizes = [flat.fixed_length // -math.prod(sizes) if size == -1 else size for size in sizes]
-        b.check(literal(math.prod(sizes) == flat.fixed_length))
+        b.check(literal(math.prod(sizes) == flat.fixed_length), ValueError)
     width = literal(sizes[-1])
     table = Vector(Sort.ARRAY, literal(sizes[0]), lambda row: part(flat, multiply(row, width), width))
     return view_of(values, flat if len(sizes) == 1 else table)
@@ -392,7 +402,7 @@ _REDUCTIONS: dict[str, Function] = {
     "any": partial(any_or_all, "any"),
     "argmax": _from_prelude("first_largest", ONE, TRUE),
     "argmin": _from_prelude("first_largest", literal(-1), TRUE),
-    "prod": _from_prelude("folded", Named("numpy.multiply")),
+    "prod": _from_prelude("prod"),
     "sum": total,
     "count_nonzero": lambda b, values: b.helper("count", elementwise(b, partial(truth, b), values), TRUE),
 }
@@ -415,7 +425,7 @@ def _solve(b: Builder, matrix: Value, right: Value) -> Vector:
     shape, other = _sizes(shape_of(matrix)), _sizes(shape_of(right))
     if len(shape) != 2 or len(other) not in (1, 2):
         raise Unsupported("this takes one square table, and a vector or a table, here")
-    b.check(literal(len({known_whole(each) for each in (*shape, other[0])}) == 1))
+    b.check(literal(len({known_whole(each) for each in (*shape, other[0])}) == 1), ValueError)
     system = array(b, _column_stack(b, listed(Sort.TUPLE, [matrix, right])), Named("float"))
     solution = b.helper("solved", system, shape[0])
     return as_array(solution if len(other) == 2 else transposed(solution).item(ZERO))

@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 from reflectrl.compiler.ir import Expr, Kind, Load, Op, Origin
 from reflectrl.compiler.lowering.arrays import MAX_UNROLLED, elementwise, mapped, transposed
-from reflectrl.compiler.lowering.builder import Builder
+from reflectrl.compiler.lowering.builder import Builder, Error
 from reflectrl.compiler.lowering.lists import resolve_history_lengths
 from reflectrl.compiler.lowering.origins import as_result_of, is_numpy
 from reflectrl.compiler.lowering.places import is_bound, snapshot
@@ -45,6 +45,7 @@ from reflectrl.compiler.lowering.values import (
     describe,
     flattened,
     joined,
+    known_whole,
     listed,
     number,
     vector,
@@ -52,6 +53,7 @@ from reflectrl.compiler.lowering.values import (
 )
 
 SMALL = 2**31  # adding up to this much at every step cannot overflow in any controller's life
+OVERFLOWING = {"cosh", "exp2", "expm1", "pow", "sinh"}  # for other functions of `math`, infinity is outside the domain
 
 
 def binary(b: Builder, name: str, left: Value, right: Value) -> Value:
@@ -104,7 +106,15 @@ def on_numbers(b: Builder, name: str, left: Expr, right: Expr) -> Expr:
             return promoted(result, left, right, at_least=Kind.INT)
         case "pow":
             return promoted(_power(b, left, right), left, right, at_least=Kind.INT)
-    raise Unsupported("bitwise operators take only truth values here")
+        case "lshift" | "rshift":
+            if not 0 <= known_whole(right) < 62:
+                raise Unsupported("a shift takes 0 to 61 bits here")
+            return on_numbers(
+                b, "mul" if name == "lshift" else "floordiv", whole(left), literal(2 ** known_whole(right))
+            )
+    if any(each.type.narrowest == Kind.BOOL < each.type.kind for each in (left, right)):
+        raise Unsupported("this may be a truth value or a whole number; use int() or bool()")
+    return arithmetic(f"bit{name.rstrip('_')}", whole(left), whole(right))
 
 
 def _power(b: Builder, base: Expr, exponent: Expr) -> Expr:
@@ -114,14 +124,24 @@ def _power(b: Builder, base: Expr, exponent: Expr) -> Expr:
         return with_origin(result, base.type.origin | exponent.type.origin)
     if Origin.NUMPY in (base.type.origin, exponent.type.origin):
         return with_origin(call_math("pow", base, exponent), Origin.NUMPY)
-    return as_result_of(finite(b, "pow", base, exponent, unless=is_numpy(base, exponent)), base, exponent)
+    in_numpy = is_numpy(base, exponent)
+    if b.tries:
+        base, exponent = b.once(base), b.once(exponent)
+        b.check(either(in_numpy, negate(_is_pole(base, exponent))), ZeroDivisionError)
+    # Python gives a complex number for a root of a negative one, and whole numbers never overflow.
+    overflow = OverflowError if Kind.REAL in (base.type.narrowest, exponent.type.narrowest) else None
+    return as_result_of(finite(b, "pow", base, exponent, unless=in_numpy, errors=(None, overflow)), base, exponent)
+
+
+def _is_pole(base: Expr, exponent: Expr) -> Expr:
+    return both(compare("eq", base, ZERO), both(compare("lt", exponent, ZERO), is_finite(exponent)))
 
 
 def _checked_division(b: Builder, dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """Check the divisor unless NumPy does the division, since only Python's numbers raise on zero."""
     if not (is_numpy(dividend, divisor).type.exact or compare("ne", divisor, ZERO).type.exact):
         divisor = b.once(divisor, "divisor")
-        b.check(either(is_numpy(dividend, divisor), compare("ne", divisor, ZERO)))
+        b.check(either(is_numpy(dividend, divisor), compare("ne", divisor, ZERO)), ZeroDivisionError)
     return dividend, divisor
 
 
@@ -152,26 +172,40 @@ def _fits(value: Expr) -> Expr:
     return compare("lt", arithmetic("abs", value), literal(LARGEST_INT))
 
 
-def finite(b: Builder, name: str, *operands: Expr, unless: Expr = FALSE) -> Expr:
+def finite(
+    b: Builder,
+    name: str,
+    *operands: Expr,
+    unless: Expr = FALSE,
+    errors: tuple[Error | None, Error | None] = (ValueError, OverflowError),
+) -> Expr:
     """Call a function of math.h, and fail where Python's `math` or `**` raises, unless `unless` holds.
 
-    That is where C makes NaN out of numbers, or infinity out of finite ones.
+    That is where C makes NaN out of numbers, or infinity out of finite ones. `errors` are what Python raises outside
+    the function's domain, and for a result that is too large.
     """
     operands = tuple(each if each.type.exact is not None else b.once(each) for each in operands)
     result = call_math(name, *operands)
     result = result if result.type.exact is not None else b.once(result, "result")
     had_nan = reduce(either, (compare("ne", each, each) for each in operands))
     had_infinity = negate(reduce(both, map(is_finite, operands)))
-    b.check(reduce(either, [unless, is_finite(result), had_nan, both(had_infinity, compare("eq", result, result))]))
+    is_fine = reduce(either, [unless, is_finite(result), had_nan, both(had_infinity, compare("eq", result, result))])
+    if b.tries and name in OVERFLOWING:
+        is_pole = _is_pole(*operands) if name == "pow" else FALSE
+        b.check(reduce(either, [is_fine, compare("ne", result, result), is_pole]), errors[1])
+    b.check(is_fine, errors[0])
     return result
 
 
-def to_whole(b: Builder, value: Expr, rounding: str = "trunc") -> Expr:
-    """Round a number to a Python int, and fail if it is NaN or too large."""
+def to_whole(b: Builder, value: Expr, rounding: str = "trunc", raises: bool = True) -> Expr:
+    """Round a number to a Python int, and fail if it is NaN or too large, which `raises` in Python but not in NumPy."""
     value = b.rounded_constant(value, rounding) or value
     if value.type.kind == Kind.REAL:
         value = value if rounding == "trunc" else call_math(rounding, value)
         value = value if value.type.exact is not None else b.once(value)
+        if b.tries and raises:
+            b.check(compare("eq", value, value), ValueError)
+            b.check(is_finite(value), OverflowError)
         b.check(_fits(value))
     return with_origin(cast(value, Kind.INT), Origin.PYTHON)
 
@@ -183,6 +217,8 @@ def unary(b: Builder, name: str, value: Value) -> Value:
     is_numpy_truth = number(value).type.kind == Kind.BOOL and Origin.NUMPY in value.type.origin
     if name == "invert" and is_numpy_truth and value.type.origin == Origin.NUMPY:
         return as_array(negate(value))
+    if name == "invert" and value.type.narrowest == value.type.kind == Kind.INT:
+        return arithmetic("sub", literal(-1), value)
     if name == "invert" or is_numpy_truth:
         raise Unsupported("this operator does not take this kind of value; use `not`, or int()")
     return convert(value, max(value.type.kind, Kind.INT)) if name == "pos" else arithmetic(name, value)
@@ -294,7 +330,7 @@ def product(b: Builder, left: Vector, right: Vector) -> Value:
         return mapped(b, Sort.ARRAY, left.length, lambda row: product(b, left.item(row), right))
     if isinstance(right.any_item(), Vector):
         return product(b, transposed(right), left)
-    b.check(compare("eq", left.length, right.length))
+    b.check(compare("eq", left.length, right.length), ValueError)
     terms = elementwise(b, partial(on_numbers, b, "mul"), left, right)
     if terms.any_item().type.kind == Kind.BOOL:
         raise Unsupported("NumPy's truth values do not add as numbers do; use astype(float)")

@@ -63,7 +63,7 @@ def unbind(b: Builder, place: Place) -> None:
 
 def read(b: Builder, place: Place) -> Value:
     """Return a place's value, after a check that it has been assigned."""
-    b.check(is_bound(b, place))
+    b.check(is_bound(b, place), place.missing)
     return value_in(b, place)
 
 
@@ -136,19 +136,28 @@ def fill(b: Builder, place: Place, value: Value) -> Content:
         case Vector(sort=Sort.ITERATOR) | slice():
             raise Unsupported("an iterator or a slice cannot be kept; use it at once, or make a list of it")
         case Vector(entries=tuple(entries), sort=sort) if entries and (sort is Sort.TUPLE or not _is_table(value)):
-            store_all(b, [partial(store, b, place.part(key)) for key in range(len(entries))], entries)
+            _store_parts(b, place, dict(enumerate(entries)))
             return Parts(tuple(range(len(entries))), sort)
         case Vector():
             return Items(value.sort, fill_items(b, place, value), value.limit, value.frozen)
         case dict():
             if place.home is Home.MEMORY and (is_bound(b, place).type.exact != 0 or not isinstance(value, NewDict)):
                 raise Unsupported("a dict in the memory must be made there, once, as by memory.setdefault(key, {...})")
-            store_all(b, [partial(store, b, place.part(key)) for key in value], [*value.values()])
+            _store_parts(b, place, value)
             return Fixed(Table(place)) if place.home is Home.MEMORY else Parts(tuple(value), None)
     if isinstance(value, Expr | HistoryLength):
         b.assign(place.number, value if isinstance(value, Expr) else number(value))
         return Content()
     return Fixed(value)
+
+
+def _store_parts(b: Builder, place: Place, entries: dict[Any, Value]) -> None:
+    if place.home is not Home.MEMORY or is_bound(b, place).type.exact != 0:
+        return store_all(b, [partial(store, b, place.part(key)) for key in entries], [*entries.values()])
+    for key, entry in entries.items():  # a new place has no parts yet, so no entry can read one
+        b.state.types[place.part(key).bound] = FALSE.type
+        store(b, place.part(key), entry)
+    return None
 
 
 def _is_table(items: Vector) -> bool:

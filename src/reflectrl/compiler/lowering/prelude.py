@@ -1,6 +1,7 @@
 """Library functions written in the subset itself, to be inlined where a program uses them.
 
-They are lowered like any program, so they must keep to what can be. None changes its arguments.
+They are lowered like any program, so they must keep to what can be. None changes its arguments. A `raise` is what
+the function that one stands for would raise, and an `assert` is a limit of the compiled code.
 """
 
 import math
@@ -16,6 +17,16 @@ def quot(dividend: int, divisor: int) -> int:
 
 def rem(dividend: int, divisor: int) -> int:
     """Return the remainder of `quot`. Lowering replaces a call by the IR's own operation."""
+    raise NotImplementedError
+
+
+def shape(values: Any) -> tuple[int, ...]:
+    """Return `np.shape(values)`. Lowering replaces a call by its own function."""
+    raise NotImplementedError
+
+
+def true_places(values: Any) -> Any:
+    """Return the indices of a vector's numbers that are not zero. Lowering replaces a call by its own function."""
     raise NotImplementedError
 
 
@@ -67,6 +78,8 @@ def total(values: Any, start: Any) -> Any:
 
 def folded(values: Any, combine: Any) -> Any:
     """Combine the values from left to right, as `functools.reduce` does."""
+    if len(values) == 0:
+        raise ValueError
     best = values[0]
     for value in values[1:]:
         best = combine(best, value)
@@ -75,6 +88,8 @@ def folded(values: Any, combine: Any) -> Any:
 
 def first_largest(values: Any, sign: int, nan_wins: bool) -> int:
     """Return the index of the first maximum, or of the first minimum if `sign` is negative."""
+    if len(values) == 0:
+        raise ValueError
     best, largest = 0, values[0]
     for i, value in enumerate(values):
         if (value > largest if sign > 0 else value < largest) or (nan_wins and value != value and largest == largest):
@@ -100,7 +115,8 @@ def index(values: Any, wanted: Any) -> int:
         if value == wanted:
             found = i
             break
-    assert found >= 0
+    if found < 0:
+        raise ValueError
     return found
 
 
@@ -146,7 +162,13 @@ def mean(values: Any) -> Any:
     return np.sum(values) / len(values)
 
 
+def prod(values: Any) -> Any:
+    return folded(values, np.multiply) if len(values) else 1
+
+
 def median(values: Any) -> Any:
+    if len(values) == 0:
+        return np.nan
     ranked = np.sort(values)
     middle = (ranked[(len(ranked) - 1) // 2] + ranked[len(ranked) // 2]) / 2
     return middle if ranked[-1] == ranked[-1] else ranked[-1]
@@ -226,7 +248,8 @@ def solved(system: Any, size: int) -> Any:
             if i > k and abs(rows[i, k]) > abs(rows[best, k]):
                 best = i
         pivot = rows[best, k]
-        assert pivot != 0  # NumPy raises for a singular matrix
+        if pivot == 0:
+            raise np.linalg.LinAlgError
         for j in range(len(rows[0])):
             scaled = rows[best, j] / pivot
             rows[best, j] = rows[k, j]

@@ -31,12 +31,14 @@ from reflectrl.compiler.ir import (
     variables_of,
     walk,
 )
-from reflectrl.compiler.lowering import prelude
+from reflectrl.compiler.lowering import library, prelude
+from reflectrl.compiler.lowering.lasting import Lasting, changed_in_place, plainly_aliased
 from reflectrl.compiler.lowering.lists import trim_history
 from reflectrl.compiler.lowering.origins import resolve_origins
 from reflectrl.compiler.lowering.places import freeze_places
+from reflectrl.compiler.lowering.rewrites import simplified
 from reflectrl.compiler.lowering.scalars import FALSE, ZERO, Unsupported, compare, literal, negate
-from reflectrl.compiler.lowering.scopes import Closure, Scope, assigned_names, own_nodes
+from reflectrl.compiler.lowering.scopes import Closure, Scope, assigned_names, declared_names, own_nodes, unshared_dicts
 from reflectrl.compiler.lowering.state import State, Unreachable
 from reflectrl.compiler.lowering.statements import Statements
 from reflectrl.compiler.lowering.storage import Place, Table, rows_of, view, write
@@ -78,23 +80,42 @@ def lower(
     if computed.failure:
         raise (AlwaysFails if computed.raises else NotCompilable)(computed.failure, assumptions=fed)
 
-    def lowering(sizes: Sequence[float] | None) -> Program:
-        b = Lowering(plan.tree(computed.text), inputs, outputs, values, max_passes)
+    def lowering(sizes: Sequence[float] | None, changed: set[str]) -> Program:
+        lasting = Lasting(changed, {*computed.aliased, *plainly_aliased(tree)} if changed else ())
+        b = Lowering(tree, inputs, outputs, values, max_passes, lasting, bool(plan.computed and not computed.text))
         b.parameters = [*b.parameters, *map(literal, () if reusable else computed.numbers)]
         b.assumptions, b.constants = b.assumptions | fed, sizes
         return b.program()
 
-    values = [*constants, *computed.numbers] if reusable else constants
-    with suppress(NotCompilable):
-        return lowering(None)
-    return lowering(values)
+    def keeping(changed: set[str]) -> Program:
+        with suppress(NotCompilable):
+            return lowering(None, changed)
+        return lowering(values, changed)
+
+    tree, values = plan.tree(computed.text), [*constants, *computed.numbers] if reusable else constants
+    try:  # a top-level list stays a constant, and so a gain in C, unless the program does not compile that way
+        return keeping(declared := declared_names(tree))
+    except NotCompilable:
+        if (changed := changed_in_place(tree)) <= declared:
+            raise
+    return keeping(declared | changed)
 
 
 class Lowering(Statements):
-    """Lowers one controller. Create it, and call `program` once."""
+    """Lowers one controller. Create it, and call `program` once.
+
+    The tree `is_whole` if its top level has not been run in Python, and so may call the program's own functions.
+    """
 
     def __init__(
-        self, tree: ast.Module, inputs: int, outputs: int, constants: Sequence[float], max_passes: int
+        self,
+        tree: ast.Module,
+        inputs: int,
+        outputs: int,
+        constants: Sequence[float],
+        max_passes: int,
+        lasting: Lasting,
+        is_whole: bool = False,
     ) -> None:
         super().__init__(max_passes)
         self.assumptions = {Tuned(place): value for place, value in enumerate(constants) if isinstance(value, int)}
@@ -102,25 +123,32 @@ class Lowering(Statements):
             literal(value) if isinstance(value, int) else Literal(value, Type(Kind.REAL, formula=Tuned(place)), place)
             for place, value in enumerate(constants)
         ]
-        self.calls, self._tree, counts = [], tree, assigned_names(*tree.body)
-        simple = [each for each in tree.body if not isinstance(each, ast.If | ast.For | ast.While)]
+        try:
+            self._tree = simplified(tree, lambda line: setattr(self, "line", line))
+        except Unsupported as error:
+            raise NotCompilable(str(error), self.line) from None
+        self.calls, self.makers, self.declared = [], [], declared_names(tree)
+        self.own_dicts = unshared_dicts(self._tree)
+        self._lasting, self._is_whole, counts = lasting, is_whole, assigned_names(*self._tree.body)
+        simple = [each for each in self._tree.body if not isinstance(each, ast.If | ast.For | ast.While | ast.Try)]
         self._constants = {name for name in assigned_names(*simple) if counts[name] == 1}
+        self._constants -= {*lasting.names} if is_whole else set()
         self._observation = Variable("obs", Home.OBSERVATION, inputs, Kind.REAL)
         self._action, self._memory = Variable("action", Home.ACTION, outputs, Kind.REAL), Place("", Home.MEMORY)
         self._histories: list[Place] = []
         self._prelude = Scope(self, None, [])
         self._prelude.is_prelude = True
         self._prelude.direct = {name: Closure(node, self._prelude, {}) for name, node in _prelude_functions().items()}
-        self._prelude.direct |= {name: Named(f"prelude.{name}") for name in ("quot", "rem")}
+        self._prelude.direct |= {name: Named(f"prelude.{name}") for name in ("quot", "rem", "shape", "true_places")}
         self._prelude.direct |= {"np": Named("numpy"), "math": Named("math")}
-        self.scope = self._top = Scope(self, None, counts)
+        self.scope = self._top = Scope(self, None, [*counts, *sorted(declared_names(tree, ast.Global))])
 
     def program(self) -> Program:
         """Return the IR without dead code, or raise `NotCompilable` with the line at fault."""
         try:
             body = self._body()
             # Whether a step on a bad reading is remembered depends on all that it stores, read later or not.
-            stored = {each for place in _places_in(self._memory) for each in (place.number, place.items)}
+            stored = {each for place in self._remembered() for each in (place.number, place.items)}
             body = without_dead_code(resolve_origins(body), stored)
         except (Unsupported, RecursionError) as error:
             reason = str(error) if isinstance(error, Unsupported) else "the program is nested too deeply"
@@ -130,13 +158,24 @@ class Lowering(Statements):
     def _body(self) -> list[Statement]:
         with suppress(Unreachable):
             self.run(self._tree.body)
+            if self._is_whole and isinstance(reset := self._top.direct.get("reset"), Closure):
+                self._reset(reset)
             freeze_places(self, list(self.state.contents))
+            self._lasting.move(self, [self._top, *self.makers])
             step, start = None, self.state
             while step is None:
                 step = self._lower_to_fixed_point(start)
             if self.returns:
                 return self.statements + step
         raise AlwaysFails("the program fails on every first step", self.line, self.assumptions)
+
+    def _reset(self, reset: Closure) -> None:
+        """Call the program's `reset()` if the start of an episode does."""
+        if all(each.arg in reset.defaults and each.arg != "memory" for each in reset.node.args.args):
+            self.call(reset, [], {})
+
+    def _remembered(self) -> list[Place]:
+        return [*_places_in(self._memory), *_places_in(self._lasting.root)]
 
     def _lower_to_fixed_point(self, start: State) -> list[Statement] | None:
         """Lower the step again and again, until the memory's types cover what any step leaves.
@@ -146,10 +185,10 @@ class Lowering(Statements):
         """
         remembered, depth = State(), self.history_depth
         while True:
-            known = list(_places_in(self._memory))
+            known = self._remembered()
             remembered |= State({place.bound: FALSE.type for place in known})  # as at the start of an episode
             self.state, self.returns = start | remembered, []
-            step, places = self.arm(self.run_step), list(_places_in(self._memory))
+            step, places = self.arm(self.run_step), self._remembered()
             wider = reduce(or_, (end.remembered() for end in self.returns), remembered)
             if depth == self.history_depth and places == known and remembered.covers(wider):
                 return step.statements
@@ -161,6 +200,7 @@ class Lowering(Statements):
 
     def run_step(self) -> None:
         """Lower one call of `act` on the observation and the memory."""
+        self._lasting.begin_step(self)
         act = self._top.look_up(self, "act")
         if not isinstance(act, Closure) or not isinstance(act.node, ast.FunctionDef):
             raise Unsupported("`act` must be a plain function")
@@ -194,6 +234,13 @@ class Lowering(Statements):
     def helper(self, name: str, *arguments: Value) -> Value:
         return self.call(self._prelude.direct[name], arguments, {})
 
+    def library_function(self, name: str) -> Closure:
+        outer, self.scope = self.scope, self._prelude
+        try:
+            return self.closure(_prelude_functions()[name])
+        finally:
+            self.scope = outer
+
     def name(self, name: str, value: Value) -> None:
         if self.scope is self._top and name in self._constants:
             with suppress(Unsupported):
@@ -221,7 +268,7 @@ class Lowering(Statements):
         rows = {rows_of(each) for each in value.entries or ()}
         if len(rows) > 1:
             raise Unsupported
-        return Vector(value.sort, value.length, view(variable, entry, rows.pop(), ZERO), frozen=True)
+        return Vector(value.sort, value.length, view(variable, entry, rows.pop(), ZERO), limit=value.limit, frozen=True)
 
 
 def _numbers_in(value: Value) -> Iterator[Value]:
@@ -240,7 +287,7 @@ def _places_in(place: Place) -> Iterator[Place]:
 
 @cache
 def _prelude_functions() -> dict[str, ast.FunctionDef]:
-    body = ast.parse(inspect.getsource(prelude)).body
+    body = [node for module in (prelude, library) for node in ast.parse(inspect.getsource(module)).body]
     return {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
 
 

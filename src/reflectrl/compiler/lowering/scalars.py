@@ -218,6 +218,14 @@ def _whole_range(name: str, left: Type, right: Type) -> tuple[float, float]:
             return -left.high, -left.low
         case "abs":
             return max(left.low, -left.high, 0), max(-left.low, left.high)
+        case "bitand" | "bitor" | "bitxor":
+            if left.exact is not None and right.exact is not None:
+                return (getattr(operator, f"__{name[3:]}__")(int(left.low), int(right.low)),) * 2
+            if name == "bitand" and max(left.low, right.low) >= 0:
+                return 0, min(each.high for each in (left, right) if each.low >= 0)
+            size = max(-left.low, -right.low, left.high, right.high)
+            size = size if size == math.inf else 2 ** int(size).bit_length()
+            return 0 if min(left.low, right.low) >= 0 else -size, size - 1
         case "min" | "max":
             extreme = min if name == "min" else max
             return extreme(left.low, right.low), extreme(left.high, right.high)

@@ -4,21 +4,24 @@ import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from reflectrl.compiler.ir import Expr, Home, Jump, Load, Origin, Return, Variable, assignments, variables_of, walk
 from reflectrl.compiler.lowering import methods, operators
 from reflectrl.compiler.lowering.arrays import sliced
-from reflectrl.compiler.lowering.expressions import LAZY_ITERATOR, OPERATORS, Expressions, has_effects
+from reflectrl.compiler.lowering.exceptions import Exceptions
+from reflectrl.compiler.lowering.expressions import LAZY_ITERATOR, LIBRARY, OPERATORS, has_effects
 from reflectrl.compiler.lowering.functions import CONSTANTS, FUNCTIONS, items_of
 from reflectrl.compiler.lowering.lists import assign_all, invalidate_aliases, set_item
 from reflectrl.compiler.lowering.operators import key_of
-from reflectrl.compiler.lowering.places import protected, snapshot, store, store_all, value_in
+from reflectrl.compiler.lowering.places import is_bound, protected, snapshot, store, store_all, unbind, value_in
 from reflectrl.compiler.lowering.scalars import FALSE, TRUE, Unsupported, compare, literal, negate, subtract
 from reflectrl.compiler.lowering.scopes import (
     Closure,
     Scope,
     always_returns,
     assigned_names,
+    declarations,
     has_return,
     lazy_parts,
     makes_functions,
@@ -26,7 +29,7 @@ from reflectrl.compiler.lowering.scopes import (
     own_nodes,
 )
 from reflectrl.compiler.lowering.storage import Place, Table
-from reflectrl.compiler.lowering.values import ANY_INDEX, Named, Sort, Value, Vector, loads_in, vector
+from reflectrl.compiler.lowering.values import ANY_INDEX, Named, Sort, Value, Vector, listed, loads_in, vector
 from reflectrl.programs.runtime.guards import MAX_TICKS
 
 MAX_CALL_DEPTH = 20
@@ -35,12 +38,14 @@ MAX_CALL_DEPTH = 20
 WHILE_PASSES = 100, 1000
 
 
-class Assignments(Expressions):
+class Assignments(Exceptions):
     """A builder that can also lower assignments: to names, keys and items, by unpacking, and in place."""
+
+    own_dicts: set[str]  # the names of dicts that nothing else can refer to
 
     def name(self, name: str, value: Value) -> None:
         """Assign a value to a name of the current scope."""
-        store(self, self.scope.places[name], value)
+        store(self, self.scope.place_of(name), value)
 
     def bind(self, target: ast.expr, value: Value) -> None:
         """Assign a value to any target of `=` or `for`."""
@@ -48,7 +53,7 @@ class Assignments(Expressions):
             case ast.Name(id=name):
                 self.name(name, value)
             case ast.Tuple(elts=targets) | ast.List(elts=targets):
-                items = items_of(self, self.definite(value))
+                items = items_of(self, self.definite(value, TypeError))
                 parts = self._unpacked_parts(targets, items)
                 inner = [each.value if isinstance(each, ast.Starred) else each for each in targets]
                 store_all(self, [partial(self.bind, each) for each in inner], parts)
@@ -56,13 +61,13 @@ class Assignments(Expressions):
                 mark = len(self.statements)
                 owner, indices = self._subscripts(target)
                 [value] = protected(self, [value], mark)
-                self._set(owner, indices, value)
+                self._set(target, owner, indices, value)
 
     def _unpacked_parts(self, targets: list[ast.expr], items: Vector) -> list[Value]:
         """Return the value that each target of an unpacking gets."""
         star = next((place for place, each in enumerate(targets) if isinstance(each, ast.Starred)), len(targets))
         after = max(len(targets) - star - 1, 0)
-        self.check(compare("eq" if star == len(targets) else "ge", items.length, literal(star + after)))
+        self.check(compare("eq" if star == len(targets) else "ge", items.length, literal(star + after)), ValueError)
         parts = [items.item(literal(index)) for index in range(star)]
         if star < len(targets):
             parts.append(
@@ -82,9 +87,13 @@ class Assignments(Expressions):
         owner, *indices = protected(self, [owner, *indices], mark)
         return owner, [*indices, index]
 
-    def _set(self, owner: Value, indices: list[Value], value: Value) -> None:
+    def _set(self, target: Any, owner: Value, indices: list[Value], value: Value) -> None:
         if isinstance(owner, Table):
             store(self, owner.place.part(key_of(self, indices[0])), value)
+        elif isinstance(owner, dict):
+            if (name := getattr(target.value, "id", "")) not in self.own_dicts or name not in self.scope.places:
+                raise Unsupported("a dict that is passed on can be changed only if it is in the memory, or a global")
+            self.name(name, owner | {key_of(self, indices[0]): value})
         else:
             set_item(self, vector(owner), indices, self.definite(value))
 
@@ -94,7 +103,7 @@ class Assignments(Expressions):
             owner, indices = self._subscripts(node.target)
             old = owner
             for index in indices:
-                old = self.definite(self.item(old, index))
+                old = self.definite(self.item(old, index), TypeError)
         else:
             owner, indices, old = None, [], self.operand(ast.Name(getattr(node.target, "id", "")))
         mark, change = len(self.statements), self.operand(node.value)
@@ -115,16 +124,23 @@ class Assignments(Expressions):
         # This may or may not change the value in place, so its aliases become unusable.
         if sort not in (None, Sort.TUPLE):
             invalidate_aliases(self, old)
-        return self._set(owner, indices, new) if indices else self.bind(node.target, new)
+        return self._set(node.target, owner, indices, new) if indices else self.bind(node.target, new)
 
-    def delete(self, owner: Value, index: Value) -> None:
-        """Lower `del owner[index]`."""
-        if isinstance(index, slice):
-            self._set(owner, [index], FUNCTIONS["list"](self))
-        else:
-            methods.method(owner, "pop" if getattr(owner, "sort", None) is not Sort.DEQUE else "del")(
-                self, owner, index
-            )
+    def delete(self, target: ast.expr) -> None:
+        """Lower `del` of one target."""
+        match target:
+            case ast.Name(id=name) if name in self.scope.places and self.scope.outer:
+                self.check(is_bound(self, self.scope.places[name]), NameError)
+                unbind(self, self.scope.places[name])
+            case ast.Subscript():
+                owner, index = self.operands([target.value, target.slice])
+                if isinstance(index, slice):
+                    self._set(target, owner, [index], FUNCTIONS["list"](self))
+                else:
+                    is_deque = getattr(owner, "sort", None) is Sort.DEQUE
+                    (methods.pop if is_deque else methods.method(owner, "pop"))(self, owner, index)
+            case _:
+                raise Unsupported("`del` takes a function's own names, and entries; assign None instead")
 
 
 @dataclass
@@ -140,6 +156,8 @@ class Statements(Assignments):
     """A builder that can lower every statement of the subset that the IR can hold."""
 
     calls: list[Call]
+    declared: set[str]  # the names that are `global` or `nonlocal` anywhere, so that a call may assign them
+    makers: list[Scope]  # the scope of each call so far that may have made a function
 
     def emit_result(self, value: Value) -> None:
         raise NotImplementedError
@@ -157,21 +175,31 @@ class Statements(Assignments):
                 return self.execute(ast.copy_location(whole, statement))
             self.execute(statement)
             if not call.loops:
-                return self.branch(negate(self.load(call.returned)), partial(self.run, rest))
+                return self._unless_returned(rest)
             self.branch(self.load(call.returned), partial(self.jump, Jump.BREAK))
         return None
+
+    def _unless_returned(self, body: Sequence[ast.stmt]) -> None:
+        self.branch(negate(self.load(self.calls[-1].returned)), partial(self.run, body))
 
     def execute(self, node: ast.stmt) -> None:
         """Lower one statement."""
         if not self.scope.is_prelude:
             self.line = node.lineno
         match node:
-            case ast.Pass() | ast.Expr(value=ast.Constant()) | ast.AnnAssign(value=None):
+            case (
+                ast.Pass() | ast.Expr(value=ast.Constant()) | ast.AnnAssign(value=None) | ast.Global() | ast.Nonlocal()
+            ):
                 pass
             case ast.Expr(value=value):
                 self.evaluate(value)
             case ast.Assign(targets=[target], value=value) | ast.AnnAssign(target=target, value=value):
                 self.bind(target, self.evaluate(value))
+            case ast.Assign(
+                [ast.Name() as name, ast.Subscript(ast.Name(), ast.Constant()) as key], ast.Dict() as value
+            ):
+                self.bind(key, self.evaluate(value))  # a dict in the memory must be made there
+                self.bind(name, self.evaluate(key))
             case ast.Assign(targets=targets, value=value):
                 store_all(
                     self,
@@ -180,8 +208,9 @@ class Statements(Assignments):
                 )
             case ast.AugAssign():
                 self.update(node)
-            case ast.Delete(targets=[ast.Subscript(value=owner, slice=index)]):
-                self.delete(*self.operands([owner, index]))
+            case ast.Delete(targets=targets):
+                for each in targets:
+                    self.delete(each)
             case ast.If(test=test, body=body, orelse=other):
                 self.branch(self.test(test), partial(self.run, body), partial(self.run, other))
             case ast.For(orelse=[]):
@@ -193,9 +222,12 @@ class Statements(Assignments):
             case ast.Return(value=value):
                 self._return(self.evaluate(value))
             case ast.Assert(test=test):
-                self.check(self.test(test))
+                self.check(self.test(test), AssertionError)
             case ast.Raise():
-                self.fail()
+                self.raise_(node)
+            case ast.Try(body=body, orelse=otherwise):
+                may_have_returned = self.calls and not self.calls[-1].loops and any(map(has_return, body))
+                self.try_(node, partial(self._unless_returned if may_have_returned else self.run, otherwise))
             case ast.FunctionDef():
                 self.name(node.name, self.closure(node))
             case ast.Import(names=aliases):
@@ -203,7 +235,7 @@ class Statements(Assignments):
                     first = alias.name.partition(".")[0]
                     self.name(alias.asname or first, Named(alias.name if alias.asname else first))
             case ast.ImportFrom(names=[ast.alias(name="*")]):
-                names = [*CONSTANTS, *(name[5:] for name in FUNCTIONS if name.startswith("math."))]
+                names = [*CONSTANTS, *(name[5:] for name in FUNCTIONS | LIBRARY if name.startswith("math."))]
                 self.scope.direct |= {
                     name: self.attribute(Named("math"), name) for name in {*names} - {*self.scope.places}
                 }
@@ -227,9 +259,8 @@ class Statements(Assignments):
             item = items.item(index)
             self.bind(node.target, item)
             mark, direct = len(self.statements), dict(scope.direct)
-            if (item if first is node.target else item.item(literal(0))) == index and name not in assigned_names(
-                *node.body
-            ):
+            is_assigned = name in assigned_names(*node.body) or name in self.declared
+            if (item if first is node.target else item.item(literal(0))) == index and not is_assigned:
                 scope.direct[name] = index  # the name is the loop's counter
             try:
                 self._run_in_loop(node.body)
@@ -244,7 +275,7 @@ class Statements(Assignments):
         if lazy:
             written = {each.variable for each in assignments(self.statements[start + len(early) :])}
             is_disturbed = written & set(variables_of(early)) or names_in(*lazy) & set(assigned_names(*node.body))
-            may_fail_unread = may_jump and any(isinstance(each, Return) for each in walk(early))
+            may_fail_unread = (may_jump or self.tries) and any(isinstance(each, Return) for each in walk(early))
             if is_disturbed or may_fail_unread or has_effects(early, known):
                 self.line = node.lineno
                 raise Unsupported(LAZY_ITERATOR)
@@ -307,25 +338,30 @@ class Statements(Assignments):
         self, function: Closure, body: list[ast.stmt], arguments: Sequence[Value], keywords: dict[str, Value]
     ) -> Scope:
         """Return the scope of one call, with its parameters bound."""
-        names = [parameter.arg for parameter in function.node.args.args]
-        given = dict(zip(names, arguments, strict=False))
-        if (
-            len(arguments) > len(names)
-            or given.keys() & keywords
-            or {*given, *keywords, *function.defaults} != {*names}
-        ):
-            self.fail()
-        values, assigned = function.defaults | given | keywords, assigned_names(*body)
-        may_outlive = makes_functions(*body)  # a function that it returns reads the parameters later
+        signature, is_prelude = function.node.args, function.scope.is_prelude
+        names = [parameter.arg for parameter in signature.args]
+        given, more = dict(zip(names, arguments, strict=False)), arguments[len(names) :]
+        given |= {signature.vararg.arg: listed(Sort.TUPLE, more)} if signature.vararg else {}
+        names += [parameter.arg for parameter in filter(None, [signature.vararg, *signature.kwonlyargs])]
+        is_complete = {*given, *keywords, *function.defaults} == {*names}
+        if (more and not signature.vararg) or given.keys() & keywords or not is_complete:
+            self.fail(TypeError)
+        values, outer_names = function.defaults | given | keywords, [*declarations(*body)]
+        assigned = [name for name in assigned_names(*body) if not any(name in each.names for each in outer_names)]
+        # A function that it returns reads the parameters later, and a call may assign what an argument reads.
+        may_change = not is_prelude and (makes_functions(*body) or self.declared)
         direct = {
-            name: value.place if isinstance(value, Vector) and value.place and not function.scope.is_prelude else value
+            name: value.place if isinstance(value, Vector) and value.place and not is_prelude else value
             for name, value in values.items()
             if name not in assigned
-            and _needs_no_copy(value, function.scope.is_prelude)
-            and not (may_outlive and (isinstance(value, Vector) or any(loads_in(value))))
+            and _needs_no_copy(value, is_prelude)
+            and not (may_change and (isinstance(value, Vector | dict) or name in self.declared or any(loads_in(value))))
         }
         scope = Scope(self, function.scope, [*(name for name in names if name not in direct), *assigned])
         scope.direct = direct
+        self.makers += [scope] * bool(may_change and makes_functions(*body))
+        for statement in outer_names:
+            scope.declare(statement)
         for name in names:
             if name not in direct:
                 store(self, scope.places[name], values[name])

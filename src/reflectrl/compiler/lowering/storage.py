@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from reflectrl.compiler.ir import Expr, Home, Literal, Load, Type, Variable
-from reflectrl.compiler.lowering.builder import Builder
+from reflectrl.compiler.lowering.builder import Builder, Error
 from reflectrl.compiler.lowering.scalars import Unsupported, add, literal, multiply
 from reflectrl.compiler.lowering.values import Sort, Value, Vector, common_sort, describe
 
@@ -19,8 +19,9 @@ Rows = tuple[tuple[Sort, int], ...]  # the sort and the length of each inner lev
 class Place:
     """The storage of one name or memory key, with a variable for each thing that it may hold."""
 
-    def __init__(self, name: str, home: Home = Home.LOCAL) -> None:
+    def __init__(self, name: str, home: Home = Home.LOCAL, missing: Error = NameError) -> None:
         self.name, self.home = name, home
+        self.missing = missing  # what Python raises on reading it before it is assigned
         self.bound, self.is_none = Variable(f"has_{name}", home), Variable(f"{name}_is_none", home)
         self.number = Variable(name, home)
         self.items, self.length = Variable(name, home, size=1), Variable(f"{name}_length", home)
@@ -29,7 +30,7 @@ class Place:
     def part(self, key: Hashable) -> "Place":
         """Return the place of one entry of a tuple or a dict."""
         if key not in self.parts:
-            self.parts[key] = Place(f"{self.name}_{key}" if self.name else str(key), self.home)
+            self.parts[key] = Place(f"{self.name}_{key}" if self.name else str(key), self.home, KeyError)
         return self.parts[key]
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from reflectrl.base.processes.child import Child, ChildEnded
 from reflectrl.compiler.ir import MATH
-from reflectrl.compiler.lowering.scopes import assigned_names, names_in
+from reflectrl.compiler.lowering.scopes import assigned_names, declared_names, names_in
 from reflectrl.programs.runtime import top_values
 from reflectrl.programs.runtime.library import BUILTINS
 
@@ -30,6 +30,7 @@ class Computed(NamedTuple):
     numbers: Sequence[float] = ()
     failure: str = ""  # why there are no values
     raises: bool = False  # whether the top level fails in Python too
+    aliased: Sequence[str] = ()  # the variables that share a list, a dict or an array's numbers with another
 
 
 class Plan(NamedTuple):
@@ -56,7 +57,7 @@ class Plan(NamedTuple):
 def plan_of(template: str) -> Plan:
     """Divide a checked program's top level into plain and computed statements."""
     body = ast.parse(template).body
-    shared = {name for each in body for name in _declared_global(each)}
+    shared = {name for each in body for name in declared_names(each, ast.Global)}
     # `reset()` runs before the first step, so it counts as part of the top level.
     changing = {name for name, count in assigned_names(*body).items() if count > 1} | shared | {"reset"}
     numbers: set[str] = set()
@@ -132,16 +133,12 @@ def _places(statement: ast.stmt) -> Iterator[int]:
                 yield place
 
 
-def _declared_global(statement: ast.stmt) -> list[str]:
-    return [name for node in ast.walk(statement) if isinstance(node, ast.Global) for name in node.names]
-
-
 def _reads(statement: ast.stmt) -> set[str]:
     """Return the global names that a statement may use. For a function, that is when it is defined or called."""
     if not isinstance(statement, ast.FunctionDef):
         return names_in(statement)
     own = {each.arg for each in statement.args.args} | set(assigned_names(*statement.body))
-    return names_in(*statement.body) - own | names_in(statement.args) | set(_declared_global(statement))
+    return names_in(*statement.body) - own | names_in(statement.args) | declared_names(statement, ast.Global)
 
 
 def _reached(first: Iterable[ast.stmt], body: list[ast.stmt]) -> set[ast.stmt]:

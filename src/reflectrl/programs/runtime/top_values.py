@@ -3,16 +3,19 @@
 import faulthandler
 import os
 import warnings
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from reflectrl.base.processes.wire import Channel
 from reflectrl.programs.runtime.guards import METER, OverLimit, count_entries
-from reflectrl.programs.runtime.instrument import compile_guarded, describe_failure, guarded_namespace
+from reflectrl.programs.runtime.instrument import FILENAME, compile_guarded, describe_failure, guarded_namespace
 from reflectrl.programs.runtime.scripts import start_episode
+from reflectrl.programs.runtime.snapshots import contents_of
 
 MAX_SECONDS = 30  # by the clock, for a single call that the guards cannot stop
 MAX_NUMBERS = 10_000  # the most entries that the top level may leave for the step
@@ -44,8 +47,30 @@ def _run(template: str, constants: list[float], wanted: list[str]) -> dict[str, 
     try:
         lines = [f"{name} = {_text(value, numbers)}" for name, value in left.items()]
     except (TypeError, RecursionError):
-        return {}
-    return {"text": "\n".join(["import numpy as __np", *lines]), "numbers": numbers[len(constants) :]}
+        return {"aliased": _aliased({name: value for name, value in names.items() if not name.startswith("__")})}
+    text = "\n".join(["import numpy as __np", "from collections import deque as __deque", *lines])
+    return {"text": text, "numbers": numbers[len(constants) :], "aliased": _aliased(left)}
+
+
+def _aliased(variables: dict[str, Any]) -> list[str]:
+    """Return the variables, here or in their functions' closures, that reach a container which is reached twice."""
+    holders: dict[int, list[str]] = {}
+    waiting, seen = list(variables.items()), set()
+    while waiting:
+        name, value = waiting.pop()
+        if isinstance(value, list | dict | deque | np.ndarray):
+            base = getattr(value, "base", None)
+            holders.setdefault(id(value if base is None else base), []).append(name)
+        if id(value) in seen and not isinstance(value, tuple):
+            continue
+        seen.add(id(value))
+        if isinstance(value, FunctionType) and value.__code__.co_filename == FILENAME:
+            waiting += zip(value.__code__.co_freevars, value.__closure__ or ())
+        elif isinstance(value, CellType):
+            waiting += [(name, each) for each in contents_of(value)]
+        elif isinstance(value, list | tuple | deque | dict):
+            waiting += [(name, each) for each in (value.values() if isinstance(value, dict) else value)]
+    return sorted({name for names in holders.values() if len(names) > 1 for name in names})
 
 
 def _text(value: Any, numbers: list[float]) -> str:
@@ -60,6 +85,8 @@ def _text(value: Any, numbers: list[float]) -> str:
         return repr(value)
     if type(value) is dict:
         return "{" + "".join(f"{_text(key, numbers)}: {_text(entry, numbers)}, " for key, entry in value.items()) + "}"
+    if type(value) is deque:
+        return f"__deque({_text(list(value), numbers)}, {value.maxlen})"
     if type(value) not in (list, tuple):
         raise TypeError
     entries = "".join(f"{_text(entry, numbers)}, " for entry in value)
