@@ -149,8 +149,8 @@ class Builder:
         if test.type.exact == 0:
             self.fail(error)
         if test.type.exact is None:
-            failing = self.arm(lambda: self.fail(error), test, False).statements if self.tries else [Return(self.line)]
-            self.statements.append(If(negate(test), failing, []))
+            failing = self.arm(lambda: self.fail(error), test, False) if self.tries else Arm([Return(self.line)])
+            self.statements.append(If(negate(test), failing.statements, []))
             self.state.assume(test, True)
 
     def fail(self, error: Error | None = None) -> NoReturn:

@@ -99,7 +99,7 @@ class Exceptions(Expressions):
     def _errors(self, node: ast.expr) -> tuple[Error, ...]:
         """Return the exception classes that a name or a tuple stands for."""
         value = self.evaluate(node)
-        listed = (value.entries or [None]) if isinstance(value, Vector) else [value]
+        listed: Sequence[Value] = (value.entries or [None]) if isinstance(value, Vector) else [value]
         if not all(isinstance(each, Named) and each.name in ERRORS for each in listed):
             raise Unsupported("this needs the name of an exception, such as ValueError")
         return tuple(ERRORS[each.name] for each in listed)

@@ -85,8 +85,9 @@ def changed_in_place(tree: ast.Module) -> set[str]:
                 case ast.Call(func=ast.Attribute(value=owner, attr=name)) if name in CHANGING_METHODS:
                     changed |= _holders(owner)
                 case ast.Call(func=ast.Name(id=name), args=values, keywords=named) if name in functions:
-                    pairs = [*zip(functions[name].args.args, values, strict=False), *((k, k.value) for k in named)]
-                    changed.update(*(_holders(value) for parameter, value in pairs if parameter.arg in changed))
+                    parameters = [each.arg for each in functions[name].args.args]
+                    pairs = [*zip(parameters, values, strict=False), *((each.arg, each.value) for each in named)]
+                    changed.update(*(_holders(value) for parameter, value in pairs if parameter in changed))
                 case ast.Assign(targets=[target], value=value) | ast.For(target=target, iter=value):
                     changed |= _holders(value) if changed & assigned_names(target).keys() else set()
         if len(changed) == known:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reflectrl.compiler.lowering.scalars import Unsupported
+from reflectrl.compiler.lowering.scopes import names_in
 
 FLOAT_LIMITS = {"eps": sys.float_info.epsilon, "tiny": sys.float_info.min, "max": sys.float_info.max}
 JUMPS = ast.Return | ast.Break | ast.Continue
@@ -78,7 +79,7 @@ class _Rewriter(ast.NodeTransformer):
         ways = {"__Return": f"return {result}", "__Break": "break", "__Continue": "continue", "__Exception": "raise"}
         [outer] = _parsed("try: pass\n" + "".join(f"except {name}: {way}\n" for name, way in ways.items()), node)
         outer.body, outer.orelse = _Jumps(JUMPS, leave).replaced([node] if node.handlers else node.body), last
-        raised = {ast.unparse(each.exc) for each in ast.walk(ast.Module(outer.body, [])) if getattr(each, "exc", None)}
+        raised = names_in(*outer.body)
         outer.handlers = [each for each in outer.handlers if each.type.id in {*raised, "__Exception"}]
         for handler in outer.handlers:
             handler.body[:0] = copy.deepcopy(last)

@@ -34,7 +34,7 @@ OF_NUMBER: dict[Origin, dict[Kind, type]] = {
 
 def is_instance(value: Value, classes: Value, also: Sequence[type]) -> Expr:
     """Return `isinstance(value, classes)`. A number of NumPy's may `also` be of these types."""
-    listed = (classes.entries or [None]) if isinstance(classes, Vector) else [classes]
+    listed: Sequence[Value] = (classes.entries or [None]) if isinstance(classes, Vector) else [classes]
     if not all(isinstance(each, Named) and each.name in CLASSES for each in listed):
         raise Unsupported("`isinstance` takes the types of numbers, lists and arrays here")
     wanted = tuple(CLASSES[each.name] for each in listed)
