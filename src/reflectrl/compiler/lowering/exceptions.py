@@ -19,7 +19,7 @@ from reflectrl.compiler.ir import Assign, Expr, For, If, Jump, Kind, Load, State
 from reflectrl.compiler.lowering.builder import Arm, Builder, Error, Raise
 from reflectrl.compiler.lowering.expressions import Expressions
 from reflectrl.compiler.lowering.scalars import ZERO, Unsupported, compare, literal
-from reflectrl.compiler.lowering.values import Named, Vector
+from reflectrl.compiler.lowering.values import Named, Value, Vector
 
 ERRORS: dict[str, Error] = {
     **{name: each for name, each in vars(builtins).items() if isinstance(each, type) and issubclass(each, Exception)},
