@@ -1,4 +1,5 @@
 import csv
+import html
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from scipy import stats
 from toy_tank import STEPS, Tank, by_hand, proportional
 
 import reflectrl
-from reflectrl.evaluation import scorer as playing
+from reflectrl.evaluation import scorer
 
 pytestmark = pytest.mark.usefixtures("plant")
 TASK = ("--task", "tank.toml")
@@ -94,7 +95,7 @@ def test_the_summary_says_what_may_have_been_missed_and_which_limit_never_applie
 def test_recording_in_batches_changes_nothing(monkeypatch):
     options = {"task": Tank(), "episodes": 50, "limit": "obs[0] < 2.5", "max_steps": STEPS}
     whole = reflectrl.compare("slow.py", "fast.py", **options)
-    monkeypatch.setattr(playing, "RECORDED_VALUES", 1)
+    monkeypatch.setattr(scorer, "RECORDED_VALUES", 1)
     assert reflectrl.compare("slow.py", "fast.py", **options) == whole
 
 
@@ -136,3 +137,11 @@ def test_bad_input_gets_one_line(cli, arguments, message):
     outcome = cli(*arguments)
     assert (outcome.status, outcome.stdout, outcome.stderr.count("\n")) == (2, "", 1)
     assert message in outcome.stderr
+
+
+@pytest.mark.slow
+def test_a_report_plays_from_the_seed_that_it_is_given():
+    options = {"task": "tank.toml", "episodes": 2, "seed": 5}
+    assert "from the seeds 5 to 6" in reflectrl.report("slow.py", **options).read_text(encoding="utf-8")
+    verdict = reflectrl.compare("slow.py", "fast.py", **options)["verdict"]
+    assert verdict in html.unescape(reflectrl.report("slow.py", "fast.py", **options).read_text(encoding="utf-8"))

@@ -74,15 +74,15 @@ def comparison_page(paths: Sequence[Path], plant: dict[str, Any]) -> Page:
     return Page("comparison", title, {}, sections, warning)
 
 
-def _controller_sections(path: Path, episodes: int = 100, **plant: Any) -> list[Section]:
-    seeds, loaded = seed_range(0, episodes), load_policies([path], **plant)
+def _controller_sections(path: Path, episodes: int = 100, seed: int = 0, **plant: Any) -> list[Section]:
+    seeds, loaded = seed_range(seed, episodes), load_policies([path], **plant)
     scorer, [policy] = loaded.scorer, loaded.policies
     idle = idle_policy(scorer.task.observation, scorer.task.action)
     cards = scorer.score({RESULT: policy, IDLE: idle}, seeds, traces=True)
     cards[RESULT].require_score(path)
     summary, shown = summarise(cards, scorer.settings.robust or "mean"), {path.name: cards[RESULT]}
-    account = Paragraph(f"On {scorer.task.name}, from the seeds 0 to {episodes - 1}.")
-    replays = [animated_episode(scorer.first_task, policy, 0), *sensitivity(scorer, policy, seeds)]
+    account = Paragraph(f"On {scorer.task.name}, from the seeds {seed} to {seeds[-1]}.")
+    replays = [animated_episode(scorer.first_task, policy, seed), *sensitivity(scorer, policy, seeds)]
     return [
         Section("Result", [*map(Alert, loaded.warnings), *headline(summary, "Mean return"), account]),
         Section("The controller at work", signal_charts(shown)),
@@ -91,9 +91,9 @@ def _controller_sections(path: Path, episodes: int = 100, **plant: Any) -> list[
     ]
 
 
-def _pair_sections(paths: Sequence[Path], episodes: int = 100, **plant: Any) -> list[Section]:
+def _pair_sections(paths: Sequence[Path], episodes: int = 100, seed: int = 0, **plant: Any) -> list[Section]:
     """Play two policies on common seeds, and return the verdict, their signals, their returns and their texts."""
-    seeds, loaded = seed_range(0, episodes), load_policies(paths, **plant)
+    seeds, loaded = seed_range(seed, episodes), load_policies(paths, **plant)
     comparison, cards = play_pair(loaded, seeds, traces=True)
     scores = {side.upper(): comparison[side] for side in SIDES}
     figures = {"A less B": show(comparison["difference"]), "95% interval": wording.ends(comparison["ci"])}
