@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -17,6 +18,8 @@ for variable in list(os.environ):
     if variable.startswith(("REFLECTRL_MODEL", "OPENAI_", "AZURE_OPENAI_", "ANTHROPIC_", "GEMINI_", "OLLAMA_")):
         del os.environ[variable]
 
+gc.set_threshold(50_000)  # with torch and transformers loaded, the default spends a tenth of the time collecting
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
@@ -33,6 +36,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         marks[item.path].append(bool(item.get_closest_marker("slow")))
     items.sort(key=lambda item: -sum(marks[item.path]) / len(marks[item.path]))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported stays, so no collection need look at it
 
 
 @dataclass
@@ -66,6 +73,30 @@ def cli(tmp_path, monkeypatch, capsys):
         return Outcome(stopped.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def simulator_in_this_process(monkeypatch):
+    """Step a user's simulator without processes of its own, for a test that is about something else."""
+    from reflectrl.tasks import loading
+
+    monkeypatch.setattr(
+        loading, "make_first_instance", lambda *given: loading.FirstInstance(loading._describe_here(*given[:3]))
+    )
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """A study does its runs in this process, which saves starting a worker."""
+    monkeypatch.setattr("reflectrl.studies.dispatch._needs_this_process", lambda run: True)
+
+
+@pytest.fixture
+def without_replays(monkeypatch):
+    """A search's page is made without the simulator, so it has no animation and no sensitivity."""
+    from reflectrl.runs.blocks import Paragraph
+
+    monkeypatch.setattr("reflectrl.reports.search_page._replays", lambda *_: [Paragraph("No replays.")])
 
 
 @pytest.fixture

@@ -38,6 +38,7 @@ def fail_once(monkeypatch, owner, name, call):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_an_output_is_written_again_until_the_user_edits_it(plant, name):
     path, write = plant / name, WRITERS[name]
     write_outputs({path: "an earlier output"})
@@ -55,8 +56,7 @@ def test_eval_refuses_a_users_file_before_it_opens_the_task(cli, flag, name):
     assert refused.status == 2 and f"another {flag}" in refused.stderr and Path(name).read_text() == "mine"
 
 
-@pytest.mark.slow
-def test_an_edited_report_is_kept_beside_the_new_one(tmp_path):
+def test_an_edited_report_is_kept_beside_the_new_one(without_replays, tmp_path):
     run = shutil.copytree(STORED / "search", tmp_path / "run")
     page = reflectrl.report(run)
     reflectrl.report(run)
@@ -66,7 +66,8 @@ def test_an_edited_report_is_kept_beside_the_new_one(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_studys_edited_table_is_kept(plant):
+@pytest.mark.usefixtures("simulator_in_this_process")
+def test_a_studys_edited_table_is_kept(plant, in_process):
     Path("s.toml").write_text('tasks = ["tank.toml"]\nmethods = ["random"]\nseeds = [0]\nepisodes = 20\nworkers = 1')
     table = reflectrl.study("s.toml", out="study").folder / "tables.tex"
     table.write_bytes(edited := table.read_bytes() + b"% my caption")

@@ -3,7 +3,6 @@ from itertools import count
 import pytest
 
 import reflectrl
-from reflectrl.tasks import loading
 
 
 @pytest.fixture
@@ -16,11 +15,3 @@ def search(tmp_path):
         return reflectrl.search(task, **defaults | options)
 
     return run
-
-
-@pytest.fixture
-def simulator_in_this_process(monkeypatch):
-    """Load a simulator's file without processes of its own, which take a second each."""
-    monkeypatch.setattr(
-        loading, "make_first_instance", lambda *given: loading.FirstInstance(loading._describe_here(*given[:3]))
-    )

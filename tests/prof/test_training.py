@@ -43,6 +43,7 @@ def test_an_easy_start_does_not_pass_for_good_behaviour(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "learner", "bar"), [("prof", "iql", -20), ("oracle", "td3+bc", -36)])
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_learner_improves_on_aimless_logs(aimless, tmp_path, method, learner, bar):
     options = {"method": method, "model": Script(GOOD), "train": learner, "updates": 600, "env": Point}
     result = design_reward(**aimless, **options, out=tmp_path / "run")
@@ -51,6 +52,7 @@ def test_a_learner_improves_on_aimless_logs(aimless, tmp_path, method, learner, 
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_iql_learns_from_its_advantages_alone_and_at_any_level_of_reward(aimless, tmp_path):
     aimless["data"]["rewards"] += 1000
     options = {"method": "oracle", "train": "iql", "focus": 0, "updates": 600, "env": Point}
@@ -59,6 +61,7 @@ def test_iql_learns_from_its_advantages_alone_and_at_any_level_of_reward(aimless
 
 @pytest.mark.slow
 @pytest.mark.parametrize("learner", ["iql", "td3+bc"])
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_learner_keeps_up_with_cloning_the_best_episodes(logs, tmp_path, learner):
     options = logs | SMALL | {"method": "oracle", "updates": 1000, "env": Point, "heldout_episodes": 10}
     cloned = design_reward(**options, train="bc", out=tmp_path / "bc").heldout_return
@@ -66,6 +69,7 @@ def test_a_learner_keeps_up_with_cloning_the_best_episodes(logs, tmp_path, learn
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_iql_learns_discrete_actions_with_an_offset(aimless, tmp_path):
     aimless["data"]["actions"] = np.rint(aimless["data"]["actions"])
     result = design_reward(**aimless, method="oracle", train="iql", updates=500, env=SteppedPoint, out=tmp_path / "a")

@@ -40,9 +40,3 @@ def results(out):
             return list(csv.DictReader(file))
 
     return read
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """A study does its runs in this process, which saves starting a worker."""
-    monkeypatch.setattr("reflectrl.studies.dispatch._needs_this_process", lambda run: True)

@@ -59,6 +59,7 @@ def train(out, task, method, options, callback=None, **more):
         ("ddpg", SmoothEcho, OFF_POLICY),
     ],
 )
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_each_baseline_learns_within_its_episodes(out, method, task, options):
     result = train(out, task, method, options)
     assert result.episodes == result.steps == 250
@@ -66,6 +67,7 @@ def test_each_baseline_learns_within_its_episodes(out, method, task, options):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_an_interrupted_baseline_ends_where_a_whole_one_does(tmp_path):
     def interrupt(event):
         if event.kind == "iteration" and event.data["iteration"] == 2:
@@ -81,6 +83,7 @@ def test_an_interrupted_baseline_ends_where_a_whole_one_does(tmp_path):
     )
 
 
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_baseline_that_never_updated_says_so(out, caplog):
     train(out, Echo, "ppo", {}, episodes=5)
     assert "made no update in its 5 steps" in caplog.text

@@ -55,6 +55,7 @@ def test_a_study_of_explore(study_file, out, results, one_thread):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_study_of_reward(study_file, out, results, tmp_path, one_thread):
     generator = np.random.default_rng(0)
     np.savez(tmp_path / "data.npz", **episodes(generator.uniform(-0.3, 0.5, 20), 0.5, generator))

@@ -47,12 +47,6 @@ def cartpole(tmp_path_factory):
     return search("CartPole", method="r2po", model=model, out=tmp_path_factory.mktemp("run"), **options, **prices)
 
 
-@pytest.fixture
-def without_replays(monkeypatch):
-    """A search's page is made without the simulator, so it has no animation and no sensitivity."""
-    monkeypatch.setattr("reflectrl.reports.search_page._replays", lambda *_: [Paragraph("No replays.")])
-
-
 @pytest.fixture(scope="module")
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")
@@ -99,6 +93,7 @@ def test_a_runs_page_in_a_browser(browser, cartpole):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_controller_at_work_in_a_browser(browser, plant):
     scenario = {"tight": {}, TAG: {"leak": 0.2}}
     options = {"limit": "level <= 2.5", "scenario": scenario, "model": "none", "episodes": 200, "heldout_episodes": 9}

@@ -3,6 +3,7 @@ import re
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from gymnasium import spaces
 
 from reflectrl.studies.salience import Revision, read_revisions
@@ -49,6 +50,7 @@ def test_a_salience_regression_needs_a_regression_an_outlier_and_the_word():
     assert read_revisions(journal) == [Revision("three", *pair, [0.5, 2]) for pair in flags]
 
 
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_the_paired_measure_catches_a_bias_that_uses_no_keyword(study_file, out, results):
     prompts = []
 

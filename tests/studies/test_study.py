@@ -221,6 +221,7 @@ def test_an_edited_task_file_gets_new_runs(in_process, study_file, out, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_limits_scenarios_and_programs_belong_to_the_task(in_process, plant, study_file, out, results, monkeypatch):
     monkeypatch.chdir(plant.parent)
     assert study(study_file(WITH_LIMITS), out=out).finished == 2

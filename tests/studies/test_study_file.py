@@ -137,6 +137,7 @@ def test_a_shipped_study_of_pde_has_the_papers_discovery(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", SHIPPED_SEARCHES, ids=lambda path: path.stem)
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_shipped_study_buys_its_papers_calls(path, caplog):
     plan = make_plan(*read_grid(read_toml(path) | {"seeds": [0]}))
     calls = {one.calls for one in plan.runs if one.listing.job != "salience"} - {0}

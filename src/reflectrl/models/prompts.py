@@ -1,5 +1,6 @@
 """Prompt templates."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +10,23 @@ from reflectrl.base.errors import InputError
 from reflectrl.runs.settings import nearest
 
 
+@cache
+def _own_templates(package: str) -> Environment:
+    """Return a package's templates, each of which is compiled once for all the runs of this process."""
+    loader = PackageLoader(package, "prompts")
+    return Environment(
+        loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, auto_reload=False
+    )
+
+
 class Prompts:
     """The Jinja templates in a package's `prompts` folder. Files in a user's `overrides` replace them by name."""
 
     def __init__(self, package: str, overrides: Path | None = None) -> None:
-        ours = PackageLoader(package, "prompts")
-        theirs = FileSystemLoader([overrides] if overrides else [], encoding="utf-8-sig")
-        self._templates = Environment(
-            loader=ChoiceLoader([theirs, ours]),
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            auto_reload=False,
-        )
+        self._templates = _own_templates(package)
         if overrides:
+            ours, theirs = PackageLoader(package, "prompts"), FileSystemLoader(overrides, encoding="utf-8-sig")
+            self._templates = self._templates.overlay(loader=ChoiceLoader([theirs, ours]))
             self._check(overrides, ours.list_templates())
 
     def render(self, name: str, /, **values: Any) -> str:

@@ -8,6 +8,7 @@ import platform
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from itertools import count
 from pathlib import Path
@@ -123,9 +124,12 @@ def discard_unused(folder: Path) -> None:
         folder.rmdir()
 
 
+_cached_version = cache(version)  # a library that this process has imported does not change
+
+
 def _library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for library in RECORDED_LIBRARIES:
         with suppress(PackageNotFoundError):
-            versions[library] = version(library)
+            versions[library] = _cached_version(library)
     return versions
