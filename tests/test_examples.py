@@ -26,6 +26,7 @@ def test_the_oven_learns_to_follow_its_setpoint(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_the_tutorial_goes_from_a_pid_to_c_that_keeps_the_limit(cli, tmp_path):
     shutil.copytree(EXAMPLES / "reactor", tmp_path, dirs_exist_ok=True)
     page = (EXAMPLES.parent / "docs/tutorial.md").read_text(encoding="utf-8").replace("\\\n", "")

@@ -38,7 +38,7 @@ def test_every_folder_gives_a_report(stored, name, shown):
     assert shown in reflectrl.report(stored / name).read_text(encoding="utf-8")
 
 
-def test_a_search_keeps_its_summary_and_its_policy(stored):
+def test_a_search_keeps_its_summary_and_its_policy(without_replays, stored):
     score, first_parameter = PINNED[StoredRun(stored / "search").record["format"]]
     result = reflectrl.resume(stored / "search")
     assert result.heldout_return == score and result.policy.params.tolist() == result.params
@@ -83,6 +83,7 @@ def test_the_other_jobs_results_load(stored, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_training_goes_on_from_a_checkpoint_whose_values_are_not_scaled(tmp_path):
     folder = shutil.copytree(STORED / "2/reward-unfinished", tmp_path / "reward")
     data = point.episodes(np.zeros(100), 0.8, np.random.default_rng(0))

@@ -26,7 +26,7 @@ class Counted:
     [
         ("CartPole", {"method": "r2po", "iterations": 4, "rollouts": 4}),
         (Setpoint(), {"episodes": 300}),
-        (Copycat(), {"episodes": 150}),
+        (Copycat(), {"episodes": 150, "max_steps": 5}),
         ("CartPole", {"method": "ars", "episodes": 200}),
     ],
 )

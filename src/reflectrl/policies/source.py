@@ -20,6 +20,7 @@ from reflectrl.policies.supervision import runtime_text, supervisor_text
 from reflectrl.programs.runtime.supervisor import TRANSFER_STEPS
 from reflectrl.programs.subset import printable
 from reflectrl.runs.inputs import holds_a_key, neighbours
+from reflectrl.tasks.simulator.stepping import END_OF_RUNTIME
 from reflectrl.tasks.spaces import Layout, Part, nest
 
 if TYPE_CHECKING:
@@ -175,8 +176,7 @@ def read_neighbours(source: str, file: str) -> Neighbours:
 def runner(form: "ProgramForm") -> str:
     """Return a program's runner: the runtime's text, and a `Controller` for this program."""
     low, high, _ = (array.tolist() for array in form.action_range)
-    return f"""{runtime_text(FILES)}
-
+    return f"""{runtime_text(FILES)}{END_OF_RUNTIME}
 __name__ = "reflectrl_runner"
 {_adapter(form)}
 

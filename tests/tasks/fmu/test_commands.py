@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_check_lists_the_variables_and_prints_a_task_file_that_works(cli, tank):
     printed = cli("check", tank.name)
     assert printed.status == 0 and "reward is a guess" in printed.stderr
@@ -30,6 +31,7 @@ def test_check_lists_the_variables_and_prints_a_task_file_that_works(cli, tank):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_reference_fmu_is_searched_with_no_task_file(reference, tmp_path, version):
     options = {"model": "none", "episodes": 20, "heldout_episodes": 2, "max_steps": 5, "workers": 1}
     result = reflectrl.search(reference("Feedthrough", version), **options, out=tmp_path / "run")
@@ -37,6 +39,7 @@ def test_a_reference_fmu_is_searched_with_no_task_file(reference, tmp_path, vers
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_the_model_is_told_what_the_fmu_knows(tank, tmp_path):
     prompts = []
 
@@ -51,6 +54,7 @@ def test_the_model_is_told_what_the_fmu_knows(tank, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_scenarios_set_parameters_limits_read_any_variable_and_failures_are_counted(cli, tank):
     Path("full.py").write_text("def act(obs, memory):\n    return 25.0\n")
     cold, warm = 'cold={"inlet": 0, "flow": 0.15}', 'warm={"flow": 0.15, "ranges": {"inlet": [30, 40]}}'
@@ -81,7 +85,8 @@ def test_the_tutorial(cli, tank):
     page = (ROOT / "docs/fmu.md").read_text(encoding="utf-8")
     assert (ROOT / "examples/fmu/tank.toml").read_text() in page
     outcomes = {}
-    more = {"search": ["--json", "--heldout-episodes", 20], "eval": ["--json"], "export": ["--episodes", 2]}
+    as_json = ["--json", "--workers", 1]
+    more = {"search": [*as_json, "--heldout-episodes", 20], "eval": as_json, "export": ["--episodes", 2]}
     for command in re.findall(r"^reflectrl (.*)", page, re.MULTILINE):
         verb, *arguments = shlex.split(command)
         outcomes[verb] = cli(verb, *arguments, *more.get(verb, []))

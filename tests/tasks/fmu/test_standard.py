@@ -263,6 +263,7 @@ def test_a_policy_and_a_recorded_episode_show_the_item_that_the_fmu_got(build, t
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_an_exported_controller_gives_only_an_enumerations_items(build, task_file, tmp_path):
     task = task_file(build(), *ONE_SECOND, "drive.mode = []", "observe = 'y'", "reward = 'mode_seen'")
     (controller := tmp_path / "controller.py").write_text("def act(obs, memory):\n    return obs[0]\n")
@@ -293,6 +294,7 @@ def test_an_alias_is_no_second_action_or_observation(version):
 
 
 @pytest.mark.parametrize("lines", [[], [*FILL, *ONE_SECOND]], ids=["no task file", "task file"])
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_stored_policy_that_uses_aliases_is_connected_by_its_own_names(build, task_file, lines):
     fmu = build(3, more=ALIASES[3].replace('"7"', '"0"').replace('"8"', '"1"'))
     observation = Layout.of(Box(-np.inf, np.inf, (3,), np.float64), "observation")
@@ -310,9 +312,10 @@ def test_a_stored_policy_that_uses_aliases_is_connected_by_its_own_names(build, 
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_run_that_observed_an_alias_by_default_is_scored_and_goes_on(build, task_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("reflectrl.tasks.loading.is_built_in", lambda source: True)  # stays in this process
-    task, run = task_file(build(3, more=ALIASES[3].replace('"8"', '"1"')), *FILL, *ONE_SECOND), tmp_path / "run"
+    lines = ["drive.u = [0, 1]", FILL[1], *ONE_SECOND]  # at -1 the FMU fails, and each episode then takes a fork
+    task, run = task_file(build(3, more=ALIASES[3].replace('"8"', '"1"')), *lines), tmp_path / "run"
     with monkeypatch.context() as patch:  # as the first release listed the outputs
         patch.setattr(
             "reflectrl.tasks.fmu.description.Model.with_causality",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from types import CodeType
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from reflectrl.tasks.spaces import Layout
 RESET_SIGNATURE = "reset(self, *, seed=None, options=None) must return (observation, info)"
 STEP_SIGNATURE = "step(self, action) must return (observation, reward, terminated, truncated, info)"
 LARGEST = 1e100  # the largest reward or observation: squares of larger numbers would soon overflow
+END_OF_RUNTIME = "\n# End of the runtime.\n"  # ends the text that all programs' runners share, which is compiled once
 
 
 class SimulatorFault(Exception):
@@ -162,8 +164,14 @@ def describe_failure(error: BaseException) -> str:
 def builder(runner: str) -> Callable[[np.ndarray], Callable[..., np.ndarray]]:
     """Execute a runner's source, and return the `build(params) -> step(memory, values)` that it defines."""
     namespace: dict[str, Any] = {}
-    exec(compile(runner, "<runner>", "exec", dont_inherit=True), namespace)
+    for part in runner.split(END_OF_RUNTIME):
+        exec(_compiled(part), namespace)
     return namespace["build"]
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<runner>", "exec")  # it inherits this file's `annotations`, so type hints are not evaluated
 
 
 def _number(value: Any) -> float | None:
