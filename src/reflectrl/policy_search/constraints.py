@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from reflectrl.policies.policy import Policy
 from reflectrl.policies.program import ProgramForm
 from reflectrl.policy_search.candidate import START, Candidate
 from reflectrl.policy_search.evaluator import BudgetSpent, Evaluator
+from reflectrl.policy_search.margins import schedule
 from reflectrl.policy_search.numeric.coordinates import ConstantSpace
 from reflectrl.policy_search.objective import backoff
 from reflectrl.policy_search.proposer import Batch, Context
@@ -26,8 +28,9 @@ from reflectrl.rollouts.episodes import Episodes
 from reflectrl.tasks.limits import FAR, FLOAT32_MARGIN
 
 CLEARANCE, REASON = "clearance", "Moved until it just clears the limits on the hardest seeds."
-SURVEY_SHARE = 0.5  # the share of the re-test's episodes that the survey may use
+SURVEY_SHARE = 0.35  # the share of the re-test's episodes that the survey may use
 MAX_SURVEY = 1000  # the most seeds in the survey
+CHECK_SHARE = 0.3  # the share of what is then left that checks a correction on further seeds
 HARD_SHARE = 1 / 25  # the share of the surveyed seeds that are kept as the hardest
 MIN_HARD, MAX_HARD = 2, 12  # the fewest and the most seeds that are kept as the hardest
 PROBE = 0.15  # the size of a trial step, as a share of a constant's typical change
@@ -71,8 +74,17 @@ class LimitCorrection:
             if guards and self._hard_seeds and self._slack(self._leader) < 0:
                 self._guard(guards(self._leader, {}))
                 contenders = list(dict.fromkeys([self._leader, *contenders]))
-            for moved in self._moved() if self._hard_seeds else ():
-                contenders.insert(0, moved)
+            while self._hard_seeds:
+                for moved in self._moved():
+                    contenders.insert(0, moved)
+                self._leader = self._clearing(contenders)[0]
+                if not self._finds_harder_seeds():
+                    break
+                self._evaluator.play_missing(safest, self._hard_seeds)
+        return self._clearing(contenders)
+
+    def _clearing(self, contenders: list[Candidate]) -> list[Candidate]:
+        """Return those that keep the needed margins on the hardest seeds, or else the nearest."""
         tested = [each for each in contenders if each.has_score and each.outcomes.keys() >= set(self._hard_seeds)]
         if not (self._hard_seeds and tested):
             return contenders
@@ -80,6 +92,25 @@ class LimitCorrection:
         tested = [each for each in tested if self._objective.failures(each, self._hard_seeds) == fewest]
         nearest = min(tested, key=lambda each: (self._objective.violation(each, self._hard_seeds), -self._slack(each)))
         return [each for each in tested if self._slack(each) >= 0] or [nearest]
+
+    def _finds_harder_seeds(self) -> bool:
+        """Play a corrected leader on fresh seeds, and return whether it breaks a limit on some, which become hardest.
+
+        A correction is fitted to a few seeds, and may break the limit on others. These episodes are undisturbed, since
+        that is where the limits matter most, and more seeds fit the budget.
+        """
+        context, trial = self._context, replace(self._leader, outcomes={})
+        if trial.proposer != CLEARANCE:
+            return False
+        count = int(CHECK_SHARE * context.state.remaining) * (1 + len(schedule(context.margins)))
+        self._evaluator.play(
+            Batch([trial], context.seeds.fresh(min(count, MAX_SURVEY), Stream.CONFIRM), disturbed=False)
+        )
+        broken = [seed for seed, outcome in trial.outcomes.items() if outcome.violation]
+        harder = sorted(broken, key=lambda seed: self._slack(trial, [seed]))[:MIN_HARD]
+        self._evaluator.play(Batch([self._leader], harder))
+        self._hard_seeds[:0] = harder
+        return bool(harder) and self._leader.has_score
 
     def _is_safer_and_better(self, candidate: Candidate, rival: Candidate) -> bool:
         """Return whether only the rival has broken a limit, and it also earns less on their common seeds."""
