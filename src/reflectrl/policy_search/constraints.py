@@ -73,7 +73,11 @@ class LimitCorrection:
             self._require_float32_margin()
             if guards and self._hard_seeds and self._slack(self._leader) < 0:
                 self._guard(guards(self._leader, {}))
-                contenders = list(dict.fromkeys([self._leader, *contenders]))
+            if self._leader not in contenders:  # a guard changes how the margins spread, and so how much is needed
+                contenders.insert(0, self._leader)
+                self._survey()
+                self._require_float32_margin()
+                self._evaluator.play_missing(others, self._hard_seeds)
             while self._hard_seeds:
                 for moved in self._moved():
                     contenders.insert(0, moved)
