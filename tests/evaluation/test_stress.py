@@ -186,6 +186,7 @@ def test_a_search_tests_its_result_and_start_once_and_reports_it(controller, tmp
 def test_the_commands_take_stress_and_fail_on_limits(controller, monkeypatch, capsys):
     monkeypatch.setitem(gym.registry, "Linear-v0", gym.envs.registration.EnvSpec("Linear-v0", Linear))
     monkeypatch.setattr("reflectrl.tasks.loading.is_built_in", lambda source: True)
+    monkeypatch.setattr("reflectrl.evaluation.stress.WILD_READING", -30000.0)  # the fail-safe would catch a fault code
     flags = ["--task", "Linear-v0", "--max-steps", "20", "--episodes", "1", "--stress", "--limit", "action < 50"]
     with pytest.raises(SystemExit, match="1"):  # a wild reading makes the command huge
         main(
