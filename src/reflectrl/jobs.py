@@ -196,7 +196,7 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
         if changes.get("reply_tokens") not in (None, stored.settings.get("reply_tokens")):
             getLogger(__name__).warning("This run has finished, so --reply-tokens comes too late. Start a new run.")
         if is_search:
-            job.load("stages", "restore")(stored)
+            job.load("warm_start", "restore")(stored)
             from reflectrl.evaluation.problem import changes as changed_inputs
 
             for warning in changed_inputs(stored):
@@ -220,7 +220,7 @@ def resume(folder: str | Path, *, callback: Callback | None = None, **changes: A
     with locked(stored.folder):
         if more:
             try:
-                job.load("stages" if is_search else "job", "raise_budget")(stored, recorded[budget])
+                job.load("warm_start" if is_search else "job", "raise_budget")(stored, recorded[budget])
             except OSError as error:
                 raise RunError(f"Cannot write to {folder}: {error.strerror}. Make room, then try again.") from error
         if cap:

@@ -42,7 +42,7 @@ from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.tasks.loading import load_task
-from reflectrl.tasks.simulator.disturbances import Disturbance
+from reflectrl.tasks.simulator.stepping import Disturbance
 
 notes = pathlib.Path("notes").resolve()
 task = load_task("own/plant.py:Plant", kwargs={"notes": str(notes)}, max_steps=10)

@@ -4,7 +4,7 @@ import pytest
 
 from reflectrl.base.errors import InputError
 from reflectrl.rollouts.rig import Rig
-from reflectrl.tasks.simulator.disturbances import Disturbance, DisturbedLoop, Fault
+from reflectrl.tasks.simulator.stepping import Disturbance, DisturbedLoop, Fault
 from reflectrl.tasks.spaces import Layout
 
 VALVE = Layout.of(gym.spaces.Box(0, 100, (1,), np.float64), "action")

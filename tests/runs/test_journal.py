@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reflectrl import InputError
-from reflectrl.runs.journal import read_entries
 from reflectrl.runs.run import Run
+from reflectrl.runs.stored import read_entries
 
 
 def count_to(folder, last, computed):

@@ -20,7 +20,7 @@ from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.episodes import Backend, Episodes, Trajectory
 from reflectrl.tasks.limits import Limits
 from reflectrl.tasks.set_points import find_set_points
-from reflectrl.tasks.simulator.disturbances import Disturbance, continuous_commands, usual_commands
+from reflectrl.tasks.simulator.stepping import Disturbance, continuous_commands, usual_commands
 from reflectrl.tasks.task import Task
 
 MIN_KICK_STEPS = 12  # the fewest steps after a kick in which its decay can be judged

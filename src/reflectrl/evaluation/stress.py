@@ -22,7 +22,7 @@ from reflectrl.rollouts.rig import Rig
 from reflectrl.runs.run import Run
 from reflectrl.runs.stored import StoredRun
 from reflectrl.tasks.scenarios import Scenario
-from reflectrl.tasks.simulator.disturbances import Disturbance, Fault, continuous_commands
+from reflectrl.tasks.simulator.stepping import Disturbance, Fault, continuous_commands
 from reflectrl.tasks.task import Task
 
 MAX_SEEDS = 10
@@ -87,7 +87,7 @@ def stress_search(
 
 def stored_tests(run: StoredRun) -> dict[tuple[str, str], Figures]:
     """Return the latest stress test in a run's journal of each role in each scenario, with its sweeps and traces."""
-    return {(entry["data"]["role"], entry["data"]["scenario"]): entry["data"] for entry in run.entries("stress")}
+    return {(test["role"], test["scenario"]): test for test in run.data("stress")}
 
 
 def _test(

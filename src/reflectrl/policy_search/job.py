@@ -38,9 +38,8 @@ from reflectrl.policy_search.own_method import OwnMethod
 from reflectrl.policy_search.proposer import Context
 from reflectrl.policy_search.protections import Protections
 from reflectrl.policy_search.settings import NUMERIC_METHODS, VARIANTS, OwnMethodName, SearchSettings, includes_auto
-from reflectrl.policy_search.stages import open_stage
 from reflectrl.policy_search.state import SearchState, Seeds, plan
-from reflectrl.policy_search.warm_start import EarlierStages, load_start
+from reflectrl.policy_search.warm_start import EarlierStages, load_start, open_stage
 from reflectrl.programs.constants import fits
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.rollouts.check import clock_warnings, memory_hint, preflight
@@ -52,8 +51,8 @@ from reflectrl.runs.user_code import is_factory_reference
 from reflectrl.tasks.linear.task_file import usual_margins
 from reflectrl.tasks.margins import OFF, Margins
 from reflectrl.tasks.scenarios import Scenario
-from reflectrl.tasks.simulator.disturbances import continuous_commands
 from reflectrl.tasks.simulator.making import EnvironmentCreationError
+from reflectrl.tasks.simulator.stepping import continuous_commands
 from reflectrl.tasks.task import Task
 
 

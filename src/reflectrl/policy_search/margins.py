@@ -22,7 +22,7 @@ import numpy as np
 from reflectrl.policy_search.candidate import Candidate, Disturbed
 from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.tasks.margins import Margins
-from reflectrl.tasks.simulator.disturbances import Disturbance, usual_commands
+from reflectrl.tasks.simulator.stepping import Disturbance, usual_commands
 from reflectrl.tasks.spaces import Layout
 
 LOSS_WEIGHT = 0.1

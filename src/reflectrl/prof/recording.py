@@ -87,7 +87,7 @@ def _task_of(stored: StoredRun, task: Any) -> Task:
 
 def _mixed_policies(stored: StoredRun, task: Task, count: int) -> list[Policy]:
     """Return a policy of the search for each episode, with mean returns spread evenly from poor to best."""
-    tried = [entry["data"] for entry in stored.entries("candidate") if entry["data"].get("mean") is not None]
+    tried = [each for each in stored.data("candidate") if each.get("mean") is not None]
     if not tried:
         raise InputError(f"{stored.folder} has scored no policy yet. Go on with `{command('resume', stored.folder)}`.")
     means = np.array([candidate["mean"] for candidate in tried])

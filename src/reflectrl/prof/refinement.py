@@ -29,9 +29,8 @@ from reflectrl.prof.ranking import Candidate, Ranking
 from reflectrl.prof.reward_code import Rejection, extract_program
 from reflectrl.prof.settings import RewardSettings
 from reflectrl.programs.runtime.library import MODULES
-from reflectrl.runs.journal import Entry
 from reflectrl.runs.run import Run, derive_seed
-from reflectrl.runs.stored import StoredRun, update_record
+from reflectrl.runs.stored import Entry, StoredRun, update_record
 
 REVISION = 4  # raise it whenever a prompt, the reading of a reply or a score changes
 AFTER_DESIGN = ("judged", "training")  # the entries that can follow the choice of a reward

@@ -17,20 +17,16 @@ FIGURES = {
 
 def sections(run: StoredRun) -> list[Section]:
     """Return the report's sections from the journal and the summary. The run may be unfinished."""
-
-    def stored(kind: str) -> list[dict[str, Any]]:
-        return [entry["data"] for entry in run.entries(kind)]
-
-    entries = {entry["number"]: entry for entry in stored("candidate")}
+    entries = {entry["number"]: entry for entry in run.data("candidate")}
     scored = [Candidate.from_entry(entry) for entry in entries.values() if "rejection" not in entry]
     best = max(scored, key=lambda candidate: candidate.rank, default=None)
     parts = {
-        "Result": _result(run.summary or {}, stored("data"), best),
+        "Result": _result(run.summary or {}, run.data("data"), best),
         "The expert against data and noise": _dominance(entries[best.number]) if best else [],
-        "Against the true reward": [block for judged in stored("judged") for block in _truth(judged)],
+        "Against the true reward": [block for judged in run.data("judged") for block in _truth(judged)],
         "Candidates": _candidates(list(entries.values()), best),
-        **{f"Round {each['round']}": _round(each, entries, scored) for each in stored("round")},
-        "Training": _training(stored("training")),
+        **{f"Round {each['round']}": _round(each, entries, scored) for each in run.data("round")},
+        "Training": _training(run.data("training")),
     }
     return [Section(title, blocks) for title, blocks in parts.items() if blocks]
 

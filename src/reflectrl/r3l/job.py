@@ -47,7 +47,7 @@ def execute(settings: TrainSettings, run: Run) -> dict[str, Any]:
 
 def raise_budget(stored: StoredRun, steps: int) -> None:
     """Make this the run's total of steps. The result so far, if there is one, is kept in `earlier/N`."""
-    stretches = [entry["data"] for entry in stored.entries("stretch")]
+    stretches = stored.data("stretch")
     done, summary = stretches[-1]["steps"][-1]["step"] if stretches else 0, stored.summary
     afresh = f"Start a new run from its model, with --model {stored.folder / CHECKPOINT}."
     if steps <= done:

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from reflectrl.policies.policy import Policy
-from reflectrl.tasks.simulator.disturbances import Disturbance
+from reflectrl.tasks.simulator.stepping import Disturbance
 
 MAX_INITIAL_FAILURES = 3  # a policy has failed as a whole if this many of its first episodes all fail
 

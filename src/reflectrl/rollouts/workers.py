@@ -21,8 +21,7 @@ from reflectrl.policies.policy import Policy
 from reflectrl.rollouts.episodes import MAX_INITIAL_FAILURES, Disturbances, Episodes, Seeds, Trajectory, seed_rows
 from reflectrl.tasks.hosts import POLL_SECONDS, Host, ProcessHost, ProcessLost, by_value, close_all
 from reflectrl.tasks.limits import Info, Signal
-from reflectrl.tasks.simulator.disturbances import Disturbance
-from reflectrl.tasks.simulator.stepping import Outcome, SimulatorFault
+from reflectrl.tasks.simulator.stepping import Disturbance, Outcome, SimulatorFault
 from reflectrl.tasks.task import MIN_MAKING_SECONDS, Task
 
 

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from reflectrl.base.errors import InputError
-from reflectrl.runs.journal import Entry, Journal
-from reflectrl.runs.stored import JOURNAL
+from reflectrl.runs.stored import JOURNAL, Entry, Journal
 
 T = TypeVar("T")
 

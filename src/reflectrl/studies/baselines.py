@@ -204,7 +204,7 @@ def _score(learner: Any, environment: FlatEnvironment, seeds: Any) -> np.ndarray
 def sections(run: StoredRun) -> list[Section]:
     """Return the report's content: the held-out return and the training curve."""
     summary = run.summary or {}
-    iterations = [entry["data"] for entry in run.entries("iteration")]
+    iterations = run.data("iteration")
     figures = {"Held-out return": show(summary.get("heldout_return")), "Episodes": show(summary.get("episodes"))}
     curve = Series("training", [one["episodes"] for one in iterations], [one["reward"] for one in iterations])
     return [Section("Result", [Figures(figures), Chart("Training episodes", "episodes", "mean return", [curve])])]

@@ -158,7 +158,7 @@ def _ask_model(
 
 def sections(run: StoredRun) -> list[Section]:
     """Return the report's content: the value at each step, and the best so far."""
-    steps = [entry["data"] for entry in run.entries("step")]
+    steps = run.data("step")
     numbers, values, best = ([step[key] for step in steps] for key in ("step", "value", "best"))
     figures = {"Best value": show(min(best, default=None)), "Steps": show(len(steps))}
     series = [Series("value", numbers, values, "points"), Series("best so far", numbers, best, "steps")]

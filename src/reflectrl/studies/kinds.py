@@ -79,10 +79,6 @@ def _methods_of(job: str) -> dict[str, str]:
     return dict.fromkeys(get_args(fields_of(job)["method"].annotation), job)
 
 
-def _data(run: StoredRun, kind: str) -> list[dict[str, Any]]:
-    return [entry["data"] for entry in run.entries(kind)]
-
-
 def _numbers(run: StoredRun) -> dict[str, Any]:
     """Return the numbers in a run's summary, and why it stopped. The items of a table are named `table:item`."""
     flat: dict[str, Any] = {}
@@ -152,7 +148,7 @@ def _function_workloads(settings: Any) -> list[Workload]:
 
 
 def _read_function(run: StoredRun) -> Reading:
-    curve = [(step["step"], step["best"]) for step in _data(run, "step")]
+    curve = [(step["step"], step["best"]) for step in run.data("step")]
     return Reading(_search_figures(run.summary or {}), {"steps": curve})
 
 
@@ -301,7 +297,7 @@ def _check_logs(settings: Any) -> Any:
 def _read_reward(run: StoredRun) -> Reading:
     from reflectrl.prof.ranking import Candidate
 
-    scored = [Candidate.from_entry(entry) for entry in _data(run, "candidate") if "rejection" not in entry]
+    scored = [Candidate.from_entry(entry) for entry in run.data("candidate") if "rejection" not in entry]
     best = accumulate((candidate.fitted.score for candidate in scored), max)
     return Reading(_numbers(run), {"programs scored": list(enumerate(best, 1))})
 
@@ -354,7 +350,7 @@ def _read_exploration(run: StoredRun) -> Reading:
     figures = _numbers(run)
     # The weights are frozen during discovery.
     curve = [(spent, figures["heldout_before"]) for spent in sorted({0, figures["discovery_episodes"]})]
-    curve += [(stretch["episodes"], stretch["heldout"]) for stretch in _data(run, "transfer")]
+    curve += [(stretch["episodes"], stretch["heldout"]) for stretch in run.data("transfer")]
     return Reading(figures, {"episodes": curve})
 
 

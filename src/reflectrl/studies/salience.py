@@ -29,9 +29,8 @@ from reflectrl.policy_search.settings import SearchSettings
 from reflectrl.policy_search.state import Plan, SearchState, Seeds
 from reflectrl.rollouts.backends import open_backend
 from reflectrl.runs.blocks import Section, Table
-from reflectrl.runs.journal import Entry
 from reflectrl.runs.run import Run
-from reflectrl.runs.stored import StoredRun
+from reflectrl.runs.stored import Entry, StoredRun
 from reflectrl.tasks.task import Task
 
 
@@ -137,6 +136,6 @@ def _proposals(source: StoredRun, task: Task, count: int) -> list[Policy]:
 
 def sections(run: StoredRun) -> list[Section]:
     """Return the report's content: the mean returns of each proposal and its two revisions."""
-    rows = [[entry["data"][key] for key in ("proposal", "shown", "hidden")] for entry in run.entries("pair")]
+    rows = [[pair[key] for key in ("proposal", "shown", "hidden")] for pair in run.data("pair")]
     header = ["proposal", "revision, worst shown", "revision, worst hidden"]
     return [Section("Pairs", [Table(header, rows, "Mean returns on the same seeds.")])]

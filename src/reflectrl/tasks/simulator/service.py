@@ -19,8 +19,7 @@ import numpy as np
 from reflectrl.base.errors import InputError, describe_exception
 from reflectrl.base.processes.wire import Channel
 from reflectrl.tasks.simulator import making
-from reflectrl.tasks.simulator.disturbances import Disturbance
-from reflectrl.tasks.simulator.stepping import Outcome, Stepper, builder, describe_failure
+from reflectrl.tasks.simulator.stepping import Disturbance, Outcome, Stepper, builder, describe_failure
 from reflectrl.tasks.spaces import Layout
 
 # The heartbeat bytes by which the process reports progress during a request.
