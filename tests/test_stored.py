@@ -26,8 +26,8 @@ def stored(request, tmp_path):
 @pytest.mark.parametrize(
     ("name", "shown"),
     [
-        ("search", "Held-out return"),
-        ("unfinished", "scripted"),
+        pytest.param("search", "Held-out return", marks=pytest.mark.slow),  # these two draw an animation
+        pytest.param("unfinished", "scripted", marks=pytest.mark.slow),
         ("reward", "abs(next_obs[0])"),
         ("explore", "crack the lock"),
         ("train", "grpo"),

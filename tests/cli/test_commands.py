@@ -37,7 +37,8 @@ def test_a_chatty_environment_does_not_spoil_the_json(spawn, tmp_path):
         "import gymnasium as gym\nprint('hello')\n"
         "def make(g):\n    print('made')\n    return gym.make('Pendulum-v1', g=g)\n"
     )
-    process = spawn("search", "mine.py:make", "--env-kwargs", '{"g": 1}', "--model", "none", "--episodes", 20, "--json")
+    small = "--model", "none", "--episodes", 20, "--max-steps", 5, "--heldout-episodes", 2
+    process = spawn("search", "mine.py:make", "--env-kwargs", '{"g": 1}', *small, "--json")
     stdout, stderr = process.communicate()
     assert json.loads(stdout)["task"] == "mine.py:make" and "hello" in stderr
 

@@ -130,6 +130,7 @@ def test_any_words_give_distinct_identifiers_and_closed_comments(texts):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_the_c_drives_the_simulator_on_the_held_out_seeds(plant, capsys):
     Path("pi.py").write_text(PI)
     summary = reflectrl.search(
@@ -144,6 +145,7 @@ def test_the_c_drives_the_simulator_on_the_held_out_seeds(plant, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_c_that_acts_differently_is_an_error(plant, monkeypatch):
     lowered = c_files.lowered
     monkeypatch.setattr(c_files, "changeable_gains", lambda policy: {})
@@ -168,6 +170,7 @@ def test_without_a_compiler_or_a_simulator_the_c_is_written_and_said_to_be_untes
         ("import numpy as np\ndef act(obs, memory):\n    return np.linalg.eigvals(np.diag(obs))\n", "line 3: .*eig"),
     ],
 )
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_program_that_cannot_become_c_is_refused_with_its_line(plant, source, cause):
     Path("mine.py").write_text(source)
     with pytest.raises(InputError, match=cause):
@@ -228,6 +231,7 @@ def test_period_and_units_come_with_a_file_a_run_and_its_policy(plant, monkeypat
         assert "level [m]" in text and "level_setpoint [m * /]" in text and "valve [l/s]" in text
 
 
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_no_member_of_the_state_is_a_macro_of_another_header(plant):
     keys = ["SP", "sp", "PORTB", "pdTRUE", "stdin", "complex", "errno"]
     lines = [f"    memory[{key!r}] = memory.get({key!r}, {place}.0) + obs[0]" for place, key in enumerate(keys)]

@@ -217,6 +217,7 @@ class Plant(gym.Env):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_a_simulators_glitch_meets_the_fail_safe_but_its_wrong_box_does_not(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     Path("plant.py").write_text(PLANT)

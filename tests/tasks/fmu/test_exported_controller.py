@@ -46,6 +46,7 @@ def started(path, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_it_is_valid_and_holds_the_plant_at_its_set_point(tank, monkeypatch):
     monkeypatch.chdir(tank.parent)
     Path("pi.py").write_text(PI)

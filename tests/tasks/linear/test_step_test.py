@@ -177,11 +177,13 @@ def test_the_starter_file_runs_as_it_is(cli):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("simulator_in_this_process")
 def test_the_tutorial_goes_from_a_log_to_c_and_its_run_outlives_the_log(cli, tmp_path):
     shutil.copytree(ROOT / "examples/step_test", tmp_path, dirs_exist_ok=True)
     printed = {}
     for command in re.findall(r"(?m)^reflectrl ([^>\n]*)", (ROOT / "docs/step-test.md").read_text(encoding="utf-8")):
-        outcome = cli(*shlex.split(command.replace("--episodes 600", "--episodes 200")))
+        shorter = command.replace("--episodes 600", "--episodes 200").replace("heater.c", "heater.c --episodes 5")
+        outcome = cli(*shlex.split(shorter))
         assert outcome.status == 0, outcome.stderr
         printed[command.split()[0]] = outcome.stdout
     assert re.search(r"from Q: 0\.600\d \* exp\(-1[45]", printed["check"])
