@@ -1,7 +1,8 @@
 """Ask for the replies that independent.toml replays, through relays that share no memory.
 
-Each data set has a folder in --relays. In it, each draft and each revision has a folder of its own, and so has the
-critique that stands between them: p1 to p11. Each needs its own chat, and gets ended.txt when its part is done.
+Each data set has a folder in --relays, with a number for a name, which gives no hint of the task. In it, each draft and
+each revision has a folder of its own, and so has the critique between them: p1 to p11. Each needs its own chat, and gets
+ended.txt when its part is done.
 """
 
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -47,11 +48,11 @@ class SeparateRelays:
             (self.folder / ENDED).write_text("No more prompts will come.\n")
 
 
-def ask(folder: Path) -> None:
-    """Run PROF on the data set of this name and keep its replies. If this is repeated, the relays reuse theirs."""
+def ask(name: str, folder: Path) -> None:
+    """Run PROF on one data set and keep its replies. If this is repeated, the relays reuse theirs."""
     with TemporaryDirectory() as run:
-        model, kept = SeparateRelays(folder), HERE / "replies" / f"{folder.name}.json"
-        reflectrl.design_reward(**files(folder.name), model=model, candidates=CANDIDATES, copies=COPIES, out=run)
+        model, kept = SeparateRelays(folder), HERE / "replies" / f"{name}.json"
+        reflectrl.design_reward(**files(name), model=model, candidates=CANDIDATES, copies=COPIES, out=run)
         model.end()
         kept.unlink(missing_ok=True)
         keep_replies(run, kept, MODEL)
@@ -59,4 +60,4 @@ def ask(folder: Path) -> None:
 
 def main(relays: Path) -> None:
     with ProcessPoolExecutor(len(DATA_SETS)) as pool:
-        list(pool.map(ask, [relays / (name + BLIND) for name in DATA_SETS]))
+        list(pool.map(ask, [name + BLIND for name in DATA_SETS], (relays / str(number) for number in count(1))))
