@@ -27,6 +27,7 @@ BENCHMARKS = {
     "papers": "papers/study.toml",
     "plants": "plants/table.py",
     "generated": "generated/table.py",
+    "blocks": "generated/blocks.py",
     "against-agent": "generated/against_agent.py",
     "margins": "plants/margins.py",
     "against-openevolve": "plants/against_openevolve.py",

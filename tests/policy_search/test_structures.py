@@ -26,7 +26,7 @@ from reflectrl.policy_search.designs.first_designs import plain_designs
 from reflectrl.policy_search.designs.growth import Growth
 from reflectrl.policy_search.designs.guards import bounds, clamped
 from reflectrl.policy_search.designs.model_designs import model_designs
-from reflectrl.policy_search.designs.signals import Cycle, Error, Reading
+from reflectrl.policy_search.designs.signals import Error, Reading
 from reflectrl.policy_search.designs.structure import Structure, Term
 from reflectrl.policy_search.designs.transcription import as_program
 from reflectrl.programs.constants import named_numbers
@@ -55,6 +55,10 @@ def probed(kind):
 @cache
 def designed(kind, required=None, cap=None):
     return [each for each, _ in model_designs(probed(kind), required, cap, np.random.default_rng(0))]
+
+
+def first_designs(kind):
+    return list(islice(plain_designs(probed(kind), np.random.default_rng(0)), 30))
 
 
 class Flow(Pipe):
@@ -162,11 +166,24 @@ def test_a_loop_is_written_as_a_gain_and_times_in_seconds():
 
 def test_probes_show_a_clock_a_stock_and_the_order_of_choices():
     store = probed(Store)
-    assert store.cycles(store.episodes) == [Cycle(2, 12.0)]
+    assert store.clocks == [Reading(2)]
     [stock] = probed(Chain).stocks.values()
     assert (stock.added, stock.subtracted) == ((0, 1, 2), ())
     assert stock.target == pytest.approx(3 * Chain.DEMAND, rel=0.2)
     assert probed(Thermostat).actuators[0].choices in [(1, 0, 2), (2, 0, 1)]
+
+
+def test_a_base_stock_is_also_tried_with_an_end_to_its_orders_if_a_clock_is_observed():
+    class Dated(Chain):
+        observation_space = Box(-np.inf, np.inf, (4,), np.float64)
+
+        def observe(self):
+            return [*self.places, self.time]
+
+    designs = [each.policy() for each in first_designs(Dated) if "threshold" in each.describe()]
+    first, last = (designs[0].step({}, np.array([0.0, 0, 0, day]))[0] for day in (0, Dated.STEPS - 1))
+    assert first > Chain.DEMAND and last == 0
+    assert not any("threshold" in each.describe() for each in first_designs(Chain))
 
 
 @pytest.mark.parametrize(
@@ -204,10 +221,10 @@ def test_the_record_of_an_episode_reads_back():
 @pytest.mark.slow
 def test_every_design_and_every_move_is_a_program_in_the_subset_that_runs(plant):
     evidence = probed(type(plant))
-    structures = list(islice(plain_designs(evidence, np.random.default_rng(0)), 30))
+    structures = first_designs(type(plant))
     growth = Growth(evidence, structures[0], evidence.episodes)
     structures += [growth.after(growth.sized(move, 0.4)[:1]) for move in growth.moves()]
-    assert len(structures) > 45
+    assert len(structures) > 35
     for structure in structures:
         policy, memory = structure.policy(), {}
         for observation in evidence.episodes[0].observations[:3]:
@@ -215,7 +232,7 @@ def test_every_design_and_every_move_is_a_program_in_the_subset_that_runs(plant)
         assert structure.tuned(policy).source == structure.source
 
 
-READING, ERROR, CYCLE = Reading(0, 0.3), Error((0,), reference=1), Cycle(None, 7.0)
+READING, ERROR = Reading(0, 0.3), Error((0,), reference=1)
 ACTUATOR = probing.actuators(Layout.of(Box(-np.inf, np.inf), "action"))[0]
 
 
@@ -224,14 +241,12 @@ ACTUATOR = probing.actuators(Layout.of(Box(-np.inf, np.inf), "action"))[0]
     [
         blocks.Proportional(Error((0, 1), (2,), target=2.0, leeway=1.0)),
         blocks.Rate(READING, 0.4),
-        blocks.Deviation(READING, 0.1),
         blocks.Delayed(READING, 3),
         blocks.Threshold(READING, False, 0.2, 1.0, ERROR),
         blocks.Latch(READING, 0.1, 0.8),
         blocks.Override(Reading(0), False, 0.2, 1.0),
         blocks.PendingCommands(ACTUATOR, 3),
         blocks.CommandAverage(ACTUATOR, 0.3),
-        blocks.Wave(CYCLE, 2, 1.0),
         probing.Dither(2, 123.0),
     ],
     ids=lambda block: type(block).__name__,
@@ -319,14 +334,8 @@ def test_no_constant_lifts_the_bound_on_a_resonator():
     assert max(abs(value) for key, value in memory["memory"].items() if key != "step") == 2
 
 
-@pytest.mark.parametrize(
-    "block",
-    [blocks.Wave(CYCLE, 2, 1.0), blocks.Wave(Cycle(None, 7.25), 1, 3.0), blocks.Resonance(ERROR, 12.5, 0.8)],
-    ids=lambda block: type(block).__name__,
-)
-def test_a_periodic_block_has_no_counter_that_outgrows_single_precision(block):
-    structure = blank(Box(-9, 9, (2,)), Box(-1, 1))
-    program = lowered(structure.plus({Term(structure.actuators[0], block): 0.1}).policy())
+def test_a_resonator_has_no_counter_that_outgrows_single_precision():
+    program = lowered(resonator(12.5))
     assert not Clocks(program).unbounded and not CText(program, "float").clock_line
 
 

@@ -13,9 +13,8 @@ import numpy as np
 
 from reflectrl.identification.state_space import StateSpace
 
-MAX_STATES = 400
+MAX_STATES, MAX_DELAY_MARGIN = 400, 10  # limits of size
 GAIN_FACTORS = 2 ** (np.arange(1, 19) / 6)  # the gain margins that are told apart: up to 8, in steps of 1 dB
-MAX_DELAY_MARGIN = 10
 STABLE = 1.001  # the largest pole of a stable loop, which allows for a fitted integrator that no loop controls
 
 

@@ -4,6 +4,14 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+# Limits of precision.
+TINY = 1e-300  # keeps a division by zero finite
+RIDGE = 1e-9  # keeps a matrix with a unit diagonal invertible
+COLLINEAR = 1e-6  # a column that differs from a mix of others by less than this share adds nothing
+TIED = 1e-4  # fits that leave less than this share of the variance are tied
+
+ENOUGH = 0.002  # a selection ends when only this share of the variance is left (varied)
+
 
 def fit(columns: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return least-squares coefficients and residuals.
@@ -13,7 +21,7 @@ def fit(columns: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray
     sizes = np.linalg.norm(columns, axis=0)
     sizes[sizes == 0] = 1
     scaled = columns / sizes
-    coefficients = np.linalg.solve(scaled.T @ scaled + 1e-9 * np.eye(len(sizes)), scaled.T @ target)
+    coefficients = np.linalg.solve(scaled.T @ scaled + RIDGE * np.eye(len(sizes)), scaled.T @ target)
     return (coefficients.T / sizes).T, target - scaled @ coefficients
 
 
@@ -33,13 +41,11 @@ def select(
     favour: np.ndarray | float = 1.0,
     sign: int = 0,
     least_gain: float = 0.1,
-    enough: float = 0.002,
 ) -> list[int]:
     """Choose by stepwise regression up to `most` columns that explain what the `given` columns leave of `target`.
 
     At most one column of each group is chosen. A column must remove the share `least_gain` of the remaining variance,
-    with a coefficient of the given `sign` if that is not 0. Selection ends when only the share `enough` of the variance
-    is left. Near ties go to the column with more `favour`.
+    with a coefficient of the given `sign` if that is not 0. Near ties go to the column with more `favour`.
     """
     numbers = {group: number for number, group in enumerate(groups)}
     group_of = np.array([numbers[group] for group in groups])
@@ -49,21 +55,21 @@ def select(
     def best_beside(others: list[int]) -> tuple[int, float, float]:
         """Return the best column to add, the variance that it removes, and the variance before it."""
         known = np.column_stack([np.ones(len(target)), given, columns[:, others]])
-        axes, sizes, _ = np.linalg.svd(known / (np.linalg.norm(known, axis=0) + 1e-300), full_matrices=False)
-        axes = axes[:, sizes > 1e-7]
+        axes, sizes, _ = np.linalg.svd(known / (np.linalg.norm(known, axis=0) + TINY), full_matrices=False)
+        axes = axes[:, sizes > COLLINEAR]
         left = target - axes @ (axes.T @ target)
         agreement, novelty = left @ columns, squares - ((axes.T @ columns) ** 2).sum(axis=0)
-        is_open = (novelty > 1e-6 * squares) & (agreement * sign >= 0) & ~np.isin(group_of, group_of[others])
+        is_open = (novelty > COLLINEAR * squares) & (agreement * sign >= 0) & ~np.isin(group_of, group_of[others])
         gains = np.divide(agreement**2, novelty, out=np.zeros(len(squares)), where=is_open)
         remains = left @ left
-        best = int(np.argmax(is_open * favour / (remains * (1 + 1e-4) - gains + 1e-300)))
+        best = int(np.argmax(is_open * favour / (remains * (1 + TIED) - gains + TINY)))
         return best, gains[best], remains
 
     chosen: list[int] = []
     total = len(target) * target.var()
     while len(chosen) < most and len(groups):
         best, gain, remains = best_beside(chosen)
-        if gain <= least_gain * remains or remains <= enough * total:
+        if gain <= least_gain * remains or remains <= ENOUGH * total:
             break
         chosen.append(best)
         # Choose each one again given the others, since an early choice may only have been a proxy for a later one.

@@ -15,18 +15,20 @@ from scipy.linalg import schur, solve_discrete_are
 from scipy.signal import lfilter
 from scipy.special import fdtrc
 
-from reflectrl.identification.regression import fit, lagged
+from reflectrl.identification.regression import TINY, fit, lagged
 
 # A response from rest: inputs [steps, m] and outputs [steps, p]. The outputs of a row do not yet show its inputs.
 Record = tuple[np.ndarray, np.ndarray]
 
-OUTPUT_LAGS = (2, 6)  # the past outputs in an ARX model
-PREFILTERS = (0.0, 0.9)  # poles of a low-pass on the data, since ARX alone favours high frequencies (Ljung, 14.4)
-MAX_LAGS = 48  # the past inputs in an ARX model, and so the longest dead time in steps
-MAX_COLUMNS = 300  # the widest regression and Hankel matrix, which keeps a fit of ten loops under a second
-ONSET = 0.1  # a dead time ends where an input's coefficients reach this share of their largest
-TOLERANCE = 0.02  # the misfit that a smaller model may add
-SIGNIFICANCE = 1e-4  # of the F-test, low since every reading is tested against every input
+OUTPUT_LAGS = (2, 6)  # the past outputs in an ARX model (varied)
+PREFILTERS = (0.0, 0.9)  # poles of a low-pass, since ARX alone favours high frequencies (Ljung, 14.4) (varied)
+STEPS_PER_LAG = 3  # an ARX model looks back over at most one in this many steps of a record (varied)
+ONSET = 0.1  # a dead time ends where an input's coefficients reach this share of their largest (varied)
+TOLERANCE = 0.02  # the misfit that a smaller model may add (varied)
+SIGNIFICANCE = 1e-4  # of the F-test: 5% shared among about 500 tests of readings, inputs and lags (Bonferroni)
+# Limits of size: an ARX model's past inputs, and so its dead time; the columns of a matrix; the orders that are tried.
+MAX_LAGS, MAX_COLUMNS, MAX_ORDERS = 48, 300, 16
+HUGE = 1e30  # a limit of precision, which keeps an unstable response finite
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +53,7 @@ class StateSpace:
         """Return the outputs [steps, p, m] after each step, when one input at a time rises by one of its own units."""
         state, response = np.zeros_like(self.b), []
         for step in range(steps):
-            state = np.clip(self.a @ state + self.b * (step >= np.array(self.delays)), -1e30, 1e30)
+            state = np.clip(self.a @ state + self.b * (step >= np.array(self.delays)), -HUGE, HUGE)
             response.append(self.c @ state)
         return np.array(response)
 
@@ -85,7 +87,7 @@ class StateSpace:
     def gain_factors(self, records: Sequence[Record]) -> np.ndarray:
         """Return for each record the factor on the model's gain that fits it best."""
         effects = self.input_effect(records, [inputs for inputs, _ in records])
-        return np.asarray(1 + (effects * self.errors(records)).sum((0, 1)) / ((effects**2).sum((0, 1)) + 1e-300))
+        return np.asarray(1 + (effects * self.errors(records)).sum((0, 1)) / ((effects**2).sum((0, 1)) + TINY))
 
 
 def kalman_gain(a: np.ndarray, c: np.ndarray, process: np.ndarray, sensors: np.ndarray) -> np.ndarray:
@@ -103,7 +105,7 @@ def responds(records: Sequence[Record], output: int) -> bool:
     for lags, index in product((*OUTPUT_LAGS, MAX_LAGS), range(records[0][0].shape[1])) if alone else ():
         past = np.vstack([lagged(inputs[:-1, [index]], lags, 0) for inputs, _ in records])
         left, freedom = (fit(np.hstack([own, past]), changes)[1] ** 2).sum(), len(changes) - lags - own.shape[1]
-        if freedom > 0 and fdtrc(lags, freedom, (alone - left) / lags * freedom / (left + 1e-300)) < SIGNIFICANCE:
+        if freedom > 0 and fdtrc(lags, freedom, (alone - left) / lags * freedom / (left + TINY)) < SIGNIFICANCE:
             return True
     return False
 
@@ -137,7 +139,9 @@ def _sizes(arrays: Sequence[np.ndarray]) -> np.ndarray:
 def _arx(records: Sequence[Record], output_lags: int, pole: float) -> tuple[np.ndarray, np.ndarray]:
     """Return the coefficients of the past outputs [p, lags * p] and of the past inputs [lags, p, m], newest first."""
     m, p = (each.shape[1] for each in records[0])
-    lags = max(min(MAX_LAGS, MAX_COLUMNS // m, sum(len(each) for each, _ in records) // len(records) // 3), 2)
+    lags = max(
+        min(MAX_LAGS, MAX_COLUMNS // m, sum(len(each) for each, _ in records) // len(records) // STEPS_PER_LAG), 2
+    )
     smooth = [[lfilter([1], [1, -pole], each, axis=0) for each in record] for record in records]
     past = np.vstack([np.hstack([lagged(y, output_lags, 0), lagged(u, lags, 0)])[:-1] for u, y in smooth])
     coefficients = fit(past, np.vstack([y[1:] for _, y in smooth]))[0]
@@ -161,7 +165,7 @@ def _reductions(by_output: np.ndarray, by_input: np.ndarray, steps: int) -> Iter
     hankel = shifted[np.add.outer(np.arange(rows + 1), np.arange(rows))].transpose(0, 3, 1, 2).reshape(-1, rows * m)
     left, values, right = np.linalg.svd(hankel[:-p], full_matrices=False)
     most = min(OUTPUT_LAGS[-1] * (max(p, m) + 1), int((values > TOLERANCE**2 * values[0]).sum()))
-    for order in np.unique(np.geomspace(1, most, 16).round().astype(int)) if most else ():
+    for order in np.unique(np.geomspace(1, most, MAX_ORDERS).round().astype(int)) if most else ():
         root, u, v = np.sqrt(values[:order]), left[:, :order], right[:order]
         a = growth * (u / root).T @ hankel[p:] @ (v.T / root)
         yield StateSpace(a, root[:, None] * v[:, :m], u[:p] * root, tuple(delays.tolist()))

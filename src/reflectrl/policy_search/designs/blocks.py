@@ -1,4 +1,4 @@
-"""The blocks that controllers are built from: linear ones first, then switching ones, then periodic ones.
+"""The blocks that controllers are built from: linear ones first, then switching ones, then the resonator.
 
 Each command is a bias plus a gain times each of its blocks. A block can compute its value on a recorded episode and can
 write itself as program text. A linear one can also join a `Controller`, to be tuned on the plant's model. To add a
@@ -14,7 +14,8 @@ import numpy as np
 from scipy.signal import lfilter
 
 from reflectrl.identification.loops import Controller
-from reflectrl.policy_search.designs.signals import Actuator, Cycle, Reading, Signal
+from reflectrl.policy_search.designs.constants import RATIO
+from reflectrl.policy_search.designs.signals import Actuator, Reading, Signal
 from reflectrl.policy_search.designs.writer import Writer, minus, number
 from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.tasks.spaces import Layout
@@ -62,7 +63,8 @@ class SignalBlock:
         return f"{self.signal.stem(writer)}_{suffix}"
 
 
-BLEND_RANGE = (0.01, 1.0)  # the weight of the newest value in a running average
+BLEND_RANGE = (0.01, 1.0)  # the weight of the newest value in a running average (varied)
+RESET = 0.1  # the integral time of a loop about which nothing is known, as a share of an episode (varied)
 
 
 Coefficients = tuple[list[float], list[float]]  # a filter's numerator and denominator, as SciPy's `lfilter` takes them
@@ -128,7 +130,7 @@ class Integral(Proportional):
 
     def series(self, episode: Trajectory) -> np.ndarray:
         # An active integral removes the error, so it would sum only a part of the errors that were recorded without it.
-        steps = max(len(episode.rewards) / 10, 3)
+        steps = max(RESET * len(episode.rewards), 2)
         return np.asarray(lfilter([0, 1], [1, 1 / steps - 1], self._values(episode)))
 
 
@@ -148,23 +150,6 @@ class Rate(ReadingFilter):
         smooth = writer.variable((self, "smooth"), self._name(writer, "smooth"))
         rate = f'@ = {blend} * ({value} - memory.setdefault("{smooth}", {value}))'
         return writer.variable(self, self._name(writer, "rate"), rate, f'memory["{smooth}"] += @')
-
-
-@dataclass(frozen=True)
-class Deviation(ReadingFilter):
-    """A high-pass filter: a reading minus its slow moving average, such as a price against its usual level."""
-
-    blend: float = field(compare=False)
-    prefix, words = "k_deviation", "the distance of {} from its average"
-
-    def coefficients(self) -> Coefficients:
-        return [1, -1], [1, self.blend - 1]
-
-    def write(self, writer: Writer) -> str:
-        value = writer.reading(self.signal.index)
-        blend = writer.constant(self, self._name(writer, "blend"), self.blend, BLEND_RANGE)
-        lines = f'@ = memory.get("@", {value})', f'memory["@"] = @ + {blend} * ({value} - @)'
-        return f"({value} - {writer.variable((self, 'value'), self._name(writer, 'average'), *lines)})"
 
 
 @dataclass(frozen=True)
@@ -288,12 +273,18 @@ class Threshold(SignalBlock):
         return is_on * (self.passed.series(episode.observations[:-1]) if self.passed else 1.0)
 
     def gain_name(self, writer: Writer) -> str:
+        if self.passed:
+            return Proportional(self.passed).gain_name(writer)
         return f"{super().gain_name(writer)}_{'high' if self.above else 'low'}"
+
+    def describe(self, observation: Layout) -> str:
+        words = super().describe(observation)
+        return f"{self.passed.describe(observation)}, switched by {words}" if self.passed else words
 
     def write(self, writer: Writer) -> str:
         value, shift = _uncentred(self.signal, writer)
         name = self._name(writer, "high" if self.above else "low")
-        level = writer.position((self.signal, self.above), name, self.level + shift, self.leeway)
+        level = writer.position(self, name, self.level + shift, self.leeway)
         passed = self.passed.write(writer) if self.passed else "1.0"
         return f"({passed} if {value} {'>' if self.above else '<'} {level} else 0.0)"
 
@@ -332,7 +323,7 @@ class Latch(SignalBlock):
     def write(self, writer: Writer) -> str:
         value, shift = _uncentred(self.signal, writer)
         on, off = (
-            writer.position((self, word), self._name(writer, word), self.level + shift + band, 3 * self.band)
+            writer.position((self, word), self._name(writer, word), self.level + shift + band, RATIO * self.band)
             for word, band in (("on", self.band), ("off", -self.band))
         )
         line = f'memory["@"] = 1.0 if {value} > {on} else 0.0 if {value} < {off} else memory.get("@", 0.0)'
@@ -342,32 +333,6 @@ class Latch(SignalBlock):
 def _uncentred(signal: Signal, writer: Writer) -> tuple[str, float]:
     """Return a signal's expression without its centring, and the centre, so that thresholds are in sensor units."""
     return (writer.reading(signal.index), signal.centre) if isinstance(signal, Reading) else (signal.write(writer), 0.0)
-
-
-@dataclass(frozen=True)
-class Wave:
-    """A sinusoid that peaks `harmonic` times in each cycle, first at `peak`."""
-
-    cycle: Cycle
-    harmonic: int
-    peak: float = field(compare=False)
-
-    @property
-    def _period(self) -> float:
-        return self.cycle.period / self.harmonic
-
-    def series(self, episode: Trajectory) -> np.ndarray:
-        return np.cos(2 * math.pi * (self.cycle.series(episode.observations[:-1]) - self.peak) / self._period)
-
-    def gain_name(self, writer: Writer) -> str:
-        return "k_wave"
-
-    def write(self, writer: Writer) -> str:
-        peak = writer.position(self, "wave_peak", self.peak, self._period / 3)
-        return f"math.cos(2 * math.pi * ({self.cycle.write(writer)} - {peak}) / {number(self._period)})"
-
-    def describe(self, observation: Layout) -> str:
-        return f"harmonic {self.harmonic} of {self.cycle.describe(observation)}"
 
 
 @dataclass(frozen=True)
@@ -382,12 +347,12 @@ class Resonance(SignalBlock):
     prefix, words = "k_repeat", "the periodic part of {}"
 
     def series(self, episode: Trajectory) -> np.ndarray:
-        turn = np.exp(2j * math.pi / self.period)
+        turn = np.exp(1j * math.tau / self.period)
         fading = 1 - 1 / (2 * self.period)  # the sum fades, since an active term would remove the error that it sums
         return np.asarray((lfilter([1], [1, -fading * turn], self._values(episode)) * np.exp(1j * self.shift)).real)
 
     def linear(self, controller: Controller) -> np.ndarray:
-        turn = 2 * math.pi / self.period
+        turn = math.tau / self.period
         numerator = [math.cos(self.shift), -math.cos(turn - self.shift)]
         return controller.filtered(self.signal.linear(controller), numerator, [1, -2 * math.cos(turn), 1])
 

@@ -5,6 +5,7 @@ disturbances or stocks. Probes come in pairs, which play opposite random command
 the plant's response, free of loads and noise, and its mean is the episode without the random commands.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,35 +14,32 @@ from itertools import product
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from reflectrl.identification.regression import fit
+from reflectrl.identification.regression import RIDGE, TINY, fit
 from reflectrl.identification.state_space import TOLERANCE, Record, StateSpace, fit_state_space, responds
 from reflectrl.policy_search.designs.blocks import Schedule
-from reflectrl.policy_search.designs.cost import Cost, find_goals, named_pairs
-from reflectrl.policy_search.designs.signals import Actuator, Cycle, Error, Reading, Signal
+from reflectrl.policy_search.designs.constants import FEW_ACTUATORS, ITERATIONS, MADE_UP_STEPS, SMALL
+from reflectrl.policy_search.designs.cost import CLEAR, Cost, find_goals, named_pairs
+from reflectrl.policy_search.designs.signals import Actuator, Error, Reading, Signal
 from reflectrl.policy_search.designs.structure import Structure, Term
 from reflectrl.policy_search.designs.writer import rounded
 from reflectrl.rollouts.episodes import Trajectory
-from reflectrl.tasks.spaces import Layout
 from reflectrl.tasks.task import Task
 
 Pair = tuple[Trajectory, Trajectory]
 
-LEAST_SHARE = 0.3  # the least share of a series' variance that a sine must explain
-LEAST_TURNS, LEAST_PERIOD = 1.8, 4
+LEAST_SHARE = 0.3  # the least share of a series' variance that a sine must explain (varied)
+LEAST_TURNS, LEAST_PERIOD = 1.8, 4  # the fewest periods in an episode, and steps in a period (varied)
+PERIODS_PER_STEP = 6  # a limit of precision: the periods that are tried, for each step of an episode
+ALIKE = 1e-3  # a limit of precision: the share by which single-precision readings of one quantity may differ
 
 
-def clock(episodes: Sequence[Trajectory], index: int) -> tuple[float, Cycle | None] | None:
-    """Return the tick of an observation that counts time, and its cycle if it wraps. None if it is not a clock."""
+def is_clock(episodes: Sequence[Trajectory], index: int) -> bool:
+    """Return whether an observation counts time: it nearly always moves by one tick, unless it wraps."""
     changes = np.concatenate([np.diff(each.observations[:, index]) for each in episodes])
-    tick = np.median(changes)
-    is_tick = abs(changes - tick) <= 0.01 * abs(tick)
-    if not tick or is_tick.mean() < 0.7:
-        return None
-    wraps = changes[~is_tick & (changes * tick < 0)]
-    if not len(wraps):
-        return (float(tick), None) if is_tick.mean() > 0.95 else None
-    period = abs(np.median(wraps) - tick)
-    return (float(tick), Cycle(index, float(f"{period:.5g}"))) if np.ptp(wraps) <= 0.02 * period else None
+    if not (tick := np.median(changes)):
+        return False
+    ticks = changes / tick
+    return bool((abs(ticks[ticks > -2] - 1) > ALIKE).mean() < SMALL)
 
 
 def find_period(series: Sequence[np.ndarray]) -> float | None:
@@ -54,26 +52,28 @@ def find_period(series: Sequence[np.ndarray]) -> float | None:
         return None
     values = np.column_stack([each for each in series if len(each) == longest])
     steps = np.arange(longest)
-    trend = np.linalg.qr(np.vander(steps / longest, 3))[0]
+    trend = np.linalg.qr(np.polynomial.polynomial.polyvander(steps / longest, 2))[0]
     values = values - trend @ (trend.T @ values)
-    periods = 1 / np.linspace(LEAST_TURNS / longest, 1 / LEAST_PERIOD, 6 * longest)
-    angles = 2 * np.pi * steps / periods[:, None]
+    periods = 1 / np.linspace(LEAST_TURNS / longest, 1 / LEAST_PERIOD, PERIODS_PER_STEP * longest)
+    angles = math.tau * steps / periods[:, None]
     waves = np.stack([np.cos(angles), np.sin(angles)], axis=2)
     waves = np.linalg.qr(waves - trend @ (trend.T @ waves))[0]
-    shares = ((waves.transpose(0, 2, 1) @ values) ** 2).sum(axis=(1, 2)) / ((values**2).sum() + 1e-300)
+    shares = ((waves.transpose(0, 2, 1) @ values) ** 2).sum(axis=(1, 2)) / ((values**2).sum() + TINY)
     best = int(np.argmax(shares))
     if best == 0 or shares[best] < LEAST_SHARE:  # the slowest sine fits any drift, so it shows no period
         return None
     period = float(periods[best])
-    return float(round(period)) if abs(period - round(period)) < 0.1 * period**2 / longest else round(period, 2)
+    return float(round(period)) if abs(period - round(period)) < SMALL * period**2 / longest else round(period, 2)
 
 
-MAX_SIGNALS, MAX_MODELLED_ACTUATORS = 48, 12  # larger plants are left to the search without memory
-FEW_ACTUATORS = 3  # more loops than this get simpler designs, which keeps their search within a minute
-LEAST_STEPS = 12  # the fewest probed steps from which anything is measured
-MAX_UNORDERED = 8  # more choices than this are taken to be in order already
-EXPLAINED = 0.5  # the share of a variance that a model or a fitted cost must explain
-MAX_GROWTH = 100  # an unstable plant's responses are fitted until they have grown by this factor
+MAX_SIGNALS, MAX_MODELLED_ACTUATORS = 48, 12  # limits of size: larger plants are left to the search without memory
+MAX_UNORDERED = 8  # a limit of size: more choices than this are taken to be in order already
+LEAST_STEPS = 12  # the fewest probed steps from which anything is measured (varied)
+EXPLAINED = 0.5  # the share of a variance that a model or a fitted cost must explain (varied)
+MAX_GROWTH = 100  # an unstable plant's responses are fitted until they have grown by this factor (varied)
+SPARE_GOALS = 3  # the goals that a plant may have beyond one for each command (varied)
+DELIVERED = 0.7  # the share of the orders that a supply chain is taken to deliver in full (varied)
+NEARLY_ONE = 0.35  # a fitted weight within this of 1 or -1 makes a reading part of a stock (varied)
 
 
 class Evidence:
@@ -111,8 +111,7 @@ class Evidence:
         named = named_pairs(task.observation, task.facts.observation_units)
 
         used = self._distinct(first=[index for pair in named for index in (pair.index, pair.reference or 0)])
-        self._clocks = {index: found for index in used if (found := clock(self.episodes, index))}
-        modelled = [index for index in used if index not in self._clocks]
+        modelled = [index for index in used if not is_clock(self.episodes, index)]
         self._differences = [(e.actions, e.observations[:-1]) for e in (_combined(pair, -1) for pair in self._pairs)]
         if earlier:
             moved = [index for index in modelled if earlier.is_modelled and Reading(index) not in earlier.outside]
@@ -124,12 +123,13 @@ class Evidence:
         readings = readings_in(self.episodes, used)
         self.driven = [each for each in readings if each.index in driven]
         self.outside = [each for each in readings if each.index not in driven]
-        self.clocks = [each for each in readings if each.index in self._clocks]
+        self.clocks = [each for each in readings if each.index not in modelled]
 
         constants = np.flatnonzero(np.ptp(self._seen, axis=0) == 0)[:MAX_SIGNALS].tolist()
         others = [index for index in modelled if index not in driven] + constants
         self._rewarded = self.episodes + (earlier.episodes if earlier and not earlier.is_unstable else [])
-        self.goals = find_goals(self._rewarded, driven, others, named, min(len(actuators), MAX_MODELLED_ACTUATORS) + 3)
+        most = min(len(actuators), MAX_MODELLED_ACTUATORS) + SPARE_GOALS
+        self.goals = find_goals(self._rewarded, driven, others, named, most)
         self.goals = self.goals or {pair: 1.0 for pair in named if pair.index in driven}
         stocks = {each: self._stock(each, modelled) for each in self.actuators if moved}
         self.stocks = {actuator: stock for actuator, stock in stocks.items() if stock}
@@ -228,7 +228,7 @@ class Evidence:
     ) -> tuple[float, dict[Term, float]]:
         """Return the misfit and the schedules after Gauss-Newton steps in this term's gain and the model's own."""
         tried = {term: 0.0} | schedules
-        for _ in range(3):
+        for _ in range(ITERATIONS // 2):
             records = self._scheduled(tried)
             inputs = [u for u, _ in records]
             slopes = [
@@ -281,29 +281,16 @@ class Evidence:
         if not self.model:
             return [
                 {each: (signals[(each.index + shift) % len(signals)], signs[each.index % 2]) for each in actuators}
-                for shift in range(min(len(signals), 3))
+                for shift in range(min(len(signals), FEW_ACTUATORS))
                 for signs in product((1.0, -1.0), repeat=min(len(actuators), 2))
             ]
         effects = np.array([[self.effect(each, signal) for signal in signals] for each in actuators])
         # The largest product of effects: for two loops, this is the pairing by relative gain.
-        merits = np.log(abs(effects) + 1e-9) + np.log([self.goals.get(signal, 1.0) for signal in signals])
+        merits = np.log(abs(effects) + RIDGE) + np.log([self.goals.get(signal, 1.0) for signal in signals])
         places = merits.argmax(axis=1)
         rows, columns = linear_sum_assignment(merits, maximize=True)
         places[rows] = columns
         return [{a: (signals[p], -np.copysign(1, effects[a.index, p])) for a, p in zip(actuators, places, strict=True)}]
-
-    def cycles(self, episodes: Sequence[Trajectory]) -> list[Cycle]:
-        """Return the cycles of clocks that wrap, or else a period found in an outside signal, a goal or the rewards."""
-        wrapping = [cycle for _, cycle in self._clocks.values() if cycle]
-        if wrapping or not self.is_measured:
-            return wrapping
-        signals = [*(each for each in self.outside if each not in self.clocks), *self.goals]
-        series = [[signal.series(each.observations) for each in episodes] for signal in signals]
-        # A periodic price that is not observed still shows in the reward for a command.
-        series.append([each.rewards * np.sign(each.actions[:, 0] - self.actuators[0].centre) for each in episodes])
-        period = next(filter(None, map(find_period, series)), None)
-        index, (tick, _) = next(iter(self._clocks.items()), (None, (1.0, None)))
-        return [Cycle(index, float(f"{period * abs(tick):.5g}"))] if period else []
 
     def response(self, actuator: Actuator, signal: Signal) -> np.ndarray:
         """Return the signal's change at each step after the command rises by one of its own units; 0 if unknown."""
@@ -323,7 +310,7 @@ class Evidence:
             values = self._seen[:, index]
             if len(kept) < MAX_SIGNALS and np.ptp(values):
                 shape = (values - values.mean()) / values.std()
-                if all(abs(shape @ other) < 0.99999 * len(shape) for other in kept.values()):
+                if all(min((shape - other).std(), (shape + other).std()) > ALIKE for other in kept.values()):
                     kept[index] = shape
         return sorted(kept)
 
@@ -333,17 +320,17 @@ class Evidence:
         changes = np.vstack([np.diff(each.observations[:, indices], axis=0) for each in self.episodes])
         sent = np.concatenate([each.actions[:, actuator.index] for each in self.episodes])
         columns, rows = np.column_stack([changes, np.ones(len(sent))]), np.ones(len(sent), bool)
-        for _ in range(6):  # refit, leaving out the steps at which less was delivered than was asked for
+        for _ in range(ITERATIONS):  # refit, leaving out the steps at which less was delivered than was asked for
             weights, left = fit(columns[rows], sent[rows])
             shortfalls = sent - columns @ weights
-            rows = shortfalls <= np.quantile(shortfalls, 0.7)
-        signs = np.where(abs(abs(weights[:-1]) - 1) < 0.35, np.sign(weights[:-1]), 0)
+            rows = shortfalls <= np.quantile(shortfalls, DELIVERED)
+        signs = np.where(abs(abs(weights[:-1]) - 1) < NEARLY_ONE, np.sign(weights[:-1]), 0)
         added, subtracted = indices[signs > 0].tolist(), indices[signs < 0].tolist()
-        if len(added) < 2 or left.var() > sent.var() / 4:
+        if len(added) < 2 or left.std() > sent.std() / 2:
             return None
         stock = Error(tuple(added), tuple(subtracted))
         # The intercept is the outflow in one step, and each stage of the supply chain should hold about that much.
-        target = weights[-1] * len(added) if weights[-1] > 0.01 * sent.std() else -_typical_value(self.episodes, stock)
+        target = weights[-1] * len(added) if weights[-1] > ALIKE * sent.std() else -_typical_value(self.episodes, stock)
         return replace(stock, target=rounded(target, self.spread(stock)), leeway=self.spread(stock))
 
 
@@ -378,10 +365,10 @@ def _ordered(actuator: Actuator, probes: Sequence[Trajectory]) -> Actuator:
     if not 2 < len(actuator.choices) <= MAX_UNORDERED or len(set(taken)) < len(actuator.choices):
         return actuator
     changes = np.vstack([np.diff(each.observations, axis=0) for each in probes])
-    changes = (changes - changes.mean(axis=0)) / (changes.std(axis=0) + 1e-300)
+    changes = (changes - changes.mean(axis=0)) / (changes.std(axis=0) + TINY)
     effects = np.linalg.svd([changes[taken == each].mean(axis=0) for each in actuator.choices], full_matrices=False)
     scores = effects.U[:, 0] * effects.S[0]
-    noise = 4 * np.sqrt(len(scores) / len(taken))
+    noise = CLEAR * np.sqrt(len(scores) / len(taken))
     if np.diff(scores).min() > -noise or np.diff(scores).max() < noise:
         return actuator
     return replace(actuator, choices=tuple(actuator.choices[place] for place in np.argsort(scores)))
@@ -389,14 +376,10 @@ def _ordered(actuator: Actuator, probes: Sequence[Trajectory]) -> Actuator:
 
 def _synthetic_episode(task: Task, actuators: Sequence[Actuator]) -> Trajectory:
     """Return a made-up episode with values from across the bounds, which gives each block a scale without probes."""
-    steps, random = min(task.max_steps, 200) + 1, np.random.default_rng(0)
-    middle, half = _middle_and_half(task.observation)
+    steps, random = min(task.max_steps, MADE_UP_STEPS) + 1, np.random.default_rng(0)
+    is_bounded = np.isfinite(task.observation.high - task.observation.low)
+    low, high = np.where(is_bounded, task.observation.low, -2), np.where(is_bounded, task.observation.high, 2)
     draws = random.uniform(-1, 1, (steps + 1, task.observation.size))
     commands = np.column_stack([each.centre + each.reach * random.uniform(-1, 1, steps) for each in actuators])
-    return Trajectory(middle + half / 2 * (draws - draws.mean(axis=0)), commands, np.zeros(steps), False)
-
-
-def _middle_and_half(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
-    is_bounded = np.isfinite(layout.high - layout.low)
-    low, high = np.where(is_bounded, layout.low, -2), np.where(is_bounded, layout.high, 2)
-    return (low + high) / 2, (high - low) / 2
+    readings = (low + high + (high - low) / 2 * (draws - draws.mean(axis=0))) / 2
+    return Trajectory(readings, commands, np.zeros(steps), False)

@@ -1,4 +1,4 @@
-"""The changes that can be tried on a structure: add a term, drop one, swap one for another, or move a design weight.
+"""The changes that can be tried on a structure: add a term, drop one, or move a design weight.
 
 A model that is too small to write programs can choose among the terms: see `choose_moves`.
 """
@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from reflectrl.identification.regression import RIDGE
 from reflectrl.models.adviser import Adviser
 from reflectrl.models.chat import BadReply, Request
 from reflectrl.models.prompts import Prompts
@@ -19,9 +20,7 @@ from reflectrl.policy_search.designs.blocks import (
     Block,
     CommandAverage,
     Delayed,
-    Deviation,
     Integral,
-    Latch,
     Override,
     PendingCommands,
     Proportional,
@@ -29,39 +28,35 @@ from reflectrl.policy_search.designs.blocks import (
     Resonance,
     Schedule,
     Threshold,
-    Wave,
 )
-from reflectrl.policy_search.designs.evidence import FEW_ACTUATORS, Evidence, find_period, readings_in
-from reflectrl.policy_search.designs.observer import Weight
+from reflectrl.policy_search.designs.constants import FEW_ACTUATORS, SMALL
+from reflectrl.policy_search.designs.evidence import Evidence, find_period, readings_in
+from reflectrl.policy_search.designs.observer import DECADE, Weight
 from reflectrl.policy_search.designs.signals import Actuator, Error, Reading, Signal
 from reflectrl.policy_search.designs.structure import Structure, Term
 from reflectrl.policy_search.designs.writer import rounded
 from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.tasks.task import Task
 
-PRICE = 0.01  # the share of the cost that one more term must save
-RATE_BLEND, SLOW_BLEND = 0.6, 0.06  # the first blends of a rate's filter and of a slow average
-TAIL = 0.15  # the share of the steps that lie beyond a new threshold or override
-
+RATE_BLEND = 0.6  # the first blend of a rate's filter, and of an average of commands (varied)
+TAIL = 0.15  # the share of the steps that lie beyond a new threshold or override (varied)
+SATURATED = 0.7  # a command that is at a bound for this share of the steps is mostly saturated (varied)
 
 S = TypeVar("S", bound=Signal)
 
 
 @dataclass(frozen=True)
 class Move:
-    """A term to add, or an observer's weight to change.
-
-    If `replaces` is set, the term takes that one's place and gain. A term that replaces itself is dropped.
-    """
+    """A term to add or to drop, or an observer's weight to change."""
 
     term: Term | Weight
-    replaces: Term | None = None
+    drops: bool = False
     step: float = 0.0  # the term's standard deviation over that of the command, or a weight's change in decades
 
     def describe(self, structure: Structure) -> str:
         if isinstance(self.term, Weight):
             return f"with a {'higher' if self.step > 0 else 'lower'} {self.term.name} in the design"
-        return f"with{'out' * (self.term == self.replaces)} {structure.describe_term(self.term)}"
+        return f"with{'out' * self.drops} {structure.describe_term(self.term)}"
 
 
 class Growth:
@@ -87,42 +82,35 @@ class Growth:
     def moves(self) -> list[Move]:
         """Return every move that would change the structure, with the kinds taking turns."""
         weights = [Move(key) for key in self.structure.values if isinstance(key, Weight)]
-        kinds = [self.overrides(), weights, self.linear(), self._nonlinear(), self._swaps(), self.waves()]
+        drops = [Move(term, drops=True) for term in self.structure.gains]
+        kinds = [self.overrides(), weights, self.linear(), self._nonlinear(), drops]
         moves = [move for each in zip_longest(*kinds) for move in each if move]
         if not self._evidence.is_measured:  # nothing else can be sized without recorded episodes, so gains come first
-            moves.sort(key=lambda move: bool(move.replaces) or type(move.term[1]) is not Proportional)
-        return [move for move in moves if move.term not in self.structure.gains or move.term == move.replaces]
+            moves.sort(key=lambda move: move.drops or type(move.term[1]) is not Proportional)
+        return [move for move in moves if move.term not in self.structure.gains or move.drops]
 
     def sized(self, move: Move, step: float) -> list[Move]:
         """Return the move at this size, once for each sign."""
-        return [move] if move.replaces else [replace(move, step=each) for each in (step, -step)]
+        return [move] if move.drops else [replace(move, step=each) for each in (step, -step)]
 
     def after(self, moves: Iterable[Move]) -> Structure:
         """Return the structure after these moves. A move whose block is constant in the episodes is skipped."""
         structure = self.structure
         for move in moves:
             if isinstance(move.term, Weight):
-                weight = structure.values[move.term] * 10**move.step
+                weight = structure.values[move.term] * DECADE**move.step
                 structure = replace(structure, values={**structure.values, move.term: weight})
                 continue
             (actuator, block), values = move.term, self._series(move.term.block)
             size = math.hypot(values.std(), values.mean() if isinstance(block, Integral) else 0)
-            if move.replaces:
-                structure = structure.plus({move.term: self.structure.gains[move.replaces], move.replaces: 0})
-            elif size > 1e-9 * abs(values).max():
-                gain = move.step * (0.5 if isinstance(block, Schedule) else self.swing(actuator)) / size
+            if move.drops:
+                structure = structure.plus({move.term: 0})
+            elif size > RIDGE * abs(values).max():
+                gain = move.step * (1 / 2 if isinstance(block, Schedule) else self.swing(actuator)) / size
                 # The bias cancels the term's mean, so that the trial tests the term alone.
-                mean = 0 if isinstance(block, Integral | Schedule) else values.mean()
-                structure = structure.plus(
-                    {move.term: gain}, {actuator: -gain * mean} if abs(mean) > 0.1 * size else {}
-                )
+                has_mean = abs(values.mean()) > SMALL * size and not isinstance(block, Integral | Schedule)
+                structure = structure.plus({move.term: gain}, {actuator: -gain * values.mean()} if has_mean else {})
         return structure
-
-    def waves(self) -> Iterator[Move]:
-        """Yield a cosine and a sine for the first two harmonics of each cycle."""
-        for harmonic, actuator, cycle in product((1, 2), self._actuators, self._evidence.cycles(self._episodes)):
-            for peak in (0.0, cycle.period / harmonic / 4):
-                yield Move(Term(actuator, Wave(cycle, harmonic, rounded(peak, cycle.period))))
 
     def overrides(self) -> Iterator[Move]:
         """Yield an override for each limited observation and each actuator."""
@@ -163,42 +151,23 @@ class Growth:
                     if (period := periods.get(e))
                     for shift in (0.0, math.pi / 2)
                 ]
-                blocks += [Deviation(each, RATE_BLEND / 2) for each in self._outside if each.index in own]
-            blocks += [
-                block
-                for each in loads
-                for block in (Proportional(each), Deviation(each, SLOW_BLEND), Rate(each, blend))
-            ]
+            blocks += [block for each in loads for block in (Proportional(each), Rate(each, blend))]
             blocks += [Delayed(each, lag) for each in loads for lag in sorted(lags)]
             options.append([Move(Term(actuator, block)) for block in blocks])
         yield from (move for each in zip_longest(*options) for move in each if move)
 
     def _nonlinear(self) -> Iterator[Move]:
-        """Yield gain schedules, relays and thresholds."""
+        """Yield gain schedules and thresholds."""
         signals = [*dict.fromkeys([*self._evidence.clocks, *self._errors, *self._outside, *self._driven])]
         for actuator, block in self._evidence.possible_schedules() if not self.structure.base else ():
             yield Move(Term(actuator, replace(block, pivot=self.structure.bias(actuator))))
-        blocks: list[Block] = [
-            Latch(e, 0.0, float(np.median(abs(self._series(Proportional(e))))) or self._spread(e)) for e in self._errors
-        ]
-        blocks += [self.threshold(each, above) for each in signals for above in (True, False)]
-        yield from (Move(Term(actuator, block)) for block, actuator in product(blocks, self._actuators))
+        yield from (Move(Term(a, block)) for block, a in product(self._thresholds(signals), self._actuators))
 
-    def _swaps(self) -> Iterator[Move]:
-        """Yield what may replace each term: a gated signal, a slightly different delay, or nothing."""
-        for term in self.structure.gains:
-            actuator, block = term
-            others: list[Block] = []
-            if type(block) is Proportional:  # the term is switched off near the end, as orders are before a horizon
-                signal = next((each for each in self._errors if each == block.signal), block.signal)
-                clocks = [each for each in self._outside if each in self._evidence.clocks]
-                others += [replace(self.threshold(each, True), above=False, passed=signal) for each in clocks]
-            if isinstance(block, PendingCommands | Delayed):
-                change = max(block.steps // 5, 1)
-                others += [
-                    replace(block, steps=steps) for steps in (block.steps - change, block.steps + change) if steps
-                ]
-            yield from (Move(Term(actuator, other), replaces=term) for other in [*others, block])
+    def _thresholds(self, signals: Iterable[Signal]) -> Iterator[Threshold]:
+        """Yield switches that are on while a signal is unusually high, or low."""
+        for signal, (above, share) in product(signals, ((True, 1 - TAIL), (False, TAIL))):
+            level, spread = np.quantile(self._series(Proportional(signal)), share), self._spread(signal)
+            yield Threshold(signal, above, rounded(level, spread), spread)
 
     def _related(self, actuator: Actuator, signals: Sequence[S]) -> list[S]:
         """Return the signals that an actuator may use, those that it moves most first."""
@@ -206,19 +175,11 @@ class Growth:
         ranked = sorted(signals, key=effects.__getitem__, reverse=True)
         return ranked if len(self._actuators) <= FEW_ACTUATORS else ranked[:2]
 
-    def threshold(self, signal: Signal, above: bool) -> Threshold:
-        """Return a switch that is on while the signal is unusually high, or low."""
-        level, spread = (
-            np.quantile(self._series(Proportional(signal)), 1 - TAIL if above else TAIL),
-            self._spread(signal),
-        )
-        return Threshold(signal, above, rounded(level, spread), spread)
-
     def swing(self, actuator: Actuator) -> float:
         """Return how much the command varies. If it is mostly saturated, the spread of its largest term counts too."""
         commands = np.concatenate([each.actions[:, actuator.index] for each in self._episodes])
-        swings = [commands.std(), actuator.reach / 20]
-        if np.isin(commands, (actuator.low, actuator.high)).mean() > 0.7:
+        swings = [commands.std(), SMALL * actuator.reach / 2]
+        if np.isin(commands, (actuator.low, actuator.high)).mean() > SATURATED:
             gains = self.structure.gains.items()
             swings += [abs(gain) * self._series(t.block).std() / 2 for t, gain in gains if t.actuator == actuator]
         return float(max(swings))
@@ -230,8 +191,9 @@ class Growth:
         return float(self._series(Proportional(signal)).std()) or self._evidence.spread(signal)
 
 
+# Limits of size, since a small model is slow: terms, characters and tokens.
 MAX_OPTIONS, MAX_CHOSEN = 12, 3
-MAX_DESCRIPTION, MAX_OPTION, MAX_REASON = 600, 100, 120  # lengths in characters; a small model is slow
+MAX_DESCRIPTION, MAX_PHRASE, MAX_TOKENS = 600, 120, 400
 
 
 def choose_moves(adviser: Adviser, task: Task, structure: Structure, moves: Sequence[Move]) -> tuple[list[Move], str]:
@@ -241,8 +203,8 @@ def choose_moves(adviser: Adviser, task: Task, structure: Structure, moves: Sequ
     """
     menu: dict[str, Move] = {}
     for move in moves:
-        if isinstance(move.term, Term) and not move.replaces:
-            menu.setdefault(structure.describe_term(move.term)[:MAX_OPTION], move)
+        if isinstance(move.term, Term) and not move.drops:
+            menu.setdefault(structure.describe_term(move.term)[:MAX_PHRASE], move)
     options = list(islice(menu, MAX_OPTIONS))
     prompt = Prompts("reflectrl.policy_search").render(
         "choose_blocks",
@@ -254,7 +216,7 @@ def choose_moves(adviser: Adviser, task: Task, structure: Structure, moves: Sequ
     terms = {"type": "array", "items": {"enum": options}, "minItems": 1, "maxItems": MAX_CHOSEN}
     schema = {
         "type": "object",
-        "properties": {"terms": terms, "reason": {"type": "string", "maxLength": MAX_REASON}},
+        "properties": {"terms": terms, "reason": {"type": "string", "maxLength": MAX_PHRASE}},
         "required": ["terms", "reason"],
     }
 
@@ -264,7 +226,7 @@ def choose_moves(adviser: Adviser, task: Task, structure: Structure, moves: Sequ
         chosen = [menu[each] for each in options if isinstance(named, list) and each in named]
         if not chosen:
             raise BadReply("`terms` must be a list of terms, each copied from the list.")
-        return chosen[:MAX_CHOSEN], str(answer.get("reason", ""))[:MAX_REASON]
+        return chosen[:MAX_CHOSEN], str(answer.get("reason", ""))[:MAX_PHRASE]
 
-    request = Request([{"role": "user", "content": prompt}], schema=schema, max_tokens=400)
+    request = Request([{"role": "user", "content": prompt}], schema=schema, max_tokens=MAX_TOKENS)
     return (adviser.ask("search", request, parse) if options else None) or ([], "")

@@ -4,7 +4,7 @@ A new lineage first gets a fixed number of turns. After that, scheduler.py share
 none once it has converged or a program derived from it is ahead. The last part of the budget goes to the leader alone.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -12,15 +12,13 @@ from reflectrl.policies.kinds import idle_policy
 from reflectrl.policies.linear import MlpForm
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import START, Candidate
+from reflectrl.policy_search.designs.constants import MANY_SEEDS, PHASE
 from reflectrl.policy_search.designs.observer import has_observer
 from reflectrl.policy_search.designs.transcription import as_program
 from reflectrl.policy_search.numeric.tuner import Tuner
 from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer, Proposer
 from reflectrl.policy_search.scheduler import RATIO, Rival, next_due
 from reflectrl.policy_search.state import SearchState
-
-RACE_SEEDS = (2, 6, 12)  # the seeds in each stage of a race; a challenger that is behind after any stage is out
-RACE_SHARE = 0.15  # the share of `Memoryless`'s episodes that its races may use
 
 
 class _PrivateState:
@@ -38,7 +36,8 @@ class _PrivateState:
 class Memoryless(GeneratorProposer):
     """Runs `auto`'s search over linear, MLP and table policies as one lineage, in the place of a tuner.
 
-    It serves the plants on which a policy without memory is best. `best` is its own incumbent, written as a program.
+    It serves the plants on which a policy without memory is best. It holds no race of its own: `Lineages` ranks
+    what it recommends with all the other programs, and tells it which of them came first.
     """
 
     converged = False
@@ -52,60 +51,46 @@ class Memoryless(GeneratorProposer):
         settings, state = context.settings.model_copy(update={"policy": None}), cast(SearchState, self._own)
         self._search = make_search(replace(context, settings=settings, state=state, starts=(), adviser=None))
         self.best = _transcribed(Candidate(idle_policy(context.task.observation, context.task.action), "random"))
-        self.spent = self._raced = 0
+        self._latest: list[Candidate] = []  # what the search last recommended
+        self._originals: dict[Candidate, Candidate] = {}  # the policy that each recommended program was written from
 
     def turn(self) -> Iterator[Batch]:
-        state = self._context.state
-        began, batch = state.spent, self._search.ask()
+        batch = self._search.ask()
         self.converged = batch is None
         while batch:
             yield batch
-            is_decisive, batch = batch.decisive, self._search.tell(batch)
-        searched = state.spent
-        if not self.converged and (is_decisive or self._raced <= RACE_SHARE * self.spent):
-            for challenger in self._search.recommend():
-                yield from self._race(challenger)
-        self.spent, self._raced = self.spent + state.spent - began, self._raced + state.spent - searched
+            batch = self._search.tell(batch)
+        if not self.converged:
+            self._latest = self._search.recommend()[:1] or self._latest
+            self._own.incumbent = self._own.incumbent or next(iter(self._latest), None)  # planning needs one at once
+
+    def recommend(self) -> list[Candidate]:
+        """Return the best so far, and as programs the search's own choice and its latest recommendation."""
+        known = {each.policy.identity for each in self._originals.values()}
+        offered = {each.policy.identity: each for each in (*self._search.finalists()[:1], *self._latest)}
+        fresh = {_transcribed(each): each for identity, each in offered.items() if identity not in known}
+        self._originals |= fresh
+        return [self.best, *fresh]
+
+    def adopt(self, incumbent: Candidate) -> None:
+        """Make this program the best, and the policy that it was written from the search's own incumbent."""
+        if incumbent is not self.best:
+            self.best, original = incumbent, self._originals[incumbent]
+            self._own.incumbent, self._own.leaders = original, [original, *self._own.leaders]
 
     def finalists(self) -> list[Candidate]:
-        return [*map(_transcribed, self._search.finalists())]
-
-    def _race(self, challenger: Candidate) -> Iterator[Batch]:
-        """Make the challenger this lineage's incumbent, unless it falls behind on a growing set of common seeds."""
-        incumbent = self._own.incumbent
-        for count in RACE_SEEDS if incumbent else RACE_SEEDS[:1]:
-            # The last ones, since `Lineages` ranks on the first ones and must not see a pick that was lucky there.
-            ranked = yield from _ranked(
-                self._context, filter(None, (challenger, incumbent)), self._context.seeds.common[-count:]
-            )
-            if challenger not in ranked[:1]:
-                return
-        if challenger is not incumbent:
-            self._own.incumbent, self._own.leaders = challenger, [challenger, *self._own.leaders[:3]]
-            self.best = _transcribed(challenger)
-            self._search.adopt(challenger)
-
-
-def _ranked(
-    context: Context, candidates: Iterable[Candidate], seeds: list[int]
-) -> Generator[Batch, None, list[Candidate]]:
-    """Play the seeds that each candidate lacks, and return those that have not failed, best first."""
-    for each in (candidates := list(candidates)):
-        yield Batch([each], [seed for seed in seeds if seed not in each.outcomes])
-    return context.objective.ranked(candidates, seeds)
+        return [replace(_transcribed(each), trusted=each.trusted) for each in self._search.finalists()]
 
 
 def _transcribed(candidate: Candidate) -> Candidate:
     reason = "a policy without memory, written as a program"
-    return Candidate(as_program(candidate.policy), candidate.proposer, reason, trusted=candidate.trusted)
+    return Candidate(as_program(candidate.policy), candidate.proposer, reason)
 
 
-MAX_RUNNING = 4
-TURN = 1 / 32  # the share of the budget in one turn
-LEAST_TURN = 10  # the fewest episodes in one turn
-FIRST_TURNS = {START: 5, "search": 2, "critic": 2}  # a new lineage's guaranteed turns, by proposer; the default is 1
-LAST_PART = 0.15  # the final share of the budget, which goes to the leader alone
-MAX_RANKING_SEEDS = 8  # the most seeds on which lineages are ranked
+MAX_RUNNING = 4  # the lineages that share the budget (varied)
+TURN, LEAST_TURN = 1 / 32, 10  # the share of the budget in one turn, and its fewest episodes (varied)
+LONG_START = 5  # the first turns of the user's start, and of the search without memory, which starts blank (varied)
+FIRST_TURNS = {START: LONG_START, "search": 2, "critic": 2}  # a new lineage's turns, by proposer; the default is 1
 
 
 @dataclass(eq=False)
@@ -160,7 +145,7 @@ class Lineages(GeneratorProposer):
     def turn(self) -> Iterator[Batch]:
         state = self._state
         while running := self._still_tuning():
-            contenders = running[: MAX_RUNNING if state.remaining > LAST_PART * state.limit else 1]
+            contenders = running[: MAX_RUNNING if state.remaining > (PHASE + TURN) * state.limit else 1]
             newcomers = [each for each in running if each.first_turns]
             lineage = newcomers[0] if newcomers else next_due(contenders)
             began = state.spent
@@ -191,12 +176,17 @@ class Lineages(GeneratorProposer):
                 batch = search.tell(batch)
 
     def _rank(self) -> Iterator[Batch]:
-        """Rank the lineages on the first seeds of the races, so that a race can reuse these episodes."""
-        seeds = self._context.seeds.common[: min(MAX_RANKING_SEEDS, max(self._state.limit // 64, 2))]
-        ranked = [each for each in self._lineages if each.is_ranked]
-        if len(ranked) < 2:
+        """Rank what the lineages recommend on the first seeds of the races, so that a race can reuse these episodes."""
+        count = min(max(round(TURN * self._state.limit / 2), 2), MANY_SEEDS)
+        seeds, ranked = self._context.seeds.common[:count], [each for each in self._lineages if each.is_ranked]
+        owners = {candidate: each.search for each in ranked for candidate in each.search.recommend()}
+        if len(owners) < 2:
             return
-        order = yield from _ranked(self._context, [each.search.best for each in ranked], seeds)
+        for each in owners:
+            yield Batch([each], [seed for seed in seeds if seed not in each.outcomes])
+        order = self._context.objective.ranked([*owners], seeds)
+        for each in ranked:
+            each.search.adopt(next((one for one in order if owners[one] is each.search), each.search.best))
         ranked.sort(key=lambda each: [*order, each.search.best].index(each.search.best))
         self._lineages = ranked + [each for each in self._lineages if not each.is_ranked]
 

@@ -14,11 +14,21 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from reflectrl.identification.loops import LoopMargins, Recordings, margins, replay
+from reflectrl.identification.regression import RIDGE, TINY
 from reflectrl.policy_search.designs.blocks import BLEND_RANGE, Integral, Proportional, Rate, Schedule
+from reflectrl.policy_search.designs.constants import (
+    FEW_ACTUATORS,
+    ITERATIONS,
+    MADE_UP_STEPS,
+    PRICE,
+    RATIO,
+    SMALL,
+    ladder,
+)
 from reflectrl.policy_search.designs.cost import Cost
-from reflectrl.policy_search.designs.evidence import FEW_ACTUATORS, Evidence
-from reflectrl.policy_search.designs.growth import PRICE, RATE_BLEND, Growth
-from reflectrl.policy_search.designs.observer import Observer, Weight
+from reflectrl.policy_search.designs.evidence import Evidence
+from reflectrl.policy_search.designs.growth import RATE_BLEND, Growth
+from reflectrl.policy_search.designs.observer import DECADE, Observer, Weight
 from reflectrl.policy_search.designs.signals import Actuator, Error, Reading
 from reflectrl.policy_search.designs.structure import UNWIND, UNWIND_RANGE, Structure, Term, own_constant
 from reflectrl.policy_search.designs.writer import rounded
@@ -26,16 +36,17 @@ from reflectrl.programs.constants import fits
 from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.tasks.margins import Margins
 
-MAX_REPLAYED = 40  # the most episodes in a replay, times commands
+MAX_REPLAYED = 40  # a limit of size: the episodes in a replay, times commands
 # First gains (P, I times the horizon, D over it), each over the step response at a horizon. They are Skogestad's rules
 # (2003) for a lag, an integrator and a double integrator, and an integral nearly alone for a resonance.
 SHAPES = ((0.5, 0.5, 0.0), (0.5, 0.125, 0.0), (0.5, 0.0625, 0.625), (0.05, 0.2, 0.0))
-HORIZONS = 8  # the horizons that are tried, from one step to half an episode
-FIRST_WEIGHTS, WEIGHT_RANGE = (0.03, 0.3, 3.0, 30.0), (1e-4, 1e4)
-MAX_OBSERVER = 24  # the most states and remembered commands, each; a larger observer cannot be read
-MAX_ITERATIONS = 6  # of each tuning, and of the selection of terms; many loops get a third, to save time
-DAMPINGS, LENGTHS = (1e-4, 1e-2, 1.0), (0.3, 1.0, 2.5)  # the steps of Levenberg-Marquardt that are replayed together
-NUDGE = 1e-5  # the finite difference
+HORIZONS = 8  # the horizons that are tried, from one step to half an episode (varied)
+FIRST_WEIGHTS = 4  # the values of an observer's weights that are tried first, a decade apart (varied)
+LOADS = 4  # the loads in a made-up episode, each of up to the inverse of this times the reach (varied)
+MAX_OBSERVER = 24  # a limit of size, for its states and for its remembered commands; a larger observer cannot be read
+MAX_WEIGHT = 1e4  # a limit of precision: with weights further apart, the Riccati equations are ill-conditioned
+NUDGE = 1e-5  # a limit of precision: the finite difference
+DAMPINGS, LENGTHS = (1e-4, 1e-2, 1.0), (0.3, 1.0, 2.5)  # the steps of Levenberg-Marquardt that are tried (varied)
 
 
 @np.errstate(all="ignore")  # an unstable loop overflows, and then costs infinity
@@ -99,7 +110,7 @@ class Designer:
         self.schedules = schedules
         assert evidence.model
         self._evidence, self._keeps_integrals = evidence, asked.offset > 0
-        self._iterations = MAX_ITERATIONS if len(evidence.actuators) <= FEW_ACTUATORS else MAX_ITERATIONS // 3
+        self._iterations = ITERATIONS if len(evidence.actuators) <= FEW_ACTUATORS else ITERATIONS // RATIO
         indices = [each.index for each in evidence.driven]
         self.model = replace(evidence.model, c=np.eye(evidence.observation.size)[:, indices] @ evidence.model.c)
         self._sizes = np.sqrt((np.vstack([outputs for _, outputs in evidence.responses]) ** 2).mean(axis=0))
@@ -112,7 +123,7 @@ class Designer:
             if len(commands) == evidence.steps and not mean.terminated
         ]
         if is_made_up := len(usable) < 2 or (evidence.is_open_loop and evidence.is_unstable):
-            usable = [(self._loaded_at_rest(random), 1.0) for _ in range(MAX_ITERATIONS)]
+            usable = [(self._loaded_at_rest(random), 1.0) for _ in range(ITERATIONS)]
         self._episodes, factors = zip(*usable[: max(MAX_REPLAYED // len(evidence.actuators), 1)], strict=True)
         cases = [case for off in ((asked.gain, 0), (1, asked.delay), (1 / asked.gain, 0)) for case in (off, (1, 0))]
         gains, delays = np.array([*islice(cycle(cases), len(factors))]).T
@@ -126,7 +137,7 @@ class Designer:
         # Where the rewards show no cost or the plant fails, every reading matters, and the goals most.
         aimed = {each.index: each for each in evidence.goals}
         sizes = {
-            aimed.get(each.index, each): size * (1 if each.index in aimed or not aimed else 10)
+            aimed.get(each.index, each): size * (1 if each.index in aimed or not aimed else 1 / SMALL)
             for each, size in zip(evidence.driven, self._sizes, strict=True)
         }
         self._cost = (None if is_made_up else evidence.cost) or Cost.assumed(
@@ -149,7 +160,7 @@ class Designer:
             options.append(
                 replace(blank, gains=gains, values={**blank.values, UNWIND: max(1 / horizon, UNWIND_RANGE[0])})
             )
-        costs = np.nan_to_num(self._cost.of(self._quantities(options)).sum(axis=(0, 3)), nan=np.inf)
+        costs = np.nan_to_num(self._cost.of(self._quantities(options)).sum(axis=(0, -1)), nan=np.inf)
         places = {signal.index: place for place, signal in enumerate(self._cost.goals)}
         moves, mixed = len(places), {}
         for term in options[0].gains:
@@ -171,7 +182,7 @@ class Designer:
         if size > MAX_OBSERVER or any(isinstance(each, Error) and each.reference in measured for each in goals):
             return None
         observer, blank = Observer(model, measured, goals, reaches, self._sizes), self._blank()
-        weights = [observer.weights(*pair) for pair in product(FIRST_WEIGHTS, repeat=2)]
+        weights = [observer.weights(*pair) for pair in product(ladder(RATIO, FIRST_WEIGHTS, DECADE), repeat=2)]
         return self._best([replace(blank, observer=observer, values={**blank.values, **each}) for each in weights])
 
     def tuned(self, structure: Structure) -> Structure:
@@ -234,7 +245,7 @@ class Designer:
 
     def costs(self, structures: Sequence[Structure]) -> np.ndarray:
         """Return the cost of each structure's replays."""
-        costs = self._cost.of(self._quantities(structures)).sum(axis=(0, 1, 3))
+        costs = self._cost.of(self._quantities(structures)).sum(axis=(0, 1, -1))
         return np.where(np.isfinite(costs), costs, np.inf)
 
     def _best(self, structures: Sequence[Structure]) -> Structure:
@@ -266,16 +277,18 @@ class Designer:
         jacobian = (np.moveaxis(quantities[:, :, 1:], 2, 0) - at).reshape(len(knobs), -1) / NUDGE
         cost, slopes = float(self._cost.of(at).sum()), 2 * square * at + np.where(at > 0, above, -below)
         # An absolute value has no curvature, so it gets that of a parabola which touches it there.
-        curves = 2 * square + (above + below) / 2 / (abs(at) + abs(at).mean(axis=(0, 2), keepdims=True) / 2 + 1e-300)
+        curves = 2 * square + (above + below) / 2 / (abs(at) + abs(at).mean(axis=(0, 2), keepdims=True) / 2 + TINY)
         # A knob that hardly matters must not wander.
-        ridge = np.diag([cost * PRICE * (0.1 if each.bounds else NUDGE) + 1e-300 for each in knobs])
+        ridge = np.diag([cost * PRICE * (SMALL if each.bounds else NUDGE) + TINY for each in knobs])
         curvature = (jacobian * curves.ravel()) @ jacobian.T
-        return cost, jacobian @ slopes.ravel(), curvature + ridge + 1e-10 * np.diag(np.diag(curvature))
+        return cost, jacobian @ slopes.ravel(), curvature + ridge + RIDGE * np.diag(np.diag(curvature))
 
     def _knobs(self, structure: Structure) -> list[Knob]:
         knobs = [Knob(each, structure.bias(each), each.reach) for each in structure.actuators]
         knobs += [
-            Knob(key, value, bounds=WEIGHT_RANGE) for key, value in structure.values.items() if isinstance(key, Weight)
+            Knob(key, value, bounds=(1 / MAX_WEIGHT, MAX_WEIGHT))
+            for key, value in structure.values.items()
+            if isinstance(key, Weight)
         ]
         for term, gain in structure.gains.items():
             knobs.append(
@@ -300,10 +313,10 @@ class Designer:
 
     def _loaded_at_rest(self, random: np.random.Generator) -> Trajectory:
         """Return a made-up episode at the probes' start, in which the commands cancel a load that changes in steps."""
-        evidence, steps = self._evidence, min(self._evidence.max_steps, 200)
+        evidence, steps = self._evidence, min(self._evidence.max_steps, MADE_UP_STEPS)
         start = np.mean([each.observations[0] for each in evidence.episodes], axis=0)
         centres, reaches = np.array([(each.centre, each.reach) for each in evidence.actuators]).T
-        loads = random.uniform(-1, 1, (4, len(centres)))[np.arange(steps) * 4 // steps] / 4
+        loads = random.uniform(-1, 1, (LOADS, len(centres)))[np.arange(steps) * LOADS // steps] / LOADS
         return Trajectory(np.tile(start, (steps + 1, 1)), centres + reaches * loads, np.zeros(steps), False)
 
 

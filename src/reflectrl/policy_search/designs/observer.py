@@ -20,8 +20,10 @@ from reflectrl.policy_search.designs.signals import Error, Signal
 from reflectrl.policy_search.designs.writer import Writer, number
 
 MODEL_COMMENT = "the observer's model: the plant's modes, then the loads"  # it marks a program that has an observer
-HANDICAP = 0.05 / 0.95  # an observer is hard to read, so its cost must be 5% below that of a short program
-EXACT = 1e6  # the weight of the model's equations beside the goals, when the steady state is solved for
+LEAST_SAVING = 0.05  # an observer is hard to read, so the search promises that it costs 5% less than a short program
+HANDICAP = LEAST_SAVING / (1 - LEAST_SAVING)
+DECADE = 10  # weights are tried and moved in powers of ten
+EXACT = 1e6  # a limit of precision: the weight of the model's equations beside the goals, in solving for a steady state
 
 
 class Weight(NamedTuple):
@@ -59,7 +61,7 @@ class Observer:
             **{Weight(name, index): value for name, value in per_command.items() for index in commands},
             **{Weight(LOAD, index): load for index in range(self._loads.shape[1])},
             **{Weight(NOISE, index): 1.0 for index in range(1, len(self.measured))},
-            **{Weight(JITTER): load, Weight(DRIFT): load / 10},
+            **{Weight(JITTER): load, Weight(DRIFT): load / DECADE},
         }
 
     def linear(self, controller: Controller, values: Mapping[Any, float], applied: np.ndarray) -> np.ndarray:
@@ -149,7 +151,7 @@ class Observer:
         return np.diag(self.sizes)[:, order[len(self.reaches) :]]
 
 
-@lru_cache(maxsize=64)
+@lru_cache
 def _estimator(observer: Observer, loads: Any, noises: Any, jitter: float, drift: float) -> tuple[np.ndarray, ...]:
     """Return the model with its loads and any offsets as further states, and its Kalman gain."""
     model, offsets, sizes = observer.model, observer._offsets(), observer.sizes
@@ -163,7 +165,7 @@ def _estimator(observer: Observer, loads: Any, noises: Any, jitter: float, drift
     return a, b, c, kalman_gain(a, scaled, process @ process.T, np.eye(len(c))) / (sizes * noises)
 
 
-@lru_cache(maxsize=64)
+@lru_cache
 def _regulator(observer: Observer, goals: Any, moves: Any, efforts: Any) -> tuple[np.ndarray, ...]:
     """Return the gains of the linear-quadratic regulator on the aims, the estimate and the commands sent."""
     model, reaches, aimed = observer.model, observer.reaches, observer._aimed
@@ -193,6 +195,6 @@ def _regulator(observer: Observer, goals: Any, moves: Any, efforts: Any) -> tupl
 
 def _array(matrix: np.ndarray) -> str:
     """Return a matrix as program text, with a line for each row, and rounding errors written as zero."""
-    kept = np.where(abs(matrix) > 1e-12 * abs(matrix).max(axis=1, keepdims=True), matrix, 0.0)
+    kept = np.where(abs(matrix) > EXACT**-2 * abs(matrix).max(axis=1, keepdims=True), matrix, 0.0)
     rows = [f"[{', '.join(map(number, row))}]" for row in kept]
     return f"np.array([{rows[0]}])" if len(rows) == 1 else "np.array([\n    " + ",\n    ".join(rows) + ",\n])"

@@ -9,6 +9,7 @@ import numpy as np
 
 from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate
+from reflectrl.policy_search.designs.constants import PHASE, RATIO
 from reflectrl.policy_search.designs.evidence import Evidence, Pair
 from reflectrl.policy_search.designs.signals import Actuator
 from reflectrl.policy_search.designs.structure import Structure, Term
@@ -19,12 +20,14 @@ from reflectrl.rollouts.episodes import Episodes, Trajectory
 from reflectrl.tasks.spaces import Layout
 
 PROBE = "probe"
-PROBING_SHARE, MAX_PROBES = 0.1, 24  # the share of the episodes that are left, and the most, for one probing
-SHARES = (1.0, 0.25, 0.06, 0.015, 0.003)  # shares of an actuator's range, tried in turn until the plant tolerates one
-UNBOUNDED_RANGE = 200.0
-SIZES = (1.0, 0.4)  # pairs take turns at these shares of the full size, which shows what is not linear
-LEAST_CHANGES = 6  # the slowest random command changes this often in an episode, and the fastest in every step
-MAX_RECORDED_NUMBERS, MAX_RECORDED_STEPS = 8_000, 1_000  # the most that the journal keeps of one episode
+MAX_PROBES = 24  # the most episodes of one probing (varied)
+SHARES = tuple(4.0**-place for place in range(5))  # of an actuator's range, tried until one is tolerated (varied)
+UNBOUNDED_RANGE = 200.0  # the range that an actuator without bounds is taken to have (varied)
+SECOND_SIZE = 0.4  # every second pair has this share of the full size, which shows what is not linear (varied)
+LEAST_CHANGES = 6  # the slowest random command changes this often in an episode, and the fastest in every step (varied)
+MAX_RECORDED_NUMBERS, MAX_RECORDED_STEPS = 8_000, 1_000  # limits of size, for what the journal keeps of an episode
+LEAST_RECORDED_STEPS, MAX_RECORDED_VALUE = 20, 1e30
+HASH_SCALE, HASH_RATE = 43758.5, 12.9898  # those of the sine hash that shaders use for noise
 
 
 class Prober:
@@ -45,7 +48,7 @@ class Prober:
         task, count = self._context.task, self._count()
         shares = SHARES[: max(count // 2, 1) if 0 in task.action.counts else 1]
         blanks = {share: Structure(task.observation, task.action, actuators(task.action, share)) for share in shares}
-        probes = _as_one_program([dithered(each, _reaches(each), 3, self._salts()) for each in blanks.values()])
+        probes = _as_one_program([dithered(each, _reaches(each), RATIO, self._salts()) for each in blanks.values()])
         trials = dict(zip(shares, (yield from self._record(probes, self._context.seeds.fresh(1))), strict=True))
         blank, pairs = blanks[share := tolerated_share(task.action, trials)], list[Pair]()
         if trials[share]:
@@ -57,7 +60,7 @@ class Prober:
     def closed_loop(self, structure: Structure, sizes: np.ndarray, steps: int) -> Generator[Batch, None, Evidence]:
         """Return the evidence of random commands of these sizes on top of a controller's own."""
         first = yield from self.open_loop()
-        pairs = yield from self._pairs(structure, sizes, steps, self._count() * 2 // 3 // 2)
+        pairs = yield from self._pairs(structure, sizes, steps, self._count() // RATIO)
         self.evidence = Evidence(self._context.task, first.actuators, pairs, first) if pairs else first
         return self.evidence
 
@@ -67,7 +70,7 @@ class Prober:
         """Play pairs of opposite random commands, each pair from one seed and at a pace of its own."""
         probes, is_discrete = [], np.array(structure.action.counts) > 0
         for place, hold in enumerate(np.geomspace(max(steps / LEAST_CHANGES, 1), 1, count)):
-            size, salts = sizes * np.where(is_discrete, 1, SIZES[place % len(SIZES)]), self._salts()
+            size, salts = sizes * np.where(is_discrete, 1, SECOND_SIZE ** (place % 2)), self._salts()
             probes += [dithered(structure, sign * size, round(hold), salts) for sign in (1, -1)]
         records = yield from self._record(_as_one_program(probes), self._context.seeds.rows(len(probes), group=2))
         both = zip(records[::2], records[1::2], strict=True)
@@ -86,10 +89,10 @@ class Prober:
         return state.remaining * state.plan.scenarios // (len(self._context.scenarios) or 1)
 
     def _count(self) -> int:
-        return min(max(round(PROBING_SHARE * self.left), 1), MAX_PROBES)
+        return min(max(round(PHASE * self.left), 1), MAX_PROBES)
 
     def _salts(self) -> list[float]:
-        return [*self._random.uniform(1, 1000, self._context.task.action.size).round(3)]
+        return [*self._random.uniform(0, math.tau, self._context.task.action.size)]
 
 
 @dataclass(frozen=True)
@@ -100,14 +103,15 @@ class Dither:
     salt: float
 
     def series(self, episode: Trajectory) -> np.ndarray:
-        return 43758.5 * np.sin(12.9898 * (np.arange(len(episode.rewards)) // self.hold) + self.salt) % 2 - 1
+        return HASH_SCALE * np.sin(HASH_RATE * (np.arange(len(episode.rewards)) // self.hold) + self.salt) % 2 - 1
 
     def gain_name(self, writer: Writer) -> str:
         return "dither"
 
     def write(self, writer: Writer) -> str:
         hold, salt = writer.constant(Dither, "hold", self.hold), writer.constant(self, "salt", self.salt)
-        return f"(43758.5 * math.sin(12.9898 * ({writer.step(10 * MAX_RECORDED_STEPS)} // {hold}) + {salt}) % 2 - 1)"
+        step = writer.step(MAX_RECORDED_STEPS)
+        return f"({HASH_SCALE} * math.sin({HASH_RATE} * ({step} // {hold}) + {salt}) % 2 - 1)"
 
     def describe(self, observation: Layout) -> str:
         return "dither"
@@ -127,7 +131,7 @@ def _as_one_program(structures: Sequence[Structure]) -> list[Policy]:
 
 def _reaches(structure: Structure) -> np.ndarray:
     """Return each actuator's reach. A discrete one's is longer, so that its first and last choice are as likely."""
-    return np.array([each.reach + 0.49 * bool(each.choices) for each in structure.actuators])
+    return np.array([each.reach + bool(each.choices) / 2 for each in structure.actuators])
 
 
 def actuators(action: Layout, share: float = 1.0) -> tuple[Actuator, ...]:
@@ -153,7 +157,7 @@ def tolerated_share(action: Layout, trials: Mapping[float, Sequence[Trajectory]]
     at zero, the bounds may not be physical, so a share is also too large if its return is far below the best.
     """
     lengths = {share: np.mean([len(each.rewards) for each in tried]) for share, tried in trials.items() if tried}
-    lasting = [share for share, length in lengths.items() if length >= max(lengths.values()) / 3]
+    lasting = [share for share, length in lengths.items() if length >= max(lengths.values()) / RATIO]
     if not lasting or (np.isfinite(action.high - action.low) & (action.low != 0)).all():
         return max(lasting, default=SHARES[0])
     returns = {share: np.mean([each.rewards.sum() for each in trials[share]]) for share in lasting}
@@ -166,9 +170,9 @@ def record(episodes: Episodes) -> list[dict[str, Any]]:
     records = []
     for each in episodes.trajectories:
         width = each.observations.shape[1] + each.actions.shape[1] + 1
-        steps = min(max(MAX_RECORDED_NUMBERS // width, 20), MAX_RECORDED_STEPS)
+        steps = min(max(MAX_RECORDED_NUMBERS // width, LEAST_RECORDED_STEPS), MAX_RECORDED_STEPS)
         arrays = each.observations[: steps + 1], each.actions[:steps], each.rewards[:steps]
-        if len(each.rewards) and all((abs(array) < 1e30).all() for array in arrays):
+        if len(each.rewards) and all((abs(array) < MAX_RECORDED_VALUE).all() for array in arrays):
             texts = [" ".join(f"{value:.7g}" for value in array.ravel()) for array in arrays]
             records.append({"steps": texts, "terminated": bool(each.terminated and len(each.rewards) <= steps)})
     return records

@@ -18,11 +18,12 @@ from reflectrl.policy_search.candidate import Candidate
 from reflectrl.policy_search.constraints import Clips
 from reflectrl.policy_search.designs import probing
 from reflectrl.policy_search.designs.blocks import Backlash
-from reflectrl.policy_search.designs.evidence import FEW_ACTUATORS, Evidence
+from reflectrl.policy_search.designs.constants import FEW_ACTUATORS, FEW_SEEDS, MANY_SEEDS, PHASE, PRICE, RATIO, ladder
+from reflectrl.policy_search.designs.evidence import Evidence
 from reflectrl.policy_search.designs.first_designs import plain_designs
-from reflectrl.policy_search.designs.growth import PRICE, Growth, Move, choose_moves
+from reflectrl.policy_search.designs.growth import Growth, Move, choose_moves
 from reflectrl.policy_search.designs.guards import bounds, clamped, clipped, narrowed
-from reflectrl.policy_search.designs.lineages import Lineages, Memoryless
+from reflectrl.policy_search.designs.lineages import LONG_START, Lineages, Memoryless
 from reflectrl.policy_search.designs.model_designs import model_designs
 from reflectrl.policy_search.designs.observer import Weight, has_observer
 from reflectrl.policy_search.designs.structure import Structure, Term
@@ -36,15 +37,12 @@ T = TypeVar("T")
 Round = Generator[Batch, None, T]  # yields batches to play, and returns its result
 
 NAME = "blocks"
-STEPS = (0.4, 0.12, 1.2)  # a new term's size at its first, second and third trial
-RESIZES = (0.35, 2.5)  # factors on the size of the terms that did best
-CLEAR_LEAD = 1.5  # the lead that a new term needs, in standard errors, on seeds that did not select it
-SURVEYED = 8  # the seeds that the leader plays before a `guard` round
-HARDEST = 3  # how many of those seeds, the nearest to a limit, the round uses
-MAX_CLIPPED = 8  # the most limits on commands that get a clip
-MAX_DESIGNS, FEW_DESIGNS = 48, 4  # the designs without a model that race: at most, and beside those of a good model
-NEARLY_LINEAR = 0.1  # below this misfit a third probing gained nothing on the generated plants
-BACKLASHES = (0.02, 0.06, 0.18)  # the plays that a design tries to undo if the plant is not linear, over the reach
+STEP, RUNGS = 0.4, 3  # a new term's likeliest size (see `Move`), and how many sizes are tried (varied)
+BACKLASH = 0.06  # the likeliest play in a linkage, over the reach (varied)
+MAX_POOL, LEAST_POOL = 48, 4  # the candidates that begin a race (varied)
+NEARLY_LINEAR = 0.1  # a model with less misfit than this is not fitted a third time (varied)
+CLEAR_LEAD = 1.645  # the lead that a change needs, in standard errors: a one-sided test at 5%
+MAX_CLIPPED = 8  # a limit of size: the limits on commands that get a clip
 
 
 class Rounds:
@@ -87,11 +85,10 @@ class Rounds:
                 and not any(evidence.action.counts)
             ):
                 linear = next((each for each, _ in modelled if not each.observer), modelled[0][0])
-                for width in BACKLASHES:
+                for width in ladder(BACKLASH, RUNGS):
                     kicked = linear.plus({Term(each, Backlash()): width * each.reach for each in evidence.actuators})
                     pool.append(self._candidate(kicked, f"Built from {kicked.describe()}."))
-            is_good = pool and evidence.is_linear
-            count = FEW_DESIGNS if is_good else self._budget_share(0.2, FEW_DESIGNS, MAX_DESIGNS)
+            count = LEAST_POOL if pool and evidence.is_linear else self._pool_size(2 * PHASE)
             found = {each.source: each for each in islice(plain_designs(evidence, self._random), count)}
             pool += [self._candidate(each, f"Built from {each.describe()}.") for each in found.values()]
             pool = [*self._ask_model(Growth(evidence, evidence.blank(), evidence.episodes), None), *pool]
@@ -99,12 +96,13 @@ class Rounds:
         pool = [each for each in pool if fits(each.policy.describe(), self._cap)] or (
             [] if leader else [self._candidate(evidence.blank(), "Built from a constant command.")]
         )
-        pool = yield from self._play_and_rank(pool[:remaining], seeds, 2 if 20 * len(pool) < remaining else 1)
-        for more in (2, 4):
-            count = min(max(len(pool) // 3, FEW_DESIGNS), remaining // 10 // more)
-            if count >= FEW_DESIGNS:
-                pool = yield from self._play_and_rank(self._diverse(pool, count, count // 2), seeds, more)
-        winners = self._diverse(pool, 1 if leader else self._budget_share(1 / 450, 1, 3), 1)
+        allowed = int(PHASE * remaining)
+        pool = yield from self._play_and_rank(pool[:remaining], seeds, 2 if 2 * len(pool) < allowed else 1)
+        while (more := max(len(seeds), 2)) + len(seeds) <= MANY_SEEDS:  # each stage doubles the seeds
+            if (count := min(max(len(pool) // RATIO, LEAST_POOL), allowed // more)) < LEAST_POOL:
+                break
+            pool = yield from self._play_and_rank(self._diverse(pool, count, count // 2), seeds, more)
+        winners = self._diverse(pool, 1 if leader else min(max(remaining // LEAST_TO_DESIGN, 1), RATIO), 1)
         return [*dict.fromkeys([*winners, *[each for each in pool if not has_observer(each.policy)][:1]])]
 
     def grow(self, evidence: Evidence, leader: Candidate) -> Round[list[Candidate]]:
@@ -121,7 +119,7 @@ class Rounds:
         )
         if growth is None:
             return []
-        max_trials = self._budget_share(1 / 25, 6, 36)
+        max_trials = self._pool_size(PHASE / (len(seeds) + 1))
         plans = ([each] for move in self._in_order(growth) for each in growth.sized(move, self._step(move)))
         tried = dict(islice(self._children(growth, leader, plans), max_trials))
         if not tried:
@@ -130,19 +128,20 @@ class Rounds:
         self._trials.update({move.term for [move] in tried.values()})
         yield Batch(pool := [*self._ask_model(growth, leader), *tried], seeds)
 
-        pool = self._objective.ranked(pool, seeds)[: max_trials // 4 + 1]
-        best = [move for each in pool[: max_trials // 8 + 1] for move in tried.get(each, ())]
-        resized = [[replace(move, step=move.step * factor)] for move in best if move.step for factor in RESIZES]
-        variants = dict(
-            self._children(growth, leader, [*resized, *(best[:count] for count in (2, 3)[: len(best) - 1])])
-        )
+        pool = self._objective.ranked(pool, seeds)[: max_trials // RATIO + 1]
+        best = [move for each in pool[: len(pool) // RATIO + 1] for move in tried.get(each, ())]
+        resized = [[replace(move, step=step)] for move in best if move.step for step in ladder(move.step, RUNGS)[1:]]
+        together = [best[: place + 1] for place in range(1, len(best))]
+        variants = dict(self._children(growth, leader, [*resized, *together]))
         yield Batch(list(variants), seeds)
         pool = self._objective.ranked([*pool, *variants], seeds)[: len(pool)]
-        for more in (3, 5):
+        for more in (FEW_SEEDS, MANY_SEEDS - FEW_SEEDS):
             ranked = yield from self._play_and_rank([*pool, parent], seeds, more)
-            pool = [each for each in ranked if each is not parent][:3]
+            pool = [each for each in ranked if each is not parent][: len(pool) // RATIO or 1]
 
-        margin, error = self._objective.lead(pool[0], parent, seeds[2:]) if pool and not parent.failure else (0, 0)
+        margin, error = (
+            self._objective.lead(pool[0], parent, seeds[-MANY_SEEDS:]) if pool and not parent.failure else (0, 0)
+        )
         added = len(self._structures[pool[0].policy.form].gains) - len(growth.structure.gains) if pool else 0
         if margin <= max(CLEAR_LEAD * error, 0) + added * PRICE * self._objective.returns(parent).std():
             return []
@@ -156,8 +155,8 @@ class Rounds:
         Limited commands are clipped first. Then a bound on a set point is tried, or else an override. The result need
         not beat the leader yet, since the other constants were tuned without it.
         """
-        yield Batch([leader], [seed for seed in self._seeds.common[:SURVEYED] if seed not in leader.outcomes])
-        seeds = sorted(leader.outcomes, key=lambda seed: min(leader.outcomes[seed].margins, default=0))[:HARDEST]
+        yield Batch([leader], [seed for seed in self._seeds.common[:MANY_SEEDS] if seed not in leader.outcomes])
+        seeds = sorted(leader.outcomes, key=lambda seed: min(leader.outcomes[seed].margins, default=0))[:FEW_SEEDS]
         objective, best = self._objective, leader
         clips = self._limited["action"][:MAX_CLIPPED]
         for index in dict(clips):
@@ -171,10 +170,9 @@ class Rounds:
             if not pool and (
                 growth := (yield from self._observe_for_growth(evidence, replace(best, outcomes={}), seeds))
             ):
-                plans = ([each] for step in STEPS for move in growth.overrides() for each in growth.sized(move, step))
-                pool = [
-                    each for each, _ in islice(self._children(growth, best, plans), self._budget_share(1 / 50, 2, 18))
-                ]
+                steps, count = ladder(STEP, RUNGS), self._pool_size(PHASE / 2 / FEW_SEEDS)
+                plans = ([each] for step in steps for move in growth.overrides() for each in growth.sized(move, step))
+                pool = [each for each, _ in islice(self._children(growth, best, plans), count)]
             yield Batch(pool, seeds)
             best = max(objective.ranked(pool, seeds), key=lambda each: self._safety(each, seeds), default=best)
         return [] if best is leader else [best]
@@ -220,11 +218,11 @@ class Rounds:
                     yield self._candidate(structure, f"Now {changes}.", parent), moves
 
     def _step(self, move: Move) -> float:
-        return STEPS[self._trials[move.term] % len(STEPS)]
+        return ladder(STEP, RUNGS)[self._trials[move.term] % RUNGS]
 
     def _in_order(self, growth: Growth) -> list[Move]:
         """Return the moves that have trials left, the least tried first."""
-        moves = [move for move in growth.moves() if self._trials[move.term] < 2 * len(STEPS)]
+        moves = [move for move in growth.moves() if self._trials[move.term] < 2 * RUNGS]
         return sorted(moves, key=lambda move: self._trials[move.term])
 
     def _ask_model(self, growth: Growth, parent: Candidate | None) -> list[Candidate]:
@@ -233,7 +231,7 @@ class Rounds:
         if not (adviser and adviser.embedded):
             return []
         moves, reason = choose_moves(adviser, self._context.task, growth.structure, self._in_order(growth))
-        plans = product(*(growth.sized(move, STEPS[0] if parent else STEPS[-1]) for move in moves))
+        plans = product(*(growth.sized(move, STEP if parent else RATIO * STEP) for move in moves))
         return [replace(each, proposer="search", reason=reason) for each, _ in self._children(growth, parent, plans)]
 
     def _observe_for_growth(self, evidence: Evidence, leader: Candidate, seeds: list[int]) -> Round[Growth | None]:
@@ -276,17 +274,14 @@ class Rounds:
         self._structures[policy.form] = structure
         return Candidate(policy, NAME, reason, parent)
 
-    def _budget_share(self, part: float, least: int, most: int) -> int:
-        """Return this part of the remaining episodes, kept between `least` and `most`."""
-        return min(max(round(part * self._context.state.remaining), least), most)
+    def _pool_size(self, share: float) -> int:
+        """Return how many candidates begin a race: this share of the remaining episodes, within bounds."""
+        return min(max(round(share * self._context.state.remaining), LEAST_POOL), MAX_POOL)
 
 
-# The episodes that must be left for each kind of round. With fewer, tuning the existing programs pays more.
-LEAST_TO_GUARD, LEAST_TO_GROW, LEAST_TO_DESIGN = 40, 200, 300
-MAX_REDESIGNS = 2
-TUNING_BETWEEN_ROUNDS = 0.08  # the share of the budget that tunes the leader between two rounds
-MEMORYLESS_TURNS = 5  # the first turns of the search without memory; it needs more, since it starts from nothing
-WELL_CONTROLLED = 0.75  # a reward this far from the probes' mean (0) to their best (1) counts as good control
+LEAST_TO_GUARD, LEAST_TO_GROW, LEAST_TO_DESIGN = 40, 200, 300  # the episodes that each round needs left (varied)
+MAX_REDESIGNS = 2  # (varied)
+WELL_CONTROLLED = 0.75  # a reward this far from the probes' mean (0) to their best (1) is good control (varied)
 
 
 class StructureSearch(GeneratorProposer):
@@ -311,7 +306,7 @@ class StructureSearch(GeneratorProposer):
         if self._memoryless and self._has_designed and self._evidence and not self._needs_guard():
             memoryless, self._memoryless = self._memoryless, None
             if self._may_do_without_memory(self._evidence):
-                self._lineages.enter(memoryless, memoryless.best, MEMORYLESS_TURNS)
+                self._lineages.enter(memoryless, memoryless.best, LONG_START)
                 return
         self._winners = yield from self._round()
         self._ended = self._state.spent
@@ -347,7 +342,7 @@ class StructureSearch(GeneratorProposer):
         may_grow = (
             state.remaining >= LEAST_TO_GROW and lineages.tuners[0].best.policy.form.action.size <= 2 * FEW_ACTUATORS
         )
-        return self._may_redesign() or (may_grow and tuned >= TUNING_BETWEEN_ROUNDS * state.limit)
+        return self._may_redesign() or (may_grow and tuned >= PHASE * state.limit)
 
     def _may_redesign(self) -> bool:
         """Return whether the plant has a model, and a new leader may show it better than the last probes did."""
@@ -365,6 +360,8 @@ class StructureSearch(GeneratorProposer):
 
     def _may_do_without_memory(self, evidence: Evidence) -> bool:
         """Return whether the observation seems to be the whole state, and the programs so far leave much to gain."""
+        if evidence.stocks:  # the form of the best policy is known, and is among the first designs
+            return False
         # Under limits, the incumbent may have given up return that the start shows to be within reach.
         scored = [each for each in (self._state.incumbent, *self._starts) if each and each.has_score and each.steps]
         if not scored:

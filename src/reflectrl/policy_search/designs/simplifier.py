@@ -14,6 +14,7 @@ import numpy as np
 from reflectrl.policies.policy import Memory, Policy
 from reflectrl.policies.program import ProgramForm
 from reflectrl.policy_search.candidate import Candidate
+from reflectrl.policy_search.designs.constants import FEW_SEEDS, MANY_SEEDS, PHASE
 from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 from reflectrl.policy_search.protections import findings_of
 from reflectrl.programs.constants import find_constants
@@ -21,15 +22,14 @@ from reflectrl.programs.cuts import cuts
 from reflectrl.programs.subset import OutsideSubset
 
 SIMPLIFIER = "simplifier"
-LAST_PART = 0.1  # the final share of the budget, which goes to simplifying
-LEAST_TO_CUT = 20  # with fewer episodes than this, constants are only rounded
-LEAST_SEEDS, MOST_SEEDS = 3, 8  # the fewest and the most seeds on which a single change is tested
-CONFIRMING_SEEDS = 48  # the most seeds on which all the changes are tested together
-FOR_CUTS, FOR_ROUNDING = 0.55, 0.75  # the shares of the simplifier's episodes after which cutting and rounding stop
-OF_SPREAD, OF_RETURN = 0.05, 0.001  # a loss below this share of the returns' spread, or of their mean, is ignored
-HELD_DIRECTIONS = 3  # the random directions in which readings are held in the test for windup
-HELD_SIZES = (1.0, 30.0, 1000.0)  # the sizes at which they are held
-WOUND_UP = 1e6
+LEAST_TO_CUT = 20  # with fewer episodes than this, constants are only rounded (varied)
+TESTS = 16  # the simplifier's episodes are enough for this many tests of a change, if it can (varied)
+FOR_CONFIRMING = 0.25  # the share of them that is kept for testing all changes together; cuts stop at twice it (varied)
+OF_SPREAD, OF_RETURN = 0.05, 0.001  # a loss below this share of the returns' spread, or mean, is ignored (varied)
+DIGITS = (3, 2)  # the significant digits to which constants are rounded, for the reader
+# The test for windup holds the readings in random directions, at sizes that span those of usual sensors.
+HELD_DIRECTIONS, HELD_SIZES, WOUND_UP = 3, (1.0, 30.0, 1000.0), 1e6
+UNSLOWED = 0.99  # a value still grows if a step adds this share of what the step before added
 
 Test = Generator[Batch, None, bool]
 
@@ -37,7 +37,7 @@ Test = Generator[Batch, None, bool]
 class Simplifier(GeneratorProposer):
     """The proposer that takes one turn, in the last `part` of the budget, to simplify the best program."""
 
-    def __init__(self, context: Context, leaders: Callable[[], list[Candidate]], part: float = LAST_PART) -> None:
+    def __init__(self, context: Context, leaders: Callable[[], list[Candidate]], part: float = PHASE) -> None:
         """`leaders` returns the tuners' best candidates, the first of which may be newer than the incumbent."""
         self._objective, self._state, self._common = context.objective, context.state, context.seeds.common
         self._leaders, self._part, self._protections = leaders, part, context.protections
@@ -47,9 +47,9 @@ class Simplifier(GeneratorProposer):
         state, incumbent = self._state, self._state.incumbent
         if self._versions or not incumbent or state.remaining > self._part * state.limit:
             return
-        self._began, self._allowance = state.spent, min(state.remaining, round(LAST_PART * state.limit))
+        self._began, self._allowance = state.spent, min(state.remaining, round(PHASE * state.limit))
         self._seeds = sorted(self._common, key=lambda seed: seed not in incumbent.outcomes)
-        self._depth = min(max(self._allowance // 16, LEAST_SEEDS), MOST_SEEDS)
+        self._depth = min(max(self._allowance // TESTS, FEW_SEEDS), MANY_SEEDS)
         self._versions = [(yield from self._choose(incumbent))]
         form = self._versions[0].policy.form
         if isinstance(form, ProgramForm):
@@ -75,7 +75,7 @@ class Simplifier(GeneratorProposer):
         """Try each cut once, except those that remove a constant which has already proved necessary."""
         found, tried, needed = self._versions[0].policy, set[str](), set[str]()
         options, are_applied_to = cuts(found.describe()), self._protections.are_applied_to
-        while self._has_left(FOR_CUTS) and (cut := next(options, None)):
+        while self._has_left(2 * FOR_CONFIRMING) and (cut := next(options, None)):
             source, reason, constant = cut
             if reason in tried or needed - {each.name for each in find_constants(source)}:
                 continue
@@ -94,9 +94,9 @@ class Simplifier(GeneratorProposer):
         """Round the constants to three digits and then two. A group whose rounding loses is split and tried again."""
         form = self._versions[-1].policy.form
         assert isinstance(form, ProgramForm)
-        for digits in (3, 2):
+        for digits in DIGITS:
             groups = [np.arange(form.size)]
-            while groups and self._has_left(FOR_ROUNDING):
+            while groups and self._has_left(FOR_CONFIRMING):
                 before, places = self._versions[-1].policy.params, groups.pop(0)
                 values = before.copy()
                 for place in places:
@@ -111,11 +111,18 @@ class Simplifier(GeneratorProposer):
         while len(self._versions) > 1:
             left = self._began + self._allowance - self._state.spent
             if (
-                yield from self._is_as_good(self._versions[-1], min(self._depth + max(left, 0) // 2, CONFIRMING_SEEDS))
+                yield from self._is_as_good(self._versions[-1], min(self._depth + max(left, 0) // 2, len(self._seeds)))
             ):
                 self._versions[-1].trusted = True
                 return
-            self._versions.pop()
+            self._put_losses_first(self._versions.pop())
+
+    def _put_losses_first(self, loser: Candidate) -> None:
+        """Reorder the seeds by what this version lost on each, since few episodes are left to test the next one."""
+        found = self._versions[0]
+        common = [] if loser.failure or found.failure else loser.outcomes.keys() & found.outcomes.keys()
+        leads = {seed: self._objective.lead(loser, found, [seed])[0] for seed in common}
+        self._seeds.sort(key=lambda seed: leads.get(seed, np.inf))
 
     def _try(self, policy: Policy, reason: str) -> Test:
         """Return whether this policy is as good as the original, and if so make it the latest version."""
@@ -128,7 +135,7 @@ class Simplifier(GeneratorProposer):
     def _is_as_good(self, candidate: Candidate, depth: int) -> Test:
         """Return whether the candidate is as good as the original on `depth` seeds. A clear loser stops early."""
         objective, found = self._objective, self._versions[0]
-        for count in sorted({1, LEAST_SEEDS, depth}):
+        for count in sorted({1, FEW_SEEDS, depth}):
             seeds = self._seeds[:count]
             if not (yield from self._play([candidate, found], seeds)):
                 return False
@@ -152,7 +159,7 @@ class Simplifier(GeneratorProposer):
         return True
 
     def _has_left(self, share: float) -> bool:
-        return self._state.spent - self._began < share * self._allowance
+        return self._state.spent - self._began < (1 - share) * self._allowance
 
 
 def keeps_guards(program: Policy, shorter: Policy) -> bool:
@@ -184,7 +191,7 @@ def _windup_faults(policy: Policy) -> set[tuple[int, str]]:
                 policy.step(episode, readings)
                 sizes.append([np.max(np.abs(holder[key])) for holder, key in places])
             early, late = np.diff(sizes, axis=0)
-            found |= {(trial, str(places[at][1])) for at in np.flatnonzero((early > 0) & (late >= 0.99 * early))}
+            found |= {(trial, str(places[at][1])) for at in np.flatnonzero((early > 0) & (late >= UNSLOWED * early))}
     return found
 
 

@@ -26,6 +26,7 @@ from reflectrl.policy_search.designs.blocks import (
     Resonance,
     Schedule,
 )
+from reflectrl.policy_search.designs.constants import SMALL
 from reflectrl.policy_search.designs.observer import Observer
 from reflectrl.policy_search.designs.signals import Actuator, Bound, Error
 from reflectrl.policy_search.designs.writer import Writer, minus, number, rounded
@@ -33,10 +34,12 @@ from reflectrl.programs.constants import find_constants, with_values
 from reflectrl.programs.subset import OutsideSubset
 from reflectrl.tasks.spaces import Layout
 
-LINE_LENGTH = 110
+LINE_LENGTH = 110  # of a program, in characters
 # The share of a command's excess over its bounds that is taken off its integral. Episodes that never saturate would
 # not keep the tuner from turning it off, so the least is a time constant of 50 steps.
-UNWIND, UNWIND_RANGE = "unwind", (0.02, 1.0)
+UNWIND = "unwind"
+UNWIND_RANGE = (0.02, 1.0)  # (varied)
+LEAST_RESET = 0.5  # the integral time, in steps, at which a discrete PI's zero, 1 - 1 / TI, leaves the unit circle
 
 
 class Term(NamedTuple):
@@ -72,7 +75,7 @@ class Structure:
     def plus(self, gains: Mapping[Term, float], shifts: Mapping[Actuator, float] | None = None) -> "Structure":
         """Return a copy with these gains set and the biases moved by `shifts`. A gain of zero removes its term."""
         kept = {term: float(f"{gain:.3g}") for term, gain in gains.items()}
-        biases = {each: rounded(self.bias(each) + shift, each.reach / 10) for each, shift in (shifts or {}).items()}
+        biases = {each: rounded(self.bias(each) + shift, SMALL * each.reach) for each, shift in (shifts or {}).items()}
         merged = {term: gain for term, gain in {**self.gains, **kept}.items() if gain}
         return replace(self, gains=merged, values={**self.values, **biases})
 
@@ -226,7 +229,7 @@ class Structure:
         if partner != term:
             ratio, name = abs(self.gains[term] / self.gains[partner]), f"{owner}t{block.gain_name(writer)[1:]}"
             if isinstance(block, Integral):
-                gain += f" / {writer.time(term, name, 1 / ratio, least=0.5)}"
+                gain += f" / {writer.time(term, name, 1 / ratio, least=LEAST_RESET)}"
             else:
                 gain = f"{'-' * (sign < 0)}{gain} * {writer.time(term, name, ratio, least=0)}"
         return f"{gain} * {block.write(writer)}"

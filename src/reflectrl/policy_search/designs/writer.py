@@ -9,9 +9,9 @@ from itertools import groupby
 
 from reflectrl.tasks.spaces import Layout
 
-MAX_UNPACKED = 8  # a longer observation is read by index
-MAX_NAME = 40
-TIME_RANGE = 100  # the tuner may lengthen a time by this factor
+# For the reader: a longer observation is read by index, a longer sum as a slice, and a longer name is cut.
+MAX_UNPACKED, MAX_SUMMED, MAX_NAME = 8, 3, 40
+TIME_RANGE = 100  # the tuner may lengthen a time by this factor (varied)
 IMPORTS = {"import math": "math", "import numpy as np": "np"}
 _RESERVED = {*dir(builtins), *keyword.kwlist, "act", "obs", "memory", "math", "np"}
 
@@ -74,7 +74,10 @@ class Writer:
     def readings(self, indices: Sequence[int]) -> list[str]:
         """Return the terms of a sum of observation entries. A long run of consecutive entries becomes one slice."""
         runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0])]
-        sums = [[f"sum(obs[{run[0]}:{run[-1] + 1}])"] if len(run) > 3 else [*map(self.reading, run)] for run in runs]
+        sums = [
+            [f"sum(obs[{run[0]}:{run[-1] + 1}])"] if len(run) > MAX_SUMMED else [*map(self.reading, run)]
+            for run in runs
+        ]
         return [part for parts in sums for part in parts]
 
     def step(self, period: float) -> str:

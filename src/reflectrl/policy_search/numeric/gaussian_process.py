@@ -9,11 +9,12 @@ from scipy.spatial.distance import cdist
 from reflectrl.policy_search.numeric.coordinates import ConstantSpace
 
 # Variances are relative to that of a point's true value. The priors are normal, on logarithms.
-SEED_VARIANCE, LEVEL_VARIANCE, JITTER = 3.0, 3.0, 1e-4
-PRIOR_LENGTH, PRIOR_VARIANCE = np.log(1.5), -3.0
-LENGTH_SPREAD, VARIANCE_SPREAD = 1.0, 2.0
-FIT_STEPS = 3  # the gradient steps of a fit; few, since each fit continues the one before
-LEAST_STRIDE, MOST_STRIDE = 0.05, 0.4
+SEED_VARIANCE, LEVEL_VARIANCE = 3.0, 3.0  # (varied)
+PRIOR_LENGTH, PRIOR_VARIANCE = np.log(1.5), -3.0  # (varied)
+LENGTH_SPREAD, VARIANCE_SPREAD = 1.0, 2.0  # (varied)
+JITTER = 1e-4  # a limit of precision, which keeps the covariance positive definite
+FIRST_STEPS, FIT_STEPS = 12, 3  # the gradient steps of the first fit, and of a later one, which continues it (varied)
+LEAST_STRIDE, MOST_STRIDE, SPEED_UP, SLOW_DOWN = 0.05, 0.4, 0.3, 0.4  # Rprop's strides, and their changes (varied)
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,10 @@ class Surrogate:
 
     def fit(self, data: Measurements) -> None:
         """Condition on the data, after a few Rprop steps up the posterior of the hyperparameters."""
-        for _ in range(FIT_STEPS if self.is_fitted else 4 * FIT_STEPS):
+        for _ in range(FIT_STEPS if self.is_fitted else FIRST_STEPS):
             signs = np.sign(self._condition(data))
-            self._strides = (self._strides * np.where(signs == self._signs, 1.3, 0.6)).clip(LEAST_STRIDE, MOST_STRIDE)
+            factors = np.where(signs == self._signs, 1 + SPEED_UP, 1 - SLOW_DOWN)
+            self._strides = (self._strides * factors).clip(LEAST_STRIDE, MOST_STRIDE)
             self._logs, self._signs = self._logs + signs * self._strides, signs
         self._condition(data)
         self.is_fitted = True
@@ -113,14 +115,15 @@ class Surrogate:
         return np.concatenate([by_length, by_variance])
 
 
-GENERATION = 6  # the number of points that are played on the same seeds
-DRAWS, CLIMB_DRAWS, CLIMBS = 150, 40, 2
-MAX_LENGTH = 2.0  # the cap on a length scale when points are drawn
-OPTIMISM = 1.3  # the bonus for uncertainty when points are chosen, in standard deviations
-FAR = 2.5  # a point is far beyond this many steps from the start: a factor of 12 for a gain
-DRIFT_PENALTY = 0.05  # the penalty for going beyond `FAR`, without which an irrelevant constant would drift without end
-SCATTERED = 12  # a stalled search starts afresh from the best of this many scattered points
-KNEE = 0.3  # the quantile of the shortfalls from the best score, beyond which they count by their logarithm
+GENERATION = 6  # the number of points that are played on the same seeds (varied)
+DRAWS, CLIMB_DRAWS, CLIMBS = 150, 40, 2  # the points drawn for a choice and for a climb, and the climbs (varied)
+LEAST_REACH, CLIMB_REACH, MAX_LENGTH = 0.03, 0.3, 2.0  # their distances in length scales, and the cap on one (varied)
+FLAT_WIDENING, MAX_FLAT_STEP = 0.25, 3  # how fast and how far the steps grow while all scores tie (varied)
+OPTIMISM = 1.3  # the bonus for uncertainty, in standard deviations: the normal distribution's 90% quantile
+FAR = 2.5  # a point is far beyond this many steps from the start: a factor of 12 for a gain (varied)
+DRIFT_PENALTY = 0.05  # for going beyond `FAR`; without it an irrelevant constant would drift without end (varied)
+SCATTERED = 12  # a stalled search starts afresh from the best of this many scattered points (varied)
+KNEE = 0.3  # the quantile of the shortfalls from the best score, beyond which they count by their logarithm (varied)
 
 
 def compress(scores: np.ndarray) -> np.ndarray:
@@ -161,10 +164,11 @@ class LocalSearch:
         """Return the next rows of constants to play. The first is the surrogate's optimum near `best`."""
         space, surrogate = self._space, self._surrogate
         if self._flat_generations:
-            steps = self._random.normal(size=(GENERATION - 1, space.size)) * min(1 + self._flat_generations / 4, 3)
+            size = min(1 + FLAT_WIDENING * self._flat_generations, MAX_FLAT_STEP)
+            steps = self._random.normal(size=(GENERATION - 1, space.size)) * size
             return np.vstack([best, space.moved(best, steps)])
         for _ in range(CLIMBS):
-            nearby = self._near(best, CLIMB_DRAWS, 0.3)
+            nearby = self._near(best, CLIMB_DRAWS, CLIMB_REACH)
             best = nearby[self.predict(nearby).argmax()]
         nearby = self._near(best, DRAWS, 1.0)
         return nearby[surrogate.choose(space.points(nearby), self.predict(nearby), GENERATION, OPTIMISM)]
@@ -182,6 +186,6 @@ class LocalSearch:
         random, size = self._random, self._space.size
         moving = random.random((count, size)) < random.random((count, 1))
         moving[np.arange(count), random.integers(size, size=count)] = True
-        radii = np.exp(random.uniform(np.log(0.03), np.log(reach), (count, 1)))
+        radii = np.exp(random.uniform(np.log(LEAST_REACH), np.log(reach), (count, 1)))
         steps = random.normal(size=(count, size)) * moving * radii / np.sqrt(moving.sum(axis=1, keepdims=True) / 2)
         return np.vstack([centre, self._space.moved(centre, steps * np.minimum(self._surrogate.lengths, MAX_LENGTH))])

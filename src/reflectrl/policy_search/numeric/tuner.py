@@ -13,10 +13,10 @@ from reflectrl.policy_search.numeric.coordinates import ConstantSpace
 from reflectrl.policy_search.numeric.gaussian_process import GENERATION, LocalSearch
 from reflectrl.policy_search.proposer import Batch, Context, GeneratorProposer
 
-STEP = 1.5  # the size of a sweep's step: a factor of 4.5 for a gain
-MAX_STRIDES = 3  # the most further steps in a direction that improved the score
-MAX_ZOOMS, ZOOM = 3, 4  # how often the step shrinks around a peak, and by what factor
-TIE_TOLERANCE = 0.03  # a difference below this share of the best score is a tie, so that a plateau moves nothing
+STEP = 1.5  # the size of a sweep's step: a factor of 4.5 for a gain (varied)
+MAX_STRIDES = 3  # the most further steps in a direction that improved the score (varied)
+MAX_ZOOMS, ZOOM = 3, 4  # how often the step shrinks around a peak, and by what factor (varied)
+TIE_TOLERANCE = 0.03  # scores within this share of the best are tied, so that a plateau moves nothing (varied)
 
 Probes = Generator[np.ndarray, np.ndarray, None]  # yields rows of constants, and is sent each row's gain over the best
 
@@ -95,13 +95,14 @@ class Sweep:
 
 
 TUNER = "tuner"
-WINDOW = 100  # the surrogate sees this many of the latest trials, so that it narrows as the search does
-SEEDS_GROW_EVERY = 20  # a trial gets one more seed each time this many episodes per constant have been spent
-PROGRESS = 0.2  # the least gain that counts as progress, in standard deviations of the window's scores
-SMALL_BUDGET = 300  # with fewer seeds than this no restart would happen, so a user's start is scattered at once
-PATIENCE = 12  # a search stalls after this many generations without progress, plus two for each constant
-CHECK_SHARE, LEAST_BETWEEN_CHECKS = 1 / 32, 10  # the plays between two checks of the tuner's choice against its start
-PLAYS_PER_CHECKED_SEED, LEAST_CHECKED, MOST_CHECKED = 100, 2, 8  # the common seeds of such a check
+WINDOW = 100  # the surrogate sees this many of the latest trials, so that it narrows as the search does (varied)
+SEEDS_GROW_EVERY = 20  # a trial gets one more seed each time this many episodes per constant have been spent (varied)
+PROGRESS = 0.2  # the least gain that counts as progress, in standard deviations of the scores: a small effect (Cohen)
+SMALL_BUDGET = 300  # with fewer seeds no restart would happen, so a user's start is scattered at once (varied)
+PATIENCE = 12  # a search ends after this many generations without progress, plus two for each constant (varied)
+RESTARTS = 3  # the sweeps that begin in that time: from elsewhere, from the best, and from elsewhere again
+CHECK_SHARE, LEAST_BETWEEN_CHECKS = 1 / 32, 10  # the plays between two checks of the choice against the start (varied)
+PLAYS_PER_CHECKED_SEED, LEAST_CHECKED, MOST_CHECKED = 100, 2, 8  # the common seeds of such a check (varied)
 
 
 class Trial(NamedTuple):
@@ -211,7 +212,7 @@ class Tuner(GeneratorProposer):
         yield from self._play(self._search.propose(self._choice.policy.params), seeds)
         self._learn()
         # This may be a plateau or a lesser peak: sweep from somewhere else, and next time from here.
-        sweeps, rest = divmod(self._stalled, self._patience // 3)
+        sweeps, rest = divmod(self._stalled, self._patience // RESTARTS)
         if sweeps and not rest:
             self._sweep = Sweep(self._space, self._search.scatter() if sweeps % 2 else self._choice.policy.params[None])
             self._sweep_seeds = self._context.seeds.fresh(min(len(seeds), 2))
