@@ -1,8 +1,8 @@
 """Ask for the replies that independent.toml replays, through relays that share no memory.
 
-Each data set has a folder in --relays, with a number for a name, which gives no hint of the task. In it, each draft and
-each revision has a folder of its own, and so has the critique between them: p1 to p11. Each needs its own chat, and gets
-ended.txt when its part is done.
+Each data set has a folder in --relays, named by a number so that it gives no hint of the task. In it, each draft and
+each revision has a folder of its own, and so has the critique between them: p1 to p11. Each needs its own chat, and
+gets ended.txt when its part is done.
 """
 
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
