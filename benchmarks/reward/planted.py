@@ -17,6 +17,8 @@ from reflectrl.base.files import write_json
 from reflectrl.prof.ranking import Candidate
 from reflectrl.runs.stored import FORMAT_VERSION, StoredRun
 
+POOR = "-poor"  # ends the name of a task whose drafts are planted
+CODE = "import numpy as np\ndef reward(obs, action, next_obs):\n    return float({})\n"
 TRUE = {
     "Pendulum": "-(np.arctan2(obs[1], obs[0]) ** 2 + 0.1 * obs[2] ** 2 + 0.001 * action[0] ** 2)",
     "reactor": "-((next_obs[0] - next_obs[2]) ** 2)",
@@ -44,11 +46,16 @@ def programs(task: str) -> dict[str, str]:
     }
 
 
+def poor_drafts(task: str) -> list[str]:
+    """Return the code of five planted programs that lack the goal."""
+    formulas = programs(task)
+    return [CODE.format(formulas[name]) for name in (*GOAL_FREE[task], "any motion", "do not move", "move smoothly")]
+
+
 def plant(task: str) -> None:
     """Write the programs as kept replies, which the study files replay."""
-    code = "import numpy as np\ndef reward(obs, action, next_obs):\n    return float({})\n"
     replies = [
-        {"text": code.format(each), "prompt_tokens": 0, "completion_tokens": 0} for each in programs(task).values()
+        {"text": CODE.format(each), "prompt_tokens": 0, "completion_tokens": 0} for each in programs(task).values()
     ]
     model = {"name": "planted programs", "context_tokens": 32768, "embedded": False, "sees_images": False}
     calls = [{"role": "generate", "prompt_hash": "", "reply": reply} for reply in replies]

@@ -12,6 +12,7 @@ from typing import Literal
 
 from benchmarks.harness import entries, print_study, print_table
 from benchmarks.reward.logs import HERE, files
+from benchmarks.reward.planted import POOR
 from reflectrl.prof.data.formats import load_dataset
 from reflectrl.prof.ranking import spearman
 from reflectrl.prof.sandbox_worker import Reward
@@ -42,7 +43,7 @@ def main(
     logging.getLogger("reflectrl").setLevel(logging.ERROR)  # a replay under other settings says so at length
     for part in parts:
         for task in entries(HERE / f"{part}.toml", "task", tasks):
-            files(task)
+            files(task.removesuffix(POOR))
         print_study(HERE / f"{part}.toml", out / part, tasks, methods, seeds, model)
         if part == "independent":
             runs = [StoredRun(file.parent) for file in sorted((out / part).glob("runs/*/summary.json"))]

@@ -1,17 +1,20 @@
 """Ask for the replies that independent.toml replays, through relays that share no memory.
 
-Each data set has a folder in --relays, named by a number so that it gives no hint of the task. In it, each draft and
-each revision has a folder of its own, and so has the critique between them: p1 to p11. Each needs its own chat, and
-gets ended.txt when its part is done.
+Each task has a folder in --relays, named by a number so that it gives no hint. In it, each draft and each revision has
+a folder of its own, and so has the critique between them: p1, p2 and so on. Each needs its own chat, and gets ended.txt
+when its part is done. In a task that is marked poor, the drafts are planted programs that lack the goal.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import reflectrl
-from benchmarks.reward.logs import BLIND, DATA_SETS, HERE, files
+from benchmarks.harness import entries
+from benchmarks.reward.logs import HERE, files
+from benchmarks.reward.planted import POOR, poor_drafts
 from reflectrl.models.chat import Message, Reply, Request
 from reflectrl.models.relay import ENDED, Relay
 from reflectrl.models.replay import keep_replies
@@ -24,7 +27,9 @@ CANDIDATES, COPIES = 5, 1000
 class SeparateRelays:
     """A model that asks for the drafts side by side, then for the loss and the gradient, and then for the revisions."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, drafts: Sequence[str]) -> None:
+        """Any `drafts` stand in for the model's."""
+        self._drafts = drafts
         self._unused, self._calls = (folder / f"p{number}" for number in count(1)), count()
         self._waiting: list[tuple[Path, Relay, Future[Reply]]] = []
         self._threads, self.folder = ThreadPoolExecutor(CANDIDATES), None
@@ -34,6 +39,8 @@ class SeparateRelays:
         # A rejected program goes back to its author, and the gradient follows the loss in one chat.
         if len(messages) > 2 or (call := next(self._calls)) == CANDIDATES + 1:
             return self._author.complete(request).text
+        if call < len(self._drafts):
+            return self._drafts[call]
         self.end()
         if not self._waiting:
             for _ in range(1 if call == CANDIDATES else CANDIDATES):
@@ -51,13 +58,14 @@ class SeparateRelays:
 def ask(name: str, folder: Path) -> None:
     """Run PROF on one data set and keep its replies. If this is repeated, the relays reuse theirs."""
     with TemporaryDirectory() as run:
-        model, kept = SeparateRelays(folder), HERE / "replies" / f"{name}.json"
-        reflectrl.design_reward(**files(name), model=model, candidates=CANDIDATES, copies=COPIES, out=run)
+        data, kept = name.removesuffix(POOR), HERE / "replies" / f"{name}.json"
+        model = SeparateRelays(folder, poor_drafts(data) if name.endswith(POOR) else ())
+        reflectrl.design_reward(**files(data), model=model, candidates=CANDIDATES, copies=COPIES, out=run)
         model.end()
         kept.unlink(missing_ok=True)
         keep_replies(run, kept, MODEL)
 
 
-def main(relays: Path) -> None:
-    with ProcessPoolExecutor(len(DATA_SETS)) as pool:
-        list(pool.map(ask, [name + BLIND for name in DATA_SETS], (relays / str(number) for number in count(1))))
+def main(relays: Path, tasks: Sequence[str] = tuple(entries(HERE / "independent.toml", "task"))) -> None:
+    with ProcessPoolExecutor(len(tasks)) as pool:
+        list(pool.map(ask, tasks, (relays / str(number) for number in count(1))))
