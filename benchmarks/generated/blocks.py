@@ -3,6 +3,9 @@
 Each family is left out on plants where it is part of the result. Generated plants get 600 episodes, and the others
 2,000. The row `chosen-constants` instead changes every constant that the search's source marks "(varied)": each is
 multiplied or divided by 1.5, at random for each search. The inventory needs benchmarks/plants/requirements.txt.
+
+Without a linear block, an observer may take the short program's place. It must cost 5% less to win, so a lower cost in
+such a row comes with a result that is harder to read.
 """
 
 import re
@@ -51,18 +54,18 @@ def nothing(*_: Any) -> tuple[()]:
 # Each family's plants, and the replacements that leave it out.
 WITHOUT: dict[str, tuple[tuple[str, ...], list[Replacement]]] = {
     "observer": (("resonant-0",), [(Designer, "first_observer", lambda self: None)]),
-    "pending-commands": (("dead_time-0", "dead_time-2"), without_block(blocks.PendingCommands)),
-    "command-average": (("dead_time-0", "integrating-1"), without_block(blocks.CommandAverage)),
+    "pending-commands": (("dead_time-0",), without_block(blocks.PendingCommands)),
+    "command-average": (("integrating-1",), without_block(blocks.CommandAverage)),
     "delayed": (("measured_disturbance-1",), without_block(blocks.Delayed)),
     "resonance": (("winder",), without_block(blocks.Resonance)),
     "backlash": (("valve",), without_block(blocks.Backlash)),
     "schedule": (("maglev",), [(Evidence, "possible_schedules", nothing)]),
-    "threshold": (("maglev", "winder"), [(Growth, "_thresholds", nothing)]),
+    "threshold": (("winder",), [(Growth, "_thresholds", nothing)]),
     "plain-loops": (("coldstore",), [(first_designs, "_loops", nothing)]),
     "relays": (("coldstore",), [(first_designs, "_relays", nothing)]),
     "base-stocks": (("inventory",), [(Evidence, "_stock", lambda *_: None)]),
     "plain-feedback": (("Pendulum-v1",), [(StructureSearch, "_may_do_without_memory", lambda *_: False)]),
-    "chosen-constants": (("dead_time-0", "integrating-1", "resonant-0", "unstable-2", "cascade-0", "valve"), []),
+    "chosen-constants": (("dead_time-0", "resonant-0", "valve", "coldstore", "inventory", "Pendulum-v1"), []),
 }
 
 

@@ -1,8 +1,7 @@
 """The constants that several parts of the program search share.
 
-Every constant of the search is a limit of size or precision, or has a source in its comment, or is marked "(varied)".
-Those are round values that no theory fixes. `python -m benchmarks blocks` finds them by that mark, and measures what
-it costs to make all of them half as large again or a third smaller, at random.
+A constant that is marked "(varied)", here or in another module, is a round value that no theory fixes.
+`python -m benchmarks blocks` finds them by that mark, and measures what it costs to multiply or divide each by 1.5.
 """
 
 RATIO = 3  # between the sizes that are tried, and between the stages of a race, as in Hyperband (Li et al., 2018)
