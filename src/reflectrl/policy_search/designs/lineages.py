@@ -182,8 +182,8 @@ class Lineages(GeneratorProposer):
         owners = {candidate: each.search for each in ranked for candidate in each.search.recommend()}
         if len(owners) < 2:
             return
-        for each in owners:
-            yield Batch([each], [seed for seed in seeds if seed not in each.outcomes])
+        for one in owners:
+            yield Batch([one], [seed for seed in seeds if seed not in one.outcomes])
         order = self._context.objective.ranked([*owners], seeds)
         for each in ranked:
             each.search.adopt(next((one for one in order if owners[one] is each.search), each.search.best))
