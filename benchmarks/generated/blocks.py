@@ -60,7 +60,7 @@ WITHOUT: dict[str, tuple[tuple[str, ...], list[Replacement]]] = {
     "resonance": (("winder",), without_block(blocks.Resonance)),
     "backlash": (("valve",), without_block(blocks.Backlash)),
     "schedule": (("maglev",), [(Evidence, "possible_schedules", nothing)]),
-    "threshold": (("winder",), [(Growth, "_thresholds", nothing)]),
+    "threshold": (("winder",), [(Growth, "thresholds", nothing)]),
     "plain-loops": (("coldstore",), [(first_designs, "_loops", nothing)]),
     "relays": (("coldstore",), [(first_designs, "_relays", nothing)]),
     "base-stocks": (("inventory",), [(Evidence, "_stock", lambda *_: None)]),

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import gymnasium as gym
 import numpy as np
 import pytest
-from toy_plants import Pipe, play
+from toy_plants import Pipe, Store, play
 from toy_tasks import Copycat
 
 import reflectrl
@@ -81,8 +81,9 @@ def test_no_result_names_more_numbers_than_the_cap(programs, tmp_path):
 
 
 @pytest.mark.slow
-def test_one_seed_gives_one_result(programs):
-    first, again = (programs(Pipe(), episodes=60, heldout_episodes=2) for _ in range(2))
+def test_it_finds_a_schedule_and_one_seed_gives_one_result(programs):
+    first, again = (programs(Store(), episodes=150) for _ in range(2))
+    assert first.heldout_return > 12  # of about 16 that the prices allow
     assert first.summary["program"] == again.summary["program"]
 
 

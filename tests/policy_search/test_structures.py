@@ -26,7 +26,7 @@ from reflectrl.policy_search.designs.first_designs import plain_designs
 from reflectrl.policy_search.designs.growth import Growth
 from reflectrl.policy_search.designs.guards import bounds, clamped
 from reflectrl.policy_search.designs.model_designs import model_designs
-from reflectrl.policy_search.designs.signals import Error, Reading
+from reflectrl.policy_search.designs.signals import Cycle, Error, Reading
 from reflectrl.policy_search.designs.structure import Structure, Term
 from reflectrl.policy_search.designs.transcription import as_program
 from reflectrl.programs.constants import named_numbers
@@ -166,7 +166,7 @@ def test_a_loop_is_written_as_a_gain_and_times_in_seconds():
 
 def test_probes_show_a_clock_a_stock_and_the_order_of_choices():
     store = probed(Store)
-    assert store.clocks == [Reading(2)]
+    assert store.clocks == [Reading(2)] and store.cycle(store.episodes) == Cycle(2, 12.0)
     [stock] = probed(Chain).stocks.values()
     assert (stock.added, stock.subtracted) == ((0, 1, 2), ())
     assert stock.target == pytest.approx(3 * Chain.DEMAND, rel=0.2)
@@ -232,7 +232,7 @@ def test_every_design_and_every_move_is_a_program_in_the_subset_that_runs(plant)
         assert structure.tuned(policy).source == structure.source
 
 
-READING, ERROR = Reading(0, 0.3), Error((0,), reference=1)
+READING, ERROR, CYCLE = Reading(0, 0.3), Error((0,), reference=1), Cycle(None, 7.0)
 ACTUATOR = probing.actuators(Layout.of(Box(-np.inf, np.inf), "action"))[0]
 
 
@@ -247,6 +247,7 @@ ACTUATOR = probing.actuators(Layout.of(Box(-np.inf, np.inf), "action"))[0]
         blocks.Override(Reading(0), False, 0.2, 1.0),
         blocks.PendingCommands(ACTUATOR, 3),
         blocks.CommandAverage(ACTUATOR, 0.3),
+        blocks.Wave(CYCLE, 2, 1.0),
         probing.Dither(2, 123.0),
     ],
     ids=lambda block: type(block).__name__,
@@ -334,8 +335,14 @@ def test_no_constant_lifts_the_bound_on_a_resonator():
     assert max(abs(value) for key, value in memory["memory"].items() if key != "step") == 2
 
 
-def test_a_resonator_has_no_counter_that_outgrows_single_precision():
-    program = lowered(resonator(12.5))
+@pytest.mark.parametrize(
+    "block",
+    [blocks.Wave(CYCLE, 2, 1.0), blocks.Wave(Cycle(None, 7.25), 1, 3.0), blocks.Resonance(ERROR, 12.5, 0.8)],
+    ids=lambda block: type(block).__name__,
+)
+def test_a_periodic_block_has_no_counter_that_outgrows_single_precision(block):
+    structure = blank(Box(-9, 9, (2,)), Box(-1, 1))
+    program = lowered(structure.plus({Term(structure.actuators[0], block): 0.1}).policy())
     assert not Clocks(program).unbounded and not CText(program, "float").clock_line
 
 

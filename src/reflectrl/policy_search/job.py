@@ -31,10 +31,9 @@ from reflectrl.policy_search.candidate import START
 from reflectrl.policy_search.llm.workload import announce_model
 from reflectrl.policy_search.loop import Attribution, Loop
 from reflectrl.policy_search.margins import schedule, warnings_about
-from reflectrl.policy_search.methods import find_method
+from reflectrl.policy_search.methods import OwnMethod, find_method
 from reflectrl.policy_search.numeric.coordinates import Coordinates
 from reflectrl.policy_search.objective import Objective
-from reflectrl.policy_search.own_method import OwnMethod
 from reflectrl.policy_search.proposer import Context
 from reflectrl.policy_search.protections import Protections
 from reflectrl.policy_search.settings import NUMERIC_METHODS, VARIANTS, OwnMethodName, SearchSettings, includes_auto

@@ -27,8 +27,8 @@ from reflectrl.models.providers import find_model
 from reflectrl.policies.kinds import choose_form
 from reflectrl.policies.storage import data_files, load_controller, load_policy, policy_to_json
 from reflectrl.policy_search.llm.workload import workloads
+from reflectrl.policy_search.methods import OwnMethod
 from reflectrl.policy_search.numeric.coordinates import Coordinates
-from reflectrl.policy_search.own_method import OwnMethod
 from reflectrl.policy_search.settings import DEFAULT_EPISODES, OwnMethodName, SearchSettings
 from reflectrl.policy_search.state import plan as plan_search
 from reflectrl.runs.inputs import Inputs, files_given, files_named_in, neighbours

@@ -1,4 +1,4 @@
-"""The blocks that controllers are built from: linear ones first, then switching ones, then the resonator.
+"""The blocks that controllers are built from: linear ones first, then switching ones, then periodic ones.
 
 Each command is a bias plus a gain times each of its blocks. A block can compute its value on a recorded episode and can
 write itself as program text. A linear one can also join a `Controller`, to be tuned on the plant's model. To add a
@@ -15,7 +15,7 @@ from scipy.signal import lfilter
 
 from reflectrl.identification.loops import Controller
 from reflectrl.policy_search.designs.constants import RATIO
-from reflectrl.policy_search.designs.signals import Actuator, Reading, Signal
+from reflectrl.policy_search.designs.signals import Actuator, Cycle, Reading, Signal
 from reflectrl.policy_search.designs.writer import Writer, minus, number
 from reflectrl.rollouts.episodes import Trajectory
 from reflectrl.tasks.spaces import Layout
@@ -333,6 +333,32 @@ class Latch(SignalBlock):
 def _uncentred(signal: Signal, writer: Writer) -> tuple[str, float]:
     """Return a signal's expression without its centring, and the centre, so that thresholds are in sensor units."""
     return (writer.reading(signal.index), signal.centre) if isinstance(signal, Reading) else (signal.write(writer), 0.0)
+
+
+@dataclass(frozen=True)
+class Wave:
+    """A sinusoid that peaks `harmonic` times in each cycle, first at `peak`."""
+
+    cycle: Cycle
+    harmonic: int
+    peak: float = field(compare=False)
+
+    @property
+    def _period(self) -> float:
+        return self.cycle.period / self.harmonic
+
+    def series(self, episode: Trajectory) -> np.ndarray:
+        return np.cos(math.tau * (self.cycle.series(episode.observations[:-1]) - self.peak) / self._period)
+
+    def gain_name(self, writer: Writer) -> str:
+        return "k_wave"
+
+    def write(self, writer: Writer) -> str:
+        peak = writer.position(self, "wave_peak", self.peak, self._period / RATIO)
+        return f"math.cos(2 * math.pi * ({self.cycle.write(writer)} - {peak}) / {number(self._period)})"
+
+    def describe(self, observation: Layout) -> str:
+        return f"harmonic {self.harmonic} of {self.cycle.describe(observation)}"
 
 
 @dataclass(frozen=True)

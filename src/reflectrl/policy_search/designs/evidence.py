@@ -19,7 +19,7 @@ from reflectrl.identification.state_space import TOLERANCE, Record, StateSpace, 
 from reflectrl.policy_search.designs.blocks import Schedule
 from reflectrl.policy_search.designs.constants import FEW_ACTUATORS, ITERATIONS, MADE_UP_STEPS, SMALL
 from reflectrl.policy_search.designs.cost import CLEAR, Cost, find_goals, named_pairs
-from reflectrl.policy_search.designs.signals import Actuator, Error, Reading, Signal
+from reflectrl.policy_search.designs.signals import Actuator, Cycle, Error, Reading, Signal
 from reflectrl.policy_search.designs.structure import Structure, Term
 from reflectrl.policy_search.designs.writer import rounded
 from reflectrl.rollouts.episodes import Trajectory
@@ -291,6 +291,21 @@ class Evidence:
         rows, columns = linear_sum_assignment(merits, maximize=True)
         places[rows] = columns
         return [{a: (signals[p], -np.copysign(1, effects[a.index, p])) for a, p in zip(actuators, places, strict=True)}]
+
+    def cycle(self, episodes: Sequence[Trajectory]) -> Cycle | None:
+        """Return the cycle of a clock that wraps, or else a period in an outside signal, a goal or the rewards."""
+        index, tick = None, 1.0
+        for clock in reversed(self.clocks):
+            changes = np.concatenate([np.diff(each.observations[:, clock.index]) for each in episodes])
+            index, tick = clock.index, np.median(changes) or 1.0
+            if (wraps := changes[changes / tick <= -2]).size:
+                return Cycle(index, rounded(period := abs(np.median(wraps) - tick), period * ALIKE))
+        signals = [*(each for each in self.outside if each not in self.clocks), *self.goals]
+        series = [[signal.series(each.observations) for each in episodes] for signal in signals]
+        # A periodic price that is not observed still shows in the reward for a command.
+        series.append([each.rewards * (each.actions[:, 0] - self.actuators[0].centre) for each in episodes])
+        steps = next(filter(None, map(find_period, series)), None)
+        return Cycle(index, rounded(period := steps * abs(tick), period * ALIKE)) if steps else None
 
     def response(self, actuator: Actuator, signal: Signal) -> np.ndarray:
         """Return the signal's change at each step after the command rises by one of its own units; 0 if unknown."""

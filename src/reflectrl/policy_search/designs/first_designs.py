@@ -10,7 +10,7 @@ import numpy as np
 from reflectrl.policy_search.designs.blocks import RESET, Integral, Latch, Proportional, Rate, Threshold
 from reflectrl.policy_search.designs.constants import RATIO, ladder
 from reflectrl.policy_search.designs.evidence import Evidence
-from reflectrl.policy_search.designs.growth import RATE_BLEND
+from reflectrl.policy_search.designs.growth import RATE_BLEND, Growth
 from reflectrl.policy_search.designs.signals import Actuator, Error, Reading
 from reflectrl.policy_search.designs.structure import Structure, Term
 from reflectrl.policy_search.designs.writer import rounded
@@ -26,7 +26,7 @@ LOOP_TIMES = ((RESET, 0), (math.inf, LEAD), (RESET, LEAD))
 
 def plain_designs(evidence: Evidence, random: np.random.Generator) -> Iterator[Structure]:
     """Yield one design of each family in turn, and random feedback without end once the families have run out."""
-    for each in zip_longest(_loops(evidence), _base_stocks(evidence), _relays(evidence)):
+    for each in zip_longest(_loops(evidence), _base_stocks(evidence), _timetables(evidence), _relays(evidence)):
         yield from filter(None, each)
     while True:
         yield _random_feedback(evidence, random)
@@ -80,6 +80,18 @@ def _relays(evidence: Evidence) -> Iterator[Structure]:
             gains[Term(actuator, Latch(signal, 0.0, band * evidence.spread(signal)))] = 2 * sign * actuator.reach
             shifts[actuator] = -sign * actuator.reach
         yield evidence.blank().plus(gains, shifts)
+
+
+def _timetables(evidence: Evidence) -> Iterator[Structure]:
+    """Yield commands that follow a cycle, or that switch on whether an outside signal is high or low."""
+    growth = Growth(evidence, evidence.blank(), evidence.episodes)
+    for move in growth.waves():
+        yield from (growth.after([each]) for each in growth.sized(move, STRENGTH))
+    references = {signal.reference for signal in evidence.goals if isinstance(signal, Error)}
+    signals = [each for each in evidence.outside if each.index not in references and each not in evidence.clocks]
+    for signal, actuator, sign in product(signals, evidence.actuators, (-1, 1)):
+        high, low = (Term(actuator, each) for each in growth.thresholds([signal]))
+        yield evidence.blank().plus({high: sign * actuator.reach, low: -sign * actuator.reach})
 
 
 def _random_feedback(evidence: Evidence, random: np.random.Generator) -> Structure:

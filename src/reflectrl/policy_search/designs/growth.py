@@ -28,6 +28,7 @@ from reflectrl.policy_search.designs.blocks import (
     Resonance,
     Schedule,
     Threshold,
+    Wave,
 )
 from reflectrl.policy_search.designs.constants import FEW_ACTUATORS, SMALL
 from reflectrl.policy_search.designs.evidence import Evidence, find_period, readings_in
@@ -83,7 +84,7 @@ class Growth:
         """Return every move that would change the structure, with the kinds taking turns."""
         weights = [Move(key) for key in self.structure.values if isinstance(key, Weight)]
         drops = [Move(term, drops=True) for term in self.structure.gains]
-        kinds = [self.overrides(), weights, self.linear(), self._nonlinear(), drops]
+        kinds = [self.overrides(), weights, self.linear(), self._nonlinear(), drops, self.waves()]
         moves = [move for each in zip_longest(*kinds) for move in each if move]
         if not self._evidence.is_measured:  # nothing else can be sized without recorded episodes, so gains come first
             moves.sort(key=lambda move: move.drops or type(move.term[1]) is not Proportional)
@@ -111,6 +112,13 @@ class Growth:
                 has_mean = abs(values.mean()) > SMALL * size and not isinstance(block, Integral | Schedule)
                 structure = structure.plus({move.term: gain}, {actuator: -gain * values.mean()} if has_mean else {})
         return structure
+
+    def waves(self) -> Iterator[Move]:
+        """Yield a cosine and a sine for the first two harmonics of the plant's cycle, if it has one."""
+        if cycle := self._evidence.cycle(self._episodes):
+            for harmonic, actuator in product((1, 2), self._actuators):
+                for peak in (0.0, cycle.period / harmonic / 4):
+                    yield Move(Term(actuator, Wave(cycle, harmonic, rounded(peak, cycle.period))))
 
     def overrides(self) -> Iterator[Move]:
         """Yield an override for each limited observation and each actuator."""
@@ -161,9 +169,9 @@ class Growth:
         signals = [*dict.fromkeys([*self._evidence.clocks, *self._errors, *self._outside, *self._driven])]
         for actuator, block in self._evidence.possible_schedules() if not self.structure.base else ():
             yield Move(Term(actuator, replace(block, pivot=self.structure.bias(actuator))))
-        yield from (Move(Term(a, block)) for block, a in product(self._thresholds(signals), self._actuators))
+        yield from (Move(Term(a, block)) for block, a in product(self.thresholds(signals), self._actuators))
 
-    def _thresholds(self, signals: Iterable[Signal]) -> Iterator[Threshold]:
+    def thresholds(self, signals: Iterable[Signal]) -> Iterator[Threshold]:
         """Yield switches that are on while a signal is unusually high, or low."""
         for signal, (above, share) in product(signals, ((True, 1 - TAIL), (False, TAIL))):
             level, spread = np.quantile(self._series(Proportional(signal)), share), self._spread(signal)

@@ -1,4 +1,4 @@
-"""The inputs and outputs of blocks: readings, errors, bounds on set points, and actuators.
+"""The inputs and outputs of blocks: readings, errors, cycles, bounds on set points, and actuators.
 
 Tunable fields are left out of equality, so that a signal is still the same one after tuning.
 """
@@ -120,3 +120,21 @@ class Bound:
         name = writer.position(self, f"{writer.stem(self.index)}_{self.word}", self.level, self.leeway)
         entry = f"{observation}[{self.index}]"
         return f"{entry} = {'min' if self.word == 'ceiling' else 'max'}({entry}, {name})"
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """A repeating cycle. `period` is in the units of the observation at index `clock`, or in steps if that is None."""
+
+    clock: int | None
+    period: float
+
+    def series(self, observations: np.ndarray) -> np.ndarray:
+        return np.arange(len(observations)) if self.clock is None else observations[:, self.clock]
+
+    def write(self, writer: Writer) -> str:
+        return writer.step(self.period) if self.clock is None else writer.reading(self.clock)
+
+    def describe(self, observation: Layout) -> str:
+        unit = "steps" if self.clock is None else f"in {observation.names[self.clock]}"
+        return f"a cycle of {self.period:g} {unit}"
