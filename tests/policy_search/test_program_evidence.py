@@ -104,8 +104,12 @@ def test_a_faulty_experiment_keeps_the_controller():
 
 
 def test_a_program_that_does_not_compile_goes_back_with_its_line():
-    with pytest.raises(BadReply, match=r"line 3, `return obs\[obs > 0\].sum\(\)`: .* mask"):
-        read_answer("```python\ndef act(obs, memory):\n    x = 1\n    return obs[obs > 0].sum()\n```", PENDULUM, [])
+    with pytest.raises(BadReply, match=r"line 4, `return np.unique\(obs\).sum\(\)`: .* does not compile"):
+        read_answer(
+            "```python\nimport numpy as np\ndef act(obs, memory):\n    x = 1\n    return np.unique(obs).sum()\n```",
+            PENDULUM,
+            [],
+        )
 
 
 def tuned_gain(proposer):

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import gymnasium as gym
 import numpy as np
@@ -21,6 +22,7 @@ GOOD_FIT = 0.7  # a fit that explains less of a response than this would mislead
 MAX_MISFIT, MAX_GAIN_FACTOR = 0.5, 5.0  # what a gain that differs between episodes may account for
 EXACT_FIT = 0.95  # one fit to all episodes that explains this much leaves no room for lags or delays that vary
 NEGLIGIBLE = 0.03  # an input whose effect is below this share of the largest on an output is left out
+SHORTEST_SHOWN = 0.25  # in steps; 2% of such a lag's response is left at the next reading
 MAX_GAIN_ERROR = 0.25  # the standard error, as a share of the gain, up to which a disturbance's path is shown
 VARIES = 0.08  # a fitted figure varies between episodes if its range exceeds this share of its size
 # Each fit takes tenths of a second, and each line of it tokens.
@@ -117,7 +119,19 @@ def _fitted(records: Sequence[Record], task: Task) -> OutputModel | None:
     if not (records := [each for each in records if len(each[0]) > 1]):
         return None
     [found] = fit_process(records, _step(task)).outputs
+    found = replace(found, paths=tuple(path and _plainer(path, _step(task)) for path in found.paths))
     return found if found.fit >= GOOD_FIT and any(found.paths) else None
+
+
+def _plainer(path: Path, step: float) -> Path:
+    """Return the path without a second lag that a zero cancels, or that readings cannot tell from a delay."""
+    for place, lag in enumerate(path.lags if len(path.lags) > 1 else ()):
+        others = path.lags[:place] + path.lags[place + 1 :]
+        if abs(path.zero - lag) < NEGLIGIBLE * lag:
+            return replace(path, lags=others, zero=0.0)
+        if lag < SHORTEST_SHOWN * step:
+            return replace(path, lags=others, delay=path.delay + lag)
+    return path
 
 
 def _step(task: Task) -> float:
