@@ -9,7 +9,7 @@ from reflectrl.policies.policy import Policy
 from reflectrl.policy_search.candidate import Candidate, Outcome
 from reflectrl.policy_search.numeric.coordinates import Scales
 from reflectrl.policy_search.numeric.evolution import Cma
-from reflectrl.policy_search.numeric.portfolio import Comparer
+from reflectrl.policy_search.numeric.portfolio import Comparer, Member
 from reflectrl.policy_search.numeric.screening import relevant_inputs
 from reflectrl.policy_search.objective import Objective
 from reflectrl.policy_search.scheduler import Rival, next_due
@@ -23,6 +23,16 @@ LUCK = np.array([30.0, -30, 10, -10])  # of each seed, for every policy alike
 def answer(score, noise=0.0):
     returns = score + LUCK + noise * np.array([1, -1, -1, 1])
     return Candidate(None, "cma", outcomes={seed: Outcome((value,)) for seed, value in enumerate(returns)})
+
+
+def member(*scores):
+    """With an answer after each doubling of its episodes."""
+    return Member(None, [(0.01 * 2**place, answer(score)) for place, score in enumerate(scores)])
+
+
+def test_a_member_that_gains_fast_outranks_one_that_has_stalled_a_little_higher():
+    stalled, rising, far_behind = member(0, 10, 10), member(0, 4, 8), member(0, 1, 4)
+    assert COMPARER.ranked([far_behind, stalled, rising]) == [rising, stalled, far_behind]
 
 
 def test_a_lead_is_clear_only_if_it_exceeds_the_noise_that_the_seeds_do_not_share():

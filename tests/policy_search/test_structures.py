@@ -224,7 +224,7 @@ def test_every_design_and_every_move_is_a_program_in_the_subset_that_runs(plant)
     structures = first_designs(type(plant))
     growth = Growth(evidence, structures[0], evidence.episodes)
     structures += [growth.after(growth.sized(move, 0.4)[:1]) for move in growth.moves()]
-    assert len(structures) > 35
+    assert len(structures) > 45
     for structure in structures:
         policy, memory = structure.policy(), {}
         for observation in evidence.episodes[0].observations[:3]:

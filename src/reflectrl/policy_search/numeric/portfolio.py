@@ -62,6 +62,21 @@ class Comparer:
         """Return the better of a member's last two answers, since an optimiser's centre fluctuates."""
         return self.objective.best([each for _, each in member.answers[1:][-2:] or member.answers], self.seeds)
 
+    def ranked(self, members: Sequence[Member]) -> list[Member]:
+        """Return the members, best forecast first. Differences within the noise are ties, which keep their order.
+
+        A forecast is a member's score plus what the latter half of its episodes gained, so that one which has stalled
+        makes room for one that is catching up.
+        """
+        best = self.objective.best(map(self.latest, members), self.seeds)
+
+        def forecast(member: Member) -> float:
+            earlier = self.objective.best([x for spent, x in member.answers if spent <= member.spent / 2], self.seeds)
+            (least, most), gain = self.lead(self.latest(member), best), self.lead(self.latest(member), earlier)[0]
+            return min(max(least, 0.0), most) + (gain if 0 < gain < math.inf else 0.0)
+
+        return sorted(members, key=forecast, reverse=True)
+
 
 MAX_COMPARISON_SEEDS = 16  # the most seeds on which optimisers are compared
 MAX_SLICE = 1 / 16  # the largest share of the budget that an optimiser uses before it is scored again
@@ -215,10 +230,9 @@ class Portfolio(Proposer):
                 yield Batch([each], seeds, details={"proposer": EVIDENCE} if each.is_from_model else {})
 
     def _ranked(self) -> list[Member]:
-        """Return the members, best first. The refiner leads unless the explorer is clearly ahead."""
-        members = [*self._members.values()]  # the explorer, then any refiner
-        explorer_leads = len(members) < 2 or self._comparer.lead(*map(self._comparer.latest, members))[0] > 0
-        return members if explorer_leads else members[::-1]
+        """Return the members, best forecast first. The refiner wins ties."""
+        members = [self._members[name] for name in sorted(self._members, key=lambda name: name != "refiner")]
+        return self._comparer.ranked(members) if members else []
 
     def _is_time_to_refine(self) -> bool:
         """Return whether it is late in the budget, or one of the explorer's answers has failed."""
