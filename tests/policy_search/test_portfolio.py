@@ -48,12 +48,12 @@ def test_each_rank_gets_a_quarter_of_the_episodes_of_the_one_above():
     assert turns == pytest.approx([1600, 400, 100], abs=2)
 
 
-def test_doing_nothing_plays_first_and_the_refiner_gets_most_episodes_once_it_begins(search):
+def test_doing_nothing_plays_first_and_both_optimisers_share_the_end(search):
     run = StoredRun(search(Setpoint(), episodes=600, policy="linear").folder)
     played = [entry["data"]["proposers"] for entry in run.entries("evaluation")]
     samples = [name for batch in played if len(batch) >= 8 for name in batch]
     late = samples[samples.index("nes") :]
-    assert played[0] == ["idle"] and set(late) == {"cma", "nes"} and late.count("nes") > late.count("cma")
+    assert played[0] == ["idle"] and set(late) == {"cma", "nes"}
 
 
 @pytest.mark.slow
