@@ -25,6 +25,7 @@ BENCHMARKS = {
     "auto-checks": "auto_checks.py",
     "against-deep-rl": "search/against_deep_rl.py",
     "papers": "papers/study.toml",
+    "papers-evidence": "papers/evidence.toml",
     "plants": "plants/table.py",
     "generated": "generated/table.py",
     "blocks": "generated/blocks.py",
