@@ -15,7 +15,7 @@ PLANTS = ("cascade-0", "coupled-0", "inverse_response-0")
 EPISODES, CALLS = 200, 8
 
 
-def main(out: Path, plants: Sequence[str] = PLANTS, seeds: Sequence[int] = (0,), model: str = "") -> None:
+def main(out: Path, plants: Sequence[str] = PLANTS, seeds: Sequence[int] = range(3), model: str = "") -> None:
     def costs(plant: str, name: str) -> str:
         found = []
         for seed in seeds:

@@ -1,7 +1,7 @@
 """Controllers found for nine plants, against each plant's tuned textbook controller.
 
 It needs `pip install -r benchmarks/plants/requirements.txt`. The methods are those of plants/study.toml. Without
---model, kept replies are replayed: those of `model` are for seed 0 on the heater, maglev and winder, and those of
+--model, kept replies are replayed: those of `model` are for the heater, maglev and winder, and those of
 `model-off` for seeds 0 to 2 on all, from older prompts. `program` and `model` have the default margins, which cost some
 return here; `program-off`, `model-off` and the textbook have none. The tables show all that --out holds, so --methods
 with no name only prints.
