@@ -25,14 +25,19 @@ def answer(score, noise=0.0):
     return Candidate(None, "cma", outcomes={seed: Outcome((value,)) for seed, value in enumerate(returns)})
 
 
-def member(*scores):
+def member(*scores, noise=0.0):
     """With an answer after each doubling of its episodes."""
-    return Member(None, [(0.01 * 2**place, answer(score)) for place, score in enumerate(scores)])
+    return Member(None, [(0.01 * 2**at, answer(score, noise * (-1) ** at)) for at, score in enumerate(scores)])
 
 
 def test_a_member_that_gains_fast_outranks_one_that_has_stalled_a_little_higher():
     stalled, rising, far_behind = member(0, 10, 10), member(0, 4, 8), member(0, 1, 4)
     assert COMPARER.ranked([far_behind, stalled, rising]) == [rising, stalled, far_behind]
+
+
+def test_a_lead_within_the_noise_changes_no_rank():
+    first, lucky = member(10, 10), member(11, 12, noise=5)
+    assert COMPARER.ranked([first, lucky]) == [first, lucky]
 
 
 def test_a_lead_is_clear_only_if_it_exceeds_the_noise_that_the_seeds_do_not_share():
